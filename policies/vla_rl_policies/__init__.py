@@ -1,0 +1,1 @@
+"""Policies for vla-rl, chosen with `policy=`. Their Python names are private."""

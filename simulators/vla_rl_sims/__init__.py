@@ -1,0 +1,1 @@
+"""Simulators for vla-rl, chosen with `sim=`. Their Python names are private."""

@@ -1,0 +1,1 @@
+"""Advantages and losses as plain functions, and one module per algorithm."""

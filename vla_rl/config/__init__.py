@@ -1,0 +1,1 @@
+"""From `key=value` arguments to typed settings."""

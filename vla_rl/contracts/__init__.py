@@ -1,0 +1,27 @@
+"""What simulators, robots and policies agree on. Needs NumPy only."""
+
+from vla_rl.contracts.conventions import Camera, Conventions
+from vla_rl.contracts.env import Env, SimConfig, Step, Video
+from vla_rl.contracts.episode import Episode
+from vla_rl.contracts.errors import InputError, RunError
+from vla_rl.contracts.observation import Observation
+from vla_rl.contracts.specs import ActionSpec, EnvSpec, Task
+from vla_rl.contracts.world import World, WorldConfig
+
+__all__ = [
+    "ActionSpec",
+    "Camera",
+    "Conventions",
+    "Env",
+    "EnvSpec",
+    "Episode",
+    "InputError",
+    "Observation",
+    "RunError",
+    "SimConfig",
+    "Step",
+    "Task",
+    "Video",
+    "World",
+    "WorldConfig",
+]

@@ -1,0 +1,113 @@
+"""What a checkpoint expects of its inputs and means by its outputs."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from vla_rl.contracts.errors import InputError, unknown
+from vla_rl.contracts.observation import Observation
+from vla_rl.contracts.specs import ActionSpec, EnvSpec
+
+AXIS_ANGLE = "eef_axis_angle"
+"""A state field that is derived from `eef_quat`."""
+
+_BRANCHES = ("keep_sign", "positive_x", "shortest")
+
+
+@dataclass(frozen=True)
+class Camera:
+    """`key` is the checkpoint's name for the camera. The flips apply to the upright, unmirrored frame."""
+
+    key: str
+    mirror: bool = False
+    upside_down: bool = False
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """`cameras` is by role. `state` lists the fields that are joined into the state vector.
+
+    A gripper that points down is half a turn from the identity, where q and -q give opposite rotation
+    vectors. `axis_angle` picks one: the simulator's own sign, x >= 0, or w >= 0.
+    """
+
+    action: ActionSpec
+    cameras: Mapping[str, Camera]
+    state: tuple[str, ...] = ("eef_pos", AXIS_ANGLE, "finger_pos")
+    axis_angle: str = "keep_sign"
+
+    def __post_init__(self) -> None:
+        if self.axis_angle not in _BRANCHES:
+            raise unknown("axis_angle branch", self.axis_angle, _BRANCHES)
+
+    def check(self, spec: EnvSpec) -> None:
+        """Refuse an environment whose actions, cameras or state do not mean what the checkpoint expects."""
+        problems = [
+            f"action {name} is {ours} for the policy and {theirs} for the simulator"
+            for name, (ours, theirs) in self.action.differences(spec.action).items()
+        ]
+        for what, needed, offered in (
+            ("camera", list(self.cameras), spec.cameras),
+            ("state field", ["eef_quat" if name == AXIS_ANGLE else name for name in self.state], spec.state),
+        ):
+            problems += [
+                f"the policy needs the {what} '{name}' and the simulator has {', '.join(offered)}"
+                for name in needed
+                if name not in offered
+            ]
+        if problems:
+            raise InputError(
+                f"The policy does not fit sim={spec.simulator}: {'; '.join(problems)}. "
+                "Choose a policy= or policy.path= that was trained for this simulator."
+            )
+
+    def state_size(self, spec: EnvSpec) -> int:
+        return sum(3 if name == AXIS_ANGLE else spec.state[name] for name in self.state)
+
+    def state_vector(self, observation: Observation) -> np.ndarray:
+        """float32 `[B, state_size]`."""
+        state = observation.state
+        parts = [
+            axis_angle(state["eef_quat"], self.axis_angle) if name == AXIS_ANGLE else state[name]
+            for name in self.state
+        ]
+        return np.concatenate(parts, axis=1).astype(np.float32)
+
+    def frames(self, observation: Observation) -> dict[str, np.ndarray]:
+        """uint8 `[B, H, W, 3]` by the checkpoint's key, turned as it expects."""
+        turned = {}
+        for role, camera in self.cameras.items():
+            rows, columns = (-1 if flip else 1 for flip in (camera.upside_down, camera.mirror))
+            turned[camera.key] = np.ascontiguousarray(observation.images[role][:, ::rows, ::columns])
+        return turned
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], source: str) -> "Conventions":
+        """The inverse of `to_dict`. `source` names the file in errors."""
+        try:
+            parsed = {
+                **values,
+                "action": ActionSpec(**values["action"]),
+                "cameras": {role: Camera(**camera) for role, camera in values["cameras"].items()},
+                "state": tuple(values.get("state", cls.state)),
+            }
+            return cls(**parsed)
+        except (KeyError, TypeError, AttributeError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{source} does not hold valid conventions: {cause}. See docs/policies.md for the keys."
+            ) from error
+
+
+def axis_angle(quat: np.ndarray, branch: str) -> np.ndarray:
+    """Rotation vectors `[B, 3]` of xyzw quaternions `[B, 4]`, with angles in [0, 2π]."""
+    if branch != "keep_sign":
+        quat = np.where(quat[:, [0 if branch == "positive_x" else 3]] < 0, -quat, quat)
+    w = np.clip(quat[:, 3:], -1.0, 1.0)
+    sine = np.sqrt(1.0 - w * w)
+    return np.where(sine > 1e-10, quat[:, :3] * 2.0 * np.arccos(w) / np.maximum(sine, 1e-10), 0.0)

@@ -1,0 +1,114 @@
+"""The environment contract: batches of slots that step whole chunks and never reset by themselves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from vla_rl.contracts.episode import Episode
+from vla_rl.contracts.errors import InputError, require, unknown
+from vla_rl.contracts.observation import Array, Observation
+from vla_rl.contracts.specs import EnvSpec, Task
+
+
+@dataclass(frozen=True)
+class Step:
+    """The outcome of one chunk of C actions in each of B slots."""
+
+    observation: Observation  # after the last executed action, also where the episode ended
+    rewards: Array  # [B, C]; zero past the episode's end
+    actions: Array  # [B, C, D] as really executed; zero past the episode's end
+    steps: Array  # [B]: how many actions were executed
+    success: Array  # [B]
+    terminated: Array  # [B]
+    truncated: Array  # [B]: out of time, and not terminated
+    trails: tuple[Observation, ...] = ()  # if `frames` > 1: per slot, oldest first, time as the batch axis
+
+
+@dataclass(frozen=True)
+class Video:
+    frames: Array  # uint8 [T, H, W, 3]
+    fps: float
+
+
+class Env(ABC):
+    """`slots` independent episodes. Every method acts on any subset of them, in the order given."""
+
+    spec: EnvSpec
+    slots: int
+
+    @abstractmethod
+    def reset(
+        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
+    ) -> Observation:
+        """Start episodes. The slots in `film` also keep pictures for `video`."""
+
+    @abstractmethod
+    def submit(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
+        """Start executing `actions` `[B, C, D]`, observing after each of the chunk's last `frames`."""
+
+    @abstractmethod
+    def wait(self) -> Step:
+        """The outcome of the oldest submission."""
+
+    def step(self, slots: Sequence[int], actions: Array, frames: int = 1) -> Step:
+        self.submit(slots, actions, frames)
+        return self.wait()
+
+    def video(self, slot: int) -> Video | None:
+        """The filmed episode of `slot` so far."""
+        return None
+
+    def expert_actions(self, slots: Sequence[int], imperfection: float) -> Array:
+        """A scripted expert's next action `[B, D]`. It is privileged: only demonstrations may use it."""
+        raise InputError(f"sim={self.spec.simulator} has no scripted expert. sim=tabletop has one.")
+
+    def landmarks(self, slots: Sequence[int]) -> Array:
+        """(x, y, z, yaw) `[B, 2, 4]` of the named object and of its goal: labels for teaching perception."""
+        raise InputError(f"sim={self.spec.simulator} does not label its objects. sim=tabletop does.")
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Release processes and devices."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@dataclass
+class SimConfig(ABC):
+    """The `sim.*` settings. A simulator is a subclass, named by `sim._target_`."""
+
+    suite: str = ""
+    tasks: Any = None  # an index, a name or a list of them; null: the whole suite
+    max_steps: int | None = None  # null: the suite's own limit
+
+    def __post_init__(self) -> None:
+        require(self.max_steps is None or self.max_steps > 0, "sim.max_steps", self.max_steps, "at least 1")
+
+    @abstractmethod
+    def spec(self) -> EnvSpec:
+        """Describe the environment without starting it. Refuses unknown suites and tasks."""
+
+    @abstractmethod
+    def open(self) -> Env:
+        """Start the environment."""
+
+    def choose_tasks(self, suite: Sequence[Task]) -> tuple[Task, ...]:
+        """The tasks that `sim.tasks` names, in the suite's order, with `sim.max_steps` applied."""
+        chosen = list(suite)
+        if self.tasks is not None:
+            wanted = self.tasks if isinstance(self.tasks, list | tuple) else [self.tasks]
+            require(len(wanted) > 0, "sim.tasks", self.tasks, "at least one index or name, or null for all")
+            indices = {self._find_task(suite, str(name)).index for name in wanted}
+            chosen = [task for task in suite if task.index in indices]
+        return tuple(replace(task, max_steps=self.max_steps or task.max_steps) for task in chosen)
+
+    def _find_task(self, suite: Sequence[Task], name: str) -> Task:
+        for task in suite:
+            if name in (str(task.index), task.name):
+                return task
+        error = unknown(f"{self.suite} task", name, [task.name for task in suite])
+        raise InputError(f"{error} Or give an index from 0 to {len(suite) - 1}.")

@@ -1,0 +1,38 @@
+"""What a policy sees."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Array = Any
+"""A NumPy array, or a tensor on the simulator's device."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A batch of B: upright, unmirrored uint8 RGB `[B, H, W, 3]` by camera role, state `[B, n]` by field."""
+
+    images: Mapping[str, Array]
+    state: Mapping[str, Array]
+    instructions: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.instructions)
+
+    def take(self, rows: Sequence[int]) -> "Observation":
+        index = list(rows)
+        return Observation(
+            {role: frames[index] for role, frames in self.images.items()},
+            {name: values[index] for name, values in self.state.items()},
+            tuple(self.instructions[row] for row in index),
+        )
+
+    @staticmethod
+    def concat(parts: Sequence["Observation"]) -> "Observation":
+        return Observation(
+            {role: np.concatenate([part.images[role] for part in parts]) for role in parts[0].images},
+            {name: np.concatenate([part.state[name] for part in parts]) for name in parts[0].state},
+            tuple(text for part in parts for text in part.instructions),
+        )

@@ -1,0 +1,59 @@
+"""What an environment offers, stated as data so that a policy can be checked against it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """The meaning of an action. The defaults are LIBERO's: (x, y, z, rx, ry, rz, gripper) in [-1, 1]."""
+
+    size: int = 7
+    space: str = "cartesian"  # or "joint"
+    frame: str = "base"  # the axes of a Cartesian action
+    mode: str = "delta"  # or "absolute", "velocity"
+    rotation: str = "axis_angle"
+    metres_per_unit: float = 0.05
+    radians_per_unit: float = 0.5
+    rate_hz: float = 20.0
+    gripper_close: float = 1.0  # the last coordinate's value that closes the gripper
+    gripper_open: float = -1.0
+
+    def differences(self, other: "ActionSpec") -> dict[str, tuple[object, object]]:
+        """The fields that differ, as (ours, theirs)."""
+        pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+@dataclass(frozen=True)
+class Task:
+    """`index` is the place in the whole suite. `test_states` is how many exist; None means any number."""
+
+    index: int
+    name: str
+    instruction: str
+    max_steps: int
+    test_states: int | None = None
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """The chosen tasks of one suite, and the shape and meaning of what crosses the contract.
+
+    `cameras` maps a role ("scene", "wrist") to (height, width). `state` maps a field to its size; the
+    usual ones are `eef_pos` (m), `eef_quat` (xyzw), `finger_pos` (m) and `joint_pos` (rad). `protocol`
+    holds whatever else a published score must state, such as the renderer. `caveats` are sentences that
+    a run prints and its report shows.
+    """
+
+    simulator: str
+    suite: str
+    tasks: tuple[Task, ...]
+    cameras: Mapping[str, tuple[int, int]]
+    state: Mapping[str, int]
+    action: ActionSpec
+    protocol: Mapping[str, str] = field(default_factory=dict)
+    caveats: tuple[str, ...] = ()
+
+    def task(self, index: int) -> Task:
+        return next(task for task in self.tasks if task.index == index)

@@ -1,0 +1,1 @@
+"""Episode plans, statistics and the report."""

@@ -1,0 +1,32 @@
+"""The settings that every policy shares."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+from vla_rl.contracts import EnvSpec
+from vla_rl.contracts.errors import require
+from vla_rl.policy.base import Policy
+
+
+@dataclass
+class PolicyConfig(ABC):
+    """The `policy.*` settings. A kind of policy is a subclass, named by `policy._target_`."""
+
+    path: str | None = None  # a folder or a Hub name; null: this kind's default
+    chunk: int | None = None  # actions executed per observation; null: the checkpoint's
+    denoising_steps: int | None = None  # null: the checkpoint's
+
+    def __post_init__(self) -> None:
+        for key, value in (("chunk", self.chunk), ("denoising_steps", self.denoising_steps)):
+            require(value is None or value > 0, f"policy.{key}", value, "at least 1")
+
+    @abstractmethod
+    def load(self, spec: EnvSpec, device: torch.device) -> Policy:
+        """The policy on `device`, in eval mode. Refuses a checkpoint that does not fit `spec`."""
+
+    def choose_chunk(self, stored: int, horizon: int) -> int:
+        chunk = self.chunk or stored
+        require(chunk <= horizon, "policy.chunk", chunk, f"at most the {horizon} actions the policy predicts")
+        return chunk

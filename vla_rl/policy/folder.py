@@ -1,0 +1,79 @@
+"""Finding a checkpoint folder, and telling which kind of policy it holds."""
+
+import re
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from vla_rl.contracts import InputError
+from vla_rl.storage import read_json
+
+MANIFEST = "vla_rl.json"
+"""In every policy that we save: its `kind` (a `policy=` choice), `conventions` and how it acts."""
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_DEADLINE_S = 8.0
+
+
+def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "") -> Path:
+    """The folder `path`, or the Hub repository of that name (only `files`, if given), downloaded."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder
+    advice = advice or "Give policy.path= a checkpoint folder, such as a run's policy/ folder."
+    if folder.exists():
+        raise InputError(f"'{path}' is a file, not a folder. {advice}")
+    if not _HUB_NAME.fullmatch(path) or folder.parent.is_dir():
+        raise InputError(f"The folder '{path}' does not exist. {advice}")
+
+    from huggingface_hub import snapshot_download
+
+    patterns = None if files is None else list(files)
+    unreachable = _probe_hub(path)
+    try:
+        return Path(snapshot_download(path, allow_patterns=patterns, local_files_only=bool(unreachable)))
+    except Exception as error:  # the Hub client raises errors of several libraries
+        raise InputError(
+            f"'{path}' is not a folder here, and the Hugging Face Hub did not provide it "
+            f"({unreachable or _first_line(error)}). {advice}"
+        ) from error
+
+
+def policy_kind(folder: Path) -> str:
+    """The `policy=` choice that loads `folder`: from our manifest, else from LeRobot's config."""
+    if (folder / MANIFEST).exists():
+        return str(read_json(folder / MANIFEST, "kind")["kind"])
+    if (folder / "config.json").exists():
+        return str(read_json(folder / "config.json", "type")["type"])
+    inner = f" Did you mean {folder / 'policy'}?" if (folder / "policy").is_dir() else ""
+    raise InputError(f"{folder} is not a checkpoint: it has neither {MANIFEST} nor config.json.{inner}")
+
+
+def require_kind(folder: Path, kind: str) -> None:
+    if (found := policy_kind(folder)) != kind:
+        raise InputError(
+            f"{folder} holds a {found} policy, not {kind}. Leave out policy=: the path alone is enough."
+        )
+
+
+def _probe_hub(name: str) -> str | None:
+    """Why the Hub cannot serve `name`, or None. The client's own retries would take minutes offline."""
+    from huggingface_hub import HfApi
+
+    outcome: list[str | None] = []
+
+    def ask() -> None:
+        try:
+            HfApi().model_info(name, timeout=_HUB_DEADLINE_S)
+            outcome.append(None)
+        except Exception as error:
+            outcome.append(_first_line(error))
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_HUB_DEADLINE_S)
+    return outcome[0] if outcome else f"no answer in {_HUB_DEADLINE_S:g} s"
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).splitlines()), type(error).__name__)[:160]

@@ -1,0 +1,1 @@
+"""Running episodes. Simulator workers import this package, so it imports nothing itself."""

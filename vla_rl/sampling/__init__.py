@@ -1,0 +1,1 @@
+"""From a model's output to actions and their likelihood."""
