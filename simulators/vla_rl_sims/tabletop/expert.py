@@ -1,0 +1,80 @@
+"""A scripted expert. It reads the true scene and no plan, so it recovers from whatever happens."""
+
+import numpy as np
+
+from vla_rl_sims.tabletop.panda import ACTION, DOWN, tool_pose, turn, turn_between
+from vla_rl_sims.tabletop.suites import Suite
+
+_OPEN, _CLOSE = ACTION.gripper_open, ACTION.gripper_close
+_CLEARANCE = 0.06  # metres above a target while far from it
+
+
+class Expert:
+    """One episode's demonstrator. Imperfection 1 is a hasty teleoperator: a shaky hand and a poor aim."""
+
+    def __init__(self, suite: Suite, seed: int) -> None:
+        self._suite = suite
+        self._rng = np.random.default_rng(seed)
+        self._aim = self._rng.normal(size=3) * [0.004, 0.004, 0.0]
+        self._tremor = np.zeros(6)
+
+    def act(self, qpos: np.ndarray, ctrl: np.ndarray, landmarks: np.ndarray, imperfection: float) -> np.ndarray:
+        tool, rotation, _ = tool_pose(qpos[:7])
+        aimed = landmarks.copy()
+        aimed[:, :3] += imperfection * self._aim
+        move, yaw, gripper = self._intent(tool, rotation, qpos[7] + qpos[8], ctrl[7] == 0, aimed)
+
+        facing = turn(np.array([0.0, 0.0, yaw])) @ DOWN
+        translation = 0.9 * move / ACTION.metres_per_unit
+        motion = np.concatenate(
+            [
+                translation / max(1.0, np.abs(translation).max()),
+                np.clip(0.6 * turn_between(rotation, facing) / ACTION.radians_per_unit, -0.3, 0.3),
+            ]
+        )
+        self._tremor = 0.6 * self._tremor + 0.8 * self._rng.normal(size=6)  # unit variance
+        motion += imperfection * self._tremor * [0.15, 0.15, 0.15, 0.02, 0.02, 0.05]
+        return np.append(np.clip(motion, -1, 1), gripper).astype(np.float32)
+
+    def _intent(
+        self, tool: np.ndarray, rotation: np.ndarray, width: float, closing: bool, landmarks: np.ndarray
+    ) -> tuple[np.ndarray, float, float]:
+        """The wanted displacement, yaw and gripper command."""
+        (thing, thing_yaw), (goal, goal_yaw) = ((row[:3], row[3]) for row in landmarks)
+        yaw = float(np.arctan2(rotation[1, 0], rotation[0, 0]))
+        if not self._suite.grasps:
+            return goal - tool, 0.0, _OPEN
+        if not self._suite.releases:
+            error = _square_turn(goal_yaw - thing_yaw)
+            move = goal - thing
+            if move[2] < -0.025:  # the tip is not yet in the hole
+                move = _approach(move, 0.002 - 0.02 * abs(error), 0.042, 0.002)
+            move[2] = max(move[2], -0.012) if goal[2] - thing[2] > -0.06 else move[2]
+            return move, yaw + error, _CLOSE
+
+        to_thing, to_goal = thing - tool, goal - thing
+        placed = np.hypot(*to_goal[:2]) < 0.012 and abs(to_goal[2]) < 0.008
+        if placed:
+            return np.array([0.0, 0.0, 0.0 if closing else 0.02]), yaw, _OPEN
+        if closing and width > 0.03 and np.linalg.norm(to_thing) < 0.03:
+            if width > 0.05:  # still closing
+                return to_thing, yaw, _CLOSE
+            move = _approach(to_goal, 0.008, _CLEARANCE, 0.04)
+            if move[2] > 0.035:  # rise before crossing the other props
+                move[:2] *= 0.1
+            return move, yaw, _CLOSE
+        error = _square_turn(thing_yaw - yaw)
+        wanted = yaw + error if abs(yaw + error) < 1.0 else _square_turn(thing_yaw)
+        around = np.hypot(*to_thing[:2]) < 0.012 and abs(to_thing[2]) < 0.012 and width > 0.06
+        return _approach(to_thing, 0.012, _CLEARANCE, 0.03), wanted, _CLOSE if around else _OPEN
+
+
+def _approach(offset: np.ndarray, aligned: float, clearance: float, funnel: float) -> np.ndarray:
+    """`offset`, but staying above the target until within `aligned` of its vertical."""
+    height = clearance * np.clip((np.hypot(*offset[:2]) - aligned) / funnel, 0.0, 1.0)
+    return offset + np.array([0.0, 0.0, height])
+
+
+def _square_turn(angle: float) -> float:
+    """The smallest turn that equals `angle` for a square."""
+    return (angle + np.pi / 4) % (np.pi / 2) - np.pi / 4
