@@ -1,0 +1,81 @@
+"""A LeRobot processor pipeline as it is stored: a list of steps, and their statistics."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from vla_rl.contracts import InputError
+from vla_rl.storage import damaged, read_json, read_tensors
+
+PREPROCESSOR = "policy_preprocessor.json"
+POSTPROCESSOR = "policy_postprocessor.json"
+
+STATE = "observation.state"
+ACTION = "action"
+
+RENAME = "rename_observations_processor"
+TOKENIZE = "tokenizer_processor"
+MOVE = "device_processor"
+RELATIVE = "relative_actions_processor"
+NORMALIZE = "normalizer_processor"
+UNNORMALIZE = "unnormalizer_processor"
+ABSOLUTE = "absolute_actions_processor"
+
+# Another step might be random, keep state between calls or change actions beyond `from_env`'s reach.
+_SUPPORTED = {
+    PREPROCESSOR: (
+        RENAME,
+        "to_batch_processor",
+        "pi0_new_line_processor",
+        TOKENIZE,
+        MOVE,
+        RELATIVE,
+        NORMALIZE,
+    ),
+    POSTPROCESSOR: (UNNORMALIZE, ABSOLUTE, MOVE),
+}
+_REQUIRED = {PREPROCESSOR: (TOKENIZE, NORMALIZE), POSTPROCESSOR: (UNNORMALIZE,)}
+
+
+@dataclass(frozen=True)
+class StoredPipeline:
+    path: Path
+    description: dict[str, Any]  # the file's content
+    tensors: dict[str, dict[str, Tensor]]  # by step
+
+    @classmethod
+    def read(cls, folder: Path, name: str) -> "StoredPipeline":
+        path = folder / name
+        if not path.exists():
+            raise InputError(
+                f"{folder} has no {name}, so its normalisation is unknown. Convert an older checkpoint with "
+                "`python -m lerobot.processor.migrate_policy_normalization`."
+            )
+        description = read_json(path, "steps")
+        steps = description["steps"]
+        if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
+            raise damaged(path, "`steps` is not a list of steps")
+        names = [str(step.get("registry_name") or step.get("class")) for step in steps]
+        if others := [step for step in names if step not in _SUPPORTED[name]]:
+            raise InputError(
+                f"{path} has the step {', '.join(others)}, which vla-rl cannot train through. "
+                f"It supports {', '.join(_SUPPORTED[name])}."
+            )
+        if missing := [step for step in _REQUIRED[name] if step not in names]:
+            raise damaged(path, f"it lacks the step {', '.join(missing)}")
+        tensors = {
+            step["registry_name"]: read_tensors(folder / step["state_file"])
+            for step in steps
+            if "state_file" in step
+        }
+        return cls(path, description, tensors)
+
+    @property
+    def steps(self) -> dict[str, dict[str, Any]]:
+        return {step["registry_name"]: step for step in self.description["steps"]}
+
+    def settings(self, step: str) -> dict[str, Any]:
+        """The step's own config; empty if there is no such step."""
+        return self.steps.get(step, {}).get("config", {})

@@ -1,0 +1,38 @@
+"""Which weights are trained, and how the frozen ones are stored and computed."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+PRECISIONS = ("auto", "float32", "bfloat16")
+
+_LARGE = 500_000_000  # weights: 2 GB in float32
+
+
+def choose_dtype(precision: str, backbone: nn.Module, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return torch.bfloat16 if precision == "bfloat16" else torch.float32
+    large = sum(weight.numel() for weight in backbone.parameters()) > _LARGE
+    return torch.bfloat16 if large or device.type == "cuda" else torch.float32
+
+
+def freeze(backbone: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    """Freeze a backbone that is still on the meta device, and give its matrices `dtype`.
+
+    Norms and the vision tower's input layers stay float32, as in LeRobot: they are small and sensitive.
+    """
+    for name, module in list(backbone.named_modules()):
+        if isinstance(module, nn.Linear) and dtype != torch.float32 and device.type != "cuda":
+            shape = (module.in_features, module.out_features)
+            backbone.set_submodule(name, UpcastLinear(*shape, module.bias is not None, "meta", dtype))
+        elif isinstance(module, nn.Linear) or name.endswith("embed_tokens"):
+            module.to(dtype)
+    backbone.requires_grad_(False)
+
+
+class UpcastLinear(nn.Linear):
+    """Stored in 16 bits and computed in 32: most CPUs multiply bfloat16 several times slower."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.float()
+        return functional.linear(input.float(), self.weight.float(), bias)

@@ -1,0 +1,88 @@
+"""Finding, checking and generating tokenizers."""
+
+import string
+from pathlib import Path
+from typing import Any
+
+from vla_rl.contracts import EnvSpec, InputError
+from vla_rl.policy.folder import find_folder
+from vla_rl_policies.pi0.checkpoint import Checkpoint
+from vla_rl_policies.pi0.pipeline import TOKENIZE
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+_FILES = (
+    *_VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "config.json",
+)
+_ADVICE = (
+    "pi0 needs its tokenizer. The usual one, google/paligemma-3b-pt-224, is gated: accept its licence on the "
+    "Hub and run `hf auth login`, or give policy.tokenizer= a folder that holds a copy."
+)
+
+
+def find_tokenizer(setting: str | None, checkpoint: Checkpoint) -> Path:
+    """The folder of `policy.tokenizer`, else of the checkpoint's own copy, else of the one that it names."""
+    name = setting or checkpoint.preprocessor.settings(TOKENIZE).get("tokenizer_name")
+    if not name:
+        raise InputError(f"{checkpoint.name} names no tokenizer. {_ADVICE}")
+    inside = checkpoint.folder / name
+    folder = inside if not setting and inside.is_dir() else find_folder(name, _FILES, _ADVICE)
+    if not any((folder / file).is_file() for file in _VOCABULARIES):
+        raise InputError(f"'{name}' has neither {' nor '.join(_VOCABULARIES)}. {_ADVICE}")
+    return folder
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # the Rust tokenizers raise a bare Exception
+        cause = " ".join(str(error).split())[:160]
+        raise InputError(f"The tokenizer in {folder} cannot be read ({cause}). {_ADVICE}") from error
+    if tokenizer.pad_token_id is None:
+        raise InputError(f"The tokenizer in {folder} has no padding token, so it is not pi0's. {_ADVICE}")
+    return tokenizer
+
+
+def check_tokenizer(tokenizer: Any, vocabulary: int, length: int, spec: EnvSpec) -> tuple[str, ...]:
+    """Refuse tokens that a model of this `vocabulary` cannot embed, and return caveats."""
+    prompts = tokenizer([f"{task.instruction}\n" for task in spec.tasks])["input_ids"]
+    # PaliGemma's own tokenizer is one token larger than its model, so the sizes cannot be compared exactly.
+    highest = max(tokenizer.pad_token_id, *(token for prompt in prompts for token in prompt))
+    if highest >= vocabulary:
+        raise InputError(
+            f"The tokenizer gives token {highest}, and the model embeds only {vocabulary}. "
+            "Give policy.tokenizer= the one that the checkpoint was trained with."
+        )
+    caveats = []
+    if len(tokenizer) < 0.9 * vocabulary:
+        caveats.append(
+            f"The tokenizer has {len(tokenizer)} tokens and the model embeds {vocabulary}: "
+            "they were probably not trained together."
+        )
+    if cut := [task.name for task, prompt in zip(spec.tasks, prompts, strict=True) if len(prompt) > length]:
+        caveats.append(f"The instruction is cut to the checkpoint's {length} tokens in: {', '.join(cut)}.")
+    return tuple(caveats)
+
+
+def write_letter_tokenizer(folder: Path) -> None:
+    """A tokenizer of letter pairs, for random weights: it spells any instruction without having seen it."""
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    letters = string.ascii_lowercase
+    pieces = [*letters, *string.digits, *string.punctuation, *(a + b for a in letters for b in letters)]
+    tokens = ["<pad>", "<bos>", "<unk>", "\n", *pieces, *(f"##{piece}" for piece in pieces)]
+    tokenizer = Tokenizer(models.WordPiece({token: i for i, token in enumerate(tokens)}, unk_token="<unk>"))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(" ", "removed"), pre_tokenizers.Split("\n", "isolated")]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<bos>", unk_token="<unk>"
+    ).save_pretrained(folder)
