@@ -1,0 +1,83 @@
+"""LIBERO's meshes and textures, which hf-libero does not ship."""
+
+import sys
+from pathlib import Path
+
+from vla_rl.contracts import InputError
+from vla_rl_sims.libero.install import cache_folder, package_folder
+
+REPOSITORY = "lerobot/libero-assets"
+"""The Hugging Face dataset that hf-libero itself downloads."""
+
+FOLDERS = (
+    "articulated_objects",
+    "scenes",
+    "stable_hope_objects",
+    "stable_scanned_objects",
+    "textures",
+    "turbosquid_objects",
+)
+_PATIENCE_S = 5.0
+
+
+def local_assets(given: str | None) -> Path | None:
+    """`sim.assets` if it is set, else the development wheels, else an earlier download."""
+    if given is not None:
+        folder = Path(given).expanduser().resolve()
+        _check(folder, f"sim.assets={given}")
+        return folder
+    wheels = package_folder("libero_pro_benchmark_assets")
+    candidates = [wheels / "assets"] if wheels else []
+    candidates += [_download_folder(), Path.home() / ".cache" / "libero" / "assets"]  # ours, hf-libero's
+    return next((folder for folder in candidates if not _missing(folder)), None)
+
+
+def obtain_assets(given: str | None) -> Path:
+    return local_assets(given) or download_assets()
+
+
+def download_assets() -> Path:
+    """Download aside and rename, so that an interrupted download is resumed and never used."""
+    from filelock import FileLock
+    from huggingface_hub import HfApi, snapshot_download
+
+    folder = _download_folder()
+    partial = folder.with_suffix(".partial")
+    try:
+        # The download itself retries for minutes, so ask one short question first.
+        revision = HfApi().dataset_info(REPOSITORY, timeout=_PATIENCE_S).sha
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if _missing(folder):
+                print(f"Downloading LIBERO's assets to {folder}.", file=sys.stderr)
+                snapshot_download(REPOSITORY, repo_type="dataset", revision=revision, local_dir=partial)
+                _check(partial, f"The dataset {REPOSITORY}")
+                partial.rename(folder)
+    except InputError:
+        raise
+    except Exception as error:  # the Hub's client raises the errors of whichever HTTP library it uses
+        cause = next(iter(str(error).splitlines()), "")
+        raise InputError(
+            f"LIBERO's assets are not on this machine, and the Hugging Face dataset {REPOSITORY} could not "
+            f"be downloaded ({type(error).__name__}: {cause}). Try again with a network, or fetch it "
+            f"elsewhere with `hf download {REPOSITORY} --repo-type dataset --local-dir DIR` and pass "
+            "sim.assets=DIR."
+        ) from error
+    return folder
+
+
+def _download_folder() -> Path:
+    return cache_folder() / "libero-assets"
+
+
+def _missing(folder: Path) -> list[str]:
+    return [name for name in FOLDERS if not any((folder / name).glob("*"))]
+
+
+def _check(folder: Path, source: str) -> None:
+    if missing := _missing(folder):
+        found = f"lacks {', '.join(missing)}" if folder.is_dir() else "is not a folder"
+        raise InputError(
+            f"{source} {found}. It must hold LIBERO's assets: a copy of the Hugging Face dataset "
+            f"{REPOSITORY}, or libero/libero/assets of a LIBERO checkout."
+        )

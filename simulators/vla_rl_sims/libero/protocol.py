@@ -1,0 +1,59 @@
+"""The standard evaluation protocol, and the start that follows from an episode's identity."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vla_rl.contracts import Episode, InputError
+from vla_rl.contracts.episode import SPLITS
+from vla_rl.contracts.errors import unknown
+from vla_rl_sims.libero.suites import OFFICIAL_STATES, official_states
+
+CAMERAS = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
+"""LIBERO's camera for each role."""
+
+STATE = {
+    "eef_pos": ("robot0_eef_pos", 3),
+    "eef_quat": ("robot0_eef_quat", 4),
+    "finger_pos": ("robot0_gripper_qpos", 2),
+    "joint_pos": ("robot0_joint_pos", 7),
+}
+"""robosuite's observable for each state field, and its size."""
+
+SETTLING_STEPS = 10
+SETTLING_ACTION = np.array([0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0])
+
+_ARM = slice(1, 8)  # in a state of time, qpos and qvel
+_ARM_NOISE_RAD = 0.02  # the spread of each joint in the official states
+
+
+@dataclass(frozen=True)
+class Start:
+    """`seed` makes LIBERO sample a layout. An `official` state then replaces all of it but the fixtures."""
+
+    seed: tuple[int, int]  # 64 bits, in the 32-bit words that NumPy's global generator takes
+    official: np.ndarray | None
+
+    @classmethod
+    def of(cls, episode: Episode, train_on_test_states: bool = False) -> "Start":
+        if episode.split not in SPLITS:
+            raise unknown("split", episode.split, SPLITS)
+        if episode.split == "train" and train_on_test_states:
+            episode = Episode(episode.suite, episode.task, "test", episode.index % OFFICIAL_STATES)
+        seed = divmod(episode.start_seed, 2**32)
+        if episode.split != "test":
+            return cls(seed, None)
+        if not 0 <= episode.index < OFFICIAL_STATES:
+            raise InputError(
+                f"Test episode {episode.index} was asked for, but a LIBERO task has {OFFICIAL_STATES} "
+                f"official start states. Set eval.episodes to at most {OFFICIAL_STATES}."
+            )
+        return cls(seed, official_states(episode.suite, episode.task)[episode.index])
+
+    def state(self, sampled: np.ndarray) -> np.ndarray:
+        """The state to load, given the one that LIBERO sampled from `seed`."""
+        if self.official is not None:
+            return self.official
+        state = sampled.copy()
+        state[_ARM] += np.random.default_rng(self.seed).normal(0.0, _ARM_NOISE_RAD, state[_ARM].shape)
+        return state
