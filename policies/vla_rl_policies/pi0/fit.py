@@ -35,7 +35,7 @@ def check_fit(checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec) -
     _check_statistics(checkpoint.preprocessor, NORMALIZE, ACTION, "ACTION", action_size)
     _check_statistics(checkpoint.postprocessor, UNNORMALIZE, ACTION, "ACTION", action_size)
     return tuple(
-        f"The checkpoint's camera {key} gets no frames and is masked. That is right only if it was trained so."
+        f"The checkpoint's camera {key} gets no frames and is masked. It must have been trained so."
         for key in masked
     )
 
@@ -64,7 +64,7 @@ def _check_sizes(checkpoint: Checkpoint, state_size: int, action_size: int) -> N
     advice = "Choose a policy.path= that was trained for this simulator, or correct policy.conventions=."
     if action != [action_size] or action_size > config["max_action_dim"]:
         raise InputError(
-            f"{checkpoint.name} has actions of shape {action}, and the simulator takes {action_size} numbers. "
+            f"{checkpoint.name} has actions of shape {action}; the simulator takes {action_size} numbers. "
             + advice
         )
     # A fine-tune of the base model keeps the base's padded shape; its statistics show the true size.
@@ -107,8 +107,9 @@ def _check_statistics(pipeline: StoredPipeline, step: str, key: str, kind: str, 
             f"{pipeline.path} normalises {key} by {mode}, but its statistics lack {', '.join(missing)} "
             f"(they cover: {', '.join(present) or 'nothing'}). {advice}"
         )
-    if key != ACTION and key not in settings.get("features", {}):
-        raise InputError(f"{pipeline.path} would skip {key}: {step} does not list it in `features`. Add it.")
+    for listing in ("features", "normalize_observation_keys"):
+        if key != ACTION and settings.get(listing) is not None and key not in settings[listing]:
+            raise InputError(f"{pipeline.path} would skip {key}: {step} lacks it in `{listing}`. Add it.")
     for name in names:
         if tensors[name].numel() != size or not tensors[name].isfinite().all():
             raise InputError(

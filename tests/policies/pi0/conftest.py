@@ -1,0 +1,37 @@
+import shutil
+
+import pytest
+
+from tests.policies.pi0.scene import load
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    """No Hub, and none of its files cached."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+@pytest.fixture(scope="session")
+def stock():
+    from tests.policies.pi0 import stock
+
+    return stock
+
+
+@pytest.fixture(scope="session")
+def published(stock, tmp_path_factory):
+    """Like LeRobot's LIBERO checkpoint: two cameras, a declared empty one, and no manifest of ours."""
+    return stock.write(tmp_path_factory.mktemp("published"), empty_cameras=1)
+
+
+@pytest.fixture
+def folder(published, tmp_path):
+    """A copy of `published` to edit."""
+    return shutil.copytree(published, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def policy(published):
+    return load(published)
