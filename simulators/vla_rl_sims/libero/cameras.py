@@ -1,6 +1,5 @@
 """Cameras that capture a moment cheaply and draw it only if someone looks."""
 
-import atexit
 import functools
 import importlib
 from typing import Any
@@ -14,9 +13,10 @@ _MAX_GEOMS = 1000  # as in robosuite
 @functools.cache
 def _gl_context(backend: str) -> Any:
     """One for the whole process. With one per scene, freeing a scene deletes another's textures."""
-    context = importlib.import_module(f"mujoco.{backend}").GLContext(1, 1)  # MuJoCo has its own buffers
-    atexit.register(context.free)  # its destructor would run after EGL has shut down, and print a traceback
-    return context
+    base = importlib.import_module(f"mujoco.{backend}").GLContext
+    # The destructor would run at exit, after EGL has shut down, and print a traceback.
+    lasting = type("LastingContext", (base,), {"__del__": lambda _: None})
+    return lasting(1, 1)  # MuJoCo draws into buffers of its own
 
 
 class Cameras:

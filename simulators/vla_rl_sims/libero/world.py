@@ -1,5 +1,6 @@
 """One LIBERO slot."""
 
+import gc
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +60,7 @@ class LiberoWorld(World):
             self._scene.cameras.close()
             self._scene.simulation.close()
             self._scene = None
+            gc.collect()  # robosuite's objects form cycles, which hold hundreds of MiB of model
 
     def _build(self, bddl: Path) -> None:
         self.close()
