@@ -1,0 +1,32 @@
+"""Online RL for robot vision-language-action policies.
+
+Public: the names below, `vla_rl.contracts` and `vla_rl.policy`. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vla_rl.cli.collect import collect
+    from vla_rl.cli.eval import eval
+    from vla_rl.cli.sft import sft
+    from vla_rl.cli.train import train
+    from vla_rl.contracts import InputError, RunError
+    from vla_rl.evaluation.statistics import Score
+    from vla_rl.runs.summary import Summary
+
+__all__ = ["InputError", "RunError", "Score", "Summary", "collect", "eval", "sft", "train"]
+
+_HOMES = {
+    "InputError": "contracts",
+    "RunError": "contracts",
+    "Score": "evaluation.statistics",
+    "Summary": "runs.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: simulator workers import this package, and must not pay for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'vla_rl' has no attribute '{name}'")
+    return getattr(import_module(f"vla_rl.{_HOMES.get(name, f'cli.{name}')}"), name)

@@ -1,3 +1,20 @@
 # @package _global_
 policy:
   _target_: vla_rl_policies.pi0.Pi0Config
+# πRL's settings for a frozen VLM.
+sampler:
+  stochastic: one
+  noise: 0.5
+  final_noise: null
+algo:
+  ratio: chunk
+  gamma: 0.99
+  gae_lambda: 0.95
+  learning_rate: 5.0e-6
+  final_learning_rate_scale: 1.0
+  critic_learning_rate: 1.0e-4
+  micro_batch: 4
+sft:
+  learning_rate: 2.5e-5
+  batch_size: 4
+  weight_decay: 0.0

@@ -100,7 +100,7 @@ class Conventions:
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(
-                f"{source} does not hold valid conventions: {cause}. See docs/policies.md for the keys."
+                f"{source} does not hold valid conventions: {cause}. See docs/pi0.md for the keys."
             ) from error
 
 

@@ -23,7 +23,7 @@ def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "")
     advice = advice or "Give policy.path= a checkpoint folder, such as a run's policy/ folder."
     if folder.exists():
         raise InputError(f"'{path}' is a file, not a folder. {advice}")
-    if not _HUB_NAME.fullmatch(path) or folder.parent.is_dir():
+    if not _HUB_NAME.fullmatch(path):
         raise InputError(f"The folder '{path}' does not exist. {advice}")
 
     from huggingface_hub import snapshot_download

@@ -1,0 +1,5 @@
+"""A vision-language-action policy small enough to learn on two CPU cores."""
+
+from vla_rl_policies.mini.config import MiniConfig
+
+__all__ = ["MiniConfig"]

@@ -1,0 +1,50 @@
+"""The settings of `policy=mini`, and its strict loader."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.policy import PolicyConfig
+from vla_rl.policy.folder import MANIFEST, find_folder, require_kind
+from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
+from vla_rl_policies.mini.policy import KIND, WEIGHTS, Architecture, MiniPolicy
+
+BASE = Path(__file__).with_name("base")
+
+
+@dataclass
+class MiniConfig(PolicyConfig):
+    """With no path: the few-shot base for `sim=tabletop` that ships in the package."""
+
+    def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
+        folder = BASE if self.path is None else find_folder(self.path)
+        require_kind(folder, KIND)
+        manifest = read_json(folder / MANIFEST, "chunk", "denoising_steps", "conventions", "architecture")
+        conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
+        conventions.check(spec)
+        try:
+            policy = MiniPolicy(Architecture(**manifest["architecture"]), conventions)
+        except (TypeError, RuntimeError) as error:
+            raise damaged(folder / MANIFEST, error) from error
+        for role, size in policy.architecture.image_sizes.items():
+            if tuple(size) != spec.cameras[role]:
+                raise InputError(
+                    f"The {role} camera gives {spec.cameras[role]} pixels, and this mini policy learned to "
+                    f"see at {tuple(size)}. Set sim.image_size={size[0]}."
+                )
+
+        weights = read_tensors(folder / WEIGHTS)
+        shapes = (
+            {name: tuple(t.shape) for name, t in part.items()} for part in (weights, policy.state_dict())
+        )
+        check_shapes(folder / WEIGHTS, *shapes)
+        policy.load_state_dict(weights)
+
+        policy.label = f"mini ({self.path or 'few-shot base'})"
+        policy.chunk = self.choose_chunk(manifest["chunk"], policy.horizon)
+        policy.denoising_steps = self.denoising_steps or manifest["denoising_steps"]
+        if unknown := policy.vocabulary.unknown([task.instruction for task in spec.tasks]):
+            policy.caveats = (f"This mini policy has never seen the words: {', '.join(unknown)}.",)
+        return policy.to(device)

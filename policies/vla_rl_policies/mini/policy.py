@@ -1,0 +1,123 @@
+"""`mini`: a frozen backbone that sees, and a flow-matching head that acts."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vla_rl.contracts import Conventions, Observation
+from vla_rl.policy import Batch, FlowPolicy
+from vla_rl.policy.folder import MANIFEST
+from vla_rl.storage import write_json, write_tensors
+from vla_rl_policies.mini.backbone import LANDMARKS, SIGHT, Backbone
+from vla_rl_policies.mini.words import UNKNOWN, Vocabulary
+
+KIND = "mini"
+WEIGHTS = "model.safetensors"
+_SMALLEST_ACTION_SCALE = 0.05  # a coordinate that the demonstrations never move must not be blown up
+_FREQUENCIES = 4
+
+
+@dataclass(frozen=True)
+class Architecture:
+    words: list[str]
+    image_sizes: dict[str, list[int]]  # (height, width) by camera role
+    state_size: int
+    horizon: int = 4
+    hidden: int = 256
+
+
+@dataclass(frozen=True)
+class MiniContext(Batch):
+    features: Tensor  # [B, F]: what the backbone sees, and the normalised state
+    words: Tensor  # [B, V]: which words the instruction holds
+
+
+class Head(nn.Module):
+    def __init__(self, features: int, words: int, actions: int, hidden: int) -> None:
+        super().__init__()
+        self.inputs = nn.Linear(features + actions + 2 * _FREQUENCIES, hidden)
+        # Starting from zero, a word matters only once the data shows that it does.
+        self.words = nn.Parameter(torch.zeros(words, hidden))
+        self.layers = nn.Sequential(
+            nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU()
+        )
+        self.outputs = nn.Linear(hidden, actions)
+
+    def forward(self, context: MiniContext, x: Tensor, time: Tensor) -> Tensor:
+        angles = time[:, None] * torch.arange(1, _FREQUENCIES + 1, device=x.device) * (torch.pi / 2)
+        inputs = torch.cat([context.features, x.flatten(1), angles.sin(), angles.cos()], dim=1)
+        hidden = self.layers(self.inputs(inputs) + 0.1 * context.words @ self.words)
+        # The network predicts the action; the velocity follows from x_t = t·ε + (1 − t)·action.
+        return (x - self.outputs(hidden).view_as(x)) / time.clamp(min=0.2)[:, None, None]
+
+
+class MiniPolicy(FlowPolicy):
+    state_mean: Tensor
+    state_scale: Tensor
+    action_mean: Tensor
+    action_scale: Tensor
+    has_action_statistics: Tensor
+
+    def __init__(self, architecture: Architecture, conventions: Conventions) -> None:
+        super().__init__()
+        self.architecture, self.conventions, self.label = architecture, conventions, KIND
+        self.horizon = self.chunk = architecture.horizon
+        self.width, self.denoising_steps = conventions.action.size, 4
+        self.vocabulary = Vocabulary(architecture.words)
+        seen = LANDMARKS * SIGHT + architecture.state_size
+        self.feature_size = seen + len(self.vocabulary)
+        self.backbone = Backbone(len(conventions.cameras), architecture.state_size, len(self.vocabulary))
+        self.head = Head(seen, len(self.vocabulary), self.horizon * self.width, architecture.hidden)
+        for name, size in (("state", architecture.state_size), ("action", self.width)):
+            self.register_buffer(f"{name}_mean", torch.zeros(size))
+            self.register_buffer(f"{name}_scale", torch.ones(size))
+        self.register_buffer("has_action_statistics", torch.tensor(False))
+        self.backbone.requires_grad_(False)
+        self.eval()
+
+    def look(self, observation: Observation) -> tuple[Tensor, MiniContext]:
+        """The backbone's estimate `[B, LANDMARKS, SIGHT]`, and the context without it."""
+        device = self.device
+        frames = [torch.from_numpy(f).to(device) for f in self.conventions.frames(observation).values()]
+        state = torch.from_numpy(self.conventions.state_vector(observation)).to(device)
+        state = ((state - self.state_mean) / self.state_scale).clamp(-5, 5)
+        sentences, rows = (part.to(device) for part in self.vocabulary.encode(observation.instructions))
+        words = torch.zeros(len(sentences), len(self.vocabulary), device=device).scatter_(1, sentences, 1.0)
+        words[:, : UNKNOWN + 1] = 0.0
+        return self.backbone(frames, state, sentences, rows), MiniContext(state, words[rows])
+
+    @torch.no_grad()
+    def encode(self, observation: Observation) -> MiniContext:
+        sight, context = self.look(observation)
+        return replace(context, features=torch.cat([sight.flatten(1), context.features], dim=1))
+
+    def features(self, context: MiniContext) -> Tensor:
+        return torch.cat([context.features, context.words], dim=1)
+
+    def forward(self, context: MiniContext, x: Tensor, time: Tensor) -> Tensor:
+        return self.head(context, x, time)
+
+    def to_env(self, actions: Tensor, context: MiniContext) -> Tensor:
+        return actions * self.action_scale + self.action_mean
+
+    def from_env(self, actions: Tensor, context: MiniContext) -> Tensor:
+        return (actions - self.action_mean) / self.action_scale
+
+    def fit_statistics(self, actions: Tensor) -> None:
+        if not self.has_action_statistics:
+            self.action_mean.copy_(actions.mean(dim=0))
+            self.action_scale.copy_(actions.std(dim=0, correction=0).clamp(min=_SMALLEST_ACTION_SCALE))
+            self.has_action_statistics.fill_(True)
+
+    def save(self, folder: Path) -> None:
+        write_tensors(folder / WEIGHTS, self.state_dict())
+        manifest = {
+            "kind": KIND,
+            "chunk": self.chunk,
+            "denoising_steps": self.denoising_steps,
+            "conventions": self.conventions.to_dict(),
+            "architecture": asdict(self.architecture),
+        }
+        write_json(folder / MANIFEST, manifest)

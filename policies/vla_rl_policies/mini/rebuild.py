@@ -1,0 +1,86 @@
+"""Rebuild the few-shot base from nothing: `python -m vla_rl_policies.mini.rebuild FOLDER`."""
+
+import argparse
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import vla_rl
+from vla_rl.config.settings import load_settings
+from vla_rl.contracts import SimConfig
+from vla_rl.policy.folder import MANIFEST
+from vla_rl.runs.progress import Display
+from vla_rl.storage import replacing
+from vla_rl_policies.mini.perception import Glimpses, gather, new_policy, position_errors, pretrain
+from vla_rl_policies.mini.policy import WEIGHTS
+
+_FRAMES = {"reach": 6_000, "pick_place": 50_000, "stack": 20_000, "insert": 14_000}
+_HELD_OUT_FRAMES = 2_000
+_PERCEPTION_STEPS = 10_000
+_DEMONSTRATIONS = {"reach": 1, "pick_place": 1, "stack": 1, "insert": 1}  # per instruction
+
+
+@dataclass
+class _Sim:
+    sim: SimConfig
+
+
+def teach_perception(folder: Path, scale: float, display: Display) -> None:
+    """Save a policy that sees and cannot yet act."""
+    torch.manual_seed(0)
+    rng = np.random.default_rng(0)
+    specs, data = [], []
+    held_out: dict[str, list[Glimpses]] = {}
+    for suite, frames in _FRAMES.items():
+        display.say(f"Gathering labelled frames of {suite}.")
+        with load_settings(_Sim, [f"sim.suite={suite}"]).sim.open() as env:
+            data += gather(env, round(scale * frames), "train", rng)
+            held_out[suite] = gather(env, round(scale * _HELD_OUT_FRAMES), "val", rng)
+            specs.append(env.spec)
+    policy, steps = new_policy(specs, data), round(scale * _PERCEPTION_STEPS)
+    display.say(f"Teaching the backbone where the named objects are, in {steps} steps.")
+    with display.bar("Perception", steps) as show:
+        pretrain(policy, data, steps, rng, lambda step, loss: show(step + 1, f"loss {loss:.3f}"))
+    for suite, part in held_out.items():
+        thing, goal = 1000 * np.median(position_errors(policy, part), axis=0)
+        display.say(
+            f"{suite}: median error on val layouts {thing:.1f} mm for the object, {goal:.1f} mm for its goal"
+        )
+    policy.save(folder)
+
+
+def rebuild(folder: Path, work: Path, scale: float) -> None:
+    teach_perception(work / "perception", scale, Display())
+    for suite, count in _DEMONSTRATIONS.items():
+        vla_rl.collect(f"sim.suite={suite}", f"data.path={work / suite}", f"data.episodes_per_task={count}")
+    summary = vla_rl.sft(
+        f"policy.path={work / 'perception'}",
+        f"data.path={[str(work / suite) for suite in _DEMONSTRATIONS]}",
+        f"run.dir={work / 'sft'}",
+        "device=cpu",
+    )
+    with replacing(folder) as aside:
+        shutil.copytree(summary.dir / "policy", aside)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the checkpoint goes: new, or an earlier rebuild's")
+    parser.add_argument("--scale", type=float, default=1.0, help="of perception's frames and steps")
+    parser.add_argument("--work", type=Path, help="a new folder in which to keep the stages")
+    options = parser.parse_args()
+    if options.folder.exists() and {path.name for path in options.folder.iterdir()} - {MANIFEST, WEIGHTS}:
+        parser.error(f"{options.folder} holds other files than a mini checkpoint. Choose another folder.")
+    if options.scale < 0.005 or (options.work and options.work.exists()):
+        parser.error("--scale must be at least 0.005, and --work must not exist yet.")
+    with tempfile.TemporaryDirectory() as scratch:
+        rebuild(options.folder.resolve(), options.work or Path(scratch), options.scale)
+    print(f"Wrote {options.folder}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Advantage estimates."""
+
+import torch
+from torch import Tensor
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    final_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    lam: float,
+) -> Tensor:
+    """Generalised advantages `[N]` of whole episodes laid end to end, discounted once per row.
+
+    A truncated episode is continued by `final_values`, the value of its true last observation. Termination
+    is worth nothing further, and wins over a truncation in the same row.
+    """
+    done = terminated | truncated
+    next_values = torch.where(done, final_values, values.roll(-1))
+    deltas = rewards + gamma * next_values.masked_fill(terminated, 0.0) - values
+    advantages, following = [], 0.0
+    for delta, last in zip(reversed(deltas.tolist()), reversed(done.tolist()), strict=True):
+        following = delta if last else delta + gamma * lam * following
+        advantages.append(following)
+    return torch.tensor(advantages[::-1], dtype=values.dtype, device=values.device)
+
+
+def standardise(advantages: Tensor) -> Tensor:
+    """Zero mean and unit variance. One sample, or equal ones, give zeros."""
+    return (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-6)

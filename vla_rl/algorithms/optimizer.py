@@ -1,0 +1,44 @@
+"""AdamW that refuses non-finite steps and whose state is plain named tensors."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+
+class GuardedAdam:
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], max_grad_norm: float, weight_decay: float = 0.0
+    ) -> None:
+        self._names, self._weights = list(weights), list(weights.values())
+        self._max_grad_norm = max_grad_norm
+        self._adam = torch.optim.AdamW(
+            self._weights, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True
+        )
+
+    def step(self, loss: float, learning_rate: float) -> float | None:
+        """Apply and clear the gradients of `loss`. Returns their norm, or None if nothing was changed."""
+        norm = nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
+        finite = bool((norm + loss).isfinite())
+        if finite:
+            self._adam.param_groups[0]["lr"] = learning_rate
+            self._adam.step()
+        self.discard()
+        return float(norm) if finite else None
+
+    def discard(self) -> None:
+        self._adam.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{self._names[index]}/{key}": tensor
+            for index, moments in self._adam.state_dict()["state"].items()
+            for key, tensor in moments.items()
+        }
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        state: dict[int, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            weight, key = name.rsplit("/", 1)
+            state.setdefault(self._names.index(weight), {})[key] = tensor
+        self._adam.load_state_dict({**self._adam.state_dict(), "state": state})

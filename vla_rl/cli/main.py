@@ -1,0 +1,64 @@
+"""The `vla-rl` command. It imports a command only to run it, so that help is instant."""
+
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import vla_rl
+from vla_rl.contracts.errors import InputError, RunError, unknown
+
+_HELP = {
+    "train": """Improve a policy by online RL.
+
+  sim=tabletop|libero  sim.suite=NAME  sim.tasks=[0,1]  sim.workers=N
+  policy=mini|pi0|pi0_tiny  policy.path=FOLDER  policy.chunk=N
+  algo.iterations=N  algo.episodes=N  eval.episodes=N  seed=N  device=auto|cpu|cuda
+  run.dir=FOLDER  run.resume=true  run.max_hours=H  logger=wandb|tensorboard  recipe=NAME|FILE.yaml
+
+Example: vla-rl train sim=libero policy=pi0 sim.suite=libero_object""",
+    "eval": """Score a policy and write a report.
+
+  policy.path=FOLDER  sim=tabletop|libero  sim.suite=NAME  sim.tasks=[0,1]
+  eval.episodes=N  eval.split=test|val|train  eval.shuffle_instructions=true  run.dir=FOLDER
+
+Example: vla-rl eval policy.path=runs/first/policy sim.suite=stack""",
+    "collect": """Record demonstrations from a simulator's scripted expert.
+
+  data.path=FOLDER  data.episodes_per_task=N  expert.imperfection=X  sim.suite=NAME  seed=N
+
+Example: vla-rl collect sim.suite=insert data.path=data/insert""",
+    "sft": """Fine-tune a policy on demonstrations.
+
+  data.path=FOLDER|[A,B]  data.episodes_per_task=N  policy.path=FOLDER
+  sft.steps=N  sft.batch_size=N  sft.learning_rate=X  run.dir=FOLDER
+
+Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 0 done, 2 refused input, 1 anything else."""
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            listed = "\n".join(f"  {name:9}{text.splitlines()[0]}" for name, text in _HELP.items())
+            print(
+                f"Usage: vla-rl COMMAND [key=value ...]\n\n{listed}\n\n`vla-rl COMMAND --help` lists its keys."
+            )
+        elif command == "--version":
+            print(metadata.version("vla-rl"))
+        elif command not in _HELP:
+            raise unknown("command", command, _HELP)
+        elif {"-h", "--help"} & set(rest):
+            print(
+                f"Usage: vla-rl {command} [key=value ...]\n\n{_HELP[command]}\nAll keys: docs/configuration.md"
+            )
+        else:
+            getattr(vla_rl, command)(*rest)
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,93 @@
+"""`vla-rl train`."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.settings import load_settings, split_arguments, to_values
+from vla_rl.config.values import convert
+from vla_rl.contracts import InputError
+from vla_rl.evaluation.plans import evaluation_plan
+from vla_rl.runs.device import choose_device
+from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.progress import Display, clock
+from vla_rl.runs.summary import Summary
+from vla_rl.runs.training import Training, TrainSettings
+
+# A resumed run may change how long it goes and where it runs, but not what it learns. A changed
+# policy.path is caught by the hash of its weights.
+_MAY_CHANGE = (
+    *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_gap", "algo.micro_batch"),
+    *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "policy.path"),
+)
+
+
+def train(*arguments: str) -> Summary:
+    """Improve a policy by online RL. Takes the command line's `key=value` arguments."""
+    started = time.monotonic()
+    settings, folder = _settings_and_folder(arguments)
+    device, spec = choose_device(settings.device), settings.sim.spec()
+    settings.logger.check()
+    evaluation_plan(spec, "test", settings.eval.episodes)
+    display = Display()
+    with settings.sim.open() as env:
+        policy = settings.policy.load(env.spec, device)
+        training = Training(settings, env, settings.sampler.build(policy), folder, display, started)
+        values = to_values(settings)
+        values["run"] |= {"resume": False}
+        if settings.run.resume:
+            folder.write_config(values)
+        else:
+            folder.create(values, device)
+        display.say(
+            f"Training {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold"
+        )
+        display.note(*policy.caveats, *env.spec.caveats)
+        try:
+            with settings.logger.open(folder.path, values, training.counters.iteration) as log:
+                summary = training.run(log)
+        except KeyboardInterrupt:
+            display.say(f"To continue from the last checkpoint, add run.resume=true to run.dir={folder.path}")
+            raise
+    display.say(f"After: {summary.after}, in {clock(summary.wall_s)}", "bold")
+    display.say(f"Report: {folder.report}\nPolicy: {folder.policy}")
+    return summary
+
+
+def _settings_and_folder(arguments: Sequence[str]) -> tuple[TrainSettings, RunFolder]:
+    typed = split_arguments(arguments, list(TrainSettings.__annotations__))[1].get("run")
+    run = typed if isinstance(typed, dict) else {}
+    wanted = convert(run.get("dir"), str | None, "run.dir")
+    if wanted is None or not convert(run.get("resume", False), bool, "run.resume"):
+        settings = load_settings(TrainSettings, arguments)
+        if not settings.run.resume:
+            return settings, RunFolder.new(settings.run.dir, "train")
+        wanted = str(settings.run.dir)
+
+    folder = RunFolder(Path(wanted).expanduser())
+    stored = folder.read_config() if folder.config.is_file() else {}
+    if "algo" not in stored:
+        raise InputError(
+            f"run.dir={wanted} holds no training run to resume. Leave out run.resume to start one."
+        )
+    settings = load_settings(TrainSettings, [*arguments, "run.resume=true", f"run.dir={wanted}"], stored)
+    before, now = (_flatten(to_values(each)) for each in (load_settings(TrainSettings, [], stored), settings))
+    for key in now:
+        if now[key] != before.get(key) and key not in _MAY_CHANGE and key.split(".")[0] not in _MAY_CHANGE:
+            raise InputError(
+                f"The run in {wanted} has {key}={before.get(key)}, and resuming cannot change it to {now[key]}. "
+                f"Leave it out, or start a new run with policy.path={folder.policy}."
+            )
+    return settings, folder
+
+
+def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in values.items():
+        flat |= (
+            {f"{name}.{key}": each for key, each in value.items()}
+            if isinstance(value, dict)
+            else {name: value}
+        )
+    return flat

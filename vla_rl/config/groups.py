@@ -1,0 +1,71 @@
+"""Composing Hydra's config groups, and a user's own recipe file over them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import OmegaConf
+
+from vla_rl.contracts import InputError
+from vla_rl.contracts.errors import unknown
+from vla_rl.storage import FORMAT_VERSION, read_text
+
+GROUPS = ("algo", "sim", "policy", "logger", "recipe")
+TARGET = "_target_"
+
+_IN_WHEEL = Path(__file__).with_name("files")
+_FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
+
+
+def options(group: str) -> list[str]:
+    return sorted(path.stem for path in (_FOLDER / group).glob("*.yaml"))
+
+
+def compose_groups(choices: Mapping[str, str]) -> dict[str, Any]:
+    """The values that these choices, such as {"sim": "libero"}, set."""
+    for group, choice in choices.items():
+        if choice not in options(group):
+            raise unknown(group, choice, options(group))
+    # The caller may be a Hydra application itself; leaving `initialize_config_dir` restores only what it found.
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(_FOLDER), version_base="1.3"):
+            composed = compose("defaults", [f"{group}={choice}" for group, choice in choices.items()])
+    finally:
+        GlobalHydra.instance().hydra = outer
+    return {str(key): value for key, value in dict(OmegaConf.to_container(composed, resolve=True)).items()}  # type: ignore[arg-type]
+
+
+def read_recipe(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    """The group choices (`defaults: [override /sim: libero]`) and the values of a YAML file."""
+    try:
+        values = yaml.safe_load(read_text(path)) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold keys and values, such as `seed: 1`.")
+    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, which is newer than this vla-rl. Upgrade it.")
+    choices = {}
+    for entry in values.pop("defaults", None) or []:
+        for key, choice in entry.items() if isinstance(entry, dict) else ():
+            group = str(key).removeprefix("override ").lstrip("/")
+            if group not in GROUPS:
+                raise unknown(f"group in {path}", group, GROUPS)
+            choices[group] = str(choice)
+    return choices, values
+
+
+def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """`top` over `base`, section by section. A section that names another class replaces the old one."""
+    merged = dict(base)
+    for key, value in top.items():
+        below = merged.get(key)
+        if isinstance(value, dict) and isinstance(below, dict):
+            value = below | value if value.get(TARGET) in (None, below.get(TARGET)) else value
+        merged[key] = value
+    return merged

@@ -1,0 +1,72 @@
+"""The settings that belong to no simulator, policy or algorithm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vla_rl.contracts.episode import SPLITS
+from vla_rl.contracts.errors import require, unknown
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None  # null: a new folder under runs/
+
+
+@dataclass
+class TrainRunConfig(RunConfig):
+    resume: bool = False
+    max_hours: float | None = None  # of this sitting; the final evaluation comes on top
+
+    def __post_init__(self) -> None:
+        require(self.max_hours is None or self.max_hours > 0, "run.max_hours", self.max_hours, "positive")
+        require(bool(self.dir) or not self.resume, "run.dir", self.dir, "the run to continue with run.resume")
+
+
+@dataclass
+class EvalConfig:
+    episodes: int = 50  # per task
+    videos: int = 4
+
+    def __post_init__(self) -> None:
+        require(self.episodes > 0, "eval.episodes", self.episodes, "at least 1")
+        require(0 <= self.videos <= 100, "eval.videos", self.videos, "from 0 to 100")
+
+
+@dataclass
+class StandaloneEvalConfig(EvalConfig):
+    split: str = "test"
+    shuffle_instructions: bool = False  # a control: each episode is told another's instruction
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.split not in SPLITS:
+            raise unknown("eval.split", self.split, SPLITS)
+
+
+@dataclass
+class ValidationConfig:
+    episodes: int = 50  # per task; 0: no validation, and the last policy is kept
+    every: int = 10  # iterations
+
+    def __post_init__(self) -> None:
+        require(self.episodes >= 0, "val.episodes", self.episodes, "0 or more")
+        require(self.every > 0, "val.every", self.every, "at least 1")
+
+
+@dataclass
+class DataConfig:
+    path: Any = None  # a folder; `sft` also takes a list of them
+    episodes_per_task: int | None = None  # null: `collect` records 10, `sft` uses all
+
+    def __post_init__(self) -> None:
+        require(bool(self.path), "data.path", self.path, "a folder of demonstrations")
+        count = self.episodes_per_task
+        require(count is None or count > 0, "data.episodes_per_task", count, "at least 1")
+
+
+@dataclass
+class ExpertConfig:
+    imperfection: float = 0.5  # 0: exact; 1: a hasty teleoperator
+
+    def __post_init__(self) -> None:
+        require(self.imperfection >= 0, "expert.imperfection", self.imperfection, "0 or more")

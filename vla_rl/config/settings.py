@@ -1,0 +1,126 @@
+"""From `key=value` arguments to one command's typed settings, and back to YAML.
+
+Later wins: the dataclasses' defaults, then the algo, sim, policy and recipe files, then the arguments.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+from hydra.utils import get_class
+
+from vla_rl.config.groups import GROUPS, TARGET, compose_groups, options, overlay, read_recipe
+from vla_rl.config.values import Typed, build, convert
+from vla_rl.contracts import InputError
+from vla_rl.contracts.errors import unknown
+
+T = TypeVar("T")
+
+# One recipe may serve several commands; each takes the sections that it has.
+_ALL_SECTIONS = (*GROUPS[:-1], "sampler", "eval", "val", "run", "data", "expert", "sft", "seed", "device")
+
+
+def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> T:
+    """The dataclass `cls`, whose fields are a command's sections. `stored` stands in for the defaults."""
+    sections = get_type_hints(cls)
+    choices, typed = split_arguments(arguments, list(sections))
+    own: dict[str, Any] = {}
+    if choices.get("recipe", "").endswith((".yaml", ".yml")):
+        own_choices, own = read_recipe(Path(choices.pop("recipe")).expanduser())
+        choices = own_choices | choices
+
+    values = overlay(overlay(compose_groups(choices), own), typed)
+    if stored is not None:
+        for group in set(choices) & set(stored):
+            if values[group][TARGET] != stored[group][TARGET]:
+                raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
+        values = overlay(stored, typed)
+    elif "policy" in sections and "policy" not in choices and (kind := _kind_at_path(values["policy"])):
+        values = overlay(overlay(compose_groups(choices | {"policy": kind}), own), typed)
+
+    for name in own:
+        if name not in _ALL_SECTIONS:
+            raise unknown("key", name, _ALL_SECTIONS)
+    built = {
+        name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)
+    }
+    return build(cls, {name: values[name] for name in sections if name in values} | built, "")
+
+
+def split_arguments(
+    arguments: Sequence[str], sections: Sequence[str]
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """The group choices, and the other values by section."""
+    choices: dict[str, str] = {}
+    typed: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.lstrip("+").partition("=")
+        section, _, name = key.partition(".")
+        if not equals or key.startswith("-"):
+            raise InputError(f"'{argument}' is not of the form key=value, such as seed=1. See --help.")
+        if section not in (*sections, "recipe") or (section == "recipe" and name):
+            raise unknown("key", section if name else key, [*sections, "recipe"])
+        if key in GROUPS:
+            choices[key] = text
+        elif not name:
+            typed[key] = Typed(text)
+        elif isinstance(typed.setdefault(section, {}), dict):
+            typed[section][name] = text if name == TARGET else Typed(text)
+    return choices, typed
+
+
+def is_section(hint: Any) -> bool:
+    return is_dataclass(hint) or inspect.isabstract(hint)
+
+
+def to_values(settings: Any) -> dict[str, Any]:
+    """Plain values from which `load_settings` builds the same settings."""
+    hints, values = get_type_hints(type(settings)), {}
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if is_section(hints[field.name]):
+            target = {TARGET: _public_name(type(value))} if inspect.isabstract(hints[field.name]) else {}
+            value = target | asdict(value)
+        values[field.name] = value
+    return values
+
+
+def _section(hint: type, values: Any, name: str) -> Any:
+    if not isinstance(values, dict | None):
+        raise InputError(f"{name} is a group of keys, so it cannot be one value. Set {name}.KEY instead.")
+    values, cls = dict(values or {}), hint
+    if inspect.isabstract(hint):
+        target = values.pop(TARGET)
+        try:
+            cls = get_class(target)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"{name}._target_={target} cannot be imported. Is it on PYTHONPATH?") from error
+        if not issubclass(cls, hint) or not is_dataclass(cls):
+            raise InputError(f"{name}._target_={target} must be a dataclass derived from {hint.__name__}.")
+    return build(cls, values, f"{name}.")
+
+
+def _kind_at_path(policy: Any) -> str | None:
+    """The built-in kind of policy at `policy.path`, unless the user has named a class."""
+    from vla_rl.policy.folder import MANIFEST, find_folder, policy_kind
+
+    if not isinstance(policy, dict) or not str(policy.get(TARGET)).startswith("vla_rl_policies."):
+        return None
+    if (path := convert(policy.get("path"), str | None, "policy.path")) is None:
+        return None
+    kind = policy_kind(find_folder(path, files=[MANIFEST, "config.json"]))
+    if kind not in options("policy"):
+        raise InputError(f"{path} holds a {kind} policy. This vla-rl loads: {', '.join(options('policy'))}.")
+    return kind
+
+
+def _public_name(cls: type) -> str:
+    """The shortest import path of `cls`: the one that the group files use, and that outlives a refactoring."""
+    parts = cls.__module__.split(".")
+    for depth in range(1, len(parts)):
+        package = ".".join(parts[:depth])
+        if getattr(__import__(package, fromlist=["_"]), cls.__name__, None) is cls:
+            return f"{package}.{cls.__name__}"
+    return f"{cls.__module__}.{cls.__name__}"

@@ -1,0 +1,91 @@
+"""The one loop that plays planned episodes, whoever acts."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vla_rl.contracts import Env, Episode, Observation, Step, Video
+
+
+@dataclass
+class Playing:
+    """An episode under way. `number` is its place in the plan."""
+
+    number: int
+    episode: Episode
+    slot: int
+    rng: np.random.Generator
+    steps: int = 0
+    chunks: int = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    episode: Episode
+    success: bool
+    steps: int
+    video: Video | None = None
+
+
+class Actor(ABC):
+    @abstractmethod
+    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+        """A chunk `[B, C, D]` for each episode."""
+
+    def witness(self, step: Step, playing: Sequence[Playing]) -> None:  # noqa: B027 - optional
+        """See what the chunks of the last `act` led to, before `playing` counts them."""
+
+
+def play(
+    env: Env,
+    plan: Sequence[Episode],
+    actor: Actor,
+    seed: int,
+    film: Collection[Episode] = (),
+    on_finish: Callable[[Outcome], None] = lambda outcome: None,
+) -> list[Outcome]:
+    """Play each episode of `plan` once, refilling slots as they finish. Outcomes are in the plan's order."""
+    waiting: dict[int, deque[int]] = {}
+    for number, episode in enumerate(plan):
+        waiting.setdefault(episode.task, deque()).append(number)
+    last_task: dict[int, int] = {}
+
+    def start(slot: int) -> Playing:
+        # A slot keeps its task while it can: some simulators take seconds to build another.
+        if last_task.get(slot) not in waiting:
+            last_task[slot] = max(waiting, key=lambda task: len(waiting[task]))
+        number = waiting[last_task[slot]].popleft()
+        if not waiting[last_task[slot]]:
+            del waiting[last_task[slot]]
+        return Playing(number, plan[number], slot, np.random.default_rng(plan[number].noise_seed(seed)))
+
+    outcomes: dict[int, Outcome] = {}
+    playing: list[Playing] = []
+    views: list[Observation] = []
+    free = list(range(env.slots))
+    while waiting or playing:
+        if fresh := [start(slot) for slot in free if waiting]:
+            filmed = [each.slot for each in fresh if each.episode in film]
+            views.append(env.reset([each.slot for each in fresh], [each.episode for each in fresh], filmed))
+            playing += fresh
+
+        observation = views[0] if len(views) == 1 else Observation.concat(views)
+        step = env.step([each.slot for each in playing], actor.act(observation, playing))
+        actor.witness(step, playing)
+
+        going, free = [], []
+        for row, each in enumerate(playing):
+            each.steps += int(step.steps[row])
+            each.chunks += 1
+            if step.terminated[row] or step.truncated[row]:
+                video = env.video(each.slot) if each.episode in film else None
+                outcomes[each.number] = Outcome(each.episode, bool(step.success[row]), each.steps, video)
+                on_finish(outcomes[each.number])
+                free.append(each.slot)
+            else:
+                going.append(row)
+        playing, views = [playing[row] for row in going], [step.observation.take(going)] if going else []
+    return [outcomes[number] for number in range(len(plan))]

@@ -1,0 +1,96 @@
+"""State for resuming: one folder per iteration, of which the newest and the best are kept."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vla_rl.algorithms.base import Algorithm
+from vla_rl.contracts import InputError
+from vla_rl.policy import Policy
+from vla_rl.storage import (
+    check_shapes,
+    damaged,
+    read_json,
+    read_tensors,
+    remove,
+    replacing,
+    write_json,
+    write_tensors,
+)
+
+
+@dataclass(frozen=True)
+class Counters:
+    base_hash: str  # of the policy that the run started from
+    iteration: int = 0  # how many are done
+    env_steps: int = 0
+    wall_s: float = 0.0
+    start_val: float | None = None
+    best_iteration: int = 0
+    best_val: float | None = None
+
+
+def hash_policy(policy: Policy) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in policy.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, policy: Policy, algorithm: Algorithm) -> None:
+        self._folder, self._policy, self._algorithm = folder, policy, algorithm
+
+    def save(self, counters: Counters) -> None:
+        """Older checkpoints go only once this one is whole."""
+        with replacing(self._path(counters.iteration)) as aside:
+            write_tensors(aside / "weights.safetensors", self._policy.trainable())
+            write_tensors(aside / "algorithm.safetensors", self._algorithm.state())
+            write_json(aside / "counters.json", asdict(counters))
+        for iteration in set(self._iterations()) - {counters.iteration, counters.best_iteration}:
+            remove(self._path(iteration))
+
+    def resume(self, base_hash: str) -> Counters | None:
+        """Load the newest checkpoint, if there is one."""
+        if not self._iterations():
+            return None
+        path = self._path(max(self._iterations()))
+        try:
+            counters = Counters(**read_json(path / "counters.json"))
+        except TypeError as error:
+            raise damaged(path / "counters.json", error) from error
+        if counters.base_hash != base_hash:
+            raise InputError(
+                f"{path} was trained from other starting weights than {self._policy.label} has now. "
+                "Give policy.path= the checkpoint that the run started from."
+            )
+        self.load_weights(counters.best_iteration)  # find damage now, not when the run ends
+        self.load_weights(counters.iteration)
+        try:
+            self._algorithm.load_state(read_tensors(path / "algorithm.safetensors"))
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise damaged(path / "algorithm.safetensors", "its tensors are not this algorithm's") from error
+        return counters
+
+    @torch.no_grad()
+    def load_weights(self, iteration: int) -> None:
+        path = self._path(iteration) / "weights.safetensors"
+        stored, trainable = read_tensors(path), self._policy.trainable()
+        check_shapes(path, _shapes(stored), _shapes(trainable))
+        for name, weight in trainable.items():
+            weight.copy_(stored[name])
+
+    def _path(self, iteration: int) -> Path:
+        return self._folder / f"{iteration:06d}"
+
+    def _iterations(self) -> list[int]:
+        return [int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdecimal()]
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}

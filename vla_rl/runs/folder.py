@@ -1,0 +1,132 @@
+"""The run folder: the only code that knows its file names."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from vla_rl.config.groups import read_recipe
+from vla_rl.contracts import EnvSpec, InputError
+from vla_rl.evaluation.statistics import score
+from vla_rl.evaluation.video import write_video
+from vla_rl.policy import Policy
+from vla_rl.rollout.play import Outcome
+from vla_rl.runs.environment import describe_environment
+from vla_rl.runs.summary import Summary
+from vla_rl.storage import FORMAT_VERSION, damaged, read_text, replacing, write_json, write_text
+
+Row = dict[str, Any]
+
+
+def require_free(folder: Path, key: str, advice: str = "") -> None:
+    """Refuse a folder that holds anything, or that cannot be made."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}."
+        )
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(
+            f"{key}={folder} cannot be made: {nearest} is not a writable folder. Choose another."
+        )
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.environment = path / "config.yaml", path / "environment.json"
+        self.metrics, self.episodes = path / "metrics.jsonl", path / "episodes.jsonl"
+        self.summary, self.report = path / "summary.json", path / "report.html"
+        self.policy, self.checkpoints = path / "policy", path / "checkpoints"
+
+    @classmethod
+    def new(cls, wanted: str | None, command: str) -> "RunFolder":
+        """A free folder. Nothing is written until `create`, so a refused command leaves no trace."""
+        if wanted is None:
+            stem = f"{datetime.now():%Y-%m-%d-%H%M%S}-{command}"
+            paths = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
+            wanted = str(next(path for path in paths if not path.exists()))
+        folder = cls(Path(wanted).expanduser())
+        resumable = command == "train" and folder.checkpoints.is_dir()
+        require_free(folder.path, "run.dir", ", or add run.resume=true to continue it" if resumable else "")
+        return folder
+
+    def create(self, settings: Mapping[str, Any], device: torch.device) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.config.touch(exist_ok=False)  # of two commands that found the folder free, one wins
+        except FileExistsError:
+            require_free(self.path, "run.dir")
+        self.write_config(settings)
+        write_json(self.environment, describe_environment(device))
+
+    def write_config(self, settings: Mapping[str, Any]) -> None:
+        values = {"format_version": FORMAT_VERSION, **settings}
+        write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def read_config(self) -> dict[str, Any]:
+        return read_recipe(self.config)[1]
+
+    def append(self, file: Path, rows: Iterable[Row]) -> None:
+        with file.open("a", encoding="utf-8") as stream:
+            stream.write(_lines(rows))
+
+    def rows(self, file: Path) -> list[Row]:
+        """The lines of a `.jsonl` file, but for a last one that an interruption cut short."""
+        try:
+            return [json.loads(line) for line in read_text(file).split("\n")[:-1]] if file.exists() else []
+        except json.JSONDecodeError as error:
+            raise damaged(file, error) from error
+
+    def keep_rows(self, file: Path, keep: Callable[[Row], bool]) -> None:
+        write_text(file, _lines(filter(keep, self.rows(file))))
+
+    def add_episodes(self, stage: str, outcomes: Sequence[Outcome]) -> None:
+        """Record one evaluation, in place of any earlier one of this stage."""
+        rows = [row for row in self.rows(self.episodes) if row["stage"] != stage]
+        for outcome in outcomes:
+            episode = outcome.episode
+            row = {"stage": stage, "suite": episode.suite, "task": episode.task, "split": episode.split}
+            rows.append(row | {"index": episode.index, "success": outcome.success, "steps": outcome.steps})
+            if outcome.video is not None:
+                write_video(self.video(rows[-1]), outcome.video)
+        write_text(self.episodes, _lines(rows))
+
+    def video(self, row: Row) -> Path:
+        return self.path / "videos" / f"{row['stage']}-task{row['task']}-{row['index']}.mp4"
+
+    def save_policy(self, policy: Policy) -> None:
+        with replacing(self.policy) as aside:
+            aside.mkdir()
+            policy.save(aside)
+
+    def summarise(
+        self, spec: EnvSpec, policy: Policy, wall_s: float, env_steps: int = 0, **facts: Any
+    ) -> Summary:
+        """Write `summary.json`, with a score for every stage that has episodes."""
+        rows = self.rows(self.episodes)
+        stages = dict.fromkeys(row["stage"] for row in rows)
+        scores = {stage: score(row["success"] for row in rows if row["stage"] == stage) for stage in stages}
+        values = {
+            "wall_s": round(wall_s, 1),
+            "env_steps": env_steps,
+            **{stage: asdict(each) for stage, each in scores.items()},
+            **facts,
+            "caveats": [*policy.caveats, *spec.caveats, *facts.get("caveats", ())],
+            "policy": {"label": policy.label, "chunk": policy.chunk},
+            "sim": {"name": spec.simulator, "suite": spec.suite, "protocol": dict(spec.protocol)},
+            "tasks": [asdict(task) for task in spec.tasks],
+        }
+        write_json(self.summary, values)
+        return Summary(self.path, wall_s, env_steps, **scores)
+
+
+def _lines(rows: Iterable[Row]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)

@@ -1,0 +1,68 @@
+"""What a person sees while a command runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from vla_rl.rollout.play import Outcome
+
+
+class Display:
+    """Lines of news and, on a terminal, live bars beneath them. Text is never read as markup."""
+
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+
+    @property
+    def live(self) -> bool:
+        return self._console.is_terminal
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(text, style=style)
+
+    def note(self, *texts: str) -> None:
+        for text in texts:
+            self.say(f"Note: {text}", "yellow")
+
+    @contextmanager
+    def bar(self, title: str, total: int) -> Iterator[Callable[[int, str], None]]:
+        """Yields `show(completed, note)`."""
+        outermost = not self._bars.tasks
+        task = self._bars.add_task(title, total=total, note="")
+        if outermost:
+            self._bars.start()
+        try:
+            yield lambda completed, note: self._bars.update(task, completed=completed, note=note)
+        finally:
+            self._bars.remove_task(task)
+            if outermost and self.live:
+                self._bars.stop()
+
+    @contextmanager
+    def episodes(self, title: str, total: int) -> Iterator[Callable[[Outcome], None]]:
+        """Yields what to call as each episode ends."""
+        successes: list[bool] = []
+        with self.bar(title, total) as show:
+
+            def count(outcome: Outcome) -> None:
+                successes.append(outcome.success)
+                show(len(successes), f"{sum(successes)} succeeded")
+
+            yield count
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"

@@ -1,0 +1,238 @@
+"""A training run, for any algorithm: evaluate, iterate, validate, checkpoint, evaluate again."""
+
+import time
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from vla_rl.algorithms.base import AlgorithmConfig
+from vla_rl.config.sections import EvalConfig, TrainRunConfig, ValidationConfig
+from vla_rl.contracts import Env, RunError, SimConfig
+from vla_rl.contracts.errors import require
+from vla_rl.evaluation.evaluate import evaluate
+from vla_rl.evaluation.plans import evaluation_plan
+from vla_rl.evaluation.report import write_report
+from vla_rl.evaluation.statistics import score
+from vla_rl.policy import PolicyConfig
+from vla_rl.runs.checkpoints import Checkpoints, Counters, hash_policy
+from vla_rl.runs.folder import Row, RunFolder
+from vla_rl.runs.loggers import Log, LoggerConfig
+from vla_rl.runs.progress import Display, clock
+from vla_rl.runs.summary import Summary
+from vla_rl.sampling.base import Sampler, SamplerConfig
+
+_CHECKPOINT_INTERVAL_S = 30.0
+_LITTLE_TO_GAIN = 0.95
+
+
+@dataclass
+class TrainSettings:
+    sim: SimConfig
+    policy: PolicyConfig
+    algo: AlgorithmConfig
+    sampler: SamplerConfig
+    eval: EvalConfig
+    val: ValidationConfig
+    logger: LoggerConfig
+    run: TrainRunConfig
+    seed: int = 0
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 2^32 - 1")
+
+
+class Training:
+    """Constructing it reads a resumed run's checkpoint, and writes nothing."""
+
+    def __init__(
+        self,
+        settings: TrainSettings,
+        env: Env,
+        sampler: Sampler,
+        folder: RunFolder,
+        display: Display,
+        started: float,
+    ) -> None:
+        self._settings, self._env, self._sampler, self._policy = settings, env, sampler, sampler.policy
+        self._folder, self._display, self._started = folder, display, started
+        self._algorithm = settings.algo.build(sampler, settings.seed)
+        self._checkpoints = Checkpoints(folder.checkpoints, self._policy, self._algorithm)
+        base_hash = hash_policy(self._policy)
+        resumed = self._checkpoints.resume(base_hash)
+        self.counters = resumed or Counters(base_hash)
+        self._begun, self._earlier_s = resumed is not None, self.counters.wall_s
+        self._caveats: list[str] = []
+        done = self.counters.iteration
+        require(
+            settings.algo.iterations >= done,
+            "algo.iterations",
+            settings.algo.iterations,
+            f"at least the {done} done",
+        )
+
+    def run(self, log: Log) -> Summary:
+        folder = self._folder
+        folder.keep_rows(folder.metrics, lambda row: row["iteration"] <= self.counters.iteration)
+        folder.keep_rows(folder.episodes, lambda row: self._begun and row["stage"] == "before")
+        if not self._begun:
+            self._test("before")
+            self.counters = replace(self.counters, start_val=(start := self._validate()), best_val=start)
+            self._checkpoint()
+        before = score(row["success"] for row in folder.rows(folder.episodes))
+        self._display.say(f"Before: {before}")
+        if before.success > _LITTLE_TO_GAIN:
+            self._warn(
+                f"The policy starts at {before.success:.0%}, so little is left to gain. Try harder tasks."
+            )
+
+        try:
+            self._learn(log)
+        except RunError as error:
+            self._caveats.append(f"The run stopped early. {error}")
+            self._report(kept=None)
+            raise
+
+        kept = self._keep_best()
+        self._test("after")
+        return self._report(kept)
+
+    def _learn(self, log: Log) -> None:
+        algo, hours = self._settings.algo, self._settings.run.max_hours
+        rewards = [row["reward"] for row in self._folder.rows(self._folder.metrics)]
+        first, began = self.counters.iteration, time.monotonic()
+        saved = began
+        with self._display.bar("Training", algo.iterations) as show:
+            show(first, "")
+            for number in range(first + 1, algo.iterations + 1):
+                row = self._iterate()
+                log(number, {name: value for name, value in row.items() if name != "iteration"})
+                rewards.append(row["reward"])
+                now = time.monotonic()
+                left = (now - began) / (number - first) * (algo.iterations - number)
+                if hours is not None:
+                    left = min(left, hours * 3600 - (now - self._started))
+                barren = (
+                    algo.patience is not None
+                    and len(rewards) >= algo.patience
+                    and not any(rewards[-algo.patience :])
+                )
+                if left <= 0 or barren or "val_success" in row or now - saved > _CHECKPOINT_INTERVAL_S:
+                    self._checkpoint()
+                    saved = time.monotonic()
+                    if self.counters.best_iteration == number and left > 0:
+                        self._folder.save_policy(self._policy)  # an interrupted run has its best so far
+
+                status = f"success {row['success']:.0%} while exploring"
+                status += f", {row['val_success']:.0%} on val" if "val_success" in row else ""
+                status += f", {clock(max(left, 0))} left"
+                show(number, status)
+                if "val_success" in row or not self._display.live:
+                    self._display.say(f"Iteration {number}/{algo.iterations}: {status}")
+                if barren:
+                    raise self._no_reward()
+                if left <= 0 and number < algo.iterations:
+                    self._warn(
+                        f"run.max_hours ended training at iteration {number}; run.resume=true continues."
+                    )
+                    return
+
+    def _iterate(self) -> Row:
+        counters, val = self.counters, self._settings.val
+        with self._display.episodes("Exploring", self._settings.algo.episodes) as count:
+            result = self._algorithm.iterate(self._env, counters.iteration, count)
+        steps = sum(outcome.steps for outcome in result.outcomes)
+        counters = replace(counters, iteration=counters.iteration + 1, env_steps=counters.env_steps + steps)
+        row: Row = {
+            "iteration": counters.iteration,
+            "env_steps": counters.env_steps,
+            "success": fmean(outcome.success for outcome in result.outcomes),
+            "reward": result.reward / len(result.outcomes),
+            "episode_steps": steps / len(result.outcomes),
+            **result.metrics,
+        }
+        validating = time.monotonic()
+        if not val.episodes:
+            counters = replace(counters, best_iteration=counters.iteration)
+        elif counters.iteration % val.every == 0:
+            row["val_success"] = success = self._validate()
+            if _at_least(success, counters.best_val):
+                counters = replace(counters, best_iteration=counters.iteration, best_val=success)
+        seconds = {**result.seconds, "validate": time.monotonic() - validating, "wall": self._wall_s()}
+        row |= {f"{phase}_s": round(spent, 3) for phase, spent in seconds.items()}
+        self.counters = counters
+        self._folder.append(self._folder.metrics, [row])
+        return row
+
+    def _keep_best(self) -> int:
+        """Put the best policy in `policy/` and in memory, and return its iteration.
+
+        A last iteration between two validations competes too, but the counters do not remember it: an
+        extended run must equal one that never stopped.
+        """
+        counters = self.counters
+        kept = counters.best_iteration
+        if counters.iteration % self._settings.val.every and _at_least(self._validate(), counters.best_val):
+            kept = counters.iteration
+        if kept != counters.iteration:
+            self._checkpoints.load_weights(kept)
+        if kept == 0:
+            self._warn("No iteration did as well on val as the starting policy, so that is the one kept.")
+        if counters.iteration <= getattr(self._settings.algo, "critic_warmup", 0):
+            self._warn("The run ended within algo.critic_warmup, so the policy has not changed.")
+        self._folder.save_policy(self._policy)
+        return kept
+
+    def _validate(self) -> float | None:
+        plan = evaluation_plan(self._env.spec, "val", self._settings.val.episodes)
+        with self._display.episodes("Validating", len(plan)) as count:
+            outcomes = evaluate(self._env, plan, self._sampler, self._settings.seed, on_finish=count)
+        return fmean(outcome.success for outcome in outcomes) if outcomes else None
+
+    def _test(self, stage: str) -> None:
+        settings = self._settings
+        plan = evaluation_plan(self._env.spec, "test", settings.eval.episodes)
+        self._display.say(f"Evaluating {len(plan)} test episodes {stage} training.")
+        with self._display.episodes("Evaluating", len(plan)) as count:
+            outcomes = evaluate(
+                self._env, plan, self._sampler, settings.seed, settings.eval.videos, on_finish=count
+            )
+        self._folder.add_episodes(stage, outcomes)
+
+    def _checkpoint(self) -> None:
+        self._checkpoints.save(replace(self.counters, wall_s=self._wall_s()))
+
+    def _report(self, kept: int | None) -> Summary:
+        counters = self.counters
+        summary = self._folder.summarise(
+            self._env.spec,
+            self._policy,
+            self._wall_s(),
+            counters.env_steps,
+            iterations=counters.iteration,
+            kept_iteration=kept,
+            start_val=counters.start_val,
+            base_hash=counters.base_hash,
+            caveats=self._caveats,
+        )
+        write_report(self._folder)
+        return summary
+
+    def _no_reward(self) -> RunError:
+        return RunError(
+            f"No episode earned a reward in {self._settings.algo.patience} iterations, so there is nothing to "
+            f"learn from. Watch the videos in {self._folder.report}, then check that the checkpoint was trained "
+            "for these tasks, that its conventions (camera flips, gripper sign) and statistics are right, that "
+            "sim.max_steps is long enough and that sampler.noise is not too high. algo.patience=null goes on."
+        )
+
+    def _warn(self, text: str) -> None:
+        self._caveats.append(text)
+        self._display.note(text)
+
+    def _wall_s(self) -> float:
+        return self._earlier_s + time.monotonic() - self._started
+
+
+def _at_least(success: float | None, best: float | None) -> bool:
+    """Ties go to the later policy."""
+    return success is None or best is None or success >= best
