@@ -98,9 +98,7 @@ def read_tensors(path: Path) -> dict[str, "Tensor"]:
         raise damaged(path, error) from error
 
 
-def check_shapes(
-    path: Path, found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]]
-) -> None:
+def check_shapes(path: Path, found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]]) -> None:
     """Refuse a weights file with a missing, unused or differently shaped tensor."""
     problems = {
         "missing": [name for name in expected if name not in found],

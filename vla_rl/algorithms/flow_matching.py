@@ -64,14 +64,13 @@ def fit(policy: FlowPolicy, examples: Examples, config: SFTConfig, seed: int) ->
     generator = torch.Generator().manual_seed(derive_seed("sft", seed))
     optimizer = GuardedAdam(policy.trainable(), max_grad_norm=1.0, weight_decay=config.weight_decay)
     for step in range(config.steps):
-        batch = examples[torch.randint(len(examples), (config.batch_size,), generator=generator)].to(
-            policy.device
-        )
+        drawn = examples[torch.randint(len(examples), (config.batch_size,), generator=generator)]
+        batch, context = drawn.to(policy.device), policy.augment(drawn.context, generator).to(policy.device)
         noise = torch.randn(batch.actions.shape, generator=generator).to(policy.device)
         # As in pi0, times are Beta(1.5, 1): the noisy end matters most.
         time = (0.001 + 0.999 * torch.rand(len(batch), generator=generator) ** (1 / 1.5)).to(policy.device)
         x = torch.lerp(batch.actions, noise, time[:, None, None])
-        errors = (policy(batch.context, x, time) - (noise - batch.actions)).square().mean(dim=2)
+        errors = (policy(context, x, time) - (noise - batch.actions)).square().mean(dim=2)
         loss = masked_share(errors, batch.demonstrated, int(batch.demonstrated.sum()))
         loss.backward()
         progress = (step + 0.5) / config.steps

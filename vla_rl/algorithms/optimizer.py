@@ -7,14 +7,10 @@ from torch import Tensor, nn
 
 
 class GuardedAdam:
-    def __init__(
-        self, weights: Mapping[str, nn.Parameter], max_grad_norm: float, weight_decay: float = 0.0
-    ) -> None:
+    def __init__(self, weights: Mapping[str, nn.Parameter], max_grad_norm: float, weight_decay: float = 0.0) -> None:
         self._names, self._weights = list(weights), list(weights.values())
         self._max_grad_norm = max_grad_norm
-        self._adam = torch.optim.AdamW(
-            self._weights, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True
-        )
+        self._adam = torch.optim.AdamW(self._weights, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True)
 
     def step(self, loss: float, learning_rate: float) -> float | None:
         """Apply and clear the gradients of `loss`. Returns their norm, or None if nothing was changed."""

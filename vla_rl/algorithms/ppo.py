@@ -84,7 +84,7 @@ class PPO(Algorithm):
     ) -> dict[str, float]:
         applied: dict[str, list[float]] = defaultdict(list)
         skipped = 0
-        for minibatch in self._minibatches(len(targets), shuffler):
+        for minibatch in self._minibatches(len(targets), self.config.epochs, shuffler):
             totals: dict[str, float] = defaultdict(float)
             count = int(targets.mask[minibatch].sum())
             for index in minibatch.split(self.config.micro_batch):
@@ -105,17 +105,13 @@ class PPO(Algorithm):
         counts = {"policy_steps": len(applied.get("kl", ())), "skipped_steps": skipped, "learning_rate": rate}
         return {name: fmean(values) for name, values in applied.items()} | counts
 
-    def _policy_terms(
-        self, rollout: Rollout, index: Tensor, targets: Targets, count: int
-    ) -> dict[str, Tensor]:
+    def _policy_terms(self, rollout: Rollout, index: Tensor, targets: Targets, count: int) -> dict[str, Tensor]:
         """A micro-batch's share of the loss and the statistics of a minibatch with `count` ratios."""
         config = self.config
         decisions = rollout.decisions(index).to(self.policy.device)
         log_probs = self.sampler.score(decisions.context, decisions.trace)
         log_ratio = losses.sum_per_ratio(log_probs - targets.log_probs, config.ratio)
-        loss = losses.clipped_policy_loss(
-            log_ratio, targets.advantage[:, None], config.clip, config.dual_clip
-        )
+        loss = losses.clipped_policy_loss(log_ratio, targets.advantage[:, None], config.clip, config.dual_clip)
         terms = {
             "kl": losses.kl_estimate(log_ratio),
             "clipped": (log_ratio.expm1().abs() > config.clip).float(),
@@ -136,15 +132,13 @@ class PPO(Algorithm):
             final, terminated = self._value(chunks.final_features, chunks.time_left).cpu(), chunks.terminated
         else:
             final, terminated = torch.zeros_like(values), chunks.terminated | chunks.truncated
-        return values, gae(
-            chunks.reward, values, final, terminated, chunks.truncated, config.gamma, config.gae_lambda
-        )
+        return values, gae(chunks.reward, values, final, terminated, chunks.truncated, config.gamma, config.gae_lambda)
 
     def _update_critic(
         self, chunks: Chunks, values: Tensor, returns: Tensor, shuffler: torch.Generator
     ) -> dict[str, float]:
         applied = []
-        for index in self._minibatches(len(chunks), shuffler):
+        for index in self._minibatches(len(chunks), self.config.critic_epochs, shuffler):
             estimate = self._value(chunks.features[index], chunks.time_left[index]).cpu()
             loss = losses.value_loss(estimate, values[index], returns[index], self.config.value_clip).mean()
             loss.backward()
@@ -160,11 +154,9 @@ class PPO(Algorithm):
         clock = time_left if self.config.timeout == "terminal" else torch.ones_like(time_left)
         return self.critic(features.to(self.policy.device), clock.to(self.policy.device))
 
-    def _minibatches(self, size: int, shuffler: torch.Generator) -> Iterator[Tensor]:
-        for _ in range(self.config.epochs):
-            yield from torch.randperm(size, generator=shuffler).tensor_split(
-                min(self.config.minibatches, size)
-            )
+    def _minibatches(self, size: int, epochs: int, shuffler: torch.Generator) -> Iterator[Tensor]:
+        for _ in range(epochs):
+            yield from torch.randperm(size, generator=shuffler).tensor_split(min(self.config.minibatches, size))
 
     def state(self) -> dict[str, Tensor]:
         parts = {
@@ -172,9 +164,7 @@ class PPO(Algorithm):
             "critic_optimizer": self.critic_optimizer.state(),
             "policy_optimizer": self.policy_optimizer.state(),
         }
-        return {
-            f"{part}:{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
-        }
+        return {f"{part}:{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)

@@ -32,6 +32,7 @@ class PPOConfig(AlgorithmConfig):
     max_grad_norm: float = 1.0
 
     critic_warmup: int = 3  # iterations that train the critic alone
+    critic_epochs: int = 4
     critic_learning_rate: float = 1e-3
     value_clip: float | None = 0.2
 
@@ -39,14 +40,12 @@ class PPOConfig(AlgorithmConfig):
         super().__post_init__()
         self.require_positive("clip", "target_kl", "max_gap", "epochs", "minibatches", "micro_batch")
         self.require_positive("learning_rate", "anneal_iterations", "max_grad_norm")
-        self.require_positive("critic_learning_rate", "value_clip")
+        self.require_positive("critic_epochs", "critic_learning_rate", "value_clip")
         for key in ("gamma", "gae_lambda", "final_learning_rate_scale"):
             require(0 <= getattr(self, key) <= 1, f"algo.{key}", getattr(self, key), "from 0 to 1")
         for key in ("start_kl_weight", "critic_warmup"):
             require(getattr(self, key) >= 0, f"algo.{key}", getattr(self, key), "0 or more")
-        require(
-            self.dual_clip is None or self.dual_clip > 1, "algo.dual_clip", self.dual_clip, "above 1, or null"
-        )
+        require(self.dual_clip is None or self.dual_clip > 1, "algo.dual_clip", self.dual_clip, "above 1, or null")
         for key, choices in (("ratio", RATIO_LEVELS), ("timeout", _TIMEOUTS)):
             if getattr(self, key) not in choices:
                 raise unknown(f"algo.{key}", getattr(self, key), choices)

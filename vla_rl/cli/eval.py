@@ -46,14 +46,10 @@ def eval(*arguments: str) -> Summary:
         sampler = settings.sampler.build(policy)
         folder.create(to_values(settings), device)
         caveats = [_SHUFFLED] if wanted.shuffle_instructions else []
-        display.say(
-            f"Evaluating {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold"
-        )
+        display.say(f"Evaluating {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold")
         display.note(*policy.caveats, *spec.caveats, *caveats)
         with display.episodes("Evaluating", len(plan)) as count:
-            outcomes = evaluate(
-                env, plan, sampler, settings.seed, wanted.videos, wanted.shuffle_instructions, count
-            )
+            outcomes = evaluate(env, plan, sampler, settings.seed, wanted.videos, wanted.shuffle_instructions, count)
     folder.add_episodes("eval", outcomes)
     summary = folder.summarise(spec, policy, time.monotonic() - started, caveats=caveats)
     write_report(folder)

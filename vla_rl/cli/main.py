@@ -42,17 +42,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command in ("-h", "--help"):
             listed = "\n".join(f"  {name:9}{text.splitlines()[0]}" for name, text in _HELP.items())
-            print(
-                f"Usage: vla-rl COMMAND [key=value ...]\n\n{listed}\n\n`vla-rl COMMAND --help` lists its keys."
-            )
+            print(f"Usage: vla-rl COMMAND [key=value ...]\n\n{listed}\n\n`vla-rl COMMAND --help` lists its keys.")
         elif command == "--version":
             print(metadata.version("vla-rl"))
         elif command not in _HELP:
             raise unknown("command", command, _HELP)
         elif {"-h", "--help"} & set(rest):
-            print(
-                f"Usage: vla-rl {command} [key=value ...]\n\n{_HELP[command]}\nAll keys: docs/configuration.md"
-            )
+            print(f"Usage: vla-rl {command} [key=value ...]\n\n{_HELP[command]}\nAll keys: docs/configuration.md")
         else:
             getattr(vla_rl, command)(*rest)
     except (InputError, RunError) as error:

@@ -43,9 +43,7 @@ def sft(*arguments: str) -> Summary:
         raise InputError(f"sft trains flow-matching policies, such as mini and pi0, not {policy.label}.")
     folder.create(to_values(settings), device)
     display = Display()
-    display.say(
-        f"Fine-tuning {policy.label} on {len(demonstrations)} demonstrations in {folder.path}", "bold"
-    )
+    display.say(f"Fine-tuning {policy.label} on {len(demonstrations)} demonstrations in {folder.path}", "bold")
     display.note(*policy.caveats)
 
     policy.fit_statistics(torch.from_numpy(np.concatenate([each.actions for each in demonstrations])))
@@ -64,16 +62,12 @@ def sft(*arguments: str) -> Summary:
 
 def _read(data: DataConfig) -> tuple[EnvSpec, list[Demonstration]]:
     """All the folders' demonstrations, and one spec with all their tasks."""
-    paths = [
-        Path(str(path)).expanduser() for path in (data.path if isinstance(data.path, list) else [data.path])
-    ]
+    paths = [Path(str(path)).expanduser() for path in (data.path if isinstance(data.path, list) else [data.path])]
     specs, parts = zip(*(read_demonstrations(path, data.episodes_per_task) for path in paths), strict=True)
     for path, spec in zip(paths, specs, strict=True):
         for part in ("action", "cameras", "state"):
             if getattr(spec, part) != getattr(specs[0], part):
-                raise InputError(
-                    f"{path} and {paths[0]} differ in their {part}. Fine-tune on one kind of data."
-                )
+                raise InputError(f"{path} and {paths[0]} differ in their {part}. Fine-tune on one kind of data.")
     suites = "+".join(dict.fromkeys(spec.suite for spec in specs))
     spec = replace(specs[0], suite=suites, tasks=tuple(task for spec in specs for task in spec.tasks))
     return spec, [each for part in parts for each in part]

@@ -40,9 +40,7 @@ def train(*arguments: str) -> Summary:
             folder.write_config(values)
         else:
             folder.create(values, device)
-        display.say(
-            f"Training {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold"
-        )
+        display.say(f"Training {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold")
         display.note(*policy.caveats, *env.spec.caveats)
         try:
             with settings.logger.open(folder.path, values, training.counters.iteration) as log:
@@ -68,9 +66,7 @@ def _settings_and_folder(arguments: Sequence[str]) -> tuple[TrainSettings, RunFo
     folder = RunFolder(Path(wanted).expanduser())
     stored = folder.read_config() if folder.config.is_file() else {}
     if "algo" not in stored:
-        raise InputError(
-            f"run.dir={wanted} holds no training run to resume. Leave out run.resume to start one."
-        )
+        raise InputError(f"run.dir={wanted} holds no training run to resume. Leave out run.resume to start one.")
     settings = load_settings(TrainSettings, [*arguments, "run.resume=true", f"run.dir={wanted}"], stored)
     before, now = (_flatten(to_values(each)) for each in (load_settings(TrainSettings, [], stored), settings))
     for key in now:
@@ -85,9 +81,5 @@ def _settings_and_folder(arguments: Sequence[str]) -> tuple[TrainSettings, RunFo
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in values.items():
-        flat |= (
-            {f"{name}.{key}": each for key, each in value.items()}
-            if isinstance(value, dict)
-            else {name: value}
-        )
+        flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
     return flat

@@ -43,15 +43,11 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
     for name in own:
         if name not in _ALL_SECTIONS:
             raise unknown("key", name, _ALL_SECTIONS)
-    built = {
-        name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)
-    }
+    built = {name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)}
     return build(cls, {name: values[name] for name in sections if name in values} | built, "")
 
 
-def split_arguments(
-    arguments: Sequence[str], sections: Sequence[str]
-) -> tuple[dict[str, str], dict[str, Any]]:
+def split_arguments(arguments: Sequence[str], sections: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
     """The group choices, and the other values by section."""
     choices: dict[str, str] = {}
     typed: dict[str, Any] = {}

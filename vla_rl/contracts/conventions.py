@@ -70,8 +70,7 @@ class Conventions:
         """float32 `[B, state_size]`."""
         state = observation.state
         parts = [
-            axis_angle(state["eef_quat"], self.axis_angle) if name == AXIS_ANGLE else state[name]
-            for name in self.state
+            axis_angle(state["eef_quat"], self.axis_angle) if name == AXIS_ANGLE else state[name] for name in self.state
         ]
         return np.concatenate(parts, axis=1).astype(np.float32)
 

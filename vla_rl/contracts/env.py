@@ -38,9 +38,7 @@ class Env(ABC):
     slots: int
 
     @abstractmethod
-    def reset(
-        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
-    ) -> Observation:
+    def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         """Start episodes. The slots in `film` also keep pictures for `video`."""
 
     @abstractmethod

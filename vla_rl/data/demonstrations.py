@@ -31,9 +31,7 @@ def write_demonstrations(folder: Path, spec: EnvSpec, demonstrations: Sequence[D
                 **{f"state/{name}": values for name, values in each.observation.state.items()},
             }
             write_tensors(_file(aside, number), {name: torch.from_numpy(a) for name, a in arrays.items()})
-        write_json(
-            aside / INDEX, {"spec": asdict(spec), "episodes": [asdict(d.episode) for d in demonstrations]}
-        )
+        write_json(aside / INDEX, {"spec": asdict(spec), "episodes": [asdict(d.episode) for d in demonstrations]})
 
 
 def read_demonstrations(folder: Path, per_task: int | None = None) -> tuple[EnvSpec, list[Demonstration]]:
@@ -53,9 +51,7 @@ def read_demonstrations(folder: Path, per_task: int | None = None) -> tuple[EnvS
             raise InputError(
                 f"{folder} has {len(numbers)} episodes of '{task.name}'. Lower data.episodes_per_task={per_task}."
             )
-        chosen += [
-            _read_episode(_file(folder, number), episodes[number], spec) for number in numbers[:per_task]
-        ]
+        chosen += [_read_episode(_file(folder, number), episodes[number], spec) for number in numbers[:per_task]]
     if not chosen:
         raise damaged(folder / INDEX, "it lists no episode")
     return spec, chosen
@@ -80,12 +76,7 @@ def _read_episode(path: Path, episode: Episode, spec: EnvSpec) -> Demonstration:
         **{f"state/{name}": (length, size) for name, size in spec.state.items()},
     }
     for name, shape in expected.items():
-        if (
-            not length
-            or name not in arrays
-            or arrays[name].shape != shape
-            or not np.isfinite(arrays[name]).all()
-        ):
+        if not length or name not in arrays or arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
             raise damaged(path, f"{name} should be finite, with shape {list(shape)}")
     observation = Observation(
         {role: arrays[f"images/{role}"] for role in spec.cameras},

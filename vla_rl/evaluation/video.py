@@ -13,9 +13,7 @@ _HOLD_S = 1.0  # the last frame stays, so that a looping video shows how it ende
 
 
 def write_video(path: Path, video: Video) -> None:
-    frames = video.frames[
-        :, : video.frames.shape[1] // 2 * 2, : video.frames.shape[2] // 2 * 2
-    ]  # 4:2:0 is even
+    frames = video.frames[:, : video.frames.shape[1] // 2 * 2, : video.frames.shape[2] // 2 * 2]  # 4:2:0 is even
     held = [*frames, *[frames[-1]] * round(_HOLD_S * video.fps)]
     with replacing(path) as aside, av.open(str(aside.absolute()), "w", format="mp4") as container:
         rate = Fraction(video.fps).limit_denominator(100)
@@ -23,7 +21,5 @@ def write_video(path: Path, video: Video) -> None:
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         for frame in held:
-            container.mux(
-                stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24"))
-            )
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
         container.mux(stream.encode())

@@ -50,6 +50,10 @@ class Policy(nn.Module, ABC):
     def fit_statistics(self, actions: Tensor) -> None:
         """Set the action normalisation from demonstrated actions `[N, D]`, if the policy has none yet."""
 
+    def augment(self, context: Any, generator: torch.Generator) -> Batch:
+        """`context` (on the host) with whatever noise helps this head to learn from few demonstrations."""
+        return context
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device

@@ -51,9 +51,7 @@ def policy_kind(folder: Path) -> str:
 
 def require_kind(folder: Path, kind: str) -> None:
     if (found := policy_kind(folder)) != kind:
-        raise InputError(
-            f"{folder} holds a {found} policy, not {kind}. Leave out policy=: the path alone is enough."
-        )
+        raise InputError(f"{folder} holds a {found} policy, not {kind}. Leave out policy=: the path alone is enough.")
 
 
 def _probe_hub(name: str) -> str | None:

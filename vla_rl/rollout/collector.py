@@ -76,9 +76,7 @@ class _Explorer(Actor):
     def __init__(self, sampler: Sampler, annealed: float, limits: list[int], final_features: bool) -> None:
         self._sampler, self._policy = sampler, sampler.policy
         self._annealed, self._limits, self._final_features = annealed, limits, final_features
-        self._first_rows = np.cumsum(
-            [0] + [math.ceil(limit / self._policy.chunk) for limit in limits]
-        ).tolist()
+        self._first_rows = np.cumsum([0] + [math.ceil(limit / self._policy.chunk) for limit in limits]).tolist()
         self.store: tuple[Decisions, Chunks] | None = None
         self.written: list[int] = []
         self.inference_s = 0.0
@@ -87,9 +85,7 @@ class _Explorer(Actor):
         started = time.perf_counter()
         self._context = self._policy.encode(observation)
         self._sample = self._sampler.explore(self._context, [each.rng for each in playing], self._annealed)
-        chunk = (
-            self._policy.to_env(self._sample.actions, self._context)[:, : self._policy.chunk].cpu().numpy()
-        )
+        chunk = self._policy.to_env(self._sample.actions, self._context)[:, : self._policy.chunk].cpu().numpy()
         self.inference_s += time.perf_counter() - started
         return chunk
 

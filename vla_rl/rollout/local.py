@@ -28,9 +28,7 @@ class LocalEnv(Env):
         self._running: dict[int, _Running] = {}
         self._submitted: deque[tuple[list[int], np.ndarray, int]] = deque()
 
-    def reset(
-        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
-    ) -> Observation:
+    def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         for slot, episode in zip(slots, episodes, strict=True):
             if slot not in self._worlds:
                 self._worlds[slot] = self._config.make_world()
@@ -89,9 +87,7 @@ class LocalEnv(Env):
         while self._worlds:
             self._worlds.popitem()[1].close()
 
-    def _execute(
-        self, slot: int, chunk: np.ndarray, frames: int, trail: list[Observation]
-    ) -> tuple[int, bool]:
+    def _execute(self, slot: int, chunk: np.ndarray, frames: int, trail: list[Observation]) -> tuple[int, bool]:
         """Run a chunk up to the episode's end. Adds the asked-for observations but the last to `trail`."""
         world, running = self._worlds[slot], self._running[slot]
         done, success = 0, False

@@ -107,9 +107,7 @@ class WorkerPool(Env):
             worker.send(sys.path)
             worker.send((config, self.spec))
 
-    def reset(
-        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
-    ) -> Observation:
+    def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         self._drain()
         call = self._call("reset", slots, episodes, set(film))
         return self._observation(call, call.replies())

@@ -28,14 +28,10 @@ Row = dict[str, Any]
 def require_free(folder: Path, key: str, advice: str = "") -> None:
     """Refuse a folder that holds anything, or that cannot be made."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(
-            f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}."
-        )
+        raise InputError(f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(
-            f"{key}={folder} cannot be made: {nearest} is not a writable folder. Choose another."
-        )
+        raise InputError(f"{key}={folder} cannot be made: {nearest} is not a writable folder. Choose another.")
 
 
 class RunFolder:
@@ -107,9 +103,7 @@ class RunFolder:
             aside.mkdir()
             policy.save(aside)
 
-    def summarise(
-        self, spec: EnvSpec, policy: Policy, wall_s: float, env_steps: int = 0, **facts: Any
-    ) -> Summary:
+    def summarise(self, spec: EnvSpec, policy: Policy, wall_s: float, env_steps: int = 0, **facts: Any) -> Summary:
         """Write `summary.json`, with a score for every stage that has episodes."""
         rows = self.rows(self.episodes)
         stages = dict.fromkeys(row["stage"] for row in rows)

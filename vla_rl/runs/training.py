@@ -81,9 +81,7 @@ class Training:
         before = score(row["success"] for row in folder.rows(folder.episodes))
         self._display.say(f"Before: {before}")
         if before.success > _LITTLE_TO_GAIN:
-            self._warn(
-                f"The policy starts at {before.success:.0%}, so little is left to gain. Try harder tasks."
-            )
+            self._warn(f"The policy starts at {before.success:.0%}, so little is left to gain. Try harder tasks.")
 
         try:
             self._learn(log)
@@ -112,9 +110,7 @@ class Training:
                 if hours is not None:
                     left = min(left, hours * 3600 - (now - self._started))
                 barren = (
-                    algo.patience is not None
-                    and len(rewards) >= algo.patience
-                    and not any(rewards[-algo.patience :])
+                    algo.patience is not None and len(rewards) >= algo.patience and not any(rewards[-algo.patience :])
                 )
                 if left <= 0 or barren or "val_success" in row or now - saved > _CHECKPOINT_INTERVAL_S:
                     self._checkpoint()
@@ -131,9 +127,7 @@ class Training:
                 if barren:
                     raise self._no_reward()
                 if left <= 0 and number < algo.iterations:
-                    self._warn(
-                        f"run.max_hours ended training at iteration {number}; run.resume=true continues."
-                    )
+                    self._warn(f"run.max_hours ended training at iteration {number}; run.resume=true continues.")
                     return
 
     def _iterate(self) -> Row:
@@ -193,9 +187,7 @@ class Training:
         plan = evaluation_plan(self._env.spec, "test", settings.eval.episodes)
         self._display.say(f"Evaluating {len(plan)} test episodes {stage} training.")
         with self._display.episodes("Evaluating", len(plan)) as count:
-            outcomes = evaluate(
-                self._env, plan, self._sampler, settings.seed, settings.eval.videos, on_finish=count
-            )
+            outcomes = evaluate(self._env, plan, self._sampler, settings.seed, settings.eval.videos, on_finish=count)
         self._folder.add_episodes(stage, outcomes)
 
     def _checkpoint(self) -> None:

@@ -28,9 +28,7 @@ class FlowSDEConfig(SamplerConfig):
 
     def build(self, policy: Policy) -> "FlowSDE":
         if not isinstance(policy, FlowPolicy):
-            raise InputError(
-                f"Flow-SDE needs a flow-matching policy, such as mini or pi0, not {policy.label}."
-            )
+            raise InputError(f"Flow-SDE needs a flow-matching policy, such as mini or pi0, not {policy.label}.")
         return FlowSDE(self, policy)
 
 
@@ -44,9 +42,7 @@ class FlowTrace(Batch):
     noise: Tensor  # [B]: the level at sampling time, which annealing must not change afterwards
 
 
-def transition(
-    x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps: int
-) -> tuple[Tensor, Tensor]:
+def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """The mean `[B, H, W]` and standard deviation `[B, 1, 1]` of step `index` `[B]` at level `noise` `[B]`.
 
     σ² = a²·t/(1 − t), with the second step's 1 − t at the first, where it is zero. Level 0 is the ODE.

@@ -36,9 +36,7 @@ class MiniConfig(PolicyConfig):
                 )
 
         weights = read_tensors(folder / WEIGHTS)
-        shapes = (
-            {name: tuple(t.shape) for name, t in part.items()} for part in (weights, policy.state_dict())
-        )
+        shapes = ({name: tuple(t.shape) for name, t in part.items()} for part in (weights, policy.state_dict()))
         check_shapes(folder / WEIGHTS, *shapes)
         policy.load_state_dict(weights)
 

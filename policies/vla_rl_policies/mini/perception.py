@@ -35,9 +35,7 @@ def sight_labels(landmarks: np.ndarray, observation: Observation) -> np.ndarray:
 def gather(env: Env, frames: int, split: str, rng: np.random.Generator) -> list[Glimpses]:
     """Labelled frames. A clumsy expert, often shoved, moves the arm so that they cover mishaps too."""
     spec, slots = env.spec, list(range(env.slots))
-    episodes = (
-        Episode(spec.suite, spec.tasks[n % len(spec.tasks)].index, split, n) for n in count(_FIRST_INDEX)
-    )
+    episodes = (Episode(spec.suite, spec.tasks[n % len(spec.tasks)].index, split, n) for n in count(_FIRST_INDEX))
     env.reset(slots, [next(episodes) for _ in slots])
     shoves = np.zeros((env.slots, spec.action.size))
     kept: list[Glimpses] = []
@@ -57,9 +55,7 @@ def gather(env: Env, frames: int, split: str, rng: np.random.Generator) -> list[
 def new_policy(specs: Sequence[EnvSpec], data: Sequence[Glimpses]) -> MiniPolicy:
     """An untrained policy for these suites, with the state statistics of `data`."""
     spec = specs[0]
-    conventions = Conventions(
-        spec.action, {role: Camera(role) for role in spec.cameras}, axis_angle="positive_x"
-    )
+    conventions = Conventions(spec.action, {role: Camera(role) for role in spec.cameras}, axis_angle="positive_x")
     words = sorted({word for s in specs for task in s.tasks for word in split_words(task.instruction)})
     sizes = {role: list(size) for role, size in spec.cameras.items()}
     policy = MiniPolicy(Architecture(words, sizes, conventions.state_size(spec)), conventions)
@@ -100,8 +96,7 @@ def pretrain(
 def position_errors(policy: MiniPolicy, data: Sequence[Glimpses]) -> np.ndarray:
     """Metres `[N, LANDMARKS]` between the estimated and the true positions."""
     misses = [
-        np.sinh(policy.look(part.observation)[0].numpy()[..., :3]) - np.sinh(part.labels[..., :3])
-        for part in data
+        np.sinh(policy.look(part.observation)[0].numpy()[..., :3]) - np.sinh(part.labels[..., :3]) for part in data
     ]
     return _FINE * np.linalg.norm(np.concatenate(misses), axis=2)
 

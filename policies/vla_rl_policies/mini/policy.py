@@ -17,6 +17,9 @@ KIND = "mini"
 WEIGHTS = "model.safetensors"
 _SMALLEST_ACTION_SCALE = 0.05  # a coordinate that the demonstrations never move must not be blown up
 _FREQUENCIES = 4
+# Augmentation for `sft`, in the features' own units, chosen on `val`.
+_SIGHT_NOISE = (0.05, 0.05, 0.05, 0.3, 0.3)
+_POSE_NOISE, _FINGER_NOISE, _WORD_DROPOUT = 0.5, 0.05, 0.3
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,7 @@ class Head(nn.Module):
         angles = time[:, None] * torch.arange(1, _FREQUENCIES + 1, device=x.device) * (torch.pi / 2)
         inputs = torch.cat([context.features, x.flatten(1), angles.sin(), angles.cos()], dim=1)
         hidden = self.layers(self.inputs(inputs) + 0.1 * context.words @ self.words)
-        # The network predicts the action; the velocity follows from x_t = t·ε + (1 − t)·action.
-        return (x - self.outputs(hidden).view_as(x)) / time.clamp(min=0.2)[:, None, None]
+        return self.outputs(hidden).view_as(x)
 
 
 class MiniPolicy(FlowPolicy):
@@ -104,6 +106,15 @@ class MiniPolicy(FlowPolicy):
 
     def from_env(self, actions: Tensor, context: MiniContext) -> Tensor:
         return (actions - self.action_mean) / self.action_scale
+
+    def augment(self, context: MiniContext, generator: torch.Generator) -> MiniContext:
+        """Blur most what a few demonstrations would let the head memorise: the arm's pose, and the words."""
+        noise = torch.tensor(
+            [*_SIGHT_NOISE * LANDMARKS, *[_POSE_NOISE] * (self.architecture.state_size - 2), *[_FINGER_NOISE] * 2]
+        )
+        features = context.features + noise * torch.randn(context.features.shape, generator=generator)
+        kept = torch.rand(context.words.shape, generator=generator) > _WORD_DROPOUT
+        return MiniContext(features, context.words * kept)
 
     def fit_statistics(self, actions: Tensor) -> None:
         if not self.has_action_statistics:

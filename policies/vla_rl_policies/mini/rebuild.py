@@ -47,9 +47,7 @@ def teach_perception(folder: Path, scale: float, display: Display) -> None:
         pretrain(policy, data, steps, rng, lambda step, loss: show(step + 1, f"loss {loss:.3f}"))
     for suite, part in held_out.items():
         thing, goal = 1000 * np.median(position_errors(policy, part), axis=0)
-        display.say(
-            f"{suite}: median error on val layouts {thing:.1f} mm for the object, {goal:.1f} mm for its goal"
-        )
+        display.say(f"{suite}: median error on val layouts {thing:.1f} mm for the object, {goal:.1f} mm for its goal")
     policy.save(folder)
 
 

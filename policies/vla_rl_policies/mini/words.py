@@ -27,8 +27,7 @@ class Vocabulary:
         """The distinct sentences `[S, L]`, padded on the right, and each instruction's row in them `[B]`."""
         rows = {text: row for row, text in enumerate(dict.fromkeys(instructions))}
         sentences = [
-            torch.tensor([self._numbers.get(word, UNKNOWN) for word in split_words(text)] or [UNKNOWN])
-            for text in rows
+            torch.tensor([self._numbers.get(word, UNKNOWN) for word in split_words(text)] or [UNKNOWN]) for text in rows
         ]
         padded = torch.nn.utils.rnn.pad_sequence(sentences, batch_first=True, padding_value=PADDING)
         return padded, torch.tensor([rows[text] for text in instructions])

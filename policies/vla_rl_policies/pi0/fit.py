@@ -35,8 +35,7 @@ def check_fit(checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec) -
     _check_statistics(checkpoint.preprocessor, NORMALIZE, ACTION, "ACTION", action_size)
     _check_statistics(checkpoint.postprocessor, UNNORMALIZE, ACTION, "ACTION", action_size)
     return tuple(
-        f"The checkpoint's camera {key} gets no frames and is masked. It must have been trained so."
-        for key in masked
+        f"The checkpoint's camera {key} gets no frames and is masked. It must have been trained so." for key in masked
     )
 
 
@@ -64,14 +63,12 @@ def _check_sizes(checkpoint: Checkpoint, state_size: int, action_size: int) -> N
     advice = "Choose a policy.path= that was trained for this simulator, or correct policy.conventions=."
     if action != [action_size] or action_size > config["max_action_dim"]:
         raise InputError(
-            f"{checkpoint.name} has actions of shape {action}; the simulator takes {action_size} numbers. "
-            + advice
+            f"{checkpoint.name} has actions of shape {action}; the simulator takes {action_size} numbers. " + advice
         )
     # A fine-tune of the base model keeps the base's padded shape; its statistics show the true size.
     if state not in ([state_size], [padded]) or state_size > padded:
         raise InputError(
-            f"{checkpoint.name} has a state of shape {state}, and the conventions give {state_size} numbers. "
-            + advice
+            f"{checkpoint.name} has a state of shape {state}, and the conventions give {state_size} numbers. " + advice
         )
 
 

@@ -66,9 +66,7 @@ class StoredPipeline:
         if missing := [step for step in _REQUIRED[name] if step not in names]:
             raise damaged(path, f"it lacks the step {', '.join(missing)}")
         tensors = {
-            step["registry_name"]: read_tensors(folder / step["state_file"])
-            for step in steps
-            if "state_file" in step
+            step["registry_name"]: read_tensors(folder / step["state_file"]) for step in steps if "state_file" in step
         }
         return cls(path, description, tensors)
 

@@ -53,9 +53,7 @@ def write_random_checkpoint(
         sizes.write(folder)
 
     network = internals.build_on_meta(config, sizes)
-    write_weights(
-        folder / WEIGHTS, {name: _draw(network, name, config.dtype) for name in network.state_dict()}
-    )
+    write_weights(folder / WEIGHTS, {name: _draw(network, name, config.dtype) for name in network.state_dict()})
 
 
 def _draw(network: nn.Module, name: str, dtype: torch.dtype) -> Tensor:

@@ -38,9 +38,7 @@ class Cameras:
         """Copy every pose, colour and light that drawing needs. No OpenGL is involved."""
         everything = mujoco.mjtCatBit.mjCAT_ALL
         for role, scene in self._captured.items():
-            mujoco.mjv_updateScene(
-                self._model, self._data, self._options, None, self._views[role], everything, scene
-            )
+            mujoco.mjv_updateScene(self._model, self._data, self._options, None, self._views[role], everything, scene)
 
     def draw(self) -> dict[str, np.ndarray]:
         """The last capture as upright uint8 RGB `[size, size, 3]`, however the physics has moved since."""

@@ -25,9 +25,7 @@ class StockEpisode:
     final_state: np.ndarray  # time, qpos and qvel
     cpu_s: float
 
-    def differences(
-        self, steps: int, frames: Mapping[str, np.ndarray], state: Mapping[str, np.ndarray]
-    ) -> list[str]:
+    def differences(self, steps: int, frames: Mapping[str, np.ndarray], state: Mapping[str, np.ndarray]) -> list[str]:
         """The cameras and state fields that are not exactly what stock returned after `steps` actions."""
         stock = self.observations[steps]
         expected = {role: stock[f"{camera}_image"][::-1] for role, camera in CAMERAS.items()}

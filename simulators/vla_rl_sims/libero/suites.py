@@ -51,9 +51,7 @@ def bddl_file(suite: str, task: int) -> Path:
 @functools.cache
 def official_states(suite: str, task: int) -> np.ndarray:
     """`[50, 1 + nq + nv]`: time, qpos and qvel."""
-    return read_states(
-        libero_folder() / "init_files" / suite / f"{suite_tasks(suite)[task].name}.pruned_init"
-    )
+    return read_states(libero_folder() / "init_files" / suite / f"{suite_tasks(suite)[task].name}.pruned_init")
 
 
 def read_states(path: Path) -> np.ndarray:
@@ -62,9 +60,7 @@ def read_states(path: Path) -> np.ndarray:
         with zipfile.ZipFile(path) as archive, archive.open("archive/data.pkl") as file:
             states = np.array(_ArrayUnpickler(file).load(), dtype=np.float64)
     except (OSError, KeyError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-        raise InputError(
-            f"{path} does not hold LIBERO start states: {error}. Reinstall hf-libero."
-        ) from error
+        raise InputError(f"{path} does not hold LIBERO start states: {error}. Reinstall hf-libero.") from error
     states.setflags(write=False)
     return states
 

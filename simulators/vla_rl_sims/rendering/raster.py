@@ -44,9 +44,7 @@ def _plus(a: Vector, b: Vector, scale: float) -> Vector:
 
 
 @_compiled
-def _rectangle(
-    points: np.ndarray, near: float, focal: float, height: int, width: int
-) -> tuple[int, int, int, int]:
+def _rectangle(points: np.ndarray, near: float, focal: float, height: int, width: int) -> tuple[int, int, int, int]:
     """The rows and columns covered by the convex hull of `points`, cut at the near plane."""
     left, right, low, high = MISS, -MISS, MISS, -MISS
     for i in range(len(points)):

@@ -52,9 +52,7 @@ class Renderer:
         lights = data.light_xpos, data.light_xdir
         return shade(surfaces, geoms, *self._lighting, *lights, *pose, self._focal(camera, height))
 
-    def surfaces(
-        self, data: mujoco.MjData, camera: int, height: int, width: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def surfaces(self, data: mujoco.MjData, camera: int, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Per pixel: (depth, normal) `[height, width, 4]`, and the geom's id `[height, width]` or -1."""
         poses = data.geom_xpos, data.geom_xmat, data.cam_xpos[camera], data.cam_xmat[camera]
         return find_surfaces(*self._geometry, *poses, self._near, self._focal(camera, height), height, width)

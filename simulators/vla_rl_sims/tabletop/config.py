@@ -26,8 +26,7 @@ class TabletopConfig(WorldConfig):
             raise unknown("tabletop suite", self.suite, SUITES)
         suite = SUITES[self.suite]
         tasks = [
-            Task(index, text.replace(" ", "_"), text, suite.max_steps)
-            for index, text in enumerate(suite.instructions)
+            Task(index, text.replace(" ", "_"), text, suite.max_steps) for index, text in enumerate(suite.instructions)
         ]
         return EnvSpec(
             simulator="tabletop",

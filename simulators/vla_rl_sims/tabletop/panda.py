@@ -25,6 +25,7 @@ _LINKS = np.array(
 )
 _HAND_TURN = -np.pi / 4
 _WORKSPACE = np.array([[0.25, -0.35, 0.005], [0.72, 0.35, 0.45]])  # keeps the arm itself off the table
+_MARGIN = 0.1  # radians between a joint's target and its stop, for the servo's overshoot
 _LEASH = 0.5  # radians by which the orientation goal may lead the tool
 
 _compiled = njit(cache=True)
@@ -84,7 +85,7 @@ def solve_joints(
         homeward = 0.1 * (HOME - joints)
         weights = np.linalg.solve(jacobian @ jacobian.T + 1e-4 * np.eye(6), error - jacobian @ homeward)
         joints += homeward + jacobian.T @ weights
-        joints = np.minimum(np.maximum(joints, limits[:7, 0]), limits[:7, 1])
+        joints = np.minimum(np.maximum(joints, limits[:7, 0] + _MARGIN), limits[:7, 1] - _MARGIN)
     return joints
 
 

@@ -20,13 +20,14 @@
     <!-- Props touch everything, the hand touches props and the table, and the arm touches nothing. -->
     <default class="prop"><geom type="box" contype="1" conaffinity="3"/></default>
     <default class="hand"><geom type="box" contype="2" conaffinity="0"/></default>
-    <!-- Damping is the torque limit over the speed limit, so no joint can be driven past its speed. -->
+    <!-- Damping is the torque limit over the speed limit, so no servo drives a joint past its speed.
+         Stops are soft, so they begin a margin early. -->
     <default class="shoulder">
-      <joint armature="0.1" damping="40"/>
+      <joint armature="0.1" damping="40" margin="0.05"/>
       <position kp="650" forcerange="-87 87"/>
     </default>
     <default class="wrist">
-      <joint armature="0.1" damping="4.6"/>
+      <joint armature="0.1" damping="4.6" margin="0.05"/>
       <position kp="75" forcerange="-12 12"/>
     </default>
     <default class="finger">

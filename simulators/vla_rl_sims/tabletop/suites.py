@@ -47,10 +47,10 @@ class Suite(ABC):
 
 
 class Reach(Suite):
-    max_steps = 16
+    max_steps = 10
     instructions = tuple(f"move above the {cube} cube" for cube in CUBES)
     grasps = False
-    _HOVER, _TOLERANCE = 0.07, 0.025
+    _HOVER, _TOLERANCE = 0.07, 0.012
 
     def props(self) -> str:
         return _cubes()
@@ -65,9 +65,9 @@ class Reach(Suite):
 
 
 class PickPlace(Suite):
-    max_steps = 60
+    max_steps = 40
     instructions = tuple(f"put the {cube} cube on the {mat} mat" for cube, mat in product(CUBES, PLACES))
-    _MAT_RADIUS, _TOLERANCE = 0.05, 0.035
+    _MAT_RADIUS, _TOLERANCE = 0.05, 0.03
 
     def props(self) -> str:
         mat = f'<geom type="cylinder" size="{self._MAT_RADIUS} 0.001" rgba="{{}}"/>'
@@ -83,7 +83,7 @@ class PickPlace(Suite):
 
 
 class Stack(Suite):
-    max_steps = 70
+    max_steps = 50
     instructions = tuple(f"stack the {top} cube on the {base} cube" for top, base in permutations(CUBES, 2))
     _PAIRS = tuple(permutations(range(len(CUBES)), 2))
 

@@ -50,9 +50,7 @@ def shrunken():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(modeling_pi0, "PaliGemmaForConditionalGenerationWithPiGemma", small_backbone)
         patch.setattr(modeling_pi0, "PiGemmaForCausalLM", lambda config: expert(shrink(config, 32)))
-        patch.setattr(
-            modeling_pi0, "get_gemma_config", lambda _: modeling_pi0.GemmaConfig(32, 3, 64, 8, 1, 8)
-        )
+        patch.setattr(modeling_pi0, "get_gemma_config", lambda _: modeling_pi0.GemmaConfig(32, 3, 64, 8, 1, 8))
         yield
 
 

@@ -16,9 +16,7 @@ pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 EMBEDDING = "model.paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight"
 HEAD = "model.paligemma_with_expert.paligemma.lm_head.weight"
 LAYOUTS = {
-    "published": lambda key: key.replace("vision_tower.", "vision_tower.vision_model.").replace(
-        EMBEDDING, HEAD
-    ),
+    "published": lambda key: key.replace("vision_tower.", "vision_tower.vision_model.").replace(EMBEDDING, HEAD),
     "no text heads": lambda key: None if "gemma_expert.lm_head" in key else key.replace(HEAD, EMBEDDING),
     "converted from openpi": lambda key: key.removeprefix("model.").replace("action_time_mlp", "time_mlp"),
 }

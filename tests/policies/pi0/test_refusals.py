@@ -90,9 +90,7 @@ def test_a_wrong_config(folder, change, message):
         load(folder)
 
 
-@pytest.mark.parametrize(
-    "pattern", [WEIGHTS, "config.json", BEFORE, "policy_post*.safetensors", "*/tokenizer.json"]
-)
+@pytest.mark.parametrize("pattern", [WEIGHTS, "config.json", BEFORE, "policy_post*.safetensors", "*/tokenizer.json"])
 def test_a_truncated_file(folder, pattern):
     path = next(folder.glob(pattern))
     path.write_bytes(path.read_bytes()[:-20])
@@ -100,9 +98,7 @@ def test_a_truncated_file(folder, pattern):
         load(folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [(WEIGHTS, BOTH_WAYS_OUT), (BEFORE, "normalisation is unknown")]
-)
+@pytest.mark.parametrize(("name", "message"), [(WEIGHTS, BOTH_WAYS_OUT), (BEFORE, "normalisation is unknown")])
 def test_a_missing_file(folder, name, message):
     (folder / name).unlink()
     with refused(message):
@@ -114,9 +110,7 @@ def test_missing_unused_and_misshapen_tensors_share_one_message(folder):
         del tensors["model.state_proj.bias"]
         tensors["model.value_head.weight"] = torch.zeros(1)
         tensors["model.action_out_proj.bias"] = torch.zeros(7)
-    with refused(
-        r"1 missing.*state_proj\.bias.*1 unused.*value_head.*action_out_proj\.bias is \[7\], not \[32\]"
-    ):
+    with refused(r"1 missing.*state_proj\.bias.*1 unused.*value_head.*action_out_proj\.bias is \[7\], not \[32\]"):
         load(folder)
 
 

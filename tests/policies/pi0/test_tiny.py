@@ -52,9 +52,7 @@ def test_tiny_is_the_same_in_another_process_for_other_tasks_and_seeds(tmp_path)
         "torch.manual_seed(5); policy = Pi0TinyConfig().load(replace(SPEC, tasks=SPEC.tasks[:1]), CPU); "
         "save_file({'actions': act(policy)}, sys.argv[1])"
     )
-    subprocess.run(
-        [sys.executable, "-c", script, tmp_path / "actions"], cwd=Path(__file__).parent, check=True
-    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "actions"], cwd=Path(__file__).parent, check=True)
     before = torch.get_rng_state()
     policy = Pi0TinyConfig().load(SPEC, CPU)
     assert torch.equal(torch.get_rng_state(), before)

@@ -62,9 +62,7 @@ def hub_at(port):
 def test_assets_are_downloaded_once_and_only_when_needed(python, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        first = python(
-            f"{WITHOUT_WHEELS}print(unavailable()); obtain_assets(None)", **hub_at(server.server_port)
-        )
+        first = python(f"{WITHOUT_WHEELS}print(unavailable()); obtain_assets(None)", **hub_at(server.server_port))
         server.shutdown()
     assert first.returncode == 0, first.stderr
     assert "assets are not on this machine" in first.stdout

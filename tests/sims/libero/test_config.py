@@ -65,9 +65,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_another_mujoco_is_refused(monkeypatch):
     version = importlib.metadata.version
-    monkeypatch.setattr(
-        importlib.metadata, "version", lambda name: "3.4.0" if name == "mujoco" else version(name)
-    )
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "3.4.0" if name == "mujoco" else version(name))
     with pytest.raises(InputError, match=r"needs mujoco 3\.3\.2, but found 3\.4\.0"):
         LiberoConfig().spec()
 

@@ -1,0 +1,49 @@
+import importlib.util
+import os
+from functools import cache
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+MAY_SKIP = ("gpu", "hub")
+
+
+@cache
+def why_unavailable(group):
+    if group == "gpu":
+        import torch
+
+        return None if torch.cuda.is_available() else "needs CUDA; run `make test-gpu` on a machine with a GPU"
+    if group == "lerobot":
+        return None if importlib.util.find_spec("lerobot") else "needs Python 3.12 and `make install`"
+    if group == "libero":
+        from vla_rl_sims.libero import unavailable
+
+        return unavailable()
+    return None
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers():
+        if reason := why_unavailable(marker.name):
+            pytest.skip(f"{marker.name} tests: {reason}")
+
+
+def forbid_skip(report):
+    if report.skipped and os.environ.get("VLA_RL_FORBID_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipping is forbidden here: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if any(item.get_closest_marker(group) for group in MAY_SKIP) else forbid_skip(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip((yield))

@@ -1,0 +1,41 @@
+import math
+from collections import Counter
+
+import pytest
+
+from tests.toys import GaussianFlow, LineConfig
+from vla_rl.contracts import InputError
+from vla_rl.evaluation.evaluate import evaluate
+from vla_rl.evaluation.plans import evaluation_plan, training_plan
+from vla_rl.evaluation.statistics import score
+from vla_rl.sampling.flow_sde import FlowSDEConfig
+
+
+def test_ninety_percent_of_500_is_known_to_about_2_6_points():
+    z, n, p = 1.959964, 500, 0.9
+    centre, half = (p + z * z / (2 * n)), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
+    found = score([True] * 450 + [False] * 50)
+    assert (found.success, found.episodes) == (0.9, 500)
+    assert found.ci95 == pytest.approx([(centre + sign * half) / (1 + z * z / n) for sign in (-1, 1)], abs=1e-6)
+    assert (found.ci95[1] - found.ci95[0]) / 2 == pytest.approx(0.026, abs=5e-4)
+
+
+def test_training_never_repeats_a_start_and_shares_episodes_evenly():
+    spec = LineConfig().spec()
+    episodes = [each for seed in (0, 1) for number in range(4) for each in training_plan(spec, seed, number, 3)]
+    assert len({episode.start_seed for episode in episodes}) == 24
+    assert Counter((episode.split, episode.task) for episode in episodes) == {("train", 0): 12, ("train", 1): 12}
+
+
+def test_more_test_episodes_than_start_states_are_refused():
+    assert len(evaluation_plan(LineConfig().spec(), "val", 501)) == 1002
+    with pytest.raises(InputError, match="has 500 test start states"):
+        evaluation_plan(LineConfig().spec(), "test", 501)
+
+
+def test_videos_are_of_each_tasks_first_episodes():
+    with LineConfig().open() as env:
+        outcomes = evaluate(env, evaluation_plan(env.spec, "test", 3), FlowSDEConfig().build(GaussianFlow()), 0, 3)
+    filmed = [outcome for outcome in outcomes if outcome.video]
+    assert [(outcome.episode.task, outcome.episode.index) for outcome in filmed] == [(0, 0), (0, 1), (1, 0)]
+    assert all(len(outcome.video.frames) == outcome.steps + 1 for outcome in filmed)

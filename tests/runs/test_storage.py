@@ -1,0 +1,25 @@
+import pytest
+
+from vla_rl.contracts import InputError
+from vla_rl.storage import read_json, replacing, write_json
+
+
+def test_a_failed_write_leaves_the_old_folder_whole(tmp_path):
+    write_json(tmp_path / "policy" / "a.json", {"value": 1})
+    with pytest.raises(OSError, match="disk full"), replacing(tmp_path / "policy") as aside:
+        write_json(aside / "b.json", {"value": 2})
+        raise OSError("disk full")
+    assert [path.name for path in tmp_path.rglob("*")] == ["policy", "a.json"]
+    with replacing(tmp_path / "policy") as aside:
+        write_json(aside / "b.json", {"value": 2})
+    assert [path.name for path in tmp_path.rglob("*")] == ["policy", "b.json"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"format_version": 99}', "Upgrade"), ('{"kind', "truncated"), ("[]", "no JSON object"), ("{}", "lacks kind")],
+)
+def test_unreadable_json_is_refused_by_cause(tmp_path, text, message):
+    (tmp_path / "file.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_json(tmp_path / "file.json", "kind")

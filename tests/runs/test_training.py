@@ -1,0 +1,198 @@
+import base64
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import vla_rl
+from tests.toys import ARGUMENTS
+from vla_rl.algorithms.ppo import PPO
+
+SMALL = ("algo.episodes=32", "algo.learning_rate=0.01", "algo.critic_warmup=2", "eval.episodes=20", "val.episodes=20")
+
+
+def train(folder, *arguments):
+    return vla_rl.train(*ARGUMENTS, *SMALL, "val.every=3", "eval.videos=1", f"run.dir={folder}", *arguments)
+
+
+def rows(file):
+    """Without the timings."""
+    lines = map(json.loads, file.read_text().splitlines())
+    return [{key: value for key, value in row.items() if not key.endswith("_s")} for row in lines]
+
+
+def assert_same_run(found, expected):
+    for name in ("metrics.jsonl", "episodes.jsonl"):
+        assert rows(found / name) == rows(expected / name)
+    files = [path.relative_to(expected) for path in expected.rglob("*.safetensors")]
+    assert len(files) >= 3
+    for file in files:
+        torch.testing.assert_close(load_file(found / file), load_file(expected / file), atol=0, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("whole") / "run", "algo.iterations=8", "algo.start_kl_weight=0.01")
+
+
+def test_the_run_folder_holds_what_the_summary_says(whole):
+    summary, episodes = json.loads((whole.dir / "summary.json").read_text()), rows(whole.dir / "episodes.jsonl")
+    assert whole.after.success > whole.before.success + 0.3
+    for stage in ("before", "after"):
+        played = [row for row in episodes if row["stage"] == stage]
+        assert [(row["task"], row["split"], row["index"]) for row in played] == [
+            (task, "test", index) for task in range(2) for index in range(20)
+        ]
+        assert summary[stage]["success"] == sum(row["success"] for row in played) / 40
+    metrics = rows(whole.dir / "metrics.jsonl")
+    assert [row["iteration"] for row in metrics if "val_success" in row] == [3, 6]
+    assert all("likelihood_gap" in row for row in metrics)
+    assert summary["env_steps"] == whole.env_steps == sum(32 * row["episode_steps"] for row in metrics)
+    assert summary["format_version"] == 1
+    assert json.loads((whole.dir / "environment.json").read_text())["versions"]["torch"] in torch.__version__
+    assert len(list((whole.dir / "checkpoints").iterdir())) <= 2
+
+
+@pytest.mark.parametrize("first", [1, 2, 4], ids=["in warm-up", "at its end", "after it"])
+def test_stopping_and_resuming_equals_not_stopping(whole, tmp_path, first):
+    train(tmp_path, f"algo.iterations={first}", "algo.start_kl_weight=0.01")
+    vla_rl.train(f"run.dir={tmp_path}", "run.resume=true", "algo.iterations=8", "sim.slots=3")
+    assert_same_run(tmp_path, whole.dir)
+
+
+def test_an_interrupted_run_goes_on_from_its_checkpoint(whole, tmp_path, monkeypatch):
+    iterate = PPO.iterate
+
+    def interrupted(self, env, number, on_finish):
+        if number == 5:
+            raise KeyboardInterrupt
+        return iterate(self, env, number, on_finish)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PPO, "iterate", interrupted)
+        train(tmp_path, "algo.iterations=8", "algo.start_kl_weight=0.01")
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"iteration": 6, "cut sho')
+    vla_rl.train(f"run.dir={tmp_path}", "run.resume=true")
+    assert_same_run(tmp_path, whole.dir)
+
+
+def test_the_default_job_resumed_in_a_new_process_equals_one_that_never_stopped(tmp_path):
+    job = ("algo.episodes=12", "algo.critic_warmup=1", "eval.episodes=2", "val.episodes=2", "eval.videos=0")
+    vla_rl.train(*job, "device=cpu", "sim.workers=0", "algo.iterations=4", f"run.dir={tmp_path / 'whole'}")
+    vla_rl.train(*job, "device=cpu", "sim.workers=0", "algo.iterations=2", f"run.dir={tmp_path / 'halves'}")
+    script = Path(__file__).parents[2] / "scripts" / "train.py"
+    more = ("run.resume=true", "algo.iterations=4", "sim.workers=2", f"run.dir={tmp_path / 'halves'}")
+    subprocess.run([sys.executable, script, *more], check=True)
+    assert_same_run(tmp_path / "halves", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("algo.clip=0.1", "algo.clip=0.2, and resuming cannot change it"),
+        ("seed=1", "seed=0"),
+        ("algo.iterations=2", "at least the 8 done"),
+        ("sim=tabletop", "not started with sim=tabletop"),
+    ],
+)
+def test_resuming_refuses_to_become_another_run(whole, change, message):
+    before = {path: path.read_bytes() for path in whole.dir.rglob("*") if path.is_file()}
+    with pytest.raises(vla_rl.InputError, match=message):
+        vla_rl.train(f"run.dir={whole.dir}", "run.resume=true", change)
+    assert {path: path.read_bytes() for path in whole.dir.rglob("*") if path.is_file()} == before
+
+
+def test_resuming_refuses_another_base_and_a_truncated_checkpoint(tmp_path):
+    train(tmp_path, "algo.iterations=1")
+    config = (tmp_path / "config.yaml").read_text()
+    (tmp_path / "config.yaml").write_text(config.replace("mean: 0.3", "mean: 0.4"))
+    with pytest.raises(vla_rl.InputError, match="other starting weights"):
+        vla_rl.train(f"run.dir={tmp_path}", "run.resume=true")
+    (tmp_path / "config.yaml").write_text(config)
+    state = tmp_path / "checkpoints" / "000001" / "algorithm.safetensors"
+    state.write_bytes(state.read_bytes()[:-100])
+    with pytest.raises(vla_rl.InputError, match=r"algorithm\.safetensors is missing, truncated"):
+        vla_rl.train(f"run.dir={tmp_path}", "run.resume=true")
+
+
+def test_a_policy_that_got_worse_is_not_kept(tmp_path, monkeypatch):
+    def erode(self, *_):
+        self.policy.mean.data -= 0.5
+        return {}
+
+    monkeypatch.setattr(PPO, "update", erode)
+    summary = train(tmp_path, "algo.iterations=4")
+    assert summary.after == summary.before and summary.before.success > 0
+    assert load_file(tmp_path / "policy" / "toy.safetensors")["mean"].unique().tolist() == [pytest.approx(0.3)]
+
+
+def test_a_run_with_no_reward_stops_says_what_to_check_and_can_be_told_to_go_on(tmp_path):
+    with pytest.raises(vla_rl.RunError, match=r"No episode earned a reward in 5 iterations.*gripper sign"):
+        train(tmp_path, "sim.goal=100")
+    assert len(rows(tmp_path / "metrics.jsonl")) == 5
+    assert "stopped early" in (tmp_path / "report.html").read_text()
+    vla_rl.train(f"run.dir={tmp_path}", "run.resume=true", "algo.patience=null", "algo.iterations=7")
+    assert len(rows(tmp_path / "metrics.jsonl")) == 7
+
+
+@pytest.mark.parametrize(("mean", "said"), [(1.5, True), (0.3, False)])
+def test_a_run_that_starts_above_95_percent_says_that_little_is_left(tmp_path, capsys, mean, said):
+    train(tmp_path, f"policy.mean={mean}", "algo.iterations=1")
+    assert ("little is left to gain" in capsys.readouterr().out) == said
+
+
+def test_the_time_limit_ends_training_and_still_reports(tmp_path):
+    assert train(tmp_path, "run.max_hours=1e-9").after.episodes == 40
+    assert len(rows(tmp_path / "metrics.jsonl")) == 1
+
+
+def test_the_report_is_self_contained_and_keeps_instructions_as_text(tmp_path):
+    summary = train(tmp_path, "algo.iterations=3", "sim.instruction=<script>alert('{{ 1 }}')</script> [bold]")
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(&#39;{{ 1 }}&#39;)&lt;/script&gt; [bold]" in page
+    assert f"{summary.after.success:.1%}" in page and "data:image/svg+xml" in page
+    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)"', page))
+    videos = re.findall(r'data:video/mp4;base64,([^"]+)', page)
+    steps = [row["steps"] for row in rows(tmp_path / "episodes.jsonl") if row["task"] == row["index"] == 0]
+    frames = [len(list(av.open(io.BytesIO(base64.b64decode(video))).decode(video=0))) for video in videos]
+    assert frames == [count + 1 + 20 for count in steps], "the start, each action, and a second's hold at 20 Hz"
+
+
+def test_tensorboard_reads_back_the_metrics(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(tmp_path, "algo.iterations=2", "logger=tensorboard")
+    vla_rl.train(f"run.dir={tmp_path}", "run.resume=true", "algo.iterations=3")
+    logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("success")
+    expected = [(row["iteration"], row["success"]) for row in rows(tmp_path / "metrics.jsonl")]
+    assert [(event.step, event.value) for event in logged] == expected and len(expected) == 3
+
+
+def test_wandb_logs_offline(tmp_path, monkeypatch):
+    import wandb
+
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    train(tmp_path / "run", "algo.iterations=3", "logger=wandb", "logger.mode=offline")
+    wandb.teardown()
+    (record,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
+    for row in rows(tmp_path / "run" / "metrics.jsonl"):
+        assert repr(row["value_loss"]).encode() in record.read_bytes()
+
+
+def test_wandb_without_a_key_is_refused_rather_than_prompting(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "absent"))
+    monkeypatch.setitem(sys.modules, "wandb", type(sys)("wandb"))  # were the guard to fail, nothing is contacted
+    sys.modules["wandb"].__spec__ = sys.__spec__
+    with pytest.raises(vla_rl.InputError, match="wandb login"):
+        train(tmp_path / "run", "logger=wandb", "logger.mode=online")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,20 @@
+#!/bin/sh
+# Installs the OpenGL libraries that the LIBERO tests need, where that takes no password.
+# It never fails: without them, pytest names the skipped group and the command that enables it.
+packages="libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0 libosmesa6"
+
+command -v apt-get >/dev/null || exit 0
+missing=""
+for package in $packages; do
+    # Newer releases add the suffix t64 to some names.
+    dpkg-query -W -f '${Status}\n' "$package" "${package}t64" 2>/dev/null | grep -q 'ok installed' ||
+        missing="$missing $package"
+done
+[ -n "$missing" ] || exit 0
+
+sudo=""
+[ "$(id -u)" = 0 ] || sudo="sudo -n"
+# shellcheck disable=SC2086
+{ $sudo apt-get update -qq &&
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing; } >/dev/null 2>&1 ||
+    echo "The LIBERO tests need system packages. To enable them: sudo apt-get install$missing"
