@@ -4,4 +4,3 @@ defaults:
   - sim: tabletop
   - policy: mini
   - logger: none
-  - recipe: null

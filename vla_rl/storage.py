@@ -18,6 +18,18 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
+def user_path(text: object) -> Path:
+    """A path as typed, with `~` expanded where it names a home. Refuses one that the system cannot look up."""
+    path = Path(os.path.expanduser(str(text)))  # noqa: PTH111 - pathlib raises on "~name"
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise InputError(f"Cannot use the path {path}: {error.strerror}. Choose another.") from error
+    return path
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a place to write a file or folder; it becomes `path` only once it is whole and on disk."""

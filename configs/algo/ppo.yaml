@@ -1,5 +1,5 @@
 # @package _global_
 algo:
-  _target_: vla_rl.algorithms.ppo_config.PPOConfig
+  _target_: vla_rl.algorithms.PPOConfig
 sampler:
-  _target_: vla_rl.sampling.flow_sde.FlowSDEConfig
+  _target_: vla_rl.sampling.FlowSDEConfig

@@ -1,1 +1,1 @@
-_target_: vla_rl.runs.loggers.NoLogger
+_target_: vla_rl.runs.NoLogger

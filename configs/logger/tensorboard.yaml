@@ -1,1 +1,1 @@
-_target_: vla_rl.runs.loggers.TensorBoard
+_target_: vla_rl.runs.TensorBoard

@@ -1,1 +1,1 @@
-_target_: vla_rl.runs.loggers.Wandb
+_target_: vla_rl.runs.Wandb

@@ -1,4 +1,3 @@
-# @package _global_
 # A first run that takes seconds: move above the named cube.
 sim:
   suite: reach

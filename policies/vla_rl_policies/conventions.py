@@ -1,11 +1,9 @@
 """`policy.conventions=`: what published checkpoints expect but do not store."""
 
-from pathlib import Path
-
 import yaml
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError
-from vla_rl.storage import read_json, read_text
+from vla_rl.storage import read_json, read_text, user_path
 
 # LIBERO draws upside down and its datasets turn that by 180°, which leaves an upright mirror image.
 LIBERO = Conventions(
@@ -23,7 +21,7 @@ def load_conventions(name: str) -> Conventions:
     """The preset `name`, or the YAML or JSON file of that name."""
     if name in PRESETS:
         return PRESETS[name]
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file():
         raise InputError(
             f"policy.conventions is '{name}', which is neither a preset ({', '.join(PRESETS)}) nor a file. "

@@ -80,13 +80,25 @@ def test_the_kl_penalty_keeps_the_policy_near_its_start():
     assert 0 < moved[1] < 0.3 * moved[0]
 
 
-@pytest.mark.parametrize(("timeout", "last_advantage"), [("terminal", -0.5), ("bootstrap", 0.9 * 0.5 - 0.5)])
-def test_a_timeout_is_final_only_for_a_critic_that_sees_the_clock(timeout, last_advantage):
+@pytest.mark.parametrize("timeout", ["terminal", "bootstrap"])
+def test_a_timeout_is_final_only_for_a_critic_that_sees_the_clock(timeout):
     ppo = make(timeout=timeout, gamma=0.9)
-    torch.nn.init.zeros_(ppo.critic.value.weight)
-    torch.nn.init.constant_(ppo.critic.value.bias, 0.5)
+    ppo.critic = lambda features, clock: features[:, 0] + clock
     chunks = rollout_of(ppo, goal=100.0).chunks
-    assert ppo._estimate(chunks)[1][chunks.truncated].tolist() == pytest.approx([last_advantage] * 48)
+    x, final_x = chunks.features[chunks.truncated, 0], chunks.final_features[chunks.truncated, 0]
+    expected = -(x + 1 / 3) if timeout == "terminal" else 0.9 * (final_x + 1) - (x + 1)
+    torch.testing.assert_close(ppo._estimate(chunks)[1][chunks.truncated], expected)
+
+
+@pytest.mark.parametrize(("number", "rate", "noise"), [(0, 0.01, 0.7), (5, 0.0055, 0.5), (30, 0.001, 0.3)])
+def test_the_rate_and_the_noise_anneal_and_then_stay(number, rate, noise, monkeypatch):
+    ppo, seen = make(anneal_iterations=10, final_learning_rate_scale=0.1), []
+    ppo.sampler = FlowSDEConfig(noise=0.7, final_noise=0.3).build(ppo.policy)
+    update = ppo.update
+    monkeypatch.setattr(ppo, "update", lambda rollout, *rest: seen.append(rollout) or update(rollout, *rest))
+    with LineConfig().open() as env:
+        assert ppo.iterate(env, number, lambda outcome: None).metrics["learning_rate"] == pytest.approx(rate)
+    assert seen[0].decisions(torch.tensor([0])).trace.noise.item() == pytest.approx(noise)
 
 
 def test_a_small_likelihood_gap_is_logged_and_removed_by_rescoring():

@@ -45,6 +45,8 @@ def refused(tmp_path, monkeypatch, capsys):
         ("train policy.chunk=5", "at most the 4 actions"),
         ("train sim.image_size=48", "Set sim.image_size=64"),
         ("train run.dir=nowhere run.resume=true", "no training run to resume"),
+        (f"train run.dir={'x' * 300}", "too long"),
+        ("train policy.path=~nobody-here/x/y", "does not exist"),
         ("collect", "data.path"),
         ("sft data.path=nowhere", "vla-rl collect"),
     ],
@@ -101,6 +103,8 @@ def test_a_checkpoint_for_other_actions_or_of_another_kind_is_refused(refused):
     manifest["conventions"]["action"]["mode"] = "absolute"
     file.write_text(json.dumps(manifest))
     assert "action mode is absolute for the policy and delta" in refused("train", "policy.path=policy")
+    file.write_text(json.dumps(manifest | {"denoising_steps": 0}))
+    assert "denoising_steps is 0" in refused("train", "policy.path=policy")
     file.write_text(json.dumps(manifest | {"kind": "pi0"}))
     assert "holds a pi0 policy, not mini" in refused("train", "policy=mini", "policy.path=policy")
 

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 from hydra import compose, initialize_config_dir
 
 from vla_rl.cli.eval import EvalSettings
@@ -66,7 +67,8 @@ def test_a_bad_argument_is_named(argument, message):
 
 @pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
 def test_a_recipe_file_chooses_groups_and_sets_values_for_any_command(tmp_path, start, newline):
-    lines = ["defaults:", "  - override /policy: pi0_tiny", "seed: 4", "algo:", "  learning_rate: 1e-5", ""]
+    lines = ["defaults:", "  - override /policy: pi0_tiny", "seed: 4", "algo:", "  learning_rate: 1e-5"]
+    lines += ["sampler:", "run:", "  max_hours: 2", "eval:", "  split: val", ""]
     recipe = tmp_path / "mon résumé.yaml"
     recipe.write_bytes((start + newline.join(lines)).encode())
     settings = load(f"recipe={recipe}")
@@ -76,7 +78,13 @@ def test_a_recipe_file_chooses_groups_and_sets_values_for_any_command(tmp_path, 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("algos:\n  clip: 1", "Did you mean 'algo'"), ("a: [", "not valid YAML"), ("- 1", "keys and values")],
+    [
+        ("algos:\n  clip: 1", "Did you mean 'algo'"),
+        ("run:\n  hours: 1", "Unknown key 'run.hours'"),
+        ("a: [", "not valid YAML"),
+        ("- 1", "keys and values"),
+        ("defaults: [reach]", "Each entry is a choice"),
+    ],
 )
 def test_a_bad_recipe_file_is_named(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
@@ -90,6 +98,17 @@ def test_the_path_alone_chooses_the_kind_of_policy_and_its_defaults(tmp_path):
     (tmp_path / "config.json").write_text('{"type": "act"}')
     with pytest.raises(InputError, match="holds a act policy"):
         load(f"policy.path={tmp_path}")
+
+
+def test_a_stored_config_is_a_recipe_that_the_command_line_can_overrule(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "start").mkdir()
+    values = to_values(load("policy=mini", "policy.path=start", "sim.suite=stack", "seed=5"))
+    assert values["policy"]["path"] == str(tmp_path / "start")
+    assert values["algo"]["_target_"] == "vla_rl.algorithms.PPOConfig"
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(values))
+    settings = load("recipe=config.yaml", "sim=libero", "policy=pi0")
+    assert (settings.sim.suite, settings.policy.path, settings.seed) == ("libero_spatial", None, 5)
 
 
 def test_it_works_inside_another_hydra_application(tmp_path):

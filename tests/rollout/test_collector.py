@@ -1,10 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from tests.toys import GaussianFlow, LineConfig
-from vla_rl.contracts import InputError
 from vla_rl.evaluation.plans import training_plan
 from vla_rl.rollout.collector import collect_rollout
 from vla_rl.sampling.flow_sde import FlowSDEConfig
@@ -38,9 +35,3 @@ def test_chunks_run_episode_by_episode_beside_their_decisions():
         assert (own.terminated[-1], own.truncated[-1]) == (outcome.success, not outcome.success)
         assert (own.final_features[:, 0] != 0).tolist() == own.truncated.tolist()
     assert first == len(chunks)
-
-
-def test_a_rollout_that_cannot_fit_in_memory_names_the_setting_to_lower(monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000))
-    with pytest.raises(InputError, match=r"Lower algo\.episodes to \d+"):
-        collect(slots=4)

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import pytest
@@ -99,6 +100,7 @@ def test_the_default_job_resumed_in_a_new_process_equals_one_that_never_stopped(
     [
         ("algo.clip=0.1", "algo.clip=0.2, and resuming cannot change it"),
         ("seed=1", "seed=0"),
+        ("recipe=reach", "sim.suite=line"),
         ("algo.iterations=2", "at least the 8 done"),
         ("sim=tabletop", "not started with sim=tabletop"),
     ],
@@ -121,6 +123,37 @@ def test_resuming_refuses_another_base_and_a_truncated_checkpoint(tmp_path):
     state.write_bytes(state.read_bytes()[:-100])
     with pytest.raises(vla_rl.InputError, match=r"algorithm\.safetensors is missing, truncated"):
         vla_rl.train(f"run.dir={tmp_path}", "run.resume=true")
+
+
+def test_extending_a_run_sets_its_earlier_result_aside(tmp_path, monkeypatch):
+    def peak_at_four(self, rollout, number, annealed):
+        self.policy.mean.data.fill_(1.5 if number == 3 else 0.3)
+        if number == 5:
+            raise KeyboardInterrupt
+        return {}
+
+    monkeypatch.setattr(PPO, "update", peak_at_four)
+    assert train(tmp_path, "algo.iterations=4").after.success == 1
+    with pytest.raises(KeyboardInterrupt):
+        vla_rl.train(f"run.dir={tmp_path}", "run.resume=true", "algo.iterations=6")
+    earlier = tmp_path / "earlier" / "000004"
+    assert json.loads((earlier / "summary.json").read_text())["after"]["success"] == 1
+    means = [load_file(folder / "policy" / "toy.safetensors")["mean"][0, 0].item() for folder in (earlier, tmp_path)]
+    assert means == pytest.approx([1.5, 0.3]) and not (tmp_path / "summary.json").exists()
+
+
+def test_a_run_that_is_going_cannot_be_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(PPO, "iterate", lambda *_: vla_rl.train(f"run.dir={tmp_path}", "run.resume=true"))
+    with pytest.raises(vla_rl.InputError, match="still going"):
+        train(tmp_path)
+
+
+def test_a_rollout_that_cannot_fit_in_memory_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    # 32 episodes of 3 chunks of 4 bytes.
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=120))
+    with pytest.raises(vla_rl.InputError, match=r"Lower algo\.episodes to 8\."):
+        train(tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_policy_that_got_worse_is_not_kept(tmp_path, monkeypatch):
@@ -169,11 +202,12 @@ def test_the_report_is_self_contained_and_keeps_instructions_as_text(tmp_path):
 def test_tensorboard_reads_back_the_metrics(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    train(tmp_path, "algo.iterations=2", "logger=tensorboard")
+    train(tmp_path, "algo.iterations=1")
+    vla_rl.train(f"run.dir={tmp_path}", "run.resume=true", "algo.iterations=2", "logger=tensorboard")
     vla_rl.train(f"run.dir={tmp_path}", "run.resume=true", "algo.iterations=3")
     logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("success")
     expected = [(row["iteration"], row["success"]) for row in rows(tmp_path / "metrics.jsonl")]
-    assert [(event.step, event.value) for event in logged] == expected and len(expected) == 3
+    assert [(event.step, event.value) for event in logged] == expected[1:] and len(expected) == 3
 
 
 def test_wandb_logs_offline(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vla_rl.contracts import Env
+from vla_rl.contracts import Env, EnvSpec
 from vla_rl.contracts.errors import require
 from vla_rl.rollout.play import Outcome
 from vla_rl.sampling.base import Sampler
@@ -22,6 +22,9 @@ class Iteration:
 
 class Algorithm(ABC):
     """All randomness follows from the seed and the iteration's number, so `state` need hold none."""
+
+    def check(self, spec: EnvSpec) -> None:  # noqa: B027 - optional
+        """Refuse a plan that cannot work, before anything is written."""
 
     @abstractmethod
     def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:

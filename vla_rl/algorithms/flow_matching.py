@@ -23,9 +23,9 @@ _ENCODE_BATCH = 16
 class SFTConfig:
     """The `sft.*` settings."""
 
-    steps: int = 4000
+    steps: int = 3000
     batch_size: int = 256
-    learning_rate: float = 1e-3
+    learning_rate: float = 2e-3
     weight_decay: float = 0.1
 
     def __post_init__(self) -> None:

@@ -16,11 +16,11 @@ from vla_rl.algorithms.critic import Critic
 from vla_rl.algorithms.likelihoods import borrowed_weights, checked_gap, rescore
 from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.ppo_config import PPOConfig
-from vla_rl.contracts import Env, RunError
+from vla_rl.contracts import Env, EnvSpec, RunError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.evaluation.plans import training_plan
 from vla_rl.policy import Batch
-from vla_rl.rollout.collector import Chunks, Rollout, collect_rollout
+from vla_rl.rollout.collector import Chunks, Rollout, check_memory, collect_rollout
 from vla_rl.rollout.play import Outcome
 from vla_rl.sampling.base import Sampler
 
@@ -41,6 +41,9 @@ class PPO(Algorithm):
         self.critic_optimizer = GuardedAdam(dict(self.critic.named_parameters()), config.max_grad_norm)
         kept = self.policy.trainable() if config.start_kl_weight else {}
         self._start = {name: weight.detach().to("cpu", copy=True) for name, weight in kept.items()}
+
+    def check(self, spec: EnvSpec) -> None:
+        check_memory(self.policy, spec, self.config.episodes)
 
     def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
         config, started = self.config, time.perf_counter()

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -18,6 +17,7 @@ from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display
 from vla_rl.runs.summary import Summary
+from vla_rl.storage import user_path
 
 _LOG_EVERY = 100
 
@@ -62,7 +62,7 @@ def sft(*arguments: str) -> Summary:
 
 def _read(data: DataConfig) -> tuple[EnvSpec, list[Demonstration]]:
     """All the folders' demonstrations, and one spec with all their tasks."""
-    paths = [Path(str(path)).expanduser() for path in (data.path if isinstance(data.path, list) else [data.path])]
+    paths = [user_path(path) for path in (data.path if isinstance(data.path, list) else [data.path])]
     specs, parts = zip(*(read_demonstrations(path, data.episodes_per_task) for path in paths), strict=True)
     for path, spec in zip(paths, specs, strict=True):
         for part in ("action", "cameras", "state"):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from vla_rl.config.settings import load_settings, split_arguments, to_values
@@ -14,6 +14,7 @@ from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.summary import Summary
 from vla_rl.runs.training import Training, TrainSettings
+from vla_rl.storage import user_path
 
 # A resumed run may change how long it goes and where it runs, but not what it learns. A changed
 # policy.path is caught by the hash of its weights.
@@ -31,15 +32,19 @@ def train(*arguments: str) -> Summary:
     settings.logger.check()
     evaluation_plan(spec, "test", settings.eval.episodes)
     display = Display()
-    with settings.sim.open() as env:
+    with ExitStack() as stack:
+        if settings.run.resume:
+            stack.enter_context(folder.locked())
+        env = stack.enter_context(settings.sim.open())
         policy = settings.policy.load(env.spec, device)
         training = Training(settings, env, settings.sampler.build(policy), folder, display, started)
         values = to_values(settings)
-        values["run"] |= {"resume": False}
+        values["run"] |= {"resume": False, "max_hours": None}  # these belong to one sitting
         if settings.run.resume:
             folder.write_config(values)
         else:
             folder.create(values, device)
+            stack.enter_context(folder.locked())
         display.say(f"Training {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold")
         display.note(*policy.caveats, *env.spec.caveats)
         try:
@@ -63,7 +68,7 @@ def _settings_and_folder(arguments: Sequence[str]) -> tuple[TrainSettings, RunFo
             return settings, RunFolder.new(settings.run.dir, "train")
         wanted = str(settings.run.dir)
 
-    folder = RunFolder(Path(wanted).expanduser())
+    folder = RunFolder(user_path(wanted))
     stored = folder.read_config() if folder.config.is_file() else {}
     if "algo" not in stored:
         raise InputError(f"run.dir={wanted} holds no training run to resume. Leave out run.resume to start one.")
@@ -73,13 +78,13 @@ def _settings_and_folder(arguments: Sequence[str]) -> tuple[TrainSettings, RunFo
         if now[key] != before.get(key) and key not in _MAY_CHANGE and key.split(".")[0] not in _MAY_CHANGE:
             raise InputError(
                 f"The run in {wanted} has {key}={before.get(key)}, and resuming cannot change it to {now[key]}. "
-                f"Leave it out, or start a new run with policy.path={folder.policy}."
+                f"Leave it out, or start a new run."
             )
     return settings, folder
 
 
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
     return flat

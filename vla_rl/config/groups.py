@@ -1,4 +1,4 @@
-"""Composing Hydra's config groups, and a user's own recipe file over them."""
+"""Composing Hydra's config groups, and a recipe over them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 
 from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
-from vla_rl.storage import FORMAT_VERSION, read_text
+from vla_rl.storage import FORMAT_VERSION, read_text, user_path
 
-GROUPS = ("algo", "sim", "policy", "logger", "recipe")
+GROUPS = ("algo", "sim", "policy", "logger")
 TARGET = "_target_"
 
 _IN_WHEEL = Path(__file__).with_name("files")
@@ -40,8 +40,16 @@ def compose_groups(choices: Mapping[str, str]) -> dict[str, Any]:
     return {str(key): value for key, value in dict(OmegaConf.to_container(composed, resolve=True)).items()}  # type: ignore[arg-type]
 
 
+def find_recipe(name: str) -> Path:
+    if name.lower().endswith((".yaml", ".yml")):
+        return user_path(name)
+    if name not in options("recipe"):
+        raise InputError(f"{unknown('recipe', name, options('recipe'))} Or name a .yaml file.")
+    return _FOLDER / "recipe" / f"{name}.yaml"
+
+
 def read_recipe(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
-    """The group choices (`defaults: [override /sim: libero]`) and the values of a YAML file."""
+    """The group choices (`defaults: [sim: libero]`) and the values of a YAML file."""
     try:
         values = yaml.safe_load(read_text(path)) or {}
     except yaml.YAMLError as error:
@@ -51,7 +59,10 @@ def read_recipe(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}, which is newer than this vla-rl. Upgrade it.")
     choices = {}
-    for entry in values.pop("defaults", None) or []:
+    entries = values.pop("defaults", None) or []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if not isinstance(entry, dict) and entry != "_self_":
+            raise InputError(f"{path} lists '{entry}' under defaults. Each entry is a choice, such as `sim: libero`.")
         for key, choice in entry.items() if isinstance(entry, dict) else ():
             group = str(key).removeprefix("override ").lstrip("/")
             if group not in GROUPS:
@@ -60,12 +71,14 @@ def read_recipe(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
     return choices, values
 
 
-def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """`top` over `base`, section by section. A section that names another class replaces the old one."""
-    merged = dict(base)
-    for key, value in top.items():
-        below = merged.get(key)
-        if isinstance(value, dict) and isinstance(below, dict):
-            value = below | value if value.get(TARGET) in (None, below.get(TARGET)) else value
-        merged[key] = value
+def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers over earlier ones, by section. A section that names another class replaces the old one."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            if isinstance(below, dict) and isinstance(value, dict | None):
+                value = value or {}  # YAML reads an empty section as null
+                value = below | value if value.get(TARGET) in (None, below.get(TARGET)) else value
+            merged[key] = value
     return merged

@@ -6,45 +6,58 @@ Later wins: the dataclasses' defaults, then the algo, sim, policy and recipe fil
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
-from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from hydra.utils import get_class
 
-from vla_rl.config.groups import GROUPS, TARGET, compose_groups, options, overlay, read_recipe
+from vla_rl.config.groups import GROUPS, TARGET, compose_groups, find_recipe, options, overlay, read_recipe
+from vla_rl.config.sections import StandaloneEvalConfig, TrainRunConfig
 from vla_rl.config.values import Typed, build, convert
 from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
+from vla_rl.storage import user_path
 
 T = TypeVar("T")
 
-# One recipe may serve several commands; each takes the sections that it has.
-_ALL_SECTIONS = (*GROUPS[:-1], "sampler", "eval", "val", "run", "data", "expert", "sft", "seed", "device")
+_ALL_SECTIONS = (*GROUPS, "sampler", "eval", "val", "run", "data", "expert", "sft", "seed", "device")
+_WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
 
 
 def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> T:
     """The dataclass `cls`, whose fields are a command's sections. `stored` stands in for the defaults."""
     sections = get_type_hints(cls)
-    choices, typed = split_arguments(arguments, list(sections))
-    own: dict[str, Any] = {}
-    if choices.get("recipe", "").endswith((".yaml", ".yml")):
-        own_choices, own = read_recipe(Path(choices.pop("recipe")).expanduser())
-        choices = own_choices | choices
+    chosen, typed = split_arguments(arguments, list(sections))
+    choices, recipe = read_recipe(find_recipe(chosen.pop("recipe"))) if "recipe" in chosen else ({}, {})
+    choices |= chosen
+    defaults = compose_groups(choices)
+    for group in chosen:  # a choice on the command line displaces the recipe's class, and its keys with it
+        if isinstance(recipe.get(group), dict) and recipe[group].get(TARGET) not in (None, defaults[group][TARGET]):
+            del recipe[group]
+    recipe = _for_command(recipe, sections)
 
-    values = overlay(overlay(compose_groups(choices), own), typed)
     if stored is not None:
-        for group in set(choices) & set(stored):
-            if values[group][TARGET] != stored[group][TARGET]:
+        for group in (choices.keys() & stored.keys()) - {"logger"}:
+            if defaults[group][TARGET] != stored[group][TARGET]:
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
-        values = overlay(stored, typed)
-    elif "policy" in sections and "policy" not in choices and (kind := _kind_at_path(values["policy"])):
-        values = overlay(overlay(compose_groups(choices | {"policy": kind}), own), typed)
+        defaults = overlay(stored, {"logger": defaults["logger"]} if "logger" in choices else {})
+    values = overlay(defaults, recipe, typed)
+    if stored is None and "policy" in sections and "policy" not in choices and (kind := _kind_at(values["policy"])):
+        values = overlay(compose_groups(choices | {"policy": kind}), recipe, typed)
 
-    for name in own:
-        if name not in _ALL_SECTIONS:
-            raise unknown("key", name, _ALL_SECTIONS)
     built = {name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)}
     return build(cls, {name: values[name] for name in sections if name in values} | built, "")
+
+
+def _for_command(recipe: Mapping[str, Any], sections: Mapping[str, Any]) -> dict[str, Any]:
+    """One recipe may serve several commands: each leaves out the keys that only the others have."""
+    kept = dict(recipe)
+    for name, values in recipe.items():
+        if name not in _ALL_SECTIONS:
+            raise unknown("key", name, _ALL_SECTIONS)
+        if name in _WIDEST and name in sections and isinstance(values, dict):
+            foreign = {f.name for f in fields(_WIDEST[name])} - {f.name for f in fields(sections[name])}
+            kept[name] = {key: value for key, value in values.items() if key not in foreign}
+    return kept
 
 
 def split_arguments(arguments: Sequence[str], sections: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -58,7 +71,7 @@ def split_arguments(arguments: Sequence[str], sections: Sequence[str]) -> tuple[
             raise InputError(f"'{argument}' is not of the form key=value, such as seed=1. See --help.")
         if section not in (*sections, "recipe") or (section == "recipe" and name):
             raise unknown("key", section if name else key, [*sections, "recipe"])
-        if key in GROUPS:
+        if key in (*GROUPS, "recipe"):
             choices[key] = text
         elif not name:
             typed[key] = Typed(text)
@@ -80,6 +93,8 @@ def to_values(settings: Any) -> dict[str, Any]:
             target = {TARGET: _public_name(type(value))} if inspect.isabstract(hints[field.name]) else {}
             value = target | asdict(value)
         values[field.name] = value
+    if (path := values.get("policy", {}).get("path")) and user_path(path).is_dir():
+        values["policy"]["path"] = str(user_path(path).resolve())  # a run may resume from another folder
     return values
 
 
@@ -98,7 +113,7 @@ def _section(hint: type, values: Any, name: str) -> Any:
     return build(cls, values, f"{name}.")
 
 
-def _kind_at_path(policy: Any) -> str | None:
+def _kind_at(policy: Any) -> str | None:
     """The built-in kind of policy at `policy.path`, unless the user has named a class."""
     from vla_rl.policy.folder import MANIFEST, find_folder, policy_kind
 

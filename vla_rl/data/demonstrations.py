@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from vla_rl.contracts import ActionSpec, EnvSpec, Episode, InputError, Observation, Task
-from vla_rl.storage import damaged, read_json, read_tensors, replacing, write_json, write_tensors
+from vla_rl.storage import damaged, read_json, read_tensors, write_json, write_tensors
 
 INDEX = "demonstrations.json"
 
@@ -23,15 +24,15 @@ class Demonstration:
 
 
 def write_demonstrations(folder: Path, spec: EnvSpec, demonstrations: Sequence[Demonstration]) -> None:
-    with replacing(folder) as aside:
-        for number, each in enumerate(demonstrations):
-            arrays = {
-                "actions": each.actions,
-                **{f"images/{role}": frames for role, frames in each.observation.images.items()},
-                **{f"state/{name}": values for name, values in each.observation.state.items()},
-            }
-            write_tensors(_file(aside, number), {name: torch.from_numpy(a) for name, a in arrays.items()})
-        write_json(aside / INDEX, {"spec": asdict(spec), "episodes": [asdict(d.episode) for d in demonstrations]})
+    """The index comes last, so a folder that has one is whole."""
+    for number, each in enumerate(demonstrations):
+        arrays = {
+            "actions": each.actions,
+            **{f"images/{role}": frames for role, frames in each.observation.images.items()},
+            **{f"state/{name}": values for name, values in each.observation.state.items()},
+        }
+        write_tensors(_file(folder, number), {name: torch.from_numpy(array) for name, array in arrays.items()})
+    write_json(folder / INDEX, {"spec": asdict(spec), "episodes": [asdict(each.episode) for each in demonstrations]})
 
 
 def read_demonstrations(folder: Path, per_task: int | None = None) -> tuple[EnvSpec, list[Demonstration]]:
@@ -57,8 +58,8 @@ def read_demonstrations(folder: Path, per_task: int | None = None) -> tuple[EnvS
     return spec, chosen
 
 
-def _parse_spec(values: dict) -> EnvSpec:
-    parsed = {
+def _parse_spec(values: dict[str, Any]) -> EnvSpec:
+    parsed: dict[str, Any] = {
         "tasks": tuple(Task(**task) for task in values["tasks"]),
         "cameras": {role: tuple(size) for role, size in values["cameras"].items()},
         "action": ActionSpec(**values["action"]),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vla_rl.contracts import InputError
-from vla_rl.storage import read_json
+from vla_rl.storage import read_json, user_path
 
 MANIFEST = "vla_rl.json"
 """In every policy that we save: its `kind` (a `policy=` choice), `conventions` and how it acts."""
@@ -17,7 +17,7 @@ _HUB_DEADLINE_S = 8.0
 
 def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "") -> Path:
     """The folder `path`, or the Hub repository of that name (only `files`, if given), downloaded."""
-    folder = Path(path).expanduser()
+    folder = user_path(path)
     if folder.is_dir():
         return folder
     advice = advice or "Give policy.path= a checkpoint folder, such as a run's policy/ folder."

@@ -10,8 +10,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Env, Episode, InputError, Observation, Step
-from vla_rl.policy import Batch
+from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, Step
+from vla_rl.policy import Batch, Policy
 from vla_rl.rollout.play import Actor, Outcome, Playing, play
 from vla_rl.sampling.base import Sampler
 
@@ -106,18 +106,24 @@ class _Explorer(Actor):
             final_features=final,
         )
         if self.store is None:
-            self._check_memory(decisions.nbytes // len(decisions))
             self.store = decisions.allocate(self._first_rows[-1]), chunks.allocate(self._first_rows[-1])
         rows = [self._first_rows[each.number] + each.chunks for each in playing]
         self.store[0][torch.tensor(rows)] = decisions
         self.store[1][torch.tensor(rows)] = chunks
         self.written += rows
 
-    def _check_memory(self, chunk_bytes: int) -> None:
-        needed, free = chunk_bytes * self._first_rows[-1], psutil.virtual_memory().available
-        if needed > free:
-            raise InputError(
-                f"The frozen contexts of {len(self._limits)} episodes can take {needed / 2**30:.1f} GiB, and "
-                f"{free / 2**30:.1f} GiB of memory is free. "
-                f"Lower algo.episodes to {max(1, int(0.8 * len(self._limits) * free / needed))}."
-            )
+
+def check_memory(policy: Policy, spec: EnvSpec, episodes: int) -> None:
+    """Refuse a rollout whose contexts would not fit if every episode ran to its limit."""
+    blank = Observation(
+        {role: np.zeros((1, *size, 3), np.uint8) for role, size in spec.cameras.items()},
+        {name: np.zeros((1, size)) for name, size in spec.state.items()},
+        (spec.tasks[0].instruction,),
+    )
+    chunks = math.ceil(max(task.max_steps for task in spec.tasks) / policy.chunk)
+    needed, free = episodes * chunks * policy.encode(blank).nbytes, psutil.virtual_memory().available
+    if needed > free:
+        raise InputError(
+            f"The frozen contexts of {episodes} episodes can take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} "
+            f"GiB of memory is free. Lower algo.episodes to {max(1, int(0.8 * episodes * free / needed))}."
+        )

@@ -1,6 +1,7 @@
 """State for resuming: one folder per iteration, of which the newest and the best are kept."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -35,7 +36,9 @@ class Counters:
 
 
 def hash_policy(policy: Policy) -> str:
-    digest = hashlib.sha256()
+    """Of its weights and of how it acts."""
+    acting = [policy.chunk, getattr(policy, "denoising_steps", None), policy.conventions.to_dict()]
+    digest = hashlib.sha256(json.dumps(acting, sort_keys=True).encode())
     for name, tensor in policy.state_dict().items():
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
@@ -66,7 +69,7 @@ class Checkpoints:
             raise damaged(path / "counters.json", error) from error
         if counters.base_hash != base_hash:
             raise InputError(
-                f"{path} was trained from other starting weights than {self._policy.label} has now. "
+                f"{path} was trained from other starting weights or conventions than {self._policy.label} has now. "
                 "Give policy.path= the checkpoint that the run started from."
             )
         self.load_weights(counters.best_iteration)  # find damage now, not when the run ends

@@ -1,8 +1,10 @@
 """The run folder: the only code that knows its file names."""
 
+import fcntl
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from itertools import count
@@ -20,7 +22,7 @@ from vla_rl.policy import Policy
 from vla_rl.rollout.play import Outcome
 from vla_rl.runs.environment import describe_environment
 from vla_rl.runs.summary import Summary
-from vla_rl.storage import FORMAT_VERSION, damaged, read_text, replacing, write_json, write_text
+from vla_rl.storage import FORMAT_VERSION, damaged, read_text, replacing, user_path, write_json, write_text
 
 Row = dict[str, Any]
 
@@ -49,7 +51,7 @@ class RunFolder:
             stem = f"{datetime.now():%Y-%m-%d-%H%M%S}-{command}"
             paths = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
             wanted = str(next(path for path in paths if not path.exists()))
-        folder = cls(Path(wanted).expanduser())
+        folder = cls(user_path(wanted))
         resumable = command == "train" and folder.checkpoints.is_dir()
         require_free(folder.path, "run.dir", ", or add run.resume=true to continue it" if resumable else "")
         return folder
@@ -62,6 +64,31 @@ class RunFolder:
             require_free(self.path, "run.dir")
         self.write_config(settings)
         write_json(self.environment, describe_environment(device))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The system drops the lock if this process dies."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"run.dir={self.path} holds a run that is still going. Stop it first."
+                ) from None
+            except OSError:
+                pass  # some network file systems cannot lock a folder
+            yield
+        finally:
+            os.close(descriptor)
+
+    def set_aside(self, iteration: int, with_policy: bool) -> None:
+        """Move the results of the ending at `iteration` under `earlier/`."""
+        earlier = self.path / "earlier" / f"{iteration:06d}"
+        earlier.mkdir(parents=True, exist_ok=True)
+        for path in [self.policy] * with_policy + [self.report, self.summary]:
+            if path.exists() and not (earlier / path.name).is_dir():
+                path.replace(earlier / path.name)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         values = {"format_version": FORMAT_VERSION, **settings}

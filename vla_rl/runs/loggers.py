@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from netrc import NetrcParseError, netrc
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from vla_rl.contracts import InputError
 from vla_rl.contracts.episode import derive_seed
@@ -75,7 +75,7 @@ class Wandb(LoggerConfig):
         with wandb.init(
             project=self.project,
             entity=self.entity,
-            mode=self.mode,
+            mode=cast(Any, self.mode),
             dir=folder,
             name=folder.name,
             id=f"{derive_seed(started):x}",  # a resumed run continues its own charts

@@ -19,6 +19,7 @@ from vla_rl.runs.loggers import Log, LoggerConfig
 from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling.base import Sampler, SamplerConfig
+from vla_rl.storage import read_json
 
 _CHECKPOINT_INTERVAL_S = 30.0
 _LITTLE_TO_GAIN = 0.95
@@ -56,24 +57,19 @@ class Training:
         self._settings, self._env, self._sampler, self._policy = settings, env, sampler, sampler.policy
         self._folder, self._display, self._started = folder, display, started
         self._algorithm = settings.algo.build(sampler, settings.seed)
+        self._algorithm.check(env.spec)
         self._checkpoints = Checkpoints(folder.checkpoints, self._policy, self._algorithm)
         base_hash = hash_policy(self._policy)
         resumed = self._checkpoints.resume(base_hash)
         self.counters = resumed or Counters(base_hash)
         self._begun, self._earlier_s = resumed is not None, self.counters.wall_s
         self._caveats: list[str] = []
-        done = self.counters.iteration
-        require(
-            settings.algo.iterations >= done,
-            "algo.iterations",
-            settings.algo.iterations,
-            f"at least the {done} done",
-        )
+        done, wanted = self.counters.iteration, settings.algo.iterations
+        require(wanted >= done, "algo.iterations", wanted, f"at least the {done} done")
 
     def run(self, log: Log) -> Summary:
         folder = self._folder
-        folder.keep_rows(folder.metrics, lambda row: row["iteration"] <= self.counters.iteration)
-        folder.keep_rows(folder.episodes, lambda row: self._begun and row["stage"] == "before")
+        self._rewind()
         if not self._begun:
             self._test("before")
             self.counters = replace(self.counters, start_val=(start := self._validate()), best_val=start)
@@ -94,6 +90,20 @@ class Training:
         self._test("after")
         return self._report(kept)
 
+    def _rewind(self) -> None:
+        """Make the folder say what the checkpoint says. Results of an earlier ending are set aside."""
+        folder, counters = self._folder, self.counters
+        if folder.summary.exists():
+            # A policy that won between two validations is no candidate from here on, but is not lost.
+            unlisted = read_json(folder.summary)["kept_iteration"] not in (None, counters.best_iteration)
+            folder.set_aside(counters.iteration, with_policy=unlisted)
+            if unlisted:
+                self._checkpoints.load_weights(counters.best_iteration)
+                folder.save_policy(self._policy)
+                self._checkpoints.load_weights(counters.iteration)
+        folder.keep_rows(folder.metrics, lambda row: row["iteration"] <= counters.iteration)
+        folder.keep_rows(folder.episodes, lambda row: self._begun and row["stage"] == "before")
+
     def _learn(self, log: Log) -> None:
         algo, hours = self._settings.algo, self._settings.run.max_hours
         rewards = [row["reward"] for row in self._folder.rows(self._folder.metrics)]
@@ -109,9 +119,7 @@ class Training:
                 left = (now - began) / (number - first) * (algo.iterations - number)
                 if hours is not None:
                     left = min(left, hours * 3600 - (now - self._started))
-                barren = (
-                    algo.patience is not None and len(rewards) >= algo.patience and not any(rewards[-algo.patience :])
-                )
+                barren = self._is_barren(rewards)
                 if left <= 0 or barren or "val_success" in row or now - saved > _CHECKPOINT_INTERVAL_S:
                     self._checkpoint()
                     saved = time.monotonic()
@@ -208,6 +216,10 @@ class Training:
         )
         write_report(self._folder)
         return summary
+
+    def _is_barren(self, rewards: list[float]) -> bool:
+        patience = self._settings.algo.patience
+        return patience is not None and len(rewards) >= patience and not any(rewards[-patience:])
 
     def _no_reward(self) -> RunError:
         return RunError(

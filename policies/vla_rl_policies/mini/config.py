@@ -22,6 +22,9 @@ class MiniConfig(PolicyConfig):
         folder = BASE if self.path is None else find_folder(self.path)
         require_kind(folder, KIND)
         manifest = read_json(folder / MANIFEST, "chunk", "denoising_steps", "conventions", "architecture")
+        for key in ("chunk", "denoising_steps"):
+            if not isinstance(manifest[key], int) or manifest[key] < 1:
+                raise damaged(folder / MANIFEST, f"{key} is {manifest[key]!r}, not a positive whole number")
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
         conventions.check(spec)
         try:

@@ -65,8 +65,8 @@ class MiniPolicy(FlowPolicy):
     def __init__(self, architecture: Architecture, conventions: Conventions) -> None:
         super().__init__()
         self.architecture, self.conventions, self.label = architecture, conventions, KIND
-        self.horizon = self.chunk = architecture.horizon
-        self.width, self.denoising_steps = conventions.action.size, 4
+        self.horizon, self.width = architecture.horizon, conventions.action.size
+        self.chunk, self.denoising_steps = 2, 4
         self.vocabulary = Vocabulary(architecture.words)
         seen = LANDMARKS * SIGHT + architecture.state_size
         self.feature_size = seen + len(self.vocabulary)

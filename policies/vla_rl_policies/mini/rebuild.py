@@ -20,8 +20,7 @@ from vla_rl_policies.mini.policy import WEIGHTS
 
 _FRAMES = {"reach": 6_000, "pick_place": 50_000, "stack": 20_000, "insert": 14_000}
 _HELD_OUT_FRAMES = 2_000
-_PERCEPTION_STEPS = 10_000
-_DEMONSTRATIONS = {"reach": 1, "pick_place": 1, "stack": 1, "insert": 1}  # per instruction
+_PERCEPTION_STEPS = 8_000
 
 
 @dataclass
@@ -53,11 +52,11 @@ def teach_perception(folder: Path, scale: float, display: Display) -> None:
 
 def rebuild(folder: Path, work: Path, scale: float) -> None:
     teach_perception(work / "perception", scale, Display())
-    for suite, count in _DEMONSTRATIONS.items():
-        vla_rl.collect(f"sim.suite={suite}", f"data.path={work / suite}", f"data.episodes_per_task={count}")
+    for suite in _FRAMES:
+        vla_rl.collect(f"sim.suite={suite}", f"data.path={work / suite}", "data.episodes_per_task=1")
     summary = vla_rl.sft(
         f"policy.path={work / 'perception'}",
-        f"data.path={[str(work / suite) for suite in _DEMONSTRATIONS]}",
+        f"data.path={[str(work / suite) for suite in _FRAMES]}",
         f"run.dir={work / 'sft'}",
         "device=cpu",
     )

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from vla_rl.contracts import InputError
+from vla_rl.storage import user_path
 from vla_rl_sims.libero.install import cache_folder, package_folder
 
 REPOSITORY = "lerobot/libero-assets"
@@ -23,7 +24,7 @@ _PATIENCE_S = 5.0
 def local_assets(given: str | None) -> Path | None:
     """`sim.assets` if it is set, else the development wheels, else an earlier download."""
     if given is not None:
-        folder = Path(given).expanduser().resolve()
+        folder = user_path(given).resolve()
         _check(folder, f"sim.assets={given}")
         return folder
     wheels = package_folder("libero_pro_benchmark_assets")

@@ -111,8 +111,8 @@ class Insert(Suite):
 
     def props(self) -> str:
         middle, outer, half = self._HOLE + self._WALL, self._HOLE + 2 * self._WALL, self._DEPTH / 2
-        walls = [(side * middle, 0, self._WALL, outer) for side in (-1, 1)]
-        walls += [(0, side * middle, self._HOLE, self._WALL) for side in (-1, 1)]
+        walls = [(side * middle, 0.0, self._WALL, outer) for side in (-1, 1)]
+        walls += [(0.0, side * middle, self._HOLE, self._WALL) for side in (-1, 1)]
         bodies = [_free_box(f"{self._PEG} {self._PEG} {self._LENGTH}", "0.95 0.45 0.1 1")]
         for rgba in PLACES.values():
             geoms = "".join(

@@ -1,0 +1,23 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from vla_rl.cli.collect import CollectSettings
+from vla_rl.cli.eval import EvalSettings
+from vla_rl.cli.sft import SFTSettings
+from vla_rl.config.settings import load_settings, to_values
+from vla_rl.runs.training import TrainSettings
+
+PAGE = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
+DOCUMENTED = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", PAGE, re.MULTILINE))
+
+
+@pytest.mark.parametrize("command", [TrainSettings, EvalSettings, CollectSettings, SFTSettings])
+def test_the_manual_gives_every_key_with_its_default(command):
+    needed = ["data.path=x"] if command in (CollectSettings, SFTSettings) else []
+    for section, values in to_values(load_settings(command, needed)).items():
+        keys = {f"{section}.{key}": v for key, v in values.items()} if isinstance(values, dict) else {section: values}
+        for key in keys.keys() - {f"{section}._target_", "data.path"}:
+            assert yaml.safe_load(DOCUMENTED[key]) == keys[key], key
