@@ -5,9 +5,12 @@ policy:
 sampler:
   stochastic: one
   noise: 0.5
-  final_noise: null
 algo:
   ratio: chunk
+  clip: 0.2
+  value_clip: 0.2
+  epochs: 4
+  critic_epochs: 4
   gamma: 0.99
   gae_lambda: 0.95
   learning_rate: 5.0e-6

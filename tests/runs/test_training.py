@@ -98,7 +98,7 @@ def test_the_default_job_resumed_in_a_new_process_equals_one_that_never_stopped(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("algo.clip=0.1", "algo.clip=0.2, and resuming cannot change it"),
+        ("algo.clip=0.1", "algo.clip=0.3, and resuming cannot change it"),
         ("seed=1", "seed=0"),
         ("recipe=reach", "sim.suite=line"),
         ("algo.iterations=2", "at least the 8 done"),

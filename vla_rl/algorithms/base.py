@@ -42,7 +42,7 @@ class Algorithm(ABC):
 class AlgorithmConfig(ABC):
     """The `algo.*` settings. An algorithm is a subclass, named by `algo._target_`."""
 
-    iterations: int = 100
+    iterations: int = 180
     episodes: int = 128  # per iteration
     patience: int | None = 5  # iterations in a row with no reward that stop the run; null: never
 

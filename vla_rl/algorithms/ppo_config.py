@@ -12,29 +12,29 @@ _TIMEOUTS = ("terminal", "bootstrap")
 
 @dataclass
 class PPOConfig(AlgorithmConfig):
-    gamma: float = 0.95  # per chunk
-    gae_lambda: float = 0.8
+    gamma: float = 0.98  # per chunk
+    gae_lambda: float = 0.7
     timeout: str = "terminal"  # the critic sees the time left; or "bootstrap": it does not
 
     ratio: str = "denoising_step"  # one per "chunk", "action" or "denoising_step"
-    clip: float = 0.2
+    clip: float = 0.3
     dual_clip: float | None = 3.0
-    target_kl: float | None = 0.1  # per ratio; a minibatch beyond it ends the iteration's policy update
+    target_kl: float | None = 0.2  # per ratio; a minibatch beyond it ends the iteration's policy update
     start_kl_weight: float = 0.0  # of the KL divergence from the starting policy
     max_gap: float | None = None  # nats per coordinate; null: by the policy's precision
 
-    epochs: int = 4
+    epochs: int = 3
     minibatches: int = 4  # optimiser steps per epoch
     micro_batch: int = 1024  # chunks per forward pass; changes memory, not the result
-    learning_rate: float = 2e-4
-    anneal_iterations: int = 100  # apart from `iterations`, so that a run can be extended
-    final_learning_rate_scale: float = 0.1
+    learning_rate: float = 2.5e-4
+    anneal_iterations: int = 180  # apart from `iterations`, so that a run can be extended
+    final_learning_rate_scale: float = 0.3
     max_grad_norm: float = 1.0
 
     critic_warmup: int = 3  # iterations that train the critic alone
-    critic_epochs: int = 4
-    critic_learning_rate: float = 1e-3
-    value_clip: float | None = 0.2
+    critic_epochs: int = 10
+    critic_learning_rate: float = 2e-3
+    value_clip: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -46,7 +46,7 @@ class StandaloneEvalConfig(EvalConfig):
 @dataclass
 class ValidationConfig:
     episodes: int = 50  # per task; 0: no validation, and the last policy is kept
-    every: int = 10  # iterations
+    every: int = 20  # iterations
 
     def __post_init__(self) -> None:
         require(self.episodes >= 0, "val.episodes", self.episodes, "0 or more")

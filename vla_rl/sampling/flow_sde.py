@@ -17,7 +17,7 @@ from vla_rl.sampling.base import Sample, Sampler, SamplerConfig
 @dataclass
 class FlowSDEConfig(SamplerConfig):
     stochastic: str = "all"  # "all" denoising steps, or "one" that is drawn for each chunk
-    noise: float = 0.5
+    noise: float = 0.6
     final_noise: float | None = None  # reached at `algo.anneal_iterations`; null: no annealing
 
     def __post_init__(self) -> None:
