@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from tests.policies.pi0.scene import INSTRUCTIONS, act, load, noise, observation, raw_observation
+from tests.toys import rngs
+from vla_rl.sampling import FlowSDEConfig
 from vla_rl_policies.conventions import LIBERO
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -42,6 +44,14 @@ def variant(request, stock, tmp_path_factory):
 def test_actions_equal_lerobots_under_equal_noise(stock, variant):
     policy = load(variant)
     torch.testing.assert_close(act(policy), stock.act(variant, noise(policy)), atol=1e-5, rtol=0)
+
+
+def test_the_sampler_that_evaluates_gives_lerobots_actions(stock, variant):
+    policy, rows = load(variant), len(INSTRUCTIONS)
+    drawn = np.stack([rng.standard_normal((policy.horizon, policy.width), dtype=np.float32) for rng in rngs(rows)])
+    context = policy.encode(observation())
+    ours = policy.to_env(FlowSDEConfig().build(policy).act(context, rngs(rows)), context)
+    torch.testing.assert_close(ours, stock.act(variant, torch.from_numpy(drawn)), atol=1e-5, rtol=0)
 
 
 def test_from_env_inverts_to_env(variant):
