@@ -68,7 +68,7 @@ def test_accumulating_micro_batches_gives_the_same_update(ratio):
 
 
 def test_a_large_kl_ends_the_update_early():
-    free, held = (iterate(make(learning_rate=0.1, target_kl=limit), 1)[0].metrics for limit in (None, 0.01))
+    free, held = (iterate(make(epochs=4, learning_rate=0.1, target_kl=limit), 1)[0].metrics for limit in (None, 0.01))
     assert free["policy_steps"] == 16 and 1 <= held["policy_steps"] < 4
 
 

@@ -1,5 +1,6 @@
 """`vla-rl train`."""
 
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -51,7 +52,7 @@ def train(*arguments: str) -> Summary:
             with settings.logger.open(folder.path, values, training.counters.iteration) as log:
                 summary = training.run(log)
         except KeyboardInterrupt:
-            display.say(f"To continue from the last checkpoint, add run.resume=true to run.dir={folder.path}")
+            display.say(f"To continue: vla-rl train run.resume=true run.dir={shlex.quote(str(folder.path))}")
             raise
     display.say(f"After: {summary.after}, in {clock(summary.wall_s)}", "bold")
     display.say(f"Report: {folder.report}\nPolicy: {folder.policy}")

@@ -73,9 +73,7 @@ class RunFolder:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(
-                    f"run.dir={self.path} holds a run that is still going. Stop it first."
-                ) from None
+                raise InputError(f"run.dir={self.path} holds a run that is still going. Stop it first.") from None
             except OSError:
                 pass  # some network file systems cannot lock a folder
             yield
