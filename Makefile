@@ -59,7 +59,7 @@ pins: | $(UV)
 	@touch $@
 
 .venv/.all: .venv/.core requirements/libero-assets.txt
-	$(INSTALL) --python .venv --constraints $(PINS) --editable ".[lerobot,libero,tensorboard,wandb]" --group dev
+	$(INSTALL) --python .venv --constraints $(PINS) --editable ".[lerobot,libero,openvla,tensorboard,wandb]" --group dev
 	$(INSTALL) --python .venv --require-hashes --no-deps --requirements requirements/libero-assets.txt
 	@touch $@
 

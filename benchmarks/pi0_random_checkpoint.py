@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from vla_rl.policy.conventions import LIBERO
 from vla_rl.storage import replacing
-from vla_rl_policies.conventions import LIBERO
 
 # Round figures of the right scale for a Panda over LIBERO's tables; no dataset was measured.
 STATE = {

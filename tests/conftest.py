@@ -19,6 +19,8 @@ def why_unavailable(group):
         return None if torch.cuda.is_available() else "needs CUDA; run `make test-gpu` on a machine with a GPU"
     if group == "lerobot":
         return None if importlib.util.find_spec("lerobot") else "needs Python 3.12 and `make install`"
+    if group == "openvla":
+        return None if importlib.util.find_spec("timm") else "needs `make install`"
     if group == "libero":
         from vla_rl_sims.libero import unavailable
 

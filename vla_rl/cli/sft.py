@@ -4,15 +4,12 @@ import time
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-import numpy as np
-import torch
-
 from vla_rl.algorithms.flow_matching import SFTConfig, encode_examples, fit
 from vla_rl.config.sections import DataConfig, RunConfig
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.data.demonstrations import Demonstration, read_demonstrations
-from vla_rl.policy import FlowPolicy, PolicyConfig
+from vla_rl.policy import FlowPolicy, Motion, PolicyConfig
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display
@@ -38,7 +35,7 @@ def sft(*arguments: str) -> Summary:
     settings = load_settings(SFTSettings, arguments)
     folder, device = RunFolder.new(settings.run.dir, "sft"), choose_device(settings.device)
     spec, demonstrations = _read(settings.data)
-    policy = settings.policy.load(spec, device)
+    policy = settings.policy.load_for_sft(spec, device, [Motion(d.observation, d.actions) for d in demonstrations])
     if not isinstance(policy, FlowPolicy):
         raise InputError(f"sft trains flow-matching policies, such as mini and pi0, not {policy.label}.")
     folder.create(to_values(settings), device)
@@ -46,7 +43,6 @@ def sft(*arguments: str) -> Summary:
     display.say(f"Fine-tuning {policy.label} on {len(demonstrations)} demonstrations in {folder.path}", "bold")
     display.note(*policy.caveats)
 
-    policy.fit_statistics(torch.from_numpy(np.concatenate([each.actions for each in demonstrations])))
     examples, losses = encode_examples(policy, demonstrations), []
     with display.bar("Fine-tuning", settings.sft.steps) as show:
         for step, loss in enumerate(fit(policy, examples, settings.sft, settings.seed), start=1):

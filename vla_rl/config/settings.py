@@ -115,13 +115,13 @@ def _section(hint: type, values: Any, name: str) -> Any:
 
 def _kind_at(policy: Any) -> str | None:
     """The built-in kind of policy at `policy.path`, unless the user has named a class."""
-    from vla_rl.policy.folder import MANIFEST, find_folder, policy_kind
+    from vla_rl.policy.kinds import policy_kind
 
     if not isinstance(policy, dict) or not str(policy.get(TARGET)).startswith("vla_rl_policies."):
         return None
     if (path := convert(policy.get("path"), str | None, "policy.path")) is None:
         return None
-    kind = policy_kind(find_folder(path, files=[MANIFEST, "config.json"]))
+    kind = policy_kind(path)
     if kind not in options("policy"):
         raise InputError(f"{path} holds a {kind} policy. This vla-rl loads: {', '.join(options('policy'))}.")
     return kind

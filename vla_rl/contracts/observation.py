@@ -12,11 +12,16 @@ Array = Any
 
 @dataclass(frozen=True)
 class Observation:
-    """A batch of B: upright, unmirrored uint8 RGB `[B, H, W, 3]` by camera role, state `[B, n]` by field."""
+    """A batch of B: upright, unmirrored uint8 RGB `[B, H, W, 3]` by camera role, state `[B, n]` by field.
+
+    For a policy with a history, `earlier` holds the same B episodes before each of the preceding actions,
+    oldest first. An episode's first observation stands in for the time before it. Environments leave it empty.
+    """
 
     images: Mapping[str, Array]
     state: Mapping[str, Array]
     instructions: tuple[str, ...]
+    earlier: tuple["Observation", ...] = ()
 
     def __len__(self) -> int:
         return len(self.instructions)
@@ -27,6 +32,7 @@ class Observation:
             {role: frames[index] for role, frames in self.images.items()},
             {name: values[index] for name, values in self.state.items()},
             tuple(self.instructions[row] for row in index),
+            tuple(each.take(index) for each in self.earlier),
         )
 
     @staticmethod
@@ -35,4 +41,10 @@ class Observation:
             {role: np.concatenate([part.images[role] for part in parts]) for role in parts[0].images},
             {name: np.concatenate([part.state[name] for part in parts]) for name in parts[0].state},
             tuple(text for part in parts for text in part.instructions),
+            tuple(Observation.concat(moment) for moment in zip(*(part.earlier for part in parts), strict=True)),
         )
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (*self.images.values(), *self.state.values())
+        return sum(array.nbytes for array in arrays) + sum(each.nbytes for each in self.earlier)

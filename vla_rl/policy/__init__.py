@@ -1,7 +1,18 @@
 """What a policy offers the trainer."""
 
-from vla_rl.policy.base import FlowPolicy, Policy
+from vla_rl.policy.base import Policy
 from vla_rl.policy.batch import Batch
-from vla_rl.policy.config import PolicyConfig
+from vla_rl.policy.config import Motion, PolicyConfig
+from vla_rl.policy.heads import DiffusionPolicy, FlowPolicy, NoiseSchedule, RegressionPolicy, TokenPolicy
 
-__all__ = ["Batch", "FlowPolicy", "Policy", "PolicyConfig"]
+__all__ = [
+    "Batch",
+    "DiffusionPolicy",
+    "FlowPolicy",
+    "Motion",
+    "NoiseSchedule",
+    "Policy",
+    "PolicyConfig",
+    "RegressionPolicy",
+    "TokenPolicy",
+]

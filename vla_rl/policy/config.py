@@ -1,13 +1,23 @@
 """The settings that every policy shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from vla_rl.contracts import EnvSpec
+from vla_rl.contracts import EnvSpec, Observation
 from vla_rl.contracts.errors import require
 from vla_rl.policy.base import Policy
+
+
+@dataclass(frozen=True)
+class Motion:
+    """A demonstration without its pictures: `actions[t]` `[T, D]` was taken at row t of `observation`."""
+
+    observation: Observation
+    actions: np.ndarray
 
 
 @dataclass
@@ -25,6 +35,10 @@ class PolicyConfig(ABC):
     @abstractmethod
     def load(self, spec: EnvSpec, device: torch.device) -> Policy:
         """The policy on `device`, in eval mode. Refuses a checkpoint that does not fit `spec`."""
+
+    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
+        """As `load`, but a checkpoint that has no normalisation statistics yet takes those of `motions`."""
+        return self.load(spec, device)
 
     def choose_chunk(self, stored: int, horizon: int) -> int:
         chunk = self.chunk or stored

@@ -1,4 +1,4 @@
-"""Finding a checkpoint folder, and telling which kind of policy it holds."""
+"""Finding a checkpoint folder, here or on the Hub."""
 
 import re
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vla_rl.contracts import InputError
-from vla_rl.storage import read_json, user_path
+from vla_rl.storage import user_path
 
 MANIFEST = "vla_rl.json"
 """In every policy that we save: its `kind` (a `policy=` choice), `conventions` and how it acts."""
@@ -39,19 +39,14 @@ def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "")
         ) from error
 
 
-def policy_kind(folder: Path) -> str:
-    """The `policy=` choice that loads `folder`: from our manifest, else from LeRobot's config."""
-    if (folder / MANIFEST).exists():
-        return str(read_json(folder / MANIFEST, "kind")["kind"])
-    if (folder / "config.json").exists():
-        return str(read_json(folder / "config.json", "type")["type"])
-    inner = f" Did you mean {folder / 'policy'}?" if (folder / "policy").is_dir() else ""
-    raise InputError(f"{folder} is not a checkpoint: it has neither {MANIFEST} nor config.json.{inner}")
+def list_files(path: str) -> list[str]:
+    """The files of a folder or a Hub repository, as relative paths, without downloading any."""
+    if not user_path(path).is_dir() and _HUB_NAME.fullmatch(path) and not _probe_hub(path):
+        from huggingface_hub import HfApi
 
-
-def require_kind(folder: Path, kind: str) -> None:
-    if (found := policy_kind(folder)) != kind:
-        raise InputError(f"{folder} holds a {found} policy, not {kind}. Leave out policy=: the path alone is enough.")
+        return HfApi().list_repo_files(path)
+    folder = find_folder(path, files=[MANIFEST])
+    return [file.relative_to(folder).as_posix() for depth in range(1, 5) for file in folder.glob("/".join("*" * depth))]
 
 
 def _probe_hub(name: str) -> str | None:

@@ -1,13 +1,16 @@
 """The settings of `policy=mini`, and its strict loader."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.policy import PolicyConfig
-from vla_rl.policy.folder import MANIFEST, find_folder, require_kind
+from vla_rl.policy import Motion, PolicyConfig
+from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
 from vla_rl_policies.mini.policy import KIND, WEIGHTS, Architecture, MiniPolicy
 
@@ -20,7 +23,7 @@ class MiniConfig(PolicyConfig):
 
     def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
         folder = BASE if self.path is None else find_folder(self.path)
-        require_kind(folder, KIND)
+        require_kind(str(folder), KIND)
         manifest = read_json(folder / MANIFEST, "chunk", "denoising_steps", "conventions", "architecture")
         for key in ("chunk", "denoising_steps"):
             if not isinstance(manifest[key], int) or manifest[key] < 1:
@@ -49,3 +52,8 @@ class MiniConfig(PolicyConfig):
         if unknown := policy.vocabulary.unknown([task.instruction for task in spec.tasks]):
             policy.caveats = (f"This mini policy has never seen the words: {', '.join(unknown)}.",)
         return policy.to(device)
+
+    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> MiniPolicy:
+        policy = self.load(spec, device)
+        policy.fit_statistics(torch.from_numpy(np.concatenate([each.actions for each in motions])))
+        return policy

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.contracts import Conventions, InputError
-from vla_rl.policy.folder import MANIFEST, find_folder, require_kind
+from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import damaged, read_json, write_json
 from vla_rl_policies.pi0.pipeline import POSTPROCESSOR, PREPROCESSOR, StoredPipeline
-from vla_rl_policies.pi0.precision import PRECISIONS
 from vla_rl_policies.pi0.sizes import Sizes
+from vla_rl_policies.precision import PRECISIONS
 
 KIND = "pi0"
 CONFIG = "config.json"
@@ -64,7 +65,7 @@ class Checkpoint:
     def find(cls, source: str) -> "Checkpoint":
         """Read a folder or a Hub repository, leaving its weights undownloaded."""
         folder = find_folder(source, _SMALL_FILES, ADVICE)
-        require_kind(folder, KIND)
+        require_kind(source, KIND)
         config = read_json(folder / CONFIG, "input_features", "output_features")
         before, after = (StoredPipeline.read(folder, name) for name in (PREPROCESSOR, POSTPROCESSOR))
         _require_counts(folder / CONFIG, config, _COUNTS)

@@ -13,13 +13,13 @@ import torch
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import require, require_extra
 from vla_rl.policy import FlowPolicy, PolicyConfig
-from vla_rl_policies.conventions import LIBERO, load_conventions
+from vla_rl.policy.conventions import LIBERO, load_conventions
 from vla_rl_policies.pi0.checkpoint import ADVICE, Checkpoint, Manifest
 from vla_rl_policies.pi0.fit import check_fit
-from vla_rl_policies.pi0.precision import PRECISIONS
 from vla_rl_policies.pi0.tiny import tiny_conventions, write_tiny_checkpoint
 from vla_rl_policies.pi0.tokenizer import find_tokenizer
 from vla_rl_policies.pi0.weights import WeightsFile
+from vla_rl_policies.precision import PRECISIONS
 
 PUBLISHED = {"libero": ("lerobot/pi0_libero_finetuned", LIBERO)}
 """By simulator: the default checkpoint and its conventions."""

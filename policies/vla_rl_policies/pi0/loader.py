@@ -14,10 +14,10 @@ from vla_rl.contracts import EnvSpec, InputError
 from vla_rl_policies.pi0 import internals
 from vla_rl_policies.pi0.checkpoint import CONFIG, Checkpoint, Manifest
 from vla_rl_policies.pi0.policy import Pi0Policy
-from vla_rl_policies.pi0.precision import choose_dtype, freeze
 from vla_rl_policies.pi0.processors import Processors
 from vla_rl_policies.pi0.tokenizer import check_tokenizer, load_tokenizer
 from vla_rl_policies.pi0.weights import WeightsFile
+from vla_rl_policies.precision import choose_dtype, freeze
 
 
 def load_policy(

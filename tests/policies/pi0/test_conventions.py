@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from vla_rl.contracts import InputError
-from vla_rl_policies.conventions import LIBERO, load_conventions
+from vla_rl.policy.conventions import LIBERO, load_conventions
 
 
 def test_the_manuals_example_is_the_libero_preset(tmp_path):

@@ -12,8 +12,8 @@ import torch
 
 from tests.policies.pi0.scene import INSTRUCTIONS, act, load, noise, observation, raw_observation
 from tests.toys import rngs
+from vla_rl.policy.conventions import LIBERO
 from vla_rl.sampling import FlowSDEConfig
-from vla_rl_policies.conventions import LIBERO
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.policies.pi0.scene import act, load, noise, observation
-from vla_rl_policies.pi0.precision import choose_dtype
+from vla_rl_policies.precision import choose_dtype
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 

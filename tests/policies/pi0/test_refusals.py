@@ -12,7 +12,7 @@ import torch
 
 from tests.policies.pi0.scene import CPU, SPEC, TABLETOP, edit_json, edit_step, edit_tensors, load
 from vla_rl.contracts import InputError
-from vla_rl_policies.conventions import LIBERO
+from vla_rl.policy.conventions import LIBERO
 from vla_rl_policies.pi0 import Pi0Config, Pi0TinyConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]

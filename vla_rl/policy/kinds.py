@@ -1,0 +1,66 @@
+"""Telling from a checkpoint's files which `policy=` choice loads it."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from vla_rl.contracts import InputError
+from vla_rl.policy.folder import MANIFEST, find_folder, list_files
+from vla_rl.storage import damaged, read_json
+
+_CONFIG, _WEIGHTS, _OPENVLA_CODE = "config.json", "model.safetensors", "modeling_prismatic.py"
+
+
+def policy_kind(path: str) -> str:
+    """The kind of the folder or Hub repository `path`: from our manifest, else from its home library's layout."""
+    folder = find_folder(path, files=[MANIFEST, _CONFIG, _OPENVLA_CODE])
+    if (folder / MANIFEST).exists():
+        return str(read_json(folder / MANIFEST, "kind")["kind"])
+    config = read_json(folder / _CONFIG) if (folder / _CONFIG).exists() else {}
+    if "type" in config:  # LeRobot's
+        return str(config["type"])
+    files = list_files(path)
+    if config.get("model_type") == "openvla":
+        return _openvla_kind(folder, files)
+    if _WEIGHTS in files and ("paligemma_variant" in config or _any(files, "*norm_stats.json")):
+        return _openpi_kind(find_folder(path, files=[_WEIGHTS]) / _WEIGHTS)
+    if _any(files, "params/*") or _any(files, "manifest.ocdbt"):
+        raise InputError(
+            f"{path} is a JAX checkpoint. Convert it in an openpi checkout with `uv run "
+            "examples/convert_jax_model_to_pytorch.py --checkpoint_dir FOLDER --config_name NAME --output_path OUT`, "
+            "copy its assets/ folder into OUT, and give policy.path=OUT."
+        )
+    if config:
+        raise damaged(folder / _CONFIG, "it lacks type, and is neither OpenVLA's nor openpi's")
+    inner = f" Did you mean {folder / 'policy'}?" if (folder / "policy").is_dir() else ""
+    raise InputError(f"{path} is not a checkpoint: it has neither {MANIFEST} nor {_CONFIG}.{inner}")
+
+
+def require_kind(path: str, *kinds: str) -> str:
+    """The kind of `path`, which must be among `kinds`."""
+    if (found := policy_kind(path)) not in kinds:
+        raise InputError(f"{path} holds a {found} policy, not {kinds[0]}. Leave out policy=: the path alone is enough.")
+    return found
+
+
+def _openvla_kind(folder: Path, files: list[str]) -> str:
+    """OFT keeps OpenVLA's config. Its extra files, or the model code that lies beside it, give it away."""
+    if _any(files, "action_head*"):
+        return "openvla_oft_l1"
+    code = (folder / _OPENVLA_CODE).read_bytes() if (folder / _OPENVLA_CODE).is_file() else b""
+    return "openvla_oft" if b"NUM_ACTIONS_CHUNK" in code or _any(files, "proprio_projector*") else "openvla"
+
+
+def _openpi_kind(weights: Path) -> str:
+    """openpi's config does not say which model it is. Only π0 has a layer for the state."""
+    try:
+        with safe_open(weights, "pt") as file:
+            names = file.keys()
+    except (OSError, SafetensorError) as error:
+        raise damaged(weights, error) from error
+    return "pi0" if any(name.endswith("state_proj.weight") for name in names) else "pi05"
+
+
+def _any(files: list[str], pattern: str) -> bool:
+    return any(fnmatch(file, pattern) for file in files)
