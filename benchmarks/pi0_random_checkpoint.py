@@ -13,6 +13,7 @@ import torch
 
 from vla_rl.policy.conventions import LIBERO
 from vla_rl.storage import replacing
+from vla_rl_policies.lerobot.statistics import centred
 
 # Round figures of the right scale for a Panda over LIBERO's tables; no dataset was measured.
 STATE = {
@@ -34,8 +35,9 @@ def main() -> None:
 
     from vla_rl_policies.pi0.random_checkpoint import write_random_checkpoint
 
+    statistics = {"observation.state": centred(*STATE.values()), "action": centred(*ACTION.values())}
     with replacing(folder) as aside:
-        write_random_checkpoint(aside, LIBERO, STATE, ACTION, dtype=torch.bfloat16, empty_cameras=1)
+        write_random_checkpoint(aside, LIBERO, 8, statistics, dtype=torch.bfloat16, empty_cameras=1)
     print(f"Wrote {folder}")
 
 

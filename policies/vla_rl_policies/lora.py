@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from vla_rl.contracts.errors import require
 from vla_rl.storage import check_shapes, damaged, read_tensors, write_tensors
 
 ADAPTERS = "vla_rl_adapters.safetensors"
 """Beside the unchanged base weights in a saved policy: a small update would not survive merging into bfloat16."""
 
 _BASE, _ADAPTER = ".base_layer.", ".lora_"
+_RANK = 32
 
 
 def add_lora(model: nn.Module, targets: str, rank: int) -> None:
@@ -34,6 +36,20 @@ def add_lora(model: nn.Module, targets: str, rank: int) -> None:
     for weight in trained:
         weight.requires_grad_(True)
     model.eval()
+
+
+def attach_lora(model: nn.Module, targets: str, folder: Path, train: bool, rank: int | None) -> None:
+    """Give `model` the adapters that `folder` holds, else new ones if they are to `train`; else they are frozen."""
+    stored = stored_rank(folder)
+    if stored is None and not train:
+        return
+    require(stored is None or rank in (None, stored), "policy.lora_rank", rank, f"{stored}, as in {folder / ADAPTERS}")
+    add_lora(model, targets, stored or rank or _RANK)
+    if stored is not None:
+        load_adapters(model, folder)
+    for name, weight in model.named_parameters():
+        if _ADAPTER in name:
+            weight.requires_grad_(train)
 
 
 def base_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -1,121 +1,61 @@
-"""The settings of `policy=pi0` and `policy=pi0_tiny`.
+"""The settings of `policy=pi0` and `policy=pi0_tiny`."""
 
-Importing LeRobot takes over ten seconds and the weights are gigabytes, so all that a checkpoint's small
-files can show to be wrong is refused before either.
-"""
-
-import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.contracts.errors import require, require_extra
-from vla_rl.policy import FlowPolicy, PolicyConfig
-from vla_rl.policy.conventions import LIBERO, load_conventions
-from vla_rl_policies.pi0.checkpoint import ADVICE, Checkpoint, Manifest
-from vla_rl_policies.pi0.fit import check_fit
-from vla_rl_policies.pi0.tiny import tiny_conventions, write_tiny_checkpoint
-from vla_rl_policies.pi0.tokenizer import find_tokenizer
-from vla_rl_policies.pi0.weights import WeightsFile
-from vla_rl_policies.precision import PRECISIONS
+from vla_rl.policy import FlowPolicy
+from vla_rl.policy.conventions import LIBERO
+from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
+from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.lerobot.tokenizer import find_tokenizer
+from vla_rl_policies.pi0.sizes import Sizes
+from vla_rl_policies.pi0.tiny import write_tiny_checkpoint
+from vla_rl_policies.pi0.weights import open_weights
 
-PUBLISHED = {"libero": ("lerobot/pi0_libero_finetuned", LIBERO)}
-"""By simulator: the default checkpoint and its conventions."""
-
-_LONGEST_DEFAULT_CHUNK = 10  # checkpoints often say 50, which is seconds of acting blind
-_ASSUMED_LIBERO = (
-    "The checkpoint does not state its conventions, so those of LeRobot's LIBERO datasets are assumed. "
-    "Confirm them with policy.conventions=libero, or give a file."
+PI0 = Family(
+    "pi0",
+    prompt_steps=("pi0_new_line_processor",),
+    tokenizer_advice=(
+        "The usual tokenizer, google/paligemma-3b-pt-224, is gated: accept its licence on the "
+        "Hub and run `hf auth login`, or give policy.tokenizer= a folder that holds a copy."
+    ),
+    published={"libero": ("lerobot/pi0_libero_finetuned", LIBERO)},
 )
 
 
 @dataclass
-class Pi0Config(PolicyConfig):
+class Pi0Config(LeRobotConfig):
     """A π0 checkpoint in LeRobot's layout."""
 
-    conventions: str | None = None  # "libero" or a YAML or JSON file; null: the checkpoint's
+    family: ClassVar[Family] = PI0
+
     tokenizer: str | None = None  # a folder or a Hub name; null: the checkpoint's
-    precision: str = "auto"  # of the frozen backbone: auto, float32 or bfloat16
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.precision in PRECISIONS, "policy.precision", self.precision, " or ".join(PRECISIONS))
-
-    def load(self, spec: EnvSpec, device: torch.device) -> FlowPolicy:
-        require_extra("lerobot", "policy=pi0", "lerobot", "transformers")
-        given = self._given_conventions(spec)
-        if self.path is None and spec.simulator not in PUBLISHED:
-            raise InputError(f"No published pi0 checkpoint fits sim={spec.simulator}. {ADVICE}")
-        checkpoint = Checkpoint.find(self.path or PUBLISHED[spec.simulator][0])
-        return self._open(checkpoint, given, spec, device)
-
-    def _given_conventions(self, spec: EnvSpec) -> Conventions | None:
-        if self.conventions is None:
-            return None
-        conventions = load_conventions(self.conventions)
-        conventions.check(spec)
-        return conventions
-
-    def _open(
-        self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec, device: torch.device
-    ) -> FlowPolicy:
-        manifest = self._settle(checkpoint, given, spec)
-        caveats = check_fit(checkpoint, manifest.conventions, spec)
-        tokenizer = find_tokenizer(self.tokenizer, checkpoint)
-        weights = WeightsFile(checkpoint.find_weights())
+    def _build(self, plan: Plan, device: torch.device) -> FlowPolicy:
+        tokenizer = find_tokenizer(self.tokenizer, plan.checkpoint)
+        weights = open_weights(plan.checkpoint.find_weights())
 
         from vla_rl_policies.pi0.loader import load_policy
 
-        return load_policy(checkpoint, manifest, weights, tokenizer, spec, device, caveats)
-
-    def _settle(self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec) -> Manifest:
-        """Each value from the settings, else from our manifest, else from LeRobot's config."""
-        config = checkpoint.config
-        stored = checkpoint.manifest or Manifest(
-            conventions=given or _foreign_conventions(checkpoint, spec),
-            chunk=min(config["n_action_steps"], _LONGEST_DEFAULT_CHUNK),
-            denoising_steps=config["num_inference_steps"],
-            precision=self.precision,
-            caveats=() if _published_conventions(checkpoint) else (_ASSUMED_LIBERO,),
-        )
-        return Manifest(
-            conventions=given or stored.conventions,
-            chunk=self.choose_chunk(stored.chunk, config["chunk_size"]),
-            denoising_steps=self.denoising_steps or stored.denoising_steps,
-            precision=stored.precision if self.precision == "auto" else self.precision,
-            caveats=tuple(text for text in stored.caveats if not (given and text == _ASSUMED_LIBERO)),
-        )
+        return load_policy(plan, weights, tokenizer, device)
 
 
 @dataclass
 class Pi0TinyConfig(Pi0Config):
     """π0's code on small random weights, to try a setup without a download or a GPU."""
 
-    def load(self, spec: EnvSpec, device: torch.device) -> FlowPolicy:
-        require_extra("lerobot", "policy=pi0_tiny", "lerobot", "transformers")
-        given = self._given_conventions(spec)
-        if self.path is not None:
-            checkpoint = Checkpoint.find(self.path)
-            if checkpoint.sizes is None:
-                raise InputError(f"{self.path} holds a full-size pi0, not pi0_tiny. Use policy=pi0.")
-            return self._open(checkpoint, given, spec, device)
-        with tempfile.TemporaryDirectory() as folder:
-            write_tiny_checkpoint(Path(folder), given or tiny_conventions(spec), spec)
-            return self._open(replace(Checkpoint.find(folder), source=None), given, spec, device)
+    tiny: ClassVar[bool] = True
 
+    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
+        checkpoint = super()._find(source, spec)
+        if Sizes.read(checkpoint.folder) is None:
+            raise InputError(f"{source} holds a full-size pi0, not pi0_tiny. Use policy=pi0.")
+        return checkpoint
 
-def _published_conventions(checkpoint: Checkpoint) -> Conventions | None:
-    return next((known for name, known in PUBLISHED.values() if name == checkpoint.source), None)
-
-
-def _foreign_conventions(checkpoint: Checkpoint, spec: EnvSpec) -> Conventions:
-    if known := _published_conventions(checkpoint):
-        return known
-    if spec.simulator == "libero":
-        return LIBERO
-    raise InputError(
-        f"{checkpoint.name} does not say what its cameras, state and actions mean, and there is no usual "
-        f"answer for sim={spec.simulator}. Give policy.conventions=FILE; docs/pi0.md shows how to write it."
-    )
+    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+        write_tiny_checkpoint(folder, conventions, spec)

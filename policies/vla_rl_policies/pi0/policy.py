@@ -1,6 +1,5 @@
 """π0 behind the policy contract."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,11 @@ from torch.nn import functional
 
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, FlowPolicy
-from vla_rl.storage import write_text
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint, Manifest
+from vla_rl_policies.lerobot.pipeline import STATE
+from vla_rl_policies.lerobot.processors import Processors, lerobot_inputs
 from vla_rl_policies.pi0 import internals
-from vla_rl_policies.pi0.checkpoint import CONFIG, WEIGHTS, Checkpoint, Manifest
-from vla_rl_policies.pi0.pipeline import STATE
-from vla_rl_policies.pi0.processors import Processors, lerobot_inputs
+from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.pi0.weights import write_weights
 
 _FEATURE_LIMIT = 10.0  # a coordinate that was constant in the demonstrations normalises to almost anything
@@ -49,8 +48,9 @@ class Pi0Policy(FlowPolicy):
         self.network = network
         self.processors = processors
         self._checkpoint, self._manifest = checkpoint, manifest
+        self._sizes = Sizes.read(checkpoint.folder)
 
-        name = "pi0" if checkpoint.sizes is None else "pi0_tiny"
+        name = "pi0" if self._sizes is None else "pi0_tiny"
         self.label = f"{name} ({checkpoint.source or 'random weights'})"
         self.conventions = manifest.conventions
         self.chunk, self.denoising_steps = manifest.chunk, manifest.denoising_steps
@@ -65,7 +65,10 @@ class Pi0Policy(FlowPolicy):
         inputs = lerobot_inputs(observation, self.conventions)
         batch = self.processors.preprocess(inputs)
         outputs, mask, keys, values = internals.run_prefix(self.network, batch)
-        patches, text = slice(-self.processors.text_length), slice(-self.processors.text_length, None)
+        patches, text = (
+            slice(-self.network.config.tokenizer_max_length),
+            slice(-self.network.config.tokenizer_max_length, None),
+        )
         summary = torch.cat([_pool(outputs[:, part], mask[:, part]) for part in (patches, text)], dim=1)
         state, anchor = batch[STATE].to(self.device), inputs[STATE].to(self.device)
         return Pi0Context(keys, values, mask, summary, state, anchor)
@@ -85,13 +88,12 @@ class Pi0Policy(FlowPolicy):
         return functional.pad(normalised, (0, self.width - normalised.shape[-1]))
 
     def save(self, folder: Path) -> None:
-        # LeRobot refuses a config with a key that it does not know, such as our format version.
-        write_text(folder / CONFIG, json.dumps(self._checkpoint.config, indent=2) + "\n")
+        self._checkpoint.write_config(folder)
         write_weights(folder / WEIGHTS, self.network.state_dict())
         self.processors.save(folder)
-        if self._checkpoint.sizes is not None:
-            self._checkpoint.sizes.write(folder)
-        self._manifest.write(folder)
+        if self._sizes is not None:
+            self._sizes.write(folder)
+        self._manifest.write(folder, "pi0")
 
 
 def _pool(outputs: Tensor, mask: Tensor) -> Tensor:

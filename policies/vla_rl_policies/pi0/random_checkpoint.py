@@ -1,52 +1,36 @@
 """Checkpoints in the published layout, with seeded random weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from lerobot.configs import FeatureType, PolicyFeature
 from lerobot.policies.pi0.configuration_pi0 import PI0Config
-from lerobot.policies.pi0.processor_pi0 import make_pi0_pre_post_processors
 from torch import Tensor, nn
 
 from vla_rl.contracts import Conventions
 from vla_rl.contracts.episode import derive_seed
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS
+from vla_rl_policies.lerobot.library import write_processors
+from vla_rl_policies.lerobot.statistics import Statistics
+from vla_rl_policies.lerobot.tokenizer import write_letter_tokenizer
 from vla_rl_policies.pi0 import internals
-from vla_rl_policies.pi0.checkpoint import WEIGHTS
-from vla_rl_policies.pi0.pipeline import ACTION, POSTPROCESSOR, PREPROCESSOR, STATE
 from vla_rl_policies.pi0.sizes import Sizes
-from vla_rl_policies.pi0.tokenizer import write_letter_tokenizer
 from vla_rl_policies.pi0.weights import write_weights
-
-Statistics = Mapping[str, Sequence[float]]
-"""`mean` and `std`, by coordinate."""
 
 
 def write_random_checkpoint(
     folder: Path,
     conventions: Conventions,
-    state: Statistics,
-    action: Statistics,
+    state_size: int,
+    statistics: Mapping[str, Statistics] | None = None,
     sizes: Sizes | None = None,
     **settings: Any,
 ) -> None:
     """Fill `folder`, tokenizer included. `settings` are those of LeRobot's config."""
     write_letter_tokenizer(folder / "tokenizer")
     config = PI0Config(device="cpu", text_tokenizer_name=str(folder / "tokenizer"), **settings)
-    image = PolicyFeature(FeatureType.VISUAL, (3, *config.image_resolution))
-    config.input_features = {camera.key: image for camera in conventions.cameras.values()}
-    config.input_features[STATE] = PolicyFeature(FeatureType.STATE, (len(state["mean"]),))
-    config.output_features = {ACTION: PolicyFeature(FeatureType.ACTION, (len(action["mean"]),))}
-    config.validate_features()
-
-    statistics = {
-        key: {name: torch.tensor(numbers) for name, numbers in values.items()}
-        for key, values in ((STATE, state), (ACTION, action))
-    }
-    pipelines = make_pi0_pre_post_processors(config, statistics)
-    for pipeline, name in zip(pipelines, (PREPROCESSOR, POSTPROCESSOR), strict=True):
-        pipeline.save_pretrained(folder, config_filename=name)
+    write_processors(folder, config, conventions, state_size, config.image_resolution, statistics)
     config.text_tokenizer_name = "tokenizer"  # the folder may move
     config.save_pretrained(folder)
     if sizes is not None:

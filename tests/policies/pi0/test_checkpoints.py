@@ -8,7 +8,7 @@ import torch
 
 from tests.policies.pi0.scene import CPU, SPEC, act, edit_json, edit_step, edit_tensors, load, noise
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.folder import policy_kind
+from vla_rl.policy.kinds import policy_kind
 from vla_rl_policies.pi0 import Pi0Config
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]

@@ -107,7 +107,7 @@ def test_the_input_equals_that_of_lerobots_libero_pipeline(lerobot_libero, route
     from lerobot.envs.utils import prepare_canonical_observation, preprocess_observation
     from lerobot.processor import LiberoProcessorStep
 
-    from vla_rl_policies.pi0.processors import lerobot_inputs
+    from vla_rl_policies.lerobot.processors import lerobot_inputs
 
     suite = Mock(**{"get_task.return_value": Mock(problem_folder="", bddl_file="")})
     lerobot_libero.get_libero_path.return_value = ""

@@ -1,37 +1,33 @@
 """Whether a checkpoint, its conventions and an environment agree."""
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl_policies.pi0.checkpoint import Checkpoint
-from vla_rl_policies.pi0.pipeline import (
+from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl_policies.lerobot.pipeline import (
     ABSOLUTE,
     ACTION,
     NORMALIZE,
     RELATIVE,
-    RENAME,
     STATE,
+    STATISTICS,
     UNNORMALIZE,
     StoredPipeline,
 )
-
-_EMPTY_CAMERA = "observation.images.empty_camera_"
-_STATISTICS = {
-    "MEAN_STD": ("mean", "std"),
-    "MIN_MAX": ("min", "max"),
-    "QUANTILES": ("q01", "q99"),
-    "QUANTILE10": ("q10", "q90"),
-}
+from vla_rl_policies.lerobot.statistics import is_base
 
 
 def check_fit(checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec) -> tuple[str, ...]:
     """Refuse what cannot work, and return caveats about what can."""
     conventions.check(spec)
     state_size, action_size = conventions.state_size(spec), conventions.action.size
+    if is_base(checkpoint):  # its cameras and sizes are placeholders too, but this is the cause
+        _check_statistics(checkpoint.preprocessor, NORMALIZE, STATE, "STATE", state_size)
+        _check_statistics(checkpoint.preprocessor, NORMALIZE, ACTION, "ACTION", action_size)
     fed, masked = _match_cameras(checkpoint, conventions)
     _check_sizes(checkpoint, state_size, action_size)
     _check_relative_actions(checkpoint, state_size, action_size)
+    _check_statistics(checkpoint.preprocessor, NORMALIZE, STATE, "STATE", state_size)
     for key in fed:
         _check_statistics(checkpoint.preprocessor, NORMALIZE, key, "VISUAL", 3)
-    _check_statistics(checkpoint.preprocessor, NORMALIZE, STATE, "STATE", state_size)
     _check_statistics(checkpoint.preprocessor, NORMALIZE, ACTION, "ACTION", action_size)
     _check_statistics(checkpoint.postprocessor, UNNORMALIZE, ACTION, "ACTION", action_size)
     return tuple(
@@ -41,27 +37,30 @@ def check_fit(checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec) -
 
 def _match_cameras(checkpoint: Checkpoint, conventions: Conventions) -> tuple[list[str], list[str]]:
     """The model's cameras that get frames, and those that do not although they are not declared empty."""
-    features = checkpoint.config["input_features"]
-    cameras = [key for key, feature in features.items() if feature["type"] == "VISUAL"]
-    real = [key for key in cameras if not key.startswith(_EMPTY_CAMERA)]
-    renames = checkpoint.preprocessor.settings(RENAME).get("rename_map") or {}
-    fed = [renames.get(camera.key, camera.key) for camera in conventions.cameras.values()]
+    real, fed = checkpoint.cameras, checkpoint.fed_cameras(conventions)
     if not fed or len(set(fed)) < len(fed) or not set(fed) <= set(real):
         raise InputError(
             f"The conventions feed the cameras {', '.join(fed) or '(none)'}, but {checkpoint.name} has "
             f"{', '.join(real) or 'none'}. Give policy.conventions= a file in which each camera's `key` is a "
             "different one of those; see docs/pi0.md."
         )
-    return fed, [key for key in real if key not in fed]
+    masked = [key for key in real if key not in fed]
+    if masked and not checkpoint.family.masks_cameras:
+        raise InputError(
+            f"{checkpoint.name} needs frames for {', '.join(masked)}, and the conventions feed only "
+            f"{', '.join(fed)}. Give policy.conventions= a file with every camera; see docs/pi0.md."
+        )
+    return fed, masked
 
 
 def _check_sizes(checkpoint: Checkpoint, state_size: int, action_size: int) -> None:
     config = checkpoint.config
-    padded = config["max_state_dim"]
+    sizes = (config["max_state_dim"], config["max_action_dim"]) if checkpoint.family.padded else None
+    padded, padded_action = sizes or (state_size, action_size)
     action = config["output_features"].get(ACTION, {}).get("shape")
     state = config["input_features"].get(STATE, {}).get("shape", [padded])
     advice = "Choose a policy.path= that was trained for this simulator, or correct policy.conventions=."
-    if action != [action_size] or action_size > config["max_action_dim"]:
+    if action != [action_size] or action_size > padded_action:
         raise InputError(
             f"{checkpoint.name} has actions of shape {action}; the simulator takes {action_size} numbers. " + advice
         )
@@ -89,15 +88,14 @@ def _check_relative_actions(checkpoint: Checkpoint, state_size: int, action_size
 
 def _check_statistics(pipeline: StoredPipeline, step: str, key: str, kind: str, size: int) -> None:
     """LeRobot passes a feature through unchanged when it finds no statistics for it."""
-    settings = pipeline.settings(step)
-    mode = settings.get("norm_map", {}).get(kind, "IDENTITY")
+    settings, mode = pipeline.settings(step), pipeline.mode(step, kind)
     if mode == "IDENTITY":
         return
-    if mode not in _STATISTICS:
-        raise InputError(f"{pipeline.path} normalises {key} by {mode}, not one of {', '.join(_STATISTICS)}.")
+    if mode not in STATISTICS:
+        raise InputError(f"{pipeline.path} normalises {key} by {mode}, not one of {', '.join(STATISTICS)}.")
     tensors = pipeline.tensors.get(step, {})
-    names = [f"{key}.{statistic}" for statistic in _STATISTICS[mode]]
-    advice = "Use a checkpoint that was fine-tuned on this robot's data; a base model has no statistics."
+    names = [f"{key}.{statistic}" for statistic in STATISTICS[mode]]
+    advice = "A base model has no statistics: fine-tune it on this robot's demonstrations with `vla-rl sft` first."
     if missing := [name for name in names if name not in tensors]:
         present = sorted({name.rpartition(".")[0] for name in tensors})
         raise InputError(

@@ -1,5 +1,7 @@
 """A checkpoint folder's small files, read without LeRobot."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -7,21 +9,17 @@ from typing import Any
 from vla_rl.contracts import Conventions, InputError
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.kinds import require_kind
-from vla_rl.storage import damaged, read_json, write_json
-from vla_rl_policies.pi0.pipeline import POSTPROCESSOR, PREPROCESSOR, StoredPipeline
-from vla_rl_policies.pi0.sizes import Sizes
+from vla_rl.storage import damaged, read_json, write_json, write_text
+from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.lerobot.pipeline import POSTPROCESSOR, PREPROCESSOR, RENAME, StoredPipeline
+from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.precision import PRECISIONS
 
-KIND = "pi0"
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-ADVICE = (
-    "Give policy.path= a pi0 checkpoint in LeRobot's layout, "
-    "or try the same code on small random weights with policy=pi0_tiny."
-)
+EMPTY_CAMERA = "observation.images.empty_camera_"
 
 _SMALL_FILES = ("*.json", "policy_*.safetensors", "tokenizer/*")
-_COUNTS = ("chunk_size", "n_action_steps", "num_inference_steps", "max_state_dim", "max_action_dim")
 
 
 @dataclass(frozen=True)
@@ -34,8 +32,8 @@ class Manifest:
     precision: str
     caveats: tuple[str, ...]
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"kind": KIND, **asdict(self)})
+    def write(self, folder: Path, kind: str) -> None:
+        write_json(folder / MANIFEST, {"kind": kind, **asdict(self)})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
@@ -53,39 +51,66 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    family: Family
     source: str | None  # as `policy.path` gave it; None for generated weights
     folder: Path
     config: dict[str, Any]  # LeRobot's
     preprocessor: StoredPipeline
     postprocessor: StoredPipeline
     manifest: Manifest | None  # None: another library wrote the folder
-    sizes: Sizes | None  # None: LeRobot's own
 
     @classmethod
-    def find(cls, source: str) -> "Checkpoint":
+    def find(cls, source: str, family: Family) -> "Checkpoint":
         """Read a folder or a Hub repository, leaving its weights undownloaded."""
-        folder = find_folder(source, _SMALL_FILES, ADVICE)
-        require_kind(source, KIND)
+        folder = find_small_files(source, family)
         config = read_json(folder / CONFIG, "input_features", "output_features")
-        before, after = (StoredPipeline.read(folder, name) for name in (PREPROCESSOR, POSTPROCESSOR))
-        _require_counts(folder / CONFIG, config, _COUNTS)
+        before, after = (StoredPipeline.read(folder, name, family) for name in (PREPROCESSOR, POSTPROCESSOR))
+        _require_counts(folder / CONFIG, config, family.count_keys(config))
         for key in ("input_features", "output_features"):
             if not _are_features(config[key]):
                 raise damaged(folder / CONFIG, f"{key} must give each feature's type and shape")
-        return cls(source, folder, config, before, after, Manifest.read(folder), Sizes.read(folder))
+        return cls(family, source, folder, config, before, after, Manifest.read(folder))
 
     @property
     def name(self) -> str:
-        return self.source or "pi0_tiny"
+        return self.source or f"{self.family.kind}_tiny"
+
+    @property
+    def horizon(self) -> int:
+        return self.config[self.family.horizon_key]
+
+    @property
+    def cameras(self) -> list[str]:
+        """The model's cameras in its own order, without those that are declared empty."""
+        features = self.config["input_features"]
+        return [key for key in features if features[key]["type"] == "VISUAL" and not key.startswith(EMPTY_CAMERA)]
+
+    def fed_cameras(self, conventions: Conventions) -> list[str]:
+        """The keys under which the model gets the frames of `conventions`."""
+        renames = self.preprocessor.settings(RENAME).get("rename_map") or {}
+        return [renames.get(camera.key, camera.key) for camera in conventions.cameras.values()]
 
     def find_weights(self) -> Path:
-        folder = find_folder(self.source, [WEIGHTS], ADVICE) if self.source else self.folder
+        """`WEIGHTS`, downloaded if need be, with any adapters beside it."""
+        advice = self.family.advice
+        folder = find_folder(self.source, [WEIGHTS, ADAPTERS], advice) if self.source else self.folder
         if not (folder / WEIGHTS).is_file():
-            raise InputError(f"{self.name} has no {WEIGHTS}. {ADVICE}")
+            raise InputError(f"{self.name} has no {WEIGHTS}. {advice}")
         return folder / WEIGHTS
 
+    def write_config(self, folder: Path) -> None:
+        # LeRobot refuses a config with a key that it does not know, such as our format version.
+        write_text(folder / CONFIG, json.dumps(self.config, indent=2) + "\n")
 
-def _require_counts(path: Path, values: dict[str, Any], keys: tuple[str, ...]) -> None:
+
+def find_small_files(source: str, family: Family) -> Path:
+    """The folder of `source`, which must hold a policy of `family`."""
+    folder = find_folder(source, _SMALL_FILES, family.advice)
+    require_kind(source, family.kind)
+    return folder
+
+
+def _require_counts(path: Path, values: dict[str, Any], keys: Iterable[str]) -> None:
     for key in keys:
         if not isinstance(values.get(key), int) or values[key] < 1:
             raise damaged(path, f"{key} is {values.get(key)!r}, not a positive whole number")

@@ -1,5 +1,6 @@
 """LeRobot's pre- and postprocessor, made independent of the order of calls."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,22 @@ from lerobot.processor import (
     NormalizerProcessorStep,
     PolicyProcessorPipeline,
     RelativeActionsProcessorStep,
-    TokenizerProcessorStep,
 )
 from lerobot.processor.converters import (
     create_transition,
     policy_action_to_transition,
     transition_to_policy_action,
 )
+from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
 
-from vla_rl.contracts import Conventions, InputError, Observation
-from vla_rl_policies.pi0.checkpoint import Checkpoint
-from vla_rl_policies.pi0.pipeline import MOVE, POSTPROCESSOR, PREPROCESSOR, STATE, TOKENIZE, StoredPipeline
+from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
+from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl_policies.lerobot.pipeline import MOVE, POSTPROCESSOR, PREPROCESSOR, STATE, TOKENIZE, StoredPipeline
+from vla_rl_policies.lerobot.statistics import constant_actions
+from vla_rl_policies.lerobot.tokenizer import check_tokenizer, load_tokenizer
+
+_STATE_BINS = 256  # π0.5 writes each normalised state coordinate into its prompt as one of so many numbers
 
 
 def lerobot_inputs(observation: Observation, conventions: Conventions) -> dict[str, Any]:
@@ -40,17 +45,23 @@ class Processors:
     in any order, so each call names its own `anchor`: the unnormalised state `[B, S]` that it belongs to.
     """
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
-        fixed_length = {"tokenizer": tokenizer, "padding": "max_length", "truncation": True}
-        self.preprocess = _build(checkpoint.preprocessor, {TOKENIZE: fixed_length})
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Path | None = None) -> None:
+        """`tokenizer` is its folder, for a family that reads text."""
+        family, stored, overrides = checkpoint.family, checkpoint.preprocessor, {}
+        if tokenizer is not None:
+            self.tokenizer = load_tokenizer(tokenizer, family.tokenizer_advice)
+            fixed_length = {"padding": "max_length", "padding_side": "right", "truncation": True}
+            overrides[TOKENIZE] = {"tokenizer": self.tokenizer, **fixed_length}
+        self.preprocess = _build(stored, overrides)
+        names = (step["registry_name"] for step in stored.description["steps"])
+        self._steps = dict(zip(names, self.preprocess.steps, strict=True))
+        self._prompt_steps = [step for name, step in self._steps.items() if name in family.prompt_steps]
+        self._constant = constant_actions(stored)
         self._postprocess = _build(
             checkpoint.postprocessor,
             {},
             to_transition=policy_action_to_transition,
             to_output=transition_to_policy_action,
-        )
-        self.text_length: int = next(
-            step.max_length for step in self.preprocess.steps if isinstance(step, TokenizerProcessorStep)
         )
         self._action_steps = [
             step
@@ -62,12 +73,31 @@ class Processors:
             if isinstance(step, AbsoluteActionsProcessorStep):
                 step.relative_step = relative
 
+    def fit_text(self, spec: EnvSpec, state_size: int, vocabulary: int) -> tuple[int, tuple[str, ...]]:
+        """The most tokens that a prompt of `spec` can have, and caveats. The model embeds `vocabulary` tokens."""
+        instructions, limit = [task.instruction for task in spec.tasks], self._steps[TOKENIZE].max_length
+        centres = (torch.arange(-1, _STATE_BINS) + 0.5) * 2 / _STATE_BINS - 1
+        states = centres[:, None].expand(-1, state_size)
+        lengths = [len(prompt) for prompt in self._prompts(instructions[:1] * len(states), states)]
+        prompts = self._prompts(instructions, states[[lengths.index(max(lengths))] * len(instructions)])
+        caveats = check_tokenizer(self.tokenizer, prompts, vocabulary, limit, spec)
+        return min(limit, max(map(len, prompts))), caveats
+
+    @staticmethod
+    def text(batch: dict[str, Any], length: int) -> tuple[Tensor, Tensor]:
+        """The tokens and mask `[B, length]` of a preprocessed `batch`; wider only if a prompt is longer."""
+        mask = batch[OBS_LANGUAGE_ATTENTION_MASK]
+        length = max(length, int(mask.sum(1).max()))
+        return batch[OBS_LANGUAGE_TOKENS][:, :length], mask[:, :length]
+
     def to_env(self, actions: Tensor, anchor: Tensor) -> Tensor:
         self._through_action_steps(None, anchor)  # shows the relative step its state
         return self._postprocess(actions.cpu()).to(actions.device)
 
     def from_env(self, actions: Tensor, anchor: Tensor) -> Tensor:
-        return self._through_action_steps(actions.float().cpu(), anchor).to(actions.device)
+        normalised = self._through_action_steps(actions.float().cpu(), anchor)
+        # LeRobot divides a constant coordinate by 1e-8, so the least deviation would swamp a loss.
+        return torch.where(self._constant, normalised.clamp(-1, 1), normalised).to(actions.device)
 
     def save(self, folder: Path) -> None:
         """Both pipelines, their statistics and the tokenizer."""
@@ -75,6 +105,13 @@ class Processors:
         self._postprocess.save_pretrained(folder, config_filename=POSTPROCESSOR)
         for file in folder.glob("policy_*.safetensors"):
             file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner
+
+    def _prompts(self, instructions: Sequence[str], normalised_state: Tensor) -> list[list[int]]:
+        """Neither padded nor cut."""
+        transition = create_transition({STATE: normalised_state}, complementary_data={"task": list(instructions)})
+        for step in self._prompt_steps:
+            transition = step(transition)
+        return self.tokenizer(self._steps[TOKENIZE].get_task(transition))["input_ids"]
 
     def _through_action_steps(self, actions: Tensor | None, anchor: Tensor) -> Any:
         transition = create_transition(observation={STATE: anchor.cpu()}, action=actions)

@@ -1,13 +1,14 @@
 """Finding, checking and generating tokenizers."""
 
 import string
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.policy.folder import find_folder
-from vla_rl_policies.pi0.checkpoint import Checkpoint
-from vla_rl_policies.pi0.pipeline import TOKENIZE
+from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl_policies.lerobot.pipeline import TOKENIZE
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model")
 _FILES = (
@@ -17,40 +18,38 @@ _FILES = (
     "added_tokens.json",
     "config.json",
 )
-_ADVICE = (
-    "pi0 needs its tokenizer. The usual one, google/paligemma-3b-pt-224, is gated: accept its licence on the "
-    "Hub and run `hf auth login`, or give policy.tokenizer= a folder that holds a copy."
-)
 
 
 def find_tokenizer(setting: str | None, checkpoint: Checkpoint) -> Path:
     """The folder of `policy.tokenizer`, else of the checkpoint's own copy, else of the one that it names."""
+    advice = checkpoint.family.tokenizer_advice
     name = setting or checkpoint.preprocessor.settings(TOKENIZE).get("tokenizer_name")
     if not name:
-        raise InputError(f"{checkpoint.name} names no tokenizer. {_ADVICE}")
+        raise InputError(f"{checkpoint.name} names no tokenizer. {advice}")
     inside = checkpoint.folder / name
-    folder = inside if not setting and inside.is_dir() else find_folder(name, _FILES, _ADVICE)
+    folder = inside if not setting and inside.is_dir() else find_folder(name, _FILES, advice)
     if not any((folder / file).is_file() for file in _VOCABULARIES):
-        raise InputError(f"'{name}' has neither {' nor '.join(_VOCABULARIES)}. {_ADVICE}")
+        raise InputError(f"'{name}' has neither {' nor '.join(_VOCABULARIES)}. {advice}")
     return folder
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, advice: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # the Rust tokenizers raise a bare Exception
         cause = " ".join(str(error).split())[:160]
-        raise InputError(f"The tokenizer in {folder} cannot be read ({cause}). {_ADVICE}") from error
+        raise InputError(f"The tokenizer in {folder} cannot be read ({cause}). {advice}") from error
     if tokenizer.pad_token_id is None:
-        raise InputError(f"The tokenizer in {folder} has no padding token, so it is not pi0's. {_ADVICE}")
+        raise InputError(f"The tokenizer in {folder} has no padding token, so it is not the policy's. {advice}")
     return tokenizer
 
 
-def check_tokenizer(tokenizer: Any, vocabulary: int, length: int, spec: EnvSpec) -> tuple[str, ...]:
-    """Refuse tokens that a model of this `vocabulary` cannot embed, and return caveats."""
-    prompts = tokenizer([f"{task.instruction}\n" for task in spec.tasks])["input_ids"]
+def check_tokenizer(
+    tokenizer: Any, prompts: Sequence[Sequence[int]], vocabulary: int, length: int, spec: EnvSpec
+) -> tuple[str, ...]:
+    """Refuse tokens that a model of this `vocabulary` cannot embed, and return caveats. One prompt per task."""
     # PaliGemma's own tokenizer is one token larger than its model, so the sizes cannot be compared exactly.
     highest = max(tokenizer.pad_token_id, *(token for prompt in prompts for token in prompt))
     if highest >= vocabulary:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vla_rl.contracts import InputError
 from vla_rl.storage import damaged, read_json, read_tensors
+from vla_rl_policies.lerobot.family import Family
 
 PREPROCESSOR = "policy_preprocessor.json"
 POSTPROCESSOR = "policy_postprocessor.json"
@@ -16,6 +17,7 @@ STATE = "observation.state"
 ACTION = "action"
 
 RENAME = "rename_observations_processor"
+BATCH = "to_batch_processor"
 TOKENIZE = "tokenizer_processor"
 MOVE = "device_processor"
 RELATIVE = "relative_actions_processor"
@@ -23,20 +25,17 @@ NORMALIZE = "normalizer_processor"
 UNNORMALIZE = "unnormalizer_processor"
 ABSOLUTE = "absolute_actions_processor"
 
-# Another step might be random, keep state between calls or change actions beyond `from_env`'s reach.
-_SUPPORTED = {
-    PREPROCESSOR: (
-        RENAME,
-        "to_batch_processor",
-        "pi0_new_line_processor",
-        TOKENIZE,
-        MOVE,
-        RELATIVE,
-        NORMALIZE,
-    ),
-    POSTPROCESSOR: (UNNORMALIZE, ABSOLUTE, MOVE),
+STATISTICS = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
 }
-_REQUIRED = {PREPROCESSOR: (TOKENIZE, NORMALIZE), POSTPROCESSOR: (UNNORMALIZE,)}
+"""What each way of normalising needs."""
+
+# Another step might be random, keep state between calls or change actions beyond `from_env`'s reach.
+_SUPPORTED = {PREPROCESSOR: (RENAME, BATCH, MOVE, RELATIVE, NORMALIZE), POSTPROCESSOR: (UNNORMALIZE, ABSOLUTE, MOVE)}
+_REQUIRED = {PREPROCESSOR: (NORMALIZE,), POSTPROCESSOR: (UNNORMALIZE,)}
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class StoredPipeline:
     tensors: dict[str, dict[str, Tensor]]  # by step
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> "StoredPipeline":
+    def read(cls, folder: Path, name: str, family: Family) -> "StoredPipeline":
         path = folder / name
         if not path.exists():
             raise InputError(
@@ -58,12 +57,16 @@ class StoredPipeline:
         if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
             raise damaged(path, "`steps` is not a list of steps")
         names = [str(step.get("registry_name") or step.get("class")) for step in steps]
-        if others := [step for step in names if step not in _SUPPORTED[name]]:
+        supported, required = list(_SUPPORTED[name]), list(_REQUIRED[name])
+        if family.prompt_steps and name == PREPROCESSOR:
+            supported += [*family.prompt_steps, TOKENIZE]
+            required += [TOKENIZE]
+        if others := [step for step in names if step not in supported]:
             raise InputError(
                 f"{path} has the step {', '.join(others)}, which vla-rl cannot train through. "
-                f"It supports {', '.join(_SUPPORTED[name])}."
+                f"It supports {', '.join(supported)}."
             )
-        if missing := [step for step in _REQUIRED[name] if step not in names]:
+        if missing := [step for step in required if step not in names]:
             raise damaged(path, f"it lacks the step {', '.join(missing)}")
         tensors = {
             step["registry_name"]: read_tensors(folder / step["state_file"]) for step in steps if "state_file" in step
@@ -77,3 +80,7 @@ class StoredPipeline:
     def settings(self, step: str) -> dict[str, Any]:
         """The step's own config; empty if there is no such step."""
         return self.steps.get(step, {}).get("config", {})
+
+    def mode(self, step: str, kind: str) -> str:
+        """How `step` normalises features of the type `kind`."""
+        return self.settings(step).get("norm_map", {}).get(kind, "IDENTITY")

@@ -1,0 +1,40 @@
+"""What sets one of LeRobot's policy types apart, as far as its small files go."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vla_rl.contracts import Conventions
+
+
+@dataclass(frozen=True)
+class Family:
+    """The fields that end in `_key` name entries of LeRobot's config.json."""
+
+    kind: str  # LeRobot's `type`, and our `policy=` choice
+    horizon_key: str = "chunk_size"
+    steps_keys: tuple[str, ...] = ("num_inference_steps",)  # of denoising: the first that is not null
+    history_key: str | None = None  # with n observations, the first n - 1 actions lie in the past
+    padded: bool = True  # states and actions are padded to `max_state_dim` and `max_action_dim`
+    masks_cameras: bool = True  # it can act while a camera gets no frames
+    prompt_steps: tuple[str, ...] = ()  # the processor steps that may write its prompt; none: it reads no text
+    tokenizer_advice: str = "Give policy.tokenizer= a folder that holds the checkpoint's tokenizer."
+    published: Mapping[str, tuple[str, Conventions]] = field(default_factory=dict)  # the default, by simulator
+
+    @property
+    def advice(self) -> str:
+        return (
+            f"Give policy.path= a {self.kind} checkpoint, "
+            f"or try the same code on small random weights with policy={self.kind}_tiny."
+        )
+
+    def steps_key(self, config: Mapping[str, Any]) -> str:
+        return next((key for key in self.steps_keys if config.get(key) is not None), self.steps_keys[0])
+
+    def lead(self, config: Mapping[str, Any]) -> int:
+        return config[self.history_key] - 1 if self.history_key else 0
+
+    def count_keys(self, config: Mapping[str, Any]) -> list[str]:
+        """The entries that must be positive whole numbers."""
+        keys = [self.horizon_key, "n_action_steps", self.steps_key(config), self.history_key]
+        return [key for key in keys if key] + (["max_state_dim", "max_action_dim"] if self.padded else [])

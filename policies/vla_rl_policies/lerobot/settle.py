@@ -1,0 +1,37 @@
+"""The conventions of a checkpoint that does not state its own."""
+
+from dataclasses import replace
+
+from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
+from vla_rl.policy.conventions import LIBERO
+from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl_policies.lerobot.statistics import is_base
+
+ASSUMED_LIBERO = (
+    "The checkpoint does not state its conventions, so those of the usual LIBERO datasets are assumed. "
+    "Confirm them with policy.conventions=libero, or give a file."
+)
+
+
+def own_conventions(spec: EnvSpec) -> Conventions:
+    """The environment's own actions and cameras, with LIBERO's mirroring and, if it has them, its state."""
+    cameras = {role: Camera(f"observation.images.{role}", mirror=True) for role in spec.cameras}
+    conventions = Conventions(spec.action, cameras)
+    if {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state):
+        return conventions
+    return replace(conventions, state=tuple(spec.state))
+
+
+def foreign_conventions(checkpoint: Checkpoint, spec: EnvSpec) -> tuple[Conventions, tuple[str, ...]]:
+    """With a caveat if they are assumed. A base model has yet to learn any, so it may take the environment's."""
+    for name, known in checkpoint.family.published.values():
+        if name == checkpoint.source:
+            return known, ()
+    if spec.simulator == "libero":
+        return LIBERO, () if is_base(checkpoint) else (ASSUMED_LIBERO,)
+    if is_base(checkpoint):
+        return own_conventions(spec), ()
+    raise InputError(
+        f"{checkpoint.name} does not say what its cameras, state and actions mean, and there is no usual "
+        f"answer for sim={spec.simulator}. Give policy.conventions=FILE; docs/pi0.md shows how to write it."
+    )
