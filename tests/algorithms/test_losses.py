@@ -20,7 +20,8 @@ from vla_rl.algorithms import losses
 )
 def test_the_clipped_loss_and_its_gradient(ratio, advantage, dual_clip, loss, gradient):
     log_ratio = torch.tensor(math.log(ratio), requires_grad=True)
-    found = losses.clipped_policy_loss(log_ratio, torch.tensor(float(advantage)), 0.2, dual_clip)
+    clip = torch.tensor(0.2)
+    found = losses.clipped_policy_loss(log_ratio, torch.tensor(float(advantage)), clip, clip, dual_clip)
     found.backward()
     assert (found.item(), log_ratio.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
 

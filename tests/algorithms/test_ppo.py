@@ -9,13 +9,12 @@ from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.ppo_config import PPOConfig
 from vla_rl.contracts import RunError
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.rollout.collector import collect_rollout
 from vla_rl.sampling.flow_sde import FlowSDEConfig
 
 
 def make(stochastic="all", policy=None, **settings):
     defaults = {"episodes": 48, "critic_warmup": 0, "learning_rate": 0.01, "final_learning_rate_scale": 1.0}
-    sampler = FlowSDEConfig(stochastic, noise=0.5).build(policy or GaussianFlow(mean=0.2))
+    sampler = FlowSDEConfig(stochastic=stochastic, noise=0.5).build(policy or GaussianFlow(mean=0.2))
     return PPOConfig(**defaults | settings).build(sampler, seed=0)
 
 
@@ -26,7 +25,9 @@ def iterate(ppo, count, **line):
 
 def rollout_of(ppo, **line):
     with LineConfig(slots=48, **line).open() as env:
-        return collect_rollout(env, training_plan(env.spec, 0, 0, 48), ppo.sampler, 0, 0.0, final_features=True)
+        collector = ppo.collector(env, 0, final_features=True)
+        collector.play(training_plan(env.spec, 0, range(48)))
+        return collector.rollout()
 
 
 def success(iteration):
@@ -93,20 +94,20 @@ def test_a_timeout_is_final_only_for_a_critic_that_sees_the_clock(timeout):
 @pytest.mark.parametrize(("number", "rate", "noise"), [(0, 0.01, 0.7), (5, 0.0055, 0.5), (30, 0.001, 0.3)])
 def test_the_rate_and_the_noise_anneal_and_then_stay(number, rate, noise, monkeypatch):
     ppo, seen = make(anneal_iterations=10, final_learning_rate_scale=0.1), []
-    ppo.sampler = FlowSDEConfig(noise=0.7, final_noise=0.3).build(ppo.policy)
+    ppo.sampler.config = FlowSDEConfig(noise=0.7, final_noise=0.3)
     update = ppo.update
     monkeypatch.setattr(ppo, "update", lambda rollout, *rest: seen.append(rollout) or update(rollout, *rest))
     with LineConfig().open() as env:
         assert ppo.iterate(env, number, lambda outcome: None).metrics["learning_rate"] == pytest.approx(rate)
-    assert seen[0].decisions(torch.tensor([0])).trace.noise.item() == pytest.approx(noise)
+    assert seen[0].chunks.trace.noise[0].item() == pytest.approx(noise)
 
 
 def test_a_small_likelihood_gap_is_logged_and_removed_by_rescoring():
     clean, shifted = make(), make()
     rollout = rollout_of(clean)
     off = replace(rollout, chunks=replace(rollout.chunks, log_probs=rollout.chunks.log_probs + 0.005))
-    assert clean.update(rollout, 0, 0.0)["likelihood_gap"] < 1e-5
-    assert shifted.update(off, 0, 0.0)["likelihood_gap"] == pytest.approx(0.005, abs=1e-5)
+    assert clean.update(rollout, 0)["likelihood_gap"] < 1e-5
+    assert shifted.update(off, 0)["likelihood_gap"] == pytest.approx(0.005, abs=1e-5)
     assert torch.equal(shifted.policy.mean, clean.policy.mean)
 
 
@@ -127,7 +128,7 @@ def test_a_non_finite_reward_reaches_no_weight():
     rollout = rollout_of(ppo)
     rollout.chunks.reward[7] = math.nan
     with pytest.raises(RunError, match="NaN or infinite"):
-        ppo.update(rollout, 0, 0.0)
+        ppo.update(rollout, 0)
     assert torch.equal(ppo.policy.mean, GaussianFlow(mean=0.2).mean)
     assert all(tensor.isfinite().all() for tensor in ppo.state().values())
 

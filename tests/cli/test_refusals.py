@@ -80,14 +80,14 @@ def test_a_missing_extra_is_named(refused, monkeypatch, choice, module, extra):
 
 
 def test_a_truncated_checkpoint_is_refused(refused):
-    weights = Path(shutil.copytree(BASE, "policy")) / "model.safetensors"
+    weights = Path(shutil.copytree(BASE / "mini", "policy")) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1000])
     assert "model.safetensors is missing, truncated or damaged" in refused("train", "policy.path=policy")
 
 
 def test_mismatched_tensors_are_refused_by_name(refused):
-    file = Path(shutil.copytree(BASE, "policy")) / "model.safetensors"
-    weights = load_file(BASE / "model.safetensors")
+    file = Path(shutil.copytree(BASE / "mini", "policy")) / "model.safetensors"
+    weights = load_file(BASE / "mini" / "model.safetensors")
     weights["stray"] = weights.pop("head.outputs.bias")
     weights["action_mean"] = weights["action_mean"][:3]
     save_file(weights, file)
@@ -98,7 +98,7 @@ def test_mismatched_tensors_are_refused_by_name(refused):
 
 
 def test_a_checkpoint_for_other_actions_or_of_another_kind_is_refused(refused):
-    file = Path(shutil.copytree(BASE, "policy")) / "vla_rl.json"
+    file = Path(shutil.copytree(BASE / "mini", "policy")) / "vla_rl.json"
     manifest = json.loads(file.read_text())
     manifest["conventions"]["action"]["mode"] = "absolute"
     file.write_text(json.dumps(manifest))

@@ -47,7 +47,7 @@ def test_values_are_read_by_their_type():
         ("algo.episodes=0", "algo.episodes is 0, but it must be positive"),
         ("algo.gamma=nan", "algo.gamma is 'nan', but it must be a number"),
         ("algo.clip=null", "algo.clip is null"),
-        ("algo.ratio=token", "Unknown algo.ratio 'token'"),
+        ("algo.ratio=word", "Unknown algo.ratio 'word'"),
         ("run.resume=maybe", "true or false"),
         ("run.resume=true", "run.dir"),
         ("seed.x=1", "seed is"),

@@ -22,7 +22,7 @@ def test_ninety_percent_of_500_is_known_to_about_2_6_points():
 
 def test_training_never_repeats_a_start_and_shares_episodes_evenly():
     spec = LineConfig().spec()
-    episodes = [each for seed in (0, 1) for number in range(4) for each in training_plan(spec, seed, number, 3)]
+    episodes = [each for seed in (0, 1) for n in (0, 3, 6, 9) for each in training_plan(spec, seed, range(n, n + 3))]
     assert len({episode.start_seed for episode in episodes}) == 24
     assert Counter((episode.split, episode.task) for episode in episodes) == {("train", 0): 12, ("train", 1): 12}
 

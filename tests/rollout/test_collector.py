@@ -3,14 +3,16 @@ import torch
 
 from tests.toys import GaussianFlow, LineConfig
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.rollout.collector import collect_rollout
+from vla_rl.rollout.collector import Collector
 from vla_rl.sampling.flow_sde import FlowSDEConfig
 
 
 def collect(slots, episodes=21):
     with LineConfig(slots=slots).open() as env:
-        plan = training_plan(env.spec, 0, 0, episodes)
-        return plan, collect_rollout(env, plan, FlowSDEConfig().build(GaussianFlow(0.45)), 0, 0.0, final_features=True)
+        plan = training_plan(env.spec, 0, range(episodes))
+        collector = Collector(env, FlowSDEConfig().build(GaussianFlow(0.45)), episodes, 0, 0.0, final_features=True)
+        collector.play(plan)
+        return plan, collector.rollout()
 
 
 def test_every_planned_episode_is_played_once_and_alike_with_any_number_of_slots():
@@ -23,10 +25,10 @@ def test_every_planned_episode_is_played_once_and_alike_with_any_number_of_slots
         assert all(map(torch.equal, batched.chunks.tensors(), alone.chunks.tensors()))
 
 
-def test_chunks_run_episode_by_episode_beside_their_decisions():
+def test_chunks_run_episode_by_episode_beside_their_contexts():
     rollout = collect(slots=4)[1]
     chunks, first = rollout.chunks, 0
-    assert torch.equal(rollout.decisions(torch.arange(len(chunks))).context.x, chunks.features)
+    assert torch.equal(rollout.contexts.get(rollout.rows).x, chunks.features)
     for outcome in rollout.outcomes:
         own = chunks[first : first + (outcome.steps + 1) // 2]
         first += len(own)

@@ -36,12 +36,12 @@ def test_the_likelihood_is_the_gaussian_of_the_first_step():
 
 @pytest.mark.parametrize("stochastic", ["one", "all"])
 def test_unchanged_weights_give_ratio_one_in_any_batch_and_after_annealing(stochastic):
-    sampler = FlowSDEConfig(stochastic, noise=0.7, final_noise=0.3).build(GaussianFlow())
+    sampler = FlowSDEConfig(stochastic=stochastic, noise=0.7, final_noise=0.3).build(GaussianFlow())
     sample = sampler.explore(nowhere(16), rngs(16), annealed=0.25)
     sampler.explore(nowhere(16), rngs(16), annealed=1.0)
     assert sample.trace.noise.tolist() == pytest.approx([0.6] * 16)
     for rows in (slice(0, 16), slice(3, 4), torch.tensor([9, 2, 5])):
-        scores = sampler.score(nowhere(16)[rows], sample.trace[rows])
+        scores = sampler.score(nowhere(16)[rows], sample.trace[rows]).log_probs
         torch.testing.assert_close(scores, sample.log_probs[rows], atol=1e-5, rtol=0)
 
 

@@ -28,6 +28,11 @@ def gae(
     return torch.tensor(advantages[::-1], dtype=values.dtype, device=values.device)
 
 
+def group_advantages(returns: Tensor) -> Tensor:
+    """Each of the `returns` `[groups, G]` against the others of its group (Shao et al., 2024)."""
+    return (returns - returns.mean(dim=1, keepdim=True)) / (returns.std(dim=1, keepdim=True) + 1e-6)
+
+
 def standardise(advantages: Tensor) -> Tensor:
     """Zero mean and unit variance. One sample, or equal ones, give zeros."""
     return (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-6)

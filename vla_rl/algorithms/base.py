@@ -23,8 +23,9 @@ class Iteration:
 class Algorithm(ABC):
     """All randomness follows from the seed and the iteration's number, so `state` need hold none."""
 
-    def check(self, spec: EnvSpec) -> None:  # noqa: B027 - optional
-        """Refuse a plan that cannot work, before anything is written."""
+    def prepare(self, spec: EnvSpec) -> tuple[str, ...]:
+        """Refuse a plan that cannot work, before anything is written. Returns what the user should know."""
+        return ()
 
     @abstractmethod
     def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:

@@ -1,16 +1,20 @@
 """PPO's losses, element by element, so that the caller can weight them over micro-batches."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-RATIO_LEVELS = ("chunk", "action", "denoising_step")
+RATIO_LEVELS = ("chunk", "action", "token", "denoising_step")
 _HUBER_THRESHOLD = 10.0
 _LARGEST_LOG_RATIO = 20.0  # exp of more would overflow the gradient of a term that is clipped anyway
 
 
 def sum_per_ratio(values: Tensor, level: str) -> Tensor:
-    """Per-coordinate `[B, S, C, D]` to `[B, R]`, where R is 1, C or S."""
+    """Per-coordinate `[B, S, C, D]` to `[B, R]`, where R is 1, C, C·D or S."""
+    if level == "token":
+        return values.sum(dim=1).flatten(1)
     if level == "chunk":
         return values.sum(dim=(1, 2, 3))[:, None]
     return values.sum(dim=(1, 3) if level == "action" else (2, 3))
@@ -18,10 +22,28 @@ def sum_per_ratio(values: Tensor, level: str) -> Tensor:
 
 def ratio_mask(log_probs: Tensor, steps: Tensor, level: str) -> Tensor:
     """Which ratios `[B, R]` count: all but those of actions that the episode's end cut off."""
-    batch, stochastic, chunk, _ = log_probs.shape
-    if level == "action":
-        return torch.arange(chunk, device=steps.device) < steps[:, None]
+    batch, stochastic, chunk, width = log_probs.shape
+    if level in ("action", "token"):
+        executed = torch.arange(chunk, device=steps.device) < steps[:, None]
+        return executed.repeat_interleave(width, dim=1) if level == "token" else executed
     return torch.ones(batch, 1 if level == "chunk" else stochastic, dtype=torch.bool, device=steps.device)
+
+
+def episode_weights(mask: Tensor, episode: Tensor) -> Tensor:
+    """Weights `[N, R]` that add up to 1 in each `episode` `[N]`, so that long failures do not outweigh successes."""
+    lengths = torch.bincount(episode, weights=mask.sum(dim=1).float())
+    return mask / lengths[episode, None]
+
+
+def denoising_discounts(steps: int, discount: float) -> Tensor:
+    """DPPO's factor `[steps]` on the advantage, from the noisiest step to the cleanest."""
+    return discount ** torch.arange(steps - 1, -1, -1.0)
+
+
+def denoising_clips(steps: int, first: float, last: float) -> Tensor:
+    """DPPO's clip `[steps]`, which widens exponentially. A single step is the last."""
+    progress = torch.linspace(0, 1, steps) if steps > 1 else torch.ones(1)
+    return first + (last - first) * (3 * progress).expm1() / math.expm1(3)
 
 
 def masked_share(values: Tensor, mask: Tensor, count: int) -> Tensor:
@@ -29,10 +51,12 @@ def masked_share(values: Tensor, mask: Tensor, count: int) -> Tensor:
     return torch.where(mask, values, 0.0).sum() / max(count, 1)
 
 
-def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float | None) -> Tensor:
+def clipped_policy_loss(
+    log_ratio: Tensor, advantage: Tensor, below: Tensor, above: Tensor, dual_clip: float | None
+) -> Tensor:
     """The clipped surrogate. The dual clip (Ye et al., 2020) bounds it where the advantage is negative."""
     ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
-    loss = torch.maximum(-ratio * advantage, -ratio.clamp(1 - clip, 1 + clip) * advantage)
+    loss = torch.maximum(-ratio * advantage, -ratio.clamp(1 - below, 1 + above) * advantage)
     return loss if dual_clip is None else torch.minimum(loss, dual_clip * advantage.abs())
 
 

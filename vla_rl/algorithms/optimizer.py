@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from vla_rl.contracts import RunError
+
 
 class GuardedAdam:
     def __init__(self, weights: Mapping[str, nn.Parameter], max_grad_norm: float, weight_decay: float = 0.0) -> None:
@@ -38,3 +40,10 @@ class GuardedAdam:
             weight, key = name.rsplit("/", 1)
             state.setdefault(self._names.index(weight), {})[key] = tensor
         self._adam.load_state_dict({**self._adam.state_dict(), "state": state})
+
+
+def not_finite(network: str) -> RunError:
+    return RunError(
+        f"Every {network} loss of this iteration was NaN or infinite, so its weights were left as they were. "
+        "Check the simulator's rewards and state, and the policy's normalisation statistics."
+    )

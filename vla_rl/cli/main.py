@@ -33,6 +33,11 @@ Example: vla-rl collect sim.suite=insert data.path=data/insert""",
   sft.steps=N  sft.batch_size=N  sft.learning_rate=X  run.dir=FOLDER
 
 Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",
+    "export": """Write a policy as its home library stores it, with adapters merged, and check it.
+
+  policy.path=FOLDER  run.dir=FOLDER
+
+Example: vla-rl export policy.path=runs/first/policy run.dir=exported""",
 }
 
 

@@ -51,7 +51,7 @@ def sft(*arguments: str) -> Summary:
                 recent = fmean(losses[-_LOG_EVERY:])
                 folder.append(folder.metrics, [{"step": step, "loss": recent}])
                 show(step, f"loss {recent:.3f}")
-    folder.save_policy(policy)
+    folder.save_policy(policy, spec)
     display.say(f"Final loss {recent:.3f}\nPolicy: {folder.policy}")
     return folder.summarise(spec, policy, time.monotonic() - started, demonstrations=len(demonstrations))
 

@@ -21,6 +21,7 @@ from vla_rl.storage import user_path
 # policy.path is caught by the hash of its weights.
 _MAY_CHANGE = (
     *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_gap", "algo.micro_batch"),
+    *("algo.device_cache_gib", "algo.host_cache_gib"),
     *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "policy.path"),
 )
 

@@ -13,7 +13,7 @@ from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
 from vla_rl.storage import FORMAT_VERSION, read_text, user_path
 
-GROUPS = ("algo", "sim", "policy", "logger")
+GROUPS = ("algo", "sampler", "sim", "policy", "logger")
 TARGET = "_target_"
 
 _IN_WHEEL = Path(__file__).with_name("files")

@@ -1,6 +1,6 @@
 """From `key=value` arguments to one command's typed settings, and back to YAML.
 
-Later wins: the dataclasses' defaults, then the algo, sim, policy and recipe files, then the arguments.
+Later wins: the dataclasses' defaults, then the algo, sampler, sim, policy and recipe files, then the arguments.
 """
 
 import inspect
@@ -19,7 +19,7 @@ from vla_rl.storage import user_path
 
 T = TypeVar("T")
 
-_ALL_SECTIONS = (*GROUPS, "sampler", "eval", "val", "run", "data", "expert", "sft", "seed", "device")
+_ALL_SECTIONS = (*GROUPS, "eval", "val", "run", "data", "expert", "sft", "seed", "device")
 _WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
 
 
@@ -29,7 +29,7 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
     chosen, typed = split_arguments(arguments, list(sections))
     choices, recipe = read_recipe(find_recipe(chosen.pop("recipe"))) if "recipe" in chosen else ({}, {})
     choices |= chosen
-    defaults = compose_groups(choices)
+    defaults = _compose(choices)
     for group in chosen:  # a choice on the command line displaces the recipe's class, and its keys with it
         if isinstance(recipe.get(group), dict) and recipe[group].get(TARGET) not in (None, defaults[group][TARGET]):
             del recipe[group]
@@ -41,11 +41,20 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
         defaults = overlay(stored, {"logger": defaults["logger"]} if "logger" in choices else {})
     values = overlay(defaults, recipe, typed)
-    if stored is None and "policy" in sections and "policy" not in choices and (kind := _kind_at(values["policy"])):
-        values = overlay(compose_groups(choices | {"policy": kind}), recipe, typed)
+    if stored is None and "policy" in sections and (kind := _kind_at(values["policy"], choices.get("policy"))):
+        values = overlay(_compose(choices | {"policy": kind}), recipe, typed)
 
     built = {name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)}
     return build(cls, {name: values[name] for name in sections if name in values} | built, "")
+
+
+def _compose(choices: Mapping[str, str]) -> dict[str, Any]:
+    """A policy's file tunes the usual algorithm and sampler. Another one takes only the keys that it has too."""
+    values = compose_groups(choices)
+    for group in ("algo", "sampler"):
+        known = {TARGET, *(field.name for field in fields(get_class(values[group][TARGET])))}
+        values[group] = {key: value for key, value in values[group].items() if key in known}
+    return values
 
 
 def _for_command(recipe: Mapping[str, Any], sections: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,8 +122,8 @@ def _section(hint: type, values: Any, name: str) -> Any:
     return build(cls, values, f"{name}.")
 
 
-def _kind_at(policy: Any) -> str | None:
-    """The built-in kind of policy at `policy.path`, unless the user has named a class."""
+def _kind_at(policy: Any, chosen: str | None) -> str | None:
+    """The built-in kind of policy at `policy.path`, unless the user has named a class or another family."""
     from vla_rl.policy.kinds import policy_kind
 
     if not isinstance(policy, dict) or not str(policy.get(TARGET)).startswith("vla_rl_policies."):
@@ -122,6 +131,8 @@ def _kind_at(policy: Any) -> str | None:
     if (path := convert(policy.get("path"), str | None, "policy.path")) is None:
         return None
     kind = policy_kind(path)
+    if chosen is not None:  # a head that the family's name leaves open, such as mini_token for mini
+        return kind if kind.startswith(f"{chosen}_") and kind in options("policy") else None
     if kind not in options("policy"):
         raise InputError(f"{path} holds a {kind} policy. This vla-rl loads: {', '.join(options('policy'))}.")
     return kind

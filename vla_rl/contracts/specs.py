@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -57,3 +58,14 @@ class EnvSpec:
 
     def task(self, index: int) -> Task:
         return next(task for task in self.tasks if task.index == index)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "EnvSpec":
+        """The inverse of `dataclasses.asdict`, through JSON."""
+        parsed: dict[str, Any] = {
+            "tasks": tuple(Task(**task) for task in values["tasks"]),
+            "cameras": {role: tuple(size) for role, size in values["cameras"].items()},
+            "action": ActionSpec(**values["action"]),
+            "caveats": tuple(values["caveats"]),
+        }
+        return cls(**{**values, **parsed})

@@ -1,5 +1,7 @@
 """Which episodes to play."""
 
+from collections.abc import Sequence
+
 from vla_rl.contracts import EnvSpec, Episode, InputError
 
 _INDICES_PER_SEED = 10**9  # the first block is left to demonstrations
@@ -16,8 +18,8 @@ def evaluation_plan(spec: EnvSpec, split: str, per_task: int) -> list[Episode]:
     return [Episode(spec.suite, task.index, split, index) for task in spec.tasks for index in range(per_task)]
 
 
-def training_plan(spec: EnvSpec, seed: int, iteration: int, episodes: int) -> list[Episode]:
-    """Start states that no other seed or iteration uses. The tasks take turns, across iterations too."""
-    turns = (divmod(n, len(spec.tasks)) for n in range(iteration * episodes, (iteration + 1) * episodes))
+def training_plan(spec: EnvSpec, seed: int, numbers: range, tasks: Sequence[int] | None = None) -> list[Episode]:
+    """Start states that no other seed or number uses. The tasks take turns, unless `tasks` gives their places."""
+    turns = (divmod(n, len(spec.tasks)) for n in numbers) if tasks is None else zip(numbers, tasks, strict=True)
     first = (seed + 1) * _INDICES_PER_SEED
     return [Episode(spec.suite, spec.tasks[task].index, "train", first + index) for index, task in turns]

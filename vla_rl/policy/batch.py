@@ -34,9 +34,9 @@ class Batch:
     def to(self, device: torch.device) -> Self:
         return self.map(lambda tensor: tensor.to(device))
 
-    def allocate(self, rows: int) -> Self:
-        """Host memory for `rows` samples like these. The system commits it only as it is written."""
-        return self.map(lambda tensor: torch.empty((rows, *tensor.shape[1:]), dtype=tensor.dtype))
+    def allocate(self, rows: int, device: torch.device | None = None) -> Self:
+        """Memory for `rows` samples like these. On the host, the system commits it only as it is written."""
+        return self.map(lambda tensor: torch.empty((rows, *tensor.shape[1:]), dtype=tensor.dtype, device=device))
 
     @property
     def nbytes(self) -> int:

@@ -29,6 +29,6 @@ def require_room(model: nn.Module, device: torch.device) -> None:
     needed, total = weight_bytes(model), total_memory(device)
     if needed > total:
         raise InputError(
-            f"The policy's weights take {needed / GIB:.1f} GiB, and {device} has {total / GIB:.1f} GiB. Trained weights "
+            f"The weights take {needed / GIB:.1f} GiB, and {device} has {total / GIB:.1f} GiB. Trained weights "
             "are float32, so train fewer with policy.train=, set policy.precision=bfloat16, or use a larger device."
         )

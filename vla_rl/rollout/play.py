@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from vla_rl.contracts import Env, Episode, Observation, Step, Video
+from vla_rl.rollout.history import begin_history, extend_history
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Outcome:
 
 
 class Actor(ABC):
+    history = 1  # observations that `act` sees: the present one, and `Observation.earlier`
+    frames = 1  # `witness` finds at least so many of a chunk's last observations in `Step.trails`
+
     @abstractmethod
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
         """A chunk `[B, C, D]` for each episode."""
@@ -69,11 +73,14 @@ def play(
     while waiting or playing:
         if fresh := [start(slot) for slot in free if waiting]:
             filmed = [each.slot for each in fresh if each.episode in film]
-            views.append(env.reset([each.slot for each in fresh], [each.episode for each in fresh], filmed))
+            first = env.reset([each.slot for each in fresh], [each.episode for each in fresh], filmed)
+            views.append(begin_history(first, actor.history))
             playing += fresh
 
         observation = views[0] if len(views) == 1 else Observation.concat(views)
-        step = env.step([each.slot for each in playing], actor.act(observation, playing))
+        chunks = actor.act(observation, playing)
+        step = env.step([each.slot for each in playing], chunks, max(actor.history, actor.frames))
+        step = replace(step, observation=extend_history(observation, step))
         actor.witness(step, playing)
 
         going, free = [], []

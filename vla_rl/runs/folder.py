@@ -19,6 +19,7 @@ from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.evaluation.statistics import score
 from vla_rl.evaluation.video import write_video
 from vla_rl.policy import Policy
+from vla_rl.policy.trained_in import write_trained_in
 from vla_rl.rollout.play import Outcome
 from vla_rl.runs.environment import describe_environment
 from vla_rl.runs.summary import Summary
@@ -123,10 +124,11 @@ class RunFolder:
     def video(self, row: Row) -> Path:
         return self.path / "videos" / f"{row['stage']}-task{row['task']}-{row['index']}.mp4"
 
-    def save_policy(self, policy: Policy) -> None:
+    def save_policy(self, policy: Policy, spec: EnvSpec) -> None:
         with replacing(self.policy) as aside:
             aside.mkdir()
             policy.save(aside)
+            write_trained_in(aside, spec)
 
     def summarise(self, spec: EnvSpec, policy: Policy, wall_s: float, env_steps: int = 0, **facts: Any) -> Summary:
         """Write `summary.json`, with a score for every stage that has episodes."""

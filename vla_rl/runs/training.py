@@ -57,7 +57,7 @@ class Training:
         self._settings, self._env, self._sampler, self._policy = settings, env, sampler, sampler.policy
         self._folder, self._display, self._started = folder, display, started
         self._algorithm = settings.algo.build(sampler, settings.seed)
-        self._algorithm.check(env.spec)
+        self._plan = self._algorithm.prepare(env.spec)
         self._checkpoints = Checkpoints(folder.checkpoints, self._policy, self._algorithm)
         base_hash = hash_policy(self._policy)
         resumed = self._checkpoints.resume(base_hash)
@@ -69,6 +69,8 @@ class Training:
 
     def run(self, log: Log) -> Summary:
         folder = self._folder
+        for line in self._plan:
+            self._display.say(line)
         self._rewind()
         if not self._begun:
             self._test("before")
@@ -99,7 +101,7 @@ class Training:
             folder.set_aside(counters.iteration, with_policy=unlisted)
             if unlisted:
                 self._checkpoints.load_weights(counters.best_iteration)
-                folder.save_policy(self._policy)
+                folder.save_policy(self._policy, self._env.spec)
                 self._checkpoints.load_weights(counters.iteration)
         folder.keep_rows(folder.metrics, lambda row: row["iteration"] <= counters.iteration)
         folder.keep_rows(folder.episodes, lambda row: self._begun and row["stage"] == "before")
@@ -124,7 +126,7 @@ class Training:
                     self._checkpoint()
                     saved = time.monotonic()
                     if self.counters.best_iteration == number and left > 0:
-                        self._folder.save_policy(self._policy)  # an interrupted run has its best so far
+                        self._folder.save_policy(self._policy, self._env.spec)  # for an interrupted run
 
                 status = f"success {row['success']:.0%} while exploring"
                 status += f", {row['val_success']:.0%} on val" if "val_success" in row else ""
@@ -181,7 +183,7 @@ class Training:
             self._warn("No iteration did as well on val as the starting policy, so that is the one kept.")
         if counters.iteration <= getattr(self._settings.algo, "critic_warmup", 0):
             self._warn("The run ended within algo.critic_warmup, so the policy has not changed.")
-        self._folder.save_policy(self._policy)
+        self._folder.save_policy(self._policy, self._env.spec)
         return kept
 
     def _validate(self) -> float | None:
@@ -226,7 +228,7 @@ class Training:
             f"No episode earned a reward in {self._settings.algo.patience} iterations, so there is nothing to "
             f"learn from. Watch the videos in {self._folder.report}, then check that the checkpoint was trained "
             "for these tasks, that its conventions (camera flips, gripper sign) and statistics are right, that "
-            "sim.max_steps is long enough and that sampler.noise is not too high. algo.patience=null goes on."
+            "sim.max_steps is long enough and that the sampler's noise is not too high. algo.patience=null goes on."
         )
 
     def _warn(self, text: str) -> None:

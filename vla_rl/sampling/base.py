@@ -3,12 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from vla_rl.policy import Batch, Policy
+from vla_rl.contracts import InputError
+from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, Policy, RegressionPolicy, TokenPolicy
+
+Head = TypeVar("Head", bound=Policy)
+Rngs = Sequence[np.random.Generator]
+
+_SAMPLERS = {
+    FlowPolicy: ("flow", "sampler=flow_sde or sampler=flow_noise"),
+    DiffusionPolicy: ("diffusion", "sampler=diffusion"),
+    TokenPolicy: ("token", "sampler=tokens"),
+    RegressionPolicy: ("regression", "sampler=gaussian"),
+}
 
 
 @dataclass(frozen=True)
@@ -18,22 +29,41 @@ class Sample:
     log_probs: Tensor  # [B, S, C, D]: per stochastic step, executed action and real coordinate
 
 
+@dataclass(frozen=True)
+class Scores:
+    """float32 `[B, S, C, D]`."""
+
+    log_probs: Tensor
+    entropy: Tensor
+
+
 class Sampler(ABC):
     """Row b takes its noise from `rngs[b]` alone, so that it does not depend on the rest of the batch."""
 
     policy: Policy
 
     @abstractmethod
-    def act(self, context: Batch, rngs: Sequence[np.random.Generator]) -> Tensor:
+    def act(self, context: Batch, rngs: Rngs) -> Tensor:
         """Actions `[B, H, W]` as the policy is evaluated and deployed."""
 
     @abstractmethod
-    def explore(self, context: Batch, rngs: Sequence[np.random.Generator], annealed: float) -> Sample:
+    def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
         """Actions with a likelihood. `annealed` runs from 0 to 1 over training."""
 
     @abstractmethod
-    def score(self, context: Batch, trace: Any) -> Tensor:
-        """The float32 log-likelihoods `[B, S, C, D]` of `trace` under the present weights."""
+    def score(self, context: Batch, trace: Any) -> Scores:
+        """The likelihood of `trace` under the present weights."""
+
+    def own_weights(self) -> dict[str, nn.Parameter]:
+        """Trained weights that only exploration uses, and that are therefore no part of the policy."""
+        return {}
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return self.policy.trainable() | {f"sampler.{name}": weight for name, weight in self.own_weights().items()}
+
+    def counted(self, values: Tensor) -> Tensor:
+        """`[..., H, W]` cut to the `[..., C, D]` that reach the environment."""
+        return values[..., self.policy.executed, : self.policy.conventions.action.size]
 
 
 class SamplerConfig(ABC):
@@ -42,3 +72,12 @@ class SamplerConfig(ABC):
     @abstractmethod
     def build(self, policy: Policy) -> Sampler:
         """Refuses a policy whose head this sampler cannot drive."""
+
+
+def require_head(policy: Policy, head: type[Head], sampler: str) -> Head:
+    if isinstance(policy, head):
+        return policy
+    for other, (name, choices) in _SAMPLERS.items():
+        if isinstance(policy, other):
+            raise InputError(f"sampler={sampler} cannot drive the {name} head of {policy.label}. Use {choices}.")
+    raise InputError(f"{policy.label} must derive from one of {', '.join(each.__name__ for each in _SAMPLERS)}.")

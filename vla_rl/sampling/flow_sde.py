@@ -1,35 +1,29 @@
 """Flow-SDE (πRL): Euler steps of an SDE with the flow's marginals, so that each step has a likelihood."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Batch, FlowPolicy, Policy
-from vla_rl.sampling.base import Sample, Sampler, SamplerConfig
+from vla_rl.sampling.base import Rngs, Sample, Scores, require_head
+from vla_rl.sampling.flow import FlowSampler
+from vla_rl.sampling.normal import NoiseConfig, draw_normal, normal_scores
 
 
 @dataclass
-class FlowSDEConfig(SamplerConfig):
-    stochastic: str = "all"  # "all" denoising steps, or "one" that is drawn for each chunk
+class FlowSDEConfig(NoiseConfig):
     noise: float = 0.6
-    final_noise: float | None = None  # reached at `algo.anneal_iterations`; null: no annealing
+    stochastic: str = "all"  # "all" denoising steps, or "one" that is drawn for each chunk
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.stochastic not in ("one", "all"):
             raise unknown("sampler.stochastic", self.stochastic, ("one", "all"))
-        for key, level in (("noise", self.noise), ("final_noise", self.final_noise)):
-            require(level is None or level > 0, f"sampler.{key}", level, "positive")
 
     def build(self, policy: Policy) -> "FlowSDE":
-        if not isinstance(policy, FlowPolicy):
-            raise InputError(f"Flow-SDE needs a flow-matching policy, such as mini or pi0, not {policy.label}.")
-        return FlowSDE(self, policy)
+        return FlowSDE(self, require_head(policy, FlowPolicy, "flow_sde"))
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class FlowTrace(Batch):
     x: Tensor  # [B, S, H, W]: where each began
     x_next: Tensor  # [B, S, C, D]: where it ended, in the coordinates that count
     index: Tensor  # [B, S]: which denoising step it was
-    noise: Tensor  # [B]: the level at sampling time, which annealing must not change afterwards
+    noise: Tensor  # [B]
 
 
 def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps: int) -> tuple[Tensor, Tensor]:
@@ -55,32 +49,15 @@ def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps:
     return mean, (sigma_squared * delta).sqrt()
 
 
-def normal_log_density(value: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    return -0.5 * ((value - mean) / std) ** 2 - std.log() - 0.5 * math.log(2 * math.pi)
-
-
-class FlowSDE(Sampler):
-    policy: FlowPolicy
-
+class FlowSDE(FlowSampler):
     def __init__(self, config: FlowSDEConfig, policy: FlowPolicy) -> None:
         self.config, self.policy = config, policy
         self._steps = policy.denoising_steps
-        self._counted = (..., slice(policy.chunk), slice(policy.conventions.action.size))
 
     @torch.no_grad()
-    def act(self, context: Batch, rngs: Sequence[np.random.Generator]) -> Tensor:
-        x = self._normal(rngs, 1)[:, 0]
-        for step in range(self._steps):
-            time = torch.full((len(x),), 1 - step / self._steps, device=x.device)
-            x = x - self.policy(context, x, time) / self._steps
-        return x
-
-    @torch.no_grad()
-    def explore(self, context: Batch, rngs: Sequence[np.random.Generator], annealed: float) -> Sample:
-        start, final = self.config.noise, self.config.final_noise or self.config.noise
-        draws = self._normal(rngs, self._steps + 1)
-        device = draws.device
-        noise = torch.full((len(rngs),), start + annealed * (final - start), device=device)
+    def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
+        draws, device = draw_normal(self.policy, rngs, self._steps + 1), self.policy.device
+        noise = self.config.levels(annealed, len(rngs), device)
         if self.config.stochastic == "all":
             chosen = torch.arange(self._steps, device=device).expand(len(rngs), -1)
         else:
@@ -97,22 +74,15 @@ class FlowSDE(Sampler):
         def at_chosen(values: list[Tensor]) -> Tensor:
             return torch.stack(values, dim=1)[torch.arange(len(rngs), device=device)[:, None], chosen]
 
-        trace = FlowTrace(at_chosen(path[:-1]), at_chosen(path[1:])[self._counted], chosen, noise)
-        log_probs = normal_log_density(trace.x_next, at_chosen(means)[self._counted], at_chosen(stds))
-        return Sample(path[-1], trace, log_probs)
+        trace = FlowTrace(at_chosen(path[:-1]), self.counted(at_chosen(path[1:])), chosen, noise)
+        scores = normal_scores(trace.x_next, self.counted(at_chosen(means)), at_chosen(stds))
+        return Sample(path[-1], trace, scores.log_probs)
 
-    def score(self, context: Batch, trace: FlowTrace) -> Tensor:
-        scores = []
-        for step in range(trace.index.shape[1]):
-            mean, std = self._transition(context, trace.x[:, step], trace.index[:, step], trace.noise)
-            scores.append(normal_log_density(trace.x_next[:, step], mean[self._counted], std))
-        return torch.stack(scores, dim=1)
+    def score(self, context: Batch, trace: FlowTrace) -> Scores:
+        steps = zip(trace.x.unbind(1), trace.index.unbind(1), strict=True)
+        means, stds = zip(*(self._transition(context, x, index, trace.noise) for x, index in steps), strict=True)
+        return normal_scores(trace.x_next, self.counted(torch.stack(means, dim=1)), torch.stack(stds, dim=1))
 
     def _transition(self, context: Batch, x: Tensor, index: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         velocity = self.policy(context, x, 1 - index / self._steps).float()
         return transition(x, velocity, index, noise, self._steps)
-
-    def _normal(self, rngs: Sequence[np.random.Generator], count: int) -> Tensor:
-        shape = (count, self.policy.horizon, self.policy.width)
-        draws = np.stack([rng.standard_normal(shape, dtype=np.float32) for rng in rngs])
-        return torch.from_numpy(draws).to(self.policy.device)

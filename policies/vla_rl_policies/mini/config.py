@@ -1,8 +1,9 @@
-"""The settings of `policy=mini`, and its strict loader."""
+"""The settings of `policy=mini` and of its other heads, and their strict loader."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from vla_rl.policy import Motion, PolicyConfig
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
-from vla_rl_policies.mini.policy import KIND, WEIGHTS, Architecture, MiniPolicy
+from vla_rl_policies.mini.heads import HEADS
+from vla_rl_policies.mini.policy import WEIGHTS, Architecture, MiniPolicy
 
 BASE = Path(__file__).with_name("base")
 
@@ -21,9 +23,11 @@ BASE = Path(__file__).with_name("base")
 class MiniConfig(PolicyConfig):
     """With no path: the few-shot base for `sim=tabletop` that ships in the package."""
 
+    kind: ClassVar[str] = "mini"
+
     def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
-        folder = BASE if self.path is None else find_folder(self.path)
-        require_kind(str(folder), KIND)
+        folder = BASE / self.kind if self.path is None else find_folder(self.path)
+        require_kind(str(folder), self.kind)
         manifest = read_json(folder / MANIFEST, "chunk", "denoising_steps", "conventions", "architecture")
         for key in ("chunk", "denoising_steps"):
             if not isinstance(manifest[key], int) or manifest[key] < 1:
@@ -31,7 +35,7 @@ class MiniConfig(PolicyConfig):
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
         conventions.check(spec)
         try:
-            policy = MiniPolicy(Architecture(**manifest["architecture"]), conventions)
+            policy = HEADS[self.kind](Architecture(**manifest["architecture"]), conventions)
         except (TypeError, RuntimeError) as error:
             raise damaged(folder / MANIFEST, error) from error
         for role, size in policy.architecture.image_sizes.items():
@@ -46,9 +50,9 @@ class MiniConfig(PolicyConfig):
         check_shapes(folder / WEIGHTS, *shapes)
         policy.load_state_dict(weights)
 
-        policy.label = f"mini ({self.path or 'few-shot base'})"
+        policy.label = f"{self.kind} ({self.path or 'few-shot base'})"
         policy.chunk = self.choose_chunk(manifest["chunk"], policy.horizon)
-        policy.denoising_steps = self.denoising_steps or manifest["denoising_steps"]
+        policy.set_steps(self.denoising_steps or manifest["denoising_steps"])
         if unknown := policy.vocabulary.unknown([task.instruction for task in spec.tasks]):
             policy.caveats = (f"This mini policy has never seen the words: {', '.join(unknown)}.",)
         return policy.to(device)
@@ -57,3 +61,13 @@ class MiniConfig(PolicyConfig):
         policy = self.load(spec, device)
         policy.fit_statistics(torch.from_numpy(np.concatenate([each.actions for each in motions])))
         return policy
+
+
+@dataclass
+class MiniDiffusionConfig(MiniConfig):
+    kind: ClassVar[str] = "mini_diffusion"
+
+
+@dataclass
+class MiniTokenConfig(MiniConfig):
+    kind: ClassVar[str] = "mini_token"

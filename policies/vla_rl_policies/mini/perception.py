@@ -9,6 +9,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from vla_rl.contracts import Camera, Conventions, Env, EnvSpec, Episode, Observation
+from vla_rl_policies.mini.heads import MiniFlow
 from vla_rl_policies.mini.policy import Architecture, MiniPolicy
 from vla_rl_policies.mini.words import split_words
 
@@ -58,7 +59,7 @@ def new_policy(specs: Sequence[EnvSpec], data: Sequence[Glimpses]) -> MiniPolicy
     conventions = Conventions(spec.action, {role: Camera(role) for role in spec.cameras}, axis_angle="positive_x")
     words = sorted({word for s in specs for task in s.tasks for word in split_words(task.instruction)})
     sizes = {role: list(size) for role, size in spec.cameras.items()}
-    policy = MiniPolicy(Architecture(words, sizes, conventions.state_size(spec)), conventions)
+    policy = MiniFlow(Architecture(words, sizes, conventions.state_size(spec)), conventions)
     states = torch.from_numpy(np.concatenate([conventions.state_vector(part.observation) for part in data]))
     policy.state_mean.copy_(states.mean(dim=0))
     policy.state_scale.copy_(states.std(dim=0).clamp(min=1e-3))

@@ -1,5 +1,6 @@
-"""`mini`: a frozen backbone that sees, and a flow-matching head that acts."""
+"""`mini`: a frozen backbone that sees, and a head that acts."""
 
+from abc import abstractmethod
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -7,16 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.contracts import Conventions, Observation
-from vla_rl.policy import Batch, FlowPolicy
+from vla_rl.policy import Batch, Policy
 from vla_rl.policy.folder import MANIFEST
 from vla_rl.storage import write_json, write_tensors
 from vla_rl_policies.mini.backbone import LANDMARKS, SIGHT, Backbone
 from vla_rl_policies.mini.words import UNKNOWN, Vocabulary
 
-KIND = "mini"
 WEIGHTS = "model.safetensors"
 _SMALLEST_ACTION_SCALE = 0.05  # a coordinate that the demonstrations never move must not be blown up
-_FREQUENCIES = 4
 # Augmentation for `sft`, in the features' own units, chosen on `val`.
 _SIGHT_NOISE = (0.05, 0.05, 0.05, 0.3, 0.3)
 _POSE_NOISE, _FINGER_NOISE, _WORD_DROPOUT = 0.5, 0.05, 0.3
@@ -38,46 +37,51 @@ class MiniContext(Batch):
 
 
 class Head(nn.Module):
-    def __init__(self, features: int, words: int, actions: int, hidden: int) -> None:
+    def __init__(self, inputs: int, words: int, outputs: int, hidden: int) -> None:
         super().__init__()
-        self.inputs = nn.Linear(features + actions + 2 * _FREQUENCIES, hidden)
+        self.inputs = nn.Linear(inputs, hidden)
         # Starting from zero, a word matters only once the data shows that it does.
         self.words = nn.Parameter(torch.zeros(words, hidden))
         self.layers = nn.Sequential(
             nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU()
         )
-        self.outputs = nn.Linear(hidden, actions)
+        self.outputs = nn.Linear(hidden, outputs)
 
-    def forward(self, context: MiniContext, x: Tensor, time: Tensor) -> Tensor:
-        angles = time[:, None] * torch.arange(1, _FREQUENCIES + 1, device=x.device) * (torch.pi / 2)
-        inputs = torch.cat([context.features, x.flatten(1), angles.sin(), angles.cos()], dim=1)
-        hidden = self.layers(self.inputs(inputs) + 0.1 * context.words @ self.words)
-        return self.outputs(hidden).view_as(x)
+    def forward(self, context: MiniContext, *others: Tensor) -> Tensor:
+        inputs = torch.cat([context.features, *others], dim=1)
+        return self.outputs(self.layers(self.inputs(inputs) + 0.1 * context.words @ self.words))
 
 
-class MiniPolicy(FlowPolicy):
+class MiniPolicy(Policy):
+    """All but the meaning of the head's `outputs`, and of the `inputs` that it takes besides the context."""
+
+    kind: str
     state_mean: Tensor
     state_scale: Tensor
     action_mean: Tensor
     action_scale: Tensor
     has_action_statistics: Tensor
 
-    def __init__(self, architecture: Architecture, conventions: Conventions) -> None:
+    def __init__(self, architecture: Architecture, conventions: Conventions, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.architecture, self.conventions, self.label = architecture, conventions, KIND
+        self.architecture, self.conventions, self.label = architecture, conventions, self.kind
         self.horizon, self.width = architecture.horizon, conventions.action.size
-        self.chunk, self.denoising_steps = 2, 4
+        self.chunk = 2
         self.vocabulary = Vocabulary(architecture.words)
         seen = LANDMARKS * SIGHT + architecture.state_size
         self.feature_size = seen + len(self.vocabulary)
         self.backbone = Backbone(len(conventions.cameras), architecture.state_size, len(self.vocabulary))
-        self.head = Head(seen, len(self.vocabulary), self.horizon * self.width, architecture.hidden)
+        self.head = Head(seen + inputs, len(self.vocabulary), outputs, architecture.hidden)
         for name, size in (("state", architecture.state_size), ("action", self.width)):
             self.register_buffer(f"{name}_mean", torch.zeros(size))
             self.register_buffer(f"{name}_scale", torch.ones(size))
         self.register_buffer("has_action_statistics", torch.tensor(False))
         self.backbone.requires_grad_(False)
         self.eval()
+
+    @abstractmethod
+    def set_steps(self, steps: int) -> None:
+        """How many passes of the head give one chunk."""
 
     def look(self, observation: Observation) -> tuple[Tensor, MiniContext]:
         """The backbone's estimate `[B, LANDMARKS, SIGHT]`, and the context without it."""
@@ -97,9 +101,6 @@ class MiniPolicy(FlowPolicy):
 
     def features(self, context: MiniContext) -> Tensor:
         return torch.cat([context.features, context.words], dim=1)
-
-    def forward(self, context: MiniContext, x: Tensor, time: Tensor) -> Tensor:
-        return self.head(context, x, time)
 
     def to_env(self, actions: Tensor, context: MiniContext) -> Tensor:
         return actions * self.action_scale + self.action_mean
@@ -125,9 +126,9 @@ class MiniPolicy(FlowPolicy):
     def save(self, folder: Path) -> None:
         write_tensors(folder / WEIGHTS, self.state_dict())
         manifest = {
-            "kind": KIND,
+            "kind": self.kind,
             "chunk": self.chunk,
-            "denoising_steps": self.denoising_steps,
+            "denoising_steps": getattr(self, "denoising_steps", 1),
             "conventions": self.conventions.to_dict(),
             "architecture": asdict(self.architecture),
         }

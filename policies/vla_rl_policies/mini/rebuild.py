@@ -1,4 +1,4 @@
-"""Rebuild the few-shot base from nothing: `python -m vla_rl_policies.mini.rebuild FOLDER`."""
+"""Rebuild the few-shot bases from nothing: `python -m vla_rl_policies.mini.rebuild FOLDER`."""
 
 import argparse
 import shutil
@@ -12,11 +12,12 @@ import torch
 import vla_rl
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import SimConfig
-from vla_rl.policy.folder import MANIFEST
+from vla_rl.policy.trained_in import TRAINED_IN
 from vla_rl.runs.progress import Display
 from vla_rl.storage import replacing
+from vla_rl_policies.mini.heads import HEADS, with_new_head
 from vla_rl_policies.mini.perception import Glimpses, gather, new_policy, position_errors, pretrain
-from vla_rl_policies.mini.policy import WEIGHTS
+from vla_rl_policies.mini.policy import MiniPolicy
 
 _FRAMES = {"reach": 6_000, "pick_place": 50_000, "stack": 20_000, "insert": 14_000}
 _HELD_OUT_FRAMES = 2_000
@@ -28,8 +29,8 @@ class _Sim:
     sim: SimConfig
 
 
-def teach_perception(folder: Path, scale: float, display: Display) -> None:
-    """Save a policy that sees and cannot yet act."""
+def teach_perception(scale: float, display: Display) -> MiniPolicy:
+    """A policy that sees and cannot yet act."""
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     specs, data = [], []
@@ -47,31 +48,34 @@ def teach_perception(folder: Path, scale: float, display: Display) -> None:
     for suite, part in held_out.items():
         thing, goal = 1000 * np.median(position_errors(policy, part), axis=0)
         display.say(f"{suite}: median error on val layouts {thing:.1f} mm for the object, {goal:.1f} mm for its goal")
-    policy.save(folder)
+    return policy
 
 
 def rebuild(folder: Path, work: Path, scale: float) -> None:
-    teach_perception(work / "perception", scale, Display())
+    teach_heads(teach_perception(scale, Display()), folder, work)
+
+
+def teach_heads(seeing: MiniPolicy, folder: Path, work: Path) -> None:
+    """Every head learns from the same single demonstration of each task."""
     for suite in _FRAMES:
         vla_rl.collect(f"sim.suite={suite}", f"data.path={work / suite}", "data.episodes_per_task=1")
-    summary = vla_rl.sft(
-        f"policy.path={work / 'perception'}",
-        f"data.path={[str(work / suite) for suite in _FRAMES]}",
-        f"run.dir={work / 'sft'}",
-        "device=cpu",
-    )
+    data = f"data.path={[str(work / suite) for suite in _FRAMES]}"
     with replacing(folder) as aside:
-        shutil.copytree(summary.dir / "policy", aside)
+        for kind in HEADS:
+            untrained = work / f"{kind}-untrained"
+            (seeing if kind == seeing.kind else with_new_head(seeing, kind)).save(untrained)
+            summary = vla_rl.sft(f"policy.path={untrained}", data, f"run.dir={work / kind}", "device=cpu")
+            shutil.copytree(summary.dir / "policy", aside / kind, ignore=shutil.ignore_patterns(TRAINED_IN))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the checkpoint goes: new, or an earlier rebuild's")
+    parser.add_argument("folder", type=Path, help="for each head's checkpoint: new, or an earlier rebuild's")
     parser.add_argument("--scale", type=float, default=1.0, help="of perception's frames and steps")
     parser.add_argument("--work", type=Path, help="a new folder in which to keep the stages")
     options = parser.parse_args()
-    if options.folder.exists() and {path.name for path in options.folder.iterdir()} - {MANIFEST, WEIGHTS}:
-        parser.error(f"{options.folder} holds other files than a mini checkpoint. Choose another folder.")
+    if options.folder.exists() and {path.name for path in options.folder.iterdir()} - set(HEADS):
+        parser.error(f"{options.folder} holds other files than mini checkpoints. Choose another folder.")
     if options.scale < 0.005 or (options.work and options.work.exists()):
         parser.error("--scale must be at least 0.005, and --work must not exist yet.")
     with tempfile.TemporaryDirectory() as scratch:

@@ -32,6 +32,7 @@ class Renderer:
         self._near = float(model.vis.map.znear * model.stat.extent)
 
         headlight, active = model.vis.headlight, model.light_active[:, None].astype(np.float64)
+        lit = headlight.active != 0  # a flag in MuJoCo 3, and not always 1 in MuJoCo 4
         if hasattr(model, "light_type"):  # from MuJoCo 3.3.3
             directional = model.light_type == int(mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
         else:
@@ -39,8 +40,8 @@ class Renderer:
         self._lighting = (
             colours,
             background_of(model),
-            (active * model.light_ambient).sum(axis=0) + headlight.active * headlight.ambient,
-            headlight.active * headlight.diffuse.astype(np.float64),
+            (active * model.light_ambient).sum(axis=0) + lit * headlight.ambient,
+            lit * headlight.diffuse.astype(np.float64),
             active * model.light_diffuse,
             directional,
         )

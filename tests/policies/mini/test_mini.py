@@ -32,7 +32,7 @@ def policy(env):
 
 
 def test_the_base_is_small_and_only_its_head_trains(policy):
-    assert sum(path.stat().st_size for path in BASE.iterdir()) < 5e6
+    assert sum(path.stat().st_size for path in BASE.glob("*/*")) < 5e6
     assert {name.split(".")[0] for name in policy.trainable()} == {"head"} and not policy.training
 
 

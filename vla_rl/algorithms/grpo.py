@@ -1,0 +1,86 @@
+"""Group relative policy optimisation (Shao et al., 2024), with SimpleVLA-RL's dynamic sampling.
+
+Episodes that share a start state are compared with each other, so there is no critic.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+
+from vla_rl.algorithms.advantages import group_advantages
+from vla_rl.algorithms.base import Iteration
+from vla_rl.algorithms.on_policy import OnPolicy, phases
+from vla_rl.algorithms.on_policy_config import OnPolicyConfig
+from vla_rl.contracts import Env
+from vla_rl.contracts.errors import require
+from vla_rl.rollout.collector import Rollout
+from vla_rl.rollout.play import Outcome
+from vla_rl.sampling.base import Sampler
+
+_MOST_ROUNDS, _NUMBERS_PER_ROUND = 100, 10**7
+
+
+@dataclass
+class GRPOConfig(OnPolicyConfig):
+    normalise_length: bool = True
+    group_size: int = 8
+    min_group_success: float = 0.1  # a group outside these bounds teaches little, and is left out
+    max_group_success: float = 0.9
+    sampling_rounds: int = 3  # the later ones replace groups that were left out; 1: none is replaced
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size = self.group_size
+        require(size > 1, "algo.group_size", size, "at least 2")
+        require(self.episodes % size == 0, "algo.episodes", self.episodes, f"a multiple of algo.group_size={size}")
+        rounds = self.sampling_rounds
+        require(0 < rounds <= _MOST_ROUNDS, "algo.sampling_rounds", rounds, f"from 1 to {_MOST_ROUNDS}")
+        self.require_fraction("min_group_success", "max_group_success")
+        possible = any(self.keeps(wins / size) for wins in range(size + 1))
+        expected = f"far enough above algo.min_group_success that a group of {size} can lie between them"
+        require(possible, "algo.max_group_success", self.max_group_success, expected)
+
+    def keeps(self, success: float) -> bool:
+        return self.min_group_success <= success <= self.max_group_success
+
+    def build(self, sampler: Sampler, seed: int) -> "GRPO":
+        return GRPO(self, sampler, seed)
+
+
+class GRPO(OnPolicy):
+    config: GRPOConfig
+
+    def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
+        config, size, started = self.config, self.config.group_size, time.perf_counter()
+        collector, groups = self.collector(env, number), config.episodes // size
+        played: list[Outcome] = []
+        wanted = list(range(groups))
+        for attempt in range(config.sampling_rounds):
+            # Each round has start states of its own, and the tasks still take turns from iteration to iteration.
+            first = attempt * _NUMBERS_PER_ROUND + number * groups
+            starts = self.curriculum.plan(env.spec, range(first, first + groups))
+            plan = [replace(starts[group], draw=member) for group in wanted for member in range(size)]
+            outcomes = collector.play(plan, self._places(wanted), on_finish)
+            played += outcomes
+            rates = [fmean(each.success for each in outcomes[n : n + size]) for n in range(0, len(outcomes), size)]
+            if not (wanted := [group for group, rate in zip(wanted, rates, strict=True) if not config.keeps(rate)]):
+                break
+        self.curriculum.observe(played)
+
+        kept, collected = [group for group in range(groups) if group not in wanted], time.perf_counter()
+        metrics: dict[str, float] = {"groups_played": len(played) // size, "groups_kept": len(kept)}
+        if kept:
+            metrics |= self.update(collector.rollout(self._places(kept)), number)
+        return Iteration(played, collector.reward, metrics, phases(started, collected, collector.inference_s))
+
+    def update(self, rollout: Rollout, number: int) -> dict[str, float]:
+        returns = torch.zeros(len(rollout.outcomes)).index_add(0, rollout.episode, rollout.chunks.reward)
+        advantages = group_advantages(returns.view(-1, self.config.group_size)).flatten()[rollout.episode]
+        return self.policy_update.run(rollout, advantages, self.config.annealed(number), self.shuffler(number))
+
+    def _places(self, groups: list[int]) -> list[int]:
+        size = self.config.group_size
+        return [group * size + member for group in groups for member in range(size)]

@@ -1,0 +1,102 @@
+"""Estimating an on-policy run's memory, sharing out what is left, and refusing a plan that cannot fit."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from vla_rl.algorithms.footprint import Footprint
+from vla_rl.algorithms.on_policy_config import OnPolicyConfig
+from vla_rl.contracts import InputError
+from vla_rl.policy.room import GIB, total_memory
+from vla_rl.rollout.contexts import Capacity
+
+_RESERVE = 1.5 * GIB  # libraries, the CUDA context, and the forward passes of a rollout
+_BACKWARD = 1.5  # the backward pass's own buffers, over what the forward pass keeps for it
+_DEVICE_SHARE, _HOST_SHARE = 0.7, 0.5  # of what is left, for contexts; the simulators live in the host's rest
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Bytes."""
+
+    host: int
+    gpu: int | None = None  # None: the policy runs on the host
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Machine":
+        return cls(total_memory(torch.device("cpu")), total_memory(device) if device.type == "cuda" else None)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """For an iteration in which every episode runs to its limit."""
+
+    capacity: Capacity
+    chunks: int
+    gpu: float  # bytes
+    host: float
+
+    def __str__(self) -> str:
+        on_gpu = f"{self.gpu / GIB:.1f} GiB on the GPU and " if self.gpu else ""
+        text = f"Memory: up to about {on_gpu}{self.host / GIB:.1f} GiB on the host, besides the simulator."
+        if self.capacity.total < self.chunks:
+            text += f" Of up to {self.chunks} contexts {self.capacity.total} fit, so updates may go block by block."
+        return text
+
+
+def plan_memory(size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, machine: Machine) -> MemoryPlan:
+    chunks = config.episodes * chunks_per_episode
+    learner = _learner(size, config, chunks, machine)
+    # Copies of the trained weights: from before the update, from the start, and with Adam's for a checkpoint.
+    copies = size.trained * (bool(config.start_kl_weight) + (3 if machine.gpu else 1))
+    host = copies + (_RESERVE if machine.gpu else learner)
+
+    on_gpu = 0
+    if machine.gpu:
+        room = _budget("device_cache_gib", config.device_cache_gib, machine.gpu - learner, _DEVICE_SHARE)
+        on_gpu = min(int(room // size.context), chunks)
+    records = 2 * chunks * size.record  # the collector's, and the rollout's copy
+    room = _budget("host_cache_gib", config.host_cache_gib, machine.host - host - records, _HOST_SHARE)
+    if on_gpu + room // size.context < chunks:
+        records += chunks * size.observation
+        room = _budget("host_cache_gib", config.host_cache_gib, machine.host - host - records, _HOST_SHARE)
+    capacity = Capacity(on_gpu, min(int(room // size.context), chunks - on_gpu))
+
+    if host + records > machine.host or (capacity.total < 1 and config.host_cache_gib is None):
+        fewer = int(_HOST_SHARE * (machine.host - host) / records * config.episodes)
+        advice = f"Lower algo.episodes to {fewer}" if fewer > 0 else "Train fewer weights with policy.train="
+        raise _too_large(f"With {config.episodes} episodes an iteration, the run", host + records, machine.host, advice)
+    if capacity.total < 1:
+        raise InputError(f"One context takes {size.context / GIB:.2g} GiB. Raise algo.host_cache_gib above that.")
+    gpu = learner + on_gpu * size.context if machine.gpu else 0.0
+    return MemoryPlan(capacity, chunks, gpu, host + records + capacity.host * size.context)
+
+
+def _learner(size: Footprint, config: OnPolicyConfig, chunks: int, machine: Machine) -> float:
+    """The weights, a gradient and two moments for each trained one, and a micro-batch."""
+    total, per_chunk = machine.gpu or machine.host, _BACKWARD * size.activations
+    fixed = _RESERVE + size.weights + 3 * size.trained + size.pass_overhead
+    needed = fixed + per_chunk * min(config.micro_batch, math.ceil(chunks / config.minibatches))
+    if needed <= total:
+        return needed
+    if fixed + per_chunk > total:
+        advice = "Train fewer weights with policy.train=expert or policy.train=lora"
+        raise _too_large("Even one chunk at a time, the learner", fixed + per_chunk, total, advice)
+    advice = f"Lower algo.micro_batch to {int((total - fixed) // per_chunk)}, which does not change the result"
+    raise _too_large("The learner", needed, total, advice)
+
+
+def _budget(key: str, wanted_gib: float | None, left: float, share: float) -> float:
+    if wanted_gib is None:
+        return share * max(left, 0.0)
+    if wanted_gib * GIB > left > 0:
+        raise InputError(
+            f"algo.{key} is {wanted_gib:g}, but the rest of the run leaves about {left / GIB:.1f} GiB. "
+            "Lower it, or set it to null."
+        )
+    return wanted_gib * GIB
+
+
+def _too_large(subject: str, needed: float, total: float, advice: str) -> InputError:
+    return InputError(f"{subject} needs about {needed / GIB:.1f} GiB, and there are {total / GIB:.1f} GiB. {advice}.")

@@ -1,0 +1,77 @@
+"""What surrounds the learning of PPO and GRPO: the memory plan, the choice of tasks and the resumable state."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from vla_rl.algorithms.base import Algorithm
+from vla_rl.algorithms.curriculum import Curriculum
+from vla_rl.algorithms.footprint import measure_footprint
+from vla_rl.algorithms.memory import Machine, plan_memory
+from vla_rl.algorithms.on_policy_config import OnPolicyConfig
+from vla_rl.algorithms.policy_update import PolicyUpdate
+from vla_rl.contracts import Env, EnvSpec
+from vla_rl.contracts.episode import derive_seed
+from vla_rl.policy.probe import probe_observation
+from vla_rl.rollout.collector import Collector, chunks_per_episode
+from vla_rl.rollout.contexts import Capacity
+from vla_rl.sampling.base import Sampler
+
+Parts = dict[str, dict[str, Tensor]]
+
+
+class OnPolicy(Algorithm):
+    def __init__(self, config: OnPolicyConfig, sampler: Sampler, seed: int) -> None:
+        self.config, self.sampler, self.policy, self.seed = config, sampler, sampler.policy, seed
+        self.policy_update = PolicyUpdate(config, sampler)
+        self.curriculum = Curriculum(config.curriculum, config.curriculum_temperature, seed)
+        self.capacity: Capacity | None = None
+
+    def prepare(self, spec: EnvSpec) -> tuple[str, ...]:
+        observation = probe_observation(spec, 1, self.policy.history)
+        footprint = measure_footprint(self.sampler, self.policy.encode(observation), observation.nbytes)
+        plan = plan_memory(
+            footprint, self.config, chunks_per_episode(spec, self.policy), Machine.of(self.policy.device)
+        )
+        self.capacity = plan.capacity
+        return (str(plan),)
+
+    def collector(self, env: Env, number: int, final_features: bool = False) -> Collector:
+        annealed = self.config.annealed(number)
+        return Collector(env, self.sampler, self.config.episodes, self.seed, annealed, self.capacity, final_features)
+
+    def shuffler(self, number: int) -> torch.Generator:
+        return torch.Generator().manual_seed(derive_seed("minibatches", self.seed, number))
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"{part}:{name}": tensor for part, tensors in self.parts().items() for name, tensor in tensors.items()}
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        parts: Parts = defaultdict(dict)
+        for key, tensor in state.items():
+            part, name = key.split(":", 1)
+            parts[part][name] = tensor
+        self.load_parts(parts)
+
+    def parts(self) -> Parts:
+        return {
+            "policy_optimizer": self.policy_update.optimizer.state(),
+            "sampler": dict(self.sampler.own_weights()),
+            "curriculum": self.curriculum.state(),
+        }
+
+    @torch.no_grad()
+    def load_parts(self, parts: Parts) -> None:
+        self.policy_update.optimizer.load_state(parts["policy_optimizer"])
+        self.curriculum.load_state(parts["curriculum"])
+        for name, weight in self.sampler.own_weights().items():
+            weight.copy_(parts["sampler"][name])
+
+
+def phases(started: float, collected: float, inference_s: float) -> dict[str, float]:
+    """Seconds by phase of an iteration that ends now."""
+    simulate_s = collected - started - inference_s
+    return {"simulate": simulate_s, "infer": inference_s, "update": time.perf_counter() - collected}

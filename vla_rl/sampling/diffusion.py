@@ -1,0 +1,117 @@
+"""DPPO's view of a diffusion policy (Ren et al., 2024): each denoising step is a Gaussian with a likelihood."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vla_rl.contracts.errors import require
+from vla_rl.policy import Batch, DiffusionPolicy, NoiseSchedule, Policy
+from vla_rl.sampling.base import Rngs, Sample, Sampler, Scores, require_head
+from vla_rl.sampling.normal import NoiseConfig, draw_normal, normal_scores
+
+_NOISE_BOUND = 3.0  # standard deviations
+# A coordinate that has become this unlikely gives no gradient. The paper's upper bound of 2 is left out: it does
+# nothing at its noise of 0.1, and below 0.054 it would silence the likeliest samples.
+_LOWEST_LOG_DENSITY = -5.0
+
+
+@dataclass
+class DiffusionConfig(NoiseConfig):
+    """`noise` is the least standard deviation of a step, both in sampling and in scoring."""
+
+    eta: float = 1.0  # DDIM's η while exploring: 1 is DDPM
+    tuned_steps: int | None = None  # how many of the last denoising steps are scored; null: all
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.eta <= 1, "sampler.eta", self.eta, "from 0 to 1")
+        require(self.tuned_steps is None or self.tuned_steps > 0, "sampler.tuned_steps", self.tuned_steps, "positive")
+
+    def build(self, policy: Policy) -> "Diffusion":
+        head = require_head(policy, DiffusionPolicy, "diffusion")
+        steps = head.denoising_steps
+        require((self.tuned_steps or 0) <= steps, "sampler.tuned_steps", self.tuned_steps, f"at most the {steps} steps")
+        return Diffusion(self, head)
+
+
+@dataclass(frozen=True)
+class DiffusionTrace(Batch):
+    x: Tensor  # [B, S + 1, H, W]: the end of the path
+    floor: Tensor  # [B]
+
+
+def transition(
+    schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, eta: float, follow_clip: bool = True
+) -> tuple[Tensor, float]:
+    """The mean and standard deviation of DDIM's step number `step`, from the head's `output` at `x`.
+
+    With `follow_clip`, the noise is estimated again from the clipped action, as DDPM's posterior does.
+    """
+    here, there = schedule.alpha_bars[schedule.levels[step]], schedule.destinations[step]
+    signal, spread = math.sqrt(here), math.sqrt(1 - here)
+    if schedule.prediction == "epsilon":
+        clean, noise = (x - spread * output) / signal, output
+    elif schedule.prediction == "sample":
+        clean, noise = output, (x - signal * output) / spread
+    else:
+        clean, noise = signal * x - spread * output, signal * output + spread * x
+    if schedule.clip is not None:
+        clean = clean.clamp(-schedule.clip, schedule.clip)
+        noise = (x - signal * clean) / spread if follow_clip else noise
+    variance = eta**2 * (1 - there) / (1 - here) * (1 - here / there)
+    return math.sqrt(there) * clean + math.sqrt(max(1 - there - variance, 0.0)) * noise, math.sqrt(variance)
+
+
+class Diffusion(Sampler):
+    """One network takes every step, tuned or not, so that the result is again an ordinary diffusion policy."""
+
+    policy: DiffusionPolicy
+
+    def __init__(self, config: DiffusionConfig, policy: DiffusionPolicy) -> None:
+        self.config, self.policy = config, policy
+        self._steps = policy.denoising_steps
+        self._first_tuned = self._steps - (config.tuned_steps or self._steps)
+
+    def act(self, context: Batch, rngs: Rngs) -> Tensor:
+        return self.denoise(context, draw_normal(self.policy, rngs, self._steps + 1))
+
+    @torch.no_grad()
+    def denoise(self, context: Batch, draws: Tensor) -> Tensor:
+        """The policy's own solver, from the noise `draws` `[B, K + 1, H, W]`: the start, then each step's."""
+        x, ancestral = draws[:, 0], self.policy.schedule.solver == "ddpm"
+        for step in range(self._steps):
+            output = self._output(context, x, step)
+            mean, std = transition(self.policy.schedule, step, x, output, float(ancestral), follow_clip=ancestral)
+            x = mean + std * draws[:, step + 1]
+        return x
+
+    @torch.no_grad()
+    def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
+        draws = draw_normal(self.policy, rngs, self._steps + 1)
+        floor = self.config.levels(annealed, len(rngs), draws.device)
+        path, steps = [draws[:, 0]], []
+        for step in range(self._steps):
+            mean, std = self._transition(context, path[-1], step, floor)
+            path.append(mean + std * draws[:, step + 1].clamp(-_NOISE_BOUND, _NOISE_BOUND))
+            steps.append((mean, std))
+        trace = DiffusionTrace(torch.stack(path[self._first_tuned :], dim=1), floor)
+        return Sample(path[-1], trace, self._scores(trace, steps[self._first_tuned :]).log_probs)
+
+    def score(self, context: Batch, trace: DiffusionTrace) -> Scores:
+        starts = enumerate(trace.x[:, :-1].unbind(1), start=self._first_tuned)
+        return self._scores(trace, [self._transition(context, x, step, trace.floor) for step, x in starts])
+
+    def _scores(self, trace: DiffusionTrace, steps: list[tuple[Tensor, Tensor]]) -> Scores:
+        means, stds = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
+        scores = normal_scores(self.counted(trace.x[:, 1:]), self.counted(means), stds)
+        return Scores(scores.log_probs.clamp(min=_LOWEST_LOG_DENSITY), scores.entropy)
+
+    def _transition(self, context: Batch, x: Tensor, step: int, floor: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = transition(self.policy.schedule, step, x, self._output(context, x, step), self.config.eta)
+        return mean, floor.clamp(min=std)[:, None, None]
+
+    def _output(self, context: Batch, x: Tensor, step: int) -> Tensor:
+        level = torch.full((len(x),), self.policy.schedule.levels[step], device=x.device)
+        return self.policy(context, x, level).float()

@@ -1,0 +1,24 @@
+"""What the samplers of flow policies share: deployment is the model's own Euler integration."""
+
+import torch
+from torch import Tensor
+
+from vla_rl.policy import Batch, FlowPolicy
+from vla_rl.sampling.base import Rngs, Sampler
+from vla_rl.sampling.normal import draw_normal
+
+
+class FlowSampler(Sampler):
+    policy: FlowPolicy
+
+    @torch.no_grad()
+    def act(self, context: Batch, rngs: Rngs) -> Tensor:
+        x = draw_normal(self.policy, rngs, 1)[:, 0]
+        for step in range(self.policy.denoising_steps):
+            x = self.euler_step(context, x, step)
+        return x
+
+    def euler_step(self, context: Batch, x: Tensor, step: int) -> Tensor:
+        steps = self.policy.denoising_steps
+        time = torch.full((len(x),), 1 - step / steps, device=x.device)
+        return x - self.policy(context, x, time).float() / steps
