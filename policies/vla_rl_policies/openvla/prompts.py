@@ -1,0 +1,49 @@
+"""Instructions as token ids, by the checkpoint's `tokenizer.json`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vla_rl.contracts import EnvSpec
+from vla_rl.storage import damaged
+from vla_rl_policies.openvla.checkpoint import Checkpoint
+
+TOKENIZER = "tokenizer.json"
+QUESTION, ANSWER = "In: What action should the robot take to", "?\nOut:"
+START, STOP, SPACE = "<s>", "</s>", "▁"  # Llama's 1, 2 and 29871
+
+
+class Prompts:
+    def __init__(self, checkpoint: Checkpoint, spec: EnvSpec) -> None:
+        from tokenizers import Tokenizer
+
+        path = checkpoint.folder / TOKENIZER
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the Rust library raises a bare Exception
+            raise damaged(path, " ".join(str(error).split())[:160]) from error
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        marks: list[Any] = [self._tokenizer.token_to_id(mark) for mark in (START, STOP, SPACE)]
+        if None in marks:
+            raise damaged(path, f"it is not Llama's: it lacks {START}, {STOP} or {SPACE}")
+        self.start, self.stop, self._space = marks
+        prompts = [self._ids(task.instruction) for task in spec.tasks]
+        highest, limit = max(max(ids) for ids in (marks, *prompts)), checkpoint.architecture.action_ids.stop
+        if highest >= limit:
+            raise damaged(path, f"it gives token {highest}, and the model has {limit}")
+        self._length = max(map(len, prompts), default=0)
+
+    def __call__(self, instructions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """The ids after the start token `[B, T]`, padded on the left to the longest task's, and which are real."""
+        ids = {text: self._ids(text) for text in set(instructions)}
+        length = max(self._length, *map(len, ids.values()))
+        padded = torch.tensor([[-1] * (length - len(ids[text])) + ids[text] for text in instructions])
+        return padded.clamp(min=0), padded >= 0
+
+    def _ids(self, instruction: str) -> list[int]:
+        # In training a space followed the colon, and became a token of its own before the first action.
+        prompt = f"{QUESTION} {instruction.lower()}{ANSWER}"
+        return [*self._tokenizer.encode(prompt, add_special_tokens=False).ids, self._space]

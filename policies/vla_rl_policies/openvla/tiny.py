@@ -1,0 +1,66 @@
+"""The `_tiny` choices: OpenVLA's code on small random weights, to try a setup without a download or a GPU."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
+from vla_rl.policy import Motion, Policy
+from vla_rl.policy.conventions import PRESETS, load_conventions
+from vla_rl_policies.openvla.checkpoint import Checkpoint
+from vla_rl_policies.openvla.config import OFTConfig, OFTL1Config, OpenVLAConfig
+from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, SEQUENTIAL, Manifest
+from vla_rl_policies.openvla.published import OFT_HORIZON
+
+_CAVEAT = "This OpenVLA started from small random weights. It tries the code; its scores say nothing about OpenVLA."
+
+
+@dataclass
+class OpenVLATinyConfig(OpenVLAConfig):
+    def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion] | None) -> Policy:
+        self._require_extra()
+        if self.path is not None:
+            checkpoint = Checkpoint.find(self.path, self.kind, for_sft=bool(motions))
+            if not checkpoint.architecture.tower_sizes:
+                raise InputError(f"{self.path} holds a full-size model, not {self.kind}_tiny. Use policy={self.kind}.")
+            return self._open(checkpoint, spec, device, motions)
+
+        horizon, attention = (1, CAUSAL) if self.kind == SEQUENTIAL else (OFT_HORIZON, BIDIRECTIONAL)
+        conventions = self._conventions(spec)
+        conventions.check(spec)
+        manifest = Manifest(self.kind, conventions, horizon, horizon, attention, False, 1.0, caveats=(_CAVEAT,))
+
+        from vla_rl_policies.openvla.random_checkpoint import write_random_checkpoint
+
+        with tempfile.TemporaryDirectory() as folder:
+            write_random_checkpoint(Path(folder), manifest, spec, with_statistics=not motions)
+            checkpoint = Checkpoint.find(folder, self.kind, for_sft=False)
+            return self._open(replace(checkpoint, name="random weights"), spec, device, motions)
+
+    def _conventions(self, spec: EnvSpec) -> Conventions:
+        """The environment's own actions. The L1 head gets every camera and the state, and the others one camera."""
+        if self.conventions:
+            given = load_conventions(self.conventions)
+            cameras = list(given.cameras.items())[: 1 if self.conventions in PRESETS else None]
+            return given if self.kind == L1 else replace(given, cameras=dict(cameras), state=())
+        if self.kind != L1:
+            # With no state to say where the hand is, the wrist's view is the one that shows the way to go.
+            role = "wrist" if "wrist" in spec.cameras else next(iter(spec.cameras), "scene")
+            return Conventions(spec.action, {role: Camera(role, mirror=True)}, state=())
+        conventions = Conventions(spec.action, {role: Camera(role, mirror=True) for role in spec.cameras})
+        if {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state):
+            return conventions
+        return replace(conventions, state=tuple(spec.state))
+
+
+@dataclass
+class OFTTinyConfig(OFTConfig, OpenVLATinyConfig):
+    pass
+
+
+@dataclass
+class OFTL1TinyConfig(OFTL1Config, OpenVLATinyConfig):
+    pass

@@ -1,0 +1,35 @@
+import shutil
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    """No Hub, and none of its files cached."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+@pytest.fixture(scope="session")
+def stock():
+    from tests.policies.openvla import stock
+
+    return stock
+
+
+@pytest.fixture(scope="session")
+def published(stock, tmp_path_factory):
+    """A folder with no manifest of ours, by kind."""
+    folders = {kind: stock.write(tmp_path_factory.mktemp(kind), kind) for kind in ("openvla", "openvla_oft_l1")}
+    return folders | {"openvla_oft": folders["openvla"]}
+
+
+@pytest.fixture
+def folder(published, tmp_path):
+    """A copy of the discrete checkpoint to edit."""
+    return shutil.copytree(published["openvla"], tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def l1_folder(published, tmp_path):
+    return shutil.copytree(published["openvla_oft_l1"], tmp_path / "l1")
