@@ -1,17 +1,26 @@
 """`vla-rl collect`."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from vla_rl.config.sections import DataConfig, ExpertConfig
 from vla_rl.config.settings import load_settings
-from vla_rl.contracts import SimConfig
+from vla_rl.contracts import Conventions, Env, EnvSpec, InputError, RunError, SimConfig
 from vla_rl.contracts.errors import require
-from vla_rl.data.demonstrations import write_demonstrations
-from vla_rl.data.recording import record_expert
+from vla_rl.data.config import DataConfig, ExpertConfig
+from vla_rl.data.lerobot.writer import Writer, plain_conventions
+from vla_rl.data.recording import ATTEMPTS_PER_SUCCESS, Expert, record
+from vla_rl.evaluation.evaluate import Deployed
+from vla_rl.policy import PolicyConfig
+from vla_rl.policy.conventions import load_conventions
+from vla_rl.rollout.play import Actor
+from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import require_free
 from vla_rl.runs.progress import Display
-from vla_rl.storage import user_path
+from vla_rl.sampling.base import SamplerConfig
+from vla_rl.storage import replacing, user_path
 
 _EPISODES_PER_TASK = 10
 
@@ -24,20 +33,90 @@ class CollectSettings:
     seed: int = 0
 
 
+@dataclass
+class CollectPolicySettings:
+    sim: SimConfig
+    data: DataConfig
+    policy: PolicyConfig
+    sampler: SamplerConfig
+    seed: int = 0
+    device: str = "auto"
+
+
 def collect(*arguments: str) -> Path:
-    """Record the scripted expert's successes into `data.path`, and return that folder."""
-    settings = load_settings(CollectSettings, arguments)
-    require(not isinstance(settings.data.path, list), "data.path", settings.data.path, "one folder")
-    folder, per_task = (
-        user_path(settings.data.path),
-        settings.data.episodes_per_task or _EPISODES_PER_TASK,
+    """Record successes into `data.path` as a LeRobot dataset, and return that folder.
+
+    They are the scripted expert's, unless an argument names a policy. A recipe's policy does not count.
+    """
+    by_policy = any(argument.lstrip("+").startswith(("policy=", "policy.")) for argument in arguments)
+    settings = (
+        load_settings(CollectPolicySettings, arguments) if by_policy else load_settings(CollectSettings, arguments)
     )
+    data = settings.data
+    require(not isinstance(data.path, list), "data.path", data.path, "one folder")
+    folder, per_task = user_path(data.path), data.episodes_per_task or _EPISODES_PER_TASK
     require_free(folder, "data.path")
-    display = Display()
-    with settings.sim.open() as env, display.episodes("Recording", per_task * len(env.spec.tasks)) as count:
-        demonstrations = record_expert(env, per_task, settings.expert.imperfection, settings.seed, count)
-    require_free(folder, "data.path")
-    write_demonstrations(folder, env.spec, demonstrations)
-    actions = sum(len(each.actions) for each in demonstrations)
-    display.say(f"Wrote {len(demonstrations)} demonstrations ({actions} actions) to {folder}")
+    conventions, display = _conventions(data, settings.sim.spec()), Display()
+
+    with settings.sim.open() as env:
+        spec, (actor, chunk, who) = env.spec, _actor(settings, env, display)
+        with (
+            _published(folder) as root,
+            closing(Writer(root, spec, conventions, data.video)) as writer,
+            display.episodes("Recording", per_task * len(spec.tasks)) as count,
+        ):
+            kept = record(env, actor, chunk, per_task, settings.seed, writer.add, count)
+            short = [f"'{spec.task(task).name}' {solved} times" for task, solved in kept.items() if solved < per_task]
+            shortfall = (
+                f"{who} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, not {per_task}. "
+                f"{'Choose other sim.tasks' if by_policy else 'Lower expert.imperfection'}, or raise sim.max_steps."
+            )
+            if not writer.episodes:
+                raise RunError(shortfall)
+            writer.finish()
+    wrote = f"Wrote {len(writer.episodes)} demonstrations ({writer.frames} actions) to {folder}"
+    if short:
+        raise RunError(f"{shortfall} {wrote}")
+    display.say(wrote)
     return folder
+
+
+def _actor(settings: CollectSettings | CollectPolicySettings, env: Env, display: Display) -> tuple[Actor, int, str]:
+    """Who acts, how many actions at a time, and its name."""
+    if isinstance(settings, CollectSettings):
+        return Expert(env, settings.expert.imperfection), 1, "The expert"
+    policy = settings.policy.load(env.spec, choose_device(settings.device))
+    actor = Deployed(settings.sampler.build(policy))
+    display.say(f"Recording the successes of {policy.label} on {env.spec.simulator}/{env.spec.suite}", "bold")
+    display.note(*policy.caveats)
+    return actor, policy.chunk, policy.label
+
+
+def _conventions(data: DataConfig, spec: EnvSpec) -> Conventions:
+    """How to store frames and the state vector. The actions are always the simulator's."""
+    if data.conventions is None:
+        return plain_conventions(spec)
+    conventions = load_conventions(data.conventions)
+    try:
+        conventions.check(spec)
+    except InputError as error:
+        problems = str(error).partition(": ")[2].rpartition(". Choose")[0].replace("the policy", "data.conventions")
+        raise InputError(
+            f"data.conventions={data.conventions} does not fit sim={spec.simulator}: {problems}."
+        ) from error
+    return conventions
+
+
+@contextmanager
+def _published(folder: Path) -> Iterator[Path]:
+    """Yield a place of this command's own, which becomes `folder` if all goes well and that is still free."""
+    target = folder.resolve()
+    if target == Path.cwd() or target.is_mount():
+        raise InputError(f"A rename cannot put the dataset at data.path={folder}. Name a new folder inside it.")
+    require_free(target.with_name(f".{target.name}.partial"), "data.path")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        yield Path(scratch, "dataset")
+        require_free(folder, "data.path")
+        with replacing(target) as aside:
+            Path(scratch, "dataset").rename(aside)

@@ -1,57 +1,70 @@
-"""Recording a simulator's scripted expert."""
+"""Recording the successes of whoever acts, with one observation before each action."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vla_rl.contracts import Env, Episode, Observation, RunError, Step
-from vla_rl.data.demonstrations import Demonstration
+from vla_rl.contracts import Env, Episode, Observation, Step
 from vla_rl.rollout.play import Actor, Outcome, Playing, play
 
-_ATTEMPTS_PER_SUCCESS = 20
+ATTEMPTS_PER_SUCCESS = 20
+
+Keep = Callable[[Episode, Observation, np.ndarray], None]
+"""Takes an episode, its T observations, and the actions `[T, D]` that followed them."""
+
+
+class Expert(Actor):
+    def __init__(self, env: Env, imperfection: float) -> None:
+        self._env, self._imperfection = env, imperfection
+
+    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+        return self._env.expert_actions([each.slot for each in playing], self._imperfection)[:, None]
 
 
 class _Recorder(Actor):
-    def __init__(self, env: Env, imperfection: float) -> None:
-        self._env, self._imperfection = env, imperfection
-        self.seen: dict[int, list[Observation]] = defaultdict(list)
-        self.done: dict[int, list[np.ndarray]] = defaultdict(list)
+    """Holds only the episodes that are under way."""
+
+    def __init__(self, actor: Actor, chunk: int, keep: Keep) -> None:
+        self._actor, self._keep = actor, keep
+        self.history, self.frames = actor.history, chunk
+        self._seen: dict[Episode, list[Observation]] = defaultdict(list)
+        self._done: dict[Episode, list[np.ndarray]] = defaultdict(list)
 
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+        present = Observation(observation.images, observation.state, observation.instructions)
         for row, each in enumerate(playing):
-            self.seen[each.number].append(observation.take([row]))
-        return self._env.expert_actions([each.slot for each in playing], self._imperfection)[:, None]
+            self._seen[each.episode].append(present.take([row]))
+        return self._actor.act(observation, playing)
 
     def witness(self, step: Step, playing: Sequence[Playing]) -> None:
         for row, each in enumerate(playing):
-            self.done[each.number].append(step.actions[row, 0])
+            steps = int(step.steps[row])
+            self._done[each.episode].append(step.actions[row, :steps].copy())
+            if steps > 1:  # the trail's last is the next chunk's first, or comes after the last action
+                self._seen[each.episode].append(step.trails[row].take(range(-steps, -1)))
+            if step.terminated[row] or step.truncated[row]:
+                seen, done = self._seen.pop(each.episode), self._done.pop(each.episode)
+                if step.success[row]:
+                    self._keep(each.episode, Observation.concat(seen), np.concatenate(done))
 
 
-def record_expert(
-    env: Env, per_task: int, imperfection: float, seed: int, on_finish: Callable[[Outcome], None]
-) -> list[Demonstration]:
-    """The first `per_task` successes of each task on the `train` split. `seed` varies the expert's errors."""
-    spec = env.spec
-    kept: dict[int, list[Demonstration]] = {task.index: [] for task in spec.tasks}
-    tried = dict.fromkeys(kept, 0)
+def record(
+    env: Env, actor: Actor, chunk: int, per_task: int, seed: int, keep: Keep, on_finish: Callable[[Outcome], None]
+) -> dict[int, int]:
+    """Keep the first `per_task` successes of each task on the `train` split, as far as the attempts allow.
+
+    `actor` gives `chunk` actions at a time, and `seed` varies its noise. Returns the successes by task.
+    """
+    spec, recorder, limit = env.spec, _Recorder(actor, chunk, keep), ATTEMPTS_PER_SUCCESS * per_task
+    kept = {task.index: 0 for task in spec.tasks}
+    tried = dict(kept)
     while plan := [
-        Episode(spec.suite, task, "train", tried[task] + n, draw=seed)
+        Episode(spec.suite, task, "train", index, draw=seed)
         for task in kept
-        for n in range(per_task - len(kept[task]))
+        for index in range(tried[task], min(tried[task] + per_task - kept[task], limit))
     ]:
-        if stuck := [episode.task for episode in plan if episode.index >= _ATTEMPTS_PER_SUCCESS * per_task]:
-            raise RunError(
-                f"The expert solved '{spec.task(stuck[0]).name}' {len(kept[stuck[0]])} times in "
-                f"{tried[stuck[0]]} attempts. Lower expert.imperfection, or raise sim.max_steps."
-            )
-        recorder = _Recorder(env, imperfection)
-        for number, outcome in enumerate(play(env, plan, recorder, seed, on_finish=on_finish)):
+        for outcome in play(env, plan, recorder, seed, on_finish=on_finish):
             tried[outcome.episode.task] += 1
-            if outcome.success:
-                observation, actions = (
-                    Observation.concat(recorder.seen[number]),
-                    np.stack(recorder.done[number]),
-                )
-                kept[outcome.episode.task].append(Demonstration(outcome.episode, observation, actions))
-    return [each for demonstrations in kept.values() for each in demonstrations]
+            kept[outcome.episode.task] += outcome.success
+    return kept

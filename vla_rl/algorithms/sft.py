@@ -1,0 +1,65 @@
+"""Supervised fine-tuning of any head on demonstrations."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from vla_rl.algorithms.imitation import draw_noise, imitation_errors
+from vla_rl.algorithms.losses import masked_share
+from vla_rl.algorithms.optimizer import GuardedAdam
+from vla_rl.contracts import RunError
+from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts.errors import require
+from vla_rl.data.examples import Supply
+from vla_rl.policy import Policy
+
+_WARM_UP = 0.03  # of the steps
+
+
+@dataclass
+class SFTConfig:
+    """The `sft.*` settings."""
+
+    steps: int = 3000
+    batch_size: int = 256
+    micro_batch: int | None = None  # examples per forward pass, which changes memory only; null: the whole batch
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.1
+    token_spread: float = 0.0  # how far a token head's targets spread over the neighbouring bins
+    host_cache_gib: float = 2.0  # for the encoded examples or, if they do not fit, for pictures
+
+    def __post_init__(self) -> None:
+        for key in ("steps", "batch_size", "micro_batch", "learning_rate", "host_cache_gib"):
+            value = getattr(self, key)
+            require(value is None or value > 0, f"sft.{key}", value, "positive")
+        for key in ("weight_decay", "token_spread"):
+            require(getattr(self, key) >= 0, f"sft.{key}", getattr(self, key), "0 or more")
+
+
+def fit(policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> Iterator[float]:
+    """Train what the policy lets train, yielding each step's loss. The rate warms up, then decays as a cosine."""
+    generator = torch.Generator().manual_seed(derive_seed("sft", seed))
+    optimizer = GuardedAdam(policy.trainable(), max_grad_norm=1.0, weight_decay=config.weight_decay)
+    micro_batch = config.micro_batch or config.batch_size
+    for step in range(config.steps):
+        # Everything random is drawn for the whole batch, so that how it is split cannot matter.
+        batch = supply.draw(config.batch_size, generator)
+        batch = replace(batch, encoded=policy.augment(batch.encoded, generator))
+        draws, count, loss = draw_noise(policy, len(batch), generator), int(batch.demonstrated.sum()), 0.0
+        for start in range(0, len(batch), micro_batch):
+            rows = slice(start, start + micro_batch)
+            part = batch[rows].to(policy.device)
+            context = policy.condition(part.encoded)
+            with torch.no_grad():
+                actions = policy.from_env(part.actions, context)
+            errors = imitation_errors(policy, context, actions, draws[rows], config.token_spread)
+            share = masked_share(errors, part.demonstrated, count)
+            share.backward()
+            loss += share.item()
+        progress = (step + 0.5) / config.steps
+        rate = config.learning_rate * min(progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
+        if optimizer.step(loss, rate) is None:
+            raise RunError(f"The loss of step {step} is not finite. Lower sft.learning_rate.")
+        yield loss

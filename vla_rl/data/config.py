@@ -1,0 +1,41 @@
+"""The `data.*` and `expert.*` settings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vla_rl.contracts.errors import require
+
+
+@dataclass
+class DataConfig:
+    path: Any = None  # a folder, an HDF5 file or a Hub dataset; `sft` also takes a list of them
+    episodes_per_task: int | None = None  # null: `collect` records 10, `sft` uses all
+    conventions: str | None = None  # a preset or a file: how frames and state are stored, and what actions mean
+    state_sizes: Any = None  # {field: size}, where `conventions` leaves open how a state vector divides
+    instruction: Any = None  # for files that store none: a text, or texts by task
+    video: bool = False  # `collect` writes H.264 in place of lossless images
+
+    def __post_init__(self) -> None:
+        named = bool(self.paths) and all(isinstance(path, str | int) and path != "" for path in self.paths)
+        require(named, "data.path", self.path, "a folder of demonstrations")
+        count, sizes = self.episodes_per_task, self.state_sizes or {}
+        require(count is None or count > 0, "data.episodes_per_task", count, "at least 1")
+        whole = isinstance(sizes, dict) and all(isinstance(size, int) and size > 0 for size in sizes.values())
+        require(whole, "data.state_sizes", sizes, "sizes by field, such as '{joint_pos: 7}'")
+        texts = self.instruction.values() if isinstance(self.instruction, dict) else [self.instruction or ""]
+        require(all(isinstance(text, str) for text in texts), "data.instruction", self.instruction, "text")
+
+    @property
+    def paths(self) -> list[Any]:
+        return self.path if isinstance(self.path, list) else [self.path]
+
+    def instruction_of(self, task: str) -> str | None:
+        return self.instruction.get(task) if isinstance(self.instruction, dict) else self.instruction
+
+
+@dataclass
+class ExpertConfig:
+    imperfection: float = 0.5  # 0: exact; 1: a hasty teleoperator
+
+    def __post_init__(self) -> None:
+        require(self.imperfection >= 0, "expert.imperfection", self.imperfection, "0 or more")

@@ -1,0 +1,65 @@
+"""What every format is read into: episodes whose numbers are in memory and whose pictures stay on disk."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vla_rl.contracts import EnvSpec, Episode, InputError, Observation, Task
+
+Frames = Callable[[], Iterator[np.ndarray]]
+"""Opens one camera's pictures of one episode: upright, unmirrored uint8 `[H, W, 3]`, in order of time."""
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """`actions[t]` `[T, D]` was taken after seeing row t of `unseen`, and frame t of each camera."""
+
+    name: str  # for people: the file, and the place in it
+    unseen: Observation  # state and instructions, without images
+    actions: np.ndarray
+    cameras: Mapping[str, Frames]
+    success: bool | None = None  # whether it ended in success; None: the source does not say
+    episode: Episode | None = None  # the start state, where `collect` recorded it
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def moments(self) -> Iterator[Observation]:
+        """The observation before each action, as a batch of one. Pictures are decoded as they are needed."""
+        streams = {role: frames() for role, frames in self.cameras.items()}
+        for time in range(len(self)):
+            images = {}
+            for role, stream in streams.items():
+                if (frame := next(stream, None)) is None:
+                    raise corrupt(self.name, f"its {role} camera has {time} frames for {len(self)} actions")
+                images[role] = frame[None]
+            yield replace(self.unseen.take([time]), images=images)
+
+    def observations(self) -> Observation:
+        """The whole episode, with time as the batch axis."""
+        return Observation.concat(list(self.moments()))
+
+    def check(self, spec: EnvSpec) -> None:
+        """Refuse numbers that are not finite, or not as many as `spec` and the actions call for."""
+        if not len(self):
+            raise corrupt(self.name, "it has no action")
+        arrays = {"actions": self.actions, **self.unseen.state}
+        for name, size in {"actions": spec.action.size, **spec.state}.items():
+            if arrays[name].shape != (len(self), size):
+                raise corrupt(self.name, f"{name} has shape {list(arrays[name].shape)}, not {[len(self), size]}")
+            if not (finite := np.isfinite(arrays[name]).all(axis=1)).all():
+                raise corrupt(self.name, f"{name} is not finite at step {finite.argmin()}")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dataset's table of contents. Only the episodes that are chosen from it are read."""
+
+    spec: EnvSpec
+    episodes: Sequence[tuple[Task, Callable[[], Demonstration]]]
+    notes: tuple[str, ...] = ()  # what the reader assumed or changed
+
+
+def corrupt(name: str, cause: object) -> InputError:
+    return InputError(f"{name} is corrupt: {cause}. Copy or download it again, or remove that episode.")

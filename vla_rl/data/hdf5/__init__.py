@@ -1,0 +1,1 @@
+"""The HDF5 layouts of LIBERO, robomimic and ManiSkill."""

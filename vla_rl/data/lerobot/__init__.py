@@ -1,0 +1,1 @@
+"""LeRobot's dataset formats, read and written without importing LeRobot."""

@@ -1,0 +1,47 @@
+"""The names in a LeRobot dataset, and the files of our own that `collect` adds to it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from vla_rl.contracts import Conventions, EnvSpec, Episode
+from vla_rl.data.files import Files
+from vla_rl.storage import damaged, read_json, write_json
+
+INFO, STATISTICS, TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parquet"
+STATE, ACTION, SUCCESS = "observation.state", "action", "next.success"
+ORIGIN = "meta/vla_rl.json"
+CONVENTIONS = "meta/conventions.json"
+"""A file by itself, so that it can be the `policy.conventions` of a policy that LeRobot trained on the dataset."""
+
+
+def field_column(name: str) -> str:
+    """Not under `observation.`, where a LeRobot policy would take the field for one more input."""
+    return f"state.{name}"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a dataset was recorded. `episodes` is by LeRobot's `episode_index`."""
+
+    spec: EnvSpec
+    conventions: Conventions
+    episodes: Sequence[Episode]
+
+    def write(self, root: Path) -> None:
+        write_json(root / ORIGIN, {"spec": asdict(self.spec), "episodes": [asdict(each) for each in self.episodes]})
+        write_json(root / CONVENTIONS, self.conventions.to_dict())
+
+    @classmethod
+    def read(cls, files: Files) -> "Origin | None":
+        if not (path := files.fetch(ORIGIN)).exists():
+            return None
+        values, stored = read_json(path, "spec", "episodes"), files.fetch(CONVENTIONS)
+        try:
+            spec = EnvSpec.from_dict(values["spec"])
+            episodes = [Episode(**episode) for episode in values["episodes"]]
+            if strangers := {each.task for each in episodes} - {task.index for task in spec.tasks}:
+                raise damaged(path, f"its spec lacks task {strangers.pop()}")
+            return cls(spec, Conventions.from_dict(read_json(stored), str(stored)), episodes)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(path, error) from error

@@ -1,0 +1,64 @@
+"""The MP4 files under `videos/`. An episode is decoded in one pass, after one seek."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from vla_rl.data.demonstration import corrupt
+
+# LeRobot's loader seeks to single frames, so it wants a key frame at every other one.
+_H264 = {"crf": "18", "g": "2", "preset": "veryfast", "threads": "1"}
+
+
+def read_frames(path: Path, times: np.ndarray, fps: float, name: str) -> Iterator[np.ndarray]:
+    """The frames shown at the rising `times`, each within half a frame."""
+    slack = 0.5 / fps
+    try:
+        with av.open(str(path.absolute())) as container:
+            frames = _decode_from(container, times[0] + slack)
+            frame = next(frames, None)
+            for time in times:
+                while frame is not None and frame.time < time - slack:
+                    frame = next(frames, None)
+                if frame is None or frame.time > time + slack:
+                    raise corrupt(name, f"{path} has no frame at {time:.3f} s")
+                yield frame.to_ndarray(format="rgb24")
+    except (av.FFmpegError, IndexError) as error:
+        raise corrupt(name, f"{path} cannot be decoded ({error})") from error
+
+
+def last_frame(path: Path) -> float:
+    """The time of the last frame that decodes. A truncated file's header claims more."""
+    with av.open(str(path.absolute())) as container:
+        found = None
+        for frame in _decode_from(container, (container.duration or 0) / av.time_base):
+            found = frame.time
+    if found is None:
+        raise ValueError("it is cut short")
+    return found
+
+
+def write_frames(path: Path, frames: np.ndarray, fps: float) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path.absolute()), "w", format="mp4") as container:
+        stream = container.add_stream("h264", rate=Fraction(fps).limit_denominator(1001), options=_H264)
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = pixel_format(stream.height, stream.width)
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+
+
+def pixel_format(height: int, width: int) -> str:
+    return "yuv444p" if height % 2 or width % 2 else "yuv420p"
+
+
+def _decode_from(container: Any, time: float) -> Iterator[av.VideoFrame]:
+    """Frames from the last key frame that is not after `time`."""
+    stream = container.streams.video[0]
+    container.seek(int(time / stream.time_base), stream=stream)
+    return container.decode(stream)

@@ -1,0 +1,116 @@
+"""Opening `data.path`, whatever its format. Nothing is ever written there."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vla_rl.contracts import EnvSpec, InputError, Task
+from vla_rl.data.config import DataConfig
+from vla_rl.data.demonstration import Demonstration, Source
+from vla_rl.data.files import Files, hub_files
+from vla_rl.data.hdf5.reader import open_hdf5
+from vla_rl.data.lerobot.layout import INFO
+from vla_rl.data.lerobot.reader import open_lerobot
+from vla_rl.storage import user_path
+
+_HDF5 = (".hdf5", ".h5")
+_ADVICE = (
+    "Give data.path= a LeRobot dataset, such as a folder that `vla-rl collect` wrote, or HDF5 files of LIBERO, "
+    "robomimic or ManiSkill."
+)
+
+
+@dataclass(frozen=True)
+class Demonstrations:
+    """The chosen episodes of all the sources, and one spec that holds all their tasks."""
+
+    spec: EnvSpec
+    episodes: tuple[Demonstration, ...]
+    notes: tuple[str, ...] = ()
+
+
+def read_demonstrations(data: DataConfig) -> Demonstrations:
+    """Reads and checks the numbers of the first `episodes_per_task` of each task of each path, and no picture."""
+    opened = [(str(path), _open(str(path), data)) for path in data.paths]
+    sources = [pair for _, files in opened for pair in files.items()]
+    spec = _common_spec(sources)
+    episodes, tasks = [], []
+    for path, files in opened:
+        for task, chosen in _choose(path, list(files.values()), data.episodes_per_task).items():
+            told = dict.fromkeys(text for each in chosen for text in each.unseen.instructions)
+            longest = task.max_steps or max(map(len, chosen))
+            tasks += [replace(task, instruction=text, max_steps=longest) for text in told]
+            for each in chosen:
+                state = {field: each.unseen.state[field] for field in spec.state}
+                episodes.append(replace(each, unseen=replace(each.unseen, state=state)))
+    if len({task.index for task in tasks}) < len(tasks):
+        tasks = [replace(task, index=index) for index, task in enumerate(tasks)]
+    notes = [*dict.fromkeys(note for _, source in sources for note in source.notes), *_instruction_notes(data, tasks)]
+    if failed := sum(each.success is False for each in episodes):
+        notes.append(f"{failed} of the {len(episodes)} demonstrations did not end in success. They are used too.")
+    return Demonstrations(replace(spec, tasks=tuple(tasks)), tuple(episodes), tuple(notes))
+
+
+def _open(text: str, data: DataConfig) -> dict[str, Source]:
+    """By name. A folder of HDF5 files has one for each."""
+    path = user_path(text)
+    if not path.exists():
+        if path.suffix.lower() in _HDF5:
+            raise InputError(f"The file {path} does not exist. {_ADVICE}")
+        return {text: open_lerobot(hub_files(text, INFO, _ADVICE), data)}
+    if (path / INFO).exists():
+        return {text: open_lerobot(Files(path), data)}
+    if files := [path] if path.is_file() else _hdf5_files(path, "*"):
+        return {str(file): open_hdf5(file, data) for file in files}
+    inner = [file.parents[1] for file in sorted(path.glob(f"*/{INFO}"))] + [f.parent for f in _hdf5_files(path, "*/*")]
+    hint = f" Did you mean {inner[0]}?" if inner else ""
+    raise InputError(f"{path} holds neither {INFO} nor an HDF5 file.{hint} {_ADVICE}")
+
+
+def _hdf5_files(folder: Path, pattern: str) -> list[Path]:
+    """But for hidden ones, such as those that macOS adds to an archive."""
+    return sorted(file for file in folder.glob(pattern) if file.suffix.lower() in _HDF5 and file.name[0] != ".")
+
+
+def _common_spec(sources: list[tuple[str, Source]]) -> EnvSpec:
+    """The first source's, with the state fields that all have."""
+    first, spec = sources[0][0], sources[0][1].spec
+    state = dict(spec.state)
+    for name, source in sources:
+        theirs = source.spec
+        state = {field: size for field, size in state.items() if field in theirs.state}
+        differences = {
+            "action": spec.action.differences(theirs.action),
+            "cameras": dict(spec.cameras) != dict(theirs.cameras) and (dict(spec.cameras), dict(theirs.cameras)),
+            "state": {
+                field: (size, theirs.state[field]) for field, size in state.items() if size != theirs.state[field]
+            },
+        }
+        for part, difference in differences.items():
+            if difference:
+                raise InputError(f"{first} and {name} differ in their {part}: {difference}. Use one kind of data.")
+    return replace(spec, suite="+".join(dict.fromkeys(source.spec.suite for _, source in sources)), state=state)
+
+
+def _choose(path: str, sources: list[Source], per_task: int | None) -> dict[Task, list[Demonstration]]:
+    counts = Counter(task for source in sources for task, _ in source.episodes)
+    if not counts:
+        raise InputError(f"{path} holds no episode. {_ADVICE}")
+    task, fewest = counts.most_common()[-1]
+    if fewest < (per_task or 0):
+        raise InputError(f"{path} has {fewest} episodes of '{task.name}'. Lower data.episodes_per_task={per_task}.")
+    chosen: dict[Task, list[Demonstration]] = {task: [] for task in counts}
+    for source in sources:
+        for task, read in source.episodes:
+            if len(chosen[task]) != per_task:
+                chosen[task].append(read())
+                chosen[task][-1].check(source.spec)
+    return chosen
+
+
+def _instruction_notes(data: DataConfig, tasks: list[Task]) -> list[str]:
+    told = sorted({task.name for task in tasks if task.instruction == data.instruction_of(task.name)})
+    if len(told) > 1 and isinstance(data.instruction, str):
+        example = ", ".join(f"{name}: TEXT" for name in told)
+        raise InputError(f"data.instruction is one text for {len(told)} tasks. Write data.instruction='{{{example}}}'.")
+    return ["data.instruction is not used: the data has its own."] if data.instruction and not told else []
