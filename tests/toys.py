@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, Task, World, WorldConfig
-from vla_rl.policy import Batch, FlowPolicy, PolicyConfig
+from vla_rl.policy import Batch, FlowPolicy, Policy, PolicyConfig
 from vla_rl.storage import write_tensors
 
 ACTION = ActionSpec(size=2)
@@ -59,16 +59,15 @@ class Position(Batch):
     x: torch.Tensor
 
 
-class GaussianFlow(FlowPolicy):
-    """The exact velocity of data N(mean, spread²), with a trainable mean."""
+class Toy(Policy):
+    """All but the head. It sees its position, and has a trainable mean action."""
 
     label, horizon, width, chunk, feature_size = "toy", 3, 3, 2, 1
     conventions = Conventions(ACTION, {"scene": Camera("scene")}, state=("x",))
 
-    def __init__(self, mean=0.3, spread=0.5, steps=4, wobble=0.0):
+    def __init__(self, mean=0.3):
         super().__init__()
         self.mean = torch.nn.Parameter(torch.full((self.horizon, self.width), float(mean)))
-        self.spread, self.denoising_steps, self.wobble = spread, steps, wobble
         self.encoded = 0
 
     def encode(self, observation):
@@ -78,12 +77,6 @@ class GaussianFlow(FlowPolicy):
     def features(self, context):
         return context.x
 
-    def forward(self, context, x, time):
-        t, s = time[:, None, None], self.spread
-        slope = (t - (1 - t) * s**2) / ((1 - t) ** 2 * s**2 + t**2)
-        velocity = slope * (x - (1 - t) * self.mean) - self.mean
-        return velocity + self.wobble * torch.randn_like(x) if self.wobble else velocity
-
     def to_env(self, actions, context):
         return actions[..., :2]
 
@@ -92,6 +85,20 @@ class GaussianFlow(FlowPolicy):
 
     def save(self, folder):
         write_tensors(folder / "toy.safetensors", self.state_dict())
+
+
+class GaussianFlow(Toy, FlowPolicy):
+    """The exact velocity of data N(mean, spread²)."""
+
+    def __init__(self, mean=0.3, spread=0.5, steps=4, wobble=0.0):
+        super().__init__(mean)
+        self.spread, self.denoising_steps, self.wobble = spread, steps, wobble
+
+    def forward(self, context, x, time):
+        t, s = time[:, None, None], self.spread
+        slope = (t - (1 - t) * s**2) / ((1 - t) ** 2 * s**2 + t**2)
+        velocity = slope * (x - (1 - t) * self.mean) - self.mean
+        return velocity + self.wobble * torch.randn_like(x) if self.wobble else velocity
 
 
 @dataclass

@@ -20,6 +20,8 @@ def make(stochastic="all", policy=None, **settings):
 
 def iterate(ppo, count, **line):
     with LineConfig(slots=48, **line).open() as env:
+        ppo.prepare(env.spec)
+        ppo.policy.encoded = 0
         return [ppo.iterate(env, number, lambda outcome: None) for number in range(count)]
 
 
@@ -40,6 +42,8 @@ def success(iteration):
         {"stochastic": "all", "ratio": "denoising_step"},
         {"stochastic": "one", "ratio": "chunk"},
         {"stochastic": "one", "ratio": "action", "timeout": "bootstrap"},
+        {"value_head": "hl_gauss"},
+        {"host_cache_gib": 4 * 40 / 2**30},
     ],
 )
 def test_ppo_learns(settings):

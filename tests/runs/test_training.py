@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import av
 import pytest
@@ -148,11 +147,9 @@ def test_a_run_that_is_going_cannot_be_resumed(tmp_path, monkeypatch):
         train(tmp_path)
 
 
-def test_a_rollout_that_cannot_fit_in_memory_is_refused_before_anything_is_written(tmp_path, monkeypatch):
-    # 32 episodes of 3 chunks of 4 bytes.
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=120))
-    with pytest.raises(vla_rl.InputError, match=r"Lower algo\.episodes to 8\."):
-        train(tmp_path / "run")
+def test_a_rollout_that_cannot_fit_in_memory_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(vla_rl.InputError, match=r"Lower algo\.episodes to \d+\."):
+        train(tmp_path / "run", "algo.episodes=100000000000")
     assert not (tmp_path / "run").exists()
 
 

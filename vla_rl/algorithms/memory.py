@@ -83,7 +83,8 @@ def _learner(size: Footprint, config: OnPolicyConfig, chunks: int, machine: Mach
     if fixed + per_chunk > total:
         advice = "Train fewer weights with policy.train=expert or policy.train=lora"
         raise _too_large("Even one chunk at a time, the learner", fixed + per_chunk, total, advice)
-    advice = f"Lower algo.micro_batch to {int((total - fixed) // per_chunk)}, which does not change the result"
+    smaller = max(int((total - fixed) / per_chunk / 2), 1)  # half of the room, so that the rollout has some too
+    advice = f"Lower algo.micro_batch to {smaller}, which does not change the result"
     raise _too_large("The learner", needed, total, advice)
 
 

@@ -43,7 +43,10 @@ class Env(ABC):
 
     @abstractmethod
     def submit(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
-        """Start executing `actions` `[B, C, D]`, observing after each of the chunk's last `frames`."""
+        """Start executing `actions` `[B, C, D]`, observing after each of the chunk's last `frames`.
+
+        The step limit shortens a chunk beforehand. A success cannot be foreseen, so its trail may be shorter.
+        """
 
     @abstractmethod
     def wait(self) -> Step:

@@ -90,9 +90,9 @@ class LocalEnv(Env):
     def _execute(self, slot: int, chunk: np.ndarray, frames: int, trail: list[Observation]) -> tuple[int, bool]:
         """Run a chunk up to the episode's end. Adds the asked-for observations but the last to `trail`."""
         world, running = self._worlds[slot], self._running[slot]
-        done, success = 0, False
+        done, success, planned = 0, False, min(len(chunk), running.task.max_steps - running.steps)
         while done < len(chunk) and not running.ended:
-            if done > max(len(chunk) - frames, 0):
+            if done > max(planned - frames, 0):
                 trail.append(self._observe([slot]))
             success = bool(world.act(chunk[done]))
             done += 1

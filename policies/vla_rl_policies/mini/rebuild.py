@@ -21,7 +21,7 @@ from vla_rl_policies.mini.policy import MiniPolicy
 
 _FRAMES = {"reach": 6_000, "pick_place": 50_000, "stack": 20_000, "insert": 14_000}
 _HELD_OUT_FRAMES = 2_000
-_PERCEPTION_STEPS = 8_000
+_PERCEPTION_STEPS, _HEAD_STEPS = 8_000, 3_000
 
 
 @dataclass
@@ -52,26 +52,27 @@ def teach_perception(scale: float, display: Display) -> MiniPolicy:
 
 
 def rebuild(folder: Path, work: Path, scale: float) -> None:
-    teach_heads(teach_perception(scale, Display()), folder, work)
+    teach_heads(teach_perception(scale, Display()), folder, work, scale)
 
 
-def teach_heads(seeing: MiniPolicy, folder: Path, work: Path) -> None:
+def teach_heads(seeing: MiniPolicy, folder: Path, work: Path, scale: float) -> None:
     """Every head learns from the same single demonstration of each task."""
     for suite in _FRAMES:
         vla_rl.collect(f"sim.suite={suite}", f"data.path={work / suite}", "data.episodes_per_task=1")
     data = f"data.path={[str(work / suite) for suite in _FRAMES]}"
+    steps = f"sft.steps={round(scale * _HEAD_STEPS)}"
     with replacing(folder) as aside:
         for kind in HEADS:
             untrained = work / f"{kind}-untrained"
             (seeing if kind == seeing.kind else with_new_head(seeing, kind)).save(untrained)
-            summary = vla_rl.sft(f"policy.path={untrained}", data, f"run.dir={work / kind}", "device=cpu")
+            summary = vla_rl.sft(f"policy.path={untrained}", data, steps, f"run.dir={work / kind}", "device=cpu")
             shutil.copytree(summary.dir / "policy", aside / kind, ignore=shutil.ignore_patterns(TRAINED_IN))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for each head's checkpoint: new, or an earlier rebuild's")
-    parser.add_argument("--scale", type=float, default=1.0, help="of perception's frames and steps")
+    parser.add_argument("--scale", type=float, default=1.0, help="of the frames and the training steps")
     parser.add_argument("--work", type=Path, help="a new folder in which to keep the stages")
     options = parser.parse_args()
     if options.folder.exists() and {path.name for path in options.folder.iterdir()} - set(HEADS):

@@ -12,7 +12,7 @@ from vla_rl.contracts import Episode
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.sampling.flow_sde import FlowSDEConfig
-from vla_rl_policies.mini import MiniConfig
+from vla_rl_policies.mini import MiniConfig, MiniDiffusionConfig, MiniTokenConfig
 from vla_rl_policies.mini.config import BASE
 from vla_rl_policies.mini.perception import gather, new_policy, position_errors, pretrain
 from vla_rl_sims.tabletop import TabletopConfig
@@ -114,9 +114,11 @@ def test_one_command_rebuilds_a_base_from_nothing(env, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "vla_rl_policies.mini.rebuild", tmp_path / "base", "--scale=0.005"], check=True
     )
-    rebuilt, shipped = (json.loads((folder / "vla_rl.json").read_text()) for folder in (tmp_path / "base", BASE))
-    assert rebuilt == shipped
-    assert MiniConfig(path=str(tmp_path / "base")).load(env.spec, CPU).has_action_statistics
+    for config in (MiniConfig, MiniDiffusionConfig, MiniTokenConfig):
+        folders = tmp_path / "base" / config.kind, BASE / config.kind
+        rebuilt, shipped = (json.loads((folder / "vla_rl.json").read_text()) for folder in folders)
+        assert rebuilt == shipped
+        assert config(path=str(folders[0])).load(env.spec, CPU).has_action_statistics
 
 
 @pytest.mark.gpu

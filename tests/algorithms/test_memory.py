@@ -1,0 +1,74 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.toy_heads import Constant
+from tests.toys import Position
+from vla_rl.algorithms import PPOConfig
+from vla_rl.algorithms.footprint import Footprint, measure_footprint
+from vla_rl.algorithms.memory import Machine, plan_memory
+from vla_rl.contracts import InputError
+from vla_rl.sampling import GaussianConfig
+
+GIB, MIB = 2**30, 2**20
+LARGE = Footprint(7 * GIB, GIB, 0, activations=100 * MIB, context=10 * MIB, observation=MIB // 2, record=MIB // 32)
+WORKSTATION = Machine(host=64 * GIB, gpu=24 * GIB)
+
+
+def plan(size=LARGE, machine=WORKSTATION, **settings):
+    return plan_memory(size, PPOConfig(**{"episodes": 32, "micro_batch": 16} | settings), 50, machine)
+
+
+class Wide(Constant):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(1, 10_000).requires_grad_(False), torch.nn.Linear(10_000, 9)
+
+    def forward(self, context):
+        return self.second(self.first(context.x)).view(-1, 3, 3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_footprint_counts_what_the_backward_pass_keeps_and_no_weight_twice(device):
+    size = measure_footprint(GaussianConfig().build(Wide().to(device)), Position(torch.zeros(1, 1, device=device)), 7)
+    assert (size.weights, size.trained, size.context) == (4 * (20_000 + 90_009 + 9), 4 * (90_009 + 9), 4)
+    assert size.activations == pytest.approx(4 * 10_000, rel=0.01) and size.pass_overhead < 100
+
+
+def test_contexts_fill_the_gpu_then_the_host_then_go_by_blocks():
+    small, medium, large = (plan(episodes=episodes) for episodes in (4, 32, 320))
+    assert (small.capacity.device, small.capacity.host) == (200, 0)
+    assert 0 < medium.capacity.device < medium.capacity.total == 1600
+    assert large.capacity.device == medium.capacity.device and large.capacity.total < 16_000
+    assert large.gpu == medium.gpu < WORKSTATION.gpu and large.host < WORKSTATION.host
+    assert "block by block" in str(large) and "block by block" not in str(medium)
+
+
+def test_a_given_budget_is_kept():
+    capacity = plan(device_cache_gib=1.0, host_cache_gib=2.0).capacity
+    assert (capacity.device, capacity.host) == (102, 204)
+
+
+@pytest.mark.parametrize("machine", [WORKSTATION, Machine(host=32 * GIB)])
+@pytest.mark.parametrize(("key", "value"), [("micro_batch", 400), ("episodes", 10_000)])
+def test_the_refusal_names_a_value_that_fits(machine, key, value):
+    with pytest.raises(InputError, match=f"Lower algo.{key} to") as refusal:
+        plan(machine=machine, **{key: value})
+    advised = plan(machine=machine, **{key: int(re.search(r"to (\d+)", str(refusal.value))[1])})
+    assert advised.gpu <= WORKSTATION.gpu and advised.host <= machine.host
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"size": replace(LARGE, weights=13 * GIB, trained=13 * GIB)}, "policy.train=lora"),
+        ({"device_cache_gib": 20.0}, "algo.device_cache_gib is 20"),
+        ({"host_cache_gib": 70.0}, "algo.host_cache_gib is 70"),
+        ({"device_cache_gib": 0.0, "host_cache_gib": 0.001}, "Raise algo.host_cache_gib"),
+    ],
+)
+def test_other_plans_that_cannot_fit_name_their_setting(arguments, advice):
+    with pytest.raises(InputError, match=advice):
+        plan(**arguments)
