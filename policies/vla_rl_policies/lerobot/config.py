@@ -72,13 +72,15 @@ class LeRobotConfig(PolicyConfig):
         given = None if self.conventions is None else load_conventions(self.conventions)
         if given is not None:
             given.check(spec)
-        if self.path is None and self.tiny:
+        if self.path is None and self._generates():
             with tempfile.TemporaryDirectory() as folder:
                 conventions = given or own_conventions(spec)
                 self._write_tiny(Path(folder), conventions, spec)
                 checkpoint = replace(Checkpoint.find(folder, family), source=None)
                 return self._build(self._plan(checkpoint, conventions, spec, motions), device)
         if self.path is None and spec.simulator not in family.published:
+            if not family.published:
+                raise InputError(f"policy={family.kind} has no default checkpoint. {family.advice}")
             raise InputError(f"No published {family.kind} checkpoint fits sim={spec.simulator}. {family.advice}")
         checkpoint = self._find(self.path or family.published[spec.simulator][0], spec)
         return self._build(self._plan(checkpoint, given, spec, motions), device)
@@ -86,6 +88,10 @@ class LeRobotConfig(PolicyConfig):
     @abstractmethod
     def _build(self, plan: Plan, device: torch.device) -> Policy:
         """Open the tokenizer and the weights' header first, and import LeRobot only then."""
+
+    def _generates(self) -> bool:
+        """Whether `_write_tiny` stands in for a `policy.path` that is not given."""
+        return self.tiny
 
     def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
         return Checkpoint.find(source, self.family)

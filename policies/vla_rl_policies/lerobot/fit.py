@@ -64,8 +64,10 @@ def _check_sizes(checkpoint: Checkpoint, state_size: int, action_size: int) -> N
         raise InputError(
             f"{checkpoint.name} has actions of shape {action}; the simulator takes {action_size} numbers. " + advice
         )
-    # A fine-tune of the base model keeps the base's padded shape; its statistics show the true size.
-    if state not in ([state_size], [padded]) or state_size > padded:
+    # A fine-tune of a base model keeps the base's shape, padded or not; its statistics show the true size.
+    statistics = checkpoint.preprocessor.tensors.get(NORMALIZE, {})
+    measured = {values.numel() for name, values in statistics.items() if name.rpartition(".")[0] == STATE}
+    if not (state in ([state_size], [padded]) or (sizes and state_size in measured - {1})) or state_size > padded:
         raise InputError(
             f"{checkpoint.name} has a state of shape {state}, and the conventions give {state_size} numbers. " + advice
         )

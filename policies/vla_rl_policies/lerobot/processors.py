@@ -10,6 +10,7 @@ from lerobot.processor import (
     NormalizerProcessorStep,
     PolicyProcessorPipeline,
     RelativeActionsProcessorStep,
+    TransitionKey,
 )
 from lerobot.processor.converters import (
     create_transition,
@@ -21,7 +22,15 @@ from torch import Tensor
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
-from vla_rl_policies.lerobot.pipeline import MOVE, POSTPROCESSOR, PREPROCESSOR, STATE, TOKENIZE, StoredPipeline
+from vla_rl_policies.lerobot.pipeline import (
+    MOVE,
+    NORMALIZE,
+    POSTPROCESSOR,
+    PREPROCESSOR,
+    STATE,
+    TOKENIZE,
+    StoredPipeline,
+)
 from vla_rl_policies.lerobot.statistics import constant_actions
 from vla_rl_policies.lerobot.tokenizer import check_tokenizer, load_tokenizer
 
@@ -89,6 +98,10 @@ class Processors:
         mask = batch[OBS_LANGUAGE_ATTENTION_MASK]
         length = max(length, int(mask.sum(1).max()))
         return batch[OBS_LANGUAGE_TOKENS][:, :length], mask[:, :length]
+
+    def normalise(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The normaliser alone, on any device, for observations that are already under the model's keys."""
+        return self._steps[NORMALIZE](create_transition(features))[TransitionKey.OBSERVATION]
 
     def to_env(self, actions: Tensor, anchor: Tensor) -> Tensor:
         self._through_action_steps(None, anchor)  # shows the relative step its state

@@ -27,7 +27,12 @@ def find_tokenizer(setting: str | None, checkpoint: Checkpoint) -> Path:
     if not name:
         raise InputError(f"{checkpoint.name} names no tokenizer. {advice}")
     inside = checkpoint.folder / name
-    folder = inside if not setting and inside.is_dir() else find_folder(name, _FILES, advice)
+    return tokenizer_folder(str(inside) if not setting and inside.is_dir() else name, advice)
+
+
+def tokenizer_folder(name: str, advice: str) -> Path:
+    """The folder `name`, or the tokenizer's files of that Hub repository."""
+    folder = find_folder(name, _FILES, advice)
     if not any((folder / file).is_file() for file in _VOCABULARIES):
         raise InputError(f"'{name}' has neither {' nor '.join(_VOCABULARIES)}. {advice}")
     return folder
@@ -68,8 +73,11 @@ def check_tokenizer(
     return tuple(caveats)
 
 
-def write_letter_tokenizer(folder: Path) -> None:
-    """A tokenizer of letter pairs, for random weights: it spells any instruction without having seen it."""
+def write_letter_tokenizer(folder: Path, **special: str) -> None:
+    """A tokenizer of letter pairs, for random weights: it spells any instruction without having seen it.
+
+    `special` names further tokens, such as `image_token`.
+    """
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
@@ -83,5 +91,5 @@ def write_letter_tokenizer(folder: Path) -> None:
     )
     tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<bos>", unk_token="<unk>"
+        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<bos>", unk_token="<unk>", **special
     ).save_pretrained(folder)

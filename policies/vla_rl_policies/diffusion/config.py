@@ -1,0 +1,75 @@
+"""The settings of `policy=diffusion` and `policy=diffusion_tiny`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts.errors import require
+from vla_rl.policy import Policy
+from vla_rl_policies.diffusion.fit import check_inputs, check_steps
+from vla_rl_policies.diffusion.tiny import read_widths, write_tiny_checkpoint
+from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
+from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.lerobot.weights import WeightsFile
+
+DIFFUSION = Family(
+    "diffusion",
+    horizon_key="horizon",
+    steps_keys=("num_inference_steps", "num_train_timesteps"),
+    history_key="n_obs_steps",
+    padded=False,
+    masks_cameras=False,
+)
+
+_COMPILED = "._orig_mod."  # in the U-Net's keys after training with `compile_model`
+
+
+@dataclass
+class DiffusionPolicyConfig(LeRobotConfig):
+    """A Diffusion Policy checkpoint in LeRobot's layout."""
+
+    family: ClassVar[Family] = DIFFUSION
+
+    solver: str | None = None  # ddpm or ddim; null: the checkpoint's
+
+    def __post_init__(self) -> None:
+        require(self.train in ("expert", "full"), "policy.train", self.train, "expert or full for a Diffusion Policy")
+        super().__post_init__()
+        require(self.precision != "bfloat16", "policy.precision", self.precision, "auto or float32 for a ResNet")
+        require(self.solver in (None, "ddpm", "ddim"), "policy.solver", self.solver, "ddpm or ddim")
+
+    def _build(self, plan: Plan, device: torch.device) -> Policy:
+        checkpoint = plan.checkpoint
+        check_steps(plan)
+        # torchvision would download ImageNet's weights, for the checkpoint's own to overwrite.
+        config = checkpoint.config | {"pretrained_backbone_weights": None, "compile_model": False}
+        if self.solver is not None:
+            config["noise_scheduler_type"] = self.solver.upper()
+        plan = replace(plan, checkpoint=replace(checkpoint, config=config), caveats=plan.caveats + check_inputs(plan))
+        widths, weights = read_widths(checkpoint.folder), None
+        if checkpoint.source is not None:
+            weights = WeightsFile(checkpoint.find_weights(), lambda key: key.replace(_COMPILED, "."))
+
+        from vla_rl_policies.diffusion.loader import load_policy
+
+        return load_policy(plan, weights, widths, self.train == "full", device)
+
+
+@dataclass
+class DiffusionTinyConfig(DiffusionPolicyConfig):
+    """Diffusion Policy's code on small random weights, which `sft` can train on a CPU."""
+
+    tiny: ClassVar[bool] = True
+
+    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
+        checkpoint = super()._find(source, spec)
+        if read_widths(checkpoint.folder) is None:
+            raise InputError(f"{source} holds a full-size Diffusion Policy, not diffusion_tiny. Use policy=diffusion.")
+        return checkpoint
+
+    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+        write_tiny_checkpoint(folder, conventions, spec)

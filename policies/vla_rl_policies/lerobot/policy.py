@@ -1,0 +1,58 @@
+"""What a policy does alike in LeRobot's families: converting actions, and writing a checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from vla_rl.policy import Policy
+from vla_rl.storage import write_tensors
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS
+from vla_rl_policies.lerobot.config import Plan
+from vla_rl_policies.lerobot.processors import Processors
+from vla_rl_policies.lora import base_weights, merged_weights, save_adapters
+
+FEATURE_LIMIT = 10.0
+"""The bound on a critic's input: a coordinate that was constant in the demonstrations normalises to almost anything."""
+
+
+class LeRobotPolicy(Policy):
+    """Its contexts have an `anchor`: the state `[B, S]` as observed, from which relative actions start."""
+
+    def __init__(self, network: Any, processors: Processors, plan: Plan) -> None:
+        super().__init__()
+        self.network, self.processors, self._plan = network, processors, plan
+        checkpoint, manifest = plan.checkpoint, plan.manifest
+        self.conventions, self.chunk, self.horizon = manifest.conventions, manifest.chunk, checkpoint.horizon
+        self.caveats = (*manifest.caveats, *plan.caveats)
+        self._cameras = checkpoint.fed_cameras(self.conventions)
+
+    def to_env(self, actions: Tensor, context: Any) -> Tensor:
+        return self.processors.to_env(actions[..., : self.conventions.action.size], context.anchor)
+
+    def from_env(self, actions: Tensor, context: Any) -> Tensor:
+        normalised = self.processors.from_env(actions, context.anchor)
+        return functional.pad(normalised, (0, self.width - normalised.shape[-1]))
+
+    def save(self, folder: Path) -> None:
+        write_tensors(folder / WEIGHTS, base_weights(self.network))
+        save_adapters(self.network, folder)
+        self._write_small_files(folder)
+
+    def export(self, folder: Path) -> None:
+        write_tensors(folder / WEIGHTS, dict(merged_weights(self.network)))
+        self._write_small_files(folder)
+
+    def _write_small_files(self, folder: Path) -> None:
+        """LeRobot's config is made to say how this policy acts."""
+        checkpoint, manifest = self._plan.checkpoint, self._plan.manifest
+        acting = {"n_action_steps": self.chunk, checkpoint.family.steps_keys[0]: manifest.denoising_steps}
+        replace(checkpoint, config=checkpoint.config | acting).write_config(folder)
+        self.processors.save(folder)
+        manifest.write(folder, checkpoint.family.kind)
+
+    def _normalised(self, images: list[Tensor]) -> dict[str, Tensor]:
+        """The result of `Frames.images` as the model gets it, by the model's keys."""
+        return self.processors.normalise(dict(zip(self._cameras, images, strict=True)))

@@ -1,0 +1,81 @@
+"""The settings of `policy=smolvla` and `policy=smolvla_tiny`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts.errors import require
+from vla_rl.policy import Motion, Policy
+from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
+from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.lerobot.tokenizer import find_tokenizer
+from vla_rl_policies.lerobot.weights import WeightsFile
+from vla_rl_policies.smolvla.fresh import write_fresh_checkpoint, write_tiny_checkpoint
+from vla_rl_policies.smolvla.vlm import DEFAULT_VLM, VLM, find_vlm_weights
+
+SMOLVLA = Family("smolvla", steps_keys=("num_steps",), prompt_steps=("smolvla_new_line_processor",))
+
+_COMPILED = "._orig_mod."  # in the keys of some checkpoints that were trained with torch.compile
+
+
+@dataclass
+class SmolVLAConfig(LeRobotConfig):
+    """A SmolVLA checkpoint in LeRobot's layout, or a SmolVLM2 with a fresh expert."""
+
+    family: ClassVar[Family] = SMOLVLA
+
+    vlm: str | None = None  # a SmolVLM2 folder or Hub name; without `path`, its weights are the start
+    tokenizer: str | None = None  # a folder or a Hub name; null: that of `vlm`, else the checkpoint's
+
+    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
+        if self.path is None and not self._generates():
+            raise InputError(
+                f"policy=smolvla has no default checkpoint. {self.family.advice} "
+                f"To start a fresh expert on a pretrained VLM, give policy.vlm={DEFAULT_VLM}."
+            )
+        return super().load_for_sft(spec, device, motions)
+
+    def _generates(self) -> bool:
+        return self.tiny or self.vlm is not None
+
+    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+        write_fresh_checkpoint(folder, str(self.vlm), conventions, spec)
+
+    def _build(self, plan: Plan, device: torch.device) -> Policy:
+        checkpoint = plan.checkpoint
+        if checkpoint.config.get("adapt_to_pi_aloha"):
+            raise InputError(
+                f"{checkpoint.name} sets adapt_to_pi_aloha, which turns ALOHA's joints and which vla-rl cannot "
+                "train through. Choose a policy.path= that was trained without it."
+            )
+        vlm = VLM.of(checkpoint, self.vlm)
+        tokenizer = find_tokenizer(self.tokenizer or self.vlm, checkpoint)
+        weights = vlm_weights = None
+        if checkpoint.source is not None:
+            weights = WeightsFile(checkpoint.find_weights(), lambda key: key.replace(_COMPILED, "."))
+        elif self.vlm is not None:
+            vlm_weights = find_vlm_weights(self.vlm, checkpoint.config["num_vlm_layers"])
+        # LeRobot would download the VLM's weights, for the checkpoint's own to overwrite.
+        plan = replace(plan, checkpoint=replace(checkpoint, config=checkpoint.config | {"load_vlm_weights": False}))
+
+        from vla_rl_policies.smolvla.loader import Sources, load_policy
+
+        return load_policy(plan, Sources(vlm, tokenizer, weights, vlm_weights), self.train, self.lora_rank, device)
+
+
+@dataclass
+class SmolVLATinyConfig(SmolVLAConfig):
+    """SmolVLA's code on small random weights, to try a setup without a download or a GPU."""
+
+    tiny: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.vlm is None, "policy.vlm", self.vlm, "null for smolvla_tiny. Use policy=smolvla")
+
+    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+        write_tiny_checkpoint(folder, conventions, spec)

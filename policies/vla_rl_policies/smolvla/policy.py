@@ -1,0 +1,125 @@
+"""SmolVLA behind the policy contract.
+
+    Inputs -vision tower-> Embedded -language model-> Prefix -the state's token-> Context
+
+`encode` takes the steps that are frozen, and `condition` the rest. The last is always trained: the state's token
+sees pictures and text, and they do not see it, so their keys and values can be kept while its projection learns.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vla_rl.contracts import Observation
+from vla_rl.policy import Batch, FlowPolicy
+from vla_rl_policies.lerobot.config import Plan
+from vla_rl_policies.lerobot.frames import Frames
+from vla_rl_policies.lerobot.pipeline import STATE
+from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
+from vla_rl_policies.lerobot.processors import Processors
+from vla_rl_policies.smolvla import internals
+from vla_rl_policies.smolvla.vlm import COPY, VLM
+
+
+@dataclass(frozen=True)
+class Seen(Batch):
+    state: Tensor  # [B, S], normalised
+    anchor: Tensor  # [B, S], as observed
+    mask: Tensor  # [B, T] over the tokens so far: false on text padding
+
+
+@dataclass(frozen=True)
+class Inputs(Seen):
+    tokens: Tensor  # [B, T]: the text, padded to the longest instruction
+    frames: Frames
+
+
+@dataclass(frozen=True)
+class Embedded(Seen):
+    embeddings: Tensor  # [B, T, width]: the patches of each camera that has frames, then the text
+
+
+@dataclass(frozen=True)
+class Prefix(Seen):
+    keys: Tensor  # [B, layers, heads, T, head size], in the backbone's dtype
+    values: Tensor  # likewise
+    summary: Tensor  # [B, 2 * width]: the mean output over the patches, and over the text
+
+
+@dataclass(frozen=True)
+class Context(Prefix):
+    """A `Prefix` in float32, whose last token is the state."""
+
+
+class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
+    """The first layers of a SmolVLM2, and the action expert that attends to their keys and values."""
+
+    def __init__(
+        self, network: Any, processors: Processors, plan: Plan, vlm: VLM, text_length: int, train: str
+    ) -> None:
+        super().__init__(network, processors, plan)
+        self._vlm, self._text_length, self._train = vlm, text_length, train
+        source, base = plan.checkpoint.source, plan.checkpoint.config.get("vlm_model_name")
+        tiny = base == COPY
+        self.label = (
+            f"smolvla{'_tiny' * tiny} ({source or ('random weights' if tiny else f'a fresh expert on {base}')})"
+        )
+        self.width, self.denoising_steps = network.config.max_action_dim, plan.manifest.denoising_steps
+        embedding = internals.language(network).embed_tokens
+        self._dtype = embedding.weight.dtype
+        self.feature_size = 2 * embedding.embedding_dim + plan.state_size
+        self.reduced_precision = self._dtype != torch.float32
+
+    @torch.no_grad()
+    def encode(self, observation: Observation) -> Inputs | Embedded | Prefix:
+        anchor = torch.from_numpy(self.conventions.state_vector(observation))
+        batch = self.processors.preprocess({STATE: anchor, "task": list(observation.instructions)})
+        tokens, mask = self.processors.text(batch, self._text_length)
+        inputs = Inputs(batch[STATE], anchor, mask, tokens, Frames.of([observation], self.conventions)).to(self.device)
+        if self._train == "full":
+            return inputs
+        embedded = self._embed(inputs)
+        return embedded if self._train == "lora" else self._read(embedded)
+
+    def condition(self, encoded: Inputs | Embedded | Prefix) -> Context:
+        if isinstance(encoded, Inputs):
+            encoded = self._embed(encoded)
+        prefix = self._read(encoded) if isinstance(encoded, Embedded) else encoded
+        token, mask = internals.embed_state(self.network, prefix.state), functional.pad(prefix.mask, (0, 1), value=True)
+        with self._autocast():
+            _, key, value = internals.run_language(self.network, token, mask, (prefix.keys, prefix.values))
+        keys, values = (torch.cat(parts, dim=3).float() for parts in ((prefix.keys, key), (prefix.values, value)))
+        return Context(prefix.state, prefix.anchor, mask, keys, values, prefix.summary)
+
+    def forward(self, context: Context, x: Tensor, time: Tensor) -> Tensor:
+        return internals.run_expert(self.network, context.mask, context.keys, context.values, x, time)
+
+    def features(self, context: Context) -> Tensor:
+        return torch.cat([context.summary, context.state.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=1)
+
+    def _embed(self, inputs: Inputs) -> Embedded:
+        images = self._normalised([image[:, 0] for image in inputs.frames.images()])
+        with self._autocast():
+            embeddings, mask = internals.embed(self.network, images, inputs.tokens, inputs.mask)
+        return Embedded(inputs.state, inputs.anchor, mask, embeddings.to(self._dtype))
+
+    def _read(self, embedded: Embedded) -> Prefix:
+        mask = embedded.mask
+        with self._autocast():
+            outputs, keys, values = internals.run_language(self.network, embedded.embeddings.float(), mask)
+        heard = outputs.detach().float() * mask[..., None]
+        totals = (part.sum(1) for part in heard.tensor_split([-self._text_length], dim=1))
+        summary = torch.cat([functional.layer_norm(total, total.shape[1:]) for total in totals], dim=1)
+        return Prefix(embedded.state, embedded.anchor, mask, keys.to(self._dtype), values.to(self._dtype), summary)
+
+    def _autocast(self) -> torch.autocast:
+        """On a CPU, 16-bit matrices upcast themselves instead."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.reduced_precision and self.device.type == "cuda")
+
+    def _write_small_files(self, folder: Path) -> None:
+        super()._write_small_files(folder)
+        self._vlm.save(folder, self.processors.tokenizer)

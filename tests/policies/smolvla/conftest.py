@@ -1,0 +1,3 @@
+from tests.policies.lerobot.acting import published, stock
+
+__all__ = ["published", "stock"]
