@@ -23,13 +23,17 @@ def policy_kind(path: str) -> str:
     files = list_files(path)
     if config.get("model_type") == "openvla":
         return _openvla_kind(folder, files)
-    if _WEIGHTS in files and ("paligemma_variant" in config or _any(files, "*norm_stats.json")):
-        return _openpi_kind(find_folder(path, files=[_WEIGHTS]) / _WEIGHTS)
+    could_be_openpi = _WEIGHTS in files and (
+        "paligemma_variant" in config or not config or _any(files, "*norm_stats.json")
+    )
+    if could_be_openpi and (kind := _openpi_kind(find_folder(path, files=[_WEIGHTS]) / _WEIGHTS)):
+        return kind
     if _any(files, "params/*") or _any(files, "manifest.ocdbt"):
         raise InputError(
             f"{path} is a JAX checkpoint. Convert it in an openpi checkout with `uv run "
             "examples/convert_jax_model_to_pytorch.py --checkpoint_dir FOLDER --config_name NAME --output_path OUT`, "
-            "copy its assets/ folder into OUT, and give policy.path=OUT."
+            "where FOLDER holds params/ and has 'pi05' in its path if and only if the model is π0.5. "
+            "Then copy FOLDER/assets into OUT, and give policy.path=OUT."
         )
     if config:
         raise damaged(folder / _CONFIG, "it lacks type, and is neither OpenVLA's nor openpi's")
@@ -52,13 +56,15 @@ def _openvla_kind(folder: Path, files: list[str]) -> str:
     return "openvla_oft" if b"NUM_ACTIONS_CHUNK" in code or _any(files, "proprio_projector*") else "openvla"
 
 
-def _openpi_kind(weights: Path) -> str:
+def _openpi_kind(weights: Path) -> str | None:
     """openpi's config does not say which model it is. Only π0 has a layer for the state."""
     try:
         with safe_open(weights, "pt") as file:
             names = file.keys()
     except (OSError, SafetensorError) as error:
         raise damaged(weights, error) from error
+    if not any("paligemma_with_expert." in name for name in names):
+        return None
     return "pi0" if any(name.endswith("state_proj.weight") for name in names) else "pi05"
 
 

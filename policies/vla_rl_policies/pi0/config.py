@@ -1,48 +1,104 @@
-"""The settings of `policy=pi0` and `policy=pi0_tiny`."""
+"""The settings of `policy=pi0`, `policy=pi05` and their `_tiny` forms."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.policy import FlowPolicy
-from vla_rl.policy.conventions import LIBERO
-from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl.contracts.errors import require
+from vla_rl.policy import FlowPolicy, Motion
+from vla_rl.policy.conventions import load_conventions
+from vla_rl_policies.lerobot.checkpoint import Checkpoint, find_small_files
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.lerobot.statistics import is_base
 from vla_rl_policies.lerobot.tokenizer import find_tokenizer
+from vla_rl_policies.pi0.families import PI0, PI05
+from vla_rl_policies.pi0.openpi.checkpoint import OpenpiCheckpoint, is_openpi, read_openpi
+from vla_rl_policies.pi0.openpi.training import Training
 from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.pi0.tiny import write_tiny_checkpoint
 from vla_rl_policies.pi0.weights import open_weights
 
-PI0 = Family(
-    "pi0",
-    prompt_steps=("pi0_new_line_processor",),
-    tokenizer_advice=(
-        "The usual tokenizer, google/paligemma-3b-pt-224, is gated: accept its licence on the "
-        "Hub and run `hf auth login`, or give policy.tokenizer= a folder that holds a copy."
-    ),
-    published={"libero": ("lerobot/pi0_libero_finetuned", LIBERO)},
-)
+_MEMORIES = ("use_visual_memory", "use_proprioceptive_memory")
 
 
 @dataclass
 class Pi0Config(LeRobotConfig):
-    """A π0 checkpoint in LeRobot's layout."""
+    """A π0 checkpoint from LeRobot or openpi."""
 
     family: ClassVar[Family] = PI0
 
     tokenizer: str | None = None  # a folder or a Hub name; null: the checkpoint's
+    # What openpi keeps in its training code, not in a checkpoint. null: as saved, else as for LIBERO.
+    openpi_statistics: str | None = None  # the norm_stats.json within the checkpoint, or "none"
+    openpi_horizon: int | None = None  # its action_horizon
+    openpi_relative: list[int] | None = None  # the action coordinates that its DeltaActions made relative
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        horizon, relative = self.openpi_horizon, self.openpi_relative
+        require(horizon is None or horizon > 0, "policy.openpi_horizon", horizon, "at least 1")
+        valid = relative is None or (isinstance(relative, list) and all(type(each) is int for each in relative))
+        require(valid, "policy.openpi_relative", relative, "a list of coordinates, such as [0,1,2,3,4,5] or []")
+
+    def _openpi_training(self) -> Training:
+        return Training(self.openpi_statistics, self.openpi_horizon, self.openpi_relative, state_in_prompt=None)
+
+    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
+        folder, training = find_small_files(source, self.family), self._openpi_training()
+        if self.tiny and Sizes.read(folder) is None:
+            raise InputError(f"{source} holds a full-size model. Use policy={self.family.kind}.")
+        if is_openpi(folder):
+            given = None if self.conventions is None else load_conventions(self.conventions)
+            return read_openpi(self.family, source, folder, training, given, spec)
+        if training != Training():
+            raise InputError(f"{source} is in LeRobot's layout, which needs no policy.openpi_* setting. Leave it out.")
+        checkpoint = super()._find(source, spec)
+        if memories := [key for key in _MEMORIES if checkpoint.config.get(key)]:
+            raise InputError(
+                f"{source} sets {memories[0]}. vla-rl runs π0.5 on one observation; use such a checkpoint."
+            )
+        return checkpoint
+
+    def _plan(
+        self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec, motions: Sequence[Motion]
+    ) -> Plan:
+        if not isinstance(checkpoint, OpenpiCheckpoint):
+            return super()._plan(checkpoint, given, spec, motions)
+        if is_base(checkpoint) and not motions:
+            raise InputError(
+                f"{checkpoint.name} has no norm_stats.json in use. Copy the assets/ folder of the JAX checkpoint "
+                "into it. A base model has no statistics for your robot: fine-tune it with `vla-rl sft` first."
+            )
+        # A camera without frames is no caveat here: openpi always has three, and masks those that a robot lacks.
+        return replace(super()._plan(checkpoint, given, spec, motions), caveats=checkpoint.caveats)
 
     def _build(self, plan: Plan, device: torch.device) -> FlowPolicy:
         tokenizer = find_tokenizer(self.tokenizer, plan.checkpoint)
-        weights = open_weights(plan.checkpoint.find_weights())
+        weights = open_weights(plan.checkpoint.find_weights(), self.family.kind)
 
         from vla_rl_policies.pi0.loader import load_policy
 
-        return load_policy(plan, weights, tokenizer, device)
+        return load_policy(plan, weights, tokenizer, device, self.train, self.lora_rank)
+
+    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+        write_tiny_checkpoint(folder, self.family.kind, conventions, spec)
+
+
+@dataclass
+class Pi05Config(Pi0Config):
+    """A π0.5 checkpoint from LeRobot or openpi."""
+
+    family: ClassVar[Family] = PI05
+
+    openpi_state_in_prompt: bool | None = None  # its discrete_state_input
+
+    def _openpi_training(self) -> Training:
+        return replace(super()._openpi_training(), state_in_prompt=self.openpi_state_in_prompt)
 
 
 @dataclass
@@ -51,11 +107,9 @@ class Pi0TinyConfig(Pi0Config):
 
     tiny: ClassVar[bool] = True
 
-    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
-        checkpoint = super()._find(source, spec)
-        if Sizes.read(checkpoint.folder) is None:
-            raise InputError(f"{source} holds a full-size pi0, not pi0_tiny. Use policy=pi0.")
-        return checkpoint
 
-    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
-        write_tiny_checkpoint(folder, conventions, spec)
+@dataclass
+class Pi05TinyConfig(Pi05Config):
+    """Likewise for π0.5."""
+
+    tiny: ClassVar[bool] = True

@@ -3,31 +3,52 @@
 LeRobot's own loader builds 15 GiB of float32 first, and returns random weights if the file is unreadable.
 """
 
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
-from lerobot.policies.pi0.configuration_pi0 import PI0Config
+from torch import nn
 
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.library import build_network
 from vla_rl_policies.lerobot.processors import Processors
 from vla_rl_policies.lerobot.weights import WeightsFile
+from vla_rl_policies.lora import attach_lora
 from vla_rl_policies.pi0 import internals
-from vla_rl_policies.pi0.policy import Pi0Policy
+from vla_rl_policies.pi0.policy import PiPolicy
+from vla_rl_policies.pi0.prefix import cast_inputs
 from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.precision import choose_dtype, freeze
 
 
-def load_policy(plan: Plan, weights: WeightsFile, tokenizer: Path, device: torch.device) -> Pi0Policy:
+def load_policy(
+    plan: Plan, weights: WeightsFile | None, tokenizer: Path, device: torch.device, train: str, rank: int | None
+) -> PiPolicy:
+    """Without `weights` it stays on the meta device, with the modules that it would have on `device`."""
     checkpoint, sizes = plan.checkpoint, Sizes.read(plan.checkpoint.folder)
-    network = build_network(checkpoint, PI0Config, lambda config: internals.build_on_meta(config, sizes))
+    config_class = internals.CONFIGS[checkpoint.family.kind]
+    network = build_network(checkpoint, config_class, lambda config: internals.build_on_meta(config, sizes))
     processors = Processors(checkpoint, tokenizer)
-    _, caveats = processors.fit_text(plan.spec, plan.state_size, internals.token_embedding(network).num_embeddings)
 
     backbone = internals.backbone(network)
     dtype = choose_dtype(plan.manifest.precision, backbone, device)
-    freeze(backbone, dtype, device)
-    internals.set_vision_autocast(network, dtype)
-    weights.load_into(network, device)
-    policy = Pi0Policy(network, processors, checkpoint, plan.manifest, plan.state_size, plan.caveats + caveats)
-    return policy.to(device).eval()
+    arithmetic = dtype if device.type == "cuda" else torch.float32
+    if train != "full":
+        freeze(backbone, dtype, device)
+    if arithmetic != torch.float32:
+        cast_inputs(backbone, arithmetic)
+    for module in internals.beyond_the_cache(network):
+        module.requires_grad_(False)
+    if weights is not None:
+        weights.load_into(network, device)
+    folder = checkpoint.folder if weights is None else weights.path.parent
+    attach_lora(network, _lora_targets(network), folder, train == "lora", rank)
+    return PiPolicy(network, processors, plan, sizes, arithmetic).to("meta" if weights is None else device).eval()
+
+
+def _lora_targets(network: Any) -> str:
+    """Every matrix of the backbone on which an action depends."""
+    idle = {module for part in internals.beyond_the_cache(network) for module in part.modules()}
+    chosen = {module for module in internals.backbone(network).modules() if isinstance(module, nn.Linear)} - idle
+    return "|".join(re.escape(name) for name, module in network.named_modules() if module in chosen)

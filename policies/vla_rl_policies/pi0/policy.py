@@ -1,6 +1,7 @@
-"""π0 behind the policy contract."""
+"""π0 and π0.5 behind the policy contract."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,91 +10,109 @@ from torch import Tensor
 from torch.nn import functional
 
 from vla_rl.contracts import Observation
-from vla_rl.policy import Batch, FlowPolicy
-from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint, Manifest
-from vla_rl_policies.lerobot.pipeline import STATE
+from vla_rl.policy import FlowPolicy
+from vla_rl_policies import lora
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Manifest
+from vla_rl_policies.lerobot.config import Plan
+from vla_rl_policies.lerobot.pipeline import NORMALIZE, STATE
 from vla_rl_policies.lerobot.processors import Processors, lerobot_inputs
 from vla_rl_policies.pi0 import internals
+from vla_rl_policies.pi0.context import Frames, PiContext, PiInputs
+from vla_rl_policies.pi0.openpi.checkpoint import OpenpiCheckpoint
+from vla_rl_policies.pi0.openpi.inputs import fitted_frames, tidy
+from vla_rl_policies.pi0.prefix import run_prefix
 from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.pi0.weights import write_weights
 
 _FEATURE_LIMIT = 10.0  # a coordinate that was constant in the demonstrations normalises to almost anything
 
 
-@dataclass(frozen=True)
-class Pi0Context(Batch):
-    """The frozen prefix of T tokens: the patches of each camera that has frames, then the padded text."""
-
-    keys: Tensor  # [B, layers, heads, T, head size], in the backbone's dtype
-    values: Tensor  # likewise
-    mask: Tensor  # [B, T]: false on text padding
-    summary: Tensor  # [B, 2 * backbone width]: the mean output over the patches, and over the text
-    state: Tensor  # [B, S], normalised
-    anchor: Tensor  # [B, S], as observed: relative actions start from it
-
-
-class Pi0Policy(FlowPolicy):
-    """A frozen PaliGemma, and the action expert that attends to its keys and values."""
+class PiPolicy(FlowPolicy):
+    """PaliGemma, and the action expert that attends to its keys and values."""
 
     def __init__(
-        self,
-        network: Any,
-        processors: Processors,
-        checkpoint: Checkpoint,
-        manifest: Manifest,
-        state_size: int,
-        caveats: tuple[str, ...],
+        self, network: Any, processors: Processors, plan: Plan, sizes: Sizes | None, arithmetic: torch.dtype
     ) -> None:
+        """The backbone computes in `arithmetic`."""
         super().__init__()
-        self.network = network
-        self.processors = processors
-        self._checkpoint, self._manifest = checkpoint, manifest
-        self._sizes = Sizes.read(checkpoint.folder)
+        self.network, self.processors = network, processors
+        self._checkpoint, self._manifest, self._sizes = plan.checkpoint, plan.manifest, sizes
+        self._arithmetic = arithmetic
+        self._openpi = isinstance(plan.checkpoint, OpenpiCheckpoint)
+        self._trains_backbone = any(weight.requires_grad for weight in internals.backbone(network).parameters())
+        fed = plan.checkpoint.fed_cameras(plan.manifest.conventions)
+        self._cameras = [key for key in plan.checkpoint.cameras if key in fed]
 
-        name = "pi0" if self._sizes is None else "pi0_tiny"
-        self.label = f"{name} ({checkpoint.source or 'random weights'})"
-        self.conventions = manifest.conventions
-        self.chunk, self.denoising_steps = manifest.chunk, manifest.denoising_steps
+        self.label = f"{network.name}{'_tiny' if sizes else ''} ({plan.checkpoint.source or 'random weights'})"
+        self.conventions = plan.manifest.conventions
+        self.chunk, self.denoising_steps = plan.manifest.chunk, plan.manifest.denoising_steps
         self.horizon, self.width = network.config.chunk_size, network.config.max_action_dim
-        self.caveats = (*manifest.caveats, *caveats)
         embedding = internals.token_embedding(network)
-        self.feature_size = 2 * embedding.embedding_dim + state_size
+        self.feature_size = 2 * embedding.embedding_dim + plan.state_size
         self.reduced_precision = embedding.weight.dtype != torch.float32
+        spec = plan.spec
+        if self._openpi:
+            spec = replace(spec, tasks=tuple(replace(task, instruction=tidy(task.instruction)) for task in spec.tasks))
+        self.text_length, caveats = processors.fit_text(spec, plan.state_size, embedding.num_embeddings)
+        self.caveats = (*plan.manifest.caveats, *plan.caveats, *caveats)
 
     @torch.no_grad()
-    def encode(self, observation: Observation) -> Pi0Context:
+    def encode(self, observation: Observation) -> PiInputs | PiContext:
         inputs = lerobot_inputs(observation, self.conventions)
+        if self._openpi:
+            inputs |= fitted_frames(observation, self.conventions)
+            inputs["task"] = [tidy(text) for text in inputs["task"]]
         batch = self.processors.preprocess(inputs)
-        outputs, mask, keys, values = internals.run_prefix(self.network, batch)
-        patches, text = (
-            slice(-self.network.config.tokenizer_max_length),
-            slice(-self.network.config.tokenizer_max_length, None),
-        )
-        summary = torch.cat([_pool(outputs[:, part], mask[:, part]) for part in (patches, text)], dim=1)
-        state, anchor = batch[STATE].to(self.device), inputs[STATE].to(self.device)
-        return Pi0Context(keys, values, mask, summary, state, anchor)
+        frames = [batch[key] for key in self._cameras]
+        if self._checkpoint.preprocessor.mode(NORMALIZE, "VISUAL") == "IDENTITY":
+            frames = [(each * 255).round().byte() for each in frames]
+        tokens, mask = (part.clone() for part in self.processors.text(batch, self.text_length))
+        encoded = PiInputs(Frames.chain(frames), tokens, mask, batch[STATE], inputs[STATE]).to(self.device)
+        return encoded if self._trains_backbone else self.condition(encoded)
 
-    def forward(self, context: Pi0Context, x: Tensor, time: Tensor) -> Tensor:
-        state = self.network.prepare_state({STATE: context.state})
-        return internals.run_expert(self.network, state, context.mask, context.keys, context.values, x, time)
+    def condition(self, encoded: PiInputs | PiContext) -> PiContext:
+        if isinstance(encoded, PiContext):
+            return encoded
+        images = internals.prepare_images(self.network, dict(zip(self._cameras, encoded.frames.pixels(), strict=True)))
+        backbone, length = internals.backbone(self.network), encoded.tokens.shape[1]
+        outputs, mask, keys, values = run_prefix(backbone, images, encoded.tokens, encoded.mask, self._arithmetic)
+        pooled = [_pool(outputs[:, part], mask[:, part]) for part in (slice(-length), slice(-length, None))]
+        return PiContext(keys, values, mask, torch.cat(pooled, dim=1), encoded.state, encoded.anchor)
 
-    def features(self, context: Pi0Context) -> Tensor:
+    def forward(self, context: PiContext, x: Tensor, time: Tensor) -> Tensor:
+        return internals.run_expert(self.network, context.state, context.mask, context.keys, context.values, x, time)
+
+    def features(self, context: PiContext) -> Tensor:
         return torch.cat([context.summary, context.state.clamp(-_FEATURE_LIMIT, _FEATURE_LIMIT)], dim=1)
 
-    def to_env(self, actions: Tensor, context: Pi0Context) -> Tensor:
+    def to_env(self, actions: Tensor, context: PiContext) -> Tensor:
         return self.processors.to_env(actions[..., : self.conventions.action.size], context.anchor)
 
-    def from_env(self, actions: Tensor, context: Pi0Context) -> Tensor:
+    def from_env(self, actions: Tensor, context: PiContext) -> Tensor:
         normalised = self.processors.from_env(actions, context.anchor)
         return functional.pad(normalised, (0, self.width - normalised.shape[-1]))
 
     def save(self, folder: Path) -> None:
+        self._write(folder, lora.base_weights(self.network).items(), self._manifest)
+        lora.save_adapters(self.network, folder)
+
+    def export(self, folder: Path) -> None:
+        # Merged matrices are float32, and rounding them on the next load would lose a small update.
+        merges = len(lora.base_weights(self.network)) < len(self.network.state_dict())
+        manifest = replace(self._manifest, precision="float32") if merges else self._manifest
+        self._write(folder, lora.merged_weights(self.network), manifest)
+
+    def _write(self, folder: Path, weights: Iterable[tuple[str, Tensor]], manifest: Manifest) -> None:
+        """In the layout of the library that the checkpoint came from."""
         self._checkpoint.write_config(folder)
-        write_weights(folder / WEIGHTS, self.network.state_dict())
-        self.processors.save(folder)
+        write_weights(folder / WEIGHTS, weights, self._openpi)
+        if self._openpi:
+            self.processors.tokenizer.save_pretrained(folder / "tokenizer")
+        else:
+            self.processors.save(folder)
         if self._sizes is not None:
             self._sizes.write(folder)
-        self._manifest.write(folder, "pi0")
+        manifest.write(folder, self.network.name)
 
 
 def _pool(outputs: Tensor, mask: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lerobot.policies.pi0.configuration_pi0 import PI0Config
 from torch import Tensor, nn
 
 from vla_rl.contracts import Conventions
@@ -19,25 +18,28 @@ from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.pi0.weights import write_weights
 
 
-def write_random_checkpoint(
+def write_small_files(
     folder: Path,
+    kind: str,
     conventions: Conventions,
     state_size: int,
     statistics: Mapping[str, Statistics] | None = None,
-    sizes: Sizes | None = None,
     **settings: Any,
-) -> None:
-    """Fill `folder`, tokenizer included. `settings` are those of LeRobot's config."""
+) -> Any:
+    """All but the weights, tokenizer included. Returns LeRobot's config, whose `settings` these are."""
     write_letter_tokenizer(folder / "tokenizer")
-    config = PI0Config(device="cpu", text_tokenizer_name=str(folder / "tokenizer"), **settings)
+    config = internals.CONFIGS[kind](device="cpu", text_tokenizer_name=str(folder / "tokenizer"), **settings)
     write_processors(folder, config, conventions, state_size, config.image_resolution, statistics)
     config.text_tokenizer_name = "tokenizer"  # the folder may move
     config.save_pretrained(folder)
+    return config
+
+
+def write_random_weights(folder: Path, config: Any, sizes: Sizes | None) -> None:
     if sizes is not None:
         sizes.write(folder)
-
     network = internals.build_on_meta(config, sizes)
-    write_weights(folder / WEIGHTS, {name: _draw(network, name, config.dtype) for name in network.state_dict()})
+    write_weights(folder / WEIGHTS, ((name, _draw(network, name, config.dtype)) for name in network.state_dict()))
 
 
 def _draw(network: nn.Module, name: str, dtype: torch.dtype) -> Tensor:

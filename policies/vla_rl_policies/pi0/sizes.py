@@ -1,4 +1,4 @@
-"""The sizes of a shrunken π0, for which LeRobot's config has no keys."""
+"""The sizes of a shrunken model, for which LeRobot's config has no keys."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,15 +10,18 @@ SIZES = "vla_rl_sizes.json"
 
 @dataclass(frozen=True)
 class Sizes:
-    """The language model and the expert share `depth` and `head_size`, since they attend together."""
+    """The language model and the expert share `depth` and `head_size`, since they attend together.
+
+    A tower without a width keeps all its real ones. With one, its MLPs are twice as wide.
+    """
 
     vocabulary: int
-    vision_width: int
     vision_depth: int
-    language_width: int
-    expert_width: int
     depth: int
-    head_size: int
+    vision_width: int | None = None
+    language_width: int | None = None
+    expert_width: int | None = None
+    head_size: int = 256
 
     def write(self, folder: Path) -> None:
         write_json(folder / SIZES, asdict(self))

@@ -1,4 +1,4 @@
-"""What `policy=pi0_tiny` is."""
+"""What `policy=pi0_tiny` and `policy=pi05_tiny` are."""
 
 from pathlib import Path
 
@@ -19,18 +19,18 @@ _IMAGE = 56  # pixels: 4 × 4 patches
 _HORIZON = 10
 _DENOISING_STEPS = 4
 _PADDED = 32  # π0's width of states and actions
-_CAVEAT = "pi0_tiny starts from small random weights. It tries pi0's code; its scores say nothing about pi0."
+_CAVEAT = "{0}_tiny starts from small random weights. It tries {0}'s code; its scores say nothing about {0}."
 
 
-def write_tiny_checkpoint(folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
-    from vla_rl_policies.pi0.random_checkpoint import write_random_checkpoint
+def write_tiny_checkpoint(folder: Path, kind: str, conventions: Conventions, spec: EnvSpec) -> None:
+    from vla_rl_policies.pi0.random_checkpoint import write_random_weights, write_small_files
 
     states, actions = conventions.state_size(spec), conventions.action.size
-    write_random_checkpoint(
+    config = write_small_files(
         folder,
+        kind,
         conventions,
         states,
-        sizes=_SIZES,
         image_resolution=(_IMAGE, _IMAGE),
         chunk_size=_HORIZON,
         n_action_steps=_HORIZON,
@@ -38,4 +38,5 @@ def write_tiny_checkpoint(folder: Path, conventions: Conventions, spec: EnvSpec)
         max_state_dim=max(_PADDED, states),
         max_action_dim=max(_PADDED, actions),
     )
-    Manifest(conventions, _HORIZON, _DENOISING_STEPS, "auto", (_CAVEAT,)).write(folder, "pi0")
+    write_random_weights(folder, config, _SIZES)
+    Manifest(conventions, _HORIZON, _DENOISING_STEPS, "auto", (_CAVEAT.format(kind),)).write(folder, kind)

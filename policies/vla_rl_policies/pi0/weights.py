@@ -1,6 +1,7 @@
 """The key layouts of `model.safetensors`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,22 +14,29 @@ EMBEDDING = "model.paligemma_with_expert.paligemma.model.language_model.embed_to
 _TIED_HEAD = "model.paligemma_with_expert.paligemma.lm_head.weight"
 _UNUSED_HEAD = "model.paligemma_with_expert.gemma_expert.lm_head.weight"
 _TOWER, _PUBLISHED_TOWER = ".vision_tower.", ".vision_tower.vision_model."
+_TIME_MLPS = {"pi0": "model.action_time_mlp_", "pi05": "model.time_mlp_"}
 
 
-def open_weights(path: Path) -> WeightsFile:
-    return WeightsFile(path, _model_name, {_TIED_HEAD: EMBEDDING})
+def open_weights(path: Path, kind: str) -> WeightsFile:
+    return WeightsFile(path, partial(_model_name, kind), {_TIED_HEAD: EMBEDDING})
 
 
-def write_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write a model's tensors under the keys of the published checkpoints."""
-    published = {name.replace(_TOWER, _PUBLISHED_TOWER): tensor for name, tensor in tensors.items()}
+def published_weights(tensors: Iterable[tuple[str, Tensor]], openpi: bool = False) -> dict[str, Tensor]:
+    """A model's tensors under the keys of the published checkpoints."""
+    published = {name.replace(_TOWER, _PUBLISHED_TOWER): tensor for name, tensor in tensors}
     embedding = published[_TIED_HEAD] = published.pop(EMBEDDING)
-    # Nothing reads the expert's text head, but LeRobot's loader wants one.
-    expert_width = len(tensors["model.action_in_proj.weight"])
+    # Nothing reads the expert's text head, but both libraries' loaders want one.
+    expert_width = len(published["model.action_in_proj.weight"])
     published[_UNUSED_HEAD] = torch.zeros(len(embedding), expert_width, dtype=torch.bfloat16)
-    write_tensors(path, published)
+    return {name.removeprefix("model.") if openpi else name: tensor for name, tensor in published.items()}
 
 
-def _model_name(key: str) -> str | None:
+def write_weights(path: Path, tensors: Iterable[tuple[str, Tensor]], openpi: bool = False) -> None:
+    write_tensors(path, published_weights(tensors, openpi))
+
+
+def _model_name(kind: str, key: str) -> str | None:
     name = "model." + key.removeprefix("model.").replace(_PUBLISHED_TOWER, _TOWER)
-    return None if name == _UNUSED_HEAD else name.replace("model.time_mlp_", "model.action_time_mlp_")
+    for spelling in _TIME_MLPS.values():  # LeRobot takes either for both models
+        name = name.replace(spelling, _TIME_MLPS[kind])
+    return None if name == _UNUSED_HEAD else name

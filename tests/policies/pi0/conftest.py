@@ -35,3 +35,19 @@ def folder(published, tmp_path):
 @pytest.fixture
 def policy(published):
     return load(published)
+
+
+@pytest.fixture(scope="session")
+def published05(stock, tmp_path_factory):
+    return stock.write(tmp_path_factory.mktemp("published05"), "pi05", empty_cameras=1)
+
+
+@pytest.fixture(params=["pi0", "pi05"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def either(kind, published, published05):
+    """The checkpoint of each `kind` in turn."""
+    return {"pi0": published, "pi05": published05}[kind]

@@ -4,15 +4,15 @@ import json
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.policies.pi0.raw import INSTRUCTIONS, raw_observation
 from vla_rl.contracts import ActionSpec, EnvSpec, Observation, Task
-from vla_rl_policies.pi0 import Pi0Config
+from vla_rl_policies.pi0 import Pi0Config, Pi05Config
 
+CONFIGS = {"pi0": Pi0Config, "pi05": Pi05Config}
 CPU = torch.device("cpu")
-INSTRUCTIONS = ("open the drawer", "put the black bowl on the plate next to the stove", "push the plate")
 SPEC = EnvSpec(
     simulator="libero",
     suite="libero_goal",
@@ -22,23 +22,6 @@ SPEC = EnvSpec(
     action=ActionSpec(),
 )
 TABLETOP = replace(SPEC, simulator="tabletop", action=ActionSpec(rate_hz=10))
-
-
-def raw_observation(seed=0):
-    """robosuite's output for each instruction, stacked. Its frames are upside down."""
-    random, rows = np.random.default_rng(seed), len(INSTRUCTIONS)
-    # Near half a turn about x, with both signs, as for a gripper that points down.
-    quat = np.array([[1.0, 0, 0, 0], [-1.0, 0, 0, 0], [1.0, 0, 0, 0]]) + random.normal(0, 0.2, (rows, 4))
-    return {
-        "agentview_image": random.integers(0, 256, (rows, 64, 64, 3), dtype=np.uint8),
-        "robot0_eye_in_hand_image": random.integers(0, 256, (rows, 64, 64, 3), dtype=np.uint8),
-        "robot0_eef_pos": random.normal(0, 0.3, (rows, 3)),
-        "robot0_eef_quat": quat / np.linalg.norm(quat, axis=1, keepdims=True),
-        "robot0_gripper_qpos": random.uniform(-0.04, 0.04, (rows, 2)),
-        "robot0_gripper_qvel": random.normal(size=(rows, 2)),
-        "robot0_joint_pos": random.normal(size=(rows, 7)),
-        "robot0_joint_vel": random.normal(size=(rows, 7)),
-    }
 
 
 def observation(seed=0):
@@ -54,8 +37,8 @@ def observation(seed=0):
     return Observation(images, state, INSTRUCTIONS)
 
 
-def load(folder, spec=SPEC, device=CPU, **settings):
-    return Pi0Config(path=str(folder), **settings).load(spec, device)
+def load(folder, spec=SPEC, device=CPU, kind="pi0", **settings):
+    return CONFIGS[kind](path=str(folder), **settings).load(spec, device)
 
 
 def noise(policy):
@@ -63,10 +46,27 @@ def noise(policy):
     return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(policy.device)
 
 
+def context_of(policy, seen=None):
+    return policy.condition(policy.encode(seen or observation()))
+
+
+def train_a_little(policy):
+    generator = torch.Generator().manual_seed(2)
+    for weight in policy.trainable().values():
+        weight.data.add_(0.01 * torch.randn(weight.shape, generator=generator))
+    return policy
+
+
+def saved(policy, folder, how="save"):
+    folder.mkdir()
+    getattr(policy, how)(folder)
+    return folder
+
+
 @torch.no_grad()
 def act(policy, seen=None):
     """Plain Euler steps from t = 1 to t = 0."""
-    context, x, steps = policy.encode(seen or observation()), noise(policy), policy.denoising_steps
+    context, x, steps = context_of(policy, seen), noise(policy), policy.denoising_steps
     for step in range(steps):
         x = x - policy(context, x, torch.full((len(x),), 1 - step / steps, device=x.device)) / steps
     return policy.to_env(x, context)

@@ -6,10 +6,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.policies.pi0.scene import CPU, SPEC, act, edit_json, edit_step, edit_tensors, load, noise
+from tests.policies.pi0.scene import (
+    CONFIGS,
+    CPU,
+    SPEC,
+    act,
+    edit_json,
+    edit_step,
+    edit_tensors,
+    load,
+    saved,
+    train_a_little,
+)
 from vla_rl.policy.conventions import LIBERO
 from vla_rl.policy.kinds import policy_kind
-from vla_rl_policies.pi0 import Pi0Config
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 
@@ -22,26 +32,16 @@ LAYOUTS = {
 }
 
 
-def train_a_little(policy):
-    for weight in policy.trainable().values():
-        weight.data.mul_(1.05)
-
-
-def saved(policy, folder):
-    folder.mkdir()
-    policy.save(folder)
-    return folder
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_key_layout_gives_the_same_actions(policy, folder, layout):
+def test_every_key_layout_gives_the_same_actions(either, kind, tmp_path, layout):
+    folder = shutil.copytree(either, tmp_path / "copy")
     with edit_tensors(folder / "model.safetensors") as tensors:
         renamed = {LAYOUTS[layout](key): tensor for key, tensor in tensors.items()}
         renamed.pop(None, None)
         assert renamed.keys() != tensors.keys()
         tensors.clear()
         tensors.update(renamed)
-    assert torch.equal(act(load(folder)), act(policy))
+    assert torch.equal(act(load(folder, kind=kind)), act(load(either, kind=kind)))
 
 
 def test_the_settings_of_a_gpu_training_run_do_not_matter(policy, folder):
@@ -67,13 +67,6 @@ def test_a_saved_policy_reloads_alone_to_identical_actions(folder, tmp_path, pre
     assert (reloaded.chunk, reloaded.denoising_steps) == (3, 2)
     assert (reloaded.conventions, reloaded.caveats) == (LIBERO, policy.caveats)
     assert load(moved, chunk=7).chunk == 7
-
-
-def test_lerobot_loads_a_saved_policy_to_the_same_actions(stock, policy, tmp_path, capsys):
-    train_a_little(policy)
-    theirs = stock.act(saved(policy, tmp_path / "saved"), noise(policy))
-    assert "All keys loaded successfully" in capsys.readouterr().out
-    torch.testing.assert_close(act(policy), theirs, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("stored", "chunk"), [(12, 10), (4, 4)])
@@ -114,12 +107,12 @@ def test_policy_tokenizer_stands_in_for_the_gated_one(policy, folder, tmp_path):
     assert torch.equal(act(load(saved(loaded, tmp_path / "saved"))), act(policy))
 
 
-def test_the_default_on_libero_is_the_published_checkpoint(published, policy, tmp_path):
-    cached, commit = tmp_path / "hub" / "models--lerobot--pi0_libero_finetuned", "0" * 40
-    shutil.copytree(published, cached / "snapshots" / commit)
+def test_the_default_on_libero_is_the_published_checkpoint(either, kind, tmp_path):
+    cached, commit = tmp_path / "hub" / f"models--lerobot--{kind}_libero_finetuned", "0" * 40
+    shutil.copytree(either, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(commit)
-    default = Pi0Config().load(SPEC, CPU)
-    assert "lerobot/pi0_libero_finetuned" in default.label
+    default = CONFIGS[kind]().load(SPEC, CPU)
+    assert f"lerobot/{kind}_libero_finetuned" in default.label
     assert (default.conventions, default.caveats) == (LIBERO, ())
-    assert torch.equal(act(default), act(policy))
+    assert torch.equal(act(default), act(load(either, kind=kind)))

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.policies.pi0.scene import INSTRUCTIONS, act, load, noise, observation, raw_observation
+from tests.policies.pi0.raw import INSTRUCTIONS, raw_observation
+from tests.policies.pi0.scene import act, load, noise, observation
 from tests.toys import rngs
 from vla_rl.policy.conventions import LIBERO
+from vla_rl.policy.kinds import policy_kind
 from vla_rl.sampling import FlowSDEConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -26,6 +28,8 @@ CHECKPOINTS = {
         "use_relative_actions": True,
         "action_feature_names": ["x", "y", "z", "rx", "ry", "rz", "gripper"],
     },
+    "pi05, an empty camera": {"kind": "pi05", "empty_cameras": 1},
+    "pi05, mean and std, relative actions": {"kind": "pi05", "mode": "MEAN_STD", "use_relative_actions": True},
     "renamed cameras in another order, the middle one masked": {
         "cameras": BASE_CAMERAS,
         "rename_map": {
@@ -38,24 +42,25 @@ CHECKPOINTS = {
 
 @pytest.fixture(scope="module", params=CHECKPOINTS)
 def variant(request, stock, tmp_path_factory):
-    return stock.write(tmp_path_factory.mktemp("variant"), **CHECKPOINTS[request.param])
+    folder = stock.write(tmp_path_factory.mktemp("variant"), **CHECKPOINTS[request.param])
+    return folder, load(folder, kind=policy_kind(folder))
 
 
 def test_actions_equal_lerobots_under_equal_noise(stock, variant):
-    policy = load(variant)
-    torch.testing.assert_close(act(policy), stock.act(variant, noise(policy)), atol=1e-5, rtol=0)
+    folder, policy = variant
+    torch.testing.assert_close(act(policy), stock.act(folder, noise(policy)), atol=1e-5, rtol=0)
 
 
-def test_the_sampler_that_evaluates_gives_lerobots_actions(stock, variant):
-    policy, rows = load(variant), len(INSTRUCTIONS)
+def test_the_sampler_that_evaluates_gives_lerobots_actions(stock, either, kind):
+    policy, rows = load(either, kind=kind), len(INSTRUCTIONS)
     drawn = np.stack([rng.standard_normal((policy.horizon, policy.width), dtype=np.float32) for rng in rngs(rows)])
     context = policy.encode(observation())
     ours = policy.to_env(FlowSDEConfig().build(policy).act(context, rngs(rows)), context)
-    torch.testing.assert_close(ours, stock.act(variant, torch.from_numpy(drawn)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours, stock.act(either, torch.from_numpy(drawn)), atol=1e-5, rtol=0)
 
 
 def test_from_env_inverts_to_env(variant):
-    policy = load(variant)
+    _, policy = variant
     context, actions = policy.encode(observation()), noise(policy)
     actions[..., 7:] = 0
     executed = policy.to_env(actions, context)
@@ -63,7 +68,8 @@ def test_from_env_inverts_to_env(variant):
     torch.testing.assert_close(policy.from_env(executed, context), actions, atol=1e-5, rtol=0)
 
 
-def test_the_comparison_would_notice_any_input_going_astray(policy):
+def test_the_comparison_would_notice_any_input_going_astray(either, kind):
+    policy = load(either, kind=kind)
     seen, other = observation(), observation(seed=1)
     changes = [replace(seen, state=other.state), replace(seen, instructions=INSTRUCTIONS[::-1])]
     for role, frames in seen.images.items():

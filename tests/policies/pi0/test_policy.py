@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from tests.policies.pi0.scene import act, load, noise, observation
-from vla_rl_policies.precision import choose_dtype
+from tests.policies.pi0.scene import SPEC, act, edit_tensors, load, noise, observation
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 
+PATCHES = 2 * (42 // 14) ** 2
 TIMES = torch.tensor([1.0, 0.6, 0.25])
 
 
@@ -19,7 +20,8 @@ def gradients(policy, context):
     return {name: weight.grad for name, weight in policy.named_parameters() if weight.grad is not None}
 
 
-def test_each_sample_has_its_own_time(policy):
+def test_each_sample_has_its_own_time(either, kind):
+    policy = load(either, kind=kind)
     context, x = policy.encode(observation()), noise(policy)
     mixed = policy(context, x, TIMES)
     for row, time in enumerate(TIMES):
@@ -28,7 +30,8 @@ def test_each_sample_has_its_own_time(policy):
         assert (mixed[row - 1] - shared[row - 1]).abs().max() > 1e-2
 
 
-def test_a_sample_alone_has_the_shapes_and_velocity_it_has_in_a_batch(policy):
+def test_a_sample_alone_has_the_shapes_and_velocity_it_has_in_a_batch(either, kind):
+    policy = load(either, kind=kind)
     together, alone = policy.encode(observation()), policy.encode(observation().take([2]))
     assert [t.shape[1:] for t in alone.tensors()] == [t.shape[1:] for t in together.tensors()]
     x = noise(policy)
@@ -37,16 +40,48 @@ def test_a_sample_alone_has_the_shapes_and_velocity_it_has_in_a_batch(policy):
     torch.testing.assert_close(policy(together[torch.tensor([2])], x[2:], TIMES[2:]), expected)
 
 
-def test_the_context_leaves_out_the_empty_camera_and_masks_text_padding(policy):
+def test_the_context_leaves_out_the_empty_camera_and_all_padding_beyond_the_longest_prompt(policy):
     context = policy.encode(observation())
-    patches = 2 * (42 // 14) ** 2
-    assert context.keys.shape[3] == patches + 14
-    assert context.mask.sum(1).tolist() == [patches + 3, patches + 11, patches + 3]
+    assert context.keys.shape[3] == PATCHES + 12
+    assert context.mask.sum(1).tolist() == [PATCHES + 4, PATCHES + 12, PATCHES + 4]  # the words and a newline
+
+
+def test_pi05_leaves_room_for_the_longest_state_and_no_more(published05):
+    policy, seen = load(published05, kind="pi05"), observation()
+    longest = len(["Task", ":", *seen.instructions[1].split(), ",", "State", ":", *"255" * 8, ";", "\n", "Action", ":"])
+    assert policy.encode(seen).mask.shape[1] == PATCHES + longest
+    far = replace(policy.conventions, state=("joint_pos", "finger_pos"))
+    policy.conventions = far
+    extreme = {"joint_pos": np.full((3, 6), 100.0), "finger_pos": np.full((3, 2), 100.0)}
+    mask = policy.encode(replace(seen, state=extreme)).mask
+    assert mask.shape[1] == PATCHES + longest and mask[1].all()
+
+
+def test_text_padding_changes_no_velocity_and_a_longer_instruction_still_works(either, kind):
+    short, padded = (load(either, replace(SPEC, tasks=SPEC.tasks[:1]), kind=kind) for _ in range(2))
+    padded.text_length = padded.network.config.tokenizer_max_length
+    assert short.encode(observation().take([0])).mask.shape[1] == PATCHES + short.text_length
+    contexts = [each.encode(observation()) for each in (short, padded)]
+    assert PATCHES + short.text_length < contexts[0].mask.shape[1] < contexts[1].mask.shape[1]
+    torch.testing.assert_close(*(short(context, noise(short), TIMES) for context in contexts))
+    torch.testing.assert_close(*(short.features(context) for context in contexts))
+
+
+def test_a_constant_action_stays_bounded_both_ways(folder):
+    for file in folder.glob("policy_*.safetensors"):
+        with edit_tensors(file) as tensors:
+            tensors["action.mean"][3], tensors["action.std"][3] = 0.25, 0.0
+    policy = load(folder)
+    context = policy.encode(observation())
+    executed = policy.to_env(10 * noise(policy), context)
+    assert (executed[..., 3] == 0.25).all()
+    normalised = policy.from_env(executed + 0.01, context)
+    assert normalised[..., 3].abs().max() <= 1 < normalised[..., 2].abs().max()
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_gradients_reach_the_whole_expert_and_nothing_else(published, precision):
-    policy = load(published, precision=precision)
+def test_gradients_reach_the_whole_expert_and_nothing_else(either, kind, precision):
+    policy = load(either, kind=kind, precision=precision)
     found = gradients(policy, policy.encode(observation()))
     expert = {name for name, _ in policy.named_parameters() if ".paligemma." not in name}
     assert found.keys() == policy.trainable().keys() == expert
@@ -92,8 +127,8 @@ def check_reduced_precision(reduced, exact):
     assert 0 < (act(reduced).cpu() - act(exact)).abs().max() < 0.05
 
 
-def test_bfloat16_on_the_cpu_stays_close_to_float32(published, policy):
-    check_reduced_precision(load(published, precision="bfloat16"), policy)
+def test_bfloat16_on_the_cpu_stays_close_to_float32(either, kind):
+    check_reduced_precision(load(either, kind=kind, precision="bfloat16"), load(either, kind=kind))
 
 
 @pytest.mark.gpu
@@ -113,14 +148,3 @@ def test_the_cpu_never_multiplies_in_bfloat16(published):
     with Products():
         act(policy)
     assert dtypes == {torch.float32}
-
-
-def test_the_full_size_model_has_the_published_size_and_is_kept_in_bfloat16(stock):
-    from vla_rl_policies.pi0 import internals
-
-    network = internals.build_on_meta(stock.PI0Config(device="cpu"), None)
-    assert all(weight.is_meta for weight in network.parameters())
-    assert not any(buffer.is_meta for buffer in network.buffers())
-    assert len(network.state_dict()) == 777 - 1  # published files add the expert's text head
-    assert round(sum(weight.numel() for weight in network.parameters()) / 1e9, 2) == 3.24
-    assert choose_dtype("auto", internals.backbone(network), torch.device("cpu")) == torch.bfloat16

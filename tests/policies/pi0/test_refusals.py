@@ -63,6 +63,33 @@ def test_wrong_settings(published):
         Pi0Config(precision="fp16")
     with refused(r"policy\.chunk is 13.*at most the 12"):
         load(published, chunk=13)
+    with refused(r"policy\.train is 'head'.*expert or lora or full"):
+        Pi0Config(train="head")
+    with refused(r"LeRobot's layout.*policy\.openpi_"):
+        load(published, openpi_horizon=10)
+
+
+def test_the_other_model(published, published05):
+    with refused("holds a pi05 policy, not pi0"):
+        load(published05)
+    with refused("holds a pi0 policy, not pi05"):
+        load(published, kind="pi05")
+
+
+def test_pi05_with_a_memory_a_stray_tensor_or_no_quantiles(published05, tmp_path):
+    folder = shutil.copytree(published05, tmp_path / "checkpoint")
+    with edit_tensors(folder / WEIGHTS) as tensors:
+        tensors["model.state_proj.bias"] = tensors.pop("model.time_mlp_in.bias")
+    with refused(r"1 missing.*time_mlp_in\.bias.*1 unused.*state_proj\.bias"):
+        load(folder, kind="pi05")
+    with statistics(folder, "pre") as tensors:
+        del tensors["action.q99"]
+    with refused(r"QUANTILES.*lack action\.q99"):
+        load(folder, kind="pi05")
+    with edit_json(folder / "config.json") as config:
+        config["use_visual_memory"] = True
+    with refused("use_visual_memory"):
+        load(folder, kind="pi05")
 
 
 def test_tiny_given_a_full_size_checkpoint(folder):
@@ -196,8 +223,8 @@ def test_the_gated_tokenizer_is_refused_before_the_weights_are_sought(folder):
 def test_a_wrong_tokenizer(stock, published, tmp_path):
     with refused(r"neither tokenizer\.json"):
         load(published, tokenizer=str(tmp_path))
-    stock.write_tokenizer(tmp_path, first_word=10)
-    with refused("embeds only 15"):
+    stock.write_tokenizer(tmp_path, first_word=30)
+    with refused("embeds only 32"):
         load(published, tokenizer=str(tmp_path))
 
 
@@ -206,8 +233,8 @@ def test_a_damaged_header_is_refused_without_importing_lerobot(published, tmp_pa
     folder = shutil.copytree(published, tmp_path / "checkpoint")
     (folder / WEIGHTS).write_bytes(b"version https://git-lfs")
     script = (
-        "import sys, pytest; from scene import load; from vla_rl.contracts import InputError\n"
+        "import sys, pytest; from tests.policies.pi0.scene import load; from vla_rl.contracts import InputError\n"
         "with pytest.raises(InputError, match='truncated'): load(sys.argv[1])\n"
         "assert not {'lerobot', 'transformers'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script, folder], cwd=Path(__file__).parent, check=True)
+    subprocess.run([sys.executable, "-c", script, folder], cwd=Path(__file__).parents[3], check=True)

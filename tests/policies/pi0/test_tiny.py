@@ -1,4 +1,4 @@
-"""`policy=pi0_tiny`, and the two config groups."""
+"""`policy=pi0_tiny` and `policy=pi05_tiny`, and the config groups."""
 
 import subprocess
 import sys
@@ -14,23 +14,26 @@ from safetensors.torch import load_file
 
 from tests.policies.pi0.scene import CPU, SPEC, TABLETOP, act, load, observation
 from vla_rl.contracts import ActionSpec, InputError
-from vla_rl_policies.pi0 import Pi0Config, Pi0TinyConfig
+from vla_rl_policies.pi0 import Pi0Config, Pi0TinyConfig, Pi05Config, Pi05TinyConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize(("group", "kind"), [("pi0", Pi0Config), ("pi0_tiny", Pi0TinyConfig)])
+@pytest.mark.parametrize(
+    ("group", "kind"),
+    [("pi0", Pi0Config), ("pi0_tiny", Pi0TinyConfig), ("pi05", Pi05Config), ("pi05_tiny", Pi05TinyConfig)],
+)
 def test_the_group_names_a_structured_config(group, kind):
     target = get_class(OmegaConf.load(ROOT / "configs" / "policy" / f"{group}.yaml").policy._target_)
     settings = OmegaConf.merge(OmegaConf.structured(target), {"precision": "float32"})
     assert OmegaConf.to_object(settings) == kind(precision="float32")
 
 
-@pytest.mark.parametrize("spec", [SPEC, TABLETOP], ids=lambda spec: spec.simulator)
-def test_tiny_fits_the_simulator_and_says_that_it_is_random(spec):
-    policy = Pi0TinyConfig().load(spec, CPU)
+@pytest.mark.parametrize(("tiny", "spec"), [(Pi0TinyConfig, SPEC), (Pi0TinyConfig, TABLETOP), (Pi05TinyConfig, SPEC)])
+def test_tiny_fits_the_simulator_and_says_that_it_is_random(tiny, spec):
+    policy = tiny().load(spec, CPU)
     assert "random" in policy.label
     assert ["random" in caveat for caveat in policy.caveats] == [True]
     assert (policy.horizon, policy.chunk, policy.denoising_steps) == (10, 10, 4)
@@ -48,11 +51,11 @@ def test_tiny_fits_another_robot():
 
 def test_tiny_is_the_same_in_another_process_for_other_tasks_and_seeds(tmp_path):
     script = (
-        "import sys, torch; from scene import *; from vla_rl_policies.pi0 import *; "
+        "import sys, torch; from tests.policies.pi0.scene import *; from vla_rl_policies.pi0 import *; "
         "torch.manual_seed(5); policy = Pi0TinyConfig().load(replace(SPEC, tasks=SPEC.tasks[:1]), CPU); "
         "save_file({'actions': act(policy)}, sys.argv[1])"
     )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "actions"], cwd=Path(__file__).parent, check=True)
+    subprocess.run([sys.executable, "-c", script, tmp_path / "actions"], cwd=ROOT, check=True)
     before = torch.get_rng_state()
     policy = Pi0TinyConfig().load(SPEC, CPU)
     assert torch.equal(torch.get_rng_state(), before)
