@@ -6,7 +6,9 @@ import pytest
 
 from tests.data import layouts, script
 from tests.data.script import read
-from vla_rl.contracts import ActionSpec, InputError
+from vla_rl.contracts import ActionSpec, Episode, InputError
+from vla_rl_sims.libero import LiberoConfig
+from vla_rl_sims.libero.reference import run_stock
 
 NAME = "KITCHEN_SCENE10_close_the_top_drawer_of_the_cabinet_demo.hdf5"
 
@@ -150,27 +152,15 @@ def test_files_that_cannot_serve_are_refused_with_the_fix(tmp_path):
 @pytest.mark.libero
 @pytest.mark.slow
 def test_what_stock_libero_observes_is_read_as_our_simulator_shows_it(tmp_path):
-    """The file is filled as LIBERO's create_dataset.py fills it, from the real simulator."""
-    from vla_rl.contracts import Episode
-    from vla_rl_sims.libero import LiberoConfig
-    from vla_rl_sims.libero.reference import run_stock
-
-    config, episode = (
-        LiberoConfig(suite="libero_90", tasks=0, image_size=32, workers=0),
-        Episode("libero_90", 0, "test", 0),
-    )
-    actions = np.random.default_rng(0).uniform(-1, 1, (4, 7)).astype(np.float32)
-    after = run_stock(config, episode, actions).observations[1:]
+    """The file is filled as LIBERO's create_dataset.py fills it. `differences` is what `sim=libero` is held to."""
+    config = LiberoConfig(suite="libero_90", tasks=0, image_size=32)
+    spec, actions = config.spec(), np.random.default_rng(0).uniform(-1, 1, (4, 7)).astype(np.float32)
+    stock = run_stock(config, Episode("libero_90", 0, "test", 0), actions)
     from robosuite.utils.transform_utils import quat2axisangle
 
-    with config.open() as env:
-        task, seen, states = env.spec.tasks[0], [env.reset([0], [episode])], []
-        for action in actions:
-            states.append(np.r_[0.0, env._worlds[0].simulation.data.qpos])
-            seen.append(env.step([0], action[None, None]).observation)
-    with h5py.File(tmp_path / f"{task.name}_demo.hdf5", "w") as file:
-        demo = file.create_group("data/demo_0")
-        demo["actions"], demo["states"] = actions, states
+    with h5py.File(tmp_path / f"{spec.tasks[0].name}_demo.hdf5", "w") as file:
+        demo, after = file.create_group("data/demo_0"), stock.observations[1:]
+        demo["actions"], file["data"].attrs["problem_info"] = actions, "{}"
         demo["obs/ee_ori"] = [quat2axisangle(each["robot0_eef_quat"].copy()) for each in after]
         for key, observable in {
             "agentview_rgb": "agentview_image",
@@ -182,9 +172,10 @@ def test_what_stock_libero_observes_is_read_as_our_simulator_shows_it(tmp_path):
             demo[f"obs/{key}"] = [each[observable] for each in after]
 
     data = read(tmp_path)
-    assert (data.spec.cameras, data.spec.state, data.spec.action) == (env.spec.cameras, env.spec.state, env.spec.action)
+    assert (data.spec.cameras, data.spec.state, data.spec.action) == (spec.cameras, spec.state, spec.action)
     assert np.array_equal(data.episodes[0].actions, actions[1:])
-    for ours, theirs in zip(data.episodes[0].moments(), seen[1:-1], strict=True):
-        assert ours.instructions == theirs.instructions
-        assert all(np.array_equal(ours.images[role], theirs.images[role]) for role in script.ROLES)
-        assert all(np.allclose(ours.state[name], theirs.state[name], atol=1e-6) for name in env.spec.state)
+    for steps, seen in enumerate(data.episodes[0].moments(), start=1):
+        frames, state = ({key: values[0] for key, values in part.items()} for part in (seen.images, seen.state))
+        assert set(stock.differences(steps, frames, state)) <= {"eef_quat"}
+        np.testing.assert_allclose(state["eef_quat"], stock.observations[steps]["robot0_eef_quat"], atol=1e-6)
+        assert seen.instructions == (spec.tasks[0].instruction,)

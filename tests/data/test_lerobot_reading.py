@@ -67,6 +67,8 @@ def test_what_the_dataset_does_not_say_is_asked_for(tmp_path):
     root = layouts.lerobot_v2(tmp_path / "data")
     with pytest.raises(InputError, match=r"images\.image2.*data\.conventions"):
         read(root)
+    with pytest.raises(InputError, match=r"^data\.conventions is 'libro'"):
+        read(root, conventions="libro")
     joints = conventions_file(tmp_path, state=["joint_pos", "finger_pos"])
     with pytest.raises(InputError, match=r"joint_pos and finger_pos.*data\.state_sizes"):
         read(root, conventions=joints)

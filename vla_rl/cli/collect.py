@@ -1,5 +1,6 @@
 """`vla-rl collect`."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +15,6 @@ from vla_rl.data.lerobot.writer import Writer, plain_conventions
 from vla_rl.data.recording import ATTEMPTS_PER_SUCCESS, Expert, record
 from vla_rl.evaluation.evaluate import Deployed
 from vla_rl.policy import PolicyConfig
-from vla_rl.policy.conventions import load_conventions
 from vla_rl.rollout.play import Actor
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import require_free
@@ -58,22 +58,19 @@ def collect(*arguments: str) -> Path:
     require_free(folder, "data.path")
     conventions, display = _conventions(data, settings.sim.spec()), Display()
 
-    with settings.sim.open() as env:
+    with _published(folder) as root, settings.sim.open() as env:
         spec, (actor, chunk, who) = env.spec, _actor(settings, env, display)
-        with (
-            _published(folder) as root,
-            closing(Writer(root, spec, conventions, data.video)) as writer,
-            display.episodes("Recording", per_task * len(spec.tasks)) as count,
-        ):
+        writer = Writer(root, spec, conventions, data.video)
+        with closing(writer), display.episodes("Recording", per_task * len(spec.tasks)) as count:
             kept = record(env, actor, chunk, per_task, settings.seed, writer.add, count)
-            short = [f"'{spec.task(task).name}' {solved} times" for task, solved in kept.items() if solved < per_task]
-            shortfall = (
-                f"{who} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, not {per_task}. "
-                f"{'Choose other sim.tasks' if by_policy else 'Lower expert.imperfection'}, or raise sim.max_steps."
-            )
-            if not writer.episodes:
-                raise RunError(shortfall)
-            writer.finish()
+        short = [f"'{spec.task(task).name}' {solved} times" for task, solved in kept.items() if solved < per_task]
+        shortfall = (
+            f"{who} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, not {per_task}. "
+            f"{'Choose other sim.tasks' if by_policy else 'Lower expert.imperfection'}, or raise sim.max_steps."
+        )
+        if not writer.episodes:
+            raise RunError(shortfall)
+        writer.finish()
     wrote = f"Wrote {len(writer.episodes)} demonstrations ({writer.frames} actions) to {folder}"
     if short:
         raise RunError(f"{shortfall} {wrote}")
@@ -94,9 +91,8 @@ def _actor(settings: CollectSettings | CollectPolicySettings, env: Env, display:
 
 def _conventions(data: DataConfig, spec: EnvSpec) -> Conventions:
     """How to store frames and the state vector. The actions are always the simulator's."""
-    if data.conventions is None:
+    if (conventions := data.load_conventions()) is None:
         return plain_conventions(spec)
-    conventions = load_conventions(data.conventions)
     try:
         conventions.check(spec)
     except InputError as error:
@@ -111,11 +107,10 @@ def _conventions(data: DataConfig, spec: EnvSpec) -> Conventions:
 def _published(folder: Path) -> Iterator[Path]:
     """Yield a place of this command's own, which becomes `folder` if all goes well and that is still free."""
     target = folder.resolve()
-    if target == Path.cwd() or target.is_mount():
+    nearest = next(parent for parent in (*target.parents, target) if parent.exists())
+    if target == Path.cwd() or target.is_mount() or not os.access(nearest, os.W_OK):
         raise InputError(f"A rename cannot put the dataset at data.path={folder}. Name a new folder inside it.")
-    require_free(target.with_name(f".{target.name}.partial"), "data.path")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=nearest) as scratch:
         yield Path(scratch, "dataset")
         require_free(folder, "data.path")
         with replacing(target) as aside:

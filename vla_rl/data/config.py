@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vla_rl.contracts import Conventions, InputError
 from vla_rl.contracts.errors import require
+from vla_rl.policy.conventions import load_conventions
 
 
 @dataclass
@@ -28,6 +30,12 @@ class DataConfig:
     @property
     def paths(self) -> list[Any]:
         return self.path if isinstance(self.path, list) else [self.path]
+
+    def load_conventions(self) -> Conventions | None:
+        try:
+            return None if self.conventions is None else load_conventions(self.conventions)
+        except InputError as error:
+            raise InputError(str(error).replace("policy.conventions", "data.conventions")) from error
 
     def instruction_of(self, task: str) -> str | None:
         return self.instruction.get(task) if isinstance(self.instruction, dict) else self.instruction

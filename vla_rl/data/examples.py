@@ -60,7 +60,9 @@ class Shuffled(Supply):
 
     def __init__(self, policy: Policy, buffer: list[_Moment], stream: Iterator[_Moment] | None, at_once: int) -> None:
         self._policy, self._buffer, self._stream, self._at_once = policy, buffer, stream, at_once
-        self.how = f"streamed through a shuffle buffer of {len(buffer)}" if stream else "encoded as they are drawn"
+        episodes = len({id(moment.demonstration) for moment in buffer})
+        streamed = f"streamed through a shuffle buffer of {len(buffer)}, which is about {episodes} episodes"
+        self.how = streamed if stream else "encoded as they are drawn"
 
     def draw(self, size: int, generator: torch.Generator) -> Examples:
         places = torch.randint(len(self._buffer), (size,), generator=generator).tolist()

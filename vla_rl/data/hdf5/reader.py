@@ -16,7 +16,6 @@ from vla_rl.data.hdf5.libero import Libero
 from vla_rl.data.hdf5.maniskill import ManiSkill
 from vla_rl.data.hdf5.robomimic import Robomimic
 from vla_rl.data.stored import require_action_size, upright
-from vla_rl.policy.conventions import load_conventions
 
 _FRAMES_AT_ONCE = 64  # a compressed chunk spans many frames
 
@@ -80,8 +79,7 @@ def _meanings(
 ) -> tuple[ActionSpec, Mapping[str, Camera], tuple[str, ...]]:
     """The layout's own, unless `data.conventions` is about this file: in a list, it may be about another."""
     notes = layout.notes
-    if data.conventions is not None:
-        conventions = load_conventions(data.conventions)
+    if (conventions := data.load_conventions()) is not None:
         missing = [camera.key for camera in conventions.cameras.values() if camera.key not in found]
         if not missing:
             return conventions.action, conventions.cameras, notes

@@ -16,7 +16,7 @@ from vla_rl.data.lerobot.layout import ACTION, CONVENTIONS, ORIGIN, STATE, SUCCE
 from vla_rl.data.lerobot.tables import Rows, Tables, read_images
 from vla_rl.data.lerobot.videos import last_frame, read_frames
 from vla_rl.data.stored import field_sizes, observed_sizes, require_action_size, split_state, upright
-from vla_rl.policy.conventions import PRESETS, load_conventions
+from vla_rl.policy.conventions import PRESETS
 
 
 def open_lerobot(files: Files, data: DataConfig) -> Source:
@@ -35,13 +35,13 @@ def open_lerobot(files: Files, data: DataConfig) -> Source:
 
 
 def _foreign(files: Files, contents: Contents, data: DataConfig) -> Source:
-    if data.conventions is None:
+    if (conventions := data.load_conventions()) is None:
         raise InputError(
             f"{files.name} does not say what its actions and state mean, nor how its cameras "
             f"({', '.join(contents.cameras)}) are turned. Give data.conventions= a preset ({', '.join(PRESETS)}) "
             "or a file. See docs/demonstrations.md."
         )
-    conventions, sizes = load_conventions(data.conventions), {}
+    sizes = {}
     require_action_size(conventions.action, contents.shapes[_column(files, contents, ACTION)][0], files.name)
     if conventions.state:
         total = contents.shapes[_column(files, contents, STATE)][0]
