@@ -1,7 +1,6 @@
 """The settings that belong to no simulator, policy or algorithm."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from vla_rl.contracts.episode import SPLITS
 from vla_rl.contracts.errors import require, unknown
@@ -51,22 +50,3 @@ class ValidationConfig:
     def __post_init__(self) -> None:
         require(self.episodes >= 0, "val.episodes", self.episodes, "0 or more")
         require(self.every > 0, "val.every", self.every, "at least 1")
-
-
-@dataclass
-class DataConfig:
-    path: Any = None  # a folder; `sft` also takes a list of them
-    episodes_per_task: int | None = None  # null: `collect` records 10, `sft` uses all
-
-    def __post_init__(self) -> None:
-        require(bool(self.path), "data.path", self.path, "a folder of demonstrations")
-        count = self.episodes_per_task
-        require(count is None or count > 0, "data.episodes_per_task", count, "at least 1")
-
-
-@dataclass
-class ExpertConfig:
-    imperfection: float = 0.5  # 0: exact; 1: a hasty teleoperator
-
-    def __post_init__(self) -> None:
-        require(self.imperfection >= 0, "expert.imperfection", self.imperfection, "0 or more")
