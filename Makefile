@@ -40,7 +40,7 @@ format: .venv/.all
 wheel-check: | $(UV)  ## install the built wheel outside the checkout, and train with it
 	sh tools/wheel-check.sh $(abspath $(UV))
 
-base: .venv/.core  ## rebuild mini's few-shot checkpoint from nothing
+base: .venv/.core  ## rebuild mini's few-shot checkpoints from nothing
 	$(BIN)/python -m vla_rl_policies.mini.rebuild policies/vla_rl_policies/mini/base
 
 pins: | $(UV)

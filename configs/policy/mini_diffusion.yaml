@@ -5,3 +5,8 @@ defaults:
   - _self_
 policy:
   _target_: vla_rl_policies.mini.MiniDiffusionConfig
+sampler:
+  noise: 0.2
+algo:
+  clip: 0.03
+  first_step_clip: 0.01

@@ -7,17 +7,31 @@ import yaml
 from vla_rl.cli.collect import CollectSettings
 from vla_rl.cli.eval import EvalSettings
 from vla_rl.cli.sft import SFTSettings
+from vla_rl.config.groups import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.runs.training import TrainSettings
 
 PAGE = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
 DOCUMENTED = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", PAGE, re.MULTILINE))
+IN_WORDS = {
+    "algo=grpo": "algo.normalise_length",
+    "sampler=diffusion": "sampler.noise",
+    "sampler=gaussian": "sampler.noise",
+}
 
 
-@pytest.mark.parametrize("command", [TrainSettings, EvalSettings, CollectSettings, SFTSettings])
-def test_the_manual_gives_every_key_with_its_default(command):
-    needed = ["data.path=x"] if command in (CollectSettings, SFTSettings) else []
-    for section, values in to_values(load_settings(command, needed)).items():
+@pytest.mark.parametrize(
+    ("command", "argument"),
+    [
+        *((TrainSettings, f"sampler={name}") for name in options("sampler")),
+        (TrainSettings, "algo=grpo"),
+        (EvalSettings, "seed=0"),
+        (CollectSettings, "data.path=x"),
+        (SFTSettings, "data.path=x"),
+    ],
+)
+def test_the_manual_gives_every_key_with_its_default(command, argument):
+    for section, values in to_values(load_settings(command, [argument])).items():
         keys = {f"{section}.{key}": v for key, v in values.items()} if isinstance(values, dict) else {section: values}
-        for key in keys.keys() - {f"{section}._target_", "data.path"}:
+        for key in keys.keys() - {f"{section}._target_", "data.path", IN_WORDS.get(argument)}:
             assert yaml.safe_load(DOCUMENTED[key]) == keys[key], key

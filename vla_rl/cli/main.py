@@ -11,7 +11,8 @@ _HELP = {
     "train": """Improve a policy by online RL.
 
   sim=tabletop|libero  sim.suite=NAME  sim.tasks=[0,1]  sim.workers=N
-  policy=mini|pi0|pi0_tiny  policy.path=FOLDER  policy.chunk=N
+  policy=mini|pi0|pi05|smolvla|diffusion|openvla|openvla_oft, the large ones also with _tiny
+  policy.path=FOLDER  policy.chunk=N  policy.train=expert|lora|full  algo=ppo|dppo|grpo
   algo.iterations=N  algo.episodes=N  eval.episodes=N  seed=N  device=auto|cpu|cuda
   run.dir=FOLDER  run.resume=true  run.max_hours=H  logger=wandb|tensorboard  recipe=NAME|FILE.yaml
 
@@ -22,14 +23,16 @@ Example: vla-rl train sim=libero policy=pi0 sim.suite=libero_object""",
   eval.episodes=N  eval.split=test|val|train  eval.shuffle_instructions=true  run.dir=FOLDER
 
 Example: vla-rl eval policy.path=runs/first/policy sim.suite=stack""",
-    "collect": """Record demonstrations from a simulator's scripted expert.
+    "collect": """Record the successes of a scripted expert, or of a policy, as a LeRobot dataset.
 
-  data.path=FOLDER  data.episodes_per_task=N  expert.imperfection=X  sim.suite=NAME  seed=N
+  data.path=FOLDER  data.episodes_per_task=N  data.video=true  sim.suite=NAME  seed=N
+  expert.imperfection=X, or policy.path=FOLDER
 
 Example: vla-rl collect sim.suite=insert data.path=data/insert""",
     "sft": """Fine-tune a policy on demonstrations.
 
-  data.path=FOLDER|[A,B]  data.episodes_per_task=N  policy.path=FOLDER
+  data.path=FOLDER|FILE.hdf5|[A,B]  data.episodes_per_task=N  data.conventions=libero|FILE
+  policy.path=FOLDER  policy.train=expert|lora|full
   sft.steps=N  sft.batch_size=N  sft.learning_rate=X  run.dir=FOLDER
 
 Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",

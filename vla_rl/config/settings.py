@@ -5,6 +5,7 @@ Later wins: the dataclasses' defaults, then the algo, sampler, sim, policy and r
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any, TypeVar, get_type_hints
 
@@ -130,9 +131,13 @@ def _kind_at(policy: Any, chosen: str | None) -> str | None:
         return None
     if (path := convert(policy.get("path"), str | None, "policy.path")) is None:
         return None
+    if chosen is not None:
+        # A family's name leaves the head open: `mini` may be `mini_token`. Its loader explains a bad path best.
+        heads = [name for name in options("policy") if name.startswith(f"{chosen}_") and not name.endswith("_tiny")]
+        with suppress(InputError):
+            return kind if heads and (kind := policy_kind(path)) in heads else None
+        return None
     kind = policy_kind(path)
-    if chosen is not None:  # a head that the family's name leaves open, such as mini_token for mini
-        return kind if kind.startswith(f"{chosen}_") and kind in options("policy") else None
     if kind not in options("policy"):
         raise InputError(f"{path} holds a {kind} policy. This vla-rl loads: {', '.join(options('policy'))}.")
     return kind

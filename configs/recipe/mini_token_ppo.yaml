@@ -1,0 +1,5 @@
+# Token-level PPO on mini's token head, on the default task.
+defaults:
+  - policy: mini_token
+algo:
+  iterations: 40

@@ -1,0 +1,42 @@
+from dataclasses import fields
+
+import pytest
+
+from vla_rl.algorithms import GRPOConfig, PPOConfig
+from vla_rl.cli.sft import SFTSettings
+from vla_rl.config.groups import compose_groups, find_recipe, options
+from vla_rl.config.settings import load_settings
+from vla_rl.runs.training import TrainSettings
+from vla_rl.sampling import FlowNoiseConfig, TokensConfig
+from vla_rl_policies.mini import MiniTokenConfig
+from vla_rl_policies.mini.config import BASE
+
+
+@pytest.mark.parametrize("policy", options("policy"))
+def test_no_key_of_a_policys_file_is_lost_under_its_own_algorithm_and_sampler(policy):
+    written, settings = compose_groups({"policy": policy}), load_settings(TrainSettings, [f"policy={policy}"])
+    for group in ("algo", "sampler"):
+        # A tiny policy's file also shortens PPO's warm-up, in case it is chosen.
+        known = {field.name for field in fields(getattr(settings, group))} | {"_target_", "critic_warmup"}
+        assert set(written[group]) <= known
+
+
+@pytest.mark.parametrize("recipe", options("recipe"))
+def test_a_recipe_is_short_and_serves_train_and_sft(recipe):
+    assert len(find_recipe(recipe).read_text(encoding="utf-8").splitlines()) <= 30
+    arguments = [f"recipe={recipe}", "policy.path=null"]
+    trained, tuned = load_settings(TrainSettings, arguments), load_settings(SFTSettings, [*arguments, "data.path=x"])
+    assert trained.policy == tuned.policy
+
+
+def test_another_algorithm_and_sampler_take_what_they_share_with_the_policys_own():
+    settings = load_settings(TrainSettings, ["policy=pi0", "algo=grpo", "sampler=flow_noise"])
+    assert isinstance(settings.algo, GRPOConfig) and (settings.algo.clip, settings.algo.learning_rate) == (0.2, 5e-6)
+    assert settings.sampler == FlowNoiseConfig()
+    assert isinstance(load_settings(TrainSettings, ["policy=openvla_oft", "algo=ppo"]).algo, PPOConfig)
+
+
+@pytest.mark.parametrize("typed", [[], ["policy=mini"]])
+def test_the_path_tells_the_head_and_brings_its_sampler(typed):
+    settings = load_settings(TrainSettings, [*typed, f"policy.path={BASE / 'mini_token'}"])
+    assert isinstance(settings.policy, MiniTokenConfig) and isinstance(settings.sampler, TokensConfig)
