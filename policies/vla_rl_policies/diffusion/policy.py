@@ -49,6 +49,8 @@ class UNetPolicy(LeRobotPolicy, DiffusionPolicy):
         self.width = self.conventions.action.size
         self.history, self.lead = config.n_obs_steps, config.n_obs_steps - 1
         self.feature_size = internals.conditioning_size(network)
+        # cuDNN's convolutions round to TF32 unless told otherwise, and that has the mantissa of float16.
+        self.reduced_precision = self.device.type == "cuda" and torch.backends.cudnn.allow_tf32
         solver = config.noise_scheduler_type.lower()
         self.schedule = noise_schedule(internals.scheduler(network), solver, plan.manifest.denoising_steps)
 

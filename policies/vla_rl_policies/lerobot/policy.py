@@ -42,8 +42,11 @@ class LeRobotPolicy(Policy):
         self._write_small_files(folder)
 
     def export(self, folder: Path) -> None:
-        write_tensors(folder / WEIGHTS, dict(merged_weights(self.network)))
+        merged = dict(merged_weights(self.network))
+        write_tensors(folder / WEIGHTS, merged)
         self._write_small_files(folder)
+        if len(merged) < len(self.network.state_dict()):  # rounding a merged matrix would lose a small update
+            replace(self._plan.manifest, precision="float32").write(folder, self._plan.checkpoint.family.kind)
 
     def _write_small_files(self, folder: Path) -> None:
         """LeRobot's config is made to say how this policy acts."""

@@ -10,12 +10,13 @@ import torch
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Motion, Policy
+from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.tokenizer import find_tokenizer
 from vla_rl_policies.lerobot.weights import WeightsFile
 from vla_rl_policies.smolvla.fresh import write_fresh_checkpoint, write_tiny_checkpoint
-from vla_rl_policies.smolvla.vlm import DEFAULT_VLM, VLM, find_vlm_weights
+from vla_rl_policies.smolvla.vlm import COPY, DEFAULT_VLM, VLM, find_vlm_weights
 
 SMOLVLA = Family("smolvla", steps_keys=("num_steps",), prompt_steps=("smolvla_new_line_processor",))
 
@@ -76,6 +77,12 @@ class SmolVLATinyConfig(SmolVLAConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.vlm is None, "policy.vlm", self.vlm, "null for smolvla_tiny. Use policy=smolvla")
+
+    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
+        checkpoint = super()._find(source, spec)
+        if checkpoint.config.get("vlm_model_name") != COPY:
+            raise InputError(f"{source} holds a full-size SmolVLA, not smolvla_tiny. Use policy=smolvla.")
+        return checkpoint
 
     def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
         write_tiny_checkpoint(folder, conventions, spec)

@@ -125,8 +125,8 @@ def _run_layer(
     query, key, value = (project(normed).unflatten(2, (-1, attention.head_dim)) for project in projections)
     query, key = (smolvlm_with_expert.apply_rope(each, positions) for each in (query, key))
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    seen = (key, value) if past is None else (torch.cat([past[0], key], 2), torch.cat([past[1], value], 2))
-    heard = functional.scaled_dot_product_attention(query, *seen, attn_mask=mask[:, None, None], enable_gqa=True)
+    keys, values = (key, value) if past is None else (torch.cat([past[0], key], 2), torch.cat([past[1], value], 2))
+    heard = functional.scaled_dot_product_attention(query, keys, values, mask[:, None, None], enable_gqa=True)
     hidden = hidden + attention.o_proj(heard.transpose(1, 2).flatten(2))
     return hidden + layer.mlp(layer.post_attention_layernorm(hidden)), key, value
 

@@ -94,3 +94,8 @@ def test_saving_keeps_adapters_apart_from_a_bfloat16_backbone(published, tmp_pat
     again = load("smolvla", tmp_path, train="lora")
     assert again.reduced_precision
     assert torch.equal(act(again), act(policy))
+
+
+def test_an_export_with_merged_adapters_is_not_rounded_on_loading(published, tmp_path):
+    nudge(load("smolvla", published["smolvla"], train="lora", precision="bfloat16")).export(tmp_path)
+    assert not load("smolvla", tmp_path).reduced_precision

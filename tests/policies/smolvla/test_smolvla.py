@@ -136,6 +136,11 @@ def test_a_vlm_that_lacks_a_tensor_is_refused_not_filled_at_random(published, tm
 def test_a_folder_that_is_no_smolvlm_is_refused(published):
     with pytest.raises(InputError, match="is not a SmolVLM2"):
         SmolVLAConfig(vlm=str(published["smolvla"])).load(SPEC, CPU)
+
+
+def test_the_tiny_choice_refuses_other_weights(published):
+    with pytest.raises(InputError, match="not smolvla_tiny"):
+        SmolVLATinyConfig(path=str(published["smolvla"])).load(SPEC, CPU)
     with pytest.raises(InputError, match="null for smolvla_tiny"):
         SmolVLATinyConfig(vlm=str(published["vlm"]))
 
