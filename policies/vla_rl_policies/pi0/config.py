@@ -86,7 +86,7 @@ class Pi0Config(LeRobotConfig):
         return load_policy(plan, weights, tokenizer, device, self.train, self.lora_rank)
 
     def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
-        write_tiny_checkpoint(folder, self.family.kind, conventions, spec)
+        write_tiny_checkpoint(folder, self.family.kind, conventions, spec, horizon=self.chunk)
 
 
 @dataclass

@@ -20,7 +20,7 @@ class Frames(Batch):
         return cls(cameras[0], cls.chain(cameras[1:]) if len(cameras) > 1 else Batch())
 
     def pixels(self) -> Iterator[Tensor]:
-        return (each if each.is_floating_point() else each.float() / 255 for each in self.tensors())
+        return (each if each.is_floating_point() else each.float().div_(255) for each in self.tensors())
 
 
 @dataclass(frozen=True)

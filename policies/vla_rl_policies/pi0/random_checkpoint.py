@@ -1,6 +1,6 @@
 """Checkpoints in the published layout, with seeded random weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +35,24 @@ def write_small_files(
     return config
 
 
-def write_random_weights(folder: Path, config: Any, sizes: Sizes | None) -> None:
+def write_random_weights(
+    folder: Path,
+    config: Any,
+    sizes: Sizes | None,
+    adjust: Callable[[str, Tensor, torch.Generator], Tensor] | None = None,
+) -> None:
+    """`adjust` may change each weight, given its name."""
     if sizes is not None:
         sizes.write(folder)
-    network = internals.build_on_meta(config, sizes)
-    write_weights(folder / WEIGHTS, ((name, _draw(network, name, config.dtype)) for name in network.state_dict()))
+    network, weights = internals.build_on_meta(config, sizes), {}
+    for name in network.state_dict():
+        generator = torch.Generator().manual_seed(derive_seed("pi0", name))
+        weight = _draw(network, name, config.dtype, generator)
+        weights[name] = adjust(name, weight, generator) if adjust else weight
+    write_weights(folder / WEIGHTS, weights.items())
 
 
-def _draw(network: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
+def _draw(network: nn.Module, name: str, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Matrices that keep activations at unit scale, and norms that start as the identity."""
     shape = network.get_parameter(name).shape
     if len(shape) == 1:
@@ -50,5 +60,4 @@ def _draw(network: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
         module, _, kind = name.rpartition(".")
         is_gain = kind == "weight" and isinstance(network.get_submodule(module), nn.LayerNorm)
         return torch.full(shape, float(is_gain), dtype=dtype)
-    generator = torch.Generator().manual_seed(derive_seed("pi0", name))
     return torch.empty(shape, dtype=dtype).normal_(std=shape[1:].numel() ** -0.5, generator=generator)
