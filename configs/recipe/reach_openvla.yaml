@@ -3,18 +3,18 @@ defaults:
   - policy: openvla_tiny
 sim: {suite: reach}
 policy: {train: full}
-data: {episodes_per_task: 400}
+data: {episodes_per_task: 150}
 expert: {imperfection: 1.0}
-sft: {steps: 650, batch_size: 32, learning_rate: 2.0e-3, weight_decay: 0.1, token_spread: 20}
-sampler: {temperature: 1.0}
+sft: {steps: 900, batch_size: 32, learning_rate: 2.0e-3, weight_decay: 0.1, token_spread: 25}
+sampler: {temperature: 0.7}
 algo:
-  iterations: 60
-  episodes: 96
+  iterations: 100
+  episodes: 128
   epochs: 2
   minibatches: 8
-  learning_rate: 3.0e-4
-  anneal_iterations: 60
-  final_learning_rate_scale: 0.3
+  learning_rate: 2.5e-4
+  anneal_iterations: 100
+  final_learning_rate_scale: 0.4
   gamma: 0.9
   gae_lambda: 0.7
   critic_warmup: 2

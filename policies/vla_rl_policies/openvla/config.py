@@ -31,7 +31,7 @@ class OpenVLAConfig(PolicyConfig):
     conventions: str | None = None  # "libero" or a YAML or JSON file; null: the checkpoint's
     statistics: str | None = None  # the dataset whose statistics scale actions; null: the suite's, or the only one
     crop: float | None = None  # the share of a frame's area that is kept; null: the checkpoint's, else 0.9
-    precision: str = "auto"  # of the backbone: auto, float32 or bfloat16
+    precision: str = "auto"  # of the frozen backbone: auto, float32 or bfloat16
     train: str = "lora"  # expert: the head; lora: and adapters on Llama; full: everything
     lora_rank: int | None = None  # null: that of the checkpoint's adapters, else 32
 
@@ -73,12 +73,14 @@ class OpenVLAConfig(PolicyConfig):
         """Each value from the settings, else from our manifest, else as the published checkpoints have it."""
         given = published.read_conventions(self.conventions, checkpoint, self.kind) if self.conventions else None
         stored = checkpoint.manifest or published.assume_manifest(checkpoint, self.kind, given, spec)
+        precision = stored.precision if self.precision == "auto" else self.precision
         return replace(
             stored,
             conventions=given or stored.conventions,
             statistics=self.statistics or stored.statistics,
             crop=self.crop or stored.crop,
-            precision=stored.precision if self.precision == "auto" else self.precision,
+            # Rounding a trained backbone on the next load would undo much of its training.
+            precision="float32" if self.train == "full" else precision,
             caveats=tuple(text for text in stored.caveats if not (given and text == published.ASSUMED_CONVENTIONS)),
         )
 

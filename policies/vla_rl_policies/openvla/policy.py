@@ -49,7 +49,7 @@ class OpenVLABase(Policy):
         self.conventions, self.caveats = manifest.conventions, manifest.caveats
         self.horizon, self.width, self.chunk = manifest.horizon, manifest.conventions.action.size, manifest.chunk
         self.feature_size = 2 * network.width + (len(plan.state.low) if plan.state else 0)
-        self.reduced_precision = network.half_precision or any(w.dtype != torch.float32 for w in network.parameters())
+        self.reduced_precision = any(weight.dtype != torch.float32 for weight in network.parameters())
 
     @torch.no_grad()
     def encode(self, observation: Observation) -> Batch:

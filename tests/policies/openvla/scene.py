@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from tests.policies.pi0.scene import CPU, INSTRUCTIONS, SPEC, observation
+from tests.policies.pi0.raw import INSTRUCTIONS
+from tests.policies.pi0.scene import CPU, SPEC, observation
 from vla_rl.policy import Motion, TokenPolicy
 from vla_rl_policies.openvla import OFTConfig, OFTL1Config, OpenVLAConfig
 

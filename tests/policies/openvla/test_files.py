@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.policies.openvla.scene import KINDS, act, disturb, head_output, load, motions
-from tests.policies.pi0.scene import CPU, INSTRUCTIONS, SPEC, edit_json, raw_observation
+from tests.policies.pi0.raw import INSTRUCTIONS, raw_observation
+from tests.policies.pi0.scene import CPU, SPEC, edit_json
 from vla_rl.policy.kinds import policy_kind
 from vla_rl_policies.openvla import OFTL1Config
 
@@ -38,6 +39,12 @@ def test_saving_lora_on_a_bfloat16_base_loses_nothing_and_changes_only_the_actio
     assert [name for name in before if (before[name] != after[name]).any()] == ["language_model.lm_head.weight"]
     changed = (before["language_model.lm_head.weight"] != after["language_model.lm_head.weight"]).any(1)
     assert changed.nonzero().flatten().tolist() == list(range(31744, 32000))
+
+
+def test_a_fully_trained_backbone_is_not_rounded_on_the_next_load(published, tmp_path):
+    policy = disturb(load("openvla", published["openvla"], train="full", precision="bfloat16"))
+    policy.save(tmp_path)
+    torch.testing.assert_close(head_output(load("openvla", tmp_path)), head_output(policy), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)

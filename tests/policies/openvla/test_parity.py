@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.policies.openvla.scene import act, head_output, load
-from tests.policies.pi0.scene import INSTRUCTIONS, SPEC, observation, raw_observation
+from tests.policies.pi0.raw import INSTRUCTIONS, raw_observation
+from tests.policies.pi0.scene import SPEC, observation
 
 pytestmark = [pytest.mark.openvla, pytest.mark.slow]
 

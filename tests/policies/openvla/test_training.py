@@ -79,7 +79,7 @@ def test_the_ratio_is_1_on_unchanged_weights_at_any_batch_shape(published, kind,
 @pytest.mark.parametrize("kind", KINDS)
 def test_bfloat16_on_cuda_is_close_to_float32_and_has_gradients(published, kind, train):
     policy = load(kind, published[kind], device=torch.device("cuda"), train=train)
-    assert policy.reduced_precision
+    assert policy.reduced_precision == (train != "full")
     expected = head_output(load(kind, published[kind]))
     torch.testing.assert_close(head_output(policy).cpu(), expected, atol=0.2, rtol=0)
     assert all(grad.isfinite().all() for grad in gradients(policy).values())
