@@ -32,10 +32,9 @@ def main() -> None:
         # A horizon of 50, LeRobot's default, is the costly case.
         policy = meta_policy(settings.policy.family.kind, train, spec, chunk_size=50)
         policy.chunk, policy.denoising_steps = settings.policy.chunk, settings.policy.denoising_steps
-        observation = probe_observation(spec, 1)
-        size = measure_footprint(settings.sampler.build(policy), policy.encode(observation), observation.nbytes)
+        size = measure_footprint(settings.sampler.build(policy), probe_observation(spec, 1))
         try:
-            plan = plan_memory(size, settings.algo, chunks_per_episode(spec, policy), machine)
+            plan = plan_memory(size, settings.algo, chunks_per_episode(spec, policy), settings.sim.slots, machine)
             verdict = f"{plan} {plan.capacity.device} contexts on the GPU, {plan.capacity.host} on the host."
         except InputError as error:
             verdict = f"Refused: {error}"

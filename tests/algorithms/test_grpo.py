@@ -8,10 +8,12 @@ from tests.toys import LineConfig
 from vla_rl.algorithms import GRPOConfig
 from vla_rl.algorithms.advantages import group_advantages
 from vla_rl.contracts import InputError
+from vla_rl.rollout.contexts import Capacity
 
 
-def iterate(numbers=(0,), goal=2.5, **settings):
+def iterate(numbers=(0,), goal=2.5, capacity=None, **settings):
     grpo = GRPOConfig(**{"episodes": 48, "learning_rate": 0.01} | settings).build(SAMPLERS["gaussian"](0.25), seed=0)
+    grpo.capacity = capacity
     with LineConfig(slots=64, goal=goal).open() as env:
         return grpo, [grpo.iterate(env, number, lambda outcome: None) for number in numbers]
 
@@ -35,23 +37,25 @@ def test_a_group_survives_if_it_has_both_outcomes():
     assert iteration.metrics["groups_kept"] / 300 == pytest.approx(1 - p**8 - (1 - p) ** 8, abs=0.06)
 
 
-def test_replaced_groups_leave_nothing_behind(monkeypatch):
+@pytest.mark.parametrize("capacity", [None, Capacity(10, 30)])
+def test_replaced_groups_leave_nothing_behind(capacity, monkeypatch):
     seen = []
     monkeypatch.setattr("vla_rl.algorithms.grpo.GRPO.update", lambda self, rollout, _: seen.append(rollout) or {})
-    _, (iteration,) = iterate(goal=3.0, sampling_rounds=30)
-    (rollout,) = seen
+    iteration = iterate(numbers=(0, 1), goal=3.0, capacity=capacity, sampling_rounds=30)[1][-1]
+    rollout = seen[-1]
     assert iteration.metrics["groups_played"] > iteration.metrics["groups_kept"] == 6
     wins = torch.tensor([float(outcome.success) for outcome in rollout.outcomes])
     assert wins.view(6, 8).std(dim=1).min() > 0
     assert rollout.episode.bincount(rollout.chunks.reward).tolist() == wins.tolist()
     assert rollout.episode.bincount(rollout.chunks.steps.float()).tolist() == [each.steps for each in rollout.outcomes]
-    assert torch.equal(rollout.contexts.get(rollout.rows).x, rollout.chunks.features)
+    for block in rollout.contexts.blocks(rollout.rows, torch.Generator()):
+        assert torch.equal(rollout.contexts.get(rollout.rows[block]).x, rollout.chunks.features[block])
 
 
 @pytest.mark.parametrize("goal", [100.0, -100.0])
 def test_sampling_ends_when_every_group_fails_or_succeeds(goal):
     grpo, (iteration,) = iterate(goal=goal, sampling_rounds=4)
-    assert iteration.metrics == {"groups_played": 24, "groups_kept": 0}
+    assert iteration.metrics == {"groups_played": 24, "groups_kept": 0} and "learned nothing" in iteration.caveat
     assert (grpo.policy.mean == 0.25).all()
 
 

@@ -5,20 +5,31 @@ import pytest
 import torch
 
 from tests.toy_heads import Constant
-from tests.toys import Position
-from vla_rl.algorithms import PPOConfig
+from tests.toys import LineConfig
+from vla_rl.algorithms import GRPOConfig
 from vla_rl.algorithms.footprint import Footprint, measure_footprint
 from vla_rl.algorithms.memory import Machine, plan_memory
 from vla_rl.contracts import InputError
+from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.room import cgroup_limits
 from vla_rl.sampling import GaussianConfig
 
 GIB, MIB = 2**30, 2**20
-LARGE = Footprint(7 * GIB, GIB, 0, activations=100 * MIB, context=10 * MIB, observation=MIB // 2, record=MIB // 32)
+LARGE = Footprint(
+    7 * GIB,
+    GIB,
+    0,
+    activations=100 * MIB,
+    inference=150 * MIB,
+    context=10 * MIB,
+    observation=MIB // 2,
+    record=MIB // 32,
+)
 WORKSTATION = Machine(host=64 * GIB, gpu=24 * GIB)
 
 
-def plan(size=LARGE, machine=WORKSTATION, **settings):
-    return plan_memory(size, PPOConfig(**{"episodes": 32, "micro_batch": 16} | settings), 50, machine)
+def plan(size=LARGE, machine=WORKSTATION, slots=8, **settings):
+    return plan_memory(size, GRPOConfig(**{"episodes": 32, "micro_batch": 16} | settings), 50, slots, machine)
 
 
 class Wide(Constant):
@@ -26,20 +37,27 @@ class Wide(Constant):
         super().__init__()
         self.first, self.second = torch.nn.Linear(1, 10_000).requires_grad_(False), torch.nn.Linear(10_000, 9)
 
+    def encode(self, observation):
+        return super().encode(observation).to(self.device)
+
     def forward(self, context):
-        return self.second(self.first(context.x)).view(-1, 3, 3)
+        hidden = self.first(context.x)
+        for _ in range(5):
+            hidden = hidden + 1
+        return self.second(hidden).view(-1, 3, 3)
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_the_footprint_counts_what_the_backward_pass_keeps_and_no_weight_twice(device):
-    size = measure_footprint(GaussianConfig().build(Wide().to(device)), Position(torch.zeros(1, 1, device=device)), 7)
+    size = measure_footprint(GaussianConfig().build(Wide().to(device)), probe_observation(LineConfig().spec(), 1))
     assert (size.weights, size.trained, size.context) == (4 * (20_000 + 90_009 + 9), 4 * (90_009 + 9), 4)
     assert size.activations == pytest.approx(4 * 10_000, rel=0.01) and size.pass_overhead < 100
+    assert size.inference == pytest.approx(2 * 4 * 10_000, rel=0.01), "two of the many temporaries live at once"
 
 
 def test_contexts_fill_the_gpu_then_the_host_then_go_by_blocks():
-    small, medium, large = (plan(episodes=episodes) for episodes in (4, 32, 320))
-    assert (small.capacity.device, small.capacity.host) == (200, 0)
+    small, medium, large = (plan(episodes=episodes) for episodes in (8, 32, 320))
+    assert (small.capacity.device, small.capacity.host) == (400, 0)
     assert 0 < medium.capacity.device < medium.capacity.total == 1600
     assert large.capacity.device == medium.capacity.device and large.capacity.total < 16_000
     assert large.gpu == medium.gpu < WORKSTATION.gpu and large.host < WORKSTATION.host
@@ -52,9 +70,9 @@ def test_a_given_budget_is_kept():
 
 
 @pytest.mark.parametrize("machine", [WORKSTATION, Machine(host=32 * GIB)])
-@pytest.mark.parametrize(("key", "value"), [("micro_batch", 400), ("episodes", 10_000)])
+@pytest.mark.parametrize(("key", "value"), [("micro_batch", 400), ("episodes", 10_000), ("slots", 200)])
 def test_the_refusal_names_a_value_that_fits(machine, key, value):
-    with pytest.raises(InputError, match=f"Lower algo.{key} to") as refusal:
+    with pytest.raises(InputError, match=rf"Lower \w+\.{key} to") as refusal:
         plan(machine=machine, **{key: value})
     advised = plan(machine=machine, **{key: int(re.search(r"to (\d+)", str(refusal.value))[1])})
     assert advised.gpu <= WORKSTATION.gpu and advised.host <= machine.host
@@ -72,3 +90,18 @@ def test_the_refusal_names_a_value_that_fits(machine, key, value):
 def test_other_plans_that_cannot_fit_name_their_setting(arguments, advice):
     with pytest.raises(InputError, match=advice):
         plan(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("membership", "mount", "name"),
+    [
+        ("0::/slurm/job/step", "", "memory.max"),
+        ("3:cpu:/x\n2:memory:/slurm/job/step", "memory", "memory.limit_in_bytes"),
+    ],
+)
+def test_a_jobs_memory_limit_is_found_above_the_processs_own_group(membership, mount, name, tmp_path):
+    job = tmp_path / "sys/fs/cgroup" / mount / "slurm/job"
+    for file, text in ((tmp_path / "proc/self/cgroup", membership), (job / name, "1000"), (job / "step" / name, "max")):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text + "\n")
+    assert list(cgroup_limits(tmp_path)) == [1000]

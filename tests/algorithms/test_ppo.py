@@ -20,7 +20,7 @@ def make(stochastic="all", policy=None, **settings):
 
 def iterate(ppo, count, **line):
     with LineConfig(slots=48, **line).open() as env:
-        ppo.prepare(env.spec)
+        ppo.prepare(env)
         ppo.policy.encoded = 0
         return [ppo.iterate(env, number, lambda outcome: None) for number in range(count)]
 

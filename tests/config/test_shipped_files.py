@@ -2,7 +2,7 @@ from dataclasses import fields
 
 import pytest
 
-from vla_rl.algorithms import GRPOConfig, PPOConfig
+from vla_rl.algorithms import DPPOConfig, GRPOConfig, PPOConfig
 from vla_rl.cli.sft import SFTSettings
 from vla_rl.config.groups import compose_groups, find_recipe, options
 from vla_rl.config.settings import load_settings
@@ -16,8 +16,7 @@ from vla_rl_policies.mini.config import BASE
 def test_no_key_of_a_policys_file_is_lost_under_its_own_algorithm_and_sampler(policy):
     written, settings = compose_groups({"policy": policy}), load_settings(TrainSettings, [f"policy={policy}"])
     for group in ("algo", "sampler"):
-        # A tiny policy's file also shortens PPO's warm-up, in case it is chosen.
-        known = {field.name for field in fields(getattr(settings, group))} | {"_target_", "critic_warmup"}
+        known = {field.name for field in fields(getattr(settings, group))} | {"_target_"}
         assert set(written[group]) <= known
 
 
@@ -34,6 +33,19 @@ def test_another_algorithm_and_sampler_take_what_they_share_with_the_policys_own
     assert isinstance(settings.algo, GRPOConfig) and (settings.algo.clip, settings.algo.learning_rate) == (0.2, 5e-6)
     assert settings.sampler == FlowNoiseConfig()
     assert isinstance(load_settings(TrainSettings, ["policy=openvla_oft", "algo=ppo"]).algo, PPOConfig)
+
+
+@pytest.mark.parametrize(
+    ("policy", "algo", "plain"), [("mini_diffusion", "ppo", PPOConfig), ("pi0", "dppo", DPPOConfig)]
+)
+def test_clips_do_not_carry_over_between_products_and_means(policy, algo, plain):
+    found = load_settings(TrainSettings, [f"policy={policy}", f"algo={algo}"]).algo
+    assert (found.ratio, found.clip, found.first_step_clip) == (plain.ratio, plain.clip, plain.first_step_clip)
+
+
+def test_a_recipe_serves_another_algorithm():
+    algo = load_settings(TrainSettings, ["recipe=pi0_libero", "policy.path=null", "algo=grpo"]).algo
+    assert isinstance(algo, GRPOConfig) and algo.episodes == 512
 
 
 @pytest.mark.parametrize("typed", [[], ["policy=mini"]])

@@ -4,13 +4,16 @@ import torch
 from tests.toys import GaussianFlow, LineConfig
 from vla_rl.evaluation.plans import training_plan
 from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.contexts import ContextCache
 from vla_rl.sampling.flow_sde import FlowSDEConfig
 
 
 def collect(slots, episodes=21):
     with LineConfig(slots=slots).open() as env:
         plan = training_plan(env.spec, 0, range(episodes))
-        collector = Collector(env, FlowSDEConfig().build(GaussianFlow(0.45)), episodes, 0, 0.0, final_features=True)
+        sampler = FlowSDEConfig().build(GaussianFlow(0.45))
+        contexts = ContextCache(sampler.policy, 3 * episodes)
+        collector = Collector(env, sampler, contexts, episodes, 0, 0.0, final_features=True)
         collector.play(plan)
         return plan, collector.rollout()
 

@@ -1,7 +1,7 @@
 """Advantages and losses as plain functions, and one module per algorithm."""
 
 from vla_rl.algorithms.grpo import GRPOConfig
-from vla_rl.algorithms.ppo_config import PPOConfig
+from vla_rl.algorithms.ppo_config import DPPOConfig, PPOConfig
 
 # Stored configs name these classes through this package, so the names stay wherever the code moves.
-__all__ = ["GRPOConfig", "PPOConfig"]
+__all__ = ["DPPOConfig", "GRPOConfig", "PPOConfig"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vla_rl.contracts import Env, EnvSpec
+from vla_rl.contracts import Env
 from vla_rl.contracts.errors import require
 from vla_rl.rollout.play import Outcome
 from vla_rl.sampling.base import Sampler
@@ -18,12 +18,13 @@ class Iteration:
     reward: float  # summed over the episodes
     metrics: dict[str, float]
     seconds: dict[str, float]  # by phase
+    caveat: str | None = None  # said once, however often it comes
 
 
 class Algorithm(ABC):
     """All randomness follows from the seed and the iteration's number, so `state` need hold none."""
 
-    def prepare(self, spec: EnvSpec) -> tuple[str, ...]:
+    def prepare(self, env: Env) -> tuple[str, ...]:
         """Refuse a plan that cannot work, before anything is written. Returns what the user should know."""
         return ()
 
@@ -49,6 +50,11 @@ class AlgorithmConfig(ABC):
 
     def __post_init__(self) -> None:
         self.require_positive("iterations", "episodes", "patience")
+
+    @classmethod
+    def foreign_keys(cls, other: type) -> tuple[str, ...]:
+        """Keys that this class has too, but whose values do not suit it if they were chosen for `other`."""
+        return ()
 
     def require_positive(self, *keys: str) -> None:
         for key in keys:

@@ -21,6 +21,10 @@ from vla_rl.rollout.play import Outcome
 from vla_rl.sampling.base import Sampler
 
 _MOST_ROUNDS, _NUMBERS_PER_ROUND = 100, 10**7
+_NO_GROUP = (
+    "In some iterations every group failed or succeeded as a whole, so GRPO learned nothing: see groups_kept. "
+    "Explore more through the sampler, raise algo.group_size, or choose tasks that succeed only sometimes."
+)
 
 
 @dataclass
@@ -74,7 +78,8 @@ class GRPO(OnPolicy):
         metrics: dict[str, float] = {"groups_played": len(played) // size, "groups_kept": len(kept)}
         if kept:
             metrics |= self.update(collector.rollout(self._places(kept)), number)
-        return Iteration(played, collector.reward, metrics, phases(started, collected, collector.inference_s))
+        seconds = phases(started, collected, collector.inference_s)
+        return Iteration(played, collector.reward, metrics, seconds, None if kept else _NO_GROUP)
 
     def update(self, rollout: Rollout, number: int) -> dict[str, float]:
         returns = torch.zeros(len(rollout.outcomes)).index_add(0, rollout.episode, rollout.chunks.reward)

@@ -36,7 +36,7 @@ def checked_gap(acted: Tensor, rescored: Tensor, policy: Policy, limit: float | 
             f"With unchanged weights, the learner scores the rollout's actions {gap:.3g} nats per coordinate "
             f"away from the policy that took them (the limit is {limit:g}), so the ratios would be wrong. "
             "Check for dropout, batch statistics, or a context that `forward` changes. If the cause is only "
-            "rounding at very low sampler.noise, raise algo.max_gap."
+            "rounding at very low sampler.noise, raise algo.max_likelihood_gap."
         )
     return gap
 

@@ -11,7 +11,7 @@ from vla_rl.contracts import InputError
 from vla_rl.policy.room import GIB, total_memory
 from vla_rl.rollout.contexts import Capacity
 
-_RESERVE = 1.5 * GIB  # libraries, the CUDA context, and the forward passes of a rollout
+_RESERVE = 1.5 * GIB  # libraries and the CUDA context
 _BACKWARD = 1.5  # the backward pass's own buffers, over what the forward pass keeps for it
 _DEVICE_SHARE, _HOST_SHARE = 0.7, 0.5  # of what is left, for contexts; the simulators live in the host's rest
 
@@ -45,9 +45,11 @@ class MemoryPlan:
         return text
 
 
-def plan_memory(size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, machine: Machine) -> MemoryPlan:
+def plan_memory(
+    size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, slots: int, machine: Machine
+) -> MemoryPlan:
     chunks = config.episodes * chunks_per_episode
-    learner = _learner(size, config, chunks, machine)
+    learner = _learner(size, config, chunks, slots, machine)
     # Copies of the trained weights: from before the update, from the start, and with Adam's for a checkpoint.
     copies = size.trained * (bool(config.start_kl_weight) + (3 if machine.gpu else 1))
     host = copies + (_RESERVE if machine.gpu else learner)
@@ -65,6 +67,7 @@ def plan_memory(size: Footprint, config: OnPolicyConfig, chunks_per_episode: int
 
     if host + records > machine.host or (capacity.total < 1 and config.host_cache_gib is None):
         fewer = int(_HOST_SHARE * (machine.host - host) / records * config.episodes)
+        fewer -= fewer % getattr(config, "group_size", 1)
         advice = f"Lower algo.episodes to {fewer}" if fewer > 0 else "Train fewer weights with policy.train="
         raise _too_large(f"With {config.episodes} episodes an iteration, the run", host + records, machine.host, advice)
     if capacity.total < 1:
@@ -73,19 +76,19 @@ def plan_memory(size: Footprint, config: OnPolicyConfig, chunks_per_episode: int
     return MemoryPlan(capacity, chunks, gpu, host + records + capacity.host * size.context)
 
 
-def _learner(size: Footprint, config: OnPolicyConfig, chunks: int, machine: Machine) -> float:
-    """The weights, a gradient and two moments for each trained one, and a micro-batch."""
-    total, per_chunk = machine.gpu or machine.host, _BACKWARD * size.activations
-    fixed = _RESERVE + size.weights + 3 * size.trained + size.pass_overhead
-    needed = fixed + per_chunk * min(config.micro_batch, math.ceil(chunks / config.minibatches))
-    if needed <= total:
-        return needed
-    if fixed + per_chunk > total:
+def _learner(size: Footprint, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine) -> float:
+    """The weights, a gradient and two moments for each trained one, and the larger of a micro-batch and acting."""
+    total, fixed = machine.gpu or machine.host, _RESERVE + size.weights + 3 * size.trained + size.pass_overhead
+    micro_batch = min(config.micro_batch, math.ceil(chunks / config.minibatches))
+    passes = {"algo.micro_batch": (micro_batch, _BACKWARD * size.activations), "sim.slots": (slots, size.inference)}
+    if (least := fixed + max(each for _, each in passes.values())) > total:
         advice = "Train fewer weights with policy.train=expert or policy.train=lora"
-        raise _too_large("Even one chunk at a time, the learner", fixed + per_chunk, total, advice)
-    smaller = max(int((total - fixed) / per_chunk / 2), 1)  # half of the room, so that the rollout has some too
-    advice = f"Lower algo.micro_batch to {smaller}, which does not change the result"
-    raise _too_large("The learner", needed, total, advice)
+        raise _too_large("Even one chunk at a time, the learner", least, total, advice)
+    for key, (count, each) in passes.items():
+        if fixed + count * each > total:
+            smaller = max(int((total - fixed) / each / 2), 1)  # half of the room, so that the rollout has some too
+            raise _too_large(f"With {key}={count}, the run", fixed + count * each, total, f"Lower {key} to {smaller}")
+    return fixed + max(count * each for count, each in passes.values())
 
 
 def _budget(key: str, wanted_gib: float | None, left: float, share: float) -> float:

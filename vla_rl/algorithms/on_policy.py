@@ -13,11 +13,11 @@ from vla_rl.algorithms.footprint import measure_footprint
 from vla_rl.algorithms.memory import Machine, plan_memory
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.policy_update import PolicyUpdate
-from vla_rl.contracts import Env, EnvSpec
+from vla_rl.contracts import Env
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.policy.probe import probe_observation
 from vla_rl.rollout.collector import Collector, chunks_per_episode
-from vla_rl.rollout.contexts import Capacity
+from vla_rl.rollout.contexts import Capacity, ContextCache
 from vla_rl.sampling.base import Sampler
 
 Parts = dict[str, dict[str, Tensor]]
@@ -29,19 +29,23 @@ class OnPolicy(Algorithm):
         self.policy_update = PolicyUpdate(config, sampler)
         self.curriculum = Curriculum(config.curriculum, config.curriculum_temperature, seed)
         self.capacity: Capacity | None = None
+        self._contexts: ContextCache | None = None
 
-    def prepare(self, spec: EnvSpec) -> tuple[str, ...]:
-        observation = probe_observation(spec, 1, self.policy.history)
-        footprint = measure_footprint(self.sampler, self.policy.encode(observation), observation.nbytes)
-        plan = plan_memory(
-            footprint, self.config, chunks_per_episode(spec, self.policy), Machine.of(self.policy.device)
-        )
+    def prepare(self, env: Env) -> tuple[str, ...]:
+        size = measure_footprint(self.sampler, probe_observation(env.spec, 1, self.policy.history))
+        chunks, machine = chunks_per_episode(env.spec, self.policy), Machine.of(self.policy.device)
+        plan = plan_memory(size, self.config, chunks, env.slots, machine)
         self.capacity = plan.capacity
         return (str(plan),)
 
     def collector(self, env: Env, number: int, final_features: bool = False) -> Collector:
-        annealed = self.config.annealed(number)
-        return Collector(env, self.sampler, self.config.episodes, self.seed, annealed, self.capacity, final_features)
+        """It takes over the last one's contexts: allocating them anew would fragment a GPU's memory."""
+        episodes, annealed = self.config.episodes, self.config.annealed(number)
+        if self._contexts is None:
+            rows = episodes * chunks_per_episode(env.spec, self.policy)
+            self._contexts = ContextCache(self.policy, rows, self.capacity)
+        self._contexts.clear()
+        return Collector(env, self.sampler, self._contexts, episodes, self.seed, annealed, final_features)
 
     def shuffler(self, number: int) -> torch.Generator:
         return torch.Generator().manual_seed(derive_seed("minibatches", self.seed, number))

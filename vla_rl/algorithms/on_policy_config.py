@@ -22,11 +22,11 @@ class OnPolicyConfig(AlgorithmConfig):
     entropy_weight: float = 0.0
     target_kl: float | None = 0.2  # per ratio; a minibatch beyond it ends the iteration's policy update
     start_kl_weight: float = 0.0  # of the KL divergence from the starting policy
-    max_gap: float | None = None  # nats per coordinate; null: by the policy's precision
+    max_likelihood_gap: float | None = None  # nats per coordinate; null: by the policy's precision
 
     epochs: int = 3
     minibatches: int = 4  # optimiser steps per epoch
-    micro_batch: int = 1024  # chunks per forward pass; changes memory, not the result
+    micro_batch: int = 1024  # chunks per forward pass; gradients accumulate
     learning_rate: float = 2.5e-4
     anneal_iterations: int = 180  # apart from `iterations`, so that a run can be extended
     final_learning_rate_scale: float = 0.3
@@ -39,7 +39,9 @@ class OnPolicyConfig(AlgorithmConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("clip", "clip_high", "first_step_clip", "target_kl", "max_gap", "epochs", "minibatches")
+        self.require_positive(
+            "clip", "clip_high", "first_step_clip", "target_kl", "max_likelihood_gap", "epochs", "minibatches"
+        )
         self.require_positive("micro_batch", "learning_rate", "anneal_iterations", "max_grad_norm")
         self.require_positive("curriculum_temperature")
         self.require_fraction("final_learning_rate_scale", "denoising_discount")
@@ -51,6 +53,12 @@ class OnPolicyConfig(AlgorithmConfig):
         if self.first_step_clip is not None or self.denoising_discount < 1:
             expected = "denoising_step while algo.first_step_clip or algo.denoising_discount is set, as in algo=dppo"
             require(self.ratio == "denoising_step", "algo.ratio", self.ratio, expected)
+
+    @classmethod
+    def foreign_keys(cls, other: type) -> tuple[str, ...]:
+        """A limit on a product of coordinates is far from the same limit on their mean."""
+        alike = getattr(other, "average_coordinates", False) == cls.average_coordinates
+        return () if alike else ("ratio", "clip", "clip_high", "first_step_clip", "target_kl")
 
     def require_fraction(self, *keys: str) -> None:
         for key in keys:

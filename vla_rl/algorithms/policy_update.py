@@ -81,7 +81,9 @@ class PolicyUpdate:
         """The learner's own scores are the old likelihoods, so the first ratio is 1 whatever rounding did."""
         with borrowed_weights(self.sampler, weights):
             log_probs = rescore(self.sampler, rollout, block, self.config.micro_batch)
-        return log_probs, checked_gap(rollout.chunks.log_probs[block], log_probs, self.policy, self.config.max_gap)
+        return log_probs, checked_gap(
+            rollout.chunks.log_probs[block], log_probs, self.policy, self.config.max_likelihood_gap
+        )
 
     def _steps(
         self, rollout: Rollout, targets: Targets, per_epoch: int, rate: float, shuffler: torch.Generator

@@ -36,3 +36,15 @@ class PPOConfig(OnPolicyConfig):
         from vla_rl.algorithms.ppo import PPO
 
         return PPO(self, sampler, seed)
+
+
+@dataclass
+class DPPOConfig(PPOConfig):
+    """PPO with DPPO's objective (Ren et al., 2024). Its ratios are means over coordinates, hence the small clips."""
+
+    average_coordinates: bool = True
+    clip: float = 0.01
+    first_step_clip: float | None = 0.001
+    denoising_discount: float = 0.99
+    dual_clip: float | None = None
+    target_kl: float | None = None

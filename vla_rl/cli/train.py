@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from vla_rl.config.settings import load_settings, split_arguments, to_values
 from vla_rl.config.values import convert
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, RunError
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import RunFolder
@@ -17,10 +19,10 @@ from vla_rl.runs.summary import Summary
 from vla_rl.runs.training import Training, TrainSettings
 from vla_rl.storage import user_path
 
-# A resumed run may change how long it goes and where it runs, but not what it learns. A changed
+# A resumed run may change how long it goes and where it runs, but not the algorithm. A changed
 # policy.path is caught by the hash of its weights.
 _MAY_CHANGE = (
-    *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_gap", "algo.micro_batch"),
+    *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_likelihood_gap", "algo.micro_batch"),
     *("algo.device_cache_gib", "algo.host_cache_gib"),
     *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "policy.path"),
 )
@@ -55,6 +57,11 @@ def train(*arguments: str) -> Summary:
         except KeyboardInterrupt:
             display.say(f"To continue: vla-rl train run.resume=true run.dir={shlex.quote(str(folder.path))}")
             raise
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "The GPU ran out of memory, which the estimate did not foresee. Stop other programs on it, or lower "
+                "algo.device_cache_gib, algo.micro_batch or sim.slots, and add run.resume=true to continue."
+            ) from error
     display.say(f"After: {summary.after}, in {clock(summary.wall_s)}", "bold")
     display.say(f"Report: {folder.report}\nPolicy: {folder.policy}")
     return summary

@@ -1,6 +1,8 @@
 """Composing Hydra's config groups, and a recipe over them."""
 
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,12 @@ def options(group: str) -> list[str]:
 
 def compose_groups(choices: Mapping[str, str]) -> dict[str, Any]:
     """The values that these choices, such as {"sim": "libero"}, set."""
-    for group, choice in choices.items():
+    return deepcopy(_compose(tuple(sorted(choices.items()))))
+
+
+@cache
+def _compose(choices: tuple[tuple[str, str], ...]) -> dict[str, Any]:
+    for group, choice in choices:
         if choice not in options(group):
             raise unknown(group, choice, options(group))
     # The caller may be a Hydra application itself; leaving `initialize_config_dir` restores only what it found.
@@ -34,7 +41,7 @@ def compose_groups(choices: Mapping[str, str]) -> dict[str, Any]:
     GlobalHydra.instance().clear()
     try:
         with initialize_config_dir(str(_FOLDER), version_base="1.3"):
-            composed = compose("defaults", [f"{group}={choice}" for group, choice in choices.items()])
+            composed = compose("defaults", [f"{group}={choice}" for group, choice in choices])
     finally:
         GlobalHydra.instance().hydra = outer
     return {str(key): value for key, value in dict(OmegaConf.to_container(composed, resolve=True)).items()}  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from hydra.utils import get_class
 
 from vla_rl.config.groups import GROUPS, TARGET, compose_groups, find_recipe, options, overlay, read_recipe
 from vla_rl.config.sections import StandaloneEvalConfig, TrainRunConfig
+from vla_rl.config.tuning import TUNED, carry_over, compose_policy
 from vla_rl.config.values import Typed, build, convert
 from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
@@ -29,11 +30,13 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
     sections = get_type_hints(cls)
     chosen, typed = split_arguments(arguments, list(sections))
     choices, recipe = read_recipe(find_recipe(chosen.pop("recipe"))) if "recipe" in chosen else ({}, {})
-    choices |= chosen
-    defaults = _compose(choices)
-    for group in chosen:  # a choice on the command line displaces the recipe's class, and its keys with it
-        if isinstance(recipe.get(group), dict) and recipe[group].get(TARGET) not in (None, defaults[group][TARGET]):
+    written_for, choices = choices, choices | chosen
+    defaults = compose_policy(choices)
+    for group in chosen.keys() & recipe.keys():  # a choice on the command line displaces the recipe's class
+        if isinstance(recipe[group], dict) and recipe[group].get(TARGET) not in (None, defaults[group][TARGET]):
             del recipe[group]
+        elif isinstance(recipe[group], dict) and group in TUNED:
+            recipe[group] = carry_over(recipe[group], compose_groups(written_for)[group], defaults[group])
     recipe = _for_command(recipe, sections)
 
     if stored is not None:
@@ -43,19 +46,10 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
         defaults = overlay(stored, {"logger": defaults["logger"]} if "logger" in choices else {})
     values = overlay(defaults, recipe, typed)
     if stored is None and "policy" in sections and (kind := _kind_at(values["policy"], choices.get("policy"))):
-        values = overlay(_compose(choices | {"policy": kind}), recipe, typed)
+        values = overlay(compose_policy(choices | {"policy": kind}), recipe, typed)
 
     built = {name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)}
     return build(cls, {name: values[name] for name in sections if name in values} | built, "")
-
-
-def _compose(choices: Mapping[str, str]) -> dict[str, Any]:
-    """A policy's file tunes the usual algorithm and sampler. Another one takes only the keys that it has too."""
-    values = compose_groups(choices)
-    for group in ("algo", "sampler"):
-        known = {TARGET, *(field.name for field in fields(get_class(values[group][TARGET])))}
-        values[group] = {key: value for key, value in values[group].items() if key in known}
-    return values
 
 
 def _for_command(recipe: Mapping[str, Any], sections: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Step
 from vla_rl.policy import Batch, Policy
-from vla_rl.rollout.contexts import Capacity, ContextCache
+from vla_rl.rollout.contexts import ContextCache
 from vla_rl.rollout.play import Actor, Outcome, Playing, play
 from vla_rl.sampling.base import Sampler
 
@@ -54,16 +54,15 @@ class Collector(Actor):
         self,
         env: Env,
         sampler: Sampler,
+        contexts: ContextCache,
         episodes: int,
         seed: int,
         annealed: float,
-        capacity: Capacity | None = None,
         final_features: bool = False,
     ) -> None:
         self._env, self._sampler, self._policy = env, sampler, sampler.policy
         self._seed, self._annealed, self._final_features = seed, annealed, final_features
-        self._stride = chunks_per_episode(env.spec, self._policy)
-        self._contexts = ContextCache(self._policy, episodes * self._stride, capacity)
+        self._contexts, self._stride = contexts, chunks_per_episode(env.spec, self._policy)
         self._chunks: Chunks | None = None
         self._rows: list[list[int]] = [[] for _ in range(episodes)]
         self._outcomes: dict[int, Outcome] = {}

@@ -38,7 +38,6 @@ class ContextCache:
         self._free = list(range(self._size))  # a heap: the lowest slots are on the device
         self._tiers: tuple[Batch, Batch] | None = None
         self._encode_batch = 1
-        self.encoded_again = 0
 
     def put(self, rows: list[int], encoded: Batch, observation: Observation) -> None:
         self._encode_batch = max(self._encode_batch, len(rows))  # this many are known to fit in one pass
@@ -51,6 +50,11 @@ class ContextCache:
         for row in rows:
             if row in self._slots:
                 heapq.heappush(self._free, self._slots.pop(row))
+
+    def clear(self) -> None:
+        self.forget(list(self._slots))
+        if self._observations:
+            self._observations.clear()
 
     def get(self, rows: Tensor) -> Batch:
         """Rows of the present block, on the policy's device."""
@@ -88,7 +92,6 @@ class ContextCache:
         for start in range(0, len(missing), self._encode_batch):
             rows = missing[start : start + self._encode_batch]
             self._write(rows, self._policy.encode(Observation.concat([self._observations[row] for row in rows])))
-        self.encoded_again += len(missing)
 
     def _write(self, rows: list[int], encoded: Batch) -> None:
         if self._tiers is None:

@@ -57,7 +57,7 @@ class Training:
         self._settings, self._env, self._sampler, self._policy = settings, env, sampler, sampler.policy
         self._folder, self._display, self._started = folder, display, started
         self._algorithm = settings.algo.build(sampler, settings.seed)
-        self._plan = self._algorithm.prepare(env.spec)
+        self._plan = self._algorithm.prepare(env)
         self._checkpoints = Checkpoints(folder.checkpoints, self._policy, self._algorithm)
         base_hash = hash_policy(self._policy)
         resumed = self._checkpoints.resume(base_hash)
@@ -144,6 +144,8 @@ class Training:
         counters, val = self.counters, self._settings.val
         with self._display.episodes("Exploring", self._settings.algo.episodes) as count:
             result = self._algorithm.iterate(self._env, counters.iteration, count)
+        if result.caveat and result.caveat not in self._caveats:
+            self._warn(result.caveat)
         steps = sum(outcome.steps for outcome in result.outcomes)
         counters = replace(counters, iteration=counters.iteration + 1, env_steps=counters.env_steps + steps)
         row: Row = {

@@ -1,0 +1,28 @@
+"""What becomes of settings that were tuned for one algorithm or sampler when the user picks another."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from hydra.utils import get_class
+
+from vla_rl.config.groups import TARGET, compose_groups
+
+TUNED = ("algo", "sampler")
+
+
+def compose_policy(choices: Mapping[str, str]) -> dict[str, Any]:
+    """`compose_groups`, but what the policy's file sets for its own algorithm and sampler is carried over."""
+    values = compose_groups(choices)
+    for group in TUNED:
+        own = compose_groups({name: choice for name, choice in choices.items() if name != group})
+        values[group] = carry_over(values[group], own[group], values[group])
+    return values
+
+
+def carry_over(values: Mapping[str, Any], old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` without the keys of the class that `old` names which the class of `new` cannot use."""
+    before, after = get_class(old[TARGET]), get_class(new[TARGET])
+    lost = {field.name for field in fields(before)} - {field.name for field in fields(after)}
+    unsuited = after.foreign_keys(before) if hasattr(after, "foreign_keys") else ()
+    return {key: value for key, value in values.items() if key not in (*lost, *unsuited)}
