@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.contracts import InputError
-from vla_rl.policy import Policy
+from vla_rl.policy import DiffusionPolicy, Policy
 from vla_rl.storage import (
     check_shapes,
     damaged,
@@ -37,7 +37,9 @@ class Counters:
 
 def hash_policy(policy: Policy) -> str:
     """Of its weights and of how it acts."""
-    acting = [policy.chunk, getattr(policy, "denoising_steps", None), policy.conventions.to_dict()]
+    acting: list[object] = [policy.chunk, getattr(policy, "denoising_steps", None), policy.conventions.to_dict()]
+    if isinstance(policy, DiffusionPolicy):
+        acting.append([policy.schedule.levels, policy.schedule.solver, policy.schedule.clip])
     digest = hashlib.sha256(json.dumps(acting, sort_keys=True).encode())
     for name, tensor in policy.state_dict().items():
         digest.update(name.encode())
