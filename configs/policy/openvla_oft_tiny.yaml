@@ -10,7 +10,6 @@ algo:
   episodes: 4
   group_size: 2
   min_group_success: 0.0
-  critic_warmup: 1
   patience: null
   micro_batch: 128
 sft:

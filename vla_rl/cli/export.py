@@ -12,7 +12,7 @@ from vla_rl.config.sections import RunConfig
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import EnvSpec, RunError, SimConfig
 from vla_rl.contracts.errors import require
-from vla_rl.policy import Policy, PolicyConfig
+from vla_rl.policy import Batch, Policy, PolicyConfig, TokenPolicy
 from vla_rl.policy.folder import find_folder
 from vla_rl.policy.probe import probe_observation
 from vla_rl.policy.trained_in import TRAINED_IN, read_trained_in, write_trained_in
@@ -72,8 +72,18 @@ def export(*arguments: str) -> Path:
 @torch.no_grad()
 def _actions(policy: Policy, sampler: SamplerConfig, spec: EnvSpec) -> Tensor:
     context = policy.condition(policy.encode(probe_observation(spec, _PROBES, policy.history)))
-    actions = sampler.build(policy).act(context, [np.random.default_rng(row) for row in range(_PROBES)])
+    if isinstance(policy, TokenPolicy):
+        actions = _mean_actions(policy, context)
+    else:
+        actions = sampler.build(policy).act(context, [np.random.default_rng(row) for row in range(_PROBES)])
     return policy.to_env(actions, context)[:, policy.executed].cpu()
+
+
+def _mean_actions(policy: TokenPolicy, context: Batch) -> Tensor:
+    """On made-up frames tokens are nearly tied, and rounding alone would swap the likeliest for a distant one."""
+    tokens = torch.full((_PROBES, policy.horizon, policy.width), policy.bins // 2, device=policy.device)
+    choices = torch.stack([policy.from_tokens(torch.full_like(tokens, n)) for n in range(policy.bins)], dim=3)
+    return (policy(context, tokens).softmax(dim=3) * choices).sum(dim=3)
 
 
 def _custom_class(arguments: tuple[str, ...]) -> list[str]:
