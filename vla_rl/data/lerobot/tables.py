@@ -20,10 +20,19 @@ _READ_BYTES = 2**20
 
 
 @dataclass(frozen=True)
+class Footer:
+    """A file's index. It grows with the number of episodes, so it is parsed once and not for each."""
+
+    metadata: pq.FileMetaData
+    edges: np.ndarray  # the first row of each row group, then the number of rows
+
+
+@dataclass(frozen=True)
 class Rows:
     """Where an episode lies in a file."""
 
     path: Path
+    footer: Footer
     start: int
     stop: int
 
@@ -35,6 +44,7 @@ class Tables:
         self._files, self._numbers, self._images = files, [*numbers, "episode_index", "frame_index"], images
         self._table = lru_cache(maxsize=2)(self._read)
         self._homes: dict[int, str] = {}
+        self._footers: dict[str, Footer] = {}
 
     def episode(self, listed: Listed, name: str) -> tuple[Rows, dict[str, np.ndarray]]:
         """Each column as `[T, n]`. Rows are found by their own `episode_index`: converters have miscounted offsets."""
@@ -54,7 +64,7 @@ class Tables:
             raise corrupt(name, f"{file} cannot be read ({error})") from error
         if found[-1] - found[0] >= len(found) or (np.diff(columns["frame_index"][:, 0]) != 1).any():
             raise corrupt(name, f"its rows in {file} are not consecutive frames")
-        return Rows(self._files.fetch(file), int(found[0]), int(found[-1]) + 1), columns
+        return Rows(self._files.fetch(file), self._footers[file], int(found[0]), int(found[-1]) + 1), columns
 
     def _read(self, file: str) -> tuple[pa.Table, np.ndarray]:
         with pq.ParquetFile(self._files.fetch(file)) as opened:
@@ -62,6 +72,8 @@ class Tables:
                 raise ValueError(f"it lacks {', '.join(missing)}")
             # An image's path is small, and enough to show that its cell is empty.
             table = opened.read([*self._numbers, *(f"{key}.path" for key in self._images)])
+            sizes = (opened.metadata.row_group(n).num_rows for n in range(opened.num_row_groups))
+            self._footers.setdefault(file, Footer(opened.metadata, np.cumsum([0, *sizes])))
         return table, _matrix(table["episode_index"], "episode_index")[:, 0]
 
     def _home(self, index: int) -> str | None:
@@ -75,8 +87,8 @@ class Tables:
 
 def read_images(rows: Rows, key: str, root: Path, name: str) -> Iterator[np.ndarray]:
     try:
-        with pq.ParquetFile(rows.path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
-            edges = np.cumsum([0, *(file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))])
+        metadata, edges = rows.footer.metadata, rows.footer.edges
+        with pq.ParquetFile(rows.path, metadata=metadata, buffer_size=_READ_BYTES, pre_buffer=False) as file:
             groups = np.flatnonzero((edges[:-1] < rows.stop) & (edges[1:] > rows.start)).tolist()
             position = int(edges[groups[0]])
             for batch in file.iter_batches(_ROWS_AT_ONCE, groups, [key], use_threads=False):
