@@ -51,7 +51,8 @@ class NormStats:
 
     def tensors(self, folder: Path, sizes: dict[str, int], quantiles: bool) -> dict[str, Tensor]:
         """LeRobot's statistics, of `sizes` coordinates by its keys. Older files pad them to 32 with zeros."""
-        path, tensors = folder / self.place, {}
+        path = folder / self.place
+        tensors: dict[str, Tensor] = {}
         for feature, key in _FEATURES.items():
             names = list(_EPSILONS)[: 4 if quantiles else 2]
             stored = {name: self._numbers(path, feature, name) for name in names}
