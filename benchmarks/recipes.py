@@ -1,6 +1,6 @@
 """Every sampler and algorithm on `pick_place`, each from its own few-shot start.
 
-python benchmarks/recipes.py runs/recipes [--rows mini_grpo default] [--seeds 0 1 2]
+python benchmarks/recipes.py runs/recipes [--rows mini_grpo default_40] [--seeds 0 1 2]
 
 Each run has one thread and no worker, so several of these commands can share a machine and a folder. Runs that
 the folder already holds are not repeated.
@@ -14,7 +14,6 @@ from statistics import fmean
 from measure import run
 
 _ROWS = {
-    "default": (),
     **{name: (f"recipe={name}",) for name in ("mini_flow_noise", "mini_dppo", "mini_token_ppo", "mini_grpo")},
     "default_40": ("algo.iterations=40",),
     "default_40_blocks": ("algo.iterations=40", "algo.host_cache_gib=6e-5"),  # about a quarter of an iteration's contexts

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, Policy
+from vla_rl.rollout.observations import ObservationStore
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class ContextCache:
     def __init__(self, policy: Policy, rows: int, capacity: Capacity | None = None) -> None:
         capacity = capacity or Capacity(0, rows)
         self._policy, self._size, self._on_device = policy, min(capacity.total, rows), min(capacity.device, rows)
-        self._observations: dict[int, Observation] | None = {} if self._size < rows else None
+        self._rows = rows
+        self._observations: ObservationStore | None = None
         self._slots: dict[int, int] = {}
         self._free = list(range(self._size))  # a heap: the lowest slots are on the device
         self._tiers: tuple[Batch, Batch] | None = None
@@ -41,8 +43,9 @@ class ContextCache:
 
     def put(self, rows: list[int], encoded: Batch, observation: Observation) -> None:
         self._encode_batch = max(self._encode_batch, len(rows))  # this many are known to fit in one pass
-        if self._observations is not None:
-            self._observations |= {row: observation.take([place]) for place, row in enumerate(rows)}
+        if self._size < self._rows:
+            self._observations = self._observations or ObservationStore(observation, self._rows)
+            self._observations[rows] = observation
         kept = min(len(rows), len(self._free))
         self._write(rows[:kept], encoded[:kept])
 
@@ -53,8 +56,6 @@ class ContextCache:
 
     def clear(self) -> None:
         self.forget(list(self._slots))
-        if self._observations:
-            self._observations.clear()
 
     def get(self, rows: Tensor) -> Batch:
         """Rows of the present block, on the policy's device."""
@@ -91,7 +92,7 @@ class ContextCache:
         self.forget(spare[: max(len(missing) - len(self._free), 0)])
         for start in range(0, len(missing), self._encode_batch):
             rows = missing[start : start + self._encode_batch]
-            self._write(rows, self._policy.encode(Observation.concat([self._observations[row] for row in rows])))
+            self._write(rows, self._policy.encode(self._observations[rows]))
 
     def _write(self, rows: list[int], encoded: Batch) -> None:
         if self._tiers is None:
