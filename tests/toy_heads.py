@@ -6,7 +6,7 @@ import torch
 
 from tests.toys import GaussianFlow, Toy
 from vla_rl.policy import DiffusionPolicy, NoiseSchedule, RegressionPolicy, TokenPolicy
-from vla_rl.sampling import DiffusionConfig, FlowNoiseConfig, FlowSDEConfig, GaussianConfig, TokensConfig
+from vla_rl.sampling import DiffusionSamplerConfig, FlowNoiseConfig, FlowSDEConfig, GaussianConfig, TokensConfig
 
 ALPHA_BARS = tuple(math.cos(math.pi / 2 * (level + 1) / 21) ** 2 for level in range(20))
 
@@ -69,7 +69,7 @@ class Scaled(GaussianFlow):
 SAMPLERS = {
     "flow_sde": lambda mean: FlowSDEConfig(noise=0.5).build(GaussianFlow(mean)),
     "flow_noise": lambda mean: FlowNoiseConfig(0.1, 0.4).build(GaussianFlow(mean)),
-    "diffusion": lambda mean: DiffusionConfig(noise=0.2).build(GaussianDiffusion(mean)),
+    "diffusion": lambda mean: DiffusionSamplerConfig(noise=0.2).build(GaussianDiffusion(mean)),
     "tokens": lambda mean: TokensConfig(temperature=1.3).build(Bins(mean)),
     "gaussian": lambda mean: GaussianConfig(noise=0.4).build(Constant(mean)),
 }

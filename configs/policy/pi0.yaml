@@ -9,6 +9,7 @@ algo:
   ratio: chunk
   clip: 0.2
   value_clip: 0.2
+  target_kl: null
   epochs: 4
   critic_epochs: 4
   gamma: 0.99

@@ -17,4 +17,3 @@ algo:
   micro_batch: 64
   normalise_length: true
   critic_warmup: 0
-  target_kl: null

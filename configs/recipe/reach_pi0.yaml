@@ -14,6 +14,7 @@ algo:
   gamma: 0.9
   gae_lambda: 0.8
   epochs: 2
+  target_kl: 0.2
   learning_rate: 6.0e-4
   final_learning_rate_scale: 0.2
   critic_learning_rate: 2.0e-3

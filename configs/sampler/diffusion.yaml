@@ -1,1 +1,1 @@
-_target_: vla_rl.sampling.DiffusionConfig
+_target_: vla_rl.sampling.DiffusionSamplerConfig

@@ -6,7 +6,7 @@ import torch
 from tests.toy_heads import ALPHA_BARS, GaussianDiffusion, schedule
 from tests.toys import nowhere, rngs
 from vla_rl.contracts import InputError
-from vla_rl.sampling.diffusion import DiffusionConfig, transition
+from vla_rl.sampling.diffusion import DiffusionSamplerConfig, transition
 
 EVERY_LEVEL = tuple(range(19, -1, -1))
 
@@ -25,14 +25,14 @@ def test_ddim_with_eta_one_on_consecutive_levels_is_ddpm(level):
 @pytest.mark.parametrize("solver", ["ddim", "ddpm"])
 def test_the_three_kinds_of_prediction_give_the_same_actions(solver):
     policies = (GaussianDiffusion(solver=solver, prediction=kind) for kind in ("epsilon", "sample", "v_prediction"))
-    first, *others = (DiffusionConfig().build(policy).act(nowhere(2000), rngs(2000)) for policy in policies)
+    first, *others = (DiffusionSamplerConfig().build(policy).act(nowhere(2000), rngs(2000)) for policy in policies)
     assert first.mean().item() == pytest.approx(0.3, abs=0.015)
     for other in others:
         torch.testing.assert_close(other, first, atol=1e-4, rtol=0)
 
 
 def test_the_floor_holds_where_the_schedule_has_less_noise_and_anneals():
-    sampler = DiffusionConfig(noise=0.3, final_noise=0.1).build(GaussianDiffusion())
+    sampler = DiffusionSamplerConfig(noise=0.3, final_noise=0.1).build(GaussianDiffusion())
     sample = sampler.explore(nowhere(2), rngs(2), annealed=0.5)
     stds = (sampler.score(nowhere(2), sample.trace).entropy[0, :, 0, 0] - 0.5 * math.log(2 * math.pi * math.e)).exp()
     here, there = ALPHA_BARS[19], ALPHA_BARS[14]
@@ -40,16 +40,16 @@ def test_the_floor_holds_where_the_schedule_has_less_noise_and_anneals():
 
 
 def test_only_the_last_steps_are_scored_if_asked():
-    whole, last = (DiffusionConfig(tuned_steps=steps).build(GaussianDiffusion()) for steps in (None, 1))
+    whole, last = (DiffusionSamplerConfig(tuned_steps=steps).build(GaussianDiffusion()) for steps in (None, 1))
     expected, sample = whole.explore(nowhere(3), rngs(3), 0.0), last.explore(nowhere(3), rngs(3), 0.0)
     assert torch.equal(sample.actions, expected.actions)
     assert torch.equal(last.score(nowhere(3), sample.trace).log_probs, expected.log_probs[:, 3:])
     with pytest.raises(InputError, match="at most the 4 steps"):
-        DiffusionConfig(tuned_steps=5).build(GaussianDiffusion())
+        DiffusionSamplerConfig(tuned_steps=5).build(GaussianDiffusion())
 
 
 def test_noise_is_bounded_and_a_coordinate_that_became_very_unlikely_gives_no_gradient():
-    sampler = DiffusionConfig(noise=0.1, tuned_steps=1).build(GaussianDiffusion())
+    sampler = DiffusionSamplerConfig(noise=0.1, tuned_steps=1).build(GaussianDiffusion())
     sample = sampler.explore(nowhere(3000), rngs(3000), 0.0)
     assert sample.log_probs.min().item() == pytest.approx(-4.5 - math.log(0.1 * math.sqrt(2 * math.pi)), abs=1e-3)
     sampler.policy.mean.data += 10

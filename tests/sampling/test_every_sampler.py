@@ -4,7 +4,7 @@ import torch
 from tests.toy_heads import SAMPLERS, Bins, Constant, GaussianDiffusion
 from tests.toys import GaussianFlow, nowhere, rngs
 from vla_rl.contracts import InputError
-from vla_rl.sampling import DiffusionConfig, FlowNoiseConfig, FlowSDEConfig, GaussianConfig, TokensConfig
+from vla_rl.sampling import DiffusionSamplerConfig, FlowNoiseConfig, FlowSDEConfig, GaussianConfig, TokensConfig
 
 
 @pytest.fixture(params=SAMPLERS)
@@ -48,7 +48,7 @@ def test_only_the_executed_actions_count_when_the_horizon_starts_in_the_past(sam
         (TokensConfig(), GaussianFlow(), "sampler=flow_sde or sampler=flow_noise"),
         (FlowSDEConfig(), GaussianDiffusion(), "sampler=diffusion"),
         (FlowNoiseConfig(), Constant(), "sampler=gaussian"),
-        (DiffusionConfig(), Bins(), "sampler=tokens"),
+        (DiffusionSamplerConfig(), Bins(), "sampler=tokens"),
         (GaussianConfig(), Bins(), "sampler=tokens"),
     ],
 )

@@ -1,10 +1,10 @@
 """From a model's output to actions and their likelihood."""
 
-from vla_rl.sampling.diffusion import DiffusionConfig
+from vla_rl.sampling.diffusion import DiffusionSamplerConfig
 from vla_rl.sampling.flow_noise import FlowNoiseConfig
 from vla_rl.sampling.flow_sde import FlowSDEConfig
 from vla_rl.sampling.gaussian import GaussianConfig
 from vla_rl.sampling.tokens import TokensConfig
 
 # Stored configs name these classes through this package, so the names stay wherever the code moves.
-__all__ = ["DiffusionConfig", "FlowNoiseConfig", "FlowSDEConfig", "GaussianConfig", "TokensConfig"]
+__all__ = ["DiffusionSamplerConfig", "FlowNoiseConfig", "FlowSDEConfig", "GaussianConfig", "TokensConfig"]

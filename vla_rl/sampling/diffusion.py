@@ -18,7 +18,7 @@ _LOWEST_LOG_DENSITY = -5.0
 
 
 @dataclass
-class DiffusionConfig(NoiseConfig):
+class DiffusionSamplerConfig(NoiseConfig):
     """`noise` is the least standard deviation of a step, both in sampling and in scoring."""
 
     eta: float = 1.0  # DDIM's η while exploring: 1 is DDPM
@@ -69,7 +69,7 @@ class Diffusion(Sampler):
 
     policy: DiffusionPolicy
 
-    def __init__(self, config: DiffusionConfig, policy: DiffusionPolicy) -> None:
+    def __init__(self, config: DiffusionSamplerConfig, policy: DiffusionPolicy) -> None:
         self.config, self.policy = config, policy
         self._steps = policy.denoising_steps
         self._first_tuned = self._steps - (config.tuned_steps or self._steps)

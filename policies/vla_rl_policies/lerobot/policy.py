@@ -1,5 +1,6 @@
 """What a policy does alike in LeRobot's families: converting actions, and writing a checkpoint."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,16 +38,19 @@ class LeRobotPolicy(Policy):
         return functional.pad(normalised, (0, self.width - normalised.shape[-1]))
 
     def save(self, folder: Path) -> None:
-        write_tensors(folder / WEIGHTS, base_weights(self.network))
+        self._write_weights(folder, base_weights(self.network).items())
         save_adapters(self.network, folder)
         self._write_small_files(folder)
 
     def export(self, folder: Path) -> None:
-        merged = dict(merged_weights(self.network))
-        write_tensors(folder / WEIGHTS, merged)
+        self._write_weights(folder, merged_weights(self.network))
         self._write_small_files(folder)
-        if len(merged) < len(self.network.state_dict()):  # rounding a merged matrix would lose a small update
+        # Merged matrices are float32, and rounding them on the next load would lose a small update.
+        if len(base_weights(self.network)) < len(self.network.state_dict()):
             replace(self._plan.manifest, precision="float32").write(folder, self._plan.checkpoint.family.kind)
+
+    def _write_weights(self, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
+        write_tensors(folder / WEIGHTS, dict(weights))
 
     def _write_small_files(self, folder: Path) -> None:
         """LeRobot's config is made to say how this policy acts."""

@@ -31,7 +31,11 @@ def foreign_conventions(checkpoint: Checkpoint, spec: EnvSpec) -> tuple[Conventi
         return LIBERO, () if is_base(checkpoint) else (ASSUMED_LIBERO,)
     if is_base(checkpoint):
         return own_conventions(spec), ()
-    raise InputError(
-        f"{checkpoint.name} does not say what its cameras, state and actions mean, and there is no usual "
+    raise no_conventions(checkpoint.name, spec)
+
+
+def no_conventions(source: str, spec: EnvSpec) -> InputError:
+    return InputError(
+        f"{source} does not say what its cameras, state and actions mean, and there is no usual "
         f"answer for sim={spec.simulator}. Give policy.conventions=FILE; docs/pi0.md shows how to write it."
     )

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from vla_rl.contracts import Observation
 from vla_rl.policy import FlowPolicy
-from vla_rl_policies import lora
-from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Manifest
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.pipeline import NORMALIZE, STATE
+from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
 from vla_rl_policies.lerobot.processors import Processors, lerobot_inputs
 from vla_rl_policies.pi0 import internals
 from vla_rl_policies.pi0.context import Frames, PiContext, PiInputs
@@ -24,29 +24,22 @@ from vla_rl_policies.pi0.prefix import run_prefix
 from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.pi0.weights import write_weights
 
-_FEATURE_LIMIT = 10.0  # a coordinate that was constant in the demonstrations normalises to almost anything
 
-
-class PiPolicy(FlowPolicy):
+class PiPolicy(LeRobotPolicy, FlowPolicy):
     """PaliGemma, and the action expert that attends to its keys and values."""
 
     def __init__(
         self, network: Any, processors: Processors, plan: Plan, sizes: Sizes | None, arithmetic: torch.dtype
     ) -> None:
         """The backbone computes in `arithmetic`."""
-        super().__init__()
-        self.network, self.processors = network, processors
-        self._checkpoint, self._manifest, self._sizes = plan.checkpoint, plan.manifest, sizes
-        self._arithmetic = arithmetic
+        super().__init__(network, processors, plan)
+        self._sizes, self._arithmetic = sizes, arithmetic
         self._openpi = isinstance(plan.checkpoint, OpenpiCheckpoint)
         self._trains_backbone = any(weight.requires_grad for weight in internals.backbone(network).parameters())
-        fed = plan.checkpoint.fed_cameras(plan.manifest.conventions)
-        self._cameras = [key for key in plan.checkpoint.cameras if key in fed]
+        self._cameras = [key for key in plan.checkpoint.cameras if key in self._cameras]  # in the model's order
 
         self.label = f"{network.name}{'_tiny' if sizes else ''} ({plan.checkpoint.source or 'random weights'})"
-        self.conventions = plan.manifest.conventions
-        self.chunk, self.denoising_steps = plan.manifest.chunk, plan.manifest.denoising_steps
-        self.horizon, self.width = network.config.chunk_size, network.config.max_action_dim
+        self.denoising_steps, self.width = plan.manifest.denoising_steps, network.config.max_action_dim
         embedding = internals.token_embedding(network)
         self.feature_size = 2 * embedding.embedding_dim + plan.state_size
         self.reduced_precision = embedding.weight.dtype != torch.float32
@@ -54,7 +47,7 @@ class PiPolicy(FlowPolicy):
         if self._openpi:
             spec = replace(spec, tasks=tuple(replace(task, instruction=tidy(task.instruction)) for task in spec.tasks))
         self.text_length, caveats = processors.fit_text(spec, plan.state_size, embedding.num_embeddings)
-        self.caveats = (*plan.manifest.caveats, *plan.caveats, *caveats)
+        self.caveats += caveats
 
     @torch.no_grad()
     def encode(self, observation: Observation) -> PiInputs | PiContext:
@@ -64,7 +57,7 @@ class PiPolicy(FlowPolicy):
             inputs["task"] = [tidy(text) for text in inputs["task"]]
         batch = self.processors.preprocess(inputs)
         frames = [batch[key] for key in self._cameras]
-        if self._checkpoint.preprocessor.mode(NORMALIZE, "VISUAL") == "IDENTITY":
+        if self._plan.checkpoint.preprocessor.mode(NORMALIZE, "VISUAL") == "IDENTITY":
             frames = [(each * 255).round().byte() for each in frames]
         tokens, mask = (part.clone() for part in self.processors.text(batch, self.text_length))
         encoded = PiInputs(Frames.chain(frames), tokens, mask, batch[STATE], inputs[STATE]).to(self.device)
@@ -83,36 +76,21 @@ class PiPolicy(FlowPolicy):
         return internals.run_expert(self.network, context.state, context.mask, context.keys, context.values, x, time)
 
     def features(self, context: PiContext) -> Tensor:
-        return torch.cat([context.summary, context.state.clamp(-_FEATURE_LIMIT, _FEATURE_LIMIT)], dim=1)
+        return torch.cat([context.summary, context.state.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=1)
 
-    def to_env(self, actions: Tensor, context: PiContext) -> Tensor:
-        return self.processors.to_env(actions[..., : self.conventions.action.size], context.anchor)
-
-    def from_env(self, actions: Tensor, context: PiContext) -> Tensor:
-        normalised = self.processors.from_env(actions, context.anchor)
-        return functional.pad(normalised, (0, self.width - normalised.shape[-1]))
-
-    def save(self, folder: Path) -> None:
-        self._write(folder, lora.base_weights(self.network).items(), self._manifest)
-        lora.save_adapters(self.network, folder)
-
-    def export(self, folder: Path) -> None:
-        # Merged matrices are float32, and rounding them on the next load would lose a small update.
-        merges = len(lora.base_weights(self.network)) < len(self.network.state_dict())
-        manifest = replace(self._manifest, precision="float32") if merges else self._manifest
-        self._write(folder, lora.merged_weights(self.network), manifest)
-
-    def _write(self, folder: Path, weights: Iterable[tuple[str, Tensor]], manifest: Manifest) -> None:
-        """In the layout of the library that the checkpoint came from."""
-        self._checkpoint.write_config(folder)
+    def _write_weights(self, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
         write_weights(folder / WEIGHTS, weights, self._openpi)
+
+    def _write_small_files(self, folder: Path) -> None:
+        """In the layout of the library that the checkpoint came from."""
         if self._openpi:
+            self._plan.checkpoint.write_config(folder)
             self.processors.tokenizer.save_pretrained(folder / "tokenizer")
+            self._plan.manifest.write(folder, self.network.name)
         else:
-            self.processors.save(folder)
+            super()._write_small_files(folder)
         if self._sizes is not None:
             self._sizes.write(folder)
-        manifest.write(folder, self.network.name)
 
 
 def _pool(outputs: Tensor, mask: Tensor) -> Tensor:

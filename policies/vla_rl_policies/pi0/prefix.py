@@ -3,13 +3,13 @@
 The libraries' own gradient checkpointing needs training mode, and then returns no keys and values.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from lerobot.policies.common.vla_utils import prepare_attention_masks_4d
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+
+from vla_rl_policies.lerobot.recompute import recomputed
 
 
 def run_prefix(
@@ -22,7 +22,7 @@ def run_prefix(
     tower, language = backbone.vision_tower, backbone.language_model
     patches = tower.embeddings(torch.cat(images))
     for layer in tower.encoder.layers:
-        patches = _recomputed(layer, patches, None)
+        patches = recomputed(layer, patches, None)
     patches = backbone.multi_modal_projector(tower.post_layernorm(patches))
     parts = (*patches.chunk(len(images)), language.embed_tokens(tokens))
     hidden = torch.cat([part.to(arithmetic) for part in parts], dim=1)
@@ -32,7 +32,7 @@ def run_prefix(
     rotation = language.rotary_emb(hidden, mask.cumsum(1) - 1)
     stored, keys, values = language.embed_tokens.weight.dtype, [], []
     for layer in language.layers:
-        hidden, key, value = _recomputed(_decoder_layer, layer, hidden, attention, rotation)
+        hidden, key, value = recomputed(_decoder_layer, layer, hidden, attention, rotation)
         keys.append(key.to(stored))
         values.append(value.to(stored))
     return language.norm(hidden.detach())[0], mask, torch.stack(keys, dim=1), torch.stack(values, dim=1)
@@ -58,9 +58,3 @@ def _decoder_layer(layer: nn.Module, hidden: Tensor, attention: Tensor, rotation
     cache = _Recorder()
     hidden = layer(hidden, attention_mask=attention, past_key_values=cache, position_embeddings=rotation)
     return hidden, *cache.seen
-
-
-def _recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return function(*arguments)
-    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -8,7 +8,7 @@ import torch
 
 from tests.policies.pi0.scene import CPU, INSTRUCTIONS, SPEC, observation
 from vla_rl.policy import DiffusionPolicy
-from vla_rl.sampling import DiffusionConfig, FlowSDEConfig
+from vla_rl.sampling import DiffusionSamplerConfig, FlowSDEConfig
 from vla_rl_policies.diffusion import DiffusionPolicyConfig
 from vla_rl_policies.smolvla import SmolVLAConfig
 
@@ -40,7 +40,7 @@ def load(kind, folder, spec=SPEC, **settings):
 
 
 def sampler_of(policy):
-    return (DiffusionConfig() if isinstance(policy, DiffusionPolicy) else FlowSDEConfig()).build(policy)
+    return (DiffusionSamplerConfig() if isinstance(policy, DiffusionPolicy) else FlowSDEConfig()).build(policy)
 
 
 def seen_at(step, policy):

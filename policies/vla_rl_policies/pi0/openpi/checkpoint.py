@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.policy.conventions import LIBERO
 from vla_rl.storage import damaged, read_json, write_text
 from vla_rl_policies.lerobot.checkpoint import CONFIG, Checkpoint, Manifest
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.pipeline import ACTION, NORMALIZE, STATE
-from vla_rl_policies.lerobot.settle import ASSUMED_LIBERO, own_conventions
+from vla_rl_policies.lerobot.settle import ASSUMED_LIBERO, no_conventions, own_conventions
 from vla_rl_policies.pi0.openpi.inputs import IMAGE_SIZE
 from vla_rl_policies.pi0.openpi.norm_stats import NORM_STATS, NormStats
 from vla_rl_policies.pi0.openpi.pipelines import CAMERAS, describe_pipelines
@@ -87,10 +87,7 @@ def _read_model(folder: Path) -> dict[str, Any]:
 def _manifest(source: str, given: Conventions | None, spec: EnvSpec, base: bool) -> Manifest:
     libero = spec.simulator == "libero"
     if not (given or libero or base):
-        raise InputError(
-            f"{source} does not say what its cameras, state and actions mean, and there is no usual answer "
-            f"for sim={spec.simulator}. Give policy.conventions=FILE; docs/pi0.md shows how to write it."
-        )
+        raise no_conventions(source, spec)
     conventions = given or (LIBERO if libero else own_conventions(spec))
     return Manifest(conventions, _CHUNK, _DENOISING_STEPS, "auto", () if given or base else (ASSUMED_LIBERO,))
 
