@@ -41,6 +41,7 @@ def test_an_update_stays_within_the_budget_and_encodes_no_chunk_twice(episodes):
     assert sum(tier.nbytes for tier in rollout.contexts._tiers) == 25 * 4
     assert len(rollout.chunks) - 25 <= ppo.policy.encoded <= len(rollout.chunks)
     assert metrics["blocks"] == -(-len(rollout.chunks) // 25) and metrics["policy_steps"] == 4 * metrics["blocks"]
+    assert metrics["learning_rate"] == pytest.approx(0.01 / 2)
     assert metrics["likelihood_gap"] < 1e-5, "later blocks are compared with the weights from before the update"
 
 

@@ -1,5 +1,6 @@
 """Following given advantages with the clipped objective: the half that PPO and GRPO share."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -52,6 +53,9 @@ class PolicyUpdate:
         weights = losses.episode_weights(mask, rollout.episode) if config.normalise_length else mask.float()
         blocks = rollout.contexts.count_blocks(rollout.rows)
         before = copy_weights(self.sampler) if blocks > 1 else {}
+        if blocks > 1:
+            # E steps in a row on the same chunks add up their noise E times over, where shuffled ones add it √E times.
+            rate /= math.sqrt(config.epochs)
 
         gaps, steps = [], []
         for block in rollout.contexts.blocks(rollout.rows, shuffler):

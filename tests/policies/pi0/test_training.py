@@ -63,7 +63,9 @@ def test_gradients_reach_all_that_is_trained_and_agree_with_and_without_checkpoi
     assert not any(module.training for module in policy.modules())
     assert not policy.features(context_of(policy)).requires_grad
 
-    monkeypatch.setattr("vla_rl_policies.lerobot.recompute.checkpoint", lambda function, *inputs, **_: function(*inputs))
+    monkeypatch.setattr(
+        "vla_rl_policies.lerobot.recompute.checkpoint", lambda function, *inputs, **_: function(*inputs)
+    )
     plain, many_bytes = backward(policy)
     torch.testing.assert_close(checkpointed, plain)
     assert few_bytes < many_bytes / 3
