@@ -29,10 +29,11 @@ def main() -> None:
         tuned = run("sft", folder / "sft", *common, f"data.path={folder / 'data'}", "policy.train=full")
         trained = run("train", folder / "train", *common, f"policy.path={folder / 'sft' / 'policy'}", "sim.workers=0")
         scores = " | ".join(percent(trained.summary[stage]) for stage in ("before", "after"))
-        costs = f"{trained.summary['env_steps']:,} | {tuned.cpu_s:.0f} + {trained.cpu_s:.0f}"
-        rows.append(f"| `{name}` | {tuned.summary['demonstrations']} | {scores} | {costs} |")
-    print("| Recipe | Demonstrations | Before, % | After, % | Actions | `sft` + `train`, CPU s |")
-    print("|---|---|---|---|---|---|", *rows, sep="\n")
+        costs = f"{trained.summary['env_steps']:,} | {trained.cpu_s:.0f}"
+        episodes = trained.summary["after"]["episodes"]
+        rows.append(f"| `{name}` | {tuned.summary['demonstrations']:,} | {episodes} | {scores} | {costs} |")
+    print("| Recipe | Demonstrations | `test` episodes | Before, % | After, % | Actions | `train`, CPU s |")
+    print("|---|---|---|---|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":
