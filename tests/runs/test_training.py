@@ -125,7 +125,7 @@ def test_resuming_refuses_another_base_and_a_truncated_checkpoint(tmp_path):
 
 
 def test_extending_a_run_sets_its_earlier_result_aside(tmp_path, monkeypatch):
-    def peak_at_four(self, rollout, number, annealed):
+    def peak_at_four(self, rollout, number):
         self.policy.mean.data.fill_(1.5 if number == 3 else 0.3)
         if number == 5:
             raise KeyboardInterrupt
