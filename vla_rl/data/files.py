@@ -1,13 +1,10 @@
 """A dataset's files, in a folder or on the Hub. Only those that are asked for are downloaded."""
 
-import re
 from fnmatch import fnmatch
 from pathlib import Path
 
 from vla_rl.contracts import InputError
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_DEADLINE_S = 8.0
+from vla_rl.policy.folder import HUB_DEADLINE_S, HUB_NAME
 
 
 class Files:
@@ -51,13 +48,13 @@ class _HubFiles(Files):
 
 def hub_files(name: str, marker: str, advice: str) -> Files:
     """The Hub dataset `name`, which must have the file `marker`. Offline, what was downloaded of it before."""
-    if not _HUB_NAME.fullmatch(name):
+    if not HUB_NAME.fullmatch(name):
         raise InputError(f"'{name}' does not exist. {advice}")
 
     from huggingface_hub import HfApi, try_to_load_from_cache
 
     try:
-        listed = [file.rfilename for file in HfApi().dataset_info(name, timeout=_HUB_DEADLINE_S).siblings or ()]
+        listed = [file.rfilename for file in HfApi().dataset_info(name, timeout=HUB_DEADLINE_S).siblings or ()]
     except Exception as error:
         if isinstance(cached := try_to_load_from_cache(name, marker, repo_type="dataset"), str):
             return Files(Path(cached).parents[marker.count("/")], name)

@@ -11,8 +11,8 @@ from vla_rl.storage import user_path
 MANIFEST = "vla_rl.json"
 """In every policy that we save: its `kind` (a `policy=` choice), `conventions` and how it acts."""
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_DEADLINE_S = 8.0
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_DEADLINE_S = 8.0
 
 
 def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "") -> Path:
@@ -23,7 +23,7 @@ def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "")
     advice = advice or "Give policy.path= a checkpoint folder, such as a run's policy/ folder."
     if folder.exists():
         raise InputError(f"'{path}' is a file, not a folder. {advice}")
-    if not _HUB_NAME.fullmatch(path):
+    if not HUB_NAME.fullmatch(path):
         raise InputError(f"The folder '{path}' does not exist. {advice}")
 
     from huggingface_hub import snapshot_download
@@ -41,7 +41,7 @@ def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "")
 
 def list_files(path: str) -> list[str]:
     """The files of a folder or a Hub repository, as relative paths, without downloading any."""
-    if not user_path(path).is_dir() and _HUB_NAME.fullmatch(path) and not _probe_hub(path):
+    if not user_path(path).is_dir() and HUB_NAME.fullmatch(path) and not _probe_hub(path):
         from huggingface_hub import HfApi
 
         return HfApi().list_repo_files(path)
@@ -57,15 +57,15 @@ def _probe_hub(name: str) -> str | None:
 
     def ask() -> None:
         try:
-            HfApi().model_info(name, timeout=_HUB_DEADLINE_S)
+            HfApi().model_info(name, timeout=HUB_DEADLINE_S)
             outcome.append(None)
         except Exception as error:
             outcome.append(_first_line(error))
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
-    thread.join(_HUB_DEADLINE_S)
-    return outcome[0] if outcome else f"no answer in {_HUB_DEADLINE_S:g} s"
+    thread.join(HUB_DEADLINE_S)
+    return outcome[0] if outcome else f"no answer in {HUB_DEADLINE_S:g} s"
 
 
 def _first_line(error: Exception) -> str:

@@ -3,13 +3,6 @@ import shutil
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
-    """No Hub, and none of its files cached."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-
-
 @pytest.fixture(scope="session")
 def stock():
     from tests.policies.openvla import stock
