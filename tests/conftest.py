@@ -4,11 +4,13 @@ from functools import cache
 
 import pytest
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and threads stall badly on a busy machine
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 MAY_SKIP = ("gpu", "hub")
+SIMULATORS = {"libero": "libero", "maniskill": "maniskill", "isaac": "isaac", "warp": "tabletop_warp"}
 
 
 @cache
@@ -21,10 +23,8 @@ def why_unavailable(group):
         return None if importlib.util.find_spec("lerobot") else "needs Python 3.12 and `make install`"
     if group == "openvla":
         return None if importlib.util.find_spec("timm") else "needs `make install`"
-    if group == "libero":
-        from vla_rl_sims.libero import unavailable
-
-        return unavailable()
+    if group in SIMULATORS:
+        return importlib.import_module(f"vla_rl_sims.{SIMULATORS[group]}").unavailable()
     return None
 
 

@@ -46,7 +46,7 @@ class LineConfig(WorldConfig):
     fault: str | None = None
     instruction: str = "go right"
 
-    def spec(self):
+    def describe(self):
         tasks = [Task(0, "right", self.instruction, 6, test_states=500), Task(1, "again", "go on", 6)]
         return EnvSpec("line", self.suite, self.choose_tasks(tasks), {"scene": (4, 6)}, {"x": 1}, ACTION)
 

@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from vla_rl.cli.collect import collect
     from vla_rl.cli.eval import eval
     from vla_rl.cli.export import export
+    from vla_rl.cli.setup import setup
     from vla_rl.cli.sft import sft
     from vla_rl.cli.train import train
     from vla_rl.contracts import InputError, RunError
     from vla_rl.evaluation.statistics import Score
     from vla_rl.runs.summary import Summary
 
-__all__ = ["InputError", "RunError", "Score", "Summary", "collect", "eval", "export", "sft", "train"]
+__all__ = ["InputError", "RunError", "Score", "Summary", "collect", "eval", "export", "setup", "sft", "train"]
 
 _HOMES = {
     "InputError": "contracts",

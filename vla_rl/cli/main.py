@@ -10,7 +10,8 @@ from vla_rl.contracts.errors import InputError, RunError, unknown
 _HELP = {
     "train": """Improve a policy by online RL.
 
-  sim=tabletop|libero  sim.suite=NAME  sim.tasks=[0,1]  sim.workers=N
+  sim=tabletop|tabletop_warp|libero|robosuite|maniskill|isaac|gymnasium
+  sim.suite=NAME  sim.tasks=[0,1]  sim.workers=N  sim.python=PATH
   policy=mini|pi0|pi05|smolvla|diffusion|openvla|openvla_oft, the large ones also with _tiny
   policy.path=FOLDER  policy.chunk=N  policy.train=expert|lora|full  algo=ppo|dppo|grpo
   algo.iterations=N  algo.episodes=N  eval.episodes=N  seed=N  device=auto|cpu|cuda
@@ -19,7 +20,7 @@ _HELP = {
 Example: vla-rl train sim=libero policy=pi0 sim.suite=libero_object""",
     "eval": """Score a policy and write a report.
 
-  policy.path=FOLDER  sim=tabletop|libero  sim.suite=NAME  sim.tasks=[0,1]
+  policy.path=FOLDER  sim=NAME  sim.suite=NAME  sim.tasks=[0,1]  sim.shift=vision|language|layout
   eval.episodes=N  eval.split=test|val|train  eval.shuffle_instructions=true  run.dir=FOLDER
 
 Example: vla-rl eval policy.path=runs/first/policy sim.suite=stack""",
@@ -41,6 +42,11 @@ Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",
   policy.path=FOLDER  run.dir=FOLDER
 
 Example: vla-rl export policy.path=runs/first/policy run.dir=exported""",
+    "setup": """Install a simulator that conflicts with this environment in one of its own.
+
+  sim=libero|robosuite|maniskill|isaac|tabletop_warp
+
+Example: vla-rl setup sim=isaac""",
 }
 
 

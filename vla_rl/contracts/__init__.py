@@ -1,4 +1,4 @@
-"""What simulators, robots and policies agree on. Needs NumPy only."""
+"""What simulators, robots and policies agree on. Needs only NumPy, and runs on Python 3.8 and newer."""
 
 from vla_rl.contracts.conventions import Camera, Conventions
 from vla_rl.contracts.env import Env, SimConfig, Step, Video
@@ -6,7 +6,8 @@ from vla_rl.contracts.episode import Episode
 from vla_rl.contracts.errors import InputError, RunError
 from vla_rl.contracts.observation import Observation
 from vla_rl.contracts.specs import ActionSpec, EnvSpec, Task
-from vla_rl.contracts.world import World, WorldConfig
+from vla_rl.contracts.world import Verdict, World, WorldConfig
+from vla_rl.contracts.world_batch import WorldBatch, WorldBatchConfig
 
 __all__ = [
     "ActionSpec",
@@ -21,7 +22,10 @@ __all__ = [
     "SimConfig",
     "Step",
     "Task",
+    "Verdict",
     "Video",
     "World",
+    "WorldBatch",
+    "WorldBatchConfig",
     "WorldConfig",
 ]

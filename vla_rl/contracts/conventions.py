@@ -1,11 +1,14 @@
 """What a checkpoint expects of its inputs and means by its outputs."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from vla_rl.contracts.arrays import Array, flipped
 from vla_rl.contracts.errors import InputError, unknown
 from vla_rl.contracts.observation import Observation
 from vla_rl.contracts.specs import ActionSpec, EnvSpec
@@ -74,19 +77,19 @@ class Conventions:
         ]
         return np.concatenate(parts, axis=1).astype(np.float32)
 
-    def frames(self, observation: Observation) -> dict[str, np.ndarray]:
-        """uint8 `[B, H, W, 3]` by the checkpoint's key, turned as it expects."""
+    def frames(self, observation: Observation) -> dict[str, Array]:
+        """uint8 `[B, H, W, 3]` by the checkpoint's key, turned as it expects, on the observation's device."""
         turned = {}
         for role, camera in self.cameras.items():
-            rows, columns = (-1 if flip else 1 for flip in (camera.upside_down, camera.mirror))
-            turned[camera.key] = np.ascontiguousarray(observation.images[role][:, ::rows, ::columns])
+            axes = [axis for axis, flip in ((1, camera.upside_down), (2, camera.mirror)) if flip]
+            turned[camera.key] = flipped(observation.images[role], axes)
         return turned
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any], source: str) -> "Conventions":
+    def from_dict(cls, values: Mapping[str, Any], source: str) -> Conventions:
         """The inverse of `to_dict`. `source` names the file in errors."""
         try:
             parsed = {

@@ -1,14 +1,20 @@
 """The environment contract: batches of slots that step whole chunks and never reset by themselves."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
+from vla_rl.contracts.arrays import Array
 from vla_rl.contracts.episode import Episode
 from vla_rl.contracts.errors import InputError, require, unknown
-from vla_rl.contracts.observation import Array, Observation
+from vla_rl.contracts.observation import Observation
 from vla_rl.contracts.specs import EnvSpec, Task
+
+if TYPE_CHECKING:
+    from typing import Self
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,10 @@ class Video:
 
 
 class Env(ABC):
-    """`slots` independent episodes. Every method acts on any subset of them, in the order given."""
+    """`slots` independent episodes. Every method acts on any subset of them, in the order given.
+
+    Where the simulator steps all its slots together, an episode that is left out of a step is over.
+    """
 
     spec: EnvSpec
     slots: int
@@ -97,11 +106,15 @@ class SimConfig(ABC):
     def open(self) -> Env:
         """Start the environment."""
 
+    def exemptions(self) -> dict[str, str]:
+        """The checks of `vla-rl conform` that this simulator cannot meet, each with the reason."""
+        return {}
+
     def choose_tasks(self, suite: Sequence[Task]) -> tuple[Task, ...]:
         """The tasks that `sim.tasks` names, in the suite's order, with `sim.max_steps` applied."""
         chosen = list(suite)
         if self.tasks is not None:
-            wanted = self.tasks if isinstance(self.tasks, list | tuple) else [self.tasks]
+            wanted = self.tasks if isinstance(self.tasks, (list, tuple)) else [self.tasks]
             require(len(wanted) > 0, "sim.tasks", self.tasks, "at least one index or name, or null for all")
             indices = {self._find_task(suite, str(name)).index for name in wanted}
             chosen = [task for task in suite if task.index in indices]

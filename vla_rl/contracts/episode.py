@@ -1,5 +1,7 @@
 """An episode's identity, from which its start state and its policy noise follow."""
 
+from __future__ import annotations
+
 import hashlib
 from dataclasses import dataclass
 

@@ -1,5 +1,7 @@
 """The two failures that reach a user as one message, without a traceback."""
 
+from __future__ import annotations
+
 import difflib
 import importlib.util
 from collections.abc import Iterable

@@ -1,5 +1,7 @@
 """What an environment offers, stated as data so that a policy can be checked against it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -20,7 +22,7 @@ class ActionSpec:
     gripper_close: float = 1.0  # the last coordinate's value that closes the gripper
     gripper_open: float = -1.0
 
-    def differences(self, other: "ActionSpec") -> dict[str, tuple[object, object]]:
+    def differences(self, other: ActionSpec) -> dict[str, tuple[object, object]]:
         """The fields that differ, as (ours, theirs)."""
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
@@ -60,7 +62,7 @@ class EnvSpec:
         return next(task for task in self.tasks if task.index == index)
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "EnvSpec":
+    def from_dict(cls, values: Mapping[str, Any]) -> EnvSpec:
         """The inverse of `dataclasses.asdict`, through JSON."""
         parsed: dict[str, Any] = {
             "tasks": tuple(Task(**task) for task in values["tasks"]),

@@ -1,14 +1,26 @@
 """The short way to add a CPU simulator: write one scene, and get batches, chunks and workers."""
 
-import os
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
-from vla_rl.contracts.env import Env, SimConfig
+from vla_rl.contracts.env import Env
 from vla_rl.contracts.episode import Episode
-from vla_rl.contracts.errors import InputError, require
+from vla_rl.contracts.errors import InputError
+from vla_rl.contracts.hosted import HostedConfig
+
+
+class Verdict(IntEnum):
+    """What an action led to. False and True equal the first two."""
+
+    GOING = 0
+    SUCCESS = 1
+    FAILURE = 2  # nothing more can be gained
+    TIMEOUT = 3  # the simulator's own limit, where it comes before the task's `max_steps`
 
 
 class World(ABC):
@@ -22,16 +34,16 @@ class World(ABC):
         """Go to the start state that follows from `episode` alone, whatever ran before."""
 
     @abstractmethod
-    def act(self, action: np.ndarray) -> bool:
+    def act(self, action: np.ndarray) -> bool | Verdict:
         """Execute one action `[D]` in [-1, 1] without drawing. True means success, which ends the episode."""
 
     @abstractmethod
     def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Frames by camera role and state by field. Observing must not change what happens next."""
 
-    def picture(self) -> np.ndarray:
-        """A frame for people to watch."""
-        return np.concatenate(list(self.observe()[0].values()), axis=1)
+    def picture(self) -> np.ndarray | None:
+        """A frame for people to watch, if there is any."""
+        return side_by_side(list(self.observe()[0].values()))
 
     def expert_action(self, imperfection: float) -> np.ndarray:
         """See `Env.expert_actions`."""
@@ -46,34 +58,22 @@ class World(ABC):
 
 
 @dataclass
-class WorldConfig(SimConfig):
-    """Settings of a simulator made of `World`s. It is copied to each worker, which never imports torch."""
-
-    workers: int | None = None  # processes; 0: this process; null: one per core, at most one per slot
-    slots: int = 8  # episodes that run at once, over all workers
-    timeout_s: float = 600.0  # a worker that is silent for longer stops the run
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.workers is None or self.workers >= 0, "sim.workers", self.workers, "0 or more")
-        require(self.slots > 0, "sim.slots", self.slots, "at least 1")
-        require(self.timeout_s > 0, "sim.timeout_s", self.timeout_s, "positive")
+class WorldConfig(HostedConfig):
+    """Settings of a simulator made of `World`s."""
 
     @abstractmethod
     def make_world(self) -> World:
         """Build one slot."""
 
-    def worker_environment(self) -> dict[str, str]:
-        """Environment variables that a worker needs from its start."""
-        return {}
-
-    def open(self) -> Env:
+    def _host(self, slots: int) -> Env:
         from vla_rl.rollout.local import LocalEnv
-        from vla_rl.rollout.pool import WorkerPool
 
-        workers = min(usable_cores() if self.workers is None else self.workers, self.slots)
-        return WorkerPool(self, workers) if workers else LocalEnv(self, self.spec(), self.slots)
+        return LocalEnv(self.make_world, self.spec(), slots)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def side_by_side(frames: list[np.ndarray]) -> np.ndarray | None:
+    """Frames `[H, W, 3]` in a row, the lower ones padded with black."""
+    if not frames:
+        return None
+    height = max(len(frame) for frame in frames)
+    return np.concatenate([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames], axis=1)

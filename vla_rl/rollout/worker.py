@@ -1,18 +1,21 @@
-"""A simulator process: serves one `LocalEnv` to the pool that started it."""
+"""A simulator process: answers the trainer that started it."""
 
+from __future__ import annotations
+
+import contextlib
 import mmap
-import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import EnvSpec, InputError, Observation, RunError, Step
-from vla_rl.rollout.local import LocalEnv
+from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, RunError, Step
+from vla_rl.contracts.hosted import HostedConfig
+from vla_rl.rollout.messages import decode, encode
 
 
 class SharedFrames:
@@ -32,7 +35,7 @@ class SharedFrames:
 
     def put(self, slots: Sequence[int], observation: Observation) -> Observation:
         """Store the frames, and return the rest."""
-        for role, frames in observation.images.items():
+        for role, frames in observation.on_host().images.items():
             self._frames[role][list(slots)] = frames
         return replace(observation, images={})
 
@@ -40,32 +43,65 @@ class SharedFrames:
         return {role: frames[list(slots)] for role, frames in self._frames.items()}
 
 
-def serve(connection: Connection, descriptor: int) -> None:
-    """Answer `(method, arguments)` with `(error, result)` until the pool hangs up."""
-    sys.path[:] = connection.recv()  # a user's own simulator must be importable here too
-    config, spec = connection.recv()
-    shared = SharedFrames(descriptor, spec, config.slots)
-    with LocalEnv(config, spec, config.slots) as env:
+class _Host:
+    """What the trainer may ask for. Slots are numbered from this worker's first."""
+
+    _env: Env
+
+    def __init__(self, frames: int, stack: contextlib.ExitStack) -> None:
+        self._descriptor, self._stack = frames, stack
+
+    def ask(self, config: HostedConfig, method: str) -> Any:
+        return getattr(config, method)()
+
+    def start(self, config: HostedConfig, slots: range) -> None:
+        self._slots, self._shared = slots, SharedFrames(self._descriptor, config.spec(), config.slots)
+        self._env = self._stack.enter_context(config._host(len(slots)))
+
+    def reset(self, slots: list[int], episodes: Sequence[Episode], film: Collection[int]) -> Observation:
+        filmed = [slot for slot in slots if self._slots[slot] in film]
+        return self._share(slots, self._env.reset(slots, episodes, filmed))
+
+    def step(self, slots: list[int], actions: np.ndarray, frames: int) -> Step:
+        step = self._env.step(slots, actions, frames)
+        trails = tuple(trail.on_host() for trail in step.trails)
+        return replace(step, observation=self._share(slots, step.observation), trails=trails)
+
+    def video(self, slots: list[int]) -> Any:
+        return self._env.video(slots[0])
+
+    def expert_actions(self, slots: list[int], imperfection: float) -> np.ndarray:
+        return self._env.expert_actions(slots, imperfection)
+
+    def landmarks(self, slots: list[int]) -> np.ndarray:
+        return self._env.landmarks(slots)
+
+    def _share(self, slots: list[int], observation: Observation) -> Observation:
+        return self._shared.put([self._slots[slot] for slot in slots], observation)
+
+
+def serve(descriptor: int, frames: int) -> None:
+    """Answer `(method, arguments)` with `(error, result)` until the trainer hangs up."""
+    connection = Connection(descriptor)
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as stack:
+        host = _Host(frames, stack)
         while True:
-            method, arguments = connection.recv()
-            reply: tuple[Exception | None, Any]
-            try:
-                result = getattr(env, method)(*arguments)
-                if isinstance(result, Observation):
-                    result = shared.put(arguments[0], result)
-                elif isinstance(result, Step):
-                    result = replace(result, observation=shared.put(arguments[0], result.observation))
-                reply = None, result
-            except (InputError, RunError) as error:
-                reply = error, None
-            except Exception:
-                reply = RunError(f"The simulator failed in {method}:\n{traceback.format_exc()}"), None
-            connection.send(reply)
+            connection.send_bytes(_answer(host, connection.recv_bytes()))
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
+def _answer(host: _Host, request: bytes) -> bytes:
+    method = "reading its settings"
+    error: Exception
     try:
-        serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
-    except (EOFError, ConnectionError):
-        sys.exit(0)
+        method, arguments = decode(request)
+        return encode((None, getattr(host, method)(*arguments)))
+    except (InputError, RunError) as refusal:
+        error = refusal
+    except ModuleNotFoundError as missing:
+        error = InputError(
+            f"The simulator needs the module {missing.name}, which {sys.executable} lacks. Install it there, or "
+            "name another interpreter with sim.python=PATH."
+        )
+    except Exception:
+        error = RunError(f"The simulator failed in {method}:\n{traceback.format_exc()}")
+    return encode((error, None))

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from vla_rl.contracts.world import usable_cores
+from vla_rl.contracts.hosted import usable_cores
 
 _PACKAGES = (
     "vla-rl",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vla_rl.contracts import ActionSpec, Env, EnvSpec, InputError, World, WorldConfig
+from vla_rl.contracts import ActionSpec, EnvSpec, InputError, World, WorldConfig
 from vla_rl.contracts.errors import require
 from vla_rl_sims.libero.assets import REPOSITORY, local_assets, obtain_assets
 from vla_rl_sims.libero.install import PINS, check_packages
@@ -24,7 +24,7 @@ class LiberoConfig(WorldConfig):
         require(8 <= self.image_size <= 4096, "sim.image_size", self.image_size, "from 8 to 4096")
         require(self.assets != "", "sim.assets", self.assets, "a folder, or null")
 
-    def spec(self) -> EnvSpec:
+    def describe(self) -> EnvSpec:
         check_packages()
         tasks = self.choose_tasks(suite_tasks(self.suite))
         opengl = working_opengl()
@@ -47,12 +47,8 @@ class LiberoConfig(WorldConfig):
             caveats=self._caveats(opengl),
         )
 
-    def open(self) -> Env:
-        self.spec()  # refuse bad settings before any download
+    def prepare(self) -> dict[str, str]:
         obtain_assets(self.assets)
-        return super().open()
-
-    def worker_environment(self) -> dict[str, str]:
         return backend_variables(working_opengl().backend)
 
     def make_world(self) -> World:

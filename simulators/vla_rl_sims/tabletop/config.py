@@ -21,7 +21,7 @@ class TabletopConfig(WorldConfig):
         super().__post_init__()
         require(16 <= self.image_size <= 1024, "sim.image_size", self.image_size, "from 16 to 1024")
 
-    def spec(self) -> EnvSpec:
+    def describe(self) -> EnvSpec:
         if self.suite not in SUITES:
             raise unknown("tabletop suite", self.suite, SUITES)
         suite = SUITES[self.suite]

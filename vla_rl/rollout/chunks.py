@@ -1,0 +1,90 @@
+"""The rules that every simulator shares: clipping, the step limit, the sparse reward and filming."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vla_rl.contracts import Env, EnvSpec, Observation, RunError, Step, Task, Verdict, Video
+
+
+@dataclass
+class Running:
+    """The episode in a slot."""
+
+    task: Task
+    film_every: int | None  # None: not filmed
+    pictures: list[np.ndarray] = field(default_factory=list)
+    steps: int = 0
+    verdict: int = Verdict.GOING
+
+    def count(self, verdict: int) -> None:
+        """Note an action and what it led to."""
+        self.steps += 1
+        self.verdict = verdict or (Verdict.TIMEOUT if self.steps >= self.task.max_steps else Verdict.GOING)
+
+    def film(self, picture: Callable[[], np.ndarray | None]) -> None:
+        due = self.film_every is not None and (self.verdict or self.steps % self.film_every == 0)
+        if due and (frame := picture()) is not None:
+            self.pictures.append(frame)
+
+    def unobserved(self, chunk: int, frames: int) -> int:
+        """How many of a chunk's actions come before the last `frames`."""
+        return max(min(chunk, self.task.max_steps - self.steps) - frames, 0)
+
+
+class ChunkEnv(Env):
+    """An environment in this process. A subclass fills `_running` on reset, and executes chunks."""
+
+    def __init__(self, spec: EnvSpec, slots: int) -> None:
+        self.spec, self.slots = spec, slots
+        self._running: dict[int, Running] = {}
+        self._submitted: deque[tuple[list[int], np.ndarray, int]] = deque()
+
+    @abstractmethod
+    def _execute(
+        self, slots: list[int], actions: np.ndarray, frames: int
+    ) -> tuple[Observation, list[list[Observation]]]:
+        """Run each chunk up to its episode's end. Returns the last observations, and per slot the asked-for others."""
+
+    def submit(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
+        if actions.ndim != 3 or (len(actions), actions.shape[2]) != (len(slots), self.spec.action.size):
+            raise ValueError(f"Expected actions [{len(slots)}, C, {self.spec.action.size}]: {actions.shape}.")
+        if not np.isfinite(actions).all():
+            raise RunError("The policy produced a non-finite action. Check its weights and statistics.")
+        if idle := [slot for slot in slots if slot not in self._running or self._running[slot].verdict]:
+            raise ValueError(f"Slots {idle} have no running episode; reset them first.")
+        self._submitted.append((list(slots), np.clip(actions, -1.0, 1.0).astype(np.float32), frames))
+
+    def wait(self) -> Step:
+        slots, actions, frames = self._submitted.popleft()
+        running = [self._running[slot] for slot in slots]
+        before = np.array([each.steps for each in running], dtype=np.int64)
+        observation, trails = self._execute(slots, actions, frames)
+        steps = np.array([each.steps for each in running], dtype=np.int64) - before
+        verdicts = np.array([each.verdict for each in running], dtype=np.int64)
+        success, position = verdicts == Verdict.SUCCESS, np.arange(actions.shape[1])
+        actions[position >= steps[:, None]] = 0.0
+        return Step(
+            observation,
+            rewards=((position == steps[:, None] - 1) & success[:, None]).astype(np.float32),
+            actions=actions,
+            steps=steps,
+            success=success,
+            terminated=success | (verdicts == Verdict.FAILURE),
+            truncated=verdicts == Verdict.TIMEOUT,
+            trails=tuple(
+                Observation.concat([*trail, observation.take([row])])
+                for row, trail in enumerate(trails if frames > 1 else ())
+            ),
+        )
+
+    def video(self, slot: int) -> Video | None:
+        running = self._running[slot]
+        if running.film_every is None or not running.pictures:
+            return None
+        return Video(np.stack(running.pictures), self.spec.action.rate_hz / running.film_every)
