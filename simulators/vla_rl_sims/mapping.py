@@ -1,0 +1,174 @@
+"""Cameras, state fields and the action's meaning of a foreign environment, as the user's settings name them.
+
+Observations are nested dicts or tuples of batched NumPy arrays or tensors. A source is written
+`PATH[START:STOP]:OPTION`, such as `policy/table_cam:upside_down` or `policy/pose[3:7]:wxyz`.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from vla_rl.contracts import ActionSpec, InputError
+from vla_rl.contracts.arrays import Array, flipped, to_numpy
+from vla_rl.contracts.errors import require, unknown
+
+_SOURCE = re.compile(r"(?P<path>[^\[\]:]+)(\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\])?(:(?P<option>\w+))?")
+_CHANNELS = {1: [0, 0, 0], 3: [0, 1, 2], 4: [0, 1, 2]}
+_STATE_SIZES = {"eef_pos": 3, "eef_quat": 4}
+_ACTION_WORDS = {"space": ("cartesian", "joint", "other"), "mode": ("delta", "absolute", "velocity", "other")}
+
+
+def leaves(observation: Any, prefix: str = "") -> dict[str, Array]:
+    """Every array of a nested observation, by path. A bare array is called `observation`."""
+    if isinstance(observation, (Mapping, tuple)):
+        children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+        return {path: leaf for name, child in children for path, leaf in leaves(child, f"{prefix}{name}/").items()}
+    return {prefix[:-1] or "observation": observation} if hasattr(observation, "shape") else {}
+
+
+def looks_like_frames(array: Array) -> bool:
+    """Whether `array` is `[B, H, W, C]` or `[B, C, H, W]`."""
+    return array.ndim == 4 and (array.shape[3] in _CHANNELS or array.shape[1] in _CHANNELS)
+
+
+def to_frames(array: Array, upside_down: bool = False) -> Array:
+    """uint8 `[B, H, W, 3]`, on the same device, of grey, RGB or RGBA pictures. Floats run from 0 to 1."""
+    if array.ndim == 3:
+        array = array[..., None]
+    elif array.shape[3] not in _CHANNELS:
+        array = array.swapaxes(1, 2).swapaxes(2, 3)
+    if array.shape[3] != 3:
+        array = array[..., _CHANNELS[array.shape[3]]]
+    if _is_float(array):
+        array = (array * 255.0).round().clip(0, 255)
+    array = array.astype(np.uint8, copy=False) if isinstance(array, np.ndarray) else array.byte()
+    return flipped(array, [1] if upside_down else [])
+
+
+def to_xyzw(wxyz: Array) -> Array:
+    return wxyz[..., [1, 2, 3, 0]]
+
+
+@dataclass(frozen=True)
+class _Source:
+    key: str  # the setting, for errors
+    path: str
+    columns: slice
+    option: bool
+
+    @classmethod
+    def parse(cls, key: str, text: object, option: str, sliced: bool) -> _Source:
+        found = _SOURCE.fullmatch(str(text)) if isinstance(text, (str, int)) else None
+        if found is None or found["option"] not in (None, option) or ("[" in str(text) and not sliced):
+            columns = " `[START:STOP]` and" if sliced else ""
+            raise InputError(
+                f"{key} is {text!r}, but it must be a path in the observation, such as group/name, which"
+                f"{columns} `:{option}` may follow."
+            )
+        ends = [None if end is None else int(end) for end in (found["start"], found["stop"])]
+        return cls(key, found["path"], slice(*ends), found["option"] is not None)
+
+    def find(self, arrays: Mapping[str, Array]) -> Array:
+        if self.path not in arrays:
+            shapes = ", ".join(f"{path} {list(array.shape[1:])}" for path, array in arrays.items())
+            raise InputError(f"{self.key} names '{self.path}', but the observation holds: {shapes or 'no array'}.")
+        return arrays[self.path]
+
+
+class ObservationMap:
+    """`cameras` gives a source for each role, and `state` for each field. A null source is left out."""
+
+    def __init__(self, cameras: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        self._cameras = {
+            role: _Source.parse(f"sim.cameras.{role}", text, "upside_down", sliced=False)
+            for role, text in cameras.items()
+            if text is not None
+        }
+        self._state = {
+            name: _Source.parse(f"sim.state.{name}", text, "wxyz", sliced=True)
+            for name, text in state.items()
+            if text is not None
+        }
+
+    @property
+    def paths(self) -> set[str]:
+        return {source.path for source in (*self._cameras.values(), *self._state.values())}
+
+    def read(self, observation: Any, rows: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
+        """Copies of these rows: frames on their device, and float32 state `[B, n]` on the host."""
+        arrays, index = leaves(observation), list(rows)
+        images = {role: to_frames(source.find(arrays)[index], source.option) for role, source in self._cameras.items()}
+        state = {}
+        for name, source in self._state.items():
+            values = to_numpy(source.find(arrays)[index]).reshape(len(index), -1)[:, source.columns]
+            state[name] = (to_xyzw(values) if source.option else values).astype(np.float32)
+        return images, state
+
+    def sizes(self, observation: Any) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+        """`EnvSpec.cameras` and `EnvSpec.state`, from a sample. Refuses sources that cannot be what they are named."""
+        arrays = leaves(observation)
+        for source in self._cameras.values():
+            _check_frames(source, source.find(arrays))
+        for name, source in self._state.items():
+            _check_columns(source, source.find(arrays), 4 if source.option else _STATE_SIZES.get(name))
+        images, state = self.read(observation, [0])
+        cameras = {role: (int(frames.shape[1]), int(frames.shape[2])) for role, frames in images.items()}
+        return cameras, {name: values.shape[1] for name, values in state.items()}
+
+
+def action_spec(settings: Mapping[str, Any], base: ActionSpec) -> ActionSpec:
+    """`base`, which has the environment's size, with the fields that `sim.action` gives."""
+    names, changes = [field.name for field in fields(base)], {}
+    for name, value in settings.items():
+        key = f"sim.action.{name}"
+        if name not in names:
+            raise unknown("key", key, [f"sim.action.{each}" for each in names])
+        if name == "size":
+            require(value == base.size, key, value, f"{base.size}, the size of the environment's actions")
+        elif isinstance(getattr(base, name), str):
+            words = _ACTION_WORDS.get(name)
+            fits = isinstance(value, str) and (words is None or value in words)
+            require(fits, key, value, " or ".join(words or ["text"]))
+            changes[name] = value
+        else:
+            require(type(value) in (int, float) and math.isfinite(value), key, value, "a number")
+            require(name != "rate_hz" or value > 0, key, value, "positive")
+            require(not name.startswith("gripper") or abs(value) <= 1, key, value, "from -1 to 1")
+            changes[name] = float(value)
+    return replace(base, **changes)
+
+
+def _is_float(array: Array) -> bool:
+    return "float" in str(array.dtype)
+
+
+def _check_frames(source: _Source, array: Array) -> None:
+    if array.ndim != 3 and not looks_like_frames(array):
+        raise InputError(
+            f"{source.key} names '{source.path}', whose shape is {list(array.shape[1:])}. A camera must be "
+            "[H, W], [H, W, C] or [C, H, W], with 1, 3 or 4 channels."
+        )
+    low, high = float(array.min()), float(array.max())
+    if not 0 <= low <= high <= (1.001 if _is_float(array) else 255):
+        raise InputError(
+            f"{source.key} names '{source.path}', whose values run from {low:g} to {high:g}. A camera must give "
+            "whole numbers from 0 to 255 or floats from 0 to 1: turn off its normalisation, or name another."
+        )
+
+
+def _check_columns(source: _Source, array: Array, expected: int | None) -> None:
+    width = int(np.prod(array.shape[1:]))
+    size = len(range(width)[source.columns])
+    if size == 0 or any(abs(end or 0) > width for end in (source.columns.start, source.columns.stop)):
+        raise InputError(f"{source.key} takes columns that '{source.path}' lacks: it has {width}, from [0:{width}].")
+    if expected not in (None, size):
+        raise InputError(
+            f"{source.key} takes {size} numbers from '{source.path}', but it must take {expected}. "
+            f"Choose them as {source.path}[START:STOP]."
+        )
