@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vla_rl.cli.collect import collect
+    from vla_rl.cli.conform import conform
     from vla_rl.cli.eval import eval
     from vla_rl.cli.export import export
     from vla_rl.cli.setup import setup
@@ -17,7 +18,19 @@ if TYPE_CHECKING:
     from vla_rl.evaluation.statistics import Score
     from vla_rl.runs.summary import Summary
 
-__all__ = ["InputError", "RunError", "Score", "Summary", "collect", "eval", "export", "setup", "sft", "train"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "Score",
+    "Summary",
+    "collect",
+    "conform",
+    "eval",
+    "export",
+    "setup",
+    "sft",
+    "train",
+]
 
 _HOMES = {
     "InputError": "contracts",

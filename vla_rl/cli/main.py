@@ -47,6 +47,11 @@ Example: vla-rl export policy.path=runs/first/policy run.dir=exported""",
   sim=libero|robosuite|maniskill|isaac|tabletop_warp
 
 Example: vla-rl setup sim=isaac""",
+    "conform": """Check that a simulator, such as your own, keeps the environment contract.
+
+  sim=NAME, or sim._target_=my_module.MyConfig, and its keys
+
+Example: vla-rl conform sim=tabletop sim.suite=stack""",
 }
 
 

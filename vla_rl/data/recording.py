@@ -32,7 +32,7 @@ class _Recorder(Actor):
         self._done: dict[Episode, list[np.ndarray]] = defaultdict(list)
 
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
-        present = Observation(observation.images, observation.state, observation.instructions)
+        present = Observation(observation.images, observation.state, observation.instructions).on_host()
         for row, each in enumerate(playing):
             self._seen[each.episode].append(present.take([row]))
         return self._actor.act(observation, playing)
@@ -42,7 +42,7 @@ class _Recorder(Actor):
             steps = int(step.steps[row])
             self._done[each.episode].append(step.actions[row, :steps].copy())
             if steps > 1:  # the trail's last is the next chunk's first, or comes after the last action
-                self._seen[each.episode].append(step.trails[row].take(range(-steps, -1)))
+                self._seen[each.episode].append(step.trails[row].take(range(-steps, -1)).on_host())
             if step.terminated[row] or step.truncated[row]:
                 seen, done = self._seen.pop(each.episode), self._done.pop(each.episode)
                 if step.success[row]:

@@ -44,6 +44,7 @@ class ContextCache:
     def put(self, rows: list[int], encoded: Batch, observation: Observation) -> None:
         self._encode_batch = max(self._encode_batch, len(rows))  # this many are known to fit in one pass
         if self._size < self._rows:
+            observation = observation.on_host()
             self._observations = self._observations or ObservationStore(observation, self._rows)
             self._observations[rows] = observation
         kept = min(len(rows), len(self._free))

@@ -1,7 +1,6 @@
 """The one loop that plays planned episodes, whoever acts."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from vla_rl.contracts import Env, Episode, Observation, Step, Video
 from vla_rl.rollout.history import begin_history, extend_history
+from vla_rl.rollout.schedule import Schedule
 
 
 @dataclass
@@ -52,18 +52,9 @@ def play(
     on_finish: Callable[[Outcome], None] = lambda outcome: None,
 ) -> list[Outcome]:
     """Play each episode of `plan` once, refilling slots as they finish. Outcomes are in the plan's order."""
-    waiting: dict[int, deque[int]] = {}
-    for number, episode in enumerate(plan):
-        waiting.setdefault(episode.task, deque()).append(number)
-    last_task: dict[int, int] = {}
+    waiting = Schedule(plan, env.slots)
 
-    def start(slot: int) -> Playing:
-        # A slot keeps its task while it can: some simulators take seconds to build another.
-        if last_task.get(slot) not in waiting:
-            last_task[slot] = max(waiting, key=lambda task: len(waiting[task]))
-        number = waiting[last_task[slot]].popleft()
-        if not waiting[last_task[slot]]:
-            del waiting[last_task[slot]]
+    def start(slot: int, number: int) -> Playing:
         return Playing(number, plan[number], slot, np.random.default_rng(plan[number].noise_seed(seed)))
 
     outcomes: dict[int, Outcome] = {}
@@ -71,7 +62,7 @@ def play(
     views: list[Observation] = []
     free = list(range(env.slots))
     while waiting or playing:
-        if fresh := [start(slot) for slot in free if waiting]:
+        if fresh := [start(*each) for each in waiting.assign(free)]:
             filmed = [each.slot for each in fresh if each.episode in film]
             first = env.reset([each.slot for each in fresh], [each.episode for each in fresh], filmed)
             views.append(begin_history(first, actor.history))

@@ -19,13 +19,13 @@ class Frames(Batch):
 
     @classmethod
     def of(cls, moments: list[Observation], conventions: Conventions) -> Self:
-        turned = [list(conventions.frames(moment).values()) for moment in moments]
+        turned = [[torch.as_tensor(each) for each in conventions.frames(moment).values()] for moment in moments]
         sizes = torch.tensor([frames.shape[1:3] for frames in turned[0]])
         rows = len(moments[0])
-        pixels = torch.zeros(rows, len(moments), len(sizes), *sizes.amax(0).tolist(), 3, dtype=torch.uint8)
+        pixels = turned[0][0].new_zeros(rows, len(moments), len(sizes), *sizes.amax(0).tolist(), 3)
         for time, cameras in enumerate(turned):
             for camera, frames in enumerate(cameras):
-                pixels[:, time, camera, : frames.shape[1], : frames.shape[2]] = torch.from_numpy(frames)
+                pixels[:, time, camera, : frames.shape[1], : frames.shape[2]] = frames
         return cls(pixels, sizes.repeat(rows, 1, 1))
 
     def images(self) -> list[Tensor]:

@@ -40,7 +40,7 @@ _STATE_BINS = 256  # π0.5 writes each normalised state coordinate into its prom
 def lerobot_inputs(observation: Observation, conventions: Conventions) -> dict[str, Any]:
     """What LeRobot's environments give a preprocessor: frames `[B, 3, H, W]` in [0, 1], state and task."""
     frames = {
-        key: torch.from_numpy(frame).permute(0, 3, 1, 2).contiguous().float() / 255
+        key: torch.as_tensor(frame).permute(0, 3, 1, 2).contiguous().float() / 255
         for key, frame in conventions.frames(observation).items()
     }
     state = torch.from_numpy(conventions.state_vector(observation))

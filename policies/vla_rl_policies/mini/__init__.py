@@ -1,5 +1,5 @@
 """A vision-language-action policy small enough to learn on two CPU cores."""
 
-from vla_rl_policies.mini.config import MiniConfig, MiniDiffusionConfig, MiniTokenConfig
+from vla_rl_policies.mini.config import MiniBlindConfig, MiniConfig, MiniDiffusionConfig, MiniTokenConfig
 
-__all__ = ["MiniConfig", "MiniDiffusionConfig", "MiniTokenConfig"]
+__all__ = ["MiniBlindConfig", "MiniConfig", "MiniDiffusionConfig", "MiniTokenConfig"]

@@ -1,7 +1,7 @@
 """The settings of `policy=mini` and of its other heads, and their strict loader."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from vla_rl.policy import Motion, PolicyConfig
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
-from vla_rl_policies.mini.heads import HEADS
+from vla_rl_policies.mini.heads import HEADS, new_policy
 from vla_rl_policies.mini.policy import WEIGHTS, Architecture, MiniPolicy
 
 BASE = Path(__file__).with_name("base")
@@ -21,12 +21,13 @@ BASE = Path(__file__).with_name("base")
 
 @dataclass
 class MiniConfig(PolicyConfig):
-    """With no path: the few-shot base for `sim=tabletop` that ships in the package."""
+    """With no path: a few-shot base that ships in the package, for `sim=tabletop` or for `libero_object`."""
 
     kind: ClassVar[str] = "mini"
 
     def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
-        folder = BASE / self.kind if self.path is None else find_folder(self.path)
+        own = BASE / f"{spec.simulator}_{self.kind}"
+        folder = find_folder(self.path) if self.path is not None else own if own.is_dir() else BASE / self.kind
         require_kind(str(folder), self.kind)
         manifest = read_json(folder / MANIFEST, "chunk", "denoising_steps", "conventions", "architecture")
         for key in ("chunk", "denoising_steps"):
@@ -60,6 +61,29 @@ class MiniConfig(PolicyConfig):
     def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> MiniPolicy:
         policy = self.load(spec, device)
         policy.fit_statistics(torch.from_numpy(np.concatenate([each.actions for each in motions])))
+        return policy
+
+
+@dataclass
+class MiniBlindConfig(MiniConfig):
+    """With no path: random weights for any simulator. It reads the state and the words, and no camera."""
+
+    def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
+        if self.path is not None:
+            return super().load(spec, device)
+        if not spec.state:
+            raise InputError(f"policy=mini_blind reads only the state, and sim={spec.simulator} gives none.")
+        policy = new_policy([replace(spec, cameras={})])
+        policy.label = "mini_blind (random weights)"
+        policy.chunk = self.choose_chunk(policy.chunk, policy.horizon)
+        if self.denoising_steps:
+            policy.set_steps(self.denoising_steps)
+        return policy.to(device)
+
+    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> MiniPolicy:
+        policy = super().load_for_sft(spec, device, motions)
+        if self.path is None:
+            policy.fit_state_statistics(each.observation for each in motions)
         return policy
 
 

@@ -1,14 +1,16 @@
 """`mini` with each kind of head, so that every sampler can be studied on the same backbone."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Conventions
+from vla_rl.contracts import Camera, Conventions, EnvSpec
 from vla_rl.contracts.errors import require
 from vla_rl.policy import DiffusionPolicy, FlowPolicy, NoiseSchedule, TokenPolicy
 from vla_rl_policies.mini.policy import Architecture, MiniContext, MiniPolicy
+from vla_rl_policies.mini.words import split_words
 
 _FREQUENCIES = 4
 _STEPS = 4
@@ -81,6 +83,19 @@ class MiniToken(MiniPolicy, TokenPolicy):
 HEADS: dict[str, type[MiniFlow | MiniDiffusion | MiniToken]] = {
     head.kind: head for head in (MiniFlow, MiniDiffusion, MiniToken)
 }
+
+
+def new_policy(specs: Sequence[EnvSpec], horizon: int = Architecture.horizon) -> MiniPolicy:
+    """An untrained flow policy for the cameras, state and words of these suites. Always the same one."""
+    spec = specs[0]
+    cameras = {role: Camera(role) for role in spec.cameras}
+    usual = {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state)
+    conventions = Conventions(spec.action, cameras, Conventions.state if usual else tuple(spec.state), "positive_x")
+    words = sorted({word for each in specs for task in each.tasks for word in split_words(task.instruction)})
+    sizes = {role: list(size) for role, size in spec.cameras.items()}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return MiniFlow(Architecture(words, sizes, conventions.state_size(spec), horizon), conventions)
 
 
 def with_new_head(policy: MiniPolicy, kind: str) -> MiniPolicy:

@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 
-from vla_rl.contracts import Camera, Conventions, Env, EnvSpec, Episode, Observation
-from vla_rl_policies.mini.heads import MiniFlow
-from vla_rl_policies.mini.policy import Architecture, MiniPolicy
-from vla_rl_policies.mini.words import split_words
+from vla_rl.contracts import Env, Episode, Observation
+from vla_rl_policies.mini.policy import MiniPolicy
 
 _FINE = 0.04  # metres: offsets are linear within this distance and logarithmic beyond
 _FIRST_INDEX = 10**6  # clear of the layouts that `collect` demonstrates
@@ -33,8 +31,11 @@ def sight_labels(landmarks: np.ndarray, observation: Observation) -> np.ndarray:
     return np.nan_to_num(labels).astype(np.float32)
 
 
-def gather(env: Env, frames: int, split: str, rng: np.random.Generator) -> list[Glimpses]:
-    """Labelled frames. A clumsy expert, often shoved, moves the arm so that they cover mishaps too."""
+def gather(env: Env, frames: int, split: str, rng: np.random.Generator, hold: int = 1) -> list[Glimpses]:
+    """Labelled frames. A clumsy expert, often shoved, moves the arm so that they cover mishaps too.
+
+    Each action is repeated `hold` times, for an arm that moves little in one.
+    """
     spec, slots = env.spec, list(range(env.slots))
     episodes = (Episode(spec.suite, spec.tasks[n % len(spec.tasks)].index, split, n) for n in count(_FIRST_INDEX))
     env.reset(slots, [next(episodes) for _ in slots])
@@ -44,26 +45,13 @@ def gather(env: Env, frames: int, split: str, rng: np.random.Generator) -> list[
         actions = env.expert_actions(slots, imperfection=1.0)
         fresh = rng.normal(size=shoves.shape) * [0.7, 0.7, 0.5, 0.15, 0.15, 0.4, 0.8]
         shoves = np.where(rng.random((env.slots, 1)) < 0.12, fresh, 0.5 * shoves)
-        step = env.step(slots, (actions + shoves)[:, None])
+        step = env.step(slots, (actions + shoves)[:, None].repeat(hold, axis=1))
         if rng.random() < 0.6:  # neighbouring frames teach little
             kept.append(Glimpses(step.observation, sight_labels(env.landmarks(slots), step.observation)))
         ended = np.flatnonzero(step.terminated | step.truncated | (rng.random(env.slots) < 0.02)).tolist()
         if ended:
             env.reset(ended, [next(episodes) for _ in ended])
     return kept
-
-
-def new_policy(specs: Sequence[EnvSpec], data: Sequence[Glimpses]) -> MiniPolicy:
-    """An untrained policy for these suites, with the state statistics of `data`."""
-    spec = specs[0]
-    conventions = Conventions(spec.action, {role: Camera(role) for role in spec.cameras}, axis_angle="positive_x")
-    words = sorted({word for s in specs for task in s.tasks for word in split_words(task.instruction)})
-    sizes = {role: list(size) for role, size in spec.cameras.items()}
-    policy = MiniFlow(Architecture(words, sizes, conventions.state_size(spec)), conventions)
-    states = torch.from_numpy(np.concatenate([conventions.state_vector(part.observation) for part in data]))
-    policy.state_mean.copy_(states.mean(dim=0))
-    policy.state_scale.copy_(states.std(dim=0).clamp(min=1e-3))
-    return policy
 
 
 def pretrain(

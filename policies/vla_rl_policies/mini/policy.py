@@ -1,9 +1,11 @@
 """`mini`: a frozen backbone that sees, and a head that acts."""
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -66,7 +68,7 @@ class MiniPolicy(Policy):
         super().__init__()
         self.architecture, self.conventions, self.label = architecture, conventions, self.kind
         self.horizon, self.width = architecture.horizon, conventions.action.size
-        self.chunk = 2
+        self.chunk = max(architecture.horizon // 2, 1)
         self.vocabulary = Vocabulary(architecture.words)
         seen = LANDMARKS * SIGHT + architecture.state_size
         self.feature_size = seen + len(self.vocabulary)
@@ -86,7 +88,7 @@ class MiniPolicy(Policy):
     def look(self, observation: Observation) -> tuple[Tensor, MiniContext]:
         """The backbone's estimate `[B, LANDMARKS, SIGHT]`, and the context without it."""
         device = self.device
-        frames = [torch.from_numpy(f).to(device) for f in self.conventions.frames(observation).values()]
+        frames = [torch.as_tensor(f, device=device) for f in self.conventions.frames(observation).values()]
         state = torch.from_numpy(self.conventions.state_vector(observation)).to(device)
         state = ((state - self.state_mean) / self.state_scale).clamp(-5, 5)
         sentences, rows = (part.to(device) for part in self.vocabulary.encode(observation.instructions))
@@ -110,12 +112,17 @@ class MiniPolicy(Policy):
 
     def augment(self, context: MiniContext, generator: torch.Generator) -> MiniContext:
         """Blur most what a few demonstrations would let the head memorise: the arm's pose, and the words."""
-        noise = torch.tensor(
-            [*_SIGHT_NOISE * LANDMARKS, *[_POSE_NOISE] * (self.architecture.state_size - 2), *[_FINGER_NOISE] * 2]
-        )
+        fingers = 2 * (self.conventions.state[-1] == "finger_pos")
+        pose = self.architecture.state_size - fingers
+        noise = torch.tensor([*_SIGHT_NOISE * LANDMARKS, *[_POSE_NOISE] * pose, *[_FINGER_NOISE] * fingers])
         features = context.features + noise * torch.randn(context.features.shape, generator=generator)
         kept = torch.rand(context.words.shape, generator=generator) > _WORD_DROPOUT
         return MiniContext(features, context.words * kept)
+
+    def fit_state_statistics(self, observations: Iterable[Observation]) -> None:
+        states = torch.from_numpy(np.concatenate([self.conventions.state_vector(each) for each in observations]))
+        self.state_mean.copy_(states.mean(dim=0))
+        self.state_scale.copy_(states.std(dim=0).nan_to_num().clamp(min=1e-3))
 
     def fit_statistics(self, actions: Tensor) -> None:
         if not self.has_action_statistics:

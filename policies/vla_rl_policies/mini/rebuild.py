@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import vla_rl
 from vla_rl.config.settings import load_settings
@@ -15,8 +14,8 @@ from vla_rl.contracts import SimConfig
 from vla_rl.policy.trained_in import TRAINED_IN
 from vla_rl.runs.progress import Display
 from vla_rl.storage import replacing
-from vla_rl_policies.mini.heads import HEADS, with_new_head
-from vla_rl_policies.mini.perception import Glimpses, gather, new_policy, position_errors, pretrain
+from vla_rl_policies.mini.heads import HEADS, new_policy, with_new_head
+from vla_rl_policies.mini.perception import Glimpses, gather, position_errors, pretrain
 from vla_rl_policies.mini.policy import MiniPolicy
 
 _FRAMES = {"reach": 6_000, "pick_place": 50_000, "stack": 20_000, "insert": 14_000}
@@ -31,7 +30,6 @@ class _Sim:
 
 def teach_perception(scale: float, display: Display) -> MiniPolicy:
     """A policy that sees and cannot yet act."""
-    torch.manual_seed(0)
     rng = np.random.default_rng(0)
     specs, data = [], []
     held_out: dict[str, list[Glimpses]] = {}
@@ -41,7 +39,8 @@ def teach_perception(scale: float, display: Display) -> MiniPolicy:
             data += gather(env, round(scale * frames), "train", rng)
             held_out[suite] = gather(env, round(scale * _HELD_OUT_FRAMES), "val", rng)
             specs.append(env.spec)
-    policy, steps = new_policy(specs, data), round(scale * _PERCEPTION_STEPS)
+    policy, steps = new_policy(specs), round(scale * _PERCEPTION_STEPS)
+    policy.fit_state_statistics(part.observation for part in data)
     display.say(f"Teaching the backbone where the named objects are, in {steps} steps.")
     with display.bar("Perception", steps) as show:
         pretrain(policy, data, steps, rng, lambda step, loss: show(step + 1, f"loss {loss:.3f}"))

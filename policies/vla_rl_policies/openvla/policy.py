@@ -54,7 +54,7 @@ class OpenVLABase(Policy):
     @torch.no_grad()
     def encode(self, observation: Observation) -> Batch:
         plan, size = self.plan, self.network.architecture.image_size
-        views = self.conventions.frames(observation).values()
+        views = self.conventions.frames(observation.on_host()).values()  # JPEG is done there
         frames = np.stack([images.prepare(view, size, plan.manifest.jpeg, plan.manifest.crop) for view in views], 1)
         state = torch.zeros(len(observation), 0)
         if plan.state:

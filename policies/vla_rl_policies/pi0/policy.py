@@ -55,8 +55,10 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
         if self._openpi:
             inputs |= fitted_frames(observation, self.conventions)
             inputs["task"] = [tidy(text) for text in inputs["task"]]
-        batch = self.processors.preprocess(inputs)
-        frames = [batch[key] for key in self._cameras]
+        # The pipeline runs on the CPU, and frames may already be on the device.
+        images = [inputs.pop(camera.key) for camera in self.conventions.cameras.values()]
+        batch, normalised = self.processors.preprocess(inputs), self._normalised(images)
+        frames = [normalised[key] for key in self._cameras]
         if self._plan.checkpoint.preprocessor.mode(NORMALIZE, "VISUAL") == "IDENTITY":
             frames = [(each * 255).round().byte() for each in frames]
         tokens, mask = (part.clone() for part in self.processors.text(batch, self.text_length))

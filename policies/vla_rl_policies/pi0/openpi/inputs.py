@@ -17,7 +17,7 @@ def fitted_frames(observation: Observation, conventions: Conventions) -> dict[st
     """`[B, 3, 224, 224]` in [0, 1], by the checkpoint's key."""
     return {
         key: torch.from_numpy(np.stack([_fit(frame) for frame in frames])).permute(0, 3, 1, 2).contiguous() / 255
-        for key, frames in conventions.frames(observation).items()
+        for key, frames in conventions.frames(observation.on_host()).items()
     }
 
 

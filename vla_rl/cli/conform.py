@@ -1,0 +1,56 @@
+"""`vla-rl conform`."""
+
+from dataclasses import dataclass, replace
+
+from vla_rl.config.settings import load_settings
+from vla_rl.conformance import episodes, motion
+from vla_rl.conformance.probe import BrokenError, NotApplicableError, Probe
+from vla_rl.contracts import RunError, SimConfig
+from vla_rl.contracts.errors import unknown
+from vla_rl.contracts.hosted import HostedConfig
+from vla_rl.runs.progress import Display
+
+_CHECKS = {
+    check.__name__: check
+    for check in (
+        *(episodes.shapes, episodes.seeding, episodes.fresh_frame, episodes.chunks, episodes.partial_reset),
+        *(episodes.stepping_apart, episodes.last_observation),
+        *(motion.upright_images, motion.translation, motion.rotation, motion.gripper),
+    )
+}
+
+
+@dataclass
+class ConformSettings:
+    sim: SimConfig
+
+
+def conform(*arguments: str) -> dict[str, str]:
+    """Check a simulator against the contract. Returns each check's outcome, and raises `RunError` if any fails."""
+    sim, display = load_settings(ConformSettings, arguments).sim, Display()
+    if isinstance(sim, HostedConfig):  # slots disturb each other only where they share a process
+        workers = sim._default_workers() if sim.workers is None else sim.workers
+        sim = replace(sim, slots=min(sim.slots, 2), workers=1 if workers else sim.workers)
+    exempt = sim.exemptions()
+    for name in exempt.keys() - _CHECKS.keys():
+        raise unknown(f"check in {type(sim).__name__}.exemptions:", name, _CHECKS)
+    outcomes, failures = {}, []
+    with sim.open() as env:
+        probe = Probe(env, repeatable="seeding" not in exempt)
+        for name, check in _CHECKS.items():
+            try:
+                if name in exempt:
+                    raise NotApplicableError(exempt[name])
+                check(probe)
+                outcomes[name] = "passed"
+            except NotApplicableError as reason:
+                outcomes[name] = f"not applicable: {reason}"
+            except BrokenError as fault:
+                outcomes[name] = "FAILED"
+                failures.append(f"{name}: {fault}.")
+            display.say(f"{name:18}{outcomes[name]}")
+            if outcomes["shapes"] == "FAILED":  # the other checks rely on them
+                break
+    if failures:
+        raise RunError("\n".join([f"sim={env.spec.simulator} breaks the environment contract.", *failures]))
+    return outcomes

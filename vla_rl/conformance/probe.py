@@ -1,0 +1,92 @@
+"""Driving single episodes of an environment, and comparing what they show."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vla_rl.contracts import Env, Episode, Observation, Step
+
+# Wide enough for float32 physics whose sums depend on the batch, and for a frame's edges that follow from it.
+_STATE_TOLERANCE = 1e-3
+_GREY_LEVELS, _PIXEL_SHARE = 8, 0.002
+
+
+class BrokenError(Exception):
+    """The simulator breaks the contract. The message says how, and what usually causes it."""
+
+
+class NotApplicableError(Exception):
+    """The check needs something that the simulator does not declare."""
+
+
+def expect(condition: object, complaint: str) -> None:
+    if not condition:
+        raise BrokenError(complaint)
+
+
+def need(condition: object, what: str) -> None:
+    if not condition:
+        raise NotApplicableError(f"needs {what}")
+
+
+class Probe:
+    """Plays `val` episodes of the first task. `repeatable` says whether an episode can be played twice."""
+
+    def __init__(self, env: Env, repeatable: bool) -> None:
+        self.env, self.spec, self.repeatable = env, env.spec, repeatable
+        action = self.spec.action
+        self.steerable = action.space == "cartesian" and action.mode in ("delta", "velocity") and action.size >= 3
+        self.has_gripper = "finger_pos" in self.spec.state
+
+    def episode(self, index: int) -> Episode:
+        return Episode(self.spec.suite, self.spec.tasks[0].index, "val", index)
+
+    def start(self, index: int = 0, slot: int = 0) -> Observation:
+        return self.env.reset([slot], [self.episode(index)]).on_host()
+
+    def actions(self, count: int, motion: Sequence[float] = ()) -> np.ndarray:
+        """`[count, D]`: `motion` in the first coordinates, with the gripper open."""
+        actions = np.zeros((count, self.spec.action.size), np.float32)
+        actions[:, : len(motion)] = motion[: self.spec.action.size]
+        if self.has_gripper:
+            actions[:, -1] = self.spec.action.gripper_open
+        return actions
+
+    def away(self, count: int, side: float = 1.0) -> np.ndarray:
+        """Actions that leave the start visibly, and upwards, where there is nothing to hit."""
+        return self.actions(count, (0.5 * side, 0.5 * side, 0.3))
+
+    def step(self, actions: np.ndarray, slots: Sequence[int] = (0,)) -> Step:
+        return self.env.step(slots, np.stack([actions] * len(slots)))
+
+    def run(self, actions: np.ndarray, chunk: int | None = None, slot: int = 0) -> Observation:
+        """What `slot` shows after `actions`, or at its end if that comes first."""
+        chunk = chunk or len(actions)
+        for first in range(0, len(actions), chunk):
+            step = self.step(actions[first : first + chunk], [slot])
+            if ended(step):
+                break
+        return step.observation.on_host()
+
+
+def ended(step: Step, row: int = 0) -> bool:
+    return bool(step.terminated[row] or step.truncated[row])
+
+
+def distances(one: Observation, other: Observation) -> dict[str, float]:
+    """By camera and state field, in units of what counts as no difference."""
+    gaps = {}
+    for role, frames in one.images.items():
+        changed = np.abs(frames.astype(np.int16) - other.images[role]).max(axis=-1) > _GREY_LEVELS
+        gaps[f"the {role} camera"] = float(changed.mean()) / _PIXEL_SHARE
+    for name, values in one.state.items():
+        gap = np.abs(values - other.state[name]).max()
+        if name == "eef_quat":
+            gap = min(gap, np.abs(values + other.state[name]).max())
+        gaps[name] = float(gap) / _STATE_TOLERANCE
+    return gaps
+
+
+def differing(one: Observation, other: Observation) -> str:
+    """The cameras and state fields that differ, as a list in words."""
+    return ", ".join(name for name, gap in distances(one, other).items() if not gap <= 1)
