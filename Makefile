@@ -6,6 +6,9 @@ BIN := .venv/bin
 PINS := requirements/pins.txt
 # The newest MuJoCo, on the oldest Python that we support. LIBERO holds .venv to MuJoCo 3.3.2.
 CURRENT := .venv-current
+# The oldest Python under which a simulator may run.
+OLDEST := .venv-oldest
+SIDE := maniskill or warp or isaac or oldest
 
 .PHONY: demo install test test-quick test-full test-gpu lint format wheel-check base pins
 
@@ -16,14 +19,18 @@ install: .venv/.all  ## every extra, and the development tools
 
 test: .venv/.all  ## the core, LeRobot and LIBERO
 	@sh tools/system-packages.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not ($(SIDE))" $(ARGS)
 
 test-quick: .venv/.all
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not (slow or $(SIDE))" $(ARGS)
 
-test-full: test $(CURRENT)/.ready  ## also what needs another environment
+test-full: test $(CURRENT)/.ready $(OLDEST)/.ready  ## also what needs another environment
+	for sim in maniskill isaac tabletop_warp; do $(BIN)/vla-rl setup sim=$$sim || exit; done
+	$(BIN)/pytest -m "$(SIDE)" --ignore tests/sims/tabletop_warp
+	$(BIN)/pytest tests/sims/tabletop_warp/test_side_environment.py
 	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"
-	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/test_rendering.py tests/policies/mini
+	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/tabletop_warp tests/sims/test_*.py tests/policies/mini \
+		-m "not (libero or lerobot)" --ignore tests/sims/tabletop_warp/test_side_environment.py
 
 test-gpu: .venv/.all
 	$(BIN)/pytest -m gpu
@@ -44,7 +51,8 @@ base: .venv/.core  ## rebuild mini's few-shot checkpoints from nothing
 	$(BIN)/python -m vla_rl_policies.mini.rebuild policies/vla_rl_policies/mini/base
 
 pins: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate --all-extras \
+	$(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \
+		$(addprefix --extra ,lerobot libero maniskill openvla tensorboard wandb) \
 		--group dev --constraints requirements/tested.in pyproject.toml --output-file $(PINS)
 
 .tools/bin/uv:
@@ -59,11 +67,16 @@ pins: | $(UV)
 	@touch $@
 
 .venv/.all: .venv/.core requirements/libero-assets.txt
-	$(INSTALL) --python .venv --constraints $(PINS) --editable ".[lerobot,libero,openvla,tensorboard,wandb]" --group dev
+	$(INSTALL) --python .venv --constraints $(PINS) --editable ".[lerobot,libero,maniskill,openvla,tensorboard,wandb]" --group dev
 	$(INSTALL) --python .venv --require-hashes --no-deps --requirements requirements/libero-assets.txt
 	@touch $@
 
 $(CURRENT)/.ready: pyproject.toml $(PINS) | $(UV)
 	$(UV) venv --clear --python 3.11 $(CURRENT)
-	$(UV) pip install --python $(CURRENT) --editable . pytest $$(grep -m1 -o '^torch==[^ ]*' $(PINS))
+	$(UV) pip install --python $(CURRENT) --editable ".[warp]" pytest $$(grep -m1 -o '^torch==[^ ]*' $(PINS))
+	@touch $@
+
+$(OLDEST)/.ready: | $(UV)
+	PYENV_VERSION=3.8 $(UV) venv --clear --no-project --python 3.8 $(OLDEST)
+	$(UV) pip install --no-config --python $(OLDEST) numpy gymnasium
 	@touch $@

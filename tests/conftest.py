@@ -1,6 +1,7 @@
 import importlib.util
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 MAY_SKIP = ("gpu", "hub")
+OLDEST_PYTHON = Path(__file__).parents[1] / ".venv-oldest" / "bin" / "python"
 SIMULATORS = {"libero": "libero", "maniskill": "maniskill", "isaac": "isaac", "warp": "tabletop_warp"}
 
 
@@ -23,6 +25,8 @@ def why_unavailable(group):
         return None if importlib.util.find_spec("lerobot") else "needs Python 3.12 and `make install`"
     if group == "openvla":
         return None if importlib.util.find_spec("timm") else "needs `make install`"
+    if group == "oldest":
+        return None if OLDEST_PYTHON.exists() else "needs `make test-full`"
     if group in SIMULATORS:
         return importlib.import_module(f"vla_rl_sims.{SIMULATORS[group]}").unavailable()
     return None

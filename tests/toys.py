@@ -1,57 +1,16 @@
-"""A simulator and a policy whose right answers can be worked out by hand, and that fail on request."""
+"""A policy for the line of `toy_sims.py`, whose right answers can be worked out by hand."""
 
-import os
-import time
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, Task, World, WorldConfig
+from tests.toy_sims import ACTION
+from vla_rl.contracts import Camera, Conventions
 from vla_rl.policy import Batch, FlowPolicy, Policy, PolicyConfig
 from vla_rl.storage import write_tensors
 
-ACTION = ActionSpec(size=2)
-ARGUMENTS = ("sim._target_=tests.toys.LineConfig", "policy._target_=tests.toys.ToyConfig", "device=cpu")
-
-
-class Line(World):
-    """A point that succeeds on passing x = goal. Its frames show how many actions it has executed."""
-
-    def __init__(self, config):
-        self.config = config
-
-    def reset(self, episode):
-        self.x, self.count = np.random.default_rng(episode.start_seed).uniform(-0.1, 0.1), 0
-
-    def act(self, action):
-        if self.config.fault == "die":
-            os._exit(3)
-        if self.config.fault == "freeze":
-            time.sleep(60)
-        if self.config.fault == "raise":
-            raise KeyError("a bug in the simulator")
-        self.x, self.count = self.x + float(action[0]), self.count + 1
-        return self.x > self.config.goal
-
-    def observe(self):
-        return {"scene": np.full((4, 6, 3), self.count, np.uint8)}, {"x": np.array([self.x])}
-
-
-@dataclass
-class LineConfig(WorldConfig):
-    suite: str = "line"
-    workers: int | None = 0
-    goal: float = 2.5
-    fault: str | None = None
-    instruction: str = "go right"
-
-    def describe(self):
-        tasks = [Task(0, "right", self.instruction, 6, test_states=500), Task(1, "again", "go on", 6)]
-        return EnvSpec("line", self.suite, self.choose_tasks(tasks), {"scene": (4, 6)}, {"x": 1}, ACTION)
-
-    def make_world(self):
-        return Line(self)
+ARGUMENTS = ("sim._target_=tests.toy_sims.LineConfig", "policy._target_=tests.toys.ToyConfig", "device=cpu")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.toys import LineConfig
+from tests.toy_sims import LineConfig
 from vla_rl.algorithms.curriculum import Curriculum, task_probabilities
 from vla_rl.contracts import Episode
 from vla_rl.rollout.play import Outcome

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.toy_heads import SAMPLERS
-from tests.toys import LineConfig
+from tests.toy_sims import LineConfig
 from vla_rl.algorithms import GRPOConfig
 from vla_rl.algorithms.advantages import group_advantages
 from vla_rl.contracts import InputError

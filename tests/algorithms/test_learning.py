@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.toy_heads import SAMPLERS, Scaled
-from tests.toys import LineConfig
+from tests.toy_sims import LineConfig
 from vla_rl.config.settings import load_settings
 from vla_rl.runs.training import TrainSettings
 from vla_rl.sampling import FlowSDEConfig

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.toy_heads import Constant
-from tests.toys import LineConfig
+from tests.toy_sims import LineConfig
 from vla_rl.algorithms import GRPOConfig
 from vla_rl.algorithms.footprint import Footprint, measure_footprint
 from vla_rl.algorithms.memory import Machine, plan_memory

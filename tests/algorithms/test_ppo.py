@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.toys import GaussianFlow, LineConfig
+from tests.toy_sims import LineConfig
+from tests.toys import GaussianFlow
 from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.ppo_config import PPOConfig
 from vla_rl.contracts import RunError

@@ -7,7 +7,8 @@ import pytest
 
 import vla_rl
 from tests.data.script import read
-from tests.toys import ARGUMENTS, LineConfig
+from tests.toy_sims import LineConfig
+from tests.toys import ARGUMENTS
 from vla_rl.contracts import Episode, Observation
 from vla_rl.data.lerobot.writer import Writer, plain_conventions
 from vla_rl.data.recording import record

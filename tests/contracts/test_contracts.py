@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from tests.toys import GaussianFlow, LineConfig
+from tests.toy_sims import LineConfig
+from tests.toys import GaussianFlow
 from vla_rl.contracts import Camera, Conventions, Episode, InputError, Observation
 from vla_rl.contracts.conventions import axis_angle
 

@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from tests.toys import GaussianFlow, LineConfig
+from tests.toy_sims import LineConfig
+from tests.toys import GaussianFlow
 from vla_rl.contracts import InputError
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan, training_plan

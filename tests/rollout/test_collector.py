@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.toys import GaussianFlow, LineConfig
+from tests.toy_sims import LineConfig
+from tests.toys import GaussianFlow
 from vla_rl.evaluation.plans import training_plan
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.contexts import ContextCache

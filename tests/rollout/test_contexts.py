@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.toy_heads import Scaled
-from tests.toys import LineConfig
+from tests.toy_sims import LineConfig
 from vla_rl.algorithms import PPOConfig
 from vla_rl.algorithms.likelihoods import score_chunks
 from vla_rl.rollout.contexts import Capacity

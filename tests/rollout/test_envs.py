@@ -1,8 +1,9 @@
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from tests.toys import LineConfig
+from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.contracts import Episode, RunError
 
 
@@ -14,9 +15,18 @@ def chunks(*speeds, length=4):
     return np.array([[[speed, 0.0]] * length for speed in speeds], np.float32)
 
 
-@pytest.fixture(scope="module", params=[0, 2], ids=["in process", "workers"])
+KINDS = {
+    "in process": LineConfig(slots=5, cliff=-1.5),
+    "workers": LineConfig(workers=2, slots=5, cliff=-1.5),
+    "batch of tensors": LinesConfig(slots=5, cliff=-1.5, tensors=True),
+    "batches in workers": LinesConfig(workers=2, slots=5, cliff=-1.5),
+    "batches of one": LinesConfig(slots=5, cliff=-1.5, together=False),
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
 def env(request):
-    with LineConfig(workers=request.param, slots=5).open() as opened:
+    with KINDS[request.param].open() as opened:
         yield opened
 
 
@@ -41,6 +51,22 @@ def test_a_timeout_truncates_unless_the_last_action_succeeds(env):
     assert first.observation.images["scene"].max() == 4, "a later step must not overwrite earlier frames"
 
 
+def test_a_failure_terminates_without_a_reward(env):
+    env.reset([2, 3], episodes(2))
+    step = env.step([2, 3], chunks(-1.0, 0.0))
+    assert (step.steps.tolist(), step.terminated.tolist()) == ([2, 4], [True, False])
+    assert not (step.success.any() or step.truncated.any() or step.rewards.any())
+
+
+def test_in_a_batch_frames_stay_tensors_and_a_slot_left_out_is_over():
+    with KINDS["batch of tensors"].open() as env:
+        env.reset([0, 1, 2], episodes(3))
+        step = env.step([0, 1], chunks(1.0, 0.0), frames=2)
+        assert all(isinstance(each.images["scene"], torch.Tensor) for each in (step.observation, *step.trails))
+        with pytest.raises(ValueError, match="reset them first"):
+            env.step([2], chunks(0.0))
+
+
 def test_nothing_resets_by_itself(env):
     env.reset([0], episodes(1))
     env.step([0], chunks(1.0))
@@ -56,11 +82,11 @@ def test_a_trail_holds_the_last_frames_of_the_chunk(env, frames, slow, quick):
 
 
 def test_submissions_are_answered_in_order_and_only_filmed_slots_have_video(env):
-    env.reset([0, 1], episodes(2), film=[1])
-    env.submit([1], chunks(0.0, length=2))
+    env.reset([0, 4], episodes(2), film=[4])
+    env.submit([4, 0], chunks(0.0, 0.0, length=2))
     env.submit([0], chunks(0.0, length=3))
-    assert [env.wait().steps.tolist() for _ in range(2)] == [[2], [3]]
-    assert env.video(0) is None and env.video(1).frames[:, 0, 0, 0].tolist() == [0, 1, 2]
+    assert [env.wait().steps.tolist() for _ in range(2)] == [[2, 2], [3]]
+    assert env.video(0) is None and env.video(4).frames[:, 0, 0, 0].tolist() == [0, 1, 2]
 
 
 def test_a_non_finite_action_is_never_executed(env):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.toys import LineConfig
+from tests.toy_sims import LineConfig
 from vla_rl.contracts import Episode
 from vla_rl.rollout.play import Actor, play
 

@@ -14,7 +14,8 @@ from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.sampling.flow_sde import FlowSDEConfig
 from vla_rl_policies.mini import MiniConfig, MiniDiffusionConfig, MiniTokenConfig
 from vla_rl_policies.mini.config import BASE
-from vla_rl_policies.mini.perception import gather, new_policy, position_errors, pretrain
+from vla_rl_policies.mini.heads import new_policy
+from vla_rl_policies.mini.perception import gather, position_errors, pretrain
 from vla_rl_sims.tabletop import TabletopConfig
 
 CPU = torch.device("cpu")
@@ -102,7 +103,8 @@ def test_perception_pre_training_learns_and_leaves_the_head_alone(env):
     torch.manual_seed(0)
     rng, losses = np.random.default_rng(0), []
     data = gather(env, 256, "train", rng)
-    policy = new_policy([env.spec], data)
+    policy = new_policy([env.spec])
+    policy.fit_state_statistics(part.observation for part in data)
     head = policy.head.outputs.weight.clone()
     pretrain(policy, data, 80, rng, lambda step, loss: losses.append(loss))
     assert np.mean(losses[-5:]) < 0.7 * np.mean(losses[:5])
