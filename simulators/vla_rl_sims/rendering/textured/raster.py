@@ -1,0 +1,186 @@
+"""Which triangle each of a pixel's four samples sees.
+
+Screen points are homogeneous, (x w, y w, w) with w the depth, so a triangle that reaches behind the camera needs no
+clipping (Olano and Greer, "Triangle scan conversion using 2D homogeneous coordinates", 1997).
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from vla_rl_sims.rendering.textured.lanes import (
+    clamp,
+    cross,
+    dot,
+    inlined,
+    kernel,
+    lanes,
+    least,
+    load,
+    magnitude,
+    most,
+    move,
+    rows_of,
+    spread,
+    store,
+    where_at_least,
+)
+
+_WIDE = 8  # pixels from which it pays to find where each row of a triangle starts and ends
+_OVERLAP = -1e-6  # a sample on an edge belongs to both triangles, so that rounding opens no crack
+
+
+@kernel
+def choose_levels(
+    boxes: np.ndarray,
+    spans: np.ndarray,
+    errors: np.ndarray,
+    shapes: np.ndarray,
+    poses: np.ndarray,
+    to_screen: np.ndarray,
+    eye: np.ndarray,
+    height: int,
+    width: int,
+    error_per_depth: float,
+    corner_cosine: float,
+) -> np.ndarray:
+    """For each item, the coarsest level whose error is too small to see; -1 if its box is out of view."""
+    chosen = np.empty(len(shapes), np.int64)
+    for item in range(len(shapes)):
+        shape, screen, pose = shapes[item], rows_of(to_screen, item), rows_of(poses, item)
+        middle, half = load(boxes, 2 * shape), load(boxes, 2 * shape + 1)
+        centre, offset = move(screen, middle), load(eye, 0) - move(pose, middle)
+        inside, nearest, outside, scale = _margins(centre, height, width), centre[2], 0.0, 0.0
+        for axis in range(3):
+            inside = inside + magnitude(_margins(screen[axis] * half[axis], height, width))
+            nearest -= abs(screen[axis][2] * half[axis])
+            length = math.sqrt(dot(pose[axis], pose[axis]))
+            gap = max(abs(dot(offset, pose[axis])) / length - half[axis] * length, 0.0)
+            outside, scale = outside + gap * gap, max(scale, length)
+        level = -1
+        if inside[0] > 0 and inside[1] > 0 and inside[2] > 0 and inside[3] > 0:
+            allowed = error_per_depth * max(nearest, corner_cosine * math.sqrt(outside)) / scale
+            level = spans[shape]
+            while level + 1 < spans[shape + 1] and errors[level + 1] <= allowed:
+                level += 1
+        chosen[item] = level
+    return chosen
+
+
+@inlined
+def _margins(point: Any, height: int, width: int) -> Any:
+    """Positive where the point is inside the left, top, right and bottom of the picture."""
+    return lanes(point[0], point[1], width * point[2] - point[0], height * point[2] - point[1])
+
+
+@inlined
+def edges_of(a: Any, b: Any, c: Any, x: int, y: int) -> Any:
+    """Three functions (d/dx, d/dy, value at x and y) of the screen, which equal barycentric coordinates over depth,
+    times the determinant that comes fourth."""
+    origin = lanes(x, y, 0, 0)
+    a, b, c = a - origin * a[2], b - origin * b[2], c - origin * c[2]
+    opposite_a = cross(b, c - b)
+    return opposite_a, cross(c, a - c), cross(a, b - a), dot(a, opposite_a)
+
+
+@kernel
+def rasterise(
+    points: np.ndarray,
+    faces: np.ndarray,
+    levels: np.ndarray,
+    to_screen: np.ndarray,
+    optics: np.ndarray,
+    near: float,
+    winding: float,
+    nearness: np.ndarray,
+    seen: np.ndarray,
+) -> None:
+    """Draw each item's level into `nearness` (1 / depth) and `seen` (the triangle), float32 `[H, W, 4]`.
+
+    Triangles are numbered from 1, item after item. `optics` `[3, 4]` holds the samples' x and y within a pixel, and
+    the greatest nearness as a function of the screen. `winding` is -1 in a mirror, else 1.
+    """
+    height, width = seen.shape[:2]
+    sample_x, sample_y, limit = load(optics, 0), load(optics, 1), load(optics, 2)
+    picture = lanes(width, height, width, height)
+    largest = 0
+    for item in range(len(levels)):
+        largest = max(largest, levels[item, 1])
+    projected = np.empty((largest, 2, 4), np.float32)  # homogeneous; and (x, y, -x, -y), NaN if too near
+    number = 0
+    for item in range(len(levels)):
+        screen, first = rows_of(to_screen, item), levels[item, 0]
+        for vertex in range(levels[item, 1]):
+            point = move(screen, load(points, first + vertex))
+            store(projected, 2 * vertex, point)
+            store(projected, 2 * vertex + 1, where_at_least(point[2], near, _flat(point), math.nan))
+        for face in range(levels[item, 2], levels[item, 2] + levels[item, 3]):
+            number += 1
+            row = np.uint64(face)
+            i, j, k = 2 * faces[row, 0], 2 * faces[row, 1], 2 * faces[row, 2]
+            p, q, r = load(projected, i + 1), load(projected, j + 1), load(projected, k + 1)
+            u, v = q - p, r - p
+            area = u[0] * v[1] - u[1] * v[0]
+            if area * winding >= 0:
+                continue
+            a, b, c = load(projected, i), load(projected, j), load(projected, k)
+            bounds = least(least(p, q), r)
+            if math.isnan(area):
+                bounds = _cut(_cut(_cut(spread(math.inf), a, b, near), b, c, near), c, a, near)
+            bounds = clamp(bounds * lanes(1, 1, -1, -1) + lanes(0.125, 0.125, 0.875, 0.875), 0, picture)
+            left, top, right, bottom = int(bounds[0]), int(bounds[1]), int(bounds[2]), int(bounds[3])
+            if left >= right or top >= bottom:
+                continue
+            ea, eb, ec, determinant = edges_of(a, b, c, left, top)
+            if not determinant * winding < 0:
+                continue
+            inverse = 1 / spread(determinant)
+            ea, eb, ec = ea * inverse, eb * inverse, ec * inverse
+            slopes, label = lanes(ea[0], eb[0], ec[0], 0), spread(number)
+            for y in range(top, bottom):
+                down = sample_y + (y - top)
+                at_a, at_b, at_c = down * ea[1] + ea[2], down * eb[1] + eb[2], down * ec[1] + ec[2]
+                start, stop = left, right
+                if right - left >= _WIDE:
+                    span = _span(slopes, lanes(_highest(at_a), _highest(at_b), _highest(at_c), 0), right - left)
+                    start, stop = left + span[0], left + span[1]
+                across = sample_x + (start - left)
+                ceiling = (sample_y + y) * limit[1] + (limit[2] + limit[0] * left)
+                for pixel in range(y * width + start, y * width + stop):
+                    wa, wb, wc = across * ea[0] + at_a, across * eb[0] + at_b, across * ec[0] + at_c
+                    new, old = wa + wb + wc, load(nearness, pixel)
+                    inside = least(least(wa, wb), least(wc, across * limit[0] + ceiling - new))
+                    new = where_at_least(inside, new * _OVERLAP, new, -1)
+                    store(seen, pixel, where_at_least(new, old, label, load(seen, pixel)))
+                    store(nearness, pixel, most(new, old))
+                    across = across + 1
+
+
+@inlined
+def _flat(point: Any) -> Any:
+    return lanes(point[0], point[1], point[0], point[1]) * lanes(1, 1, -1, -1) / point[2]
+
+
+@inlined
+def _cut(bounds: Any, a: Any, b: Any, near: float) -> Any:
+    """`bounds` grown to hold `a`, and the point where the edge to `b` meets the near plane."""
+    if a[2] >= near:
+        bounds = least(_flat(a), bounds)
+    if (a[2] >= near) != (b[2] >= near):
+        bounds = least(_flat(a + (b - a) * ((near - a[2]) / (b[2] - a[2]))), bounds)
+    return bounds
+
+
+@inlined
+def _highest(samples: Any) -> Any:
+    return most(samples[0], samples[3])[0]  # the first and last samples are the lowest and highest
+
+
+@inlined
+def _span(slopes: Any, values: Any, width: int) -> Any:
+    """The pixels of a row in which all three functions `slopes * x + values` may be positive."""
+    roots = (0 - values) / slopes
+    starts = clamp(where_at_least(0, slopes, 0, roots), 0, width)
+    stops = clamp(where_at_least(slopes, 0, width, roots + 1), 0, width)
+    return int(most(most(starts[0], starts[1]), starts[2])[0]), int(least(least(stops[0], stops[1]), stops[2])[0])

@@ -1,0 +1,123 @@
+"""What a model has to draw: its geoms and sites as items, each with a shape and a material."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+
+from vla_rl_sims.rendering.textured import tessellation
+from vla_rl_sims.rendering.textured.meshes import Mesh, levels_of, pack
+from vla_rl_sims.rendering.textured.shading import COLOUR, CUBE, EXPLICIT, FINISH, PROJECTED, TEXTURE, TEXTURE_SCALE
+from vla_rl_sims.rendering.textured.snapshot import Snapshot
+from vla_rl_sims.rendering.textured.textures import mipmaps
+
+_PLANE, _HFIELD, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH, _SDF = (
+    int(getattr(mujoco.mjtGeom, f"mjGEOM_{name}"))
+    for name in ("PLANE", "HFIELD", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX", "MESH", "SDF")
+)
+# Which of its sizes stretch a unit shape along x, y and z. The other shapes are in metres.
+_STRETCH = {_SPHERE: (0, 0, 0), _CAPSULE: (0, 0, 0), _ELLIPSOID: (0, 1, 2), _CYLINDER: (0, 0, 1), _BOX: (0, 1, 2)}
+_SITE_GROUPS = (0, 1, 2)  # MuJoCo's default
+_UNSET_RGBA = np.array([0.5, 0.5, 0.5, 1.0], np.float32)  # any other colour overrides the material's
+_PLAIN_FINISH = 0.0, 0.5, 64.0
+
+
+class Items(NamedTuple):
+    ids: np.ndarray  # [N]: a geom's id, or a site's plus the number of geoms
+    shapes: np.ndarray  # [N]
+    poses: np.ndarray  # float32 [N, 4, 4]: where the shape's three axes and its origin are in the world
+    materials: np.ndarray  # float32 [N, 4, 4]
+
+    def only(self, which: np.ndarray | list[int]) -> "Items":
+        return Items(*(array.take(which, axis=0) for array in self))
+
+
+class Scenery:
+    def __init__(self, model: mujoco.MjModel, groups: Collection[int]) -> None:
+        shown = np.isin(model.geom_group.clip(0, 5), list(groups)), np.isin(model.site_group.clip(0, 5), _SITE_GROUPS)
+        self._ids = np.flatnonzero(np.concatenate(shown))
+        kinds = np.concatenate([model.geom_type, model.site_type])[self._ids].tolist()
+        sizes = np.concatenate([model.geom_size, model.site_size])[self._ids]
+        assets = np.concatenate([model.geom_dataid, getattr(model, "site_dataid", np.full(model.nsite, -1))])[self._ids]
+        self._material_ids = np.concatenate([model.geom_matid, model.site_matid])[self._ids]
+        self._stretched = np.array([kind in _STRETCH for kind in kinds], bool)[:, None]
+        self._size_indices = 3 * self._ids[:, None] + np.array([_STRETCH.get(k, (0, 0, 0)) for k in kinds]).reshape(
+            -1, 3
+        )
+        self._size_indices = self._size_indices.astype(np.int64)
+
+        skies = np.flatnonzero(model.tex_type == int(mujoco.mjtTexture.mjTEXTURE_SKYBOX))[:1].tolist()
+        self.sky = 0 if skies else -1
+        textures = dict.fromkeys(skies, 0)
+        shapes: dict[tuple, int] = {}
+        self._shapes, self._materials = np.zeros(len(kinds), np.int64), np.zeros((len(kinds), 4, 4), np.float32)
+        self.mirrors: dict[int, float] = {}  # the reflectance of planes and boxes, by id
+        for i, (kind, size, asset, material) in enumerate(zip(kinds, sizes, assets, self._material_ids, strict=True)):
+            self._materials[i, FINISH, :3], self._materials[i, TEXTURE, 0] = _PLAIN_FINISH, -1
+            mapping = None
+            if material >= 0:
+                finish = model.mat_emission[material], model.mat_specular[material], 128 * model.mat_shininess[material]
+                self._materials[i, FINISH, :3] = finish
+                if kind in (_PLANE, _BOX) and model.mat_reflectance[material] > 0:
+                    self.mirrors[int(self._ids[i])] = float(model.mat_reflectance[material])
+                if (texture := int(model.mat_texid[material, int(mujoco.mjtTextureRole.mjTEXROLE_RGB)])) >= 0:
+                    mapping, scale = _mapping(model, kind, size, asset, material, texture)
+                    self._materials[i, TEXTURE, :2] = textures.setdefault(texture, len(textures)), mapping
+                    self._materials[i, TEXTURE_SCALE, :3] = scale
+            self._shapes[i] = shapes.setdefault(_shape_key(kind, size, asset, mapping == EXPLICIT), len(shapes))
+        self.shapes = pack([_levels(model, *key) for key in shapes])
+        self.textures = mipmaps(model, list(textures))
+
+    def items(self, snapshot: Snapshot) -> Items:
+        """Those that are not wholly transparent."""
+        colours = snapshot.colours.take(self._ids, axis=0)
+        inherits = (self._material_ids >= 0) & (colours == _UNSET_RGBA).all(axis=1)
+        colours[inherits] = snapshot.material_colours[self._material_ids[inherits]]
+        materials = self._materials.copy()
+        materials[:, COLOUR] = colours
+        stretch = np.where(self._stretched, snapshot.sizes.take(self._size_indices), 1.0)
+        poses = np.zeros((len(self._ids), 4, 4), np.float32)
+        rotations = snapshot.rotations.take(self._ids, axis=0).reshape(-1, 3, 3)
+        poses[:, :3, :3] = rotations.transpose(0, 2, 1) * stretch[:, :, None]
+        poses[:, 3, :3], poses[:, 3, 3] = snapshot.positions.take(self._ids, axis=0), 1
+        return Items(self._ids, self._shapes, poses, materials).only(np.flatnonzero(colours[:, 3] > 0))
+
+
+def _shape_key(kind: int, size: np.ndarray, asset: int, has_uvs: bool) -> tuple:
+    """Equal for items that can share their triangles."""
+    if kind in (_MESH, _SDF):
+        return _MESH, int(asset), has_uvs
+    if kind in (_SPHERE, _ELLIPSOID, _CAPSULE):
+        return _CAPSULE, size[1] / size[0] if kind == _CAPSULE else 0.0
+    return (kind, *{_PLANE: size, _HFIELD: [int(asset)]}.get(kind, ()))
+
+
+def _levels(model: mujoco.MjModel, kind: int, *details: float) -> list[tuple[float, Mesh]]:
+    # Flat shapes keep their vertices, which are there to be lit.
+    if kind == _PLANE:
+        return [(0.0, tessellation.plane(np.array(details), model.vis.map.zfar * model.stat.extent))]
+    if kind == _BOX:
+        return [(0.0, tessellation.box(model))]
+    build = {
+        _MESH: tessellation.asset,
+        _HFIELD: tessellation.terrain,
+        _CAPSULE: tessellation.capsule,
+        _CYLINDER: tessellation.cylinder,
+    }[kind]
+    return list(levels_of(build(model, *details)))
+
+
+def _mapping(
+    model: mujoco.MjModel, kind: int, size: np.ndarray, asset: int, material: int, texture: int
+) -> tuple[int, np.ndarray]:
+    """How a shape's own coordinates become texture coordinates."""
+    if kind in (_MESH, _SDF) and model.mesh_texcoordadr[asset] >= 0:
+        return EXPLICIT, np.zeros(3)
+    size = size[list(_STRETCH.get(kind, (0, 1, 2)))]
+    uniform = model.mat_texuniform[material]
+    if int(model.tex_type[texture]) != int(mujoco.mjtTexture.mjTEXTURE_2D):
+        return CUBE, size if uniform else np.ones(3)
+    size = np.where(size > 0, size, 1.0)
+    repeats = np.append(model.mat_texrepeat[material], 0) * (size if uniform else 1) / (1 if kind in _STRETCH else size)
+    return PROJECTED, repeats * (0.5, -0.5, 0)
