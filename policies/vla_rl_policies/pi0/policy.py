@@ -36,7 +36,7 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
         self._sizes, self._arithmetic = sizes, arithmetic
         self._openpi = isinstance(plan.checkpoint, OpenpiCheckpoint)
         self._trains_backbone = any(weight.requires_grad for weight in internals.backbone(network).parameters())
-        self._cameras = [key for key in plan.checkpoint.cameras if key in self._cameras]  # in the model's order
+        self._in_model_order = [key for key in plan.checkpoint.cameras if key in self._cameras]
 
         self.label = f"{network.name}{'_tiny' if sizes else ''} ({plan.checkpoint.source or 'random weights'})"
         self.denoising_steps, self.width = plan.manifest.denoising_steps, network.config.max_action_dim
@@ -58,7 +58,7 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
         # The pipeline runs on the CPU, and frames may already be on the device.
         images = [inputs.pop(camera.key) for camera in self.conventions.cameras.values()]
         batch, normalised = self.processors.preprocess(inputs), self._normalised(images)
-        frames = [normalised[key] for key in self._cameras]
+        frames = [normalised[key] for key in self._in_model_order]
         if self._plan.checkpoint.preprocessor.mode(NORMALIZE, "VISUAL") == "IDENTITY":
             frames = [(each * 255).round().byte() for each in frames]
         tokens, mask = (part.clone() for part in self.processors.text(batch, self.text_length))
@@ -68,7 +68,8 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
     def condition(self, encoded: PiInputs | PiContext) -> PiContext:
         if isinstance(encoded, PiContext):
             return encoded
-        images = internals.prepare_images(self.network, dict(zip(self._cameras, encoded.frames.pixels(), strict=True)))
+        frames = dict(zip(self._in_model_order, encoded.frames.pixels(), strict=True))
+        images = internals.prepare_images(self.network, frames)
         backbone, length = internals.backbone(self.network), encoded.tokens.shape[1]
         outputs, mask, keys, values = run_prefix(backbone, images, encoded.tokens, encoded.mask, self._arithmetic)
         pooled = [_pool(outputs[:, part], mask[:, part]) for part in (slice(-length), slice(-length, None))]
