@@ -1,0 +1,137 @@
+"""The `sim=isaac` settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from vla_rl.contracts import EnvSpec, InputError, Task, WorldBatch, WorldBatchConfig
+from vla_rl.contracts.errors import require
+from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl_sims.isaac.sizes import declared_action, declared_state
+from vla_rl_sims.mapping import ObservationMap
+from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
+
+_LAB = SideEnvironment("isaac", {"isaaclab": "3.0.0"}, python_version="3.12")
+_ONE_SEED = "Isaac Gym resets slots together, from one seed"
+
+
+@dataclass
+class IsaacConfig(WorldBatchConfig):
+    """Isaac starts slowly, so the settings state every size, and `make_batch` holds the task to them."""
+
+    id: str | None = None  # a registered Isaac Lab task; MODULE:ID imports MODULE first
+    presets: Any = None  # Isaac Lab's, such as newton_mjwarp: a name or a list
+    overrides: dict[str, Any] = field(default_factory=dict)  # attributes of the task's cfg
+    renderer: str | None = None  # "newton" draws without Isaac Sim; null: each camera's own
+    assets: str | None = None  # the asset root, a folder or a URL; null: Isaac Lab's
+    device: str = "cuda"
+
+    factory: str | None = None  # MODULE:FUNCTION that builds an Isaac Gym VecTask, in place of `id`
+    kwargs: dict[str, Any] = field(default_factory=dict)  # for `factory`, beside num_envs
+
+    instruction: str | None = None
+    success: str | None = None  # the path of a flag
+    cameras: dict[str, Any] = field(default_factory=dict)  # role: path
+    image_size: Any = 200  # pixels per side, or [height, width], for all cameras
+    state: dict[str, Any] = field(default_factory=dict)  # field: path
+    action: dict[str, Any] = field(default_factory=dict)  # fields of ActionSpec
+
+    _side: ClassVar[SideEnvironment] = _LAB
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.renderer in (None, "newton"), "sim.renderer", self.renderer, "newton, or null for the task's own")
+        require(self.assets != "", "sim.assets", self.assets, "a folder, a URL or null")
+        kind, colon, number = self.device.partition(":")
+        named = self.device == "cpu" or (kind == "cuda" and (not colon or number.isdecimal()))
+        require(named, "sim.device", self.device, "cpu, cuda or cuda:N")
+        sides = self._image_shape()
+        whole = len(sides) == 2 and all(isinstance(side, int) and 1 <= side <= 4096 for side in sides)
+        require(whole, "sim.image_size", self.image_size, "from 1 to 4096, or [HEIGHT,WIDTH]")
+        require(self.factory is not None or not self.kwargs, "sim.kwargs", self.kwargs, "empty without sim.factory")
+        for key in ("id", "presets", "overrides", "renderer", "assets") if self.factory is not None else ():
+            require(not getattr(self, key), f"sim.{key}", getattr(self, key), "left out with sim.factory")
+        only_lab = "left out with sim.factory, which takes its devices from sim.kwargs"
+        require(self.factory is None or self.device == "cuda", "sim.device", self.device, only_lab)
+
+    def describe(self) -> EnvSpec:
+        name = self.id or self.factory
+        if name is None:
+            raise InputError(
+                "sim=isaac needs a task. Choose sim=isaac_stack or sim=isaac_lift, or map your own as in "
+                "docs/isaac.md: sim.id names a task of Isaac Lab, and sim.factory one of Isaac Gym."
+            )
+        if self.factory is None:
+            _LAB.require()
+            refuse_mixed_mujoco()
+        require(bool(self.instruction), "sim.instruction", self.instruction, "the sentence that the policy is given")
+        require(bool(self.success), "sim.success", self.success, "the path of a flag, such as terminations/success")
+        require(self.max_steps is not None, "sim.max_steps", None, "the number of actions in an episode")
+        require(bool(self._map().paths), "sim.state", self.state, "at least one field, unless sim.cameras has one")
+        height, width = self._image_shape()
+        task = Task(0, name.rpartition(":")[2] if self.id else name, str(self.instruction), self.max_steps or 0)
+        return EnvSpec(
+            simulator="isaac",
+            suite=self.suite or task.name,
+            tasks=self.choose_tasks([task]),
+            cameras={role: (height, width) for role, path in self.cameras.items() if path is not None},
+            state=declared_state(self.state),
+            action=declared_action(self.action),
+            protocol=self._protocol(),
+            caveats=() if self.id else (f"{_ONE_SEED}, so scores are not paired and a group's starts differ.",),
+        )
+
+    def make_batch(self, size: int) -> WorldBatch:
+        from vla_rl_sims.isaac.batch import IsaacBatch
+        from vla_rl_sims.isaac.lab import LabScenes
+        from vla_rl_sims.isaac.vec_task import VecTaskScenes
+
+        spec = self.spec()
+        scenes = LabScenes(self, size) if self.factory is None else VecTaskScenes(self.factory, self.kwargs, size)
+        try:
+            return IsaacBatch(scenes, self._map(), str(self.success), spec)
+        except BaseException:
+            scenes.close()
+            raise
+
+    def exemptions(self) -> dict[str, str]:
+        if self.factory is None:
+            return super().exemptions()
+        late = "Isaac Gym updates links and cameras only in the step after a reset"
+        return {**super().exemptions(), "seeding": _ONE_SEED, "fresh_frame": late}
+
+    def _interpreter(self) -> str | None:
+        """Isaac Lab's environment is of no use to Isaac Gym."""
+        return None if self.factory is not None and self.python is None else super()._interpreter()
+
+    def _map(self) -> ObservationMap:
+        return ObservationMap(self.cameras, self.state)
+
+    def _image_shape(self) -> tuple[Any, ...]:
+        sides = self.image_size if isinstance(self.image_size, (list, tuple)) else [self.image_size] * 2
+        return tuple(int(side) if str(side).isdecimal() else side for side in sides)
+
+    def _presets(self) -> list[str]:
+        names = self.presets if isinstance(self.presets, (list, tuple)) else [self.presets]
+        return [str(name) for name in names if name is not None]
+
+    def _protocol(self) -> dict[str, str]:
+        stated = {
+            "name": f"Isaac Lab {_LAB.pins['isaaclab']}" if self.id else "Isaac Gym",
+            "task": self.id or self.factory,
+            "success": self.success,
+            "step_limit": self.max_steps,
+            "presets": ", ".join(self._presets()),
+            "overrides": self.overrides or self.kwargs,
+            "renderer": self.renderer,
+            "device": self.id and self.device.partition(":")[0],
+        }
+        return {key: str(value) for key, value in stated.items() if value}
+
+
+def unavailable() -> str | None:
+    """Why Isaac Lab cannot run here, and the command that fixes it. None if it can."""
+    if _LAB.built() or not _LAB.lacking():
+        return None
+    return "Isaac Lab is not installed. Run `vla-rl setup sim=isaac`."

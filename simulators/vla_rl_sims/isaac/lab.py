@@ -1,0 +1,85 @@
+"""A running Isaac Lab task, manager-based or direct. Only this module touches its private `_reset_idx`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vla_rl.contracts import InputError
+from vla_rl.contracts.arrays import Array, to_numpy
+from vla_rl.contracts.errors import unknown
+from vla_rl_sims.isaac.launch import start_task
+from vla_rl_sims.isaac.randomness import seeded
+from vla_rl_sims.isaac.scenes import Scenes
+
+if TYPE_CHECKING:
+    from vla_rl_sims.isaac.config import IsaacConfig
+
+
+class LabScenes(Scenes):
+    """Isaac Lab resets a finished slot within the step, and every reset goes through `_reset_idx`.
+
+    That method is replaced by one that resets only what `reset` asks for. The finished scene is then still there
+    to be drawn, which `extras["final_obs"]` would allow only if every step drew.
+    """
+
+    def __init__(self, config: IsaacConfig, size: int) -> None:
+        self.env = env = start_task(config, size)
+        self.size, self.action_size = size, int(np.prod(env.single_action_space.shape))
+        self.rate_hz, self.origins = 1 / env.step_dt, to_numpy(env.scene.env_origins)
+        self._due: dict[int, int] = {}
+        self._results: dict[str, Any] = {}
+        self._reset_slots, env._reset_idx = env._reset_idx, self._reset_due
+
+    def reset(self, seeds: Mapping[int, int]) -> None:
+        self._due = dict(seeds)
+        with seeded(min(seeds.values(), default=0), self.env.device):
+            observation, extras = self.env.reset()
+        self._results = {**observation, "extras": extras}
+
+    def step(self, actions: np.ndarray, seed: int) -> None:
+        import torch
+
+        with seeded(seed, self.env.device):
+            observation, _, terminated, truncated, extras = self.env.step(torch.tensor(actions, device=self.env.device))
+        self._results = {**observation, "extras": extras, "terminated": terminated, "truncated": truncated}
+        if manager := getattr(self.env, "termination_manager", None):
+            self._results["terminations"] = {name: manager.get_term(name) for name in manager.active_terms}
+
+    def results(self) -> dict[str, Any]:
+        return self._results
+
+    def fetch(self, path: str) -> Array | None:
+        """`scene/CAMERA` draws that camera, and `scene/NAME/FIELD` reads the data of an asset or a sensor."""
+        root, _, rest = path.partition("/")
+        if root != "scene":
+            return super().fetch(path)
+        import torch
+
+        (name, *fields), scene = rest.split("/"), self.env.scene
+        offered = [*scene.articulations, *scene.rigid_objects, *scene.sensors]
+        if name not in offered:
+            raise unknown(f"name in {path}:", name, offered)
+        with torch.inference_mode(False):  # reading updates the sensor's buffers
+            data = scene[name].data
+            if not fields and not hasattr(data, "output"):
+                raise InputError(f"{path} is no camera, so a field of its data must follow, as in {path}/joint_pos.")
+            values = self.follow(data, fields or ["output", "rgb"], path)
+        if path.endswith(("pos_w", "pose_w")):
+            values = values.clone()
+            values[..., :3] -= scene.env_origins.reshape(self.size, *[1] * (values.ndim - 2), 3)
+        return values
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _reset_due(self, env_ids: object) -> None:
+        """One slot at a time: a draw for several would make each start depend on the others."""
+        import torch
+
+        due, self._due = self._due, {}
+        for slot, seed in due.items():
+            with seeded(seed, self.env.device):
+                self._reset_slots(torch.tensor([slot], dtype=torch.int32, device=self.env.device))

@@ -1,0 +1,107 @@
+"""Starting Isaac Lab, or saying what the machine lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from vla_rl.contracts import InputError
+from vla_rl_sims.isaac.assets import check_assets, use_asset_root
+from vla_rl_sims.isaac.randomness import seeded
+from vla_rl_sims.isaac.task_cfg import load_cfg
+
+if TYPE_CHECKING:
+    from vla_rl_sims.isaac.config import IsaacConfig
+
+# Never closed: closing Isaac Sim ends the process, which may be the trainer. It closes itself at exit.
+_RUNTIMES = contextlib.ExitStack()
+
+
+def start_task(config: IsaacConfig, size: int) -> Any:
+    """The unwrapped environment of `size` slots."""
+    use_asset_root(config.assets)
+    device = _find_device(config.device)
+    with _unattended(), seeded(0, device):
+        import gymnasium
+        from isaaclab.app import launch_simulation
+
+        cfg = load_cfg(config, size, device)
+        _check_runtimes(cfg)
+        check_assets(cfg.scene)
+        _RUNTIMES.enter_context(launch_simulation(cfg, {"device": device, "headless": True, "visualizer": "none"}))
+        from isaaclab.sim import SimulationContext  # USD may load only after Isaac Sim
+
+        if SimulationContext.instance() is not None:
+            raise InputError("Isaac Lab already runs a task in this process. Close it, or set sim.workers=1.")
+        env: Any = gymnasium.make(str(config.id), cfg=cfg, disable_env_checker=True).unwrapped
+    env.render_enabled = False  # cameras are drawn when they are read
+    return env
+
+
+def _find_device(wanted: str) -> str:
+    import torch
+
+    if wanted == "cpu":
+        return wanted
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"sim.device is {wanted}, but torch finds no GPU under {sys.executable}. Install an NVIDIA driver for "
+            f"CUDA {torch.version.cuda} (`nvidia-smi` shows yours), or set sim.device=cpu, which suits small tasks."
+        )
+    number = int(wanted.partition(":")[2] or torch.cuda.current_device())
+    if number >= torch.cuda.device_count():
+        raise InputError(
+            f"sim.device is {wanted}, but the GPUs here are cuda:0 to cuda:{torch.cuda.device_count() - 1}."
+        )
+    return f"cuda:{number}"
+
+
+def _check_runtimes(cfg: Any) -> None:
+    """PhysX and the RTX renderers are NVIDIA's own packages, which Isaac Lab does not bring."""
+    import torch
+    from isaaclab.app import validate_launch
+
+    try:
+        scan, kit_reasons = validate_launch(cfg, {"visualizer": "none"})
+    except ValueError as error:
+        raise InputError(f"Isaac Lab refuses these sim.presets: {' '.join(str(error).split())}") from error
+    newton = "Or do without it: sim.presets=newton_mjwarp, if the task has that preset, and sim.renderer=newton."
+    for needed, name, package in (
+        (kit_reasons, "Isaac Sim", "isaacsim"),
+        (scan.has_ovphysx_physics, "OvPhysX", "ovphysx"),
+        (scan.has_ovrtx, "OVRTX", "ovrtx"),
+    ):
+        if needed and importlib.util.find_spec(package) is None:
+            raise InputError(
+                f"This task's physics or cameras need {name}, which {sys.executable} lacks. Install "
+                f"'isaaclab[{package}]' there, as in docs/isaac.md, or name another Python with sim.python=PATH. {newton}"
+            )
+    if (scan.has_kit_camera or scan.has_ovrtx) and not torch.cuda.is_available():
+        raise InputError(f"This task's cameras need an RTX GPU, and torch finds none. Install its driver. {newton}")
+
+
+@contextlib.contextmanager
+def _unattended() -> Iterator[None]:
+    """Isaac prints pages of tables, takes over the root logger and asks on stdin about its licence."""
+    root = logging.getLogger()
+    handlers, level, stdin = list(root.handlers), root.level, sys.stdin
+    sys.stdin = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            import warp
+
+            warp.config.log_level = warp.LOG_WARNING  # a line for each module that it loads
+            yield
+    except (EOFError, SystemExit) as error:
+        raise InputError(
+            f"Isaac Sim did not start ({error}). If you accept NVIDIA's licence for it, set OMNI_KIT_ACCEPT_EULA=YES. "
+            "Otherwise check its installation by running `isaacsim` in its environment."
+        ) from error
+    finally:
+        sys.stdin, root.handlers[:] = stdin, handlers
+        root.setLevel(level)

@@ -1,0 +1,92 @@
+"""A task in the style of IsaacGymEnvs' `VecTask`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from vla_rl.contracts import InputError
+from vla_rl.contracts.episode import derive_seed
+from vla_rl_sims.isaac.randomness import seeded
+from vla_rl_sims.isaac.scenes import Scenes
+
+_NEEDED = ("num_envs", "num_actions", "device", "reset_buf", "progress_buf", "step", "reset", "reset_idx")
+
+
+class VecTaskScenes(Scenes):
+    """Most tasks reset a finished slot in the following step, and some in the same. Here none does."""
+
+    def __init__(self, factory: str, kwargs: Mapping[str, Any], size: int) -> None:
+        build = _import_factory(factory)
+        try:
+            inspect.signature(build).bind(num_envs=size, **kwargs)
+        except TypeError as error:
+            raise InputError(f"sim.factory={factory} does not take num_envs and sim.kwargs: {error}.") from error
+        with seeded(0):
+            self.env = env = build(num_envs=size, **kwargs)
+        if lacking := [name for name in _NEEDED if not hasattr(env, name)]:
+            raise InputError(
+                f"sim.factory={factory} must return a VecTask, but its result has no {', '.join(lacking)}."
+            )
+        if env.num_envs != size:
+            raise InputError(f"sim.factory={factory} built {env.num_envs} slots for num_envs={size}. Pass it on.")
+        self.size, self.action_size = size, env.num_actions
+        self.rate_hz = 1 / (env.dt * getattr(env, "control_freq_inv", 1)) if hasattr(env, "dt") else None
+        self._devices = env.device, getattr(env, "rl_device", env.device)
+        self._results: dict[str, Any] = {}
+
+    def reset(self, seeds: Mapping[int, int]) -> None:
+        import torch
+
+        env = self.env
+        # One call for all: of several writes to the state between two steps, Isaac Gym keeps only the last.
+        with seeded(derive_seed(*seeds.values()), *self._devices):
+            slots = torch.tensor(list(seeds), dtype=torch.long, device=env.device)
+            env.reset_idx(slots)
+            env.reset_buf[slots] = 0
+            env.progress_buf[slots] = 0
+            if hasattr(env, "compute_observations"):
+                env.compute_observations()
+            self._results = {**env.reset(), "extras": getattr(env, "extras", {})}  # `reset` only reads the buffers
+
+    def step(self, actions: np.ndarray, seed: int) -> None:
+        import torch
+
+        env, reset_idx = self.env, self.env.reset_idx
+        env.reset_idx = lambda *slots, **named: None
+        try:
+            with seeded(seed, *self._devices):
+                observation, _, done, extras = env.step(torch.as_tensor(actions, device=self._devices[1]))
+                done = done != 0
+                late = done & (extras.get("time_outs", 0) != 0)
+                env.reset_buf[:] = 0
+        finally:
+            env.reset_idx = reset_idx
+        self._results = {**observation, "extras": extras, "terminated": done & ~late, "truncated": late}
+
+    def results(self) -> dict[str, Any]:
+        return self._results
+
+
+def _import_factory(factory: str) -> Callable[..., Any]:
+    module, _, name = factory.partition(":")
+    if not module or module.startswith(".") or not name:
+        raise InputError(f"sim.factory is '{factory}', but it must be MODULE:FUNCTION, such as isaacgymenvs:make.")
+    try:
+        if importlib.util.find_spec("isaacgym") is not None:
+            importlib.import_module("isaacgym")  # it refuses to load after torch
+        found = getattr(importlib.import_module(module), name, None)
+    except ImportError as error:
+        raise InputError(
+            f"sim.factory={factory} cannot be imported under {sys.executable}: {error}. Name Isaac Gym's Python "
+            "with sim.python=PATH, and put your own modules on PYTHONPATH."
+        ) from error
+    if not callable(found):
+        raise InputError(f"sim.factory={factory}: {module} has no function called {name}.")
+    return found
