@@ -9,17 +9,6 @@ from vla_rl.contracts.episode import SPLITS
 from vla_rl.contracts.errors import unknown
 from vla_rl_sims.libero.suites import OFFICIAL_STATES, official_states
 
-CAMERAS = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
-"""LIBERO's camera for each role."""
-
-STATE = {
-    "eef_pos": ("robot0_eef_pos", 3),
-    "eef_quat": ("robot0_eef_quat", 4),
-    "finger_pos": ("robot0_gripper_qpos", 2),
-    "joint_pos": ("robot0_joint_pos", 7),
-}
-"""robosuite's observable for each state field, and its size."""
-
 SETTLING_STEPS = 10
 SETTLING_ACTION = np.array([0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0])
 

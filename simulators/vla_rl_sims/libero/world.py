@@ -1,75 +1,64 @@
 """One LIBERO slot."""
 
-import gc
-from dataclasses import dataclass
+from collections.abc import Hashable
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from vla_rl.contracts import Episode, World
-from vla_rl_sims.libero.cameras import Cameras
-from vla_rl_sims.libero.library import Simulation
-from vla_rl_sims.libero.protocol import CAMERAS, SETTLING_ACTION, SETTLING_STEPS, Start
+from vla_rl.contracts import Episode, InputError, RunError
+from vla_rl.contracts.episode import derive_seed
+from vla_rl_sims.libero.config import LiberoConfig
+from vla_rl_sims.libero.expert import EXPERT_SUITE, Expert
+from vla_rl_sims.libero.library import LiberoSimulation
+from vla_rl_sims.libero.protocol import SETTLING_ACTION, SETTLING_STEPS, Start
 from vla_rl_sims.libero.suites import bddl_file
+from vla_rl_sims.osc.cameras import Optics
+from vla_rl_sims.osc.loop import SUBSTEPS
+from vla_rl_sims.osc.world import OscWorld
 
 
-@dataclass(frozen=True)
-class _Scene:
-    bddl: Path
-    simulation: Simulation
-    cameras: Cameras
+class LiberoWorld(OscWorld):
+    sampled_step = SUBSTEPS - 1  # loading a state advances robosuite's sampling clock by one physics step
 
-
-class LiberoWorld(World):
-    """Keeps the scene of its latest task: another episode of it is cheap, and another task takes seconds."""
-
-    film_every = 10
-
-    def __init__(self, assets: Path, backend: str, image_size: int, train_on_test_states: bool) -> None:
-        self._assets, self._backend, self._image_size = assets, backend, image_size
-        self._train_on_test_states = train_on_test_states
-        self._scene: _Scene | None = None
-        self._frames: dict[str, np.ndarray] | None = None  # of the last capture, once drawn
+    def __init__(self, config: LiberoConfig, optics: Optics, assets: Path) -> None:
+        super().__init__(optics, config.physics == "exact", config.kept_tasks)
+        self._config, self._assets = config, assets
+        self._expert: Expert | None = None
 
     @property
-    def simulation(self) -> Simulation:
-        return self._current().simulation
+    def simulation(self) -> LiberoSimulation:
+        return cast(LiberoSimulation, super().simulation)
 
     def reset(self, episode: Episode) -> None:
-        start = Start.of(episode, self._train_on_test_states)
-        bddl = bddl_file(episode.suite, episode.task)
-        if self._scene is None or self._scene.bddl != bddl:
-            self._build(bddl)
+        start = Start.of(episode, self._config.train_on_test_states)
+        self._expert = None
         # Fresh layouts are loaded like official ones, so that all splits share the controller's rest pose
         # and the instant within an action at which observations are sampled.
-        self.simulation.load(start.state(self.simulation.sample_layout(start.seed)))
-        for _ in range(SETTLING_STEPS):
-            self.act(SETTLING_ACTION)
+        self._begin(episode, start.state(self._enter(episode).sample_layout(start.seed)))
+        if not all(self._advance(SETTLING_ACTION) for _ in range(SETTLING_STEPS)):
+            raise RunError(f"The physics diverged while {episode} settled. Please report this.")
 
-    def act(self, action: np.ndarray) -> bool:
-        self._frames = None
-        return self.simulation.step(action)
+    def expert_action(self, imperfection: float) -> np.ndarray:
+        expert, closing = self._current_expert(), self.running.controller.grip > 0
+        return expert.act(self.posed(), self.simulation.data.qvel, closing, imperfection)
 
-    def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        if self._frames is None:
-            self._frames = self._current().cameras.draw()
-        return self._frames, self.simulation.robot_state()
+    def landmarks(self) -> np.ndarray:
+        return self._current_expert().landmarks(self.posed())
 
-    def close(self) -> None:
-        if self._scene is not None:
-            self._scene.cameras.close()
-            self._scene.simulation.close()
-            self._scene = None
-            gc.collect()  # robosuite's objects form cycles, which hold hundreds of MiB of model
+    def _current_expert(self) -> Expert:
+        episode = self.running.episode
+        if episode.suite != EXPERT_SUITE:
+            raise InputError(
+                f"{episode.suite} has no scripted expert and no labelled objects. Of LIBERO's suites, only "
+                f"sim.suite={EXPERT_SUITE} has them."
+            )
+        if self._expert is None:
+            self._expert = Expert(self.simulation, derive_seed("expert", episode.noise_seed(0)))
+        return self._expert
 
-    def _build(self, bddl: Path) -> None:
-        self.close()
-        simulation = Simulation(bddl, self._assets, self._backend)
-        cameras = Cameras(simulation.model, simulation.data, CAMERAS, self._image_size, self._backend)
-        simulation.on_sample(cameras.capture)
-        self._scene = _Scene(bddl, simulation, cameras)
+    def _key(self, episode: Episode) -> Hashable:
+        return bddl_file(episode.suite, episode.task), self._assets
 
-    def _current(self) -> _Scene:
-        if self._scene is None:
-            raise ValueError("This world has no episode; reset it first.")
-        return self._scene
+    def _build(self, episode: Episode, drawn: bool) -> LiberoSimulation:
+        return LiberoSimulation(bddl_file(episode.suite, episode.task), self._assets, drawn)

@@ -10,9 +10,9 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from vla_rl.contracts import ActionSpec, InputError
+from vla_rl.contracts.side_environment import cache_folder
 from vla_rl_sims.libero import LiberoConfig, unavailable
 from vla_rl_sims.libero.assets import local_assets
-from vla_rl_sims.libero.install import cache_folder
 
 pytestmark = [pytest.mark.libero, pytest.mark.slow]
 

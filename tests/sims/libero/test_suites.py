@@ -11,7 +11,6 @@ from vla_rl.contracts import InputError
 from vla_rl_sims.libero import LiberoConfig
 from vla_rl_sims.libero.assets import local_assets
 from vla_rl_sims.libero.library import import_libero
-from vla_rl_sims.libero.opengl import working_opengl
 from vla_rl_sims.libero.suites import bddl_file, official_states, read_states
 
 pytestmark = [pytest.mark.libero, pytest.mark.slow]
@@ -28,7 +27,7 @@ pytestmark = [pytest.mark.libero, pytest.mark.slow]
     ],
 )
 def test_every_task_has_liberos_instruction_scene_and_fifty_states(suite, count, limit):
-    import_libero(local_assets(None), working_opengl().backend)
+    import_libero(local_assets(None))
     from libero.libero.benchmark import get_benchmark
 
     theirs = get_benchmark(suite)()

@@ -32,7 +32,7 @@ class OpenGL:
 def requested_backend() -> str | None:
     """The back end that MUJOCO_GL names, if it is set."""
     backend = os.environ.get("MUJOCO_GL", "").strip().lower()
-    require(backend in ("", *_NAMES), "MUJOCO_GL", backend, "egl, osmesa or unset for sim=libero")
+    require(backend in ("", *_NAMES), "MUJOCO_GL", backend, "egl, osmesa or unset for sim.renderer=opengl")
     return backend or None
 
 
@@ -54,8 +54,8 @@ def working_opengl() -> OpenGL:
     packages = " ".join(_APT_PACKAGES[backend] for backend in backends)
     otherwise = f" Or unset MUJOCO_GL={requested}, so that both back ends are tried." if requested else ""
     raise InputError(
-        f"sim=libero needs OpenGL, but no trial frame could be drawn ({'; '.join(failures)}). "
-        f"On Debian or Ubuntu, run `sudo apt-get install {packages}`.{otherwise}"
+        f"sim.renderer=opengl needs OpenGL, but no trial frame could be drawn ({'; '.join(failures)}). "
+        f"On Debian or Ubuntu, run `sudo apt-get install {packages}`.{otherwise} sim.renderer=fast needs no OpenGL."
     )
 
 

@@ -1,0 +1,100 @@
+"""The settings that `sim=libero` and `sim=robosuite` share."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vla_rl.contracts import ActionSpec, EnvSpec, Task, WorldConfig
+from vla_rl.contracts.errors import require, unknown
+from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
+from vla_rl_sims.osc.opengl import backend_variables, requested_backend, working_opengl
+from vla_rl_sims.osc.quiet_import import import_robosuite
+
+if TYPE_CHECKING:
+    from vla_rl_sims.osc.cameras import Optics
+
+PINS = {"mujoco": "3.3.2", "robosuite": "1.4.0"}
+PHYSICS = ("exact", "lean")
+RENDERERS = ("opengl", "fast", "none")
+
+CAMERAS = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
+"""robosuite's camera for each role."""
+
+STATE = {
+    "eef_pos": ("robot0_eef_pos", 3),
+    "eef_quat": ("robot0_eef_quat", 4),
+    "finger_pos": ("robot0_gripper_qpos", 2),
+    "joint_pos": ("robot0_joint_pos", 7),
+}
+"""robosuite's observable for each state field, and its size."""
+
+
+@dataclass
+class OscConfig(WorldConfig):
+    image_size: int = 256  # pixels per side, for both cameras
+    physics: str = "exact"  # or "lean": faster, and within 1e-4 per action
+    renderer: str = "opengl"  # or "fast", which needs no OpenGL, or "none": no cameras
+    kept_tasks: int = 4  # loaded tasks per process; one with a running episode is never dropped
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(8 <= self.image_size <= 4096, "sim.image_size", self.image_size, "from 8 to 4096")
+        require(self.kept_tasks > 0, "sim.kept_tasks", self.kept_tasks, "at least 1")
+        if self.physics not in PHYSICS:
+            raise unknown("sim.physics", self.physics, PHYSICS)
+        if self.renderer not in RENDERERS:
+            raise unknown("sim.renderer", self.renderer, RENDERERS)
+
+    def prepare(self) -> dict[str, str]:
+        return backend_variables(working_opengl().backend) if self.renderer == "opengl" else {}
+
+    def _require_packages(self) -> None:
+        assert self._side is not None
+        self._side.require()
+        refuse_mixed_mujoco()
+
+    def _describe(
+        self, simulator: str, tasks: tuple[Task, ...], protocol: dict[str, str], caveats: list[str]
+    ) -> EnvSpec:
+        """The spec, with the physics and the renderer added to `protocol` and `caveats`."""
+        renderer, caveats = self.renderer, list(caveats)
+        if self.physics == "lean":
+            caveats.append(
+                "sim.physics=lean departs slightly from the stock physics. Score with sim.physics=exact to "
+                "compare with published results."
+            )
+        if self.renderer == "fast":
+            caveats.append(
+                "sim.renderer=fast draws frames that differ slightly from OpenGL's. Score with "
+                "sim.renderer=opengl to compare with published results."
+            )
+        if self.renderer == "opengl":
+            opengl = working_opengl()
+            renderer = str(opengl)
+            if opengl.software:
+                caveats.append(
+                    "OpenGL found no GPU, so frames are drawn in software, which is slow. sim.renderer=fast is "
+                    "made for such machines."
+                )
+        size = {"image_size": str(self.image_size)} if self._cameras() else {}
+        return EnvSpec(
+            simulator=simulator,
+            suite=self.suite,
+            tasks=tasks,
+            cameras=dict.fromkeys(self._cameras(), (self.image_size, self.image_size)),
+            state={field: size for field, (_, size) in STATE.items()},
+            action=ActionSpec(),
+            protocol={**protocol, "physics": self.physics, "renderer": renderer, "mujoco": PINS["mujoco"], **size},
+            caveats=tuple(caveats),
+        )
+
+    def _cameras(self) -> dict[str, str]:
+        return {} if self.renderer == "none" else CAMERAS
+
+    def _optics(self) -> "Optics":
+        """Also imports robosuite, which must come before any module that imports MuJoCo."""
+        # A worker is told its back end, and skips the trial.
+        backend = (requested_backend() or working_opengl().backend) if self.renderer == "opengl" else None
+        import_robosuite(backend)
+        from vla_rl_sims.osc.cameras import Optics
+
+        return Optics(tuple(self._cameras().items()), self.image_size, backend)

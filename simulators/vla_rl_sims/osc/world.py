@@ -1,0 +1,118 @@
+"""One slot of a robosuite task."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vla_rl.contracts import Episode, Verdict, World
+from vla_rl_sims.osc.cameras import Optics
+from vla_rl_sims.osc.controller import JOINTS, Controller
+from vla_rl_sims.osc.library import Simulation
+from vla_rl_sims.osc.loop import FINGERS, SUBSTEPS, Sample
+from vla_rl_sims.osc.scene import SHELF, Scene
+
+
+@dataclass
+class Running:
+    episode: Episode
+    controller: Controller
+    sample: Sample
+    frames: dict[str, np.ndarray] | None = None  # of `sample`, once drawn
+
+
+class OscWorld(World):
+    film_every = 10
+    sampled_step = SUBSTEPS
+    """The physics step of an action after which robosuite samples its observations."""
+
+    def __init__(self, optics: Optics, exact: bool, kept_tasks: int) -> None:
+        self._optics, self._exact, self._kept_tasks = optics, exact, kept_tasks
+        self._scene: Scene | None = None
+        self._running: Running | None = None
+
+    @abstractmethod
+    def _key(self, episode: Episode) -> Hashable:
+        """What tells the episode's model from all others in the process."""
+
+    @abstractmethod
+    def _build(self, episode: Episode, drawn: bool) -> Simulation: ...
+
+    @property
+    def simulation(self) -> Simulation:
+        """The task in this slot's state, until another slot of the process uses it."""
+        return self._current_scene().enter(self)
+
+    @property
+    def running(self) -> Running:
+        if self._running is None:
+            raise ValueError("This world has no episode; reset it first.")
+        return self._running
+
+    def act(self, action: np.ndarray) -> Verdict:
+        if not self._advance(action):
+            warnings.warn(f"The physics diverged in {self.running.episode}, which counts as a failure.", stacklevel=1)
+            return Verdict.FAILURE
+        return Verdict(self.simulation.solved())
+
+    def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        running = self.running
+        if running.frames is None:
+            running.frames = (
+                self._current_scene().cameras(self._optics).draw(self.posed()) if self._optics.names else {}
+            )
+        return running.frames, self.robot_state()
+
+    def robot_state(self) -> dict[str, np.ndarray]:
+        simulation, posed, joints = self.simulation, self.posed(), self.running.sample.after
+        return {
+            "eef_pos": posed.site_xpos[simulation.tool].copy(),
+            "eef_quat": posed.xquat[simulation.hand, [1, 2, 3, 0]],
+            "finger_pos": joints[FINGERS].copy(),
+            "joint_pos": joints[:JOINTS].copy(),
+        }
+
+    def posed(self) -> Any:
+        """An `MjData` with the poses of the last observation, valid until any slot next asks."""
+        return self._current_scene().pose(self, self.running.sample.before)
+
+    def close(self) -> None:
+        self._leave()
+        SHELF.forget(self)
+
+    def _enter(self, episode: Episode) -> Simulation:
+        """The first part of a reset. The caller then samples a layout and calls `_begin`."""
+        self._leave()
+        drawn = bool(self._optics.names)
+        key = (self._key(episode), drawn)
+        self._scene = SHELF.take(self, key, lambda: self._build(episode, drawn), self._kept_tasks)
+        return self.simulation
+
+    def _begin(self, episode: Episode, state: np.ndarray) -> None:
+        simulation = self.simulation
+        controller = simulation.loop.new_controller()
+        simulation.load(state)
+        qpos = simulation.data.qpos.copy()
+        self._running = Running(episode, controller, Sample(qpos, qpos))
+
+    def _advance(self, action: np.ndarray) -> bool:
+        """False if the physics diverged. The last sound observation then stays."""
+        simulation, running = self.simulation, self.running
+        simulation.begin_action()
+        sample = simulation.loop.run(running.controller, action, self._exact, self.sampled_step)
+        if sample is not None:
+            running.sample, running.frames = sample, None
+        return sample is not None
+
+    def _leave(self) -> None:
+        if self._scene is not None:
+            self._scene.leave(self)
+        self._scene = self._running = None
+
+    def _current_scene(self) -> Scene:
+        if self._scene is None:
+            raise ValueError("This world has no episode; reset it first.")
+        return self._scene
