@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -11,6 +12,15 @@ from vla_rl_sims.rendering.raster import find_surfaces, shade
 from vla_rl_sims.rendering.shapes import PLANE
 
 _ENDLESS = 1e4  # metres
+
+
+class Lighting(NamedTuple):
+    colours: np.ndarray  # RGBA [ngeom, 4]
+    background: np.ndarray
+    ambient: np.ndarray
+    headlight: np.ndarray
+    diffuse: np.ndarray  # [nlight, 3]
+    directional: np.ndarray  # [nlight]
 
 
 class Renderer:
@@ -23,13 +33,13 @@ class Renderer:
     def __init__(self, model: mujoco.MjModel, groups: Collection[int] = (0, 1, 2)) -> None:
         self._model = model
         colours = colours_of(model)
-        visible = np.flatnonzero(np.isin(model.geom_group, list(groups)) & (colours[:, 3] > 0))
-        triangles, spans = triangles_of(model, visible)
+        self.visible = np.flatnonzero(np.isin(model.geom_group, list(groups)) & (colours[:, 3] > 0))
+        triangles, spans = triangles_of(model, self.visible)
         bounds = model.geom_aabb.copy()
         for plane in np.flatnonzero(model.geom_type == PLANE):
             bounds[plane] = 0, 0, 0, *(half or _ENDLESS for half in model.geom_size[plane, :2]), 0
-        self._geometry = visible, model.geom_type, model.geom_size, bounds, spans, triangles
-        self._near = float(model.vis.map.znear * model.stat.extent)
+        self._geometry = self.visible, model.geom_type, model.geom_size, bounds, spans, triangles
+        self.near = float(model.vis.map.znear * model.stat.extent)
 
         headlight, active = model.vis.headlight, model.light_active[:, None].astype(np.float64)
         lit = headlight.active != 0  # a flag in MuJoCo 3, and not always 1 in MuJoCo 4
@@ -37,7 +47,7 @@ class Renderer:
             directional = model.light_type == int(mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
         else:
             directional = model.light_directional.astype(bool)
-        self._lighting = (
+        self.lighting = Lighting(
             colours,
             background_of(model),
             (active * model.light_ambient).sum(axis=0) + lit * headlight.ambient,
@@ -51,12 +61,13 @@ class Renderer:
         surfaces, geoms = self.surfaces(data, camera, height, width)
         pose = data.cam_xpos[camera], data.cam_xmat[camera]
         lights = data.light_xpos, data.light_xdir
-        return shade(surfaces, geoms, *self._lighting, *lights, *pose, self._focal(camera, height))
+        return shade(surfaces, geoms, *self.lighting, *lights, *pose, self.focal(camera, height))
 
     def surfaces(self, data: mujoco.MjData, camera: int, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Per pixel: (depth, normal) `[height, width, 4]`, and the geom's id `[height, width]` or -1."""
         poses = data.geom_xpos, data.geom_xmat, data.cam_xpos[camera], data.cam_xmat[camera]
-        return find_surfaces(*self._geometry, *poses, self._near, self._focal(camera, height), height, width)
+        return find_surfaces(*self._geometry, *poses, self.near, self.focal(camera, height), height, width)
 
-    def _focal(self, camera: int, height: int) -> float:
+    def focal(self, camera: int, height: int) -> float:
+        """In pixels."""
         return height / 2 / math.tan(math.radians(self._model.cam_fovy[camera]) / 2)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from vla_rl.contracts import Episode
+from vla_rl.contracts.episode import derive_seed
 from vla_rl_sims.tabletop.panda import ACTION, DOWN, tool_pose, turn, turn_between
 from vla_rl_sims.tabletop.suites import Suite
 
@@ -12,9 +14,10 @@ _CLEARANCE = 0.06  # metres above a target while far from it
 class Expert:
     """One episode's demonstrator. Imperfection 1 is a hasty teleoperator: a shaky hand and a poor aim."""
 
-    def __init__(self, suite: Suite, seed: int) -> None:
+    def __init__(self, suite: Suite, episode: Episode, delay_s: float) -> None:
         self._suite = suite
-        self._rng = np.random.default_rng(seed)
+        self._gain = 0.9 / (1 + delay_s * ACTION.rate_hz)  # a late hand overshoots unless it is gentler
+        self._rng = np.random.default_rng(derive_seed("expert", episode.noise_seed(0)))
         self._aim = self._rng.normal(size=3) * [0.004, 0.004, 0.0]
         self._tremor = np.zeros(6)
 
@@ -25,7 +28,7 @@ class Expert:
         move, yaw, gripper = self._intent(tool, rotation, qpos[7] + qpos[8], ctrl[7] == 0, aimed)
 
         facing = turn(np.array([0.0, 0.0, yaw])) @ DOWN
-        translation = 0.9 * move / ACTION.metres_per_unit
+        translation = self._gain * move / ACTION.metres_per_unit
         motion = np.concatenate(
             [
                 translation / max(1.0, np.abs(translation).max()),

@@ -11,7 +11,7 @@ DOWN = np.diag([1.0, -1.0, -1.0])  # the tool pointing at the table, its fingers
 FINGER_OPEN = 0.04
 
 # Franka's modified Denavit-Hartenberg rows: (a, d, alpha). The last reaches from joint 7 to the tool.
-_LINKS = np.array(
+LINKS = np.array(
     [
         [0.0, 0.333, 0.0],
         [0.0, 0.0, -np.pi / 2],
@@ -23,10 +23,11 @@ _LINKS = np.array(
         [0.0, 0.107 + 0.1034, 0.0],
     ]
 )
-_HAND_TURN = -np.pi / 4
-_WORKSPACE = np.array([[0.25, -0.35, 0.005], [0.72, 0.35, 0.45]])  # keeps the arm itself off the table
-_MARGIN = 0.1  # radians between a joint's target and its stop, for the servo's overshoot
-_LEASH = 0.5  # radians by which the orientation goal may lead the tool
+HAND_TURN = -np.pi / 4
+WORKSPACE = np.array([[0.25, -0.35, 0.005], [0.72, 0.35, 0.45]])  # keeps the arm itself off the table
+MARGIN = 0.1  # radians between a joint's target and its stop, for the servo's overshoot
+LEASH = 0.5  # radians by which the orientation goal may lead the tool
+HOMING, DAMPING, ITERATIONS = 0.1, 1e-4, 2  # of the inverse kinematics, per action
 
 _compiled = njit(cache=True)
 
@@ -37,8 +38,8 @@ def tool_pose(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     position, rotation = np.zeros(3), np.eye(3)
     origins, jacobian = np.empty((7, 3)), np.empty((6, 7))
     for link in range(8):
-        a, d, alpha = _LINKS[link]
-        angle = joints[link] if link < 7 else _HAND_TURN
+        a, d, alpha = LINKS[link]
+        angle = joints[link] if link < 7 else HAND_TURN
         cos_alpha, sin_alpha, cos, sin = np.cos(alpha), np.sin(alpha), np.cos(angle), np.sin(angle)
         for row in range(3):
             x, y, z = rotation[row, 0], rotation[row, 1], rotation[row, 2]
@@ -82,10 +83,10 @@ def solve_joints(
     for _ in range(iterations):
         now, facing, jacobian = tool_pose(joints)
         error = np.concatenate((position - now, turn_between(facing, rotation)))
-        homeward = 0.1 * (HOME - joints)
-        weights = np.linalg.solve(jacobian @ jacobian.T + 1e-4 * np.eye(6), error - jacobian @ homeward)
+        homeward = HOMING * (HOME - joints)
+        weights = np.linalg.solve(jacobian @ jacobian.T + DAMPING * np.eye(6), error - jacobian @ homeward)
         joints += homeward + jacobian.T @ weights
-        joints = np.minimum(np.maximum(joints, limits[:7, 0] + _MARGIN), limits[:7, 1] - _MARGIN)
+        joints = np.minimum(np.maximum(joints, limits[:7, 0] + MARGIN), limits[:7, 1] - MARGIN)
     return joints
 
 
@@ -103,8 +104,8 @@ def control(
     """
     position, rotation, _ = tool_pose(qpos[:7])
     delta = action.astype(np.float64)
-    goal = np.minimum(np.maximum(position + _METRES * delta[:3], _WORKSPACE[0]), _WORKSPACE[1])
+    goal = np.minimum(np.maximum(position + _METRES * delta[:3], WORKSPACE[0]), WORKSPACE[1])
     lead = turn_between(rotation, turn(_RADIANS * delta[3:6]) @ goal_rotation)
-    goal_rotation[:] = turn(lead * _LEASH / max(np.sqrt((lead * lead).sum()), _LEASH)) @ rotation
-    ctrl[:7] = solve_joints(qpos[:7], goal, goal_rotation, limits, 2)
+    goal_rotation[:] = turn(lead * LEASH / max(np.sqrt((lead * lead).sum()), LEASH)) @ rotation
+    ctrl[:7] = solve_joints(qpos[:7], goal, goal_rotation, limits, ITERATIONS)
     ctrl[7:9] = 0.0 if action[6] > 0 else FINGER_OPEN

@@ -2,19 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from itertools import permutations, product
+from collections.abc import Iterable, Sequence
+from itertools import cycle, permutations, product
 
 import mujoco
 import numpy as np
 
+from vla_rl_sims.tabletop.layout import scatter
 from vla_rl_sims.tabletop.panda import tool_pose
 
 CUBES = {"red": "0.85 0.12 0.1 1", "green": "0.12 0.65 0.2 1", "blue": "0.12 0.3 0.9 1"}
 PLACES = {"yellow": "0.98 0.85 0.12 1", "purple": "0.6 0.22 0.75 1"}
 CUBE_HALF = 0.02
-_AREA = np.array([[0.36, -0.19], [0.62, 0.19]])
-_SPACING = 0.105  # between centres: the open hand fits beside any prop
-_ROBOT_JOINTS = 9
+ROBOT_JOINTS = 9
+REST_HEIGHT, REST_SPEED, REST_SPIN = 0.003, 0.02, 0.5  # what a cube at rest may be off by, in m, m/s and rad/s
+
+
+def _worded(templates: Sequence[str], names: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    """A sentence for each task's `names`. The tasks take turns with the templates."""
+    return tuple(template.format(*each) for template, each in zip(cycle(templates), names))
 
 
 class Suite(ABC):
@@ -22,6 +28,8 @@ class Suite(ABC):
 
     max_steps: int
     instructions: tuple[str, ...]
+    paraphrases: tuple[str, ...]  # held out for sim.shift=language
+    roles: tuple[tuple[int, int], ...]  # per task: the number of its object, and of its goal's cube or place
     timestep = 0.01
     grip: float | None = None  # each finger's position, if the episode starts with the object in hand
     releases = True  # whether the object must be let go at its goal
@@ -29,7 +37,7 @@ class Suite(ABC):
 
     @abstractmethod
     def props(self) -> str:
-        """MJCF bodies: the free ones first."""
+        """MJCF bodies: the free ones first. A geom's name, up to any dot, is that of its colour."""
 
     @abstractmethod
     def landmarks(self, data: mujoco.MjData, task: int) -> np.ndarray:
@@ -38,9 +46,9 @@ class Suite(ABC):
     @abstractmethod
     def success(self, data: mujoco.MjData, task: int) -> bool: ...
 
-    def lay_out(self, data: mujoco.MjData, rng: np.random.Generator) -> None:
+    def lay_out(self, data: mujoco.MjData, rng: np.random.Generator, outskirts: bool) -> None:
         """Scatter the props. The layout never depends on the task, so only the words tell what to do."""
-        spots = _scatter(rng, len(CUBES) + len(data.mocap_pos))
+        spots = scatter(rng, len(CUBES) + len(data.mocap_pos), outskirts)
         for cube, spot in enumerate(spots[: len(CUBES)]):
             _pose(data, cube)[:] = *spot, CUBE_HALF, *_upright(rng.uniform(-np.pi / 4, np.pi / 4))
         data.mocap_pos[:, :2] = spots[len(CUBES) :]
@@ -49,54 +57,77 @@ class Suite(ABC):
 class Reach(Suite):
     max_steps = 10
     instructions = tuple(f"move above the {cube} cube" for cube in CUBES)
+    paraphrases = _worded(
+        ["hover over the {} block", "bring the gripper just over the {} block", "hold your hand over the {} one"],
+        zip(CUBES),
+    )
+    roles = tuple((cube, cube) for cube in range(len(CUBES)))
     grasps = False
-    _HOVER, _TOLERANCE = 0.07, 0.012
+    HOVER, TOLERANCE = 0.07, 0.012
 
     def props(self) -> str:
         return _cubes()
 
     def landmarks(self, data: mujoco.MjData, task: int) -> np.ndarray:
         cube = _landmark(_pose(data, task))
-        return np.array([cube, [cube[0], cube[1], cube[2] + self._HOVER, np.nan]])
+        return np.array([cube, [cube[0], cube[1], cube[2] + self.HOVER, np.nan]])
 
     def success(self, data: mujoco.MjData, task: int) -> bool:
         x, y, z = _pose(data, task)[:3]
-        return math.dist(tool_pose(data.qpos[:7])[0], (x, y, z + self._HOVER)) < self._TOLERANCE
+        return math.dist(tool_pose(data.qpos[:7])[0], (x, y, z + self.HOVER)) < self.TOLERANCE
 
 
 class PickPlace(Suite):
     max_steps = 40
     instructions = tuple(f"put the {cube} cube on the {mat} mat" for cube, mat in product(CUBES, PLACES))
-    _MAT_RADIUS, _TOLERANCE = 0.05, 0.03
+    paraphrases = _worded(
+        [
+            "place the {} block onto the {} pad",
+            "pick up the {} cube and set it down on the {} disc",
+            "the {} block belongs on the {} mat",
+        ],
+        product(CUBES, PLACES),
+    )
+    roles = tuple(product(range(len(CUBES)), range(len(PLACES))))
+    _MAT_RADIUS, TOLERANCE = 0.05, 0.03
 
     def props(self) -> str:
-        mat = f'<geom type="cylinder" size="{self._MAT_RADIUS} 0.001" rgba="{{}}"/>'
-        return _cubes() + "".join(f'<body mocap="true">{mat.format(rgba)}</body>' for rgba in PLACES.values())
+        mat = f'<geom name="{{}}" type="cylinder" size="{self._MAT_RADIUS} 0.001" rgba="{{}}"/>'
+        return _cubes() + "".join(f'<body mocap="true">{mat.format(*place)}</body>' for place in PLACES.items())
 
     def landmarks(self, data: mujoco.MjData, task: int) -> np.ndarray:
-        cube, mat = divmod(task, len(PLACES))
+        cube, mat = self.roles[task]
         return np.array([_landmark(_pose(data, cube)), [*data.mocap_pos[mat, :2], CUBE_HALF, np.nan]])
 
     def success(self, data: mujoco.MjData, task: int) -> bool:
-        cube, mat = divmod(task, len(PLACES))
-        return _rests_at(data, cube, data.mocap_pos[mat, :2], CUBE_HALF, self._TOLERANCE)
+        cube, mat = self.roles[task]
+        return _rests_at(data, cube, data.mocap_pos[mat, :2], CUBE_HALF, self.TOLERANCE)
 
 
 class Stack(Suite):
     max_steps = 50
     instructions = tuple(f"stack the {top} cube on the {base} cube" for top, base in permutations(CUBES, 2))
-    _PAIRS = tuple(permutations(range(len(CUBES)), 2))
+    paraphrases = _worded(
+        [
+            "set the {} block on top of the {} block",
+            "pick up the {} cube and rest it on the {} one",
+            "build a tower with {} over {}",
+        ],
+        permutations(CUBES, 2),
+    )
+    roles = tuple(permutations(range(len(CUBES)), 2))
+    HEIGHT, TOLERANCE = 3 * CUBE_HALF, 0.9 * CUBE_HALF
 
     def props(self) -> str:
         return _cubes()
 
     def landmarks(self, data: mujoco.MjData, task: int) -> np.ndarray:
-        top, base = (_landmark(_pose(data, cube)) for cube in self._PAIRS[task])
+        top, base = (_landmark(_pose(data, cube)) for cube in self.roles[task])
         return np.array([top, [base[0], base[1], base[2] + 2 * CUBE_HALF, np.nan]])
 
     def success(self, data: mujoco.MjData, task: int) -> bool:
-        top, base = self._PAIRS[task]
-        return _rests_at(data, top, _pose(data, base)[:2], 3 * CUBE_HALF, 0.9 * CUBE_HALF)
+        top, base = self.roles[task]
+        return _rests_at(data, top, _pose(data, base)[:2], self.HEIGHT, self.TOLERANCE)
 
 
 class Insert(Suite):
@@ -104,57 +135,60 @@ class Insert(Suite):
 
     max_steps = 50
     instructions = tuple(f"insert the peg into the {socket} socket" for socket in PLACES)
+    paraphrases = _worded(["push the rod down the {} hole", "fit what you hold in the {} slot"], zip(PLACES))
+    roles = tuple((0, socket) for socket in range(len(PLACES)))
     timestep = 0.005
     releases = False
-    _PEG, _LENGTH, _HOLE, _WALL, _DEPTH = 0.012, 0.04, 0.015, 0.01, 0.03  # half sizes, but for the depth
+    _PEG, LENGTH, HOLE, _WALL, _DEPTH = 0.012, 0.04, 0.015, 0.01, 0.03  # half sizes, but for the depth
+    SEATED = 0.006  # the tip's height at success
     grip = _PEG
 
     def props(self) -> str:
-        middle, outer, half = self._HOLE + self._WALL, self._HOLE + 2 * self._WALL, self._DEPTH / 2
+        middle, outer, half = self.HOLE + self._WALL, self.HOLE + 2 * self._WALL, self._DEPTH / 2
         walls = [(side * middle, 0.0, self._WALL, outer) for side in (-1, 1)]
-        walls += [(0.0, side * middle, self._HOLE, self._WALL) for side in (-1, 1)]
-        bodies = [_free_box(f"{self._PEG} {self._PEG} {self._LENGTH}", "0.95 0.45 0.1 1")]
-        for rgba in PLACES.values():
+        walls += [(0.0, side * middle, self.HOLE, self._WALL) for side in (-1, 1)]
+        bodies = [_free_box("peg", f"{self._PEG} {self._PEG} {self.LENGTH}", "0.95 0.45 0.1 1")]
+        for name, rgba in PLACES.items():
             geoms = "".join(
-                f'<geom class="prop" pos="{x} {y} {half}" size="{dx} {dy} {half}" friction="0.3" '
-                f'priority="1" rgba="{rgba}"/>'
-                for x, y, dx, dy in walls
+                f'<geom name="{name}.{wall}" class="prop" pos="{x} {y} {half}" size="{dx} {dy} {half}" '
+                f'friction="0.3" priority="1" rgba="{rgba}"/>'
+                for wall, (x, y, dx, dy) in enumerate(walls)
             )
-            floor = f'<geom type="box" size="{self._HOLE} {self._HOLE} 0.001" rgba="0.1 0.1 0.1 1"/>'
+            floor = f'<geom type="box" size="{self.HOLE} {self.HOLE} 0.001" rgba="0.1 0.1 0.1 1"/>'
             bodies.append(f'<body mocap="true">{geoms}{floor}</body>')
         return "".join(bodies)
 
-    def lay_out(self, data: mujoco.MjData, rng: np.random.Generator) -> None:
+    def lay_out(self, data: mujoco.MjData, rng: np.random.Generator, outskirts: bool) -> None:
         position, rotation, _ = tool_pose(data.qpos[:7])
-        offset = rotation @ [rng.uniform(-0.003, 0.003), 0.0, self._LENGTH - 0.015]
+        offset = rotation @ [rng.uniform(-0.003, 0.003), 0.0, self.LENGTH - 0.015]
         _pose(data, 0)[:] = *(position + offset), *_upright(math.atan2(rotation[1, 0], rotation[0, 0]))
-        data.mocap_pos[:, :2] = _scatter(rng, len(PLACES))
+        data.mocap_pos[:, :2] = scatter(rng, len(PLACES), outskirts)
         data.mocap_quat[:] = [_upright(yaw) for yaw in rng.uniform(-0.3, 0.3, len(PLACES))]
 
     def landmarks(self, data: mujoco.MjData, task: int) -> np.ndarray:
-        socket = np.array([*data.mocap_pos[task, :2], self._LENGTH, *data.mocap_quat[task]])
+        socket = np.array([*data.mocap_pos[task, :2], self.LENGTH, *data.mocap_quat[task]])
         return np.array([_landmark(_pose(data, 0)), _landmark(socket)])
 
     def success(self, data: mujoco.MjData, task: int) -> bool:
         pose = _pose(data, 0)
-        tip = pose[:3] - self._LENGTH * _axes(pose)[:, 2]
-        return bool(tip[2] < 0.006) and math.dist(tip[:2], data.mocap_pos[task, :2]) < self._HOLE
+        tip = pose[:3] - self.LENGTH * _axes(pose)[:, 2]
+        return bool(tip[2] < self.SEATED) and math.dist(tip[:2], data.mocap_pos[task, :2]) < self.HOLE
 
 
 SUITES: dict[str, Suite] = {"reach": Reach(), "pick_place": PickPlace(), "stack": Stack(), "insert": Insert()}
 
 
-def _free_box(size: str, rgba: str) -> str:
-    return f'<body><freejoint/><geom class="prop" size="{size}" mass="0.05" rgba="{rgba}"/></body>'
+def _free_box(name: str, size: str, rgba: str) -> str:
+    return f'<body><freejoint/><geom name="{name}" class="prop" size="{size}" mass="0.05" rgba="{rgba}"/></body>'
 
 
 def _cubes() -> str:
-    return "".join(_free_box(f"{CUBE_HALF} {CUBE_HALF} {CUBE_HALF}", rgba) for rgba in CUBES.values())
+    return "".join(_free_box(name, f"{CUBE_HALF} {CUBE_HALF} {CUBE_HALF}", rgba) for name, rgba in CUBES.items())
 
 
 def _pose(data: mujoco.MjData, prop: int) -> np.ndarray:
     """A view of a free prop's position and wxyz quaternion."""
-    return data.qpos[_ROBOT_JOINTS + 7 * prop : _ROBOT_JOINTS + 7 * prop + 7]
+    return data.qpos[ROBOT_JOINTS + 7 * prop : ROBOT_JOINTS + 7 * prop + 7]
 
 
 def _upright(yaw: float) -> tuple[float, float, float, float]:
@@ -174,25 +208,15 @@ def _landmark(pose: np.ndarray) -> list[float]:
     return [*pose[:3], math.atan2(level[1], level[0])]
 
 
-def _scatter(rng: np.random.Generator, count: int) -> np.ndarray:
-    """`count` spots, uniform over the layouts that keep their spacing."""
-    first, second = np.triu_indices(count, 1)
-    while True:
-        layouts = rng.uniform(*_AREA, size=(64, count, 2))
-        spaced = (np.square(layouts[:, first] - layouts[:, second]).sum(axis=2) > _SPACING**2).all(axis=1)
-        if spaced.any():
-            return layouts[spaced.argmax()]
-
-
 def _rests_at(data: mujoco.MjData, cube: int, spot: np.ndarray, height: float, tolerance: float) -> bool:
     """Whether a cube is there, at rest, and not touched by the hand."""
     position = _pose(data, cube)[:3]
-    if abs(position[2] - height) > 0.003 or math.dist(position[:2], spot) > tolerance:
+    if abs(position[2] - height) > REST_HEIGHT or math.dist(position[:2], spot) > tolerance:
         return False
-    velocity = data.qvel[_ROBOT_JOINTS + 6 * cube :][:6]
-    if np.abs(velocity[:3]).max() > 0.02 or np.abs(velocity[3:]).max() > 0.5:
+    velocity = data.qvel[ROBOT_JOINTS + 6 * cube :][:6]
+    if np.abs(velocity[:3]).max() > REST_SPEED or np.abs(velocity[3:]).max() > REST_SPIN:
         return False
     model, pairs = data.model, data.contact.geom
-    on_cube = model.geom_bodyid[pairs] == model.jnt_bodyid[_ROBOT_JOINTS + cube]
+    on_cube = model.geom_bodyid[pairs] == model.jnt_bodyid[ROBOT_JOINTS + cube]
     on_robot = model.body_rootid[model.geom_bodyid[pairs]] == model.jnt_bodyid[0]
     return not (on_cube.any(axis=1) & on_robot.any(axis=1)).any()

@@ -1,0 +1,92 @@
+"""The keys and the description that `sim=tabletop` and `sim=tabletop_warp` share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vla_rl.contracts import EnvSpec, Episode, InputError, Task
+from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.hosted import HostedConfig
+from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
+from vla_rl_sims.tabletop.variation import Variation
+
+CAMERAS = ("scene", "wrist")
+KINDS = ("colours", "lights", "camera", "friction", "mass", "delay", "noise")
+SHIFTS = {
+    "vision": "Colours, lights and camera poses are",
+    "language": "The instructions are",
+    "layout": "The props' places are",
+}
+
+
+@dataclass
+class TabletopSettings(HostedConfig):
+    suite: str = "pick_place"
+    slots: int = 128
+    image_size: int = 64
+    randomise: Any = False  # true, or any of KINDS
+    shift: str | None = None  # one of SHIFTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(16 <= self.image_size <= 1024, "sim.image_size", self.image_size, "from 16 to 1024")
+        self.randomise = _kinds(self.randomise) or False  # one spelling, so that a resumed run sees no change
+        if self.shift is not None and self.shift not in SHIFTS:
+            raise unknown("sim.shift", self.shift, SHIFTS)
+
+    def _describe(self, simulator: str) -> EnvSpec:
+        refuse_mixed_mujoco()
+        import mujoco
+
+        from vla_rl_sims.tabletop.panda import ACTION
+        from vla_rl_sims.tabletop.suites import SUITES
+
+        if self.suite not in SUITES:
+            raise unknown("tabletop suite", self.suite, SUITES)
+        suite = SUITES[self.suite]
+        wording = suite.paraphrases if self.shift == "language" else suite.instructions
+        tasks = [
+            Task(index, text.replace(" ", "_"), wording[index], suite.max_steps)
+            for index, text in enumerate(suite.instructions)
+        ]
+        return EnvSpec(
+            simulator=simulator,
+            suite=self.suite,
+            tasks=self.choose_tasks(tasks),
+            cameras=dict.fromkeys(CAMERAS, (self.image_size, self.image_size)),
+            state={"eef_pos": 3, "eef_quat": 4, "finger_pos": 2, "joint_pos": 7},
+            action=ACTION,
+            protocol={
+                "renderer": f"built in, {self.image_size} px",
+                "mujoco": mujoco.mj_versionString(),
+                "randomise": ", ".join(_kinds(self.randomise)) or "none",
+                "shift": self.shift or "none",
+            },
+            caveats=self._caveats(),
+        )
+
+    def _caveats(self) -> tuple[str, ...]:
+        if self.shift is None:
+            return ()
+        return (
+            f"{SHIFTS[self.shift]} unlike those of ordinary episodes (sim.shift={self.shift}), so success is not "
+            "comparable with theirs. The shift is held out only for a policy that has never learnt under it.",
+        )
+
+    def _vary(self) -> Callable[[Episode], Variation]:
+        from vla_rl_sims.tabletop.draws import draw_variation
+
+        return partial(draw_variation, kinds=_kinds(self.randomise), shift=self.shift)
+
+
+def _kinds(randomise: Any) -> list[str]:
+    """What a value of `sim.randomise` means. The command line gives it as text."""
+    if not isinstance(randomise, list | tuple):
+        word = str(randomise).lower()
+        randomise = {"true": KINDS, "false": (), "none": ()}.get(word, [randomise])
+    for kind in randomise:
+        if kind not in KINDS:
+            error = unknown("sim.randomise kind", kind, KINDS)
+            raise InputError(f"{error} Give true for all, or a list such as sim.randomise=[colours,lights].")
+    return [kind for kind in KINDS if kind in randomise]
