@@ -15,7 +15,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_jitable, 
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "arcp", "nsz"}}  # NaN stays NaN
 kernel: Any = njit(cache=True, **_OPTIONS)
-inlined: Any = register_jitable(forceinline=True, **_OPTIONS)
+inlined: Any = register_jitable(forceinline=True, _nrt=False, **_OPTIONS)  # counts no references to arrays
 
 _INT = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.FloatType(), 4)
@@ -89,6 +89,11 @@ def _rough_log2(builder: Any, value: Any) -> Any:
     return builder.fmul(builder.sitofp(bits, ir.FloatType()), ir.FloatType()(2.0**-23))
 
 
+def _all_equal(builder: Any, a: Any, b: Any) -> Any:
+    mask = builder.bitcast(builder.fcmp_ordered("==", a, b), ir.IntType(4))
+    return builder.icmp_unsigned("==", mask, mask.type(15))
+
+
 def _floor(builder: Any, value: Any) -> Any:
     function = builder.module.declare_intrinsic("llvm.floor.v4f32", (), ir.FunctionType(_VECTOR, [_VECTOR]))
     return builder.call(function, [value])
@@ -123,6 +128,7 @@ least = _function(_LANES, lambda ir, a, b: ir.select(ir.fcmp_ordered("<", a, b),
 most = _function(_LANES, lambda ir, a, b: ir.select(ir.fcmp_ordered(">", a, b), a, b), _LANES, _LANES)
 where_at_least = _function(_LANES, lambda ir, a, b, *c: ir.select(ir.fcmp_ordered(">=", a, b), *c), *[_LANES] * 4)
 """`where_at_least(a, b, yes, no)`: `yes` where a >= b."""
+all_equal = _function(types.boolean, _all_equal, _LANES, _LANES)
 floor = _function(_LANES, _floor, _LANES)
 rough_log2 = _function(types.float32, _rough_log2, types.float32)
 """Of a number: exact at powers of two, and linear between them."""

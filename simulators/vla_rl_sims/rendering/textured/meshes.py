@@ -7,7 +7,7 @@ import numpy as np
 
 from vla_rl_sims.rendering.textured.simplify import collapse
 
-_TOLERANCES = 2.0 ** np.arange(-9, -1)  # of the levels, as fractions of the mesh's radius
+_GENTLE = 0.93  # the cosine up to which a crease counts as a curve
 _FEW_FACES = 24
 _SWEEPS = 3
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -25,7 +25,7 @@ class Shapes(NamedTuple):
     points: np.ndarray
     normals: np.ndarray
     faces: np.ndarray
-    levels: np.ndarray  # [L, 4]: first vertex, vertices, first face, faces
+    levels: np.ndarray  # [L, 5]: first vertex, vertices, first face, faces, whether it is simplified
     errors: np.ndarray  # [L]: about how far a level is from its mesh
     spans: np.ndarray  # [S + 1]: shape s has the levels from spans[s] to before spans[s + 1], finest first
     boxes: np.ndarray  # float32 [S, 2, 4]: centre and half-size
@@ -44,13 +44,16 @@ def weld(positions: np.ndarray, normals: np.ndarray, uvs: np.ndarray | None = No
 def levels_of(mesh: Mesh) -> Iterator[tuple[float, Mesh]]:
     """Ever coarser meshes, each with its error, from `mesh` itself."""
     yield 0.0, mesh
-    radius = float(np.linalg.norm(np.ptp(mesh.points[:, :3], axis=0))) / 2
-    uv_length, kept_faces = _uv_length(mesh), len(mesh.faces)
-    points, normals, faces = (array.copy() for array in mesh)
-    places = _distinct(points[:, :3])[1]
-    a, b, c = places[faces].T
-    faces = faces[(a != b) & (b != c) & (c != a)]
-    for tolerance in radius * _TOLERANCES:
+    if len(mesh.faces) <= _FEW_FACES:
+        return
+    a, b, c = (mesh.points.take(corner, axis=0) for corner in mesh.faces.T)
+    edges, areas = _lengths(b - a), _lengths(np.cross((b - a)[:, :3], (c - a)[:, :3]))
+    in_texture = np.hypot((b - a)[:, 3], np.subtract(*mesh.normals[:, 3][mesh.faces.T[:2]])).sum()
+    uv_length, kept_faces = float(edges.sum() / in_texture) if in_texture else 0.0, len(mesh.faces)
+    (points, normals, faces), places = _smoothed(mesh, areas)
+    radius = float(np.linalg.norm([np.ptp(column) for column in points.T[:3]])) / 2
+    finest = np.clip(np.median(edges) / 16, radius / 8192, radius / 512)
+    for tolerance in finest * 2.0 ** np.arange(np.log2(radius / 3 / finest)):
         for _ in range(_SWEEPS):
             before = len(faces)
             faces = faces[: collapse(points, normals, places, faces, uv_length, tolerance)]
@@ -68,6 +71,7 @@ def levels_of(mesh: Mesh) -> Iterator[tuple[float, Mesh]]:
 def pack(shapes: Sequence[Sequence[tuple[float, Mesh]]]) -> Shapes:
     meshes = [mesh for levels in shapes for _, mesh in levels]
     counts = np.array([(len(mesh.points), len(mesh.faces)) for mesh in meshes], np.int64).reshape(-1, 2)
+    firsts, errors = counts.cumsum(axis=0) - counts, np.array([error for levels in shapes for error, _ in levels])
     boxes = np.zeros((len(shapes), 2, 4), np.float32)
     for box, ((_, mesh), *_) in zip(boxes, shapes, strict=True):
         low, high = mesh.points[:, :3].min(axis=0), mesh.points[:, :3].max(axis=0)
@@ -76,8 +80,8 @@ def pack(shapes: Sequence[Sequence[tuple[float, Mesh]]]) -> Shapes:
         np.concatenate([np.empty((0, 4), np.float32), *(mesh.points for mesh in meshes)]),
         np.concatenate([np.empty((0, 4), np.float32), *(mesh.normals for mesh in meshes)]),
         np.concatenate([np.empty((0, 3), np.int32), *(mesh.faces for mesh in meshes)]),
-        np.stack([counts.cumsum(axis=0) - counts, counts], axis=2).reshape(-1, 4),
-        np.array([error for levels in shapes for error, _ in levels], np.float64),
+        np.stack([firsts[:, 0], counts[:, 0], firsts[:, 1], counts[:, 1], errors > 0], axis=1),
+        errors,
         np.cumsum([0, *map(len, shapes)]),
         boxes,
     )
@@ -97,8 +101,20 @@ def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(is_first), (np.cumsum(is_first, dtype=np.int32) - 1)[earliest]
 
 
-def _uv_length(mesh: Mesh) -> float:
-    a, b = mesh.faces[:, 0], mesh.faces[:, 1]
-    along, across = mesh.points[a] - mesh.points[b], mesh.normals[a, 3] - mesh.normals[b, 3]
-    in_texture = float(np.hypot(along[:, 3], across).sum())
-    return float(np.linalg.norm(along[:, :3], axis=1).sum()) / in_texture if in_texture else 0.0
+def _smoothed(mesh: Mesh, areas: np.ndarray) -> tuple[Mesh, np.ndarray]:
+    """A copy in which the facets of a gentle curve share their vertices, and the place of each vertex."""
+    places = _distinct(mesh.points[:, :3])[1]
+    weights = np.bincount(mesh.faces.ravel(), areas.repeat(3), len(places))
+    mean = np.stack([np.bincount(places, weights * column) for column in mesh.normals.T[:3]], axis=1)
+    mean = (mean / np.maximum(_lengths(mean), 1e-30)[:, None]).astype(np.float32).take(places, axis=0)
+    gentle = np.einsum("ij,ij->i", mean, mesh.normals[:, :3]) > _GENTLE
+    table = np.hstack([mesh.points, mesh.normals])
+    np.copyto(table[:, 4:7], mean, where=gentle[:, None])
+    kept, merged = _distinct(table)
+    a, b, c = places[mesh.faces].T
+    faces = merged[mesh.faces[(a != b) & (b != c) & (c != a)]]
+    return Mesh(table[kept, :4], table[kept, 4:], faces), _distinct(table[kept, :3])[1]
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", vectors[:, :3], vectors[:, :3]))

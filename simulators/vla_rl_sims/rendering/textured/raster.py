@@ -13,6 +13,7 @@ from vla_rl_sims.rendering.textured.lanes import (
     clamp,
     cross,
     dot,
+    floor,
     inlined,
     kernel,
     lanes,
@@ -75,7 +76,7 @@ def _margins(point: Any, height: int, width: int) -> Any:
 
 
 @inlined
-def edges_of(a: Any, b: Any, c: Any, x: int, y: int) -> Any:
+def edges_of(a: Any, b: Any, c: Any, x: float, y: float) -> Any:
     """Three functions (d/dx, d/dy, value at x and y) of the screen, which equal barycentric coordinates over depth,
     times the determinant that comes fourth."""
     origin = lanes(x, y, 0, 0)
@@ -104,57 +105,88 @@ def rasterise(
     height, width = seen.shape[:2]
     sample_x, sample_y, limit = load(optics, 0), load(optics, 1), load(optics, 2)
     picture = lanes(width, height, width, height)
-    largest = 0
-    for item in range(len(levels)):
-        largest = max(largest, levels[item, 1])
-    projected = np.empty((largest, 2, 4), np.float32)  # homogeneous; and (x, y, -x, -y), NaN if too near
-    number = 0
+    vertices, triangles = largest(levels)
+    projected = np.empty((vertices, 2, 4), np.float32)  # homogeneous; and (x, y, -x, -y), NaN if too near
+    candidates = np.empty(triangles + 1, np.uint32)
+    rectangles = np.empty((triangles + 1, 4), np.float32)
+    number = 1
     for item in range(len(levels)):
         screen, first = rows_of(to_screen, item), levels[item, 0]
         for vertex in range(levels[item, 1]):
             point = move(screen, load(points, first + vertex))
             store(projected, 2 * vertex, point)
             store(projected, 2 * vertex + 1, where_at_least(point[2], near, _flat(point), math.nan))
+
+        count = 0  # Most triangles face away or fall between samples. They are dropped without a branch.
         for face in range(levels[item, 2], levels[item, 2] + levels[item, 3]):
-            number += 1
-            row = np.uint64(face)
-            i, j, k = 2 * faces[row, 0], 2 * faces[row, 1], 2 * faces[row, 2]
-            p, q, r = load(projected, i + 1), load(projected, j + 1), load(projected, k + 1)
+            p, q, r = _corners(projected, faces, face, 1)
             u, v = q - p, r - p
-            area = u[0] * v[1] - u[1] * v[0]
-            if area * winding >= 0:
-                continue
-            a, b, c = load(projected, i), load(projected, j), load(projected, k)
+            area = (u[0] * v[1] - u[1] * v[0]) * np.float32(winding)
             bounds = least(least(p, q), r)
             if math.isnan(area):
+                a, b, c = _corners(projected, faces, face, 0)
                 bounds = _cut(_cut(_cut(spread(math.inf), a, b, near), b, c, near), c, a, near)
-            bounds = clamp(bounds * lanes(1, 1, -1, -1) + lanes(0.125, 0.125, 0.875, 0.875), 0, picture)
+            bounds = floor(clamp(bounds * lanes(1, 1, -1, -1) + lanes(0.125, 0.125, 0.875, 0.875), 0, picture))
+            candidates[np.uint64(count)] = face
+            store(rectangles, count, bounds)
+            count += (not area >= 0) & (bounds[0] < bounds[2]) & (bounds[1] < bounds[3])
+
+        for candidate in range(count):
+            face, bounds = candidates[candidate], load(rectangles, candidate)
             left, top, right, bottom = int(bounds[0]), int(bounds[1]), int(bounds[2]), int(bounds[3])
-            if left >= right or top >= bottom:
-                continue
-            ea, eb, ec, determinant = edges_of(a, b, c, left, top)
-            if not determinant * winding < 0:
+            a, b, c = _corners(projected, faces, face, 0)
+            ea, eb, ec, determinant = edges_of(a, b, c, bounds[0], bounds[1])
+            if not determinant * np.float32(winding) < 0:
                 continue
             inverse = 1 / spread(determinant)
-            ea, eb, ec = ea * inverse, eb * inverse, ec * inverse
-            slopes, label = lanes(ea[0], eb[0], ec[0], 0), spread(number)
-            for y in range(top, bottom):
-                down = sample_y + (y - top)
-                at_a, at_b, at_c = down * ea[1] + ea[2], down * eb[1] + eb[2], down * ec[1] + ec[2]
-                start, stop = left, right
-                if right - left >= _WIDE:
-                    span = _span(slopes, lanes(_highest(at_a), _highest(at_b), _highest(at_c), 0), right - left)
-                    start, stop = left + span[0], left + span[1]
-                across = sample_x + (start - left)
-                ceiling = (sample_y + y) * limit[1] + (limit[2] + limit[0] * left)
-                for pixel in range(y * width + start, y * width + stop):
-                    wa, wb, wc = across * ea[0] + at_a, across * eb[0] + at_b, across * ec[0] + at_c
-                    new, old = wa + wb + wc, load(nearness, pixel)
-                    inside = least(least(wa, wb), least(wc, across * limit[0] + ceiling - new))
-                    new = where_at_least(inside, new * _OVERLAP, new, -1)
-                    store(seen, pixel, where_at_least(new, old, label, load(seen, pixel)))
-                    store(nearness, pixel, most(new, old))
-                    across = across + 1
+            edges = (
+                ea * inverse,
+                eb * inverse,
+                ec * inverse,
+                limit + lanes(0, 0, dot(limit, bounds * lanes(1, 1, 0, 0)), 0),
+            )
+            label, columns = spread(number + face - levels[item, 2]), right - left
+            if columns < _WIDE:
+                x, y = 0, 0  # one loop, and so one mispredicted exit
+                for _ in range(columns * (bottom - top)):
+                    _test(nearness, seen, (top + y) * width + left + x, edges, sample_x + x, sample_y + y, label)
+                    y += x + 1 == columns
+                    x = (x + 1) * (x + 1 != columns)
+            else:
+                for y in range(bottom - top):
+                    start, stop = _span(edges, y, columns)
+                    row, across, down = (top + y) * width + left, sample_x + start, sample_y + y
+                    for pixel in range(row + start, row + stop):
+                        _test(nearness, seen, pixel, edges, across, down, label)
+                        across = across + 1
+        number += levels[item, 3]
+
+
+@inlined
+def largest(levels: np.ndarray) -> tuple[int, int]:
+    """The most vertices and the most faces of any level."""
+    vertices = faces = level = 0
+    while level < len(levels):
+        vertices, faces, level = max(vertices, levels[level, 1]), max(faces, levels[level, 3]), level + 1
+    return vertices, faces
+
+
+@inlined
+def _corners(projected: np.ndarray, faces: np.ndarray, face: int, column: int) -> Any:
+    row = np.uint64(face)
+    i, j, k = 2 * faces[row, 0] + column, 2 * faces[row, 1] + column, 2 * faces[row, 2] + column
+    return load(projected, i), load(projected, j), load(projected, k)
+
+
+@inlined
+def _test(nearness: np.ndarray, seen: np.ndarray, pixel: int, edges: Any, x: Any, y: Any, label: Any) -> None:
+    a, b, c, ceiling = edges
+    wa, wb, wc = x * a[0] + (y * a[1] + a[2]), x * b[0] + (y * b[1] + b[2]), x * c[0] + (y * c[1] + c[2])
+    new, old = wa + wb + wc, load(nearness, pixel)
+    inside = least(least(wa, wb), least(wc, x * ceiling[0] + (y * ceiling[1] + ceiling[2]) - new))
+    new = where_at_least(inside, new * _OVERLAP, new, -1)
+    store(seen, pixel, where_at_least(new, old, label, load(seen, pixel)))
+    store(nearness, pixel, most(new, old))
 
 
 @inlined
@@ -173,14 +205,11 @@ def _cut(bounds: Any, a: Any, b: Any, near: float) -> Any:
 
 
 @inlined
-def _highest(samples: Any) -> Any:
-    return most(samples[0], samples[3])[0]  # the first and last samples are the lowest and highest
-
-
-@inlined
-def _span(slopes: Any, values: Any, width: int) -> Any:
-    """The pixels of a row in which all three functions `slopes * x + values` may be positive."""
-    roots = (0 - values) / slopes
+def _span(edges: Any, row: int, width: int) -> Any:
+    """The pixels of a row in which all three edge functions may be positive."""
+    a, b, c, _ = edges
+    slopes, rises = lanes(a[0], b[0], c[0], 0), lanes(a[1], b[1], c[1], 0)
+    roots = (0 - (lanes(a[2], b[2], c[2], 0) + rises * row + most(rises, 0))) / slopes
     starts = clamp(where_at_least(0, slopes, 0, roots), 0, width)
     stops = clamp(where_at_least(slopes, 0, width, roots + 1), 0, width)
     return int(most(most(starts[0], starts[1]), starts[2])[0]), int(least(least(stops[0], stops[1]), stops[2])[0])

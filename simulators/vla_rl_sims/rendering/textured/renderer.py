@@ -7,13 +7,16 @@ import mujoco
 import numpy as np
 
 from vla_rl_sims.rendering.textured.lighting import Lights
+from vla_rl_sims.rendering.textured.painting import paint
 from vla_rl_sims.rendering.textured.raster import choose_levels, rasterise
 from vla_rl_sims.rendering.textured.scenery import Items, Scenery
-from vla_rl_sims.rendering.textured.shading import COLOUR, backdrop, light_surfaces, paint
+from vla_rl_sims.rendering.textured.shading import COLOUR, backdrop, light_surfaces
 from vla_rl_sims.rendering.textured.snapshot import Snapshot
 from vla_rl_sims.rendering.textured.view import View
 
 _DETAIL = 0.5  # pixels by which a simplified mesh may be off
+_DETAIL_IN_MIRROR = 2.0
+_RUN = 0.08  # radians over which pixels may share their mipmap levels
 _OPAQUE = 0.995  # MuJoCo's threshold of alpha
 _FOUR_SAMPLES = (0.375, 0.875, 0.125, 0.625), (0.875, 0.625, 0.375, 0.125)  # OpenGL's x and y, with y downwards
 _CENTRE = (0.5,) * 4, (0.5,) * 4
@@ -29,6 +32,7 @@ class _Layer(NamedTuple):
     optics: np.ndarray
     eye: np.ndarray
     seen: np.ndarray
+    longest_run: int
 
     def starts(self) -> np.ndarray:
         """The number of each item's first triangle, and one past the last item's."""
@@ -88,13 +92,14 @@ class TexturedRenderer:
     def _rasterise(self, items: Items, view: View, nearness: np.ndarray, samples: tuple = _FOUR_SAMPLES) -> _Layer:
         shapes, eye = self._scenery.shapes, view.eye.astype(np.float32)
         to_screen = (items.poses @ view.matrix).astype(np.float32)
-        sight = eye, view.height, view.width, _DETAIL / view.focal, view.corner_cosine
+        detail = _DETAIL if view.winding > 0 else _DETAIL_IN_MIRROR
+        sight = eye, view.height, view.width, detail / view.focal, view.corner_cosine
         chosen = choose_levels(shapes.boxes, shapes.spans, shapes.errors, items.shapes, items.poses, to_screen, *sight)
         shown = np.flatnonzero(chosen >= 0)
         levels, to_screen = shapes.levels.take(chosen[shown], axis=0), to_screen.take(shown, axis=0)
         optics, seen = np.array([*samples, (*view.ceiling, 0)], np.float32), np.zeros_like(nearness)
         rasterise(shapes.points, shapes.faces, levels, to_screen, optics, view.near, view.winding, nearness, seen)
-        return _Layer(items.only(shown), levels, to_screen, optics, eye, seen)
+        return _Layer(items.only(shown), levels, to_screen, optics, eye, seen, max(int(view.focal * _RUN), 4))
 
     def _paint(
         self, layer: _Layer, lights: np.ndarray, image: np.ndarray, behind: np.ndarray = _NOTHING, covers: bool = True
@@ -103,8 +108,9 @@ class TexturedRenderer:
         geometry = shapes.points, shapes.normals, shapes.faces, layer.levels, items.poses, layer.to_screen
         surfaces, slots = light_surfaces(*geometry, items.materials, lights, layer.eye, behind, layer.seen)
         canvas = np.ascontiguousarray(image)
-        paint(surfaces, slots, *self._scenery.textures, layer.optics, layer.seen, covers, canvas)
-        image[:] = canvas
+        paint(surfaces, slots, *self._scenery.textures, layer.optics, layer.seen, layer.longest_run, covers, canvas)
+        if canvas is not image:
+            image[:] = canvas
 
     def _reflect(self, opaque: Items, layer: _Layer, view: View, lights: np.ndarray, image: np.ndarray) -> None:
         """Add what the first reflective plane, or top of a box, mirrors. MuJoCo allows one."""

@@ -13,8 +13,8 @@ import numpy as np
 from vla_rl_sims.rendering.textured.lanes import cross, dot, inlined, kernel, lanes, load, spread, store, unit
 
 _MAX_FAN = 48  # a place with more triangles stays, though others may move onto it
-_SHADING = 0.05  # the weight of a normal's squared error, integrated over area, against a squared distance
-_SLIP = 0.5  # likewise for the squared distance by which the texture slides
+_SHADING = 0.2  # the weight of a normal's squared error, integrated over area, against a squared distance
+_SLIP = 1.0  # likewise for the squared distance by which the texture slides
 
 
 @kernel

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from vla_rl_sims.rendering.textured.lanes import clamp, floor, inlined, kernel, lanes, load_bytes, most, rough_log2
+from vla_rl_sims.rendering.textured.lanes import clamp, floor, inlined, kernel, lanes, load_bytes, rough_log2, spread
 
 MAX_SIDE = 1024  # larger levels are dropped
 _LEVELS = MAX_SIDE.bit_length() + 1  # the last is repeated, so that every level has a next
@@ -73,52 +73,56 @@ def _halve(faces: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def look_up(texels: np.ndarray, levels: np.ndarray, texture: int, cube: bool, at: Any, dx: Any, dy: Any) -> Any:
-    """RGBA from 0 to 255 at the coordinates `at`, which change by `dx` and `dy` from one pixel to the next."""
-    face = 0
-    if cube:
-        x, y, z = abs(at[0]), abs(at[1]), abs(at[2])
-        axis = 0 if x >= y and x >= z else 1 if y >= z else 2
-        face = 2 * axis + (at[axis] < 0)
-        at, dx, dy = _on_face(at, face), _on_face(dx, face), _on_face(dy, face)
-        inverse = 1 / lanes(at[2], at[2], at[2], at[2])
-        at = at * inverse
-        dx, dy = (dx - at * dx[2]) * inverse * 0.5, (dy - at * dy[2]) * inverse * 0.5
-        at = at * 0.5 + 0.5
+def cube_face(direction: Any) -> int:
+    """0 to 5 for +x, -x, +y, -y, +z and -z."""
+    x, y, z = abs(direction[0]), abs(direction[1]), abs(direction[2])
+    axis = 0 if x >= y and x >= z else 1 if y >= z else 2
+    return 2 * axis + (direction[axis] < 0)
+
+
+@inlined
+def on_face(v: Any, face: int) -> Any:
+    """Homogeneous texture coordinates (s q, t q, 0, q) of a direction, on one face of an OpenGL cube map."""
+    sign = np.float32(1 - 2 * (face & 1))
+    if face < 2:
+        flat = lanes(-sign * v[2], -v[1], 0, sign * v[0])
+    elif face < 4:
+        flat = lanes(v[0], sign * v[2], 0, sign * v[1])
     else:
-        at = at - floor(at)
-    at = clamp(at, 0, 1)
-    first = texture * _LEVELS
+        flat = lanes(sign * v[0], -v[1], 0, sign * v[2])
+    return (flat + flat[3]) * 0.5
+
+
+@inlined
+def sampler(levels: np.ndarray, texture: int, face: int, dx: Any, dy: Any) -> Any:
+    """The two levels for coordinates that change by `dx` and `dy` from pixel to pixel, and the second's share."""
+    first = np.uint64(texture * _LEVELS)
     width, height = levels[first, 1], levels[first, 2]
     steps = lanes(dx[0], dx[1], dy[0], dy[1]) * lanes(width, height, width, height)
     steps = steps * steps
-    detail = clamp(0.5 * rough_log2(most(steps[0] + steps[1], steps[2] + steps[3])[0]), 0, _LEVELS - 2)[0]
-    level = int(detail)
-    colour = _bilinear(texels, levels, first + level, face, at)
-    if detail > 0:
-        colour = colour + (_bilinear(texels, levels, first + level + 1, face, at) - colour) * (detail - level)
+    detail = clamp(spread(rough_log2(max(steps[0] + steps[1], steps[2] + steps[3]))) * 0.5, 0, _LEVELS - 2)
+    fine, coarse = first + np.uint64(detail[0]), first + np.uint64(detail[0]) + np.uint64(1)
+    starts = levels[fine, 0] + face * levels[fine, 3], levels[coarse, 0] + face * levels[coarse, 3]
+    sizes = lanes(levels[fine, 1], levels[fine, 2], levels[coarse, 1], levels[coarse, 2])
+    return starts, (levels[fine, 1] + 2, levels[coarse, 1] + 2), sizes, detail - floor(detail)
+
+
+@inlined
+def look_up(texels: np.ndarray, chosen: Any, at: Any) -> Any:
+    """RGBA from 0 to 255, with a `sampler`, at coordinates from 0 to 1."""
+    starts, strides, sizes, share = chosen
+    at = lanes(at[0], at[1], at[0], at[1]) * sizes + 0.5
+    part = at - floor(at)
+    colour = _bilinear(texels, starts[0] + int(at[1]) * strides[0] + int(at[0]), strides[0], part[0], part[1])
+    if share[0] > 0:
+        coarse = _bilinear(texels, starts[1] + int(at[3]) * strides[1] + int(at[2]), strides[1], part[2], part[3])
+        colour = colour + (coarse - colour) * share
     return colour
 
 
 @inlined
-def _on_face(v: Any, face: int) -> Any:
-    """(s, t, major axis) on the faces +x, -x, +y, -y, +z and -z of an OpenGL cube map."""
-    sign = np.float32(1 - 2 * (face & 1))
-    if face < 2:
-        return lanes(-sign * v[2], -v[1], sign * v[0], 0)
-    if face < 4:
-        return lanes(v[0], sign * v[2], sign * v[1], 0)
-    return lanes(sign * v[0], -v[1], sign * v[2], 0)
-
-
-@inlined
-def _bilinear(texels: np.ndarray, levels: np.ndarray, level: int, face: int, at: Any) -> Any:
-    row = np.uint64(level)
-    width = levels[row, 1]
-    at = at * lanes(width, levels[row, 2], 0, 0) + 0.5
-    part = at - floor(at)
-    index = levels[row, 0] + face * levels[row, 3] + int(at[1]) * (width + 2) + int(at[0])
-    upper, lower = load_bytes(texels, index), load_bytes(texels, index + width + 2)
-    upper = upper + (load_bytes(texels, index + 1) - upper) * part[0]
-    lower = lower + (load_bytes(texels, index + width + 3) - lower) * part[0]
-    return upper + (lower - upper) * part[1]
+def _bilinear(texels: np.ndarray, index: int, stride: int, across: float, down: float) -> Any:
+    upper, lower = load_bytes(texels, index), load_bytes(texels, index + stride)
+    upper = upper + (load_bytes(texels, index + 1) - upper) * across
+    lower = lower + (load_bytes(texels, index + stride + 1) - lower) * across
+    return upper + (lower - upper) * down
