@@ -17,7 +17,9 @@ sim:
   action:
     size: 7
     space: cartesian
+    frame: base
     mode: delta
+    rotation: axis_angle
     metres_per_unit: 0.5
     radians_per_unit: 0.5
     rate_hz: 50

@@ -50,6 +50,7 @@ class IsaacConfig(WorldBatchConfig):
         whole = len(sides) == 2 and all(isinstance(side, int) and 1 <= side <= 4096 for side in sides)
         require(whole, "sim.image_size", self.image_size, "from 1 to 4096, or [HEIGHT,WIDTH]")
         require(self.factory is not None or not self.kwargs, "sim.kwargs", self.kwargs, "empty without sim.factory")
+        require("num_envs" not in self.kwargs, "sim.kwargs", self.kwargs, "without num_envs, which is sim.slots")
         for key in ("id", "presets", "overrides", "renderer", "assets") if self.factory is not None else ():
             require(not getattr(self, key), f"sim.{key}", getattr(self, key), "left out with sim.factory")
         only_lab = "left out with sim.factory, which takes its devices from sim.kwargs"

@@ -1,4 +1,4 @@
-"""A running Isaac Lab task, manager-based or direct. Only this module touches its private `_reset_idx`."""
+"""A running Isaac Lab task, manager-based or direct. Only this module touches Isaac Lab's private attributes."""
 
 from __future__ import annotations
 
@@ -83,3 +83,13 @@ class LabScenes(Scenes):
         for slot, seed in due.items():
             with seeded(seed, self.env.device):
                 self._reset_slots(torch.tensor([slot], dtype=torch.int32, device=self.env.device))
+        if due:
+            self._update_frame_sensors()
+
+    def _update_frame_sensors(self) -> None:
+        """Newton does so only in a step, so a tool's pose would start as the last episode left it."""
+        physics = self.env.sim.physics_manager
+        if sensors := getattr(physics, "_newton_frame_transform_sensors", None):
+            self.env.sim.forward()
+            for sensor in sensors:
+                sensor.update(physics.get_state_0())

@@ -28,8 +28,12 @@ def start_task(config: IsaacConfig, size: int) -> Any:
     device = _find_device(config.device)
     with _unattended(), seeded(0, device):
         import gymnasium
+        import warp
         from isaaclab.app import launch_simulation
 
+        warp.config.log_level = warp.LOG_WARNING  # or it prints a line for each module that it loads
+        for name in ("manager_based_env", "direct_rl_env"):  # they warn about seeds and drawing, which are ours
+            logging.getLogger(f"isaaclab.envs.{name}").setLevel(logging.ERROR)
         cfg = load_cfg(config, size, device)
         _check_runtimes(cfg)
         check_assets(cfg.scene)
@@ -79,7 +83,8 @@ def _check_runtimes(cfg: Any) -> None:
         if needed and importlib.util.find_spec(package) is None:
             raise InputError(
                 f"This task's physics or cameras need {name}, which {sys.executable} lacks. Install "
-                f"'isaaclab[{package}]' there, as in docs/isaac.md, or name another Python with sim.python=PATH. {newton}"
+                f"'isaaclab[{package}]' there, as in docs/isaac.md, or name another Python with "
+                f"sim.python=PATH. {newton}"
             )
     if (scan.has_kit_camera or scan.has_ovrtx) and not torch.cuda.is_available():
         raise InputError(f"This task's cameras need an RTX GPU, and torch finds none. Install its driver. {newton}")
@@ -93,9 +98,6 @@ def _unattended() -> Iterator[None]:
     sys.stdin = io.StringIO()
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            import warp
-
-            warp.config.log_level = warp.LOG_WARNING  # a line for each module that it loads
             yield
     except (EOFError, SystemExit) as error:
         raise InputError(

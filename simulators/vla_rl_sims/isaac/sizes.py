@@ -9,7 +9,7 @@ from typing import Any
 
 from vla_rl.contracts import ActionSpec, EnvSpec, InputError
 from vla_rl.contracts.errors import require
-from vla_rl_sims.mapping import action_spec
+from vla_rl_sims.mapping import action_spec, unknown_action
 
 _USUAL = {"eef_pos": 3, "eef_quat": 4, "finger_pos": 2}
 _COLUMNS = re.compile(r"\[(\d*):(\d+)\]")
@@ -28,12 +28,11 @@ def declared_state(state: Mapping[str, Any]) -> dict[str, int]:
 
 
 def declared_action(action: Mapping[str, Any]) -> ActionSpec:
-    """What the settings leave open is `other`, so that no checkpoint fits by accident."""
     size = action.get("size")
     if not isinstance(size, int) or size < 1:
         raise InputError(f"sim.action.size is {size!r}, but it must be the number of coordinates of an action.")
     require("rate_hz" in action, "sim.action.rate_hz", None, "the task's actions per second")
-    return action_spec(action, ActionSpec(size, space="other", mode="other", metres_per_unit=1, radians_per_unit=1))
+    return action_spec(action, unknown_action(size, rate_hz=1.0))
 
 
 def check_sizes(

@@ -33,6 +33,7 @@ def load_cfg(config: IsaacConfig, size: int, device: str) -> Any:
     if config.max_steps is not None and math.ceil(cfg.episode_length_s / period) != config.max_steps:
         cfg.episode_length_s = (config.max_steps - 0.5) * period  # Isaac Lab rounds up
     _fit_cameras(cfg, config)
+    _fit_newton(cfg)
     return cfg
 
 
@@ -65,11 +66,9 @@ def _override(cfg: Any, values: Mapping[str, Any], key: str) -> None:
 
 
 def _fit_cameras(cfg: Any, config: IsaacConfig) -> None:
-    from isaaclab.sensors import CameraCfg
     from isaaclab_newton.renderers import NewtonWarpRendererCfg
 
-    paths = config._map().paths
-    cameras = {name: entity for name, entity in vars(cfg.scene).items() if isinstance(entity, CameraCfg)}
+    paths, cameras = config._map().paths, _cameras(cfg)
     for name, camera in cameras.items():
         if config.renderer == "newton":
             camera.renderer_cfg = NewtonWarpRendererCfg()
@@ -78,7 +77,30 @@ def _fit_cameras(cfg: Any, config: IsaacConfig) -> None:
             camera.data_types = list(dict.fromkeys(["rgb", *camera.data_types]))
             camera.update_period = 0.0
             camera.update_latest_camera_pose = True  # or Newton draws a wrist camera from where it was at the reset
-    _drop_unread_pictures(getattr(cfg, "observations", None), set(cameras), {*paths, str(config.success)})
+    removed = [name for name, entity in vars(cfg.scene).items() if entity is None]
+    _drop_unread_pictures(getattr(cfg, "observations", None), {*cameras, *removed}, {*paths, str(config.success)})
+
+
+def _fit_newton(cfg: Any) -> None:
+    """Tasks that were written for PhysX."""
+    from isaaclab_newton.physics import NewtonCfg
+
+    if not isinstance(cfg.sim.physics, NewtonCfg):
+        return
+    cfg.scene.replicate_physics = True  # Newton finds the scene in no other way
+    for name, camera in _cameras(cfg).items():
+        if camera.spawn is not None and "(" in camera.prim_path:
+            key = f"sim.overrides.scene.{name}"
+            raise InputError(
+                f"With Newton's physics, Isaac Lab cannot place a camera by the pattern {camera.prim_path}. Give its "
+                f"plain path as {key}.prim_path, or remove it with {key}=null and set its role in sim.cameras to null."
+            )
+
+
+def _cameras(cfg: Any) -> dict[str, Any]:
+    from isaaclab.sensors import CameraCfg
+
+    return {name: entity for name, entity in vars(cfg.scene).items() if isinstance(entity, CameraCfg)}
 
 
 def _drop_unread_pictures(observations: Any, cameras: set[str], paths: set[str]) -> None:

@@ -24,16 +24,14 @@ class VecTaskScenes(Scenes):
 
     def __init__(self, factory: str, kwargs: Mapping[str, Any], size: int) -> None:
         build = _import_factory(factory)
-        try:
-            inspect.signature(build).bind(num_envs=size, **kwargs)
-        except TypeError as error:
-            raise InputError(f"sim.factory={factory} does not take num_envs and sim.kwargs: {error}.") from error
+        _check_call(f"sim.factory={factory} must take num_envs and sim.kwargs", build, (), {**kwargs, "num_envs": size})
         with seeded(0):
-            self.env = env = build(num_envs=size, **kwargs)
+            self.env = env = build(**{**kwargs, "num_envs": size})
         if lacking := [name for name in _NEEDED if not hasattr(env, name)]:
             raise InputError(
                 f"sim.factory={factory} must return a VecTask, but its result has no {', '.join(lacking)}."
             )
+        _check_call("The task's reset_idx must take the slots alone", env.reset_idx, (None,), {})
         if env.num_envs != size:
             raise InputError(f"sim.factory={factory} built {env.num_envs} slots for num_envs={size}. Pass it on.")
         self.size, self.action_size = size, env.num_actions
@@ -72,6 +70,13 @@ class VecTaskScenes(Scenes):
 
     def results(self) -> dict[str, Any]:
         return self._results
+
+
+def _check_call(rule: str, function: Callable[..., Any], arguments: tuple[Any, ...], named: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **named)
+    except TypeError as error:
+        raise InputError(f"{rule}: {error}.") from error
 
 
 def _import_factory(factory: str) -> Callable[..., Any]:

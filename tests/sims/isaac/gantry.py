@@ -11,7 +11,7 @@ from isaaclab.controllers import DifferentialIKControllerCfg
 from isaaclab.envs import ManagerBasedRLEnvCfg, mdp
 from isaaclab.managers import EventTermCfg, ObservationGroupCfg, ObservationTermCfg, SceneEntityCfg, TerminationTermCfg
 from isaaclab.scene import InteractiveSceneCfg
-from isaaclab.sensors import CameraCfg
+from isaaclab.sensors import CameraCfg, FrameTransformerCfg
 from isaaclab.utils import configclass
 from isaaclab.utils.assets import ISAAC_NUCLEUS_DIR
 from isaaclab_newton.physics import MJWarpSolverCfg, NewtonCfg
@@ -71,6 +71,10 @@ class Scene(InteractiveSceneCfg):
         init_state=RigidObjectCfg.InitialStateCfg(pos=(0.15, 0.0, 0.06)),
     )
     table = AssetBaseCfg(prim_path="{ENV_REGEX_NS}/Table", spawn=box((0.8, 0.8, 0.01), (0.7, 0.6, 0.4)))
+    tool = FrameTransformerCfg(
+        prim_path="{ENV_REGEX_NS}/Robot/base",
+        target_frames=[FrameTransformerCfg.FrameCfg(prim_path="{ENV_REGEX_NS}/Robot/hand")],
+    )
     front = camera("{ENV_REGEX_NS}/Front", (-0.6, 0.0, 0.35), 0.25)
     wrist = camera("{ENV_REGEX_NS}/Robot/hand/Wrist", (0.05, 0.0, 0.03), 1.2)
 
