@@ -1,10 +1,10 @@
-"""Four float32 values in one SIMD register, for Numba: a point, a colour, or the four samples of a pixel.
+"""SIMD registers for Numba. Four float32 lanes hold a point, a colour, or the samples of a pixel.
 
-`+ - * /` work lane by lane, and spread a plain number over the lanes. `lanes[i]` reads one. Loads and stores take
-C-contiguous arrays and check no bounds.
+A block is 16 lanes: four lanes for each of four neighbouring pixels. `+ - * /` and the functions here work lane by
+lane. They spread a number over all lanes, and repeat four lanes over a block. `lanes[i]` reads one. Loads and stores
+take C-contiguous arrays, count in pixels, and check no bounds.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,37 +17,43 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "ar
 kernel: Any = njit(cache=True, **_OPTIONS)
 inlined: Any = register_jitable(forceinline=True, _nrt=False, **_OPTIONS)  # counts no references to arrays
 
-_INT = ir.IntType(32)
-_VECTOR = ir.VectorType(ir.FloatType(), 4)
+_BYTE, _INT, _LONG, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 class _Lanes(types.Type):
-    def __init__(self) -> None:
-        super().__init__("Lanes")
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Lanes{count}")
 
 
 @register_model(_Lanes)
 class _Register(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
+        super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.count))
 
 
-_LANES = _Lanes()
+_FOUR, _BLOCK, _WIDEST, _ARRAY, _INDEX = _Lanes(4), _Lanes(16), "widest", "array", types.intp
 
 
-def _instruction(result: Any, emit: Callable[..., Any], *takes: Any) -> Callable[..., Any]:
+def _widest(kinds: Any) -> _Lanes:
+    return _BLOCK if _BLOCK in kinds else _FOUR
+
+
+def _generator(emit: Callable[..., Any], *takes: Any) -> Callable[..., Any]:
     """Numba's code generator for `emit(builder, *arguments)`, with the arguments converted to `takes`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def convert(value: Any, given: Any, wanted: Any) -> Any:
-            if wanted is types.Array:
+            if wanted is _ARRAY:
                 return context.make_array(given)(context, builder, value).data
-            if wanted is _LANES and given != _LANES:
-                return _gather(builder, *[context.cast(builder, value, given, types.float32)] * 4)
-            return context.cast(builder, value, given, wanted)
+            if wanted is not _WIDEST:
+                return context.cast(builder, value, given, wanted)
+            if not isinstance(given, _Lanes):
+                value = _vector(builder, context.cast(builder, value, given, types.float32))
+            return _shuffle(builder, value, [i % value.type.count for i in range(_widest(signature.args).count)])
 
         value = emit(builder, *map(convert, values, signature.args, takes))
-        return context.get_dummy_value() if result is types.void else value
+        return context.get_dummy_value() if signature.return_type is types.void else value
 
     return generate
 
@@ -56,7 +62,7 @@ def _function(result: Any, emit: Callable[..., Any], *takes: Any) -> Any:
     def typed(*given: Any) -> Any:
         if any(isinstance(kind, types.Array) and kind.layout != "C" for kind in given):
             return None
-        return result(*given), _instruction(result, emit, *takes)
+        return (_widest(given) if result is _WIDEST else result)(*given), _generator(emit, *takes)
 
     by_arity = (  # Numba reads the parameters
         lambda _, a: typed(a),
@@ -67,114 +73,120 @@ def _function(result: Any, emit: Callable[..., Any], *takes: Any) -> Any:
     return intrinsic(by_arity[len(takes) - 1])
 
 
-def _gather(builder: Any, *values: Any) -> Any:
-    vector = _VECTOR(ir.Undefined)
+def _vector(builder: Any, *values: Any) -> Any:
+    vector = ir.VectorType(values[0].type, len(values))(ir.Undefined)
     for lane, value in enumerate(values):
         vector = builder.insert_element(vector, value, _INT(lane))
     return vector
 
 
-def _address(builder: Any, data: Any, index: Any, element: Any = _VECTOR) -> Any:
-    return builder.gep(builder.bitcast(data, element.as_pointer()), [index], source_etype=element)
+def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, len(order))(order))
 
 
-def _load_bytes(builder: Any, data: Any, index: Any) -> Any:
-    packed = builder.load(_address(builder, data, index, _INT), align=1, typ=_INT)
-    wide = builder.zext(builder.bitcast(packed, ir.VectorType(ir.IntType(8), 4)), ir.VectorType(_INT, 4))
-    return builder.sitofp(wide, _VECTOR)
+def _address(builder: Any, data: Any, pixel: Any, stride: int, kind: Any) -> Any:
+    start = builder.bitcast(data, _BYTE.as_pointer())
+    return builder.bitcast(builder.gep(start, [builder.mul(pixel, pixel.type(stride))]), kind.as_pointer())
+
+
+def _load(builder: Any, data: Any, pixel: Any, stride: int, kind: Any) -> Any:
+    return builder.load(_address(builder, data, pixel, stride, kind), align=1, typ=kind)
+
+
+def _store(builder: Any, data: Any, pixel: Any, value: Any, stride: int = 16) -> None:
+    builder.store(value, _address(builder, data, pixel, stride, value.type), align=1)
+
+
+def _floats(builder: Any, packed: Any, order: list[int]) -> Any:
+    wide = builder.zext(_shuffle(builder, packed, order), ir.VectorType(_INT, len(order)))
+    return builder.sitofp(wide, ir.VectorType(_FLOAT, len(order)))
+
+
+def _load_rgb(builder: Any, data: Any, pixel: Any) -> Any:
+    packed = _load(builder, data, pixel, 3, ir.VectorType(_BYTE, 12))
+    return _floats(builder, packed, [i // 4 * 3 + i % 4 % 3 for i in range(16)])
+
+
+def _store_rgb(builder: Any, data: Any, pixel: Any, block: Any) -> None:
+    packed = builder.trunc(builder.fptosi(block, ir.VectorType(_INT, 16)), ir.VectorType(_BYTE, 16))
+    _store(builder, data, pixel, _shuffle(builder, packed, [i for i in range(16) if i % 4 < 3]), 3)
+
+
+def _texels(side: int) -> Any:
+    def emit(builder: Any, data: Any, start: Any, offsets: Any) -> Any:
+        count = offsets.type.count
+        whole = builder.fptosi(offsets, ir.VectorType(_INT, count))
+        indices = [builder.zext(builder.extract_element(whole, _INT(i)), start.type) for i in range(0, count, 4)]
+        row = _address(builder, data, start, 4, _BYTE)
+        pairs = _vector(builder, *[_load(builder, row, index, 4, _LONG) for index in indices])  # shared by both sides
+        packed = builder.bitcast(pairs, ir.VectorType(_BYTE, 2 * count))
+        return _floats(builder, packed, [i // 4 * 8 + 4 * side + i % 4 for i in range(count)])
+
+    return _function(_WIDEST, emit, _ARRAY, _INDEX, _WIDEST)
+
+
+def _swizzle(*order: int) -> Any:
+    def emit(builder: Any, value: Any) -> Any:
+        return _shuffle(builder, value, [first + i for first in range(0, value.type.count, 4) for i in order])
+
+    return _function(_WIDEST, emit, _WIDEST)
+
+
+def _select(relation: str) -> Callable[..., Any]:
+    return lambda builder, a, b, *either: builder.select(builder.fcmp_ordered(relation, a, b), *(either or (a, b)))
+
+
+def _all_equal(builder: Any, a: Any, b: Any) -> Any:
+    mask = builder.bitcast(builder.fcmp_ordered("==", a, b), ir.IntType(a.type.count))
+    return builder.icmp_signed("==", mask, mask.type(-1))
+
+
+def _floor(builder: Any, value: Any) -> Any:
+    name, kind = f"llvm.floor.v{value.type.count}f32", ir.FunctionType(value.type, [value.type])
+    return builder.call(builder.module.declare_intrinsic(name, (), kind), [value])
 
 
 def _rough_log2(builder: Any, value: Any) -> Any:
     bits = builder.sub(builder.bitcast(value, _INT), _INT(127 << 23))
-    return builder.fmul(builder.sitofp(bits, ir.FloatType()), ir.FloatType()(2.0**-23))
-
-
-def _all_equal(builder: Any, a: Any, b: Any) -> Any:
-    mask = builder.bitcast(builder.fcmp_ordered("==", a, b), ir.IntType(4))
-    return builder.icmp_unsigned("==", mask, mask.type(15))
-
-
-def _floor(builder: Any, value: Any) -> Any:
-    function = builder.module.declare_intrinsic("llvm.floor.v4f32", (), ir.FunctionType(_VECTOR, [_VECTOR]))
-    return builder.call(function, [value])
+    return builder.fmul(builder.sitofp(bits, _FLOAT), _FLOAT(2.0**-23))
 
 
 def _define_operator(symbol: Any, name: str) -> None:
-    type_callable(symbol)(lambda _: lambda a, b: _LANES if _LANES in (a, b) else None)
-    generate = _instruction(_LANES, lambda ir, a, b: getattr(ir, name)(a, b, flags=["contract"]), _LANES, _LANES)
+    type_callable(symbol)(lambda _: lambda a, b: _widest((a, b)) if _Lanes in (type(a), type(b)) else None)
+    generate = _generator(lambda builder, a, b: getattr(builder, name)(a, b, flags=["contract"]), _WIDEST, _WIDEST)
     for operands in ((_Lanes, _Lanes), (_Lanes, types.Number), (types.Number, _Lanes)):
         lower_builtin(symbol, *operands)(generate)
 
 
-for _name in ("add", "sub", "mul"):
-    _define_operator(getattr(operator, _name), f"f{_name}")
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
-type_callable(operator.getitem)(lambda _: lambda lanes, lane: types.float32 if lanes == _LANES else None)
-lower_builtin(operator.getitem, _Lanes, types.Integer)(
-    _instruction(types.float32, lambda ir, lanes, lane: ir.extract_element(lanes, lane), _LANES, types.int32)
-)
+type_callable(operator.getitem)(lambda _: lambda four, lane: types.float32 if four == _FOUR else None)
+lower_builtin(operator.getitem, _Lanes, types.Integer)(_generator(ir.IRBuilder.extract_element, _FOUR, types.int32))
 
-lanes = _function(_LANES, _gather, *[types.float32] * 4)
-spread = _function(_LANES, lambda _, value: value, _LANES)
-load = _function(_LANES, lambda ir, *at: ir.load(_address(ir, *at), align=4, typ=_VECTOR), types.Array, types.intp)
-"""`load(array, i)`: the i-th four values of a float32 array."""
-load_bytes = _function(_LANES, _load_bytes, types.Array, types.intp)
-"""Likewise for uint8."""
-store = _function(
-    types.void, lambda ir, data, i, v: ir.store(v, _address(ir, data, i), align=4), types.Array, types.intp, _LANES
-)
-least = _function(_LANES, lambda ir, a, b: ir.select(ir.fcmp_ordered("<", a, b), a, b), _LANES, _LANES)
+lanes = _function(_FOUR, _vector, *[types.float32] * 4)
+spread = _function(_FOUR, lambda _, value: value, _WIDEST)
+per_pixel = _function(_BLOCK, lambda builder, four: _shuffle(builder, four, [i // 4 for i in range(16)]), _FOUR)
+"""A block whose pixel i has `four[i]` in all its lanes."""
+xxxx, yyyy, zzzz, wwww, xyxy = (*(_swizzle(i, i, i, i) for i in range(4)), _swizzle(0, 1, 0, 1))
+"""Each pixel's lanes, rearranged."""
+
+load = _function(_FOUR, lambda *at: _load(*at, 16, ir.VectorType(_FLOAT, 4)), _ARRAY, _INDEX)
+load_block = _function(_BLOCK, lambda *at: _load(*at, 16, ir.VectorType(_FLOAT, 16)), _ARRAY, _INDEX)
+store = _function(types.void, _store, _ARRAY, _INDEX, _WIDEST)
+load_rgb = _function(_BLOCK, _load_rgb, _ARRAY, _INDEX)
+"""Four uint8 RGB pixels. The fourth lanes mean nothing."""
+store_rgb = _function(types.void, _store_rgb, _ARRAY, _INDEX, _BLOCK)
+texel, next_texel = _texels(0), _texels(1)
+"""`texel(array, start, offsets)`: for each pixel, the uint8 RGBA at `start` plus the offset in its first lane."""
+
+least = _function(_WIDEST, _select("<"), _WIDEST, _WIDEST)
 """The second where either is NaN, as in `most`."""
-most = _function(_LANES, lambda ir, a, b: ir.select(ir.fcmp_ordered(">", a, b), a, b), _LANES, _LANES)
-where_at_least = _function(_LANES, lambda ir, a, b, *c: ir.select(ir.fcmp_ordered(">=", a, b), *c), *[_LANES] * 4)
+most = _function(_WIDEST, _select(">"), _WIDEST, _WIDEST)
+where_at_least = _function(_WIDEST, _select(">="), *[_WIDEST] * 4)
 """`where_at_least(a, b, yes, no)`: `yes` where a >= b."""
-all_equal = _function(types.boolean, _all_equal, _LANES, _LANES)
-floor = _function(_LANES, _floor, _LANES)
+all_equal = _function(types.boolean, _all_equal, _WIDEST, _WIDEST)
+floor = _function(_WIDEST, _floor, _WIDEST)
 rough_log2 = _function(types.float32, _rough_log2, types.float32)
 """Of a number: exact at powers of two, and linear between them."""
-
-
-@inlined
-def dot(a: Any, b: Any) -> Any:
-    """Of the first three lanes, as is `cross`."""
-    product = a * b
-    return product[0] + product[1] + product[2]
-
-
-@inlined
-def cross(a: Any, b: Any) -> Any:
-    turned = a * lanes(b[1], b[2], b[0], b[3]) - lanes(a[1], a[2], a[0], a[3]) * b
-    return lanes(turned[1], turned[2], turned[0], 0)
-
-
-@inlined
-def unit(a: Any) -> Any:
-    return a / most(math.sqrt(dot(a, a)), 1e-30)
-
-
-@inlined
-def magnitude(a: Any) -> Any:
-    return most(a, 0 - a)
-
-
-@inlined
-def clamp(a: Any, low: Any, high: Any) -> Any:
-    """NaN becomes `low`."""
-    return least(most(a, low), high)
-
-
-@inlined
-def rows_of(matrices: Any, index: int) -> Any:
-    """One of `matrices` `[N, 4, 4]`: where three axes and the origin go."""
-    first = 4 * index
-    return load(matrices, first), load(matrices, first + 1), load(matrices, first + 2), load(matrices, first + 3)
-
-
-@inlined
-def turn(rows: Any, vector: Any) -> Any:
-    return rows[0] * vector[0] + rows[1] * vector[1] + rows[2] * vector[2]
-
-
-@inlined
-def move(rows: Any, point: Any) -> Any:
-    return rows[3] + turn(rows, point)

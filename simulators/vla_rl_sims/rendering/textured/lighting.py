@@ -6,7 +6,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl_sims.rendering.textured.lanes import clamp, dot, inlined, lanes, load, unit
+from vla_rl_sims.rendering.textured.lanes import inlined, lanes, load
+from vla_rl_sims.rendering.textured.vectors import clamp, dot, unit
 
 _MAX_LIGHTS = 8
 _POSITION, _DIRECTION, _AMBIENT, _DIFFUSE, _SPECULAR, _CONE, _ATTENUATION = range(7)

@@ -10,25 +10,22 @@ from typing import Any
 import numpy as np
 
 from vla_rl_sims.rendering.textured.lanes import (
-    clamp,
-    cross,
-    dot,
     floor,
     inlined,
     kernel,
     lanes,
     least,
     load,
-    magnitude,
+    load_block,
     most,
-    move,
-    rows_of,
+    per_pixel,
     spread,
     store,
     where_at_least,
 )
+from vla_rl_sims.rendering.textured.vectors import clamp, cross, dot, magnitude, move, rows_of
 
-_WIDE = 8  # pixels from which it pays to find where each row of a triangle starts and ends
+_WIDE = 20  # pixels from which it pays to find where each row of a triangle starts and ends
 _OVERLAP = -1e-6  # a sample on an edge belongs to both triangles, so that rounding opens no crack
 
 
@@ -99,11 +96,11 @@ def rasterise(
 ) -> None:
     """Draw each item's level into `nearness` (1 / depth) and `seen` (the triangle), float32 `[H, W, 4]`.
 
-    Triangles are numbered from 1, item after item. `optics` `[3, 4]` holds the samples' x and y within a pixel, and
+    W is a multiple of 4. Triangles are numbered from 1, item after item. `optics` `[3, 4]` holds the samples' x and y within a pixel, and
     the greatest nearness as a function of the screen. `winding` is -1 in a mirror, else 1.
     """
     height, width = seen.shape[:2]
-    sample_x, sample_y, limit = load(optics, 0), load(optics, 1), load(optics, 2)
+    sample_x, sample_y, limit = load(optics, 0) + per_pixel(lanes(0, 1, 2, 3)), load(optics, 1), load(optics, 2)
     picture = lanes(width, height, width, height)
     vertices, triangles = largest(levels)
     projected = np.empty((vertices, 2, 4), np.float32)  # homogeneous; and (x, y, -x, -y), NaN if too near
@@ -133,32 +130,27 @@ def rasterise(
 
         for candidate in range(count):
             face, bounds = candidates[candidate], load(rectangles, candidate)
-            left, top, right, bottom = int(bounds[0]), int(bounds[1]), int(bounds[2]), int(bounds[3])
+            left, top, right, bottom = int(bounds[0]) & -4, int(bounds[1]), int(bounds[2]), int(bounds[3])
             a, b, c = _corners(projected, faces, face, 0)
-            ea, eb, ec, determinant = edges_of(a, b, c, bounds[0], bounds[1])
+            ea, eb, ec, determinant = edges_of(a, b, c, left, top)
             if not determinant * np.float32(winding) < 0:
                 continue
-            inverse = 1 / spread(determinant)
-            edges = (
-                ea * inverse,
-                eb * inverse,
-                ec * inverse,
-                limit + lanes(0, 0, dot(limit, bounds * lanes(1, 1, 0, 0)), 0),
-            )
-            label, columns = spread(number + face - levels[item, 2]), right - left
+            inverse, ceiling = 1 / spread(determinant), limit + lanes(0, 0, dot(limit, lanes(left, top, 0, 0)), 0)
+            edges = ea * inverse, eb * inverse, ec * inverse, ceiling
+            label, columns = spread(number + face - levels[item, 2]), (right - left + 3) & -4
             if columns < _WIDE:
                 x, y = 0, 0  # one loop, and so one mispredicted exit
-                for _ in range(columns * (bottom - top)):
+                for _ in range((columns >> 2) * (bottom - top)):
                     _test(nearness, seen, (top + y) * width + left + x, edges, sample_x + x, sample_y + y, label)
-                    y += x + 1 == columns
-                    x = (x + 1) * (x + 1 != columns)
+                    y += x + 4 == columns
+                    x = (x + 4) * (x + 4 != columns)
             else:
                 for y in range(bottom - top):
                     start, stop = _span(edges, y, columns)
-                    row, across, down = (top + y) * width + left, sample_x + start, sample_y + y
-                    for pixel in range(row + start, row + stop):
+                    row, across, down = (top + y) * width + left, sample_x + (start & -4), sample_y + y
+                    for pixel in range(row + (start & -4), row + stop, 4):
                         _test(nearness, seen, pixel, edges, across, down, label)
-                        across = across + 1
+                        across = across + 4
         number += levels[item, 3]
 
 
@@ -182,10 +174,10 @@ def _corners(projected: np.ndarray, faces: np.ndarray, face: int, column: int) -
 def _test(nearness: np.ndarray, seen: np.ndarray, pixel: int, edges: Any, x: Any, y: Any, label: Any) -> None:
     a, b, c, ceiling = edges
     wa, wb, wc = x * a[0] + (y * a[1] + a[2]), x * b[0] + (y * b[1] + b[2]), x * c[0] + (y * c[1] + c[2])
-    new, old = wa + wb + wc, load(nearness, pixel)
+    new, old = wa + wb + wc, load_block(nearness, pixel)
     inside = least(least(wa, wb), least(wc, x * ceiling[0] + (y * ceiling[1] + ceiling[2]) - new))
     new = where_at_least(inside, new * _OVERLAP, new, -1)
-    store(seen, pixel, where_at_least(new, old, label, load(seen, pixel)))
+    store(seen, pixel, where_at_least(new, old, label, load_block(seen, pixel)))
     store(nearness, pixel, most(new, old))
 
 

@@ -20,6 +20,7 @@ _PLANE, _HFIELD, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH, _SDF = (
 _STRETCH = {_SPHERE: (0, 0, 0), _CAPSULE: (0, 0, 0), _ELLIPSOID: (0, 1, 2), _CYLINDER: (0, 0, 1), _BOX: (0, 1, 2)}
 _SITE_GROUPS = (0, 1, 2)  # MuJoCo's default
 _UNSET_RGBA = np.array([0.5, 0.5, 0.5, 1.0], np.float32)  # any other colour overrides the material's
+OPAQUE = 0.995  # MuJoCo's threshold of alpha
 _PLAIN_FINISH = 0.0, 0.5, 64.0
 
 
@@ -30,7 +31,7 @@ class Items(NamedTuple):
     materials: np.ndarray  # float32 [N, 4, 4]
 
     def only(self, which: np.ndarray | list[int]) -> "Items":
-        return Items(*(array.take(which, axis=0) for array in self))
+        return Items(self.ids[which], self.shapes[which], self.poses.take(which, 0), self.materials.take(which, 0))
 
 
 class Scenery:
@@ -47,20 +48,22 @@ class Scenery:
         )
         self._size_indices = self._size_indices.astype(np.int64)
 
+        colours = self._colours(np.concatenate([model.geom_rgba, model.site_rgba]), model.mat_rgba)
         skies = np.flatnonzero(model.tex_type == int(mujoco.mjtTexture.mjTEXTURE_SKYBOX))[:1].tolist()
         self.sky = 0 if skies else -1
         textures = dict.fromkeys(skies, 0)
         shapes: dict[tuple, int] = {}
         self._shapes, self._materials = np.zeros(len(kinds), np.int64), np.zeros((len(kinds), 4, 4), np.float32)
-        self.mirrors: dict[int, float] = {}  # the reflectance of planes and boxes, by id
+        self.mirror, self.reflectance = -1, 0.0  # MuJoCo lets only the first opaque plane or box reflect
         for i, (kind, size, asset, material) in enumerate(zip(kinds, sizes, assets, self._material_ids, strict=True)):
             self._materials[i, FINISH, :3], self._materials[i, TEXTURE, 0] = _PLAIN_FINISH, -1
             mapping = None
             if material >= 0:
                 finish = model.mat_emission[material], model.mat_specular[material], 128 * model.mat_shininess[material]
                 self._materials[i, FINISH, :3] = finish
-                if kind in (_PLANE, _BOX) and model.mat_reflectance[material] > 0:
-                    self.mirrors[int(self._ids[i])] = float(model.mat_reflectance[material])
+                if kind in (_PLANE, _BOX) and not self.reflectance and colours[i, 3] >= OPAQUE:
+                    self.reflectance = float(model.mat_reflectance[material])
+                    self.mirror = int(self._ids[i]) if self.reflectance else -1
                 if (texture := int(model.mat_texid[material, int(mujoco.mjtTextureRole.mjTEXROLE_RGB)])) >= 0:
                     mapping, scale = _mapping(model, kind, size, asset, material, texture)
                     self._materials[i, TEXTURE, :2] = textures.setdefault(texture, len(textures)), mapping
@@ -71,9 +74,7 @@ class Scenery:
 
     def items(self, snapshot: Snapshot) -> Items:
         """Those that are not wholly transparent."""
-        colours = snapshot.colours.take(self._ids, axis=0)
-        inherits = (self._material_ids >= 0) & (colours == _UNSET_RGBA).all(axis=1)
-        colours[inherits] = snapshot.material_colours[self._material_ids[inherits]]
+        colours = self._colours(snapshot.colours, snapshot.material_colours)
         materials = self._materials.copy()
         materials[:, COLOUR] = colours
         stretch = np.where(self._stretched, snapshot.sizes.take(self._size_indices), 1.0)
@@ -82,6 +83,12 @@ class Scenery:
         poses[:, :3, :3] = rotations.transpose(0, 2, 1) * stretch[:, :, None]
         poses[:, 3, :3], poses[:, 3, 3] = snapshot.positions.take(self._ids, axis=0), 1
         return Items(self._ids, self._shapes, poses, materials).only(np.flatnonzero(colours[:, 3] > 0))
+
+    def _colours(self, own: np.ndarray, of_materials: np.ndarray) -> np.ndarray:
+        colours = own.take(self._ids, axis=0)
+        inherits = (self._material_ids >= 0) & (colours == _UNSET_RGBA).all(axis=1)
+        colours[inherits] = of_materials[self._material_ids[inherits]]
+        return colours
 
 
 def _shape_key(kind: int, size: np.ndarray, asset: int, has_uvs: bool) -> tuple:

@@ -2,19 +2,10 @@
 
 import numpy as np
 
-from vla_rl_sims.rendering.textured.lanes import (
-    cross,
-    kernel,
-    lanes,
-    load,
-    move,
-    rows_of,
-    store,
-    turn,
-    unit,
-)
+from vla_rl_sims.rendering.textured.lanes import all_equal, kernel, lanes, load, load_block, store
 from vla_rl_sims.rendering.textured.lighting import illuminate
 from vla_rl_sims.rendering.textured.raster import edges_of, largest
+from vla_rl_sims.rendering.textured.vectors import cross, move, rows_of, turn, unit
 
 # The rows of a material `[4, 4]`. The last holds the texture's number (-1: none) and one of the mappings.
 COLOUR, FINISH, TEXTURE_SCALE, TEXTURE = range(4)
@@ -55,10 +46,12 @@ def light_surfaces(
         triangles += levels[item, 3]
     slots = np.zeros(triangles, np.int32)  # at first, a pixel that sees the triangle, counted from 1
     height, width = seen.shape[:2]
-    for pixel in range(height * width):
-        four = load(seen, pixel)
-        for sample in range(4):
-            slots[np.uint32(four[sample])] = pixel + 1
+    for block in range(0, height * width, 4):
+        if block == 0 or not all_equal(load_block(seen, block), load(seen, block - 1)):
+            for pixel in range(block, block + 4):
+                four = load(seen, pixel)
+                for sample in range(4):
+                    slots[np.uint32(four[sample])] = pixel + 1
     slots[0], count = 0, 1
     for triangle in range(triangles):
         count += slots[triangle] > 0

@@ -6,10 +6,25 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from vla_rl_sims.rendering.textured.lanes import clamp, floor, inlined, kernel, lanes, load_bytes, rough_log2, spread
+from vla_rl_sims.rendering.textured.lanes import (
+    floor,
+    inlined,
+    kernel,
+    lanes,
+    next_texel,
+    rough_log2,
+    spread,
+    texel,
+    wwww,
+    xxxx,
+    xyxy,
+    yyyy,
+    zzzz,
+)
+from vla_rl_sims.rendering.textured.vectors import clamp
 
-MAX_SIDE = 1024  # larger levels are dropped
-_LEVELS = MAX_SIDE.bit_length() + 1  # the last is repeated, so that every level has a next
+_MAX_SIDE = 512  # larger levels are dropped: a 256 px picture hardly reads them
+_LEVELS = _MAX_SIDE.bit_length() + 1  # the last is repeated, so that every level has a next
 
 
 class Textures(NamedTuple):
@@ -25,7 +40,7 @@ def mipmaps(model: mujoco.MjModel, ids: Sequence[int]) -> Textures:
         flat = int(model.tex_type[texture]) == int(mujoco.mjtTexture.mjTEXTURE_2D)
         data = model.tex_data[model.tex_adr[texture] :][: width * height * channels]
         faces = data.reshape(-1, height if flat else width, width, channels)
-        while max(faces.shape[1:3]) > MAX_SIDE:
+        while max(faces.shape[1:3]) > _MAX_SIDE:
             faces = _halve(faces)
         for level in range(_LEVELS):
             image = _bordered(faces, flat)
@@ -54,21 +69,20 @@ def _halve(faces: np.ndarray) -> np.ndarray:
     """The next level of `[N, H, W, C]`: a bilinear lookup at each new texel's centre, in 8-bit fixed point."""
     count, height, width, channels = faces.shape
     half = np.empty((count, max(height // 2, 1), max(width // 2, 1), channels), np.uint8)
-    rows = faces.reshape(count * height, width * channels)
+    rows, new_rows = faces.reshape(count * height, width * channels), half.reshape(count * half.shape[1], -1)
     blend = np.empty(width * channels, np.uint16)
-    across = (width << 24) // half.shape[2]
-    for face in range(count):
-        for y in range(half.shape[1]):
-            at = (2 * y + 1) * height * 128 // half.shape[1] - 128
-            upper, lower = rows[face * height + (at >> 8)], rows[face * height + min((at >> 8) + 1, height - 1)]
-            for i in range(len(blend)):
-                blend[i] = upper[i] * (256 - (at & 255)) + lower[i] * (at & 255)
-            for x in range(half.shape[2]):
-                at = ((2 * x + 1) * across >> 17) - 128
-                left, right = (at >> 8) * channels, min((at >> 8) + 1, width - 1) * channels
-                for channel in range(channels):
-                    mixed = blend[left + channel] * (256 - (at & 255)) + blend[right + channel] * (at & 255)
-                    half[face, y, x, channel] = (mixed + 32768) >> 16
+    taps = np.empty((new_rows.shape[1], 3), np.uint32)  # two places in a row, and the second's weight
+    for i in range(len(taps)):
+        at = (2 * (i // channels) + 1) * width * 128 // half.shape[2] - 128
+        left, right = at >> 8, min((at >> 8) + 1, width - 1)
+        taps[i, 0], taps[i, 1], taps[i, 2] = left * channels + i % channels, right * channels + i % channels, at & 255
+    for y in range(len(new_rows)):
+        at, top = (2 * (y % half.shape[1]) + 1) * height * 128 // half.shape[1] - 128, y // half.shape[1] * height
+        upper, lower, row = rows[top + (at >> 8)], rows[top + min((at >> 8) + 1, height - 1)], new_rows[y]
+        for i in range(len(blend)):
+            blend[i] = upper[i] * (256 - (at & 255)) + lower[i] * (at & 255)
+        for i in range(len(taps)):
+            row[i] = (blend[taps[i, 0]] * (256 - taps[i, 2]) + blend[taps[i, 1]] * np.int64(taps[i, 2]) + 32768) >> 16
     return half
 
 
@@ -94,35 +108,41 @@ def on_face(v: Any, face: int) -> Any:
 
 
 @inlined
-def sampler(levels: np.ndarray, texture: int, face: int, dx: Any, dy: Any) -> Any:
-    """The two levels for coordinates that change by `dx` and `dy` from pixel to pixel, and the second's share."""
+def sampler(levels: np.ndarray, texture: int, face: int, at: Any, dx: Any, dy: Any) -> Any:
+    """Two levels and the second's share, for homogeneous coordinates that change by `dx` and `dy` per pixel."""
+    inverse = 1 / wwww(at)
+    dx, dy = dx - at * inverse * dx[3], dy - at * inverse * dy[3]
     first = np.uint64(texture * _LEVELS)
     width, height = levels[first, 1], levels[first, 2]
-    steps = lanes(dx[0], dx[1], dy[0], dy[1]) * lanes(width, height, width, height)
+    steps = lanes(dx[0], dx[1], dy[0], dy[1]) * inverse * lanes(width, height, width, height)
     steps = steps * steps
     detail = clamp(spread(rough_log2(max(steps[0] + steps[1], steps[2] + steps[3]))) * 0.5, 0, _LEVELS - 2)
     fine, coarse = first + np.uint64(detail[0]), first + np.uint64(detail[0]) + np.uint64(1)
     starts = levels[fine, 0] + face * levels[fine, 3], levels[coarse, 0] + face * levels[coarse, 3]
     sizes = lanes(levels[fine, 1], levels[fine, 2], levels[coarse, 1], levels[coarse, 2])
-    return starts, (levels[fine, 1] + 2, levels[coarse, 1] + 2), sizes, detail - floor(detail)
+    return starts, (levels[fine, 1] + 2, levels[coarse, 1] + 2), sizes, (detail - floor(detail))[0]
 
 
 @inlined
 def look_up(texels: np.ndarray, chosen: Any, at: Any) -> Any:
-    """RGBA from 0 to 255, with a `sampler`, at coordinates from 0 to 1."""
+    """RGBA from 0 to 255 for a pixel or a block, with a `sampler`. Coordinates repeat outside 0 to 1."""
     starts, strides, sizes, share = chosen
-    at = lanes(at[0], at[1], at[0], at[1]) * sizes + 0.5
-    part = at - floor(at)
-    colour = _bilinear(texels, starts[0] + int(at[1]) * strides[0] + int(at[0]), strides[0], part[0], part[1])
-    if share[0] > 0:
-        coarse = _bilinear(texels, starts[1] + int(at[3]) * strides[1] + int(at[2]), strides[1], part[2], part[3])
+    at = xyxy(at)
+    at = (at - floor(at)) * sizes + 0.5
+    whole = floor(at)
+    part = at - whole
+    colour = _bilinear(texels, starts[0], strides[0], yyyy(whole) * strides[0] + whole, xxxx(part), yyyy(part))
+    if share > 0:
+        coarse = _bilinear(
+            texels, starts[1], strides[1], wwww(whole) * strides[1] + zzzz(whole), zzzz(part), wwww(part)
+        )
         colour = colour + (coarse - colour) * share
     return colour
 
 
 @inlined
-def _bilinear(texels: np.ndarray, index: int, stride: int, across: float, down: float) -> Any:
-    upper, lower = load_bytes(texels, index), load_bytes(texels, index + stride)
-    upper = upper + (load_bytes(texels, index + 1) - upper) * across
-    lower = lower + (load_bytes(texels, index + stride + 1) - lower) * across
+def _bilinear(texels: np.ndarray, start: int, stride: int, offset: Any, across: Any, down: Any) -> Any:
+    upper, lower = texel(texels, start, offset), texel(texels, start + stride, offset)
+    upper = upper + (next_texel(texels, start, offset) - upper) * across
+    lower = lower + (next_texel(texels, start + stride, offset) - lower) * across
     return upper + (lower - upper) * down
