@@ -19,6 +19,7 @@ class LiberoConfig(OscConfig):
     slots: int = 4
     assets: str | None = None  # a folder; null: the development wheels, else the official download
     train_on_test_states: bool = False  # train on the official start states, as published RL results do
+    shift: str | None = None  # "layout": objects trade places and move
 
     _side: ClassVar[SideEnvironment] = SideEnvironment(
         "libero", {**PINS, "hf-libero": "0.1.6"}, ("numba>=0.61", "filelock>=3.12", "huggingface-hub>=1.0"), "libero"
@@ -27,12 +28,15 @@ class LiberoConfig(OscConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.assets != "", "sim.assets", self.assets, "a folder, or null")
+        require(self.shift in (None, "layout"), "sim.shift", self.shift, "layout or null for sim=libero")
 
     def describe(self) -> EnvSpec:
         self._require_packages()
         tasks = self.choose_tasks(suite_tasks(self.suite))
+        departures = [] if self._has_standard_limit() else ["custom step limit"]
+        departures += [f"{self.shift} shift"] if self.shift else []
         protocol = {
-            "name": "LIBERO standard" if self._has_standard_limit() else "LIBERO, custom step limit",
+            "name": ", ".join(["LIBERO", *departures]) if departures else "LIBERO standard",
             "step_limit": str(tasks[0].max_steps),
             "settling_steps": str(SETTLING_STEPS),
             "train_states": "official test states" if self.train_on_test_states else "freshly sampled",
@@ -63,6 +67,11 @@ class LiberoConfig(OscConfig):
             caveats.append(
                 f"Episodes stop after {self.max_steps} actions, not the standard {STEP_LIMITS[self.suite]}, "
                 "so success is not comparable with published LIBERO scores."
+            )
+        if self.shift:
+            caveats.append(
+                "Objects are moved from their usual places (sim.shift=layout), so success is not comparable with "
+                "published LIBERO scores."
             )
         return caveats
 

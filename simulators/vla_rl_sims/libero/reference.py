@@ -16,6 +16,8 @@ def run_stock(config: LiberoConfig, episode: Episode, actions: np.ndarray) -> St
     The whole episode runs in this one call because stock LIBERO draws into, and frees from, whichever OpenGL
     context is current.
     """
+    if config.shift is not None:
+        raise ValueError("Stock LIBERO has no shifted layouts.")
     cameras = stock_cameras(config)
     from vla_rl_sims.libero.library import import_libero  # imports MuJoCo
 

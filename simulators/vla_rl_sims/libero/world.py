@@ -10,12 +10,15 @@ from vla_rl.contracts import Episode, InputError, RunError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl_sims.libero.config import LiberoConfig
 from vla_rl_sims.libero.expert import EXPERT_SUITE, Expert
+from vla_rl_sims.libero.layout import shift_layout, stances
 from vla_rl_sims.libero.library import LiberoSimulation
 from vla_rl_sims.libero.protocol import SETTLING_ACTION, SETTLING_STEPS, Start
-from vla_rl_sims.libero.suites import bddl_file
+from vla_rl_sims.libero.suites import bddl_file, suite_tasks
 from vla_rl_sims.osc.cameras import Optics
 from vla_rl_sims.osc.loop import SUBSTEPS
 from vla_rl_sims.osc.world import OscWorld
+
+_LAYOUT_TRIES = 50
 
 
 class LiberoWorld(OscWorld):
@@ -33,11 +36,9 @@ class LiberoWorld(OscWorld):
     def reset(self, episode: Episode) -> None:
         start = Start.of(episode, self._config.train_on_test_states)
         self._expert = None
-        # Fresh layouts are loaded like official ones, so that all splits share the controller's rest pose
-        # and the instant within an action at which observations are sampled.
-        self._begin(episode, start.state(self._enter(episode).sample_layout(start.seed)))
-        if not all(self._advance(SETTLING_ACTION) for _ in range(SETTLING_STEPS)):
-            raise RunError(f"The physics diverged while {episode} settled. Please report this.")
+        self._settle(episode, start)
+        if self._config.shift == "layout":
+            self._shift(episode, start)
 
     def expert_action(self, imperfection: float) -> np.ndarray:
         expert, closing = self._current_expert(), self.running.controller.grip > 0
@@ -45,6 +46,27 @@ class LiberoWorld(OscWorld):
 
     def landmarks(self) -> np.ndarray:
         return self._current_expert().landmarks(self.posed())
+
+    def _settle(self, episode: Episode, start: Start, shift: np.random.Generator | None = None) -> None:
+        # Fresh layouts are loaded like official ones, so that all splits share the controller's rest pose
+        # and the instant within an action at which observations are sampled.
+        sampled = self._sample_layout(episode, start.seed)
+        self.simulation.load(sampled)
+        state = start.state(sampled)
+        if shift is not None:
+            state = shift_layout(self.simulation, suite_tasks(episode.suite)[episode.task].instruction, state, shift)
+        self._begin(episode, state)
+        if not all(self._advance(SETTLING_ACTION) for _ in range(SETTLING_STEPS)):
+            raise RunError(f"The physics diverged while {episode} settled. Please report this.")
+
+    def _shift(self, episode: Episode, start: Start) -> None:
+        """Some tables are uneven, so a layout counts only if its objects settle as in the usual one."""
+        usual, rng = stances(self.simulation), np.random.default_rng(derive_seed("layout", *start.seed))
+        for _ in range(_LAYOUT_TRIES):
+            self._settle(episode, start, rng)
+            if np.abs(stances(self.simulation) - usual).max() < 1 and not self.simulation.solved():
+                return
+        raise RunError(f"No shifted layout of {episode} settled soundly in {_LAYOUT_TRIES} tries. Please report this.")
 
     def _current_expert(self) -> Expert:
         episode = self.running.episode

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -22,9 +21,6 @@ def compile_model(xml: str, drawn: bool) -> Any:
 def release_memory() -> None:
     """Return to the system what compiling, or a dropped task, left behind."""
     gc.collect()  # robosuite's objects form cycles
-    engine = ctypes.CDLL(str(next(Path(mujoco.__file__).parent.glob("libmujoco.so*"))))
-    engine.mj_globalCache.restype = ctypes.c_void_p
-    engine.mj_setCacheSize(ctypes.c_void_p(engine.mj_globalCache()), ctypes.c_size_t(0))  # up to 500 MB of meshes
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -41,11 +41,11 @@ class Simulation:
         self.edited = [self.model.body_pos, self.model.body_quat, self.model.site_rgba]  # by episodes
         self._as_compiled = [values.copy() for values in self.edited]
 
-    def sample_layout(self, seed: Seed) -> np.ndarray:
+    def sample_layout(self, seed: Seed, exact: bool = True) -> np.ndarray:
         """Equal the first hard reset of a new environment after `seed`. Returns time, qpos and qvel."""
         from robosuite.utils.errors import RandomizationError
 
-        with _global_seed(seed), self._without_contacts():
+        with _global_seed(seed), contextlib.nullcontext() if exact else self._without_contacts():
             for _ in range(_PLACEMENT_TRIES):
                 with contextlib.suppress(RandomizationError):
                     self._reset()
@@ -77,12 +77,15 @@ class Simulation:
             values[:] = compiled
         self._redraw_model()
         env.sim.reset()
+        # A hard reset solves after compiling and again for its renderer. Each solve warm-starts the next.
+        env.sim.forward()
+        env.sim.forward()
         env._reset_internal()
         env.visualize(dict.fromkeys(env._visualizations, False))
 
     @contextlib.contextmanager
     def _without_contacts(self) -> Iterator[None]:
-        """A reset solves the physics several times while all objects still lie inside one another."""
+        """A reset solves several times while all objects lie inside one another, only to warm-start."""
         before = self.model.opt.disableflags
         self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
         try:

@@ -10,10 +10,11 @@ import numpy as np
 
 from vla_rl.contracts import Episode, Verdict, World
 from vla_rl_sims.osc.cameras import Optics
-from vla_rl_sims.osc.controller import JOINTS, Controller
-from vla_rl_sims.osc.library import Simulation
+from vla_rl_sims.osc.controller import Controller
+from vla_rl_sims.osc.library import Seed, Simulation
 from vla_rl_sims.osc.loop import FINGERS, SUBSTEPS, Sample
 from vla_rl_sims.osc.scene import SHELF, Scene
+from vla_rl_sims.osc.torques import JOINTS
 
 
 @dataclass
@@ -83,13 +84,13 @@ class OscWorld(World):
         self._leave()
         SHELF.forget(self)
 
-    def _enter(self, episode: Episode) -> Simulation:
-        """The first part of a reset. The caller then samples a layout and calls `_begin`."""
+    def _sample_layout(self, episode: Episode, seed: Seed) -> np.ndarray:
+        """The first part of a reset. Returns the sampled state, which `_begin` takes, or another."""
         self._leave()
         drawn = bool(self._optics.names)
         key = (self._key(episode), drawn)
         self._scene = SHELF.take(self, key, lambda: self._build(episode, drawn), self._kept_tasks)
-        return self.simulation
+        return self.simulation.sample_layout(seed, self._exact)
 
     def _begin(self, episode: Episode, state: np.ndarray) -> None:
         simulation = self.simulation
