@@ -96,8 +96,8 @@ def rasterise(
 ) -> None:
     """Draw each item's level into `nearness` (1 / depth) and `seen` (the triangle), float32 `[H, W, 4]`.
 
-    W is a multiple of 4. Triangles are numbered from 1, item after item. `optics` `[3, 4]` holds the samples' x and y within a pixel, and
-    the greatest nearness as a function of the screen. `winding` is -1 in a mirror, else 1.
+    W is a multiple of 4. Triangles are numbered from 1, item after item. `optics` `[3, 4]` holds the samples' x and y
+    within a pixel, and the greatest nearness as a function of the screen. `winding` is -1 in a mirror, else 1.
     """
     height, width = seen.shape[:2]
     sample_x, sample_y, limit = load(optics, 0) + per_pixel(lanes(0, 1, 2, 3)), load(optics, 1), load(optics, 2)

@@ -23,12 +23,14 @@ def asset(model: mujoco.MjModel, mesh: int, textured: bool) -> Mesh:
 
 
 def terrain(model: mujoco.MjModel, field: int) -> Mesh:
-    """The top of a height field."""
+    """The top and sides of a height field."""
     rows, columns = model.hfield_nrow[field], model.hfield_ncol[field]
-    half_x, half_y, peak, _ = model.hfield_size[field]
+    half_x, half_y, peak, base = model.hfield_size[field]
     grid, _ = _sheet(np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows), 0)
     grid[..., 2] = peak * model.hfield_data[model.hfield_adr[field] :][: rows * columns].reshape(rows, columns).T
-    positions = _triangles(grid)
+    walled = np.pad(grid, ((1, 1), (1, 1), (0, 0)), "edge")
+    walled[[0, -1], :, 2] = walled[:, [0, -1], 2] = -base
+    positions = _triangles(np.rot90(walled))  # along the other diagonal
     return weld(positions, _face_normals(positions).repeat(3, axis=1))
 
 
