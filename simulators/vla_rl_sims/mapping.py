@@ -55,6 +55,15 @@ def to_xyzw(wxyz: Array) -> Array:
     return wxyz[..., [1, 2, 3, 0]]
 
 
+def camera_roles(names: Sequence[str]) -> dict[str, str]:
+    """The first camera on a hand or wrist is `wrist`, the first other is `scene`, and the rest keep their names."""
+    roles: dict[str, str] = {}
+    for name in names:
+        role = "wrist" if re.search("wrist|hand", name.lower()) else "scene"
+        roles[name if role in roles or role in names else role] = name
+    return roles
+
+
 @dataclass(frozen=True)
 class _Source:
     key: str  # the setting, for errors
@@ -120,6 +129,11 @@ class ObservationMap:
         images, state = self.read(observation, [0])
         cameras = {role: (int(frames.shape[1]), int(frames.shape[2])) for role, frames in images.items()}
         return cameras, {name: values.shape[1] for name, values in state.items()}
+
+
+def unknown_action(size: int, rate_hz: float) -> ActionSpec:
+    """An action that claims no meaning, so that no checkpoint that expects one accepts it."""
+    return ActionSpec(size, "other", "none", "other", "none", 0.0, 0.0, float(rate_hz), 0.0, 0.0)
 
 
 def action_spec(settings: Mapping[str, Any], base: ActionSpec) -> ActionSpec:

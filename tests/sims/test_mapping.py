@@ -4,7 +4,7 @@ import torch
 
 from vla_rl.contracts import ActionSpec, InputError
 from vla_rl.contracts.arrays import to_numpy
-from vla_rl_sims.mapping import ObservationMap, action_spec
+from vla_rl_sims.mapping import ObservationMap, action_spec, camera_roles
 
 RGB = np.random.default_rng(0).integers(0, 256, (3, 6, 8, 3), dtype=np.uint8)
 POSE = np.arange(21.0).reshape(3, 7)
@@ -56,6 +56,13 @@ def test_state_is_picked_by_path_and_columns():
 def test_a_source_that_cannot_be_what_it_is_named_is_refused(cameras, state, message):
     with pytest.raises(InputError, match=message):
         ObservationMap(cameras, state).sizes(SAMPLE)
+
+
+def test_cameras_get_roles_by_their_names_and_none_is_lost():
+    assert camera_roles(["hand_cam", "top", "side"]) == {"wrist": "hand_cam", "scene": "top", "side": "side"}
+    assert camera_roles(["left_wrist", "wrist", "top", "scene"]) == {
+        name: name for name in ("left_wrist", "wrist", "top", "scene")
+    }
 
 
 def test_settings_change_only_the_fields_that_they_name():

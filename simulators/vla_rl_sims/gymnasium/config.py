@@ -1,0 +1,51 @@
+"""The `sim=gymnasium` settings."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
+
+_OWN_ARGUMENTS = {"num_envs": "sim.slots", "max_episode_steps": "sim.max_steps"}
+
+
+@dataclass
+class GymnasiumConfig(WorldBatchConfig):
+    suite: str = ""  # one task: a registered id, module:id, or module:factory
+    kwargs: dict[str, Any] = field(default_factory=dict)  # for gym.make, gym.make_vec or the factory
+    vector: bool = False  # one vector environment of `slots`, in place of a single one per slot
+    instruction: str | None = None
+    success: str | None = None  # a path in `info`, or terminated; null: success or is_success
+    cameras: dict[str, Any] | None = None  # role: path in the observation, or render; null: every RGB picture
+    state: dict[str, Any] | None = None  # field: path in the observation; null: every vector
+    action: dict[str, Any] = field(default_factory=dict)  # fields of `ActionSpec`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, key in _OWN_ARGUMENTS.items():
+            if name in self.kwargs:
+                raise InputError(f"sim.kwargs.{name} cannot be given. Set {key}.")
+
+    def describe(self) -> EnvSpec:
+        from vla_rl_sims.gymnasium.description import describe
+        from vla_rl_sims.gymnasium.making import make_copies
+
+        if not self.suite:
+            raise InputError("sim=gymnasium needs sim.suite: a registered id, MODULE:ID or MODULE:FACTORY.")
+        if not self.instruction:
+            raise InputError(f"sim=gymnasium needs words for {self.suite}. Set sim.instruction='what to do'.")
+        with closing(make_copies(self, 2)) as copies:
+            return describe(self, copies)
+
+    def batched(self) -> bool:
+        return self.vector
+
+    def make_batch(self, size: int) -> WorldBatch:
+        from vla_rl_sims.gymnasium.batch import GymnasiumBatch
+        from vla_rl_sims.gymnasium.making import make_copies
+        from vla_rl_sims.gymnasium.observations import Observer
+
+        success, copies = self.spec().protocol["success"], make_copies(self, size)
+        return GymnasiumBatch(copies, Observer(copies, self.cameras, self.state), success)

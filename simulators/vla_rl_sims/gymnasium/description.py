@@ -1,0 +1,131 @@
+"""The spec of an environment, found by trying it."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+import gymnasium as gym
+import numpy as np
+
+from vla_rl.contracts import EnvSpec, InputError, Task
+from vla_rl.contracts.arrays import to_numpy
+from vla_rl_sims.gymnasium.batch import TERMINATED, rescaled
+from vla_rl_sims.gymnasium.copies import Copies, Vector, forgets_resets
+from vla_rl_sims.gymnasium.observations import Observer
+from vla_rl_sims.mapping import action_spec, unknown_action
+
+if TYPE_CHECKING:
+    from vla_rl_sims.gymnasium.config import GymnasiumConfig
+
+_SUCCESS_KEYS = ("success", "is_success")
+_USUAL_RATE_HZ = 20
+
+
+def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
+    env, box, name = copies.env, copies.action_space, config.suite
+    if not (isinstance(box, gym.spaces.Box) and box.is_bounded() and box.dtype.kind == "f"):
+        raise InputError(f"The actions of {name} are {box}. Wrap it so that they are a Box of floats with bounds.")
+    registered = getattr(env.spec, "max_episode_steps", None)
+    if (limit := config.max_steps or registered) is None:
+        raise InputError(f"{name} is not registered with max_episode_steps. Set sim.max_steps.")
+    if isinstance(copies, Vector):
+        _check_partial_resets(copies, name)
+    observer = Observer(copies, config.cameras, config.state)
+    cameras, state = observer.sizes()
+    if not cameras and not state:
+        raise InputError(
+            f"A policy would see nothing of {name}, whose observation holds: {', '.join(copies.observation)}. "
+            "Name its parts as sim.cameras.scene=PATH or sim.state.NAME=PATH."
+        )
+    caveats = []
+    if not _follows_seeds(copies):
+        caveats.append(
+            f"{name} starts otherwise when it is given the same seed again, so splits are not held out, GRPO's "
+            "groups do not share a start, and runs do not repeat. Draw its starts from np_random."
+        )
+    protocol = {"step_limit": str(limit), "success": _success(config, copies, limit), "gymnasium": gym.__version__}
+    if config.kwargs:
+        protocol["kwargs"] = json.dumps(config.kwargs, sort_keys=True, default=str)
+    if observer.left_out:
+        protocol["unobserved"] = ", ".join(observer.left_out)
+    rate = env.metadata.get("render_fps") or _USUAL_RATE_HZ
+    task = name.rpartition(":")[2]
+    return EnvSpec(
+        simulator="gymnasium",
+        suite=task,
+        tasks=config.choose_tasks([Task(0, task, str(config.instruction), limit)]),
+        cameras=cameras,
+        state=state,
+        action=action_spec(config.action, unknown_action(box.low.size, rate)),
+        protocol=protocol,
+        caveats=tuple(caveats),
+    )
+
+
+def _success(config: GymnasiumConfig, copies: Copies, limit: int) -> str:
+    """Some environments say nothing of success before an episode's end, so one is played until they do."""
+    if config.success == TERMINATED:
+        return TERMINATED
+    wanted = _SUCCESS_KEYS if config.success is None else (config.success,)
+    seen: dict[str, np.ndarray] = {}
+    copies.reset(dict.fromkeys(range(copies.size), 0))
+    for _ in range(limit):
+        outcome = copies.step(_actions(copies, 0.0))
+        seen.update(outcome.info)
+        if found := [key for key in wanted if key in seen]:
+            return found[0]
+        if (outcome.terminated | outcome.truncated).any():
+            break
+    raise InputError(
+        f"The reward is success, but in a whole episode {config.suite} gave no {' or '.join(wanted)} in its info, "
+        f"which holds: {', '.join(seen) or 'no truth value'}. Report it there, false too, name it with "
+        f"sim.success=KEY, or set sim.success={TERMINATED} if only success ends an episode early."
+    )
+
+
+def _check_partial_resets(copies: Vector, name: str) -> None:
+    advice = "Set sim.vector=false to run single environments in workers, or sim.kwargs.vectorization_mode=sync."
+    if forgets_resets(copies.env):
+        raise InputError(
+            "Gymnasium's AsyncVectorEnv with shared_memory=False and next-step resets drops the seed of an "
+            "episode that follows another. Use shared_memory=True or another autoreset_mode."
+        )
+    try:
+        copies.reset({0: 1, 1: 2})
+        outcome = copies.step(_actions(copies, 0.5))
+        before = _seen(copies, 1)
+        copies.reset({0: 3})
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot reset one of its environments: reset(seed=[...], options={{'reset_mask': ...}}) and a "
+            f"step raised {type(error).__name__}: {error}. {advice}"
+        ) from error
+    if not (outcome.terminated[1] or outcome.truncated[1] or _equal(before, _seen(copies, 1))):
+        raise InputError(f"{name} ignores options['reset_mask']: resetting one environment changed another. {advice}")
+
+
+def _follows_seeds(copies: Copies) -> bool:
+    """In the first copy and then in the last."""
+    copies.reset(dict.fromkeys(range(copies.size), 1))
+    first = _seen(copies, 0)
+    copies.step(_actions(copies, 0.5))
+    copies.reset({copies.size - 1: 1})
+    return _equal(first, _seen(copies, copies.size - 1))
+
+
+def _actions(copies: Copies, value: float) -> np.ndarray:
+    return rescaled(np.full((copies.size, copies.action_space.low.size), value), copies.action_space)
+
+
+def _seen(copies: Copies, copy: int) -> list[np.ndarray]:
+    """The vectors of one copy, or its pictures if it has nothing else: renderers need not repeat themselves."""
+    arrays = [to_numpy(array[[copy]]) for array in copies.observation.values()]
+    numbers = [array.astype(np.float64) for array in arrays if array.dtype.kind in "biuf"]
+    return [array for array in numbers if array.ndim <= 2] or numbers
+
+
+def _equal(these: list[np.ndarray], those: list[np.ndarray]) -> bool:
+    return all(np.allclose(one, other, atol=1e-5, equal_nan=True) for one, other in zip(these, those))

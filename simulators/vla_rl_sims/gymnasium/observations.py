@@ -1,0 +1,64 @@
+"""Which parts of an observation are cameras and which are state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vla_rl.contracts import InputError
+from vla_rl.contracts.arrays import Array
+from vla_rl_sims.mapping import ObservationMap, camera_roles, looks_like_frames
+
+if TYPE_CHECKING:
+    from vla_rl_sims.gymnasium.copies import Copies
+
+RENDER = "render"
+"""The path of what `render()` returns."""
+
+
+class Observer:
+    """Where `cameras` or `state` is None, it is worked out from a first observation."""
+
+    def __init__(self, copies: Copies, cameras: Mapping[str, Any] | None, state: Mapping[str, Any] | None) -> None:
+        copies.reset(dict.fromkeys(range(copies.size), 0))
+        arrays = copies.observation
+        if cameras is None:
+            cameras = camera_roles([path for path, array in arrays.items() if _is_picture(array)])
+        if state is None:
+            state = {path.replace("/", "_"): path for path, array in arrays.items() if _is_vector(array)}
+        self._copies, self._map = copies, ObservationMap(cameras, state)
+        self._renders = RENDER in self._map.paths and RENDER not in arrays
+        self.left_out = [path for path in arrays if path not in self._map.paths]
+        if self._renders and not copies.renders_endings:
+            raise InputError(
+                "render() cannot show how an episode ended where the vector environment resets in the same step. "
+                "Put the frames in the observation, or use another autoreset mode."
+            )
+
+    def sizes(self) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+        return self._map.sizes(self._arrays())
+
+    def read(self, slots: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
+        return self._map.read(self._arrays(), slots)
+
+    def _arrays(self) -> dict[str, Array]:
+        if not self._renders:
+            return self._copies.observation
+        frames = self._copies.render()
+        if len(frames) != self._copies.size or not all(isinstance(frame, np.ndarray) for frame in frames):
+            raise InputError(
+                "sim.cameras names render, but render() does not return an array for each environment. "
+                "It must do so with render_mode='rgb_array'."
+            )
+        return {**self._copies.observation, RENDER: np.stack(frames)}
+
+
+def _is_picture(array: Array) -> bool:
+    """Floats in one channel are more often depth than grey."""
+    return looks_like_frames(array) and ("uint8" in str(array.dtype) or 3 in (array.shape[1], array.shape[3]))
+
+
+def _is_vector(array: Array) -> bool:
+    return array.ndim <= 2 and any(kind in str(array.dtype) for kind in ("float", "int", "bool"))
