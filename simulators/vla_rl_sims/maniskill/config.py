@@ -1,0 +1,134 @@
+"""The `sim=maniskill` settings."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
+from vla_rl.contracts.errors import require
+from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl_sims.maniskill import lavapipe
+from vla_rl_sims.maniskill.vulkan import Vulkan, requested_drivers, working_vulkan
+
+if TYPE_CHECKING:
+    from vla_rl_sims.maniskill.internals import Simulation
+
+_OWN_ARGUMENTS = {
+    "num_envs": "Set sim.slots.",
+    "sim_backend": "Set sim.device.",
+    "render_backend": "Set sim.device.",
+    "control_mode": "Set sim.control_mode.",
+    "robot_uids": "Set sim.robot.",
+    "max_episode_steps": "Set sim.max_steps.",
+    "obs_mode": "Leave it out: a policy sees RGB frames and the robot's state.",
+    "reward_mode": "Leave it out: the reward is success.",
+    "render_mode": "Leave it out: videos show the policy's cameras.",
+}
+
+
+@dataclass
+class ManiSkillConfig(WorldBatchConfig):
+    suite: str = "PushCube-v1"  # one task: its id, or module:id if that module registers it
+    slots: int = 64  # on a CPU, a further scene of a stock task takes a few MiB
+    device: str = "auto"  # cpu, cuda or cuda:N; auto: cuda if there is any
+    control_mode: str | None = "pd_ee_delta_pose"  # null: the robot's first
+    robot: str | None = None  # null: the task's own
+    image_size: int | None = None  # pixels per side, for every camera; null: the task's own
+    instruction: str | None = None  # null: ours for a stock task, else the task's own
+    kwargs: dict[str, Any] = field(default_factory=dict)  # further arguments of gym.make
+
+    _side: ClassVar[SideEnvironment] = SideEnvironment("maniskill", {"mani-skill": "3.0.1"}, extra="maniskill")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
+        require(known, "sim.device", self.device, "auto, cpu, cuda or cuda:N")
+        require(self.image_size is None or 8 <= self.image_size <= 4096, "sim.image_size", self.image_size, "8 to 4096")
+        for name in sorted(self.kwargs.keys() & _OWN_ARGUMENTS.keys()):
+            raise InputError(f"sim.kwargs.{name} cannot be given. {_OWN_ARGUMENTS[name]}")
+
+    def describe(self) -> EnvSpec:
+        self._side.require()
+        vulkan = self._vulkan()
+        with closing(self._simulation(1)) as simulation:
+            from vla_rl_sims.maniskill.description import describe
+
+            return describe(self, simulation, vulkan)
+
+    def prepare(self) -> dict[str, str]:
+        return self._vulkan().variables
+
+    def batched(self) -> bool:
+        return self._device() != "cpu"
+
+    def make_batch(self, size: int) -> WorldBatch:
+        simulation = self._simulation(size)
+        from vla_rl_sims.maniskill.batch import ManiSkillBatch
+
+        return ManiSkillBatch(simulation)
+
+    def exemptions(self) -> dict[str, str]:
+        protocol, exemptions = self.spec().protocol, super().exemptions()
+        if "start_states" in protocol:
+            exemptions["seeding"] = f"start states are {protocol['start_states']}"
+        if "robot_base" in protocol:
+            exemptions |= dict.fromkeys(("translation", "rotation"), f"the robot's base is {protocol['robot_base']}")
+        return exemptions
+
+    def _set_up(self, say: Callable[[str], None]) -> None:
+        try:
+            vulkan = self._vulkan(self._interpreter())
+        except InputError:
+            if self.batched() or requested_drivers():
+                raise
+            lavapipe.install(say)
+            vulkan = self._vulkan(self._interpreter())
+        say(f"Vulkan draws with {vulkan.name}")
+        if self.batched():
+            self.spec()  # SAPIEN downloads PhysX's GPU library for its first scene
+
+    def _device(self) -> str:
+        """cpu or cuda:N."""
+        if self.device == "cpu":
+            return "cpu"
+        import torch
+
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if self.device == "auto" and count == 0:
+            return "cpu"
+        index = int(self.device.partition(":")[2] or (torch.cuda.current_device() if count else 0))
+        require(index < count, "sim.device", self.device, f"cpu or one of the {count} CUDA devices that torch sees")
+        return f"cuda:{index}"
+
+    def _vulkan(self, python: str | None = None) -> Vulkan:
+        return working_vulkan(python or sys.executable, self._device())
+
+    def _simulation(self, size: int) -> Simulation:
+        if not requested_drivers():  # SAPIEN reads the variable when it first needs Vulkan
+            os.environ.update(self._vulkan().variables)
+        from vla_rl_sims.maniskill.internals import Simulation
+        from vla_rl_sims.maniskill.registry import find_task
+
+        arguments = {**self.kwargs, "control_mode": self.control_mode}
+        if self.robot is not None:
+            arguments["robot_uids"] = self.robot
+        if self.image_size is not None:
+            sizes = {"width": self.image_size, "height": self.image_size}
+            arguments["sensor_configs"] = sizes | arguments.get("sensor_configs", {})
+        return Simulation(find_task(self.suite), size, self._device(), arguments)
+
+
+def unavailable() -> str | None:
+    """Why `sim=maniskill` cannot run in this process, and the command that fixes it. None if it can."""
+    try:
+        ManiSkillConfig._side.require()
+        ManiSkillConfig()._vulkan()
+    except InputError as error:
+        return str(error)
+    return None

@@ -1,0 +1,83 @@
+"""The spec of a task, from a single scene of it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+from typing import TYPE_CHECKING
+
+from vla_rl.contracts import EnvSpec, InputError, Task
+from vla_rl_sims.maniskill.actions import action_spec
+from vla_rl_sims.maniskill.instructions import INSTRUCTIONS
+from vla_rl_sims.maniskill.internals import Simulation
+from vla_rl_sims.maniskill.observations import camera_roles, read_state
+from vla_rl_sims.maniskill.vulkan import Vulkan
+
+if TYPE_CHECKING:
+    from vla_rl_sims.maniskill.config import ManiSkillConfig
+
+
+def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) -> EnvSpec:
+    env, name = simulation.env, simulation.entry.uid
+    if not hasattr(env.agent, "robot"):
+        raise InputError(f"{name} has several robots or none. Choose a task with one.")
+    if "success" not in simulation.info:
+        raise InputError(f"{name} defines no success, which is the reward. Return 'success' from its evaluate().")
+    standard = simulation.entry.max_episode_steps
+    if (limit := config.max_steps or standard) is None:
+        raise InputError(f"{name} is registered without max_episode_steps. Set sim.max_steps.")
+    sensors = {role: env.scene.sensors[camera].config for role, camera in camera_roles(simulation).items()}
+    state = {field: values.shape[1] for field, values in read_state(simulation).items()}
+    protocol = {
+        "name": "ManiSkill, first success",
+        "step_limit": str(limit),
+        "mani_skill": importlib.metadata.version("mani-skill"),
+        "physics": env.backend.sim_backend,
+        "renderer": vulkan.name,
+        "robot": env.agent.uid,
+        "control_mode": env.control_mode,
+        "image_size": ", ".join(f"{sensor.height}x{sensor.width}" for sensor in sensors.values()),
+    }
+    if config.kwargs:
+        protocol["kwargs"] = json.dumps(config.kwargs, sort_keys=True, default=str)
+    if abs(float(env.agent.robot.pose.q[0, 0])) < 0.999:
+        protocol["robot_base"] = "turned against the world, in whose frame the state is"
+
+    caveats = []
+    if env.gpu_sim_enabled and (simulation.varies_objects or simulation.settles):
+        protocol["start_states"] = "tied to the slot" if simulation.varies_objects else "drawn for several at once"
+        caveats.append(
+            f"On a GPU, the start states of {name} are {protocol['start_states']}, so an episode's start does not "
+            "follow from its identity alone: splits are not held out, and GRPO's groups do not share a start."
+        )
+    if config.robot is not None and env.SUPPORTED_ROBOTS and config.robot not in env.SUPPORTED_ROBOTS:
+        caveats.append(f"{name} was not written for the robot {config.robot}. Check its pose in a video.")
+    if standard not in (None, limit):
+        caveats.append(f"Episodes stop after {limit} actions, not ManiSkill's {standard}.")
+    if hidden := simulation.hidden():
+        caveats.append(
+            f"{name} hides {', '.join(hidden)} from the cameras. A policy must read it from the state "
+            f"({', '.join(state)}), or guess."
+        )
+    if vulkan.software:
+        caveats.append("ManiSkill's frames are drawn in software, which is slow.")
+    return EnvSpec(
+        simulator="maniskill",
+        suite=name,
+        tasks=config.choose_tasks([Task(0, name, config.instruction or _instruction(simulation), limit)]),
+        cameras={role: (sensor.height, sensor.width) for role, sensor in sensors.items()},
+        state=state,
+        action=action_spec(env),
+        protocol=protocol,
+        caveats=tuple(caveats),
+    )
+
+
+def _instruction(simulation: Simulation) -> str:
+    env, name = simulation.env, simulation.entry.uid
+    if hasattr(env, "get_language_instruction"):
+        own = env.get_language_instruction()
+        return own if isinstance(own, str) else own[0]
+    if name not in INSTRUCTIONS:
+        raise InputError(f"{name} has no instruction. Set sim.instruction='...', or define get_language_instruction().")
+    return INSTRUCTIONS[name]

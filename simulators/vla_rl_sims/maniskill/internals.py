@@ -1,0 +1,145 @@
+"""A ManiSkill 3.0.1 task that draws only when asked and seeds each sub-scene by itself.
+
+The only module that touches ManiSkill's private attributes. Stock `reset` and `step` still run, but stock
+- draws every camera in both;
+- draws the starts of all sub-scenes in `env_idx` from one seed;
+- resets the controllers of every sub-scene, whatever `env_idx` says.
+"""
+
+from __future__ import annotations
+
+import copy
+import gc
+from collections.abc import Callable, Mapping
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from vla_rl.contracts import InputError
+from vla_rl_sims.maniskill.generators import Generators
+from vla_rl_sims.maniskill.registry import explaining
+
+
+class Simulation:
+    """`size` sub-scenes of one registered task, on `device` (cpu or cuda:N). `env` is ManiSkill's own object."""
+
+    def __init__(self, entry: Any, size: int, device: str, arguments: dict[str, Any]) -> None:
+        self.entry, self.size = entry, size
+        self.settles = False  # whether the task runs physics, and so every sub-scene, while it resets
+        self._seeds: dict[int, int] = {}
+        initialise = self._initialise
+
+        class Task(entry.cls):
+            def get_obs(self, info: Any = None, unflattened: bool = False) -> dict[str, Any]:
+                return {}
+
+            def _initialize_episode(self, env_idx: torch.Tensor, options: dict[str, Any]) -> None:
+                initialise(self, lambda indices: super(Task, self)._initialize_episode(indices, options), env_idx)
+
+        if device != "cpu":
+            _enable_gpu_physics()
+        fixed = {"num_envs": size, "sim_backend": f"physx_{device}", "render_backend": f"sapien_{device}"}
+        self._generators = Generators(torch.device(device))
+        with explaining(entry.uid, arguments), self._generators:
+            self.env = Task(**copy.deepcopy(entry.default_kwargs | arguments), **fixed, **_modes(entry))
+            self.info = self.env.get_info()
+        # The default is for `size`, so only a single scene tells whether the task wants new objects in each episode.
+        self.varies_objects = self.env.reconfiguration_freq != 0
+        # Physics during a reset would otherwise follow the last episode's drive targets.
+        self._rebuilds = (self.varies_objects or self.settles) and device == "cpu"
+        self.env.reconfiguration_freq = 0
+
+    def reset(self, seeds: Mapping[int, int]) -> None:
+        """Start the sub-scene of each key as a lone one starts from that seed, and leave the others as they are."""
+        env = self.env
+        with self._generators:
+            if self._rebuilds:
+                self._generators.seed(seeds[0])
+                self.info = env.reset(seed=seeds[0], options={"reconfigure": True})[1]
+                return
+            others = torch.tensor([slot for slot in range(self.size) if slot not in seeds], device=env.device).long()
+            targets = _rows(env.agent.get_controller_state(), others)
+            bodies = _rows(env.scene.get_sim_state(), others) if self.settles and len(others) else None
+            self._seeds = dict(sorted(seeds.items()))
+            self.info = env.reset(options={"env_idx": torch.tensor(list(self._seeds), device=env.device)})[1]
+            if bodies is not None:
+                env.set_state_dict(bodies, others)
+            _put_rows(env.agent.get_controller_state(), others, targets)
+
+    def step(self, actions: np.ndarray) -> None:
+        with self._generators:
+            self.info = self.env.step(torch.tensor(actions, device=self.env.device))[4]
+
+    def draw(self) -> dict[str, torch.Tensor]:
+        """uint8 `[size, H, W, 3]` by camera name, in buffers that the next call overwrites."""
+        with self._generators:
+            return {name: textures["rgb"] for name, textures in self.env._get_obs_sensor_data().items()}
+
+    def extras(self) -> dict[str, Any]:
+        """What the task itself gives a policy with cameras, such as a goal."""
+        with self._generators:
+            return self.env._get_obs_extra(self.info)
+
+    def hidden(self) -> list[str]:
+        """The objects that the cameras do not show."""
+        return [actor.name for actor in self.env._hidden_objects]
+
+    def close(self) -> None:
+        if hasattr(self, "env"):
+            self.env.close()
+            del self.env  # the task's own attributes still hold the scene, and so its memory on the GPU
+            gc.collect()
+
+    def _initialise(self, env: Any, stock: Callable[[torch.Tensor], None], env_idx: torch.Tensor) -> None:
+        if not self._seeds:  # ManiSkill has seeded this reset itself
+            with mock.patch.object(env.scene, "step", wraps=env.scene.step) as step:
+                stock(env_idx)
+            self.settles = step.called
+            return
+        slots = list(self._seeds)
+        for group in [slots] if self.settles else [[slot] for slot in slots]:
+            for slot in group:
+                env._episode_seed[slot] = self._seeds[slot]
+                env._batched_episode_rng.rngs[slot] = np.random.RandomState(self._seeds[slot])
+            env._episode_rng = env._batched_episode_rng.rngs[group[0]]
+            self._generators.seed(self._seeds[group[0]])
+            indices = torch.tensor(group, device=env.device)
+            env.scene._reset_mask = torch.zeros_like(env.scene._reset_mask).index_fill_(0, indices, True)
+            stock(indices)
+
+
+def _modes(entry: Any) -> dict[str, str]:
+    """The cheapest modes that give RGB frames."""
+    offered = ["rgb" if mode == "any_textures" else mode for mode in entry.cls.SUPPORTED_OBS_MODES]
+    if not (visual := [mode for mode in offered if "rgb" in mode]):
+        raise InputError(f"{entry.uid} cannot draw RGB frames. Add 'rgb' to its SUPPORTED_OBS_MODES.")
+    rewards = entry.cls.SUPPORTED_REWARD_MODES
+    return {"obs_mode": min(visual, key=len), "reward_mode": "none" if "none" in rewards else rewards[0]}
+
+
+def _enable_gpu_physics() -> None:
+    import sapien
+
+    try:
+        sapien.physx.enable_gpu()
+    except Exception as error:
+        raise InputError(
+            f"PhysX could not start on the GPU: {error}. SAPIEN downloads that library to ~/.sapien/physx: run "
+            "`vla-rl setup sim=maniskill` with a network. It also needs libcuda.so, and a process in which no CPU "
+            "scene came first. Or set sim.device=cpu."
+        ) from error
+
+
+def _rows(tree: Any, rows: torch.Tensor) -> Any:
+    return {name: _rows(part, rows) for name, part in tree.items()} if isinstance(tree, dict) else tree[rows]
+
+
+def _put_rows(tree: Any, rows: torch.Tensor, values: Any) -> None:
+    """In place: a controller's state is its own tensors, not a copy."""
+    if isinstance(tree, dict):
+        for name, part in tree.items():
+            _put_rows(part, rows, values[name])
+    else:
+        tree[rows] = values
