@@ -2,7 +2,7 @@
 # Never run with its real assets, which are on NVIDIA's server. See docs/isaac.md.
 sim:
   _target_: vla_rl_sims.isaac.IsaacConfig
-  id: vla_rl_sims.isaac.lift:VlaRl-Lift-Cube-Franka
+  suite: vla_rl_sims.isaac.lift:VlaRl-Lift-Cube-Franka
   instruction: lift the cube
   success: terminations/success
   max_steps: 250

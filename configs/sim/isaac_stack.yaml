@@ -2,7 +2,7 @@
 # Never run with its real assets, which are on NVIDIA's server. See docs/isaac.md.
 sim:
   _target_: vla_rl_sims.isaac.IsaacConfig
-  id: IsaacContrib-Stack-Cube-Franka-IK-Rel-Visuomotor
+  suite: IsaacContrib-Stack-Cube-Franka-IK-Rel-Visuomotor
   instruction: stack the red cube on the blue cube, then the green cube on the red cube
   success: terminations/success
   max_steps: 600

@@ -20,14 +20,14 @@ _ONE_SEED = "Isaac Gym resets slots together, from one seed"
 class IsaacConfig(WorldBatchConfig):
     """Isaac starts slowly, so the settings state every size, and `make_batch` holds the task to them."""
 
-    id: str | None = None  # a registered Isaac Lab task; MODULE:ID imports MODULE first
+    suite: str = ""  # one task of Isaac Lab: a registered id, or MODULE:ID, which imports MODULE first
     presets: Any = None  # Isaac Lab's, such as newton_mjwarp: a name or a list
     overrides: dict[str, Any] = field(default_factory=dict)  # attributes of the task's cfg
     renderer: str | None = None  # "newton" draws without Isaac Sim; null: each camera's own
     assets: str | None = None  # the asset root, a folder or a URL; null: Isaac Lab's
     device: str = "cuda"
 
-    factory: str | None = None  # MODULE:FUNCTION that builds an Isaac Gym VecTask, in place of `id`
+    factory: str | None = None  # MODULE:FUNCTION that builds an Isaac Gym VecTask, in place of `suite`
     kwargs: dict[str, Any] = field(default_factory=dict)  # for `factory`, beside num_envs
 
     instruction: str | None = None
@@ -51,17 +51,17 @@ class IsaacConfig(WorldBatchConfig):
         require(whole, "sim.image_size", self.image_size, "from 1 to 4096, or [HEIGHT,WIDTH]")
         require(self.factory is not None or not self.kwargs, "sim.kwargs", self.kwargs, "empty without sim.factory")
         require("num_envs" not in self.kwargs, "sim.kwargs", self.kwargs, "without num_envs, which is sim.slots")
-        for key in ("id", "presets", "overrides", "renderer", "assets") if self.factory is not None else ():
+        for key in ("suite", "presets", "overrides", "renderer", "assets") if self.factory is not None else ():
             require(not getattr(self, key), f"sim.{key}", getattr(self, key), "left out with sim.factory")
         only_lab = "left out with sim.factory, which takes its devices from sim.kwargs"
         require(self.factory is None or self.device == "cuda", "sim.device", self.device, only_lab)
 
     def describe(self) -> EnvSpec:
-        name = self.id or self.factory
+        name = self.suite or self.factory
         if name is None:
             raise InputError(
                 "sim=isaac needs a task. Choose sim=isaac_stack or sim=isaac_lift, or map your own as in "
-                "docs/isaac.md: sim.id names a task of Isaac Lab, and sim.factory one of Isaac Gym."
+                "docs/isaac.md: sim.suite names a task of Isaac Lab, and sim.factory one of Isaac Gym."
             )
         if self.factory is None:
             _LAB.require()
@@ -71,16 +71,16 @@ class IsaacConfig(WorldBatchConfig):
         require(self.max_steps is not None, "sim.max_steps", None, "the number of actions in an episode")
         require(bool(self._map().paths), "sim.state", self.state, "at least one field, unless sim.cameras has one")
         height, width = self._image_shape()
-        task = Task(0, name.rpartition(":")[2] if self.id else name, str(self.instruction), self.max_steps or 0)
+        task = Task(0, name.rpartition(":")[2] if self.suite else name, str(self.instruction), self.max_steps or 0)
         return EnvSpec(
             simulator="isaac",
-            suite=self.suite or task.name,
+            suite=task.name,
             tasks=self.choose_tasks([task]),
             cameras={role: (height, width) for role, path in self.cameras.items() if path is not None},
             state=declared_state(self.state),
             action=declared_action(self.action),
             protocol=self._protocol(),
-            caveats=() if self.id else (f"{_ONE_SEED}, so scores are not paired and a group's starts differ.",),
+            caveats=() if self.suite else (f"{_ONE_SEED}, so scores are not paired and a group's starts differ.",),
         )
 
     def make_batch(self, size: int) -> WorldBatch:
@@ -119,14 +119,14 @@ class IsaacConfig(WorldBatchConfig):
 
     def _protocol(self) -> dict[str, str]:
         stated = {
-            "name": f"Isaac Lab {_LAB.pins['isaaclab']}" if self.id else "Isaac Gym",
-            "task": self.id or self.factory,
+            "name": f"Isaac Lab {_LAB.pins['isaaclab']}" if self.suite else "Isaac Gym",
+            "task": self.suite or self.factory,
             "success": self.success,
             "step_limit": self.max_steps,
             "presets": ", ".join(self._presets()),
             "overrides": self.overrides or self.kwargs,
             "renderer": self.renderer,
-            "device": self.id and self.device.partition(":")[0],
+            "device": self.suite and self.device.partition(":")[0],
         }
         return {key: str(value) for key, value in stated.items() if value}
 

@@ -42,7 +42,7 @@ def start_task(config: IsaacConfig, size: int) -> Any:
 
         if SimulationContext.instance() is not None:
             raise InputError("Isaac Lab already runs a task in this process. Close it, or set sim.workers=1.")
-        env: Any = gymnasium.make(str(config.id), cfg=cfg, disable_env_checker=True).unwrapped
+        env: Any = gymnasium.make(config.suite, cfg=cfg, disable_env_checker=True).unwrapped
     env.render_enabled = False  # cameras are drawn when they are read
     return env
 

@@ -18,13 +18,15 @@ def load_cfg(config: IsaacConfig, size: int, device: str) -> Any:
     from isaaclab.envs import DirectRLEnvCfg, ManagerBasedRLEnvCfg
     from isaaclab_tasks.utils import parse_env_cfg  # registers Isaac Lab's own tasks
 
-    name, presets = _registered(str(config.id)), [f"presets={each}" for each in config._presets()]
+    name, presets = _registered(config.suite), [f"presets={each}" for each in config._presets()]
     try:
         cfg = parse_env_cfg(name, overrides=presets)
     except ValueError as error:
         raise InputError(f"Isaac Lab cannot load {name} with these sim.presets: {error}") from error
     if not isinstance(cfg, (ManagerBasedRLEnvCfg, DirectRLEnvCfg)):
-        raise InputError(f"sim.id={name} is a {type(cfg).__name__}. Name a manager-based or direct task for one agent.")
+        raise InputError(
+            f"sim.suite={name} is a {type(cfg).__name__}. Name a manager-based or direct task for one agent."
+        )
     _override(cfg, config.overrides, "sim.overrides")
     cfg.sim.device, cfg.scene.num_envs = device, size
     cfg.seed = None  # Isaac Lab's seeding also changes cuDNN's settings for the whole process
@@ -45,10 +47,10 @@ def _registered(name: str) -> str:
         try:
             importlib.import_module(module)
         except (ImportError, TypeError) as error:
-            raise InputError(f"sim.id names the module {module}: {error}. Is it on PYTHONPATH?") from error
+            raise InputError(f"sim.suite names the module {module}: {error}. Is it on PYTHONPATH?") from error
     tasks = [each for each, spec in gymnasium.registry.items() if "env_cfg_entry_point" in spec.kwargs]
     if name not in tasks:
-        raise InputError(f"{unknown('Isaac Lab task', name, tasks)} For your own, write sim.id=MODULE:ID.")
+        raise InputError(f"{unknown('Isaac Lab task', name, tasks)} For your own, write sim.suite=MODULE:ID.")
     return name
 
 

@@ -1,7 +1,7 @@
 defaults:
   - sim: isaac
 sim:
-  id: tests.sims.isaac.gantry:Gantry
+  suite: tests.sims.isaac.gantry:Gantry
   instruction: reach the red block
   success: terminations/reached
   max_steps: 20

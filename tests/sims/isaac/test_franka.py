@@ -17,7 +17,7 @@ STAND_IN = (
     "sim.overrides.scene.robot.actuators.panda_finger2_passive={stiffness: 500, damping: 30}",  # it has no mimic joint
     "sim.overrides.scene.wrist_cam.prim_path=/World/envs/env_.*/Robot/panda_hand/wrist_cam",
     "sim.overrides.sim.gravity=[0,0,0]",  # no contacts are needed then, which take long to compile and to solve
-    "sim.overrides.sim.physics={num_substeps: 1, collision_cfg: null}",
+    "sim.overrides.sim.physics.collision_cfg=null",
     "sim.overrides.sim.physics.solver_cfg={disable_contacts: true, use_mujoco_contacts: true, njmax: 16}",
     "sim.overrides.sim.physics.solver_cfg.cone=pyramidal",
 )

@@ -81,7 +81,7 @@ class TestGantry:
 
 
 def test_a_direct_task_of_isaac_lab_fails_where_it_ends(lab, settings, gantry):
-    cartpole = ("sim=isaac", *gantry[1:], "sim.id=Isaac-Cartpole-Direct", "sim.presets=newton_mjwarp", "sim.slots=2")
+    cartpole = ("sim=isaac", *gantry[1:], "sim.suite=Isaac-Cartpole-Direct", "sim.presets=newton_mjwarp", "sim.slots=2")
     mapping = ("sim.instruction=balance", "sim.success=truncated", "sim.state.cart=policy[0:1]", "sim.max_steps=25")
     task = ("sim.overrides.scene.ground=null", "sim.action.size=1", "sim.action.rate_hz=60")
     lab(inside.start, settings(*cartpole, *mapping, *task, "sim.overrides.max_cart_pos=1.5"))
@@ -96,11 +96,11 @@ def test_a_direct_task_of_isaac_lab_fails_where_it_ends(lab, settings, gantry):
 @pytest.mark.parametrize(
     ("argument", "complaint"),
     [
-        ("sim.id=Isaac-Cartpol", "Did you mean 'Isaac-Cartpole'"),
-        ("sim.id=nowhere:Gantry", "module nowhere.*PYTHONPATH"),
+        ("sim.suite=Isaac-Cartpol", "Did you mean 'Isaac-Cartpole'"),
+        ("sim.suite=nowhere:Gantry", "module nowhere.*PYTHONPATH"),
         ("sim.presets=newtn", "Unknown preset.*newtn"),
         ("sim.overrides.scene.tabel=null", r"sim.overrides.scene: 'tabel'. Did you mean 'table'"),
-        ("sim.id=Isaac-Cartpole", "missing: .*default_ground_plane.usda.*sim.assets=DIR"),
+        ("sim.suite=Isaac-Cartpole", "missing: .*default_ground_plane.usda.*sim.assets=DIR"),
         ("sim.assets=/", "has loaded Isaac Lab with"),
         ("sim.device=cuda:99", "NVIDIA driver|the GPUs here are"),
         ("sim.action.size=6", "must be 7"),

@@ -30,7 +30,7 @@ def test_the_spec_follows_from_the_settings_alone(settings):
     ("argument", "complaint"),
     [
         ("sim.factory=null", "needs a task.*sim=isaac_stack"),
-        ("sim.id=Isaac-Cartpole", "sim.id .*left out with sim.factory"),
+        ("sim.suite=Isaac-Cartpole", "sim.suite .*left out with sim.factory"),
         ("sim.instruction=null", "sim.instruction"),
         ("sim.success=null", "sim.success"),
         ("sim.max_steps=null", "sim.max_steps"),
