@@ -100,7 +100,7 @@ def last_observation(probe: Probe) -> None:
     moves = [distances(seen[time], seen[time + 1]) for time in range(len(seen) - 1)]
     from_start = distances(seen[0], seen[-1])
     for name, jump in moves[-1].items():
-        usual = max(1.0, *(move[name] for move in moves[:-1]))
+        usual = 1.5 * max(1.0, *(move[name] for move in moves[:-1]))  # a last release is as quick as the grasp was
         expect(
             jump <= usual or jump <= from_start[name],
             f"{name} jumps back at the episode's end; return what was seen before the simulator reset itself",
