@@ -42,10 +42,10 @@ _USUAL = _Looks(
     camera_turn=(0, 1.5),
 )
 _HELD_OUT = _Looks(
-    prop=((6, 9), (0.78, 0.88), (0.8, 0.88)),
-    furniture=((90, 180), (0.2, 0.5), (0.5, 0.75)),
+    prop=((5.5, 7.5), (0.78, 0.88), (0.84, 0.89)),
+    furniture=((90, 180), (0.1, 0.3), (0.5, 0.75)),  # nearly grey, so that it hides no prop
     light_turn=(25, 40),
-    light_gain=(0.6, 0.75),
+    light_gain=(0.66, 0.78),
     ambient_gain=(1.15, 1.3),
     camera_move=(0.02, 0.03),
     camera_turn=(2, 3),

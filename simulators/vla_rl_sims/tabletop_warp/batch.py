@@ -1,0 +1,112 @@
+"""The slots of `sim=tabletop_warp`.
+
+One scene of the C engine, the stage, makes each episode's start and variation, so they are tabletop's own.
+It also serves the expert and the films, from a copy of a slot's joints.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import mujoco_warp as mjw
+import numpy as np
+import warp as wp
+
+from vla_rl.contracts import Episode, RunError, WorldBatch
+from vla_rl.contracts.arrays import Array
+from vla_rl_sims.tabletop.expert import Expert
+from vla_rl_sims.tabletop.sensors import noise_seed, noisy_state, read_state
+from vla_rl_sims.tabletop.settings import CAMERAS
+from vla_rl_sims.tabletop.suites import SUITES
+from vla_rl_sims.tabletop.variation import Variation
+from vla_rl_sims.tabletop.world import TabletopWorld
+from vla_rl_sims.tabletop_warp.cameras import Cameras, looks_of
+from vla_rl_sims.tabletop_warp.device import put_rows
+from vla_rl_sims.tabletop_warp.physics import Physics
+
+
+@dataclass
+class _Slot:
+    episode: Episode
+    variation: Variation
+    expert: Expert | None = None
+
+
+class TabletopBatch(WorldBatch):
+    def __init__(
+        self, suite: str, image_size: int, vary: Callable[[Episode], Variation], size: int, device: wp.Device
+    ) -> None:
+        self._suite, self._device = SUITES[suite], device
+        self._stage = stage = TabletopWorld(suite, image_size, vary)
+        stage.reset(Episode(suite, 0, "train", 0))  # slots that never get an episode still need a sound scene
+        self._hand = stage.model.body("hand").id
+        with wp.ScopedDevice(device):
+            self.physics = Physics(suite, stage, size)
+            self._cameras = Cameras(stage, self.physics.model, self.physics.data, image_size)
+        self._slots: dict[int, _Slot] = {}
+        self._actions = np.zeros(size, np.int64)  # since each slot's reset
+
+    def reset(self, slots: Sequence[int], episodes: Sequence[Episode]) -> None:
+        stage, starts = self._stage, []
+        for slot, episode in zip(slots, episodes, strict=True):
+            stage.reset(episode)
+            self._slots[slot], self._actions[slot] = _Slot(episode, stage.variation), 0
+            roles = self.physics.judge.roles, np.array(self._suite.roles[episode.task])
+            starts.append([*self.physics.start_of(stage), roles, (self._cameras.looks, looks_of(stage))])
+        with wp.ScopedDevice(self._device):
+            rows = wp.array(np.array(slots, np.int32))
+            for column in zip(*starts, strict=True):
+                put_rows(column[0][0], rows, [value for _, value in column])
+            self.physics.update_poses()
+
+    def act(self, actions: np.ndarray, running: np.ndarray) -> np.ndarray:
+        with wp.ScopedDevice(self._device):
+            success, faults = self.physics.act(actions), self.physics.faults()
+        self._actions += 1
+        if len(broken := np.flatnonzero(faults * running)):
+            fault, episode = mjw.OverflowType(int(faults[broken[0]])), self._slots[broken[0]].episode
+            what = "diverged" if mjw.OverflowType.BADQACC in fault else "ran out of room for contacts or constraints"
+            raise RunError(f"MuJoCo Warp {what} ({fault.name}) in {episode}. Please report this, and use sim=tabletop.")
+        return success
+
+    def observe(self, slots: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
+        noise, data = [self._slots[slot].variation.pixel_noise for slot in slots], self.physics.data
+        with wp.ScopedDevice(self._device):
+            frames = {}
+            for role in CAMERAS:
+                seeds = [self._noise_seed(role, slot) if size else 0 for slot, size in zip(slots, noise, strict=True)]
+                frames[role] = self._cameras.draw(role, slots, noise, seeds)
+        qpos, tools, hands = (each.numpy()[list(slots)] for each in (data.qpos, data.site_xpos, data.xquat))
+        state = read_state(qpos.astype(float), tools[:, 0].astype(float), hands[:, self._hand].astype(float))
+        for row, slot in enumerate(slots):
+            variation = self._slots[slot].variation
+            if variation.position_noise or variation.angle_noise:
+                true = {name: values[row] for name, values in state.items()}
+                for name, values in noisy_state(true, variation, self._noise_seed("state", slot)).items():
+                    state[name][row] = values
+        return frames, state
+
+    def picture(self, slot: int) -> np.ndarray:
+        self._stage.reset(self._slots[slot].episode)
+        self._stage.data.qpos[:] = self.physics.data.qpos[slot].numpy()
+        return self._stage.picture()
+
+    def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
+        qpos, ctrl = (each.numpy().astype(float) for each in (self.physics.data.qpos, self.physics.data.ctrl))
+        actions = []
+        for slot, landmarks in zip(slots, self.landmarks(slots), strict=True):
+            playing = self._slots[slot]
+            playing.expert = playing.expert or Expert(self._suite, playing.episode, playing.variation.delay_s)
+            actions.append(playing.expert.act(qpos[slot], ctrl[slot], landmarks, imperfection))
+        return np.stack(actions)
+
+    def landmarks(self, slots: Sequence[int]) -> np.ndarray:
+        poses = {name: getattr(self.physics.data, name).numpy() for name in ("qpos", "mocap_pos", "mocap_quat")}
+        found = []
+        for slot in slots:
+            for name, values in poses.items():
+                getattr(self._stage.data, name)[:] = values[slot]
+            found.append(self._suite.landmarks(self._stage.data, self._slots[slot].episode.task))
+        return np.stack(found)
+
+    def _noise_seed(self, sensor: str, slot: int) -> int:
+        return noise_seed(sensor, self._slots[slot].episode, int(self._actions[slot]))

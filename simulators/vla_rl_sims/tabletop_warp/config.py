@@ -1,0 +1,59 @@
+"""The settings of `sim=tabletop_warp`."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
+from vla_rl.contracts.errors import require
+from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl_sims.tabletop.settings import TabletopSettings
+
+_ON_CPU = (
+    "MuJoCo Warp runs on one CPU core, where sim=tabletop is faster. For the GPU it needs a driver for CUDA 13; "
+    "sim.device=cuda refuses to start without one."
+)
+
+
+@dataclass
+class TabletopWarpConfig(TabletopSettings, WorldBatchConfig):
+    device: str = "auto"  # cpu, cuda or cuda:N; auto: CUDA if Warp finds it
+
+    _side: ClassVar[SideEnvironment] = SideEnvironment(
+        "tabletop_warp",
+        {"mujoco-warp": "4.2.0", "mujoco-core": "4.2.0", "warp-lang": "1.20.1"},
+        others=("numba>=0.61", "scipy>=1.14"),  # for tabletop's start states and expert; Numba calls SciPy's LAPACK
+        extra="warp",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
+        require(known, "sim.device", self.device, "auto, cpu, cuda or cuda:N")
+
+    def describe(self) -> EnvSpec:
+        self._side.require()
+        spec = self._describe("tabletop_warp")
+        from vla_rl_sims.tabletop_warp.device import find_device
+
+        on_gpu = find_device(self.device).is_cuda
+        physics = f"MuJoCo Warp {self._side.pins['mujoco-warp']} on {'CUDA' if on_gpu else 'the CPU'}"
+        caveats = () if on_gpu or self.device == "cpu" else (_ON_CPU,)
+        return replace(spec, protocol={**spec.protocol, "physics": physics}, caveats=spec.caveats + caveats)
+
+    def make_batch(self, size: int) -> WorldBatch:
+        from vla_rl_sims.tabletop_warp.batch import TabletopBatch
+        from vla_rl_sims.tabletop_warp.device import find_device
+
+        return TabletopBatch(self.suite, self.image_size, self._vary(), size, find_device(self.device))
+
+
+def unavailable() -> str | None:
+    """Why `sim=tabletop_warp` cannot run here, and the command that fixes it. None if it can."""
+    side = TabletopWarpConfig._side
+    try:
+        if not side.built():
+            side.require()
+    except InputError as error:
+        return str(error)
+    return None

@@ -1,0 +1,60 @@
+"""Warp's device, and the ways of data to and from it."""
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import warp as wp
+
+from vla_rl.contracts import InputError
+from vla_rl.contracts.arrays import Array
+
+
+def find_device(name: str) -> wp.Device:
+    """The device that `sim.device` means."""
+    if wp.config.log_level == wp.LOG_INFO:  # its default, at which it prints a line for each of many kernels
+        wp.config.log_level = wp.LOG_WARNING
+    count, index = wp.get_cuda_device_count(), int(name.partition(":")[2] or 0)
+    if name == "cpu" or (name == "auto" and not count):
+        return wp.get_device("cpu")
+    if index >= count:
+        raise InputError(
+            f"sim.device is {name}, but Warp finds {count} CUDA devices. It needs an NVIDIA driver for CUDA 13: "
+            "check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or give sim.device=cpu."
+        )
+    device = wp.get_cuda_device(index)
+    if not device.is_mempool_enabled:
+        raise InputError(
+            f"{device.name} has no CUDA memory pools, without which MuJoCo Warp cannot be recorded as a graph. "
+            "Use another GPU, or sim=tabletop."
+        )
+    return device
+
+
+def record(work: Callable[[], None]) -> wp.Graph:
+    """`work` on the current device as a graph, which replays without Python. It is also run once, to compile it."""
+    work()
+    with wp.ScopedCapture() as capture:
+        work()
+    return capture.graph
+
+
+def put_rows(array: wp.array, rows: wp.array, values: list[np.ndarray]) -> None:
+    """Overwrite some rows in place: graphs hold the array's address."""
+    if array.size:
+        target = wp.indexedarray(array, [rows] + [None] * (array.ndim - 1))
+        wp.copy(target, wp.array(np.array(values), dtype=array.dtype, device=array.device))
+
+
+def new_frames(shape: tuple[int, ...], device: wp.Device, draw: Callable[[wp.array], None]) -> Array:
+    """What `draw` writes into fresh bytes: a tensor on `device` in the trainer's process, NumPy in a worker."""
+    torch = sys.modules.get("torch")
+    if torch is None or (device.is_cuda and not torch.cuda.is_available()):
+        frames = wp.empty(shape, dtype=wp.uint8, device=device)
+        draw(frames)
+        return frames.numpy()
+    tensor = torch.empty(shape, dtype=torch.uint8, device=wp.device_to_torch(device))
+    wp.synchronize_device(device)  # torch recycles memory in the order of its own stream, which is not Warp's
+    draw(wp.from_torch(tensor, dtype=wp.uint8))
+    wp.synchronize_device(device)
+    return tensor
