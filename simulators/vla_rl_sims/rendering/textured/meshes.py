@@ -7,7 +7,8 @@ import numpy as np
 
 from vla_rl_sims.rendering.textured.simplify import collapse
 
-_GENTLE = 0.93  # the cosine up to which a crease counts as a curve
+_GENTLE = 0.37  # radians by which smoothing may turn a normal
+_SMALL = 8  # and that angle times the facet's width, in units of the finest tolerance
 _FEW_FACES = 24
 _SWEEPS = 3
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -50,9 +51,9 @@ def levels_of(mesh: Mesh) -> Iterator[tuple[float, Mesh]]:
     edges, areas = _lengths(b - a), _lengths(np.cross((b - a)[:, :3], (c - a)[:, :3]))
     in_texture = np.hypot((b - a)[:, 3], np.subtract(*mesh.normals[:, 3][mesh.faces.T[:2]])).sum()
     uv_length, kept_faces = float(edges.sum() / in_texture) if in_texture else 0.0, len(mesh.faces)
-    (points, normals, faces), places = _smoothed(mesh, areas)
-    radius = float(np.linalg.norm([np.ptp(column) for column in points.T[:3]])) / 2
+    radius = float(np.linalg.norm([np.ptp(column) for column in mesh.points.T[:3]])) / 2
     finest = np.clip(np.median(edges) / 16, radius / 8192, radius / 512)
+    (points, normals, faces), places = _smoothed(mesh, areas, finest)
     for tolerance in finest * 2.0 ** np.arange(np.log2(radius / 3 / finest)):
         for _ in range(_SWEEPS):
             before = len(faces)
@@ -101,13 +102,14 @@ def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(is_first), (np.cumsum(is_first, dtype=np.int32) - 1)[earliest]
 
 
-def _smoothed(mesh: Mesh, areas: np.ndarray) -> tuple[Mesh, np.ndarray]:
-    """A copy in which the facets of a gentle curve share their vertices, and the place of each vertex."""
+def _smoothed(mesh: Mesh, areas: np.ndarray, tolerance: float) -> tuple[Mesh, np.ndarray]:
+    """A copy in which the small facets of a gentle curve share their vertices, and the place of each vertex."""
     places = _distinct(mesh.points[:, :3])[1]
     weights = np.bincount(mesh.faces.ravel(), areas.repeat(3), len(places))
     mean = np.stack([np.bincount(places, weights * column) for column in mesh.normals.T[:3]], axis=1)
     mean = (mean / np.maximum(_lengths(mean), 1e-30)[:, None]).astype(np.float32).take(places, axis=0)
-    gentle = np.einsum("ij,ij->i", mean, mesh.normals[:, :3]) > _GENTLE
+    bend = _lengths(mean - mesh.normals[:, :3])
+    gentle = (bend < _GENTLE) & (bend * np.sqrt(weights) < _SMALL * tolerance)
     table = np.hstack([mesh.points, mesh.normals])
     np.copyto(table[:, 4:7], mean, where=gentle[:, None])
     kept, merged = _distinct(table)

@@ -10,7 +10,7 @@ from vla_rl_sims.rendering.textured import tessellation
 from vla_rl_sims.rendering.textured.meshes import Mesh, levels_of, pack
 from vla_rl_sims.rendering.textured.shading import COLOUR, CUBE, EXPLICIT, FINISH, PROJECTED, TEXTURE, TEXTURE_SCALE
 from vla_rl_sims.rendering.textured.snapshot import Snapshot
-from vla_rl_sims.rendering.textured.textures import mipmaps
+from vla_rl_sims.rendering.textured.textures import FURNITURE_SIDE, SIDE, mipmaps
 
 _PLANE, _HFIELD, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH, _SDF = (
     int(getattr(mujoco.mjtGeom, f"mjGEOM_{name}"))
@@ -18,6 +18,7 @@ _PLANE, _HFIELD, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH, _SDF = (
 )
 # Which of its sizes stretch a unit shape along x, y and z. The other shapes are in metres.
 _STRETCH = {_SPHERE: (0, 0, 0), _CAPSULE: (0, 0, 0), _ELLIPSOID: (0, 1, 2), _CYLINDER: (0, 0, 1), _BOX: (0, 1, 2)}
+_FURNITURE = 0.3  # metres of half-size
 _SITE_GROUPS = (0, 1, 2)  # MuJoCo's default
 _UNSET_RGBA = np.array([0.5, 0.5, 0.5, 1.0], np.float32)  # any other colour overrides the material's
 OPAQUE = 0.995  # MuJoCo's threshold of alpha
@@ -51,7 +52,7 @@ class Scenery:
         colours = self._colours(np.concatenate([model.geom_rgba, model.site_rgba]), model.mat_rgba)
         skies = np.flatnonzero(model.tex_type == int(mujoco.mjtTexture.mjTEXTURE_SKYBOX))[:1].tolist()
         self.sky = 0 if skies else -1
-        textures = dict.fromkeys(skies, 0)
+        sides = dict.fromkeys(skies, SIDE)
         shapes: dict[tuple, int] = {}
         self._shapes, self._materials = np.zeros(len(kinds), np.int64), np.zeros((len(kinds), 4, 4), np.float32)
         self.mirror, self.reflectance = -1, 0.0  # MuJoCo lets only the first opaque plane or box reflect
@@ -66,11 +67,13 @@ class Scenery:
                     self.mirror = int(self._ids[i]) if self.reflectance else -1
                 if (texture := int(model.mat_texid[material, int(mujoco.mjtTextureRole.mjTEXROLE_RGB)])) >= 0:
                     mapping, scale = _mapping(model, kind, size, asset, material, texture)
-                    self._materials[i, TEXTURE, :2] = textures.setdefault(texture, len(textures)), mapping
+                    side = FURNITURE_SIDE if mapping == EXPLICIT and size.max() > _FURNITURE else SIDE
+                    sides[texture] = max(side, sides.get(texture, 0))
+                    self._materials[i, TEXTURE, :2] = list(sides).index(texture), mapping
                     self._materials[i, TEXTURE_SCALE, :3] = scale
             self._shapes[i] = shapes.setdefault(_shape_key(kind, size, asset, mapping == EXPLICIT), len(shapes))
         self.shapes = pack([_levels(model, *key) for key in shapes])
-        self.textures = mipmaps(model, list(textures))
+        self.textures = mipmaps(model, sides)
 
     def items(self, snapshot: Snapshot) -> Items:
         """Those that are not wholly transparent."""

@@ -15,7 +15,6 @@ from vla_rl_sims.rendering.textured.vectors import cross, dot, unit
 
 _MAX_FAN = 48  # a place with more triangles stays, though others may move onto it
 _SHADING = 0.2  # the weight of a normal's squared error, integrated over area, against a squared distance
-_SLIP = 1.0  # likewise for the squared distance by which the texture slides
 
 
 @kernel
@@ -138,24 +137,31 @@ def _look_error(
     step: Any,
     uv_length: float,
 ) -> float:
-    """How far the moved corners' attributes are from what their triangles extrapolate to, as a squared distance."""
+    """How much the shading changes and the texture slides, as a squared distance."""
     shared = _find(fan, count, 0, goal), _find(fan, count, 1, goal)
-    shading, slip, total = 0.0, 0.0, 1e-30
+    there = load(points, fan[0, 1]) + step
+    shading, slip, total, new_total = 0.0, 0.0, 1e-30, 1e-30
+    before = after = spread(0)  # sums of normals by area, which differ if a bevel takes over a flat face
     for i in range(count):
         vertex, a, b = fan[i, 1], fan[i, 2], fan[i, 3]
-        area = load(frames, 3 * i)[3]
+        new_normal = cross(load(points, a) - there, load(points, b) - there)
+        area, new_area = load(frames, 3 * i)[3], math.sqrt(dot(new_normal, new_normal)) / 2
         along_a, along_b = spread(dot(step, load(frames, 3 * i + 1))), spread(dot(step, load(frames, 3 * i + 2)))
         for_normal, for_uv = _heirs(points, normals, fan, shared, vertex)
-        own = load(normals, vertex)
+
+        # The moved corner's attributes against what its triangle extrapolates to.
+        own, at_a, at_b = load(normals, vertex), load(normals, a), load(normals, b)
         change = load(normals, for_normal) - own
-        miss = change - (load(normals, a) - own) * along_a - (load(normals, b) - own) * along_b
+        miss = change - (at_a - own) * along_a - (at_b - own) * along_b
         shading += area * min(dot(miss, miss), dot(change, change))
+        before, after = before + (own + at_a + at_b) * area, after + (own + change + at_a + at_b) * new_area
         own = _uv(points, normals, vertex)
         miss = _uv(points, normals, for_uv) - own
         miss = miss - (_uv(points, normals, a) - own) * along_a - (_uv(points, normals, b) - own) * along_b
-        slip += area * min(dot(miss, miss) * uv_length * uv_length, dot(step, step))
-        total += area
-    return _SHADING * shading + _SLIP * slip / total
+        slip += max(area, new_area) * min(dot(miss, miss) * uv_length * uv_length, dot(step, step))
+        total, new_total = total + area, new_total + new_area
+    shift = after / new_total - before / total
+    return _SHADING * (shading + new_total * dot(shift, shift)) + slip / total
 
 
 @inlined

@@ -1,6 +1,6 @@
 """Mipmapped textures, and OpenGL's trilinear lookup in them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import mujoco
@@ -23,8 +23,9 @@ from vla_rl_sims.rendering.textured.lanes import (
 )
 from vla_rl_sims.rendering.textured.vectors import clamp
 
-_MAX_SIDE = 512  # larger levels are dropped: a 256 px picture hardly reads them
-_LEVELS = _MAX_SIDE.bit_length() + 1  # the last is repeated, so that every level has a next
+# Levels with more texels a side are dropped. Only furniture, with one image stretched over it, shows the finer ones.
+SIDE, FURNITURE_SIDE = 512, 2048
+_LEVELS = FURNITURE_SIDE.bit_length() + 1  # the last is repeated, so that every level has a next
 
 
 class Textures(NamedTuple):
@@ -32,15 +33,16 @@ class Textures(NamedTuple):
     levels: np.ndarray  # int32 [T * _LEVELS, 4]: first texel, width, height, texels from one cube face to the next
 
 
-def mipmaps(model: mujoco.MjModel, ids: Sequence[int]) -> Textures:
-    images, levels, total = [np.empty((0, 4), np.uint8)], np.zeros((len(ids), _LEVELS, 4), np.int32), 0
-    for chain, texture in zip(levels, ids, strict=True):
+def mipmaps(model: mujoco.MjModel, sides: Mapping[int, int]) -> Textures:
+    """The textures whose ids are the keys of `sides`, in that order, each no larger than its side."""
+    images, levels, total = [np.empty((0, 4), np.uint8)], np.zeros((len(sides), _LEVELS, 4), np.int32), 0
+    for chain, (texture, side) in zip(levels, sides.items(), strict=True):
         width, height = int(model.tex_width[texture]), int(model.tex_height[texture])
         channels = int(model.tex_nchannel[texture])
         flat = int(model.tex_type[texture]) == int(mujoco.mjtTexture.mjTEXTURE_2D)
         data = model.tex_data[model.tex_adr[texture] :][: width * height * channels]
         faces = data.reshape(-1, height if flat else width, width, channels)
-        while max(faces.shape[1:3]) > _MAX_SIDE:
+        while max(faces.shape[1:3]) > side:
             faces = _halve(faces)
         for level in range(_LEVELS):
             image = _bordered(faces, flat)
