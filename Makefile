@@ -10,7 +10,7 @@ CURRENT := .venv-current
 OLDEST := .venv-oldest
 SIDE := maniskill or warp or isaac or oldest
 
-.PHONY: demo install test test-quick test-full test-gpu lint format wheel-check base pins
+.PHONY: demo install test test-quick test-full test-gpu simulators lint format wheel-check base pins
 
 demo: .venv/.core  ## the main job; pass settings as ARGS="seed=1"
 	$(BIN)/vla-rl train $(ARGS)
@@ -24,16 +24,21 @@ test: .venv/.all  ## the core, LeRobot and LIBERO
 test-quick: .venv/.all
 	$(BIN)/pytest -m "not (slow or $(SIDE))" $(ARGS)
 
-test-full: test $(CURRENT)/.ready $(OLDEST)/.ready  ## also what needs another environment
-	for sim in maniskill isaac tabletop_warp; do $(BIN)/vla-rl setup sim=$$sim || exit; done
+test-full: test $(CURRENT)/.ready $(OLDEST)/.ready simulators  ## also what needs another environment
 	$(BIN)/pytest -m "$(SIDE)" --ignore tests/sims/tabletop_warp
 	$(BIN)/pytest tests/sims/tabletop_warp/test_side_environment.py
 	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"
 	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/tabletop_warp tests/sims/test_*.py tests/policies/mini \
 		-m "not (libero or lerobot)" --ignore tests/sims/tabletop_warp/test_side_environment.py
 
-test-gpu: .venv/.all
-	$(BIN)/pytest -m gpu
+test-gpu: .venv/.all $(CURRENT)/.ready simulators  ## the CUDA paths, and their throughput
+	$(BIN)/pytest -m gpu --ignore tests/sims/tabletop_warp --ignore tests/sims/maniskill
+	$(BIN)/pytest -m gpu tests/sims/maniskill
+	$(CURRENT)/bin/pytest -m gpu tests/sims/tabletop_warp
+	$(BIN)/python benchmarks/throughput.py
+
+simulators: .venv/.all
+	for sim in maniskill isaac tabletop_warp; do $(BIN)/vla-rl setup sim=$$sim || exit; done
 
 lint: .venv/.all
 	$(BIN)/ruff check .
@@ -47,8 +52,8 @@ format: .venv/.all
 wheel-check: | $(UV)  ## install the built wheel outside the checkout, and train with it
 	sh tools/wheel-check.sh $(abspath $(UV))
 
-base: .venv/.core  ## rebuild mini's few-shot checkpoints from nothing
-	$(BIN)/python -m vla_rl_policies.mini.rebuild policies/vla_rl_policies/mini/base
+base: .venv/.core  ## rebuild mini's few-shot checkpoints from nothing; ARGS=--sim=libero after `make install`
+	$(BIN)/python -m vla_rl_policies.mini.rebuild policies/vla_rl_policies/mini/base $(ARGS)
 
 pins: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \

@@ -37,8 +37,13 @@ def gather(env: Env, frames: int, split: str, rng: np.random.Generator, hold: in
     Each action is repeated `hold` times, for an arm that moves little in one.
     """
     spec, slots = env.spec, list(range(env.slots))
-    episodes = (Episode(spec.suite, spec.tasks[n % len(spec.tasks)].index, split, n) for n in count(_FIRST_INDEX))
-    env.reset(slots, [next(episodes) for _ in slots])
+    indices = count(_FIRST_INDEX)
+
+    def start(slots: list[int]) -> None:  # a slot keeps its task, since building another may take seconds
+        tasks = [spec.tasks[slot * len(spec.tasks) // env.slots].index for slot in slots]
+        env.reset(slots, [Episode(spec.suite, task, split, next(indices)) for task in tasks])
+
+    start(slots)
     shoves = np.zeros((env.slots, spec.action.size))
     kept: list[Glimpses] = []
     while len(kept) * env.slots < frames:
@@ -46,11 +51,11 @@ def gather(env: Env, frames: int, split: str, rng: np.random.Generator, hold: in
         fresh = rng.normal(size=shoves.shape) * [0.7, 0.7, 0.5, 0.15, 0.15, 0.4, 0.8]
         shoves = np.where(rng.random((env.slots, 1)) < 0.12, fresh, 0.5 * shoves)
         step = env.step(slots, (actions + shoves)[:, None].repeat(hold, axis=1))
-        if rng.random() < 0.6:  # neighbouring frames teach little
+        if rng.random() < 0.6 * hold:  # neighbouring frames teach little
             kept.append(Glimpses(step.observation, sight_labels(env.landmarks(slots), step.observation)))
         ended = np.flatnonzero(step.terminated | step.truncated | (rng.random(env.slots) < 0.02)).tolist()
         if ended:
-            env.reset(ended, [next(episodes) for _ in ended])
+            start(ended)
     return kept
 
 
