@@ -6,7 +6,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl_sims.rendering.textured.lanes import inlined, lanes, load
+from vla_rl_sims.rendering.textured.compiled import inlined
+from vla_rl_sims.rendering.textured.lanes import lanes, load
 from vla_rl_sims.rendering.textured.vectors import clamp, dot, unit
 
 _MAX_LIGHTS = 8

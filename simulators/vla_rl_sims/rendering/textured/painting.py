@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl_sims.rendering.textured.compiled import inlined, kernel
 from vla_rl_sims.rendering.textured.lanes import (
     all_equal,
-    inlined,
-    kernel,
     lanes,
     load,
     load_block,

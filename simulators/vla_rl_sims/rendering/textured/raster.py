@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from vla_rl_sims.rendering.textured.compiled import inlined, kernel
 from vla_rl_sims.rendering.textured.lanes import (
     floor,
-    inlined,
-    kernel,
     lanes,
     least,
     load,

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from vla_rl_sims.rendering.textured.lanes import all_equal, kernel, lanes, load, load_block, store
+from vla_rl_sims.rendering.textured.compiled import kernel
+from vla_rl_sims.rendering.textured.lanes import all_equal, lanes, load, load_block, store
 from vla_rl_sims.rendering.textured.lighting import illuminate
 from vla_rl_sims.rendering.textured.raster import edges_of, largest
 from vla_rl_sims.rendering.textured.vectors import cross, move, rows_of, turn, unit

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl_sims.rendering.textured.lanes import inlined, kernel, lanes, load, spread, store
+from vla_rl_sims.rendering.textured.compiled import inlined, kernel
+from vla_rl_sims.rendering.textured.lanes import lanes, load, spread, store
 from vla_rl_sims.rendering.textured.vectors import cross, dot, unit
 
 _MAX_FAN = 48  # a place with more triangles stays, though others may move onto it

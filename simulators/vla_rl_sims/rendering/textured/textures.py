@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
+from vla_rl_sims.rendering.textured.compiled import inlined, kernel
 from vla_rl_sims.rendering.textured.lanes import (
     floor,
-    inlined,
-    kernel,
     lanes,
     next_texel,
     rough_log2,

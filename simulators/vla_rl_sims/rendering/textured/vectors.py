@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from vla_rl_sims.rendering.textured.lanes import inlined, lanes, least, load, most
+from vla_rl_sims.rendering.textured.compiled import inlined
+from vla_rl_sims.rendering.textured.lanes import lanes, least, load, most
 
 
 @inlined
