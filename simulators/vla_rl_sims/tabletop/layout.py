@@ -1,5 +1,7 @@
 """Where props start. Boxes are (lowest, highest) of (x, y), in metres."""
 
+from functools import cache
+
 import numpy as np
 
 _AREA = np.array([[0.36, -0.19], [0.62, 0.19]])
@@ -13,11 +15,12 @@ _OUTSKIRTS = np.array(  # a centimetre and more outside the area, yet in reach a
 )
 _SPACING = 0.105  # between centres: the open hand fits beside any prop
 _TRIES = 64
+_pairs = cache(np.triu_indices)
 
 
 def scatter(rng: np.random.Generator, count: int, outskirts: bool) -> np.ndarray:
     """`count` spots that keep their spacing, all in the usual area or all around it."""
-    first, second = np.triu_indices(count, 1)
+    first, second = _pairs(count, 1)
     while True:
         if outskirts:
             boxes = _OUTSKIRTS[rng.integers(len(_OUTSKIRTS), size=(_TRIES, count))]

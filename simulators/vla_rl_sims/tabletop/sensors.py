@@ -8,18 +8,15 @@ from vla_rl.contracts import Episode
 from vla_rl.contracts.episode import derive_seed
 from vla_rl_sims.tabletop.variation import Variation
 
-_XYZW = np.array([1, 2, 3, 0])
-_FINGER_SIGNS = np.array([1.0, -1.0])  # LIBERO's
-
 
 def read_state(qpos: np.ndarray, tool: np.ndarray, hand: np.ndarray) -> dict[str, np.ndarray]:
-    """The state fields, from the joints, the tool's position and the hand's wxyz quaternion. Batches work too."""
-    xyzw = hand.take(_XYZW, axis=-1)
+    """The state fields, from the joints, the tool's position and the hand's wxyz quaternion."""
+    w, x, y, z = hand.tolist()
     return {
         "eef_pos": tool.copy(),
-        "eef_quat": np.where(xyzw[..., :1] >= 0, xyzw, -xyzw),
-        "finger_pos": qpos[..., 7:9] * _FINGER_SIGNS,
-        "joint_pos": qpos[..., :7].copy(),
+        "eef_quat": np.array([x, y, z, w] if x >= 0 else [-x, -y, -z, -w]),
+        "finger_pos": np.array([qpos[7], -qpos[8]]),  # LIBERO's signs
+        "joint_pos": qpos[:7].copy(),
     }
 
 

@@ -75,15 +75,16 @@ class TabletopBatch(WorldBatch):
             for role in CAMERAS:
                 seeds = [self._noise_seed(role, slot) if size else 0 for slot, size in zip(slots, noise, strict=True)]
                 frames[role] = self._cameras.draw(role, slots, noise, seeds)
-        qpos, tools, hands = (each.numpy()[list(slots)] for each in (data.qpos, data.site_xpos, data.xquat))
-        state = read_state(qpos.astype(float), tools[:, 0].astype(float), hands[:, self._hand].astype(float))
+        qpos, tools, hands = (
+            each.numpy()[list(slots)].astype(float) for each in (data.qpos, data.site_xpos, data.xquat)
+        )
+        states = []
         for row, slot in enumerate(slots):
-            variation = self._slots[slot].variation
+            state, variation = read_state(qpos[row], tools[row, 0], hands[row, self._hand]), self._slots[slot].variation
             if variation.position_noise or variation.angle_noise:
-                true = {name: values[row] for name, values in state.items()}
-                for name, values in noisy_state(true, variation, self._noise_seed("state", slot)).items():
-                    state[name][row] = values
-        return frames, state
+                state = noisy_state(state, variation, self._noise_seed("state", slot))
+            states.append(state)
+        return frames, {name: np.array([state[name] for state in states]) for name in states[0]}
 
     def picture(self, slot: int) -> np.ndarray:
         self._stage.reset(self._slots[slot].episode)
