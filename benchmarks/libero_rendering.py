@@ -1,4 +1,4 @@
-"""`sim.renderer=fast` against MuJoCo's OpenGL on the same LIBERO states: likeness, masks and CPU time.
+"""`sim.renderer=fast` against MuJoCo's OpenGL on the same states: likeness, masks and CPU time.
 
 Exits with status 1 if a frame or a mask is below what is required.
 """
@@ -19,6 +19,7 @@ from vla_rl.contracts import Episode, InputError
 from vla_rl_sims.libero import LiberoConfig
 from vla_rl_sims.osc.config import CAMERAS
 from vla_rl_sims.osc.opengl import working_opengl
+from vla_rl_sims.robosuite import RobosuiteConfig
 
 TASKS = ("libero_spatial:0", "libero_object:0", "libero_goal:0", "libero_10:0", "libero_90:0")
 REQUIRED_PSNR, REQUIRED_OVERLAP = 25.0, 0.9
@@ -111,12 +112,14 @@ def save_picture(columns: Sequence[Pair], path: Path) -> None:
     picture.quantize(256, kmeans=2).save(path, optimize=True)
 
 
-def measure(world: Any, task: str, size: int) -> tuple[list[Pair], bool]:
+def measure(task: str, size: int) -> tuple[list[Pair], bool]:
     """Prints one row. Returns the frames, and whether they are good enough."""
     suite, _, index = task.partition(":")
     if not index.isdigit():
         raise InputError(f"{task!r} is not a task. Write SUITE:NUMBER, such as libero_goal:3.")
-    LiberoConfig(suite=suite, tasks=[int(index)]).describe()
+    config = (RobosuiteConfig if suite == "robosuite" else LiberoConfig)(suite=suite, tasks=[int(index)])
+    config.describe()
+    world = config.make_world()
     world.reset(Episode(suite, int(index), "test", 0))
     both = Comparison(world.simulation.model, size)
     pairs, times = [], []
@@ -124,6 +127,7 @@ def measure(world: Any, task: str, size: int) -> tuple[list[Pair], bool]:
         pairs += both.pairs(data)
         times.append((cpu_ms(both.opengl.draw, data, 1), cpu_ms(both.draw_fast, data, 20)))
     both.opengl.close()
+    world.close()
     psnr, (opengl_ms, fast_ms) = [pair.psnr for pair in pairs], np.mean(times, axis=0)
     overlap = min(min(pair.overlaps(both.model).values()) for pair in pairs)
     likeness = f"{min(psnr):.1f} | {np.mean(psnr):.1f} | {overlap:.3f}"
@@ -133,17 +137,17 @@ def measure(world: Any, task: str, size: int) -> tuple[list[Pair], bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=TASKS, metavar="SUITE:NUMBER")
+    parser.add_argument(
+        "tasks", nargs="*", default=TASKS, metavar="SUITE:NUMBER", help="of LIBERO, or robosuite:0 to 2"
+    )
     parser.add_argument("--size", type=int, default=256, help="pixels per side")
     parser.add_argument("--picture", type=Path, help="a PNG to write, with one frame of each task")
     arguments = parser.parse_args()
     print("| Task | Least PSNR | Mean PSNR | Least IoU | OpenGL, ms | Fast, ms | Set-up, s |\n" + "|---" * 7 + "|")
     try:
-        world = LiberoConfig(image_size=arguments.size, kept_tasks=1).make_world()
-        results = [measure(world, task, arguments.size) for task in arguments.tasks]
+        results = [measure(task, arguments.size) for task in arguments.tasks]
     except InputError as error:
         sys.exit(str(error))
-    world.close()
     if arguments.picture:  # the scene camera in mid-episode and the wrist camera at the start, in turn
         save_picture([pairs[(2, 1)[i % 2]] for i, (pairs, _) in enumerate(results)], arguments.picture)
     if not all(good for _, good in results):

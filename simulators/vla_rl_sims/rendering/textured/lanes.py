@@ -168,8 +168,12 @@ per_pixel = _function(_BLOCK, lambda builder, four: _shuffle(builder, four, [i /
 xxxx, yyyy, zzzz, wwww, xyxy = (*(_swizzle(i, i, i, i) for i in range(4)), _swizzle(0, 1, 0, 1))
 """Each pixel's lanes, rearranged."""
 
-load = _function(_FOUR, lambda *at: _load(*at, 16, ir.VectorType(_FLOAT, 4)), _ARRAY, _INDEX)
-load_block = _function(_BLOCK, lambda *at: _load(*at, 16, ir.VectorType(_FLOAT, 16)), _ARRAY, _INDEX)
+load = _function(
+    _FOUR, lambda builder, data, pixel: _load(builder, data, pixel, 16, ir.VectorType(_FLOAT, 4)), _ARRAY, _INDEX
+)
+load_block = _function(
+    _BLOCK, lambda builder, data, pixel: _load(builder, data, pixel, 16, ir.VectorType(_FLOAT, 16)), _ARRAY, _INDEX
+)
 store = _function(types.void, _store, _ARRAY, _INDEX, _WIDEST)
 load_rgb = _function(_BLOCK, _load_rgb, _ARRAY, _INDEX)
 """Four uint8 RGB pixels. The fourth lanes mean nothing."""

@@ -1,6 +1,6 @@
 """What a model has to draw: its geoms and sites as items, each with a shape and a material."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import mujoco
@@ -100,7 +100,9 @@ def _shape_key(kind: int, size: np.ndarray, asset: int, has_uvs: bool) -> tuple:
         return _MESH, int(asset), has_uvs
     if kind in (_SPHERE, _ELLIPSOID, _CAPSULE):
         return _CAPSULE, size[1] / size[0] if kind == _CAPSULE else 0.0
-    return (kind, *{_PLANE: size, _HFIELD: [int(asset)]}.get(kind, ()))
+    if kind == _PLANE:
+        return kind, *size
+    return (kind, int(asset)) if kind == _HFIELD else (kind,)
 
 
 def _levels(model: mujoco.MjModel, kind: int, *details: float) -> list[tuple[float, Mesh]]:
@@ -109,13 +111,13 @@ def _levels(model: mujoco.MjModel, kind: int, *details: float) -> list[tuple[flo
         return [(0.0, tessellation.plane(np.array(details), model.vis.map.zfar * model.stat.extent))]
     if kind == _BOX:
         return [(0.0, tessellation.box(model))]
-    build = {
+    builders: dict[int, Callable[..., Mesh]] = {
         _MESH: tessellation.asset,
         _HFIELD: tessellation.terrain,
         _CAPSULE: tessellation.capsule,
         _CYLINDER: tessellation.cylinder,
-    }[kind]
-    return list(levels_of(build(model, *details)))
+    }
+    return list(levels_of(builders[kind](model, *details)))
 
 
 def _mapping(
