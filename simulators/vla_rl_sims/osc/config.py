@@ -33,7 +33,7 @@ class OscConfig(WorldConfig):
     image_size: int = 256  # pixels per side, for both cameras
     physics: str = "exact"  # or "lean": faster, and within 1e-4 per action
     renderer: str = "opengl"  # or "fast", which needs no OpenGL, or "none": no cameras
-    kept_tasks: int = 4  # loaded tasks per process; one with a running episode is never dropped
+    kept_tasks: int = 2  # loaded tasks per process; one with a running episode is never dropped
 
     def __post_init__(self) -> None:
         super().__post_init__()
