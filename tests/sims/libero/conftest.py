@@ -16,6 +16,20 @@ def world():
 
 
 @pytest.fixture
+def blind():
+    """Makes worlds without cameras, whose tasks load in a fraction of the time."""
+    worlds = []
+
+    def make(**settings):
+        worlds.append(LiberoConfig(renderer="none", **settings).make_world())
+        return worlds[-1]
+
+    yield make
+    for each in worlds:
+        each.close()
+
+
+@pytest.fixture
 def python(tmp_path):
     """Runs code in a new interpreter with an empty home folder. A variable given as None is removed."""
 

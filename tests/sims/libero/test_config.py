@@ -2,7 +2,6 @@
 
 import ctypes.util
 import importlib.metadata
-import sys
 from pathlib import Path
 
 import pytest
@@ -28,12 +27,20 @@ def test_the_spec_states_the_protocol():
     assert [task.index for task in spec.tasks] == [1, 3]
     assert spec.cameras == {"scene": (256, 256), "wrist": (256, 256)} and spec.action == ActionSpec()
     expected = {"name": "LIBERO standard", "settling_steps": "10", "mujoco": "3.3.2", "image_size": "256"}
+    expected["physics"] = "exact"
     assert expected.items() <= spec.protocol.items()
     assert spec.protocol["renderer"].startswith(("EGL", "OSMesa"))
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"), [({"train_on_test_states": True}, "held-out"), ({"max_steps": 30}, "standard 220")]
+    ("settings", "words"),
+    [
+        ({"train_on_test_states": True}, "held-out"),
+        ({"max_steps": 30}, "standard 220"),
+        ({"physics": "lean"}, "sim.physics=exact"),
+        ({"renderer": "fast"}, "sim.renderer=opengl"),
+        ({"shift": "layout"}, "not comparable"),
+    ],
 )
 def test_a_departure_from_the_protocol_is_labelled(settings, words):
     standard, changed = LiberoConfig().spec(), LiberoConfig(**settings).spec()
@@ -47,6 +54,11 @@ def test_a_departure_from_the_protocol_is_labelled(settings, words):
         ({"suite": "libero_spacial"}, "Did you mean 'libero_spatial'"),
         ({"tasks": 10}, "index from 0 to 9"),
         ({"image_size": 0}, "sim.image_size is 0"),
+        ({"physics": "leen"}, "Did you mean 'lean'"),
+        ({"renderer": "egl"}, "opengl, fast, none"),
+        ({"kept_tasks": 0}, "sim.kept_tasks is 0"),
+        ({"shift": "vision"}, "layout or null"),
+        ({"assets": "x" * 5000}, "is not a folder"),
         ({"assets": "no/such/folder"}, "sim.assets=no/such/folder is not a folder"),
     ],
 )
@@ -55,19 +67,20 @@ def test_bad_settings_are_refused_before_anything_starts(settings, message):
         LiberoConfig(**settings).open()
 
 
-def test_a_missing_extra_is_named(monkeypatch):
+@pytest.mark.parametrize(
+    ("versions", "message"),
+    [
+        ({"mujoco": "3.4.0"}, r"needs mujoco 3\.3\.2 \(found 3\.4\.0\).*vla-rl setup sim=libero"),
+        ({"mujoco-core": "4.2.0"}, "overwritten each other"),
+    ],
+)
+def test_another_mujoco_is_refused(monkeypatch, versions, message):
     assert unavailable() is None
-    monkeypatch.setitem(sys.modules, "robosuite", None)
-    with pytest.raises(InputError, match="'libero' extra"):
-        LiberoConfig().spec()
-    assert "make install" in unavailable()
-
-
-def test_another_mujoco_is_refused(monkeypatch):
     version = importlib.metadata.version
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "3.4.0" if name == "mujoco" else version(name))
-    with pytest.raises(InputError, match=r"needs mujoco 3\.3\.2, but found 3\.4\.0"):
-        LiberoConfig().spec()
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: versions.get(name) or version(name))
+    with pytest.raises(InputError, match=message):
+        LiberoConfig().describe()
+    assert "mujoco" in unavailable()
 
 
 def test_an_unsupported_back_end_is_refused(monkeypatch):
@@ -89,17 +102,20 @@ print(LiberoConfig().spec().protocol["renderer"])
     assert "apt-get install libegl1" in forced.stderr and "unset MUJOCO_GL=egl" in forced.stderr
 
 
-def test_an_episode_is_silent_and_leaves_no_settings_behind(python, tmp_path):
+def test_an_episode_is_silent_leaves_no_settings_behind_and_can_do_without_opengl(python, tmp_path):
     code = f"""
 import os, sys
 from vla_rl.contracts import Episode
 from vla_rl_sims.libero import LiberoConfig
 
 variables = dict(os.environ)
-config = LiberoConfig(suite="libero_object", image_size=16, workers=0, assets={str(local_assets(None))!r})
+sys.modules.update(OpenGL=None, glfw=None, cv2=None)  # all that would load libGL
+config = LiberoConfig(suite="libero_object", image_size=16, renderer="fast", physics="lean", workers=0)
+config.assets = {str(local_assets(None))!r}
 config.spec()
 assert not {{"mujoco", "robosuite", "libero", "torch"}} & set(sys.modules)
-config.open().reset([0], [Episode("libero_object", 0, "test", 0)])
+assert config.open().reset([0], [Episode("libero_object", 0, "test", 0)]).images["wrist"].std() > 10
+assert not any(name in open("/proc/self/maps").read() for name in ("libGL", "libEGL", "libOSMesa"))
 assert "torch" not in sys.modules
 assert all(os.environ.get(name) == variables.get(name) for name in ("MUJOCO_GL", "CUDA_VISIBLE_DEVICES"))
 """

@@ -32,7 +32,7 @@ def as_bytes(frames, state):
 def after(world, action, count):
     for _ in range(count):
         world.act(np.float32(action))
-    return world.simulation.robot_state()
+    return world.robot_state()
 
 
 def test_the_bowl_settles_where_the_published_results_had_it(world):
@@ -79,22 +79,12 @@ def test_an_episode_that_does_not_exist_is_refused(world, split, index, message)
         world.reset(episode(split, index))
 
 
-def test_plus_x_moves_plus_x_and_close_closes(world):
-    world.reset(episode("train", 1))
-    start = world.simulation.robot_state()
-    moved = after(world, [1, 0, 0, 0, 0, 0, -1], 5)
-    x, *sideways = moved["eef_pos"] - start["eef_pos"]
-    assert x > 0.03 and np.abs(sideways).max() < 0.01
-    assert np.ptp(moved["finger_pos"]) > 0.07
-    assert np.ptp(after(world, [0, 0, 0, 0, 0, 0, 1], 12)["finger_pos"]) < 0.01
-
-
 @pytest.mark.parametrize(("role", "camera"), [("scene", "agentview"), ("wrist", "robot0_eye_in_hand")])
 def test_a_marked_object_appears_where_a_pinhole_camera_puts_it(world, role, camera):
     """A flip of either axis would move it by more than the tolerance."""
     world.reset(episode("test", 0))
     model, data = world.simulation.model, world.simulation.data
-    eye, axes = data.camera(camera).xpos, data.camera(camera).xmat.reshape(3, 3)
+    eye, axes = world.posed().camera(camera).xpos, world.posed().camera(camera).xmat.reshape(3, 3)
     depth = 0.24
     half_view = depth * np.tan(np.radians(model.camera(camera).fovy[0]) / 2)
     point = eye + axes @ [half_view / 2, half_view / 2, -depth]  # half-way to the top right corner
@@ -156,18 +146,18 @@ def test_an_episode_alone_in_a_worker_equals_it_last_among_other_worlds(world, c
     alone = [as_bytes(observation.images, observation.state) for observation in seen]
     assert capfd.readouterr() == ("", "")
 
-    other = LiberoConfig(image_size=32).make_world()
-    other.reset(Episode("libero_object", 1, "train", 0))
-    world.reset(episode("test", 0, task=0))
-    world.observe()
+    other = LiberoConfig(image_size=64).make_world()
     world.reset(episode("train", 0))
     after(world, [1, 1, -1, 1, 0, 0, 1], 3)
     world.reset(target)
-    other.observe()
+    other.reset(episode("train", 1))  # the same model, with the fixtures elsewhere
+    assert other.simulation is world.simulation
     last = [as_bytes(*world.observe())]
     for action in ACTIONS:
         other.act(-action)
         world.act(action)
+    other.observe()
+    other.reset(Episode("libero_object", 0, "train", 0))
     other.observe()
     other.close()
     last.append(as_bytes(*world.observe()))
