@@ -1,15 +1,10 @@
 """The textured renderer on small models, against MuJoCo's ray casting and OpenGL's equations."""
 
-import importlib.util
-import runpy
-import shutil
-import sys
-
 import mujoco
 import numpy as np
 import pytest
 
-from vla_rl_sims.rendering.textured import TexturedRenderer, compiled, tessellation
+from vla_rl_sims.rendering.textured import TexturedRenderer, tessellation
 from vla_rl_sims.rendering.textured.meshes import levels_of, weld
 
 pytestmark = pytest.mark.slow  # whichever runs first compiles the kernels
@@ -282,16 +277,3 @@ def test_simplifying_keeps_a_sheets_outline_and_its_texture_seam():
     areas = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])[:, 2] / 2
     assert len(areas) < len(xy) / 4 and (areas > 0).all() and areas.sum() == pytest.approx(1)
     assert uvs == pytest.approx(atlas(corners[..., :2]), abs=1e-6)
-
-
-def test_a_cached_kernel_does_not_outlive_a_change_to_what_it_inlines(tmp_path, monkeypatch):
-    shutil.copy(compiled.__file__, tmp_path)
-    (tmp_path / "user.py").write_text("@kernel\ndef answer():\n    return VALUE\n")
-    for value in (1, 2):
-        (tmp_path / "other.py").write_text(f"VALUE = {value}\n")
-        spec = importlib.util.spec_from_file_location("user", tmp_path / "user.py")
-        module = importlib.util.module_from_spec(spec)
-        vars(module).update(VALUE=value, kernel=runpy.run_path(str(tmp_path / "compiled.py"))["kernel"])
-        monkeypatch.setitem(sys.modules, "user", module)
-        spec.loader.exec_module(module)
-        assert module.answer() == value

@@ -7,11 +7,11 @@ tree. The camera looks along -z with y up; a pixel's ray is (u, v, -1), so `t` a
 from math import ceil, floor, sqrt
 
 import numpy as np
-from numba import njit
 
+from vla_rl_sims.numba_cache import cached_jit
 from vla_rl_sims.rendering.shapes import MISS, Vector, inlined, intersect
 
-_compiled = njit(cache=True, fastmath=True, error_model="numpy")
+_compiled = cached_jit(fastmath=True, error_model="numpy")
 
 
 @inlined

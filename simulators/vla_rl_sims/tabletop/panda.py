@@ -1,9 +1,9 @@
 """The Panda's kinematics, and the controller that turns a Cartesian action into joint targets."""
 
 import numpy as np
-from numba import njit
 
 from vla_rl.contracts import ActionSpec
+from vla_rl_sims.numba_cache import cached_jit
 
 ACTION = ActionSpec(rate_hz=10.0)
 HOME = np.array([0.0, -0.1, 0.0, -2.35, 0.0, 2.25, np.pi / 4])
@@ -29,7 +29,7 @@ MARGIN = 0.1  # radians between a joint's target and its stop, for the servo's o
 LEASH = 0.5  # radians by which the orientation goal may lead the tool
 HOMING, DAMPING, ITERATIONS = 0.1, 1e-4, 2  # of the inverse kinematics, per action
 
-_compiled = njit(cache=True)
+_compiled = cached_jit()
 
 
 @_compiled
