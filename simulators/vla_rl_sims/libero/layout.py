@@ -88,7 +88,8 @@ def _obstacles(simulation: LiberoSimulation, data: mujoco.MjData) -> list[np.nda
         outline = Outline(model, body)
         points = [outline.points(data)]
         joints = np.flatnonzero(model.body_rootid[model.jnt_bodyid] == body)
-        for values in np.linspace(*model.jnt_range[joints].T, 5) if name in needed else ():
+        low, high = model.jnt_range[joints].T
+        for values in np.linspace(low, high, 5) if name in needed else ():
             data.qpos[model.jnt_qposadr[joints]] = values
             mujoco.mj_kinematics(model, data)
             points.append(outline.points(data))
