@@ -8,9 +8,10 @@ sim:
   image_size: 64
   slots: 40
 algo:
-  iterations: 30
+  iterations: 20
   anneal_iterations: 30
   episodes: 48
   critic_warmup: 2
   gae_lambda: 0.8
+  learning_rate: 4.0e-5  # at the default, the first step already passes algo.target_kl
 val: {episodes: 25, every: 10}
