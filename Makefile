@@ -4,13 +4,13 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 INSTALL := $(UV) pip install --compile-bytecode
 BIN := .venv/bin
 PINS := requirements/pins.txt
-# The newest MuJoCo, on the oldest Python that we support. LIBERO holds .venv to MuJoCo 3.3.2.
+# MuJoCo 4 and MuJoCo Warp, on the oldest Python that we support. LIBERO holds .venv to MuJoCo 3.3.2.
 CURRENT := .venv-current
 # The oldest Python under which a simulator may run.
 OLDEST := .venv-oldest
 SIDE := maniskill or warp or isaac or oldest
 
-.PHONY: demo install test test-quick test-full test-gpu simulators lint format wheel-check base pins
+.PHONY: demo install test test-quick test-full test-gpu lint format wheel-check base pins
 
 demo: .venv/.core  ## the main job; pass settings as ARGS="seed=1"
 	$(BIN)/vla-rl train $(ARGS)
@@ -24,21 +24,24 @@ test: .venv/.all  ## the core, LeRobot and LIBERO
 test-quick: .venv/.all
 	$(BIN)/pytest -m "not (slow or $(SIDE))" $(ARGS)
 
-test-full: test $(CURRENT)/.ready $(OLDEST)/.ready simulators  ## also what needs another environment
+test-full: test $(CURRENT)/.ready $(OLDEST)/.ready  ## also what needs another environment
+	for sim in maniskill isaac tabletop_warp; do $(BIN)/vla-rl setup sim=$$sim || exit; done
 	$(BIN)/pytest -m "$(SIDE)" --ignore tests/sims/tabletop_warp
 	$(BIN)/pytest tests/sims/tabletop_warp/test_side_environment.py
 	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"
 	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/tabletop_warp tests/sims/test_*.py tests/policies/mini \
 		-m "not (libero or lerobot)" --ignore tests/sims/tabletop_warp/test_side_environment.py
 
-test-gpu: .venv/.all $(CURRENT)/.ready simulators  ## the CUDA paths, and their throughput
-	$(BIN)/pytest -m gpu --ignore tests/sims/tabletop_warp --ignore tests/sims/maniskill
-	$(BIN)/pytest -m gpu tests/sims/maniskill
-	$(CURRENT)/bin/pytest -m gpu tests/sims/tabletop_warp
-	$(BIN)/python benchmarks/throughput.py
-
-simulators: .venv/.all
-	for sim in maniskill isaac tabletop_warp; do $(BIN)/vla-rl setup sim=$$sim || exit; done
+# Each part runs even if another fails: a machine may have CUDA and still lack Vulkan.
+test-gpu: .venv/.all $(CURRENT)/.ready  ## the CUDA paths, and their throughput
+	@status=0; for part in \
+		'$(BIN)/pytest -m "gpu and not ($(SIDE))"' \
+		'$(CURRENT)/bin/pytest -m gpu tests/sims/tabletop_warp' \
+		'$(CURRENT)/bin/python benchmarks/throughput.py tabletop' \
+		'$(BIN)/vla-rl setup sim=maniskill && $(BIN)/pytest -m gpu tests/sims/maniskill' \
+		'$(BIN)/python benchmarks/throughput.py maniskill' \
+		'$(BIN)/vla-rl setup sim=isaac && $(BIN)/pytest -m gpu tests/sims/isaac'; \
+	do echo "$$part"; sh -c "$$part" || status=1; done; exit $$status
 
 lint: .venv/.all
 	$(BIN)/ruff check .

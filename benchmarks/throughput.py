@@ -1,6 +1,6 @@
 """Actions per second of the batched simulators on CUDA, against the CPU version of the same task in the same run.
 
-python benchmarks/throughput.py [--slots 1024] [--add 'sim=isaac_stack sim.slots=64'] [--cpu-only]
+python benchmarks/throughput.py tabletop|maniskill [--slots 1024] [--add 'sim=isaac_stack sim.slots=64'] [--cpu-only]
 """
 
 import argparse
@@ -20,10 +20,10 @@ from vla_rl.evaluation.plans import training_plan
 from vla_rl.rollout.play import Actor, Playing, play
 
 CHUNK = 5
-PAIRS = (
-    ("sim=tabletop", "sim=tabletop_warp"),
-    ("sim=maniskill sim.device=cpu sim.slots=8", "sim=maniskill"),
-)
+PAIRS = {
+    "tabletop": ("sim=tabletop", "sim=tabletop_warp"),
+    "maniskill": ("sim=maniskill sim.device=cpu sim.slots=8", "sim=maniskill"),
+}
 
 
 class Wanderer(Actor):
@@ -57,6 +57,7 @@ def row(settings: str, baseline: float | None = None) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="?", choices=PAIRS, default="tabletop")
     parser.add_argument("--slots", type=int, default=1024, help="of each batch")
     parser.add_argument("--add", action="append", default=[], help="the settings of a further row")
     parser.add_argument("--cpu-only", action="store_true", help="run the batched simulators on the CPU too")
@@ -73,8 +74,8 @@ def main() -> None:
     device = "cpu" if options.cpu_only else "cuda"
     print("No GPU" if options.cpu_only else torch.cuda.get_device_name())
     print("\n| Settings | Actions/s | Against the row above |\n|---|---|---|")
-    for on_cpu, batched in PAIRS:
-        row(f"{batched} sim.device={device} sim.slots={options.slots}", row(on_cpu))
+    on_cpu, batched = PAIRS[options.tasks]
+    row(f"{batched} sim.device={device} sim.slots={options.slots}", row(on_cpu))
     for settings in options.add:
         row(settings)
 

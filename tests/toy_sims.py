@@ -34,7 +34,9 @@ class Line(World):
         return Verdict.FAILURE if self.x < self.config.cliff else self.x > self.config.goal
 
     def observe(self):
-        return {"scene": np.full((4, 6, 3), self.count, np.uint8)}, {"x": np.array([self.x])}
+        frame = np.full((4, 6, 3), self.count, np.uint8)
+        frame = {"float": frame / 255, "grey": frame[..., :1]}.get(self.config.fault, frame)
+        return {"scene": frame}, {} if self.config.fault == "stateless" else {"x": np.array([self.x])}
 
 
 @dataclass

@@ -107,3 +107,13 @@ def test_a_failing_worker_is_named_and_leaves_no_process(fault, message):
         with pytest.raises(RunError, match=message):
             env.step([0], chunks(0.0))
     assert set(psutil.Process().children()) <= others
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("float", r"float64 \[4, 6, 3\].*uint8"), ("grey", r"\[4, 6, 1\]"), ("stateless", "state field 'x'")],
+)
+def test_an_observation_that_breaks_the_spec_is_refused_not_cast(workers, fault, message):
+    with LineConfig(workers=workers, fault=fault).open() as env, pytest.raises(RunError, match=message):
+        env.reset([0], episodes(1))

@@ -70,8 +70,9 @@ def test_an_unusable_interpreter_is_refused_with_the_cause(tmp_path, capfd):
     with pytest.raises(InputError, match=r"at least 1 with sim\.python"):
         LineConfig(workers=0, python=sys.executable)
     venv.create(tmp_path / "bare", symlinks=True)
-    with pytest.raises(InputError, match="ended with status 1 before it answered"):
-        LineConfig(workers=1, python=str(tmp_path / "bare")).spec()
+    for command in (vla_rl.setup, vla_rl.conform):
+        with pytest.raises(InputError, match="ended with status 1 before it answered"):
+            command(SIM, "sim.workers=1", f"sim.python={tmp_path / 'bare'}")
     assert "has no NumPy" in capfd.readouterr().err
 
 

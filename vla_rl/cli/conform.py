@@ -45,9 +45,11 @@ def conform(*arguments: str) -> dict[str, str]:
                 outcomes[name] = "passed"
             except NotApplicableError as reason:
                 outcomes[name] = f"not applicable: {reason}"
-            except BrokenError as fault:
+            except (BrokenError, RunError) as fault:
+                if isinstance(fault, RunError) and name != "shapes":
+                    raise
                 outcomes[name] = "FAILED"
-                failures.append(f"{name}: {fault}.")
+                failures.append(f"{name}: {str(fault).rstrip('.')}.")
             display.say(f"{name:18}{outcomes[name]}")
             if outcomes["shapes"] == "FAILED":  # the other checks rely on them
                 break

@@ -32,6 +32,7 @@ def setup(*arguments: str) -> Path:
             if not side.built():
                 display.say(f"Installing {', '.join(side.requirements())} in {side.folder}")
                 _build(side)
+    sim._ask("_require_side")
     sim._set_up(display.say)
     python = Path(sim._interpreter() or sys.executable)
     display.say(f"Ready. The simulator runs under {python}")

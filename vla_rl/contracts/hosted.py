@@ -67,6 +67,10 @@ class HostedConfig(SimConfig):
     def _default_workers(self) -> int:
         return usable_cores()
 
+    def _require_side(self) -> None:
+        if self._side is not None:
+            self._side.require()
+
     def _set_up(self, say: Callable[[str], None]) -> None:
         """What `vla-rl setup` does besides building `_side`."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from vla_rl.contracts import Env, EnvSpec, Observation, RunError, Step, Task, Verdict, Video
+from vla_rl.contracts.arrays import Array, to_numpy
 
 
 @dataclass
@@ -88,3 +89,24 @@ class ChunkEnv(Env):
         if running.film_every is None or not running.pictures:
             return None
         return Video(np.stack(running.pictures), self.spec.action.rate_hz / running.film_every)
+
+    def _observation(
+        self, slots: Sequence[int], images: Mapping[str, Array], state: Mapping[str, Array]
+    ) -> Observation:
+        """What the spec lists, if it is as promised. Shared memory would silently cast or broadcast anything else."""
+        for what, found, shapes in (
+            ("camera", images, {role: (*size, 3) for role, size in self.spec.cameras.items()}),
+            ("state field", state, {name: (size,) for name, size in self.spec.state.items()}),
+        ):
+            for name, shape in shapes.items():
+                if name not in found:
+                    raise RunError(f"The simulator's spec lists the {what} '{name}', which `observe` does not return.")
+                dtype, size = str(found[name].dtype).rpartition(".")[2], list(found[name].shape[1:])
+                if size != list(shape) or (what == "camera" and dtype != "uint8"):
+                    wanted = f"{'uint8 ' if what == 'camera' else ''}{list(shape)}"
+                    raise RunError(f"The simulator's {what} '{name}' is {dtype} {size}, and its spec needs {wanted}.")
+        return Observation(
+            {role: images[role] for role in self.spec.cameras},
+            {name: to_numpy(state[name]) for name in self.spec.state},
+            tuple(self._running[slot].task.instruction for slot in slots),
+        )

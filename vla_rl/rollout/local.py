@@ -56,8 +56,7 @@ class LocalEnv(ChunkEnv):
 
     def _observe(self, slots: Sequence[int]) -> Observation:
         seen = [self._worlds[slot].observe() for slot in slots]
-        return Observation(
-            {role: np.array([images[role] for images, _ in seen]) for role in self.spec.cameras},
-            {name: np.array([state[name] for _, state in seen]) for name in self.spec.state},
-            tuple(self._running[slot].task.instruction for slot in slots),
+        images, state = (
+            {name: np.array([each[part][name] for each in seen]) for name in seen[0][part]} for part in (0, 1)
         )
+        return self._observation(slots, images, state)

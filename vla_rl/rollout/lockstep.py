@@ -75,12 +75,7 @@ class LockstepEnv(ChunkEnv):
         return to_numpy(self._batch.act(everyone, running))
 
     def _observe(self, slots: Sequence[int]) -> Observation:
-        images, state = self._batch.observe(list(slots))
-        return Observation(
-            {role: images[role] for role in self.spec.cameras},
-            {name: to_numpy(state[name]) for name in self.spec.state},
-            tuple(self._running[slot].task.instruction for slot in slots),
-        )
+        return self._observation(slots, *self._batch.observe(list(slots)))
 
 
 class BatchOfOne(World):
