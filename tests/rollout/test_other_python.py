@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import vla_rl
 from tests.conftest import OLDEST_PYTHON
@@ -86,10 +87,6 @@ def test_a_batch_that_cannot_start_says_so_on_opening():
 def test_python_3_8_with_numpy_1_gives_the_same_run(kind, tmp_path):
     sim = (f"sim._target_=tests.toy_sims.{kind}", "sim.workers=1", "sim.goal=0.3", "algo.critic_warmup=0")
     assert LineConfig(workers=1, python=str(OLDEST_PYTHON), fault="tell").spec().protocol["numpy"].startswith("1.")
-    weights = [
-        (
-            vla_rl.train(*sim, *TRAIN, f"run.dir={tmp_path / name}", *python).dir / "policy/model.safetensors"
-        ).read_bytes()
-        for name, python in (("here", ()), ("there", (f"sim.python={OLDEST_PYTHON}",)))
-    ]
-    assert weights[0] == weights[1]
+    here = vla_rl.train(*sim, *TRAIN, f"run.dir={tmp_path / 'here'}")
+    there = vla_rl.train(*sim, *TRAIN, f"run.dir={tmp_path / 'there'}", f"sim.python={OLDEST_PYTHON}")
+    np.testing.assert_equal(*(load_file(run.dir / "policy" / "model.safetensors") for run in (here, there)))

@@ -10,6 +10,7 @@ from vla_rl_sims.libero.library import LiberoSimulation
 from vla_rl_sims.libero.outline import Outline
 
 _NUDGE = (0.03, 0.06)  # metres
+_SEARCH = (0.03, 0.15)  # for a group that no nudge leaves room for
 _ROOM = 0.03  # metres between things, for a finger
 _TRIES = 40
 _ANGLES = np.arange(16) * np.pi / 8
@@ -34,6 +35,9 @@ def shift_layout(
                 break
         else:
             table.move({one: np.zeros(2)}, rng)
+    for index, group in enumerate(groups):
+        if group.moves and not table.offsets[index].any():
+            table.move({index: np.zeros(2)}, rng, _SEARCH, 10 * _TRIES)
     shifted = state.copy()
     for group, offset in zip(groups, table.offsets, strict=True):
         for name in group.names:
@@ -62,13 +66,19 @@ class _Table:
         self.offsets = np.zeros((len(groups), 2))
         self._obstacles = _obstacles(simulation, data)
 
-    def move(self, steps: dict[int, np.ndarray], rng: np.random.Generator) -> bool:
+    def move(
+        self,
+        steps: dict[int, np.ndarray],
+        rng: np.random.Generator,
+        nudge: tuple[float, float] = _NUDGE,
+        tries: int = _TRIES,
+    ) -> bool:
         """Move groups by their `steps` and a nudge each, if some nudges leave room around them."""
-        for _ in range(_TRIES):
+        for _ in range(tries):
             offsets = self.offsets.copy()
             for group, step in steps.items():
                 angle = rng.uniform(0, 2 * np.pi)
-                offsets[group] = step + rng.uniform(*_NUDGE) * np.array([np.cos(angle), np.sin(angle)])
+                offsets[group] = step + rng.uniform(*nudge) * np.array([np.cos(angle), np.sin(angle)])
             placed = [each + offset @ _DIRECTIONS for each, offset in zip(self._footprints, offsets, strict=True)]
             if all(_apart(placed[at], np.vstack([*placed[:at], *placed[at + 1 :], *self._obstacles])) for at in steps):
                 self.offsets = offsets

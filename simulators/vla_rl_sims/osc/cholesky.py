@@ -1,12 +1,13 @@
 """Cholesky's method on diagonal blocks of small matrices, without LAPACK's overhead."""
 
 import numpy as np
-from numba import njit
+
+from vla_rl_sims.numba_cache import cached_jit
 
 _LEAST_PIVOT = 1e-4  # of its diagonal entry; below it, an inverse and a pseudo-inverse begin to differ
 
 
-@njit(cache=True, error_model="numpy")
+@cached_jit(error_model="numpy")
 def factor(matrix: np.ndarray, first: int, last: int, lower: np.ndarray) -> bool:
     """Cholesky's factor of a diagonal block, read from its lower triangle. False if it is nearly singular."""
     sound = True
@@ -20,7 +21,7 @@ def factor(matrix: np.ndarray, first: int, last: int, lower: np.ndarray) -> bool
     return sound
 
 
-@njit(cache=True, error_model="numpy")
+@cached_jit(error_model="numpy")
 def forward(lower: np.ndarray, first: int, last: int, vector: np.ndarray) -> None:
     for i in range(first, last):
         for k in range(first, i):
@@ -28,7 +29,7 @@ def forward(lower: np.ndarray, first: int, last: int, vector: np.ndarray) -> Non
         vector[i] /= lower[i, i]
 
 
-@njit(cache=True, error_model="numpy")
+@cached_jit(error_model="numpy")
 def backward(lower: np.ndarray, first: int, last: int, vector: np.ndarray) -> None:
     for i in range(last - 1, first - 1, -1):
         for k in range(i + 1, last):

@@ -31,9 +31,9 @@ STATE = {
 @dataclass
 class OscConfig(WorldConfig):
     image_size: int = 256  # pixels per side, for both cameras
-    physics: str = "exact"  # or "lean": faster, and within 1e-4 per action
+    physics: str = "exact"  # or "lean": faster, and nearly the same
     renderer: str = "opengl"  # or "fast", which needs no OpenGL, or "none": no cameras
-    kept_tasks: int = 2  # loaded tasks per process; one with a running episode is never dropped
+    kept_tasks: int = 2  # loaded tasks per process; besides that of each slot's latest episode
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,9 @@ from vla_rl_sims.osc.torques import JOINTS
 
 SUBSTEPS = 25  # of 2 ms
 FINGERS = slice(JOINTS, JOINTS + 2)
+# Stock's repeated solves converge further than its tolerance of 1e-8 asks. One solve that stopped there would be
+# off by up to 1e-2 after an action with contacts.
+_LEAN_TOLERANCE = 1e-12
 _DIVERGED = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
 
 
@@ -43,9 +46,12 @@ class Loop:
 
     def run(self, controller: Controller, action: np.ndarray, exact: bool, sampled: int) -> Sample | None:
         """Execute `action`, and return what is observed after physics step `sampled`. None: it diverged."""
+        options, usual = self._model.opt, self._model.opt.tolerance
+        options.tolerance = usual if exact else _LEAN_TOLERANCE
         try:
             sample = self._substeps(controller, action, exact, sampled)
         finally:  # the model is shared
+            options.tolerance = usual
             self.contacts = np.concatenate([self._data.contact.geom, self._resting.end()])
         warnings = self._data.warning.number[_DIVERGED]
         if warnings.any():  # MuJoCo has put every body back where the model was compiled, and carried on

@@ -4,8 +4,8 @@ Position and orientation are uncoupled, and a posture is held in the null space.
 """
 
 import numpy as np
-from numba import njit
 
+from vla_rl_sims.numba_cache import cached_jit
 from vla_rl_sims.osc.cholesky import backward, factor, forward
 from vla_rl_sims.osc.quiet_import import import_robosuite
 
@@ -16,7 +16,7 @@ _DAMPING, _POSTURE_DAMPING = 2 * np.sqrt(_STIFFNESS), 2 * np.sqrt(_POSTURE_STIFF
 _FINGER_SPEED = 0.01  # of half the range, per physics step
 
 
-@njit(cache=True)
+@cached_jit()
 def prepare(
     axes: np.ndarray,
     centre: np.ndarray,
@@ -42,7 +42,7 @@ def prepare(
             terms[7 + x, i], terms[10 + x, i] = axes[i, 3 + x] + swing, axes[i, x]
 
 
-@njit(cache=True)
+@cached_jit()
 def exact_torques(
     qpos: np.ndarray,
     qvel: np.ndarray,
@@ -74,7 +74,7 @@ def exact_torques(
         ctrl[i] = min(max(task[i] + bias[i] + relax[i], limits[i, 0]), limits[i, 1])
 
 
-@njit(cache=True, error_model="numpy")
+@cached_jit(error_model="numpy")
 def lean_torques(
     qpos: np.ndarray,
     qvel: np.ndarray,

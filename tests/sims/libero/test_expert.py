@@ -13,7 +13,7 @@ def solves(world, imperfection=0.0, limit=200):
 
 
 @pytest.mark.parametrize("task", range(10))
-def test_the_expert_solves_the_task_and_most_shifted_layouts_of_it(blind, task):
+def test_the_expert_solves_the_task_and_a_shifted_layout_of_it(blind, task):
     usual, shifted = blind(physics="lean"), blind(physics="lean", shift="layout")
     usual.reset(Episode("libero_object", task, "val", 0))
     assert solves(usual, limit=120)

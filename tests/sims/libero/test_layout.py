@@ -59,3 +59,11 @@ def test_the_instruction_stays_true_and_nothing_collides(blind, suite, task, tog
         assert all(np.linalg.norm(moves[name]) < 0.002 for name in staying)
         for name in together:
             assert np.linalg.norm(moves[name]) > 0.025 and np.linalg.norm(moves[name] - moves[together[0]]) < 0.005
+
+
+def test_the_named_object_moves_on_a_crowded_table_too(blind):
+    usual, shifted = blind(physics="lean"), blind(physics="lean", shift="layout")
+    for index in range(6):
+        episode = Episode("libero_goal", 3, "test", index)
+        before, after = (places(world, episode)["akita_black_bowl_1"] for world in (usual, shifted))
+        assert np.linalg.norm(after - before) > 0.025

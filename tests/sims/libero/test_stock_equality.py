@@ -109,6 +109,14 @@ def test_a_grasp_equals_stock(blind):
     assert_faithful(stock, episode, blind, lean_bound=max(1e-4, 2 * sensitivity))
 
 
+def test_lean_converges_as_far_as_stock_among_contacts(blind):
+    """At MuJoCo's own tolerance, one solve is off by 3e-4 in these actions."""
+    moves = np.random.default_rng(3).uniform(-1, 1, (4, 7)) * [0.6, 0.6, 0.4, 0.2, 0.2, 0.2, 1]
+    actions = (moves.repeat(5, axis=0) + np.array([0.3, 0, -0.4, 0, 0, 0, 0])).astype(np.float32)
+    episode = Episode("libero_spatial", 0, "test", 3)
+    assert_faithful(run_stock(BLIND, episode, actions), episode, blind, lean_bound=1e-5)
+
+
 def test_an_arm_at_full_stretch_equals_stock(blind, monkeypatch):
     episode = Episode("libero_object", 6, "val", 0)
     stock = run_stock(BLIND, episode, np.tile(np.float32([0.6, 0, 1, 0, 0, 0, 1]), (130, 1)))
