@@ -1,6 +1,7 @@
 """The `layout` shift: free objects trade places and move by a few centimetres."""
 
 import itertools
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -9,12 +10,17 @@ from vla_rl_sims.libero.groups import object_groups, owner, table_targets
 from vla_rl_sims.libero.library import LiberoSimulation
 from vla_rl_sims.libero.outline import Outline
 
-_NUDGE = (0.03, 0.06)  # metres
-_SEARCH = (0.03, 0.15)  # for a group that no nudge leaves room for
-_ROOM = 0.03  # metres between things, for a finger
-_TRIES = 40
 _ANGLES = np.arange(16) * np.pi / 8
 _DIRECTIONS = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])
+
+
+class _Search(NamedTuple):
+    nudge: tuple[float, float]  # metres
+    room: float  # metres between things, for a finger
+    tries: int
+
+
+_USUAL, _CROWDED = _Search((0.03, 0.06), 0.03, 40), _Search((0.03, 0.15), 0.015, 400)
 
 
 def shift_layout(
@@ -37,7 +43,7 @@ def shift_layout(
             table.move({one: np.zeros(2)}, rng)
     for index, group in enumerate(groups):
         if group.moves and not table.offsets[index].any():
-            table.move({index: np.zeros(2)}, rng, _SEARCH, 10 * _TRIES)
+            table.move({index: np.zeros(2)}, rng, _CROWDED)
     shifted = state.copy()
     for group, offset in zip(groups, table.offsets, strict=True):
         for name in group.names:
@@ -66,21 +72,16 @@ class _Table:
         self.offsets = np.zeros((len(groups), 2))
         self._obstacles = _obstacles(simulation, data)
 
-    def move(
-        self,
-        steps: dict[int, np.ndarray],
-        rng: np.random.Generator,
-        nudge: tuple[float, float] = _NUDGE,
-        tries: int = _TRIES,
-    ) -> bool:
+    def move(self, steps: dict[int, np.ndarray], rng: np.random.Generator, search: _Search = _USUAL) -> bool:
         """Move groups by their `steps` and a nudge each, if some nudges leave room around them."""
-        for _ in range(tries):
+        for _ in range(search.tries):
             offsets = self.offsets.copy()
             for group, step in steps.items():
                 angle = rng.uniform(0, 2 * np.pi)
-                offsets[group] = step + rng.uniform(*nudge) * np.array([np.cos(angle), np.sin(angle)])
+                offsets[group] = step + rng.uniform(*search.nudge) * np.array([np.cos(angle), np.sin(angle)])
             placed = [each + offset @ _DIRECTIONS for each, offset in zip(self._footprints, offsets, strict=True)]
-            if all(_apart(placed[at], np.vstack([*placed[:at], *placed[at + 1 :], *self._obstacles])) for at in steps):
+            others = {at: np.vstack([*placed[:at], *placed[at + 1 :], *self._obstacles]) for at in steps}
+            if all(_gap(placed[at], others[at]) >= search.room for at in steps):
                 self.offsets = offsets
                 return True
         return False
@@ -111,7 +112,7 @@ def _footprint(points: np.ndarray) -> np.ndarray:
     return (points[:, :2] @ _DIRECTIONS).max(axis=0)
 
 
-def _apart(ones: np.ndarray, others: np.ndarray) -> bool:
-    """Whether, for every pair of footprints, some direction shows a gap between them."""
+def _gap(ones: np.ndarray, others: np.ndarray) -> float:
+    """The least, over pairs of footprints, of the widest gap that any direction shows between them."""
     gaps = -np.roll(others, len(_ANGLES) // 2, axis=1) - ones[:, None]
-    return bool((gaps.max(axis=2) >= _ROOM).all())
+    return float(gaps.max(axis=2).min(initial=np.inf))
