@@ -14,8 +14,8 @@ test -s run/report.html
 env/bin/vla-rl eval policy.path=run/policy eval.episodes=2
 
 status=0
-env/bin/vla-rl train sim=libero policy=pi0_tiny 2>refusal || status=$?
+XDG_CACHE_HOME=$work env/bin/vla-rl train sim=libero policy=pi0_tiny 2>refusal || status=$?
 cat refusal
 test "$status" = 2
-grep -q "'libero' extra" refusal
+grep -q "vla-rl setup sim=libero" refusal
 echo "The wheel works outside the checkout."
