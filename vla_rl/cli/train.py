@@ -24,7 +24,7 @@ from vla_rl.storage import user_path
 _MAY_CHANGE = (
     *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_likelihood_gap", "algo.micro_batch"),
     *("algo.device_cache_gib", "algo.host_cache_gib"),
-    *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "sim.python", "policy.path"),
+    *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "sim.python", "sim.kept_tasks", "policy.path"),
 )
 
 

@@ -25,7 +25,7 @@ class LiberoWorld(OscWorld):
     sampled_step = SUBSTEPS - 1  # loading a state advances robosuite's sampling clock by one physics step
 
     def __init__(self, config: LiberoConfig, optics: Optics, assets: Path) -> None:
-        super().__init__(optics, config.physics == "exact", config.kept_tasks)
+        super().__init__(optics, config.physics == "exact", config._kept_per_process())
         self._config, self._assets = config, assets
         self._expert: Expert | None = None
 

@@ -1,5 +1,6 @@
 """The settings that `sim=libero` and `sim=robosuite` share."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ class OscConfig(WorldConfig):
     image_size: int = 256  # pixels per side, for both cameras
     physics: str = "exact"  # or "lean": faster, and nearly the same
     renderer: str = "opengl"  # or "fast", which needs no OpenGL, or "none": no cameras
-    kept_tasks: int = 2  # loaded tasks per process; besides that of each slot's latest episode
+    kept_tasks: int = 12  # loaded ones, over all workers; that of a slot's latest episode is never dropped
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,6 +47,10 @@ class OscConfig(WorldConfig):
 
     def prepare(self) -> dict[str, str]:
         return backend_variables(working_opengl().backend) if self.renderer == "opengl" else {}
+
+    def _kept_per_process(self) -> int:
+        workers = min(self._default_workers() if self.workers is None else self.workers, self.slots)
+        return math.ceil(self.kept_tasks / max(workers, 1))
 
     def _require_packages(self) -> None:
         assert self._side is not None

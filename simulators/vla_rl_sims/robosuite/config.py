@@ -30,4 +30,4 @@ class RobosuiteConfig(OscConfig):
         optics = self._optics()
         from vla_rl_sims.robosuite.world import RobosuiteWorld
 
-        return RobosuiteWorld(optics, self.physics == "exact", self.kept_tasks)
+        return RobosuiteWorld(optics, self.physics == "exact", self._kept_per_process())

@@ -10,7 +10,7 @@ from vla_rl_sims.libero import LiberoConfig
 @pytest.fixture(scope="session")
 def world():
     """Shared on purpose: every test that uses it also shows that earlier episodes leave no trace."""
-    shared = LiberoConfig(image_size=64).make_world()
+    shared = LiberoConfig(image_size=64, workers=0, kept_tasks=2).make_world()
     yield shared
     shared.close()
 
@@ -21,7 +21,7 @@ def blind():
     worlds = []
 
     def make(**settings):
-        worlds.append(LiberoConfig(renderer="none", **settings).make_world())
+        worlds.append(LiberoConfig(**{"renderer": "none", "workers": 0, "kept_tasks": 2, **settings}).make_world())
         return worlds[-1]
 
     yield make

@@ -122,3 +122,8 @@ assert all(os.environ.get(name) == variables.get(name) for name in ("MUJOCO_GL",
     done = python(code, XDG_CACHE_HOME=str(cache_folder().parent))  # keeps what Numba compiled
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert not (tmp_path / "home" / ".libero").exists()
+
+
+@pytest.mark.parametrize(("workers", "slots", "each"), [(0, 4, 12), (2, 4, 6), (16, 5, 3), (32, 64, 1)])
+def test_the_kept_tasks_are_divided_among_the_workers(workers, slots, each):
+    assert LiberoConfig(workers=workers, slots=slots)._kept_per_process() == each
