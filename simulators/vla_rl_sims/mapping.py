@@ -37,6 +37,11 @@ def looks_like_frames(array: Array) -> bool:
     return array.ndim == 4 and (array.shape[3] in _CHANNELS or array.shape[1] in _CHANNELS)
 
 
+def may_be_stacked(array: Array) -> bool:
+    """Whether `array` is `[B, 4, H, W]`, which is more often four grey frames than RGBA."""
+    return array.ndim == 4 and array.shape[1] == 4 and array.shape[3] not in _CHANNELS
+
+
 def to_frames(array: Array, upside_down: bool = False) -> Array:
     """uint8 `[B, H, W, 3]`, on the same device, of grey, RGB or RGBA pictures. Floats run from 0 to 1."""
     if array.ndim == 3:
@@ -131,6 +136,13 @@ class ObservationMap:
         return cameras, {name: values.shape[1] for name, values in state.items()}
 
 
+def as_flags(values: np.ndarray, path: str) -> np.ndarray:
+    """The truth values at `path`. Other numbers are refused: a distance or a count would pass for success."""
+    if not np.isin(values, (0, 1)).all():
+        raise InputError(f"sim.success names '{path}', whose values are not just 0 and 1. Name a flag.")
+    return values.astype(bool)
+
+
 def unknown_action(size: int, rate_hz: float) -> ActionSpec:
     """An action that claims no meaning, so that no checkpoint that expects one accepts it."""
     return ActionSpec(size, "other", "none", "other", "none", 0.0, 0.0, float(rate_hz), 0.0, 0.0)
@@ -167,6 +179,11 @@ def _check_frames(source: _Source, array: Array) -> None:
         raise InputError(
             f"{source.key} names '{source.path}', whose shape is {list(array.shape[1:])}. A camera must be "
             "[H, W], [H, W, C] or [C, H, W], with 1, 3 or 4 channels."
+        )
+    if may_be_stacked(array) and array[:, 3].min() != array[:, 3].max():
+        raise InputError(
+            f"{source.key} names '{source.path}', whose shape is {list(array.shape[1:])} and whose fourth plane is "
+            "not a uniform alpha. A camera is one picture: remove the frame stack, or the alpha channel."
         )
     low, high = float(array.min()), float(array.max())
     if not 0 <= low <= high <= (1.001 if _is_float(array) else 255):

@@ -10,13 +10,13 @@ from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import require
 
 
-def import_named(module: str, suite: str) -> ModuleType:
-    """The `module` of `sim.suite=module:name`."""
-    require(all(part.isidentifier() for part in module.split(".")), "sim.suite", suite, "MODULE:NAME, without a path")
+def import_named(module: str, value: str, key: str = "sim.suite") -> ModuleType:
+    """A `module` that the setting `key=value` needs, such as that of `sim.suite=module:name`."""
+    require(all(part.isidentifier() for part in module.split(".")), key, value, "MODULE:NAME, without a path")
     try:
         return importlib.import_module(module)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise InputError(
-            f"sim.suite={suite} needs the module {error.name}, which {sys.executable} cannot find. Install it "
-            "there, or put its folder on PYTHONPATH."
+            f"{key}={value} needs the module {module}, which cannot be imported under {sys.executable}: {error}. "
+            "Install what is missing there, put its folder on PYTHONPATH, or name another Python with sim.python=PATH."
         ) from error

@@ -18,6 +18,7 @@ SAMPLE = {"policy": {"cam": RGB, "pose": POSE, "whitened": RGB / 128 - 1}, "pair
         (RGB, "cam", RGB),
         (RGB.transpose(0, 3, 1, 2), "cam", RGB),
         (np.concatenate([RGB, RGB[..., :1]], axis=3), "cam", RGB),
+        (np.concatenate([RGB, RGB[..., :1] | 255], axis=3).transpose(0, 3, 1, 2), "cam", RGB),
         (RGB.astype(np.float32) / 255, "cam", RGB),
         (RGB[:, ::-1].transpose(0, 3, 1, 2) / 255, "cam:upside_down", RGB),
         (RGB[..., 0], "cam", RGB[..., :1].repeat(3, axis=3)),

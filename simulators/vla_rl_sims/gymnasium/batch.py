@@ -11,6 +11,7 @@ from vla_rl.contracts import Episode, Verdict, WorldBatch
 from vla_rl.contracts.arrays import Array
 from vla_rl_sims.gymnasium.copies import Copies
 from vla_rl_sims.gymnasium.observations import Observer
+from vla_rl_sims.mapping import as_flags
 
 TERMINATED = "terminated"
 """As `sim.success`: every termination is a success."""
@@ -28,7 +29,7 @@ class GymnasiumBatch(WorldBatch):
         outcome = self._copies.step(rescaled(actions, self._copies.action_space))
         absent = np.zeros(len(actions), bool)
         success = outcome.terminated if self._success == TERMINATED else outcome.info.get(self._success, absent)
-        endings = [success, outcome.terminated, outcome.truncated]
+        endings = [as_flags(success, self._success), outcome.terminated, outcome.truncated]
         return np.select(endings, [Verdict.SUCCESS, Verdict.FAILURE, Verdict.TIMEOUT], Verdict.GOING)
 
     def observe(self, slots: Sequence[int]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:

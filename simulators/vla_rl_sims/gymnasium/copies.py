@@ -21,7 +21,7 @@ class Outcome:
 
     terminated: np.ndarray  # [N]
     truncated: np.ndarray  # [N]
-    info: dict[str, np.ndarray]  # by path: whether each copy reported something true there, [N]
+    info: dict[str, np.ndarray]  # by path: the number that each copy reported there, else 0, [N]
 
 
 class Copies(ABC):
@@ -60,7 +60,7 @@ class Single(Copies):
     def step(self, actions: np.ndarray) -> Outcome:
         observation, _, terminated, truncated, info = self.env.step(actions[0])
         self.observation = _batch_of_one(observation)
-        return Outcome(np.array([bool(terminated)]), np.array([bool(truncated)]), _flags(info, 1))
+        return Outcome(np.array([bool(terminated)]), np.array([bool(truncated)]), _numbers(info, 1))
 
     def render(self) -> list[Any]:
         return [self.env.render()]
@@ -91,7 +91,8 @@ class Vector(Copies):
         observation, _, terminated, truncated, info = self.env.step(actions)
         terminated, truncated = to_numpy(terminated).astype(bool), to_numpy(truncated).astype(bool)
         self.observation, self._ended = leaves(observation), terminated | truncated
-        flags = _flags({key: value for key, value in info.items() if key not in ("final_obs", "final_info")}, self.size)
+        latest = {key: value for key, value in info.items() if key not in ("final_obs", "final_info")}
+        numbers = _numbers(latest, self.size)
         if self._ended.any() and (self.mode == "SameStep" or "final_obs" in info):
             if "final_obs" not in info or "final_info" not in info:
                 raise InputError(
@@ -99,12 +100,11 @@ class Vector(Copies):
                     "info['final_info']. Add them, or use another autoreset mode."
                 )
             self._show_endings(info["final_obs"])
-            final = _flags(info["final_info"], self.size)
-            flags = {
-                path: np.where(self._ended, final.get(path, False), flags.get(path, False))
-                for path in {**flags, **final}
+            final = _numbers(info["final_info"], self.size)
+            numbers = {
+                path: np.where(self._ended, final.get(path, 0), numbers.get(path, 0)) for path in {**numbers, **final}
             }
-        return Outcome(terminated, truncated, flags)
+        return Outcome(terminated, truncated, numbers)
 
     def render(self) -> list[Any]:
         frames = self.env.render()
@@ -133,21 +133,22 @@ def _batch_of_one(observation: Any) -> dict[str, Array]:
     return leaves(lifted(observation))
 
 
-def _flags(info: Any, size: int, prefix: str = "") -> dict[str, np.ndarray]:
+def _numbers(info: Any, size: int, prefix: str = "") -> dict[str, np.ndarray]:
     """The entries of `info` that hold one truth value or number for each copy."""
-    flags = {}
+    numbers = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
         if isinstance(value, Mapping):
-            flags.update(_flags(value, size, f"{prefix}{key}/"))
+            numbers.update(_numbers(value, size, f"{prefix}{key}/"))
         elif not str(key).startswith("_") and (isinstance(value, (int, float)) or hasattr(value, "shape")):
             if int(np.prod(np.shape(value))) != size:
                 continue
             values = (to_numpy(value) if hasattr(value, "detach") else np.asarray(value)).reshape(size)
             if values.dtype == object:  # how vector environments keep NumPy's booleans, with None for absent
-                values = np.array([isinstance(each, (int, float, np.bool_, np.number)) and each > 0 for each in values])
+                kinds = (int, float, np.bool_, np.number)
+                values = np.array([each if isinstance(each, kinds) else 0 for each in values])
             if values.dtype.kind in "biuf":
-                flags[f"{prefix}{key}"] = (values > 0) & np.asarray(info.get(f"_{key}", True), bool)
-    return flags
+                numbers[f"{prefix}{key}"] = np.where(np.asarray(info.get(f"_{key}", True), bool), values, 0)
+    return numbers
 
 
 def forgets_resets(env: Any) -> bool:

@@ -11,9 +11,9 @@ import numpy as np
 from vla_rl.contracts import EnvSpec, InputError, Task
 from vla_rl.contracts.arrays import to_numpy
 from vla_rl_sims.gymnasium.batch import TERMINATED, rescaled
-from vla_rl_sims.gymnasium.copies import Copies, Vector, forgets_resets
+from vla_rl_sims.gymnasium.copies import Copies, Outcome, Vector, forgets_resets
 from vla_rl_sims.gymnasium.observations import Observer
-from vla_rl_sims.mapping import action_spec, unknown_action
+from vla_rl_sims.mapping import action_spec, as_flags, unknown_action
 
 if TYPE_CHECKING:
     from vla_rl_sims.gymnasium.config import GymnasiumConfig
@@ -26,8 +26,7 @@ def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
     env, box, name = copies.env, copies.action_space, config.suite
     if not (isinstance(box, gym.spaces.Box) and box.is_bounded() and box.dtype.kind == "f"):
         raise InputError(f"The actions of {name} are {box}. Wrap it so that they are a Box of floats with bounds.")
-    registered = getattr(env.spec, "max_episode_steps", None)
-    if (limit := config.max_steps or registered) is None:
+    if (limit := config.max_steps or _stated_limit(copies)) is None:
         raise InputError(f"{name} is not registered with max_episode_steps. Set sim.max_steps.")
     if isinstance(copies, Vector):
         _check_partial_resets(copies, name)
@@ -44,7 +43,9 @@ def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
             f"{name} starts otherwise when it is given the same seed again, so splits are not held out, GRPO's "
             "groups do not share a start, and runs do not repeat. Draw its starts from np_random."
         )
-    protocol = {"step_limit": str(limit), "success": _success(config, copies, limit), "gymnasium": gym.__version__}
+    episode = _play(copies, 0, limit)
+    _check_limit(copies, episode, limit, name)
+    protocol = {"step_limit": str(limit), "success": _success(config, episode), "gymnasium": gym.__version__}
     if config.kwargs:
         protocol["kwargs"] = json.dumps(config.kwargs, sort_keys=True, default=str)
     if observer.left_out:
@@ -63,20 +64,48 @@ def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
     )
 
 
-def _success(config: GymnasiumConfig, copies: Copies, limit: int) -> str:
-    """Some environments say nothing of success before an episode's end, so one is played until they do."""
+def _play(copies: Copies, seed: int, limit: int) -> list[Outcome]:
+    """An episode of still actions, up to the first ending."""
+    copies.reset(dict.fromkeys(range(copies.size), seed))
+    episode = [copies.step(_actions(copies, 0.0))]
+    while len(episode) < limit and not (episode[-1].terminated | episode[-1].truncated).any():
+        episode.append(copies.step(_actions(copies, 0.0)))
+    return episode
+
+
+def _stated_limit(copies: Copies) -> int | None:
+    """The one that `gym.make` or `gym.make_vec` applied, here or in a factory."""
+    spec = (
+        getattr(copies.env.unwrapped, "envs", [copies.env])[0].spec if isinstance(copies, Vector) else copies.env.spec
+    )
+    limit = spec and spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
+    return limit if limit and limit > 0 else None
+
+
+def _check_limit(copies: Copies, episode: list[Outcome], limit: int, name: str) -> None:
+    """A limit that is not stated shows as a truncation at the same step from two starts."""
+    own = _stated_limit(copies) or limit
+    if len(episode) < own and episode[-1].truncated.all():
+        other = _play(copies, 1, len(episode))
+        if len(other) == len(episode) and other[-1].truncated.all():
+            own = len(episode)
+    if own < limit:
+        raise InputError(
+            f"{name} truncates its episodes after {own} actions, so the limit cannot be {limit}. Set "
+            f"sim.max_steps={own} or less, or raise its own limit, as with gym.make(..., max_episode_steps={limit})."
+        )
+
+
+def _success(config: GymnasiumConfig, episode: list[Outcome]) -> str:
+    """From a whole episode: some environments say nothing of success before its end, and a count starts at 1."""
     if config.success == TERMINATED:
         return TERMINATED
     wanted = _SUCCESS_KEYS if config.success is None else (config.success,)
-    seen: dict[str, np.ndarray] = {}
-    copies.reset(dict.fromkeys(range(copies.size), 0))
-    for _ in range(limit):
-        outcome = copies.step(_actions(copies, 0.0))
-        seen.update(outcome.info)
-        if found := [key for key in wanted if key in seen]:
-            return found[0]
-        if (outcome.terminated | outcome.truncated).any():
-            break
+    seen = dict.fromkeys(key for outcome in episode for key in outcome.info)
+    for key in wanted:
+        if key in seen:
+            as_flags(np.concatenate([outcome.info[key] for outcome in episode if key in outcome.info]), key)
+            return key
     raise InputError(
         f"The reward is success, but in a whole episode {config.suite} gave no {' or '.join(wanted)} in its info, "
         f"which holds: {', '.join(seen) or 'no truth value'}. Report it there, false too, name it with "

@@ -48,8 +48,10 @@ def _make(config: GymnasiumConfig, arguments: dict[str, Any]) -> Any:
     module = import_named(module_name, config.suite) if module_name else None
     if name not in gym.registry and callable(getattr(module, name, None)):
         return getattr(module, name)(**arguments)
-    if module is not None and not any(name in (each.id, each.id.rpartition("-v")[0]) for each in gym.registry.values()):
+    versions = [each for each in gym.registry.values() if name in (each.id, each.id.rpartition("-v")[0])]
+    if module is not None and not versions:
         raise InputError(f"The module {module_name} neither registers nor defines {name}. Correct sim.suite.")
-    if config.max_steps is not None and getattr(gym.registry.get(name), "max_episode_steps", None):
+    entry = max(versions, key=lambda each: each.version or 0, default=None)  # as Gymnasium chooses
+    if config.max_steps is not None and entry is not None and entry.max_episode_steps:
         arguments = {**arguments, "max_episode_steps": config.max_steps}  # or the registered limit would come first
     return gym.make_vec(name, **arguments) if config.vector else gym.make(name, **arguments)

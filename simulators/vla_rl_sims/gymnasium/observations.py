@@ -9,13 +9,14 @@ import numpy as np
 
 from vla_rl.contracts import InputError
 from vla_rl.contracts.arrays import Array
-from vla_rl_sims.mapping import ObservationMap, camera_roles, looks_like_frames
+from vla_rl_sims.mapping import ObservationMap, camera_roles, looks_like_frames, may_be_stacked
 
 if TYPE_CHECKING:
     from vla_rl_sims.gymnasium.copies import Copies
 
 RENDER = "render"
 """The path of what `render()` returns."""
+_LEAST_SIDE = 8  # of a grey picture; a smaller table of bytes is more often a stack of vectors
 
 
 class Observer:
@@ -38,7 +39,16 @@ class Observer:
             )
 
     def sizes(self) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
-        return self._map.sizes(self._arrays())
+        try:
+            arrays = self._arrays()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"sim.cameras names render, but render() raised {error!r}. It must return an array with "
+                "render_mode='rgb_array': install what it needs, write it, or name a picture in the observation."
+            ) from error
+        return self._map.sizes(arrays)
 
     def read(self, slots: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
         return self._map.read(self._arrays(), slots)
@@ -57,7 +67,11 @@ class Observer:
 
 def _is_picture(array: Array) -> bool:
     """Floats in one channel are more often depth than grey."""
-    return looks_like_frames(array) and ("uint8" in str(array.dtype) or 3 in (array.shape[1], array.shape[3]))
+    in_bytes = "uint8" in str(array.dtype)
+    if array.ndim == 3:
+        return in_bytes and min(array.shape[1:]) >= _LEAST_SIDE
+    single = looks_like_frames(array) and not may_be_stacked(array)
+    return single and (in_bytes or 3 in (array.shape[1], array.shape[3]))
 
 
 def _is_vector(array: Array) -> bool:

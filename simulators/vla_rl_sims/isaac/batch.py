@@ -12,7 +12,7 @@ from vla_rl.contracts.episode import derive_seed
 from vla_rl.contracts.errors import require
 from vla_rl_sims.isaac.scenes import Scenes
 from vla_rl_sims.isaac.sizes import check_sizes
-from vla_rl_sims.mapping import ObservationMap
+from vla_rl_sims.mapping import ObservationMap, as_flags
 
 
 class IsaacBatch(WorldBatch):
@@ -46,10 +46,7 @@ class IsaacBatch(WorldBatch):
         single = [name for name, array in arrays.items() if np.prod(array.shape) == self._scenes.size]
         if path not in single:
             raise InputError(f"sim.success names '{path}', but the task's flags are: {', '.join(single)}.")
-        flags = to_numpy(arrays[path]).reshape(-1)
-        if not np.isin(flags, (0, 1)).all():
-            raise InputError(f"sim.success names '{path}', whose values are not just 0 and 1. Name a flag.")
-        return flags.astype(bool)
+        return as_flags(to_numpy(arrays[path]).reshape(-1), path)
 
     def _try_out(self, spec: EnvSpec) -> None:
         """One reset and one step, so that a wrong mapping is refused before any weights load."""

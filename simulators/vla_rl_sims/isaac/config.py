@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 from vla_rl.contracts import EnvSpec, InputError, Task, WorldBatch, WorldBatchConfig
 from vla_rl.contracts.errors import require
 from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl_sims.devices import check_device, torch_device
 from vla_rl_sims.isaac.sizes import declared_action, declared_state
 from vla_rl_sims.mapping import ObservationMap
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
 
 _LAB = SideEnvironment("isaac", {"isaaclab": "3.0.0"}, python_version="3.12")
 _ONE_SEED = "Isaac Gym resets slots together, from one seed"
+_ON_CPU = "Isaac Lab runs on the CPU, which suits only small tasks. sim.device=cuda refuses to start without a GPU."
 
 
 @dataclass
@@ -25,7 +27,7 @@ class IsaacConfig(WorldBatchConfig):
     overrides: dict[str, Any] = field(default_factory=dict)  # attributes of the task's cfg
     renderer: str | None = None  # "newton" draws without Isaac Sim; null: each camera's own
     assets: str | None = None  # the asset root, a folder or a URL; null: Isaac Lab's
-    device: str = "cuda"
+    device: str = "auto"  # cpu, cuda or cuda:N; auto: cuda if there is any
 
     factory: str | None = None  # MODULE:FUNCTION that builds an Isaac Gym VecTask, in place of `suite`
     kwargs: dict[str, Any] = field(default_factory=dict)  # for `factory`, beside num_envs
@@ -43,9 +45,7 @@ class IsaacConfig(WorldBatchConfig):
         super().__post_init__()
         require(self.renderer in (None, "newton"), "sim.renderer", self.renderer, "newton, or null for the task's own")
         require(self.assets != "", "sim.assets", self.assets, "a folder, a URL or null")
-        kind, colon, number = self.device.partition(":")
-        named = self.device == "cpu" or (kind == "cuda" and (not colon or number.isdecimal()))
-        require(named, "sim.device", self.device, "cpu, cuda or cuda:N")
+        check_device(self.device)
         sides = self._image_shape()
         whole = len(sides) == 2 and all(isinstance(side, int) and 1 <= side <= 4096 for side in sides)
         require(whole, "sim.image_size", self.image_size, "from 1 to 4096, or [HEIGHT,WIDTH]")
@@ -54,7 +54,7 @@ class IsaacConfig(WorldBatchConfig):
         for key in ("suite", "presets", "overrides", "renderer", "assets") if self.factory is not None else ():
             require(not getattr(self, key), f"sim.{key}", getattr(self, key), "left out with sim.factory")
         only_lab = "left out with sim.factory, which takes its devices from sim.kwargs"
-        require(self.factory is None or self.device == "cuda", "sim.device", self.device, only_lab)
+        require(self.factory is None or self.device == "auto", "sim.device", self.device, only_lab)
 
     def describe(self) -> EnvSpec:
         name = self.suite or self.factory
@@ -72,6 +72,11 @@ class IsaacConfig(WorldBatchConfig):
         require(bool(self._map().paths), "sim.state", self.state, "at least one field, unless sim.cameras has one")
         height, width = self._image_shape()
         task = Task(0, name.rpartition(":")[2] if self.suite else name, str(self.instruction), self.max_steps or 0)
+        if self.suite:
+            device = torch_device(self.device).partition(":")[0]
+            caveats = [_ON_CPU] if (self.device, device) == ("auto", "cpu") else []
+        else:
+            device, caveats = "", [f"{_ONE_SEED}, so scores are not paired and a group's starts differ."]
         return EnvSpec(
             simulator="isaac",
             suite=task.name,
@@ -79,8 +84,8 @@ class IsaacConfig(WorldBatchConfig):
             cameras={role: (height, width) for role, path in self.cameras.items() if path is not None},
             state=declared_state(self.state),
             action=declared_action(self.action),
-            protocol=self._protocol(),
-            caveats=() if self.suite else (f"{_ONE_SEED}, so scores are not paired and a group's starts differ.",),
+            protocol=self._protocol(device),
+            caveats=tuple(caveats),
         )
 
     def make_batch(self, size: int) -> WorldBatch:
@@ -117,7 +122,7 @@ class IsaacConfig(WorldBatchConfig):
         names = self.presets if isinstance(self.presets, (list, tuple)) else [self.presets]
         return [str(name) for name in names if name is not None]
 
-    def _protocol(self) -> dict[str, str]:
+    def _protocol(self, device: str) -> dict[str, str]:
         stated = {
             "name": f"Isaac Lab {_LAB.pins['isaaclab']}" if self.suite else "Isaac Gym",
             "task": self.suite or self.factory,
@@ -126,7 +131,7 @@ class IsaacConfig(WorldBatchConfig):
             "presets": ", ".join(self._presets()),
             "overrides": self.overrides or self.kwargs,
             "renderer": self.renderer,
-            "device": self.suite and self.device.partition(":")[0],
+            "device": device,
         }
         return {key: str(value) for key, value in stated.items() if value}
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from vla_rl.contracts import InputError
+from vla_rl_sims.devices import torch_device
 from vla_rl_sims.isaac.assets import check_assets, use_asset_root
 from vla_rl_sims.isaac.randomness import seeded
 from vla_rl_sims.isaac.task_cfg import load_cfg
@@ -25,7 +26,7 @@ _RUNTIMES = contextlib.ExitStack()
 def start_task(config: IsaacConfig, size: int) -> Any:
     """The unwrapped environment of `size` slots."""
     use_asset_root(config.assets)
-    device = _find_device(config.device)
+    device = torch_device(config.device)
     with _unattended(), seeded(0, device):
         import gymnasium
         import warp
@@ -45,24 +46,6 @@ def start_task(config: IsaacConfig, size: int) -> Any:
         env: Any = gymnasium.make(config.suite, cfg=cfg, disable_env_checker=True).unwrapped
     env.render_enabled = False  # cameras are drawn when they are read
     return env
-
-
-def _find_device(wanted: str) -> str:
-    import torch
-
-    if wanted == "cpu":
-        return wanted
-    if not torch.cuda.is_available():
-        raise InputError(
-            f"sim.device is {wanted}, but torch finds no GPU under {sys.executable}. Install an NVIDIA driver for "
-            f"CUDA {torch.version.cuda} (`nvidia-smi` shows yours), or set sim.device=cpu, which suits small tasks."
-        )
-    number = int(wanted.partition(":")[2] or torch.cuda.current_device())
-    if number >= torch.cuda.device_count():
-        raise InputError(
-            f"sim.device is {wanted}, but the GPUs here are cuda:0 to cuda:{torch.cuda.device_count() - 1}."
-        )
-    return f"cuda:{number}"
 
 
 def _check_runtimes(cfg: Any) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
+from vla_rl_sims.user_code import import_named
 
 if TYPE_CHECKING:
     from vla_rl_sims.isaac.config import IsaacConfig
@@ -31,6 +31,8 @@ def load_cfg(config: IsaacConfig, size: int, device: str) -> Any:
     cfg.sim.device, cfg.scene.num_envs = device, size
     cfg.seed = None  # Isaac Lab's seeding also changes cuDNN's settings for the whole process
     cfg.compute_final_obs, cfg.scene.lazy_sensor_update = False, True
+    # RTX cameras redraw only after a step or a render, so a first frame would show the last episode's end.
+    cfg.num_rerenders_on_reset = max(1, cfg.num_rerenders_on_reset)
     period = cfg.sim.dt * cfg.decimation
     if config.max_steps is not None and math.ceil(cfg.episode_length_s / period) != config.max_steps:
         cfg.episode_length_s = (config.max_steps - 0.5) * period  # Isaac Lab rounds up
@@ -39,15 +41,12 @@ def load_cfg(config: IsaacConfig, size: int, device: str) -> Any:
     return cfg
 
 
-def _registered(name: str) -> str:
+def _registered(suite: str) -> str:
     import gymnasium
 
-    module, _, name = name.rpartition(":")
+    module, _, name = suite.rpartition(":")
     if module:
-        try:
-            importlib.import_module(module)
-        except (ImportError, TypeError) as error:
-            raise InputError(f"sim.suite names the module {module}: {error}. Is it on PYTHONPATH?") from error
+        import_named(module, suite)
     tasks = [each for each, spec in gymnasium.registry.items() if "env_cfg_entry_point" in spec.kwargs]
     if name not in tasks:
         raise InputError(f"{unknown('Isaac Lab task', name, tasks)} For your own, write sim.suite=MODULE:ID.")

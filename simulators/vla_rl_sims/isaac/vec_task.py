@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ from vla_rl.contracts import InputError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl_sims.isaac.randomness import seeded
 from vla_rl_sims.isaac.scenes import Scenes
+from vla_rl_sims.user_code import import_named
 
 _NEEDED = ("num_envs", "num_actions", "device", "reset_buf", "progress_buf", "step", "reset", "reset_idx")
 
@@ -81,17 +80,11 @@ def _check_call(rule: str, function: Callable[..., Any], arguments: tuple[Any, .
 
 def _import_factory(factory: str) -> Callable[..., Any]:
     module, _, name = factory.partition(":")
-    if not module or module.startswith(".") or not name:
+    if not module or not name:
         raise InputError(f"sim.factory is '{factory}', but it must be MODULE:FUNCTION, such as isaacgymenvs:make.")
-    try:
-        if importlib.util.find_spec("isaacgym") is not None:
-            importlib.import_module("isaacgym")  # it refuses to load after torch
-        found = getattr(importlib.import_module(module), name, None)
-    except ImportError as error:
-        raise InputError(
-            f"sim.factory={factory} cannot be imported under {sys.executable}: {error}. Name Isaac Gym's Python "
-            "with sim.python=PATH, and put your own modules on PYTHONPATH."
-        ) from error
+    if importlib.util.find_spec("isaacgym") is not None:
+        import_named("isaacgym", factory, "sim.factory")  # it refuses to load after torch
+    found = getattr(import_named(module, factory, "sim.factory"), name, None)
     if not callable(found):
         raise InputError(f"sim.factory={factory}: {module} has no function called {name}.")
     return found

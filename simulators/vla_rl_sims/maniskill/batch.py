@@ -9,6 +9,7 @@ import torch
 
 from vla_rl.contracts import Episode, Verdict, WorldBatch
 from vla_rl.contracts.arrays import Array
+from vla_rl_sims.maniskill.instructions import refuse_other_words
 from vla_rl_sims.maniskill.internals import Simulation
 from vla_rl_sims.maniskill.observations import camera_roles, read_state
 
@@ -16,8 +17,9 @@ from vla_rl_sims.maniskill.observations import camera_roles, read_state
 class ManiSkillBatch(WorldBatch):
     film_every = 2  # a picture of one slot draws them all
 
-    def __init__(self, simulation: Simulation) -> None:
-        self.simulation, self._cameras = simulation, camera_roles(simulation)
+    def __init__(self, simulation: Simulation, words: str | None) -> None:
+        """`words` are what the task must say in every episode. None: the settings replace what it says."""
+        self.simulation, self._cameras, self._words = simulation, camera_roles(simulation), words
         self._seen: tuple[dict[str, torch.Tensor], dict[str, np.ndarray]] | None = None
         if simulation.size > 1:
             simulation.draw()  # allocates the cameras' buffers, which may not fit, before any weights load
@@ -25,6 +27,8 @@ class ManiSkillBatch(WorldBatch):
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode]) -> None:
         self._seen = None
         self.simulation.reset({slot: episodes[row].start_seed % 2**32 for row, slot in enumerate(slots)})
+        if self._words is not None:
+            refuse_other_words(self.simulation.env, self._words, slots)
 
     def act(self, actions: np.ndarray, running: np.ndarray) -> Array:
         self._seen = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
 from vla_rl.contracts.errors import require
 from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl_sims.devices import check_device, torch_device
 from vla_rl_sims.maniskill import lavapipe
 from vla_rl_sims.maniskill.vulkan import Vulkan, requested_drivers, working_vulkan
 
@@ -47,8 +47,7 @@ class ManiSkillConfig(WorldBatchConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
-        require(known, "sim.device", self.device, "auto, cpu, cuda or cuda:N")
+        check_device(self.device)
         require(self.image_size is None or 8 <= self.image_size <= 4096, "sim.image_size", self.image_size, "8 to 4096")
         for name in sorted(self.kwargs.keys() & _OWN_ARGUMENTS.keys()):
             raise InputError(f"sim.kwargs.{name} cannot be given. {_OWN_ARGUMENTS[name]}")
@@ -65,13 +64,14 @@ class ManiSkillConfig(WorldBatchConfig):
         return self._vulkan().variables
 
     def batched(self) -> bool:
-        return self._device() != "cpu"
+        return torch_device(self.device) != "cpu"
 
     def make_batch(self, size: int) -> WorldBatch:
+        words = None if self.instruction else self.spec().tasks[0].instruction
         simulation = self._simulation(size)
         from vla_rl_sims.maniskill.batch import ManiSkillBatch
 
-        return ManiSkillBatch(simulation)
+        return ManiSkillBatch(simulation, words)
 
     def exemptions(self) -> dict[str, str]:
         protocol, exemptions = self.spec().protocol, super().exemptions()
@@ -93,21 +93,8 @@ class ManiSkillConfig(WorldBatchConfig):
         if self.batched():
             self.spec()  # SAPIEN downloads PhysX's GPU library for its first scene
 
-    def _device(self) -> str:
-        """cpu or cuda:N."""
-        if self.device == "cpu":
-            return "cpu"
-        import torch
-
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if self.device == "auto" and count == 0:
-            return "cpu"
-        index = int(self.device.partition(":")[2] or (torch.cuda.current_device() if count else 0))
-        require(index < count, "sim.device", self.device, f"cpu or one of the {count} CUDA devices that torch sees")
-        return f"cuda:{index}"
-
     def _vulkan(self, python: str | None = None) -> Vulkan:
-        return working_vulkan(python or sys.executable, self._device())
+        return working_vulkan(python or sys.executable, torch_device(self.device))
 
     def _simulation(self, size: int) -> Simulation:
         if not requested_drivers():  # SAPIEN reads the variable when it first needs Vulkan
@@ -121,7 +108,7 @@ class ManiSkillConfig(WorldBatchConfig):
         if self.image_size is not None:
             sizes = {"width": self.image_size, "height": self.image_size}
             arguments["sensor_configs"] = sizes | arguments.get("sensor_configs", {})
-        return Simulation(find_task(self.suite), size, self._device(), arguments)
+        return Simulation(find_task(self.suite), size, torch_device(self.device), arguments)
 
 
 def unavailable() -> str | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from vla_rl.contracts import EnvSpec, InputError, Task
 from vla_rl_sims.maniskill.actions import action_spec
-from vla_rl_sims.maniskill.instructions import INSTRUCTIONS
+from vla_rl_sims.maniskill.instructions import INSTRUCTIONS, own_words, refuse_other_words
 from vla_rl_sims.maniskill.internals import Simulation
 from vla_rl_sims.maniskill.observations import camera_roles, read_state
 from vla_rl_sims.maniskill.vulkan import Vulkan
@@ -75,9 +75,11 @@ def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) ->
 
 def _instruction(simulation: Simulation) -> str:
     env, name = simulation.env, simulation.entry.uid
-    if hasattr(env, "get_language_instruction"):
-        own = env.get_language_instruction()
-        return own if isinstance(own, str) else own[0]
+    if own := own_words(env, [0]):
+        for seed in range(3):  # most changes then show before any weights load
+            simulation.reset({0: seed})
+            refuse_other_words(env, own[0], [0])
+        return own[0]
     if name not in INSTRUCTIONS:
         raise InputError(f"{name} has no instruction. Set sim.instruction='...', or define get_language_instruction().")
     return INSTRUCTIONS[name]

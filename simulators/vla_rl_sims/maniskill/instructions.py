@@ -1,5 +1,10 @@
 """What to do in each stock task that needs no download. ManiSkill gives these tasks no words of their own."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from vla_rl.contracts import InputError
+
 INSTRUCTIONS = {
     "LiftPegUpright-v1": "stand the peg upright on the table",
     "PegInsertionSide-v1": "insert the orange end of the peg into the hole in the box",
@@ -16,3 +21,18 @@ INSTRUCTIONS = {
     "StackCube-v1": "stack the red cube on the green cube",
     "StackPyramid-v1": "put the red cube next to the green cube and stack the blue cube on both",
 }
+
+
+def own_words(env: Any, slots: Sequence[int]) -> list[str]:
+    """What the task says in each of these slots. Empty if it says nothing."""
+    said = env.get_language_instruction() if hasattr(env, "get_language_instruction") else None
+    return [] if said is None else [said if isinstance(said, str) else str(said[slot]) for slot in slots]
+
+
+def refuse_other_words(env: Any, expected: str, slots: Sequence[int]) -> None:
+    for words in own_words(env, slots):
+        if words != expected:
+            raise InputError(
+                f"The task's get_language_instruction() changed from {expected!r} to {words!r}, but a run has one "
+                "instruction. Fix it with sim.kwargs, or set sim.instruction to words that are true of every episode."
+            )

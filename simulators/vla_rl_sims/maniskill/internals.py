@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from vla_rl.contracts import InputError
+from vla_rl_sims.maniskill.attributes import changing_only
 from vla_rl_sims.maniskill.generators import Generators
 from vla_rl_sims.maniskill.registry import explaining
 
@@ -107,7 +108,8 @@ class Simulation:
             self._generators.seed(self._seeds[group[0]])
             indices = torch.tensor(group, device=env.device)
             env.scene._reset_mask = torch.zeros_like(env.scene._reset_mask).index_fill_(0, indices, True)
-            stock(indices)
+            with changing_only(env, group, self.size):
+                stock(indices)
 
 
 def _modes(entry: Any) -> dict[str, str]:

@@ -44,7 +44,9 @@ def working_vulkan(python: str, device: str) -> Vulkan:
             return Vulkan(answer, variables)
         failures.append(f"{label}: {answer}")
     if device == "cpu":
-        fix = "Run `vla-rl setup sim=maniskill`, which installs a software driver; Debian 12's is too old."
+        fix = (
+            "Run `vla-rl setup sim=maniskill sim.device=cpu`, which installs a software driver; Debian 12's is too old."
+        )
     else:
         fix = (
             "Install the graphics part of NVIDIA's driver (libnvidia-gl on Ubuntu), start a container with "

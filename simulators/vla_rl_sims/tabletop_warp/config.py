@@ -1,12 +1,11 @@
 """The settings of `sim=tabletop_warp`."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
-from vla_rl.contracts.errors import require
 from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl_sims.devices import check_device
 from vla_rl_sims.tabletop.settings import TabletopSettings
 
 _ON_CPU = (
@@ -28,8 +27,7 @@ class TabletopWarpConfig(TabletopSettings, WorldBatchConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
-        require(known, "sim.device", self.device, "auto, cpu, cuda or cuda:N")
+        check_device(self.device)
 
     def describe(self) -> EnvSpec:
         self._side.require()

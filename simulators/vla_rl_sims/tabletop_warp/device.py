@@ -8,22 +8,15 @@ import warp as wp
 
 from vla_rl.contracts import InputError
 from vla_rl.contracts.arrays import Array
+from vla_rl_sims.devices import choose_device
 
 
 def find_device(name: str) -> wp.Device:
     """The device that `sim.device` means."""
     if wp.config.log_level == wp.LOG_INFO:  # its default, at which it prints a line for each of many kernels
         wp.config.log_level = wp.LOG_WARNING
-    count, index = wp.get_cuda_device_count(), int(name.partition(":")[2] or 0)
-    if name == "cpu" or (name == "auto" and not count):
-        return wp.get_device("cpu")
-    if index >= count:
-        raise InputError(
-            f"sim.device is {name}, but Warp finds {count} CUDA devices. It needs an NVIDIA driver for CUDA 13: "
-            "check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or give sim.device=cpu."
-        )
-    device = wp.get_cuda_device(index)
-    if not device.is_mempool_enabled:
+    device = wp.get_device(choose_device(name, wp.get_cuda_device_count(), "Warp", cuda="13"))
+    if device.is_cuda and not device.is_mempool_enabled:
         raise InputError(
             f"{device.name} has no CUDA memory pools, without which MuJoCo Warp cannot be recorded as a graph. "
             "Use another GPU, or sim=tabletop."

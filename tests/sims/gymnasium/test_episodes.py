@@ -108,13 +108,21 @@ def test_pictures_and_vectors_find_their_roles_and_the_action_claims_no_meaning(
         np.testing.assert_array_equal(env.reset([0], episodes(0)).images["scene"][0], stock.render())
 
 
+def test_a_grey_picture_without_channels_is_a_camera():
+    stock = Reach()
+    stock.reset(seed=episodes(0)[0].start_seed % 2**31)
+    with config(suite=f"{MODULE}:make_grey", max_steps=16).open() as env:
+        np.testing.assert_array_equal(env.reset([0], episodes(0)).images["scene"][0], stock.render()[..., [0, 0, 0]])
+
+
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
 @pytest.mark.parametrize("vector", [False, True])
-def test_a_longer_limit_replaces_the_registered_one_and_a_factorys_own_truncates(vector):
-    for settings, steps in (({"vector": vector}, 19), (KINDS["Disabled"], 16)):
-        with config(**settings | {"max_steps": 19}).open() as env:
-            env.reset([0], episodes(0))
-            step = env.step([0], np.zeros((1, 25, 3)))
-        assert (step.steps[0], step.truncated[0]) == (steps, True)
+@pytest.mark.parametrize("suite", [ID, f"{MODULE}:UserReach"])
+def test_a_longer_limit_replaces_the_registered_one(suite, vector):
+    with config(suite=suite, vector=vector, max_steps=19).open() as env:
+        env.reset([0], episodes(0))
+        step = env.step([0], np.zeros((1, 25, 3)))
+        assert (step.steps[0], step.truncated[0], env.spec.protocol["step_limit"]) == (19, True, "19")
 
 
 def test_a_stock_environment_steps_as_it_does_alone():

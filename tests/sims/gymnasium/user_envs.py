@@ -57,6 +57,29 @@ class Reach(gym.Env):
 gym.register("UserReach-v0", entry_point=Reach, max_episode_steps=16)
 
 
+class Blind(Reach):
+    render = gym.Env.render
+
+
+class NeedsPygame(Reach):
+    def render(self):
+        raise gym.error.DependencyNotInstalled("pygame is not installed")
+
+
+def make_registered(num_envs=None, **kwargs):
+    """Episodes of `radius=9` end at once, so that only the spec shows the limit."""
+    if num_envs is None:
+        return gym.make("UserReach-v0", **kwargs)
+    return gym.vector.SyncVectorEnv([lambda: gym.make("UserReach-v0", **kwargs)] * num_envs)
+
+
+def make_grey(stack=None):
+    env = Reach()
+    grey = spaces.Box(0, 255, (SIDE, SIDE), np.uint8)
+    seen = gym.wrappers.TransformObservation(env, lambda _: env.render()[..., 0], grey)
+    return seen if stack is None else gym.wrappers.FrameStackObservation(seen, stack)
+
+
 def make_vector(num_envs, mode="NextStep", fault=None, **kwargs):
     makers = [lambda: gym.wrappers.TimeLimit(Reach(**kwargs), 16)] * num_envs
     env = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=mode)

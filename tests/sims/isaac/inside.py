@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import random
+from unittest import mock
 
 import numpy as np
 
@@ -101,11 +102,17 @@ def task_facts(sim):
         "arm": (controller.command_type, controller.use_relative_mode, arm.scale),
         "fingers": [*cfg.actions.gripper_action.close_command_expr.values()],
         "period": cfg.sim.dt * cfg.decimation,
+        "rerenders": cfg.num_rerenders_on_reset,
         "seconds": cfg.episode_length_s,
         "observations": [_name(term.func) for term in terms if hasattr(term, "func")],
         "cameras": {name: each.prim_path for name, each in vars(cfg.scene).items() if hasattr(each, "data_types")},
         "success": (_name(cfg.terminations.success.func), cfg.terminations.success.params),
     }
+
+
+def spec_without_a_gpu(sim):
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        return sim.describe()
 
 
 def has_isaac_sim():

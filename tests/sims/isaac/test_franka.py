@@ -27,7 +27,8 @@ STAND_IN = (
     ("name", "success"), [("stack", ("cubes_stacked", {})), ("lift", ("lifted", {"height": 0.25}))]
 )
 def test_a_franka_mapping_agrees_with_the_installed_task(lab, settings, gantry, name, success):
-    sim = settings(f"sim=isaac_{name}", *gantry[1:])
+    none = ["sim.overrides.num_rerenders_on_reset=0"] if name == "lift" else []  # Isaac Lab's default
+    sim = settings(f"sim=isaac_{name}", *gantry[1:], *none)
     facts, spec = lab(inside.task_facts, sim), sim.spec()
     action = spec.action
     assert facts["actions"] == ["DifferentialInverseKinematicsActionCfg", "BinaryJointPositionActionCfg"]
@@ -40,6 +41,7 @@ def test_a_franka_mapping_agrees_with_the_installed_task(lab, settings, gantry, 
     mounts = {role: facts["cameras"][path.removeprefix("scene/")] for role, path in sim.cameras.items()}
     assert "panda_hand" in mounts["wrist"] and "Robot" not in mounts["scene"]
     assert "image_rgb" not in facts["observations"]
+    assert facts["rerenders"] == {"stack": 3, "lift": 1}[name]
 
 
 @pytest.mark.parametrize("name", ["stack", "lift"])

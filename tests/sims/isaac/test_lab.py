@@ -102,7 +102,7 @@ def test_a_direct_task_of_isaac_lab_fails_where_it_ends(lab, settings, gantry):
         ("sim.overrides.scene.tabel=null", r"sim.overrides.scene: 'tabel'. Did you mean 'table'"),
         ("sim.suite=Isaac-Cartpole", "missing: .*default_ground_plane.usda.*sim.assets=DIR"),
         ("sim.assets=/", "has loaded Isaac Lab with"),
-        ("sim.device=cuda:99", "NVIDIA driver|the GPUs here are"),
+        ("sim.device=cuda:99", r"torch finds \d+ CUDA devices"),
         ("sim.action.size=6", "must be 7"),
         ("sim.action.rate_hz=10", "set sim.action.rate_hz=20"),
         ("sim.success=terminations/success", "flags are: .*terminations/reached"),
@@ -116,6 +116,13 @@ def test_settings_that_do_not_fit_the_task_are_refused(lab, settings, gantry, ar
     lab(inside.task_facts, settings("sim=isaac_stack", *gantry[1:]))  # loads Isaac Lab, if this test runs alone
     with pytest.raises(InputError, match=complaint):
         lab(inside.open_and_close, settings(*gantry, "sim.slots=2", argument))
+
+
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_the_cpu_gets_a_caveat_unless_it_was_asked_for(lab, settings, gantry, device):
+    spec = lab(inside.spec_without_a_gpu, settings(*gantry, f"sim.device={device}"))
+    assert spec.protocol["device"] == "cpu"
+    assert any("runs on the CPU" in caveat for caveat in spec.caveats) == (device == "auto")
 
 
 @pytest.mark.gpu

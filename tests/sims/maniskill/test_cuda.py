@@ -72,6 +72,19 @@ def test_a_partial_reset_leaves_the_targets_and_bodies_of_other_slots_alone(sett
     apart(check_partial_reset, settings)
 
 
+def check_whole_attributes():
+    with config(suite="tests.sims.maniskill.user_tasks:UserDrawn-v0", instruction="push").open() as env:
+        goals = env.reset([0, 1, 2, 3], episodes(0, 1, 2, 3)).state["goal"]
+        env.reset([1], episodes(3))
+        after = env.step([0, 1, 2, 3], moving(4, 1)).observation.state["goal"]
+    assert len(np.unique(goals, axis=0)) == 4
+    np.testing.assert_array_equal(after, goals[[0, 3, 2, 3]])
+
+
+def test_each_slot_keeps_its_row_of_an_attribute_that_the_task_assigns_whole():
+    apart(check_whole_attributes)
+
+
 def check_objects_by_slot():
     sim = config(suite="PegInsertionSide-v1")
     assert "seeding" in sim.exemptions() and "tied to the slot" in sim.spec().caveats[0]

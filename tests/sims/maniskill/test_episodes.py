@@ -1,4 +1,5 @@
 from contextlib import closing
+from types import SimpleNamespace
 from unittest import mock
 
 import gymnasium as gym
@@ -8,9 +9,10 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import vla_rl
-from vla_rl.contracts import Episode
+from vla_rl.contracts import Episode, InputError
 from vla_rl.data.hdf5.maniskill import _PANDA_ACTIONS
 from vla_rl_sims.maniskill import ManiSkillConfig
+from vla_rl_sims.maniskill.attributes import changing_only
 from vla_rl_sims.maniskill.instructions import INSTRUCTIONS
 
 pytestmark = [pytest.mark.maniskill, pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -87,10 +89,22 @@ def test_a_users_task_brings_its_words_and_its_failure_and_leaves_torchs_generat
     with sim.open() as env:
         first = env.reset([0], [episode(0)])
         step = env.step([0], np.tile(np.float32([0, 0, 1, 0, 0, 0, 1]), (1, 20, 1)))
+        other = mock.patch(f"{USER}.KeepLow.get_language_instruction", return_value=["pull"])
+        with other, pytest.raises(InputError, match="changed from 'push, and keep low' to 'pull'"):
+            env.reset([0], [episode(1)])
     assert (first.instructions, sim.spec().suite) == (("push, and keep low",), "UserKeepLow-v0")
     assert (step.terminated[0], step.success[0]) == (True, False)
     assert 0.3 < step.observation.state["eef_pos"][0, 2] < 0.36
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_pose_that_is_assigned_for_one_slot_keeps_the_others():
+    from mani_skill.utils.structs import Pose
+
+    task = SimpleNamespace(goal=Pose.create_from_pq(torch.zeros(3, 3)))
+    with changing_only(task, [1], 3):
+        task.goal = Pose.create_from_pq(torch.ones(1, 3))
+    assert task.goal.p[:, 0].tolist() == [0, 1, 0]
 
 
 def test_a_task_that_runs_physics_while_it_resets_forgets_the_last_episode():

@@ -19,13 +19,14 @@ SETTLING = "tests.sims.maniskill.user_tasks:UserSettling-v0"
         ({"suite": "Empty-v1"}, "defines no success"),
         ({"suite": SETTLING}, "Set sim.max_steps"),
         ({"suite": SETTLING, "max_steps": 5}, "Set sim.instruction"),
+        ({"suite": "tests.sims.maniskill.user_tasks:UserDrawn-v0"}, "changed from 'push to .*set sim.instruction"),
         ({"suite": "PickCubeSO100-v1"}, "Unknown sim.control_mode 'pd_ee_delta_pose'.*pd_joint_delta_pos"),
         ({"control_mode": "pd_joint_pos"}, "do not run from -1 to 1.*pd_joint_delta_pos"),
         ({"robot": "pandas"}, "Did you mean 'panda'"),
         ({"kwargs": {"noise": 0}}, "unexpected keyword argument 'noise'"),
         ({"kwargs": {"num_envs": 4}}, "Set sim.slots"),
         ({"device": "gpu"}, "auto, cpu, cuda or cuda:N"),
-        ({"device": "cuda:99"}, "CUDA devices that torch sees"),
+        ({"device": "cuda:99"}, r"torch finds \d+ CUDA devices.*sim.device=cpu"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_fix(settings, message):
@@ -66,11 +67,13 @@ def bare(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
         monkeypatch.delenv(name, raising=False)
-    return program(tmp_path / "python", f'[ -n "$VK_ICD_FILENAMES" ] && exec {sys.executable} "$@"\nkill -SEGV $$')
+    crash = 'case "$*" in *trial_device*) [ -n "$VK_ICD_FILENAMES" ] || kill -SEGV $$;; esac'
+    return program(tmp_path / "python", f'{crash}\nexec {sys.executable} "$@"')
 
 
 @pytest.mark.parametrize(
-    ("device", "fix"), [("cpu", "vla-rl setup sim=maniskill"), ("cuda:0", "NVIDIA_DRIVER_CAPABILITIES=all")]
+    ("device", "fix"),
+    [("cpu", "`vla-rl setup sim=maniskill sim.device=cpu`"), ("cuda:0", "NVIDIA_DRIVER_CAPABILITIES=all")],
 )
 def test_a_driver_that_crashes_gives_the_cause_and_the_fix(bare, device, fix):
     with pytest.raises(InputError, match=f"the driver crashed: Segmentation fault.*{fix}"):

@@ -39,3 +39,18 @@ class Settling(PushCubeEnv):
             self.scene._gpu_fetch_all()
         if self.rehome:
             self.table_scene.initialize(env_idx)
+
+
+@register_env("UserDrawn-v0", max_episode_steps=30)
+class Drawn(PushCubeEnv):
+    """Assigns its goal whole, as ManiSkill's RotateValve tasks do, and names it in its instruction."""
+
+    def _initialize_episode(self, env_idx, options):
+        super()._initialize_episode(env_idx, options)
+        self.goal = torch.rand(len(env_idx), 3, device=self.device)
+
+    def _get_obs_extra(self, info):
+        return super()._get_obs_extra(info) | {"goal": self.goal}
+
+    def get_language_instruction(self):
+        return [f"push to {goal}" for goal in self.goal.tolist()]
