@@ -22,7 +22,7 @@ def main() -> None:
         rebuild = [sys.executable, "-m", "vla_rl_policies.mini.rebuild", str(blind_base.parent), "--sim=libero_blind"]
         subprocess.run(rebuild, check=True)
 
-    print("| Policy | Before, % | After, % | After, `exact` and OpenGL, % | Layout shift: before, % | after, % ", end="")
+    print("| Policy | Before, % | After, % | After, `exact` and OpenGL, % | Shifted, before | Shifted, after ", end="")
     print("| Actions | Time, s | CPU s | Peak memory, GiB |\n" + "|---" * 10 + "|")
     for name, start, sim in (("mini", (), ()), ("blind", (f"policy.path={blind_base}",), ("sim.renderer=none",))):
         trained = run("train", folder / name, *common, *start, *sim)
