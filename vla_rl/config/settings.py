@@ -21,7 +21,20 @@ from vla_rl.storage import user_path
 
 T = TypeVar("T")
 
-_ALL_SECTIONS = (*GROUPS, "eval", "val", "run", "data", "expert", "sft", "seed", "device")
+_ALL_SECTIONS = (
+    *GROUPS,
+    "eval",
+    "val",
+    "run",
+    "data",
+    "expert",
+    "sft",
+    "labels",
+    "classifier",
+    "reward",
+    "seed",
+    "device",
+)
 _WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
 
 
@@ -97,8 +110,9 @@ def to_values(settings: Any) -> dict[str, Any]:
             target = {TARGET: _public_name(type(value))} if inspect.isabstract(hints[field.name]) else {}
             value = target | asdict(value)
         values[field.name] = value
-    if (path := values.get("policy", {}).get("path")) and user_path(path).is_dir():
-        values["policy"]["path"] = str(user_path(path).resolve())  # a run may resume from another folder
+    for section in ("policy", "reward"):
+        if (path := values.get(section, {}).get("path")) and user_path(path).is_dir():
+            values[section]["path"] = str(user_path(path).resolve())  # a run may resume from another folder
     return values
 
 

@@ -1,0 +1,72 @@
+"""An environment whose success and reward are a classifier's."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vla_rl.contracts import Env, Episode, Observation, Step, Video
+from vla_rl.contracts.arrays import Array, to_numpy
+from vla_rl.success.classifier import Classifier
+
+
+class ClassifiedEnv(Env):
+    """Judges each chunk's last frame. It does not own `env`, so closing it leaves `env` open.
+
+    An episode that the classifier accepts ends there, whatever `env` says. One that `env` ends in a success which
+    the classifier does not see cannot go on, and is truncated without a reward.
+    """
+
+    def __init__(self, env: Env, classifier: Classifier) -> None:
+        classifier.inputs.check(env.spec)
+        self.spec, self.slots = env.spec, env.slots
+        self._env, self._classifier = env, classifier
+        self._submitted: deque[list[int]] = deque()
+        self._accepted: set[int] = set()  # slots whose episode is over, though `env` may not know
+        self._verdicts: Counter[tuple[bool, bool]] = Counter()  # chunks by (the classifier's, the environment's)
+
+    def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
+        self._accepted -= set(slots)
+        return self._env.reset(slots, episodes, film)
+
+    def submit(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
+        if idle := [slot for slot in slots if slot in self._accepted]:
+            raise ValueError(f"Slots {idle} have no running episode; reset them first.")
+        self._env.submit(slots, actions, frames)
+        self._submitted.append(list(slots))
+
+    def wait(self) -> Step:
+        slots, step = self._submitted.popleft(), self._env.wait()
+        own, terminated, truncated = (to_numpy(flags) for flags in (step.success, step.terminated, step.truncated))
+        success = self._classifier.verdicts(step.observation)
+        self._accepted.update(slot for slot, accepted in zip(slots, success, strict=True) if accepted)
+        self._verdicts.update(zip(success.tolist(), own.tolist(), strict=True))
+        last = np.arange(step.rewards.shape[1]) == to_numpy(step.steps)[:, None] - 1
+        return replace(
+            step,
+            rewards=(last & success[:, None]).astype(np.float32),
+            success=success,
+            terminated=success | (terminated & ~own),
+            truncated=~success & (truncated | own),
+        )
+
+    def agreement(self) -> dict[str, float]:
+        """How the verdicts since the last call compare with the environment's own, in episodes.
+
+        A rate of no episodes is left out.
+        """
+        verdicts, self._verdicts = self._verdicts, Counter()
+        both, false, missed = verdicts[True, True], verdicts[True, False], verdicts[False, True]
+        rates = {"reward_precision": both + false, "reward_recall": both + missed}
+        counts = {"reward_true_positives": both, "reward_false_positives": false, "reward_false_negatives": missed}
+        return {**counts, **{name: both / total for name, total in rates.items() if total}}
+
+    def video(self, slot: int) -> Video | None:
+        return self._env.video(slot)
+
+    def expert_actions(self, slots: Sequence[int], imperfection: float) -> Array:
+        return self._env.expert_actions(slots, imperfection)
+
+    def landmarks(self, slots: Sequence[int]) -> Array:
+        return self._env.landmarks(slots)
