@@ -9,6 +9,7 @@ from vla_rl.contracts import InputError
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan, training_plan
 from vla_rl.evaluation.statistics import score
+from vla_rl.sampling.deployment import deploy
 from vla_rl.sampling.flow_sde import FlowSDEConfig
 
 
@@ -36,7 +37,7 @@ def test_more_test_episodes_than_start_states_are_refused():
 
 def test_videos_are_of_each_tasks_first_episodes():
     with LineConfig().open() as env:
-        outcomes = evaluate(env, evaluation_plan(env.spec, "test", 3), FlowSDEConfig().build(GaussianFlow()), 0, 3)
+        outcomes = evaluate(env, evaluation_plan(env.spec, "test", 3), deploy(GaussianFlow(), FlowSDEConfig()), 0, 3)
     filmed = [outcome for outcome in outcomes if outcome.video]
     assert [(outcome.episode.task, outcome.episode.index) for outcome in filmed] == [(0, 0), (0, 1), (1, 0)]
     assert all(len(outcome.video.frames) == outcome.steps + 1 for outcome in filmed)

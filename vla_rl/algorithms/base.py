@@ -1,15 +1,33 @@
 """The algorithm contract: all that the training loop knows about learning."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from vla_rl.contracts import Env
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import Env, EnvSpec
+from vla_rl.contracts.errors import require, unknown
+from vla_rl.data.config import DataConfig
+from vla_rl.policy import Agent, PolicyConfig
+from vla_rl.policy.base import Model
 from vla_rl.rollout.play import Outcome
-from vla_rl.sampling.base import Sampler
+from vla_rl.sampling.base import SamplerConfig
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an algorithm starts from."""
+
+    spec: EnvSpec
+    policy: PolicyConfig
+    sampler: SamplerConfig
+    data: DataConfig | None  # demonstrations
+    seed: int
+    device: torch.device
+    replay: Path  # a folder of the algorithm's own, which it must not make before its first iteration
 
 
 @dataclass(frozen=True)
@@ -24,6 +42,9 @@ class Iteration:
 class Algorithm(ABC):
     """All randomness follows from the seed and the iteration's number, so `state` need hold none."""
 
+    policy: Model  # what learns, and is saved
+    agent: Agent  # the same as it is evaluated
+
     def prepare(self, env: Env) -> tuple[str, ...]:
         """Refuse a plan that cannot work, before anything is written. Returns what the user should know."""
         return ()
@@ -31,6 +52,17 @@ class Algorithm(ABC):
     @abstractmethod
     def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
         """Act and learn once. The first iteration is number 0."""
+
+    def iterations_left(self) -> int | None:
+        """About how many more a budget of the algorithm's own allows, and 0 only if none. None: it has no budget."""
+        return None
+
+    def warming_up(self, done: int) -> str | None:
+        """The key that has kept the policy as it was for the `done` iterations, if one has."""
+        return None
+
+    def checkpointed(self) -> None:  # noqa: B027 - optional
+        """The last `state` is on disk, so what only earlier ones need can go."""
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:
@@ -61,6 +93,18 @@ class AlgorithmConfig(ABC):
             value = getattr(self, key)
             require(value is None or value > 0, f"algo.{key}", value, "positive")
 
+    def require_fraction(self, *keys: str) -> None:
+        for key in keys:
+            require(0 <= getattr(self, key) <= 1, f"algo.{key}", getattr(self, key), "from 0 to 1")
+
+    def require_not_negative(self, *keys: str) -> None:
+        for key in keys:
+            require((getattr(self, key) or 0) >= 0, f"algo.{key}", getattr(self, key), "0 or more")
+
+    def require_choice(self, key: str, choices: Collection[str]) -> None:
+        if getattr(self, key) not in (None, *choices):
+            raise unknown(f"algo.{key}", getattr(self, key), choices)
+
     @abstractmethod
-    def build(self, sampler: Sampler, seed: int) -> Algorithm:
-        """Call it while the policy has its starting weights."""
+    def start(self, setup: Setup) -> Algorithm:
+        """Load what is needed, and refuse what does not fit. Writes nothing."""

@@ -1,7 +1,6 @@
 """What surrounds the learning of PPO and GRPO: the memory plan, the choice of tasks and the resumable state."""
 
 import time
-from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -12,20 +11,24 @@ from vla_rl.algorithms.curriculum import Curriculum
 from vla_rl.algorithms.footprint import measure_footprint
 from vla_rl.algorithms.memory import Machine, plan_memory
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
+from vla_rl.algorithms.parts import Parts, join_parts, split_parts
 from vla_rl.algorithms.policy_update import PolicyUpdate
 from vla_rl.contracts import Env
 from vla_rl.contracts.episode import derive_seed
+from vla_rl.policy import Policy
 from vla_rl.policy.probe import probe_observation
 from vla_rl.rollout.collector import Collector, chunks_per_episode
 from vla_rl.rollout.contexts import Capacity, ContextCache
 from vla_rl.sampling.base import Sampler
-
-Parts = dict[str, dict[str, Tensor]]
+from vla_rl.sampling.deployment import Sampled
 
 
 class OnPolicy(Algorithm):
+    policy: Policy
+
     def __init__(self, config: OnPolicyConfig, sampler: Sampler, seed: int) -> None:
         self.config, self.sampler, self.policy, self.seed = config, sampler, sampler.policy, seed
+        self.agent = Sampled(sampler)
         self.policy_update = PolicyUpdate(config, sampler)
         self.curriculum = Curriculum(config.curriculum, config.curriculum_temperature, seed)
         self.capacity: Capacity | None = None
@@ -51,14 +54,10 @@ class OnPolicy(Algorithm):
         return torch.Generator().manual_seed(derive_seed("minibatches", self.seed, number))
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{part}:{name}": tensor for part, tensors in self.parts().items() for name, tensor in tensors.items()}
+        return join_parts(self.parts())
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        parts: Parts = defaultdict(dict)
-        for key, tensor in state.items():
-            part, name = key.split(":", 1)
-            parts[part][name] = tensor
-        self.load_parts(parts)
+        self.load_parts(split_parts(state))
 
     def parts(self) -> Parts:
         return {

@@ -1,12 +1,14 @@
 """The settings that PPO and GRPO share. The defaults suit `policy=mini`; other policies bring their own."""
 
-from collections.abc import Collection
+from abc import abstractmethod
 from dataclasses import dataclass
 
-from vla_rl.algorithms.base import AlgorithmConfig
+from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
 from vla_rl.algorithms.curriculum import CURRICULA
 from vla_rl.algorithms.losses import RATIO_LEVELS
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.errors import require
+from vla_rl.policy.base import require_open
+from vla_rl.sampling.base import Sampler
 
 
 @dataclass
@@ -45,8 +47,7 @@ class OnPolicyConfig(AlgorithmConfig):
         self.require_positive("micro_batch", "learning_rate", "anneal_iterations", "max_grad_norm")
         self.require_positive("curriculum_temperature")
         self.require_fraction("final_learning_rate_scale", "denoising_discount")
-        for key in ("entropy_weight", "start_kl_weight", "device_cache_gib", "host_cache_gib"):
-            require((getattr(self, key) or 0) >= 0, f"algo.{key}", getattr(self, key), "0 or more")
+        self.require_not_negative("entropy_weight", "start_kl_weight", "device_cache_gib", "host_cache_gib")
         require(self.dual_clip is None or self.dual_clip > 1, "algo.dual_clip", self.dual_clip, "above 1, or null")
         self.require_choice("ratio", RATIO_LEVELS)
         self.require_choice("curriculum", CURRICULA)
@@ -57,16 +58,20 @@ class OnPolicyConfig(AlgorithmConfig):
     @classmethod
     def foreign_keys(cls, other: type) -> tuple[str, ...]:
         """A limit on a product of coordinates is far from the same limit on their mean."""
-        alike = getattr(other, "average_coordinates", False) == cls.average_coordinates
+        if not issubclass(other, OnPolicyConfig):
+            return "iterations", "episodes", "patience", "gamma", "critic_learning_rate", "value_head"
+        alike = other.average_coordinates == cls.average_coordinates
         return () if alike else ("ratio", "clip", "clip_high", "first_step_clip", "target_kl")
 
-    def require_fraction(self, *keys: str) -> None:
-        for key in keys:
-            require(0 <= getattr(self, key) <= 1, f"algo.{key}", getattr(self, key), "from 0 to 1")
+    def start(self, setup: Setup) -> Algorithm:
+        expected = "null, since only algo=residual and algo=rlpd learn from demonstrations. Run `sft` on them first"
+        require(setup.data is None, "data.path", setup.data and setup.data.path, expected)
+        policy = require_open(setup.policy.load(setup.spec, setup.device), "On-policy RL")
+        return self.build(setup.sampler.build(policy), setup.seed)
 
-    def require_choice(self, key: str, choices: Collection[str]) -> None:
-        if getattr(self, key) not in (None, *choices):
-            raise unknown(f"algo.{key}", getattr(self, key), choices)
+    @abstractmethod
+    def build(self, sampler: Sampler, seed: int) -> Algorithm:
+        """Call it while the policy has its starting weights."""
 
     def annealed(self, iteration: int) -> float:
         return min(iteration / self.anneal_iterations, 1.0)

@@ -11,8 +11,9 @@ from vla_rl.algorithms.advantages import gae, standardise
 from vla_rl.algorithms.base import Iteration
 from vla_rl.algorithms.critic import Critic
 from vla_rl.algorithms.hl_gauss import HLGauss
-from vla_rl.algorithms.on_policy import OnPolicy, Parts, phases
+from vla_rl.algorithms.on_policy import OnPolicy, phases
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
+from vla_rl.algorithms.parts import Parts
 from vla_rl.algorithms.policy_update import minibatches
 from vla_rl.algorithms.ppo_config import PPOConfig
 from vla_rl.contracts import Env
@@ -40,6 +41,9 @@ class PPO(OnPolicy):
         metrics = self.update(rollout, number)
         seconds = phases(started, collected, collector.inference_s)
         return Iteration(rollout.outcomes, collector.reward, metrics, seconds)
+
+    def warming_up(self, done: int) -> str | None:
+        return "algo.critic_warmup" if done <= self.config.critic_warmup else None
 
     def update(self, rollout: Rollout, number: int) -> dict[str, float]:
         config, shuffler = self.config, self.shuffler(number)

@@ -20,6 +20,7 @@ from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import require_free
 from vla_rl.runs.progress import Display
 from vla_rl.sampling.base import SamplerConfig
+from vla_rl.sampling.deployment import deploy
 from vla_rl.storage import replacing, user_path
 
 _EPISODES_PER_TASK = 10
@@ -83,7 +84,7 @@ def _actor(settings: CollectSettings | CollectPolicySettings, env: Env, display:
     if isinstance(settings, CollectSettings):
         return Expert(env, settings.expert.imperfection), 1, "The expert"
     policy = settings.policy.load(env.spec, choose_device(settings.device))
-    actor = Deployed(settings.sampler.build(policy))
+    actor = Deployed(deploy(policy, settings.sampler))
     display.say(f"Recording the successes of {policy.label} on {env.spec.simulator}/{env.spec.suite}", "bold")
     display.note(*policy.caveats)
     return actor, policy.chunk, policy.label

@@ -15,6 +15,7 @@ from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling.base import SamplerConfig
+from vla_rl.sampling.deployment import deploy
 
 _SHUFFLED = "Instructions were shuffled between episodes: this is a control, not the policy's score."
 
@@ -43,13 +44,13 @@ def eval(*arguments: str) -> Summary:
     display = Display()
     with settings.sim.open() as env:
         spec, policy = env.spec, settings.policy.load(env.spec, device)
-        sampler = settings.sampler.build(policy)
+        agent = deploy(policy, settings.sampler)
         folder.create(to_values(settings), device)
         caveats = [_SHUFFLED] if wanted.shuffle_instructions else []
         display.say(f"Evaluating {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold")
         display.note(*policy.caveats, *spec.caveats, *caveats)
         with display.episodes("Evaluating", len(plan)) as count:
-            outcomes = evaluate(env, plan, sampler, settings.seed, wanted.videos, wanted.shuffle_instructions, count)
+            outcomes = evaluate(env, plan, agent, settings.seed, wanted.videos, wanted.shuffle_instructions, count)
     folder.add_episodes("eval", outcomes)
     summary = folder.summarise(spec, policy, time.monotonic() - started, caveats=caveats)
     write_report(folder)

@@ -13,6 +13,7 @@ from vla_rl.config.settings import load_settings
 from vla_rl.contracts import EnvSpec, RunError, SimConfig
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Batch, Policy, PolicyConfig, TokenPolicy
+from vla_rl.policy.base import require_open
 from vla_rl.policy.folder import find_folder
 from vla_rl.policy.probe import probe_observation
 from vla_rl.policy.trained_in import TRAINED_IN, read_trained_in, write_trained_in
@@ -44,7 +45,7 @@ def export(*arguments: str) -> Path:
     require(source is not None, "policy.path", source, "the policy to export, such as a run's policy/ folder")
     folder, device = RunFolder.new(settings.run.dir, "export").path, choose_device(settings.device)
     spec = read_trained_in(find_folder(str(source), files=[TRAINED_IN])) or settings.sim.spec()
-    policy, display = settings.policy.load(spec, device), Display()
+    policy, display = require_open(settings.policy.load(spec, device), "export"), Display()
     display.say(f"Exporting {policy.label} to {folder}", "bold")
     display.note(*policy.caveats)
     expected = _actions(policy, settings.sampler, spec)
@@ -58,7 +59,8 @@ def export(*arguments: str) -> Path:
         gc.collect()
         # Only the path: the export must say everything else itself.
         alone = load_settings(ExportSettings, [f"policy.path='{aside}'", *_custom_class(arguments)]).policy
-        differences = (_actions(alone.load(spec, device), settings.sampler, spec) - expected).abs()
+        loaded = require_open(alone.load(spec, device), "export")
+        differences = (_actions(loaded, settings.sampler, spec) - expected).abs()
         if not differences.mean() <= tolerance:
             raise RunError(
                 f"Loaded again, the export's actions differ by {differences.mean():.2g} on average (the limit is "

@@ -23,7 +23,7 @@ from vla_rl.storage import user_path
 # policy.path is caught by the hash of its weights.
 _MAY_CHANGE = (
     *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_likelihood_gap", "algo.micro_batch"),
-    *("algo.device_cache_gib", "algo.host_cache_gib"),
+    *("algo.device_cache_gib", "algo.host_cache_gib", "algo.max_actions", "algo.replay_on_disk"),
     *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "sim.python", "sim.kept_tasks", "policy.path"),
 )
 
@@ -34,15 +34,15 @@ def train(*arguments: str) -> Summary:
     settings, folder = _settings_and_folder(arguments)
     device, spec = choose_device(settings.device), settings.sim.spec()
     settings.logger.check()
+    settings.reward.check(spec)
     evaluation_plan(spec, "test", settings.eval.episodes)
     display = Display()
     with ExitStack() as stack:
         if settings.run.resume:
             stack.enter_context(folder.locked())
         env = stack.enter_context(settings.sim.open())
-        policy = settings.policy.load(env.spec, device)
-        training = Training(settings, env, settings.sampler.build(policy), folder, display, started)
-        values = to_values(settings)
+        training = Training(settings, env, device, folder, display, started)
+        policy, values = training.policy, to_values(settings)
         values["run"] |= {"resume": False, "max_hours": None}  # these belong to one sitting
         if settings.run.resume:
             folder.write_config(values)

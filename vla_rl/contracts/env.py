@@ -29,6 +29,7 @@ class Step:
     terminated: Array  # [B]
     truncated: Array  # [B]: out of time, and not terminated
     trails: tuple[Observation, ...] = ()  # if `frames` > 1: per slot, oldest first, time as the batch axis
+    intervened: Array | None = None  # [B, C]: where a person's action replaced the policy's; None: nobody can
 
 
 @dataclass(frozen=True)

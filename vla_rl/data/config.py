@@ -42,6 +42,15 @@ class DataConfig:
 
 
 @dataclass
+class OptionalDataConfig(DataConfig):
+    """For `train`, where `path` may stay null."""
+
+    def __post_init__(self) -> None:
+        if self.path is not None:
+            super().__post_init__()
+
+
+@dataclass
 class ExpertConfig:
     imperfection: float = 0.5  # 0: exact; 1: a hasty teleoperator
 

@@ -1,5 +1,6 @@
 """What every format is read into: episodes whose numbers are in memory and whose pictures stay on disk."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -35,6 +36,15 @@ class Demonstration:
                     raise corrupt(self.name, f"its {role} camera has {time} frames for {len(self)} actions")
                 images[role] = frame[None]
             yield replace(self.unseen.take([time]), images=images)
+
+    def with_history(self, history: int) -> Iterator[Observation]:
+        """`moments`, each with the past that a policy of this `history` sees."""
+        earlier: deque[Observation] = deque(maxlen=history - 1)
+        for time, observation in enumerate(self.moments()):
+            if time == 0:
+                earlier.extend([observation] * (history - 1))
+            yield replace(observation, earlier=tuple(earlier))
+            earlier.append(observation)
 
     def observations(self) -> Observation:
         """The whole episode, with time as the batch axis."""

@@ -1,9 +1,8 @@
 """Random batches of supervised examples, from demonstrations of any size within a memory budget."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, count, islice
 
 import numpy as np
@@ -94,12 +93,8 @@ def supply_examples(
 
 def _moments(demonstrations: Iterable[Demonstration], history: int) -> Iterator[_Moment]:
     for each in demonstrations:
-        earlier: deque[Observation] = deque(maxlen=history - 1)
-        for time, observation in enumerate(each.moments()):
-            if time == 0:
-                earlier.extend([observation] * (history - 1))
-            yield _Moment(replace(observation, earlier=tuple(earlier)), each, time)
-            earlier.append(observation)
+        for time, observation in enumerate(each.with_history(history)):
+            yield _Moment(observation, each, time)
 
 
 def _encode(policy: Policy, moments: Iterable[_Moment], at_once: int) -> Iterator[Examples]:

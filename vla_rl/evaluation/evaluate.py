@@ -4,34 +4,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from vla_rl.contracts import Env, Episode, Observation
 from vla_rl.contracts.episode import derive_seed
+from vla_rl.policy import Agent, Memory
 from vla_rl.rollout.play import Actor, Outcome, Playing, play
-from vla_rl.sampling.base import Sampler
 
 
 class Deployed(Actor):
-    def __init__(self, sampler: Sampler, instructions: list[str] | None = None) -> None:
-        self._sampler, self._instructions = sampler, instructions
-        self.history = sampler.policy.history
+    def __init__(self, agent: Agent, instructions: list[str] | None = None) -> None:
+        self._agent, self._instructions, self.history = agent, instructions, agent.history
 
-    @torch.no_grad()
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
-        policy = self._sampler.policy
         if self._instructions is not None:
             told = tuple(self._instructions[each.number] for each in playing)
             observation = replace(observation, instructions=told)
-        context = policy.condition(policy.encode(observation))
-        actions = self._sampler.act(context, [each.rng for each in playing])
-        return policy.to_env(actions, context)[:, policy.executed].cpu().numpy()
+        return self._agent.act(observation, [Memory(each.rng, each.kept) for each in playing])
 
 
 def evaluate(
     env: Env,
     plan: Sequence[Episode],
-    sampler: Sampler,
+    agent: Agent,
     seed: int,
     videos: int = 0,
     shuffle_instructions: bool = False,
@@ -43,4 +37,4 @@ def evaluate(
         order = np.random.default_rng(derive_seed("shuffle", seed)).permutation(len(plan))
         instructions = [env.spec.task(plan[number].task).instruction for number in order]
     film = set(sorted(plan, key=lambda episode: episode.index)[:videos])
-    return play(env, plan, Deployed(sampler, instructions), seed, film, on_finish)
+    return play(env, plan, Deployed(agent, instructions), seed, film, on_finish)

@@ -1,17 +1,43 @@
 """The policy contract. A policy holds no RL code."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vla_rl.contracts import Conventions, Observation
+from vla_rl.contracts import Conventions, InputError, Observation
 from vla_rl.policy.batch import Batch
 
 
-class Policy(nn.Module, ABC):
+class Model(nn.Module, ABC):
+    """Whatever a `policy.path` holds: a `Policy`, whose head is open to the trainer, or an `Agent`, which only acts."""
+
+    label: str  # for people: what this is and where it came from
+    conventions: Conventions
+    chunk: int  # C: actions executed per observation
+    history: int = 1  # observations that it sees: the present one, and `Observation.earlier`
+    caveats: tuple[str, ...] = ()  # sentences that a run prints and its report shows
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Fill the empty `folder` so that it is a valid `policy.path`, losing nothing."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
+    def learned(self) -> Mapping[str, Tensor]:
+        """All that training changes, and so all that a checkpoint holds of it."""
+        return self.trainable()
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+
+class Policy(Model):
     """An encoder and one head, with the conversions on both sides of them. Derive from one of the heads.
 
     observation -> `encode` (frozen, kept) -> `condition` (trainable, once) -> context -> `forward` (the head)
@@ -20,15 +46,10 @@ class Policy(nn.Module, ABC):
     mode: dropout would make the learner score another distribution than the one that acted.
     """
 
-    label: str  # for people: what this is and where it came from
-    conventions: Conventions
-    horizon: int  # H: actions predicted per observation
+    horizon: int  # H >= lead + C: actions predicted per observation
     width: int  # W: the head's action width; the first `conventions.action.size` coordinates are real
-    chunk: int  # C <= H - lead: actions executed per observation
     feature_size: int
-    history: int = 1  # observations that it sees: the present one, and `Observation.earlier`
     lead: int = 0  # predicted actions that lie before the present, and are not executed
-    caveats: tuple[str, ...] = ()  # sentences that a run prints and its report shows
     reduced_precision: bool = False  # whether 16-bit arithmetic lies between observation and head output
 
     @abstractmethod
@@ -54,10 +75,6 @@ class Policy(nn.Module, ABC):
     def from_env(self, actions: Tensor, context: Any) -> Tensor:
         """The inverse of `to_env`, for learning from demonstrations."""
 
-    @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Fill the empty `folder` so that it is a valid `policy.path`, losing nothing."""
-
     def export(self, folder: Path) -> None:
         """Fill the empty `folder` so that the model's home library loads it too, with any adapters merged."""
         self.save(folder)
@@ -67,13 +84,15 @@ class Policy(nn.Module, ABC):
         return encoded
 
     @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    @property
     def executed(self) -> slice:
         """The C of the H actions that the environment gets."""
         return slice(self.lead, self.lead + self.chunk)
 
-    def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+def require_open(model: Model, needed_by: str) -> Policy:
+    if not isinstance(model, Policy):
+        raise InputError(
+            f"{needed_by} needs a policy's own network, and {model.label} is a black box. It serves `eval`, "
+            "`collect` and algo=residual. If it has a base/ folder, that is a policy.path too."
+        )
+    return model

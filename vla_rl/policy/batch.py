@@ -1,8 +1,8 @@
 """Frozen dataclasses of tensors that can be sliced and moved as one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,3 +41,11 @@ class Batch:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors())
+
+
+B = TypeVar("B", bound=Batch)
+
+
+def concatenate(parts: Sequence[B]) -> B:
+    columns = zip(*(part.tensors() for part in parts), strict=True)
+    return parts[0].map(lambda _: torch.cat(next(columns)))

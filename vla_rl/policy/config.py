@@ -9,7 +9,7 @@ import torch
 
 from vla_rl.contracts import EnvSpec, Observation
 from vla_rl.contracts.errors import require
-from vla_rl.policy.base import Policy
+from vla_rl.policy.base import Model, Policy, require_open
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class PolicyConfig(ABC):
             require(value is None or value > 0, f"policy.{key}", value, "at least 1")
 
     @abstractmethod
-    def load(self, spec: EnvSpec, device: torch.device) -> Policy:
+    def load(self, spec: EnvSpec, device: torch.device) -> Model:
         """The policy on `device`, in eval mode. Refuses a checkpoint that does not fit `spec`."""
 
     def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         """As `load`, but a checkpoint that has no normalisation statistics yet takes those of `motions`."""
-        return self.load(spec, device)
+        return require_open(self.load(spec, device), "sft")
 
     def choose_chunk(self, stored: int, horizon: int) -> int:
         chunk = self.chunk or stored

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Playing:
     rng: np.random.Generator
     steps: int = 0
     chunks: int = 0
+    kept: dict[Any, Any] = field(default_factory=dict)  # whatever the actor remembers of it
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.contracts import InputError
-from vla_rl.policy import DiffusionPolicy, Policy
+from vla_rl.policy import DiffusionPolicy
+from vla_rl.policy.base import Model
 from vla_rl.storage import (
     check_shapes,
     damaged,
@@ -35,11 +36,14 @@ class Counters:
     best_val: float | None = None
 
 
-def hash_policy(policy: Policy) -> str:
+def hash_policy(policy: Model) -> str:
     """Of its weights and of how it acts."""
-    acting: list[object] = [policy.chunk, getattr(policy, "denoising_steps", None), policy.conventions.to_dict()]
-    if isinstance(policy, DiffusionPolicy):
-        acting.append([policy.schedule.levels, policy.schedule.solver, policy.schedule.clip])
+    acting: list[object] = []
+    for part in policy.modules():
+        if isinstance(part, Model):
+            acting += [part.chunk, getattr(part, "denoising_steps", None), part.conventions.to_dict()]
+        if isinstance(part, DiffusionPolicy):
+            acting.append([part.schedule.levels, part.schedule.solver, part.schedule.clip])
     digest = hashlib.sha256(json.dumps(acting, sort_keys=True).encode())
     for name, tensor in policy.state_dict().items():
         digest.update(name.encode())
@@ -48,17 +52,18 @@ def hash_policy(policy: Policy) -> str:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, policy: Policy, algorithm: Algorithm) -> None:
-        self._folder, self._policy, self._algorithm = folder, policy, algorithm
+    def __init__(self, folder: Path, algorithm: Algorithm) -> None:
+        self._folder, self._policy, self._algorithm = folder, algorithm.policy, algorithm
 
     def save(self, counters: Counters) -> None:
         """Older checkpoints go only once this one is whole."""
         with replacing(self._path(counters.iteration)) as aside:
-            write_tensors(aside / "weights.safetensors", self._policy.trainable())
+            write_tensors(aside / "weights.safetensors", self._policy.learned())
             write_tensors(aside / "algorithm.safetensors", self._algorithm.state())
             write_json(aside / "counters.json", asdict(counters))
         for iteration in set(self._iterations()) - {counters.iteration, counters.best_iteration}:
             remove(self._path(iteration))
+        self._algorithm.checkpointed()
 
     def resume(self, base_hash: str) -> Counters | None:
         """Load the newest checkpoint, if there is one."""
@@ -85,7 +90,7 @@ class Checkpoints:
     @torch.no_grad()
     def load_weights(self, iteration: int) -> None:
         path = self._path(iteration) / "weights.safetensors"
-        stored, trainable = read_tensors(path), self._policy.trainable()
+        stored, trainable = read_tensors(path), self._policy.learned()
         check_shapes(path, _shapes(stored), _shapes(trainable))
         for name, weight in trainable.items():
             weight.copy_(stored[name])

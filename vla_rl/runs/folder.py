@@ -18,7 +18,7 @@ from vla_rl.config.groups import read_recipe
 from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.evaluation.statistics import score
 from vla_rl.evaluation.video import write_video
-from vla_rl.policy import Policy
+from vla_rl.policy.base import Model
 from vla_rl.policy.trained_in import write_trained_in
 from vla_rl.rollout.play import Outcome
 from vla_rl.runs.environment import describe_environment
@@ -43,7 +43,7 @@ class RunFolder:
         self.config, self.environment = path / "config.yaml", path / "environment.json"
         self.metrics, self.episodes = path / "metrics.jsonl", path / "episodes.jsonl"
         self.summary, self.report = path / "summary.json", path / "report.html"
-        self.policy, self.checkpoints = path / "policy", path / "checkpoints"
+        self.policy, self.checkpoints, self.replay = path / "policy", path / "checkpoints", path / "replay"
 
     @classmethod
     def new(cls, wanted: str | None, command: str) -> "RunFolder":
@@ -124,13 +124,13 @@ class RunFolder:
     def video(self, row: Row) -> Path:
         return self.path / "videos" / f"{row['stage']}-task{row['task']}-{row['index']}.mp4"
 
-    def save_policy(self, policy: Policy, spec: EnvSpec) -> None:
+    def save_policy(self, policy: Model, spec: EnvSpec) -> None:
         with replacing(self.policy) as aside:
             aside.mkdir()
             policy.save(aside)
             write_trained_in(aside, spec)
 
-    def summarise(self, spec: EnvSpec, policy: Policy, wall_s: float, env_steps: int = 0, **facts: Any) -> Summary:
+    def summarise(self, spec: EnvSpec, policy: Model, wall_s: float, env_steps: int = 0, **facts: Any) -> Summary:
         """Write `summary.json`, with a score for every stage that has episodes."""
         rows = self.rows(self.episodes)
         stages = dict.fromkeys(row["stage"] for row in rows)

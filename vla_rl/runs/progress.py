@@ -37,14 +37,16 @@ class Display:
             self.say(f"Note: {text}", "yellow")
 
     @contextmanager
-    def bar(self, title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-        """Yields `show(completed, note)`."""
+    def bar(self, title: str, total: int) -> Iterator[Callable[..., None]]:
+        """Yields `show(completed, note)`, which may also be given a new `total`."""
         outermost = not self._bars.tasks
         task = self._bars.add_task(title, total=total, note="")
         if outermost:
             self._bars.start()
         try:
-            yield lambda completed, note: self._bars.update(task, completed=completed, note=note)
+            yield lambda completed, note, total=None: self._bars.update(
+                task, completed=completed, note=note, total=total
+            )
         finally:
             self._bars.remove_task(task)
             if outermost and self.live:

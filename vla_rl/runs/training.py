@@ -4,10 +4,13 @@ import time
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from vla_rl.algorithms.base import AlgorithmConfig
+import torch
+
+from vla_rl.algorithms.base import AlgorithmConfig, Setup
 from vla_rl.config.sections import EvalConfig, TrainRunConfig, ValidationConfig
 from vla_rl.contracts import Env, RunError, SimConfig
 from vla_rl.contracts.errors import require
+from vla_rl.data.config import OptionalDataConfig
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.evaluation.report import write_report
@@ -18,8 +21,10 @@ from vla_rl.runs.folder import Row, RunFolder
 from vla_rl.runs.loggers import Log, LoggerConfig
 from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.summary import Summary
-from vla_rl.sampling.base import Sampler, SamplerConfig
+from vla_rl.sampling.base import SamplerConfig
 from vla_rl.storage import read_json
+from vla_rl.success.config import RewardConfig
+from vla_rl.success.reward import ClassifiedEnv
 
 _CHECKPOINT_INTERVAL_S = 30.0
 _LITTLE_TO_GAIN = 0.95
@@ -31,6 +36,8 @@ class TrainSettings:
     policy: PolicyConfig
     algo: AlgorithmConfig
     sampler: SamplerConfig
+    data: OptionalDataConfig
+    reward: RewardConfig
     eval: EvalConfig
     val: ValidationConfig
     logger: LoggerConfig
@@ -49,17 +56,20 @@ class Training:
         self,
         settings: TrainSettings,
         env: Env,
-        sampler: Sampler,
+        device: torch.device,
         folder: RunFolder,
         display: Display,
         started: float,
     ) -> None:
-        self._settings, self._env, self._sampler, self._policy = settings, env, sampler, sampler.policy
+        self._settings, self._env, self._rewarding = settings, env, settings.reward.wrap(env, device)
         self._folder, self._display, self._started = folder, display, started
-        self._algorithm = settings.algo.build(sampler, settings.seed)
+        data = None if settings.data.path is None else settings.data
+        setup = Setup(env.spec, settings.policy, settings.sampler, data, settings.seed, device, folder.replay)
+        self._algorithm = settings.algo.start(setup)
+        self.policy, self._agent = self._algorithm.policy, self._algorithm.agent
         self._plan = self._algorithm.prepare(env)
-        self._checkpoints = Checkpoints(folder.checkpoints, self._policy, self._algorithm)
-        base_hash = hash_policy(self._policy)
+        self._checkpoints = Checkpoints(folder.checkpoints, self._algorithm)
+        base_hash = hash_policy(self.policy)
         resumed = self._checkpoints.resume(base_hash)
         self.counters = resumed or Counters(base_hash)
         self._begun, self._earlier_s = resumed is not None, self.counters.wall_s
@@ -71,6 +81,8 @@ class Training:
         folder = self._folder
         for line in self._plan:
             self._display.say(line)
+        if self._rewarding is not self._env:
+            self._warn("A classifier gives the reward while exploring. The val and test scores are the simulator's own.")
         self._rewind()
         if not self._begun:
             self._test("before")
@@ -101,24 +113,25 @@ class Training:
             folder.set_aside(counters.iteration, with_policy=unlisted)
             if unlisted:
                 self._checkpoints.load_weights(counters.best_iteration)
-                folder.save_policy(self._policy, self._env.spec)
+                folder.save_policy(self.policy, self._env.spec)
                 self._checkpoints.load_weights(counters.iteration)
         folder.keep_rows(folder.metrics, lambda row: row["iteration"] <= counters.iteration)
         folder.keep_rows(folder.episodes, lambda row: self._begun and row["stage"] == "before")
 
     def _learn(self, log: Log) -> None:
-        algo, hours = self._settings.algo, self._settings.run.max_hours
+        hours = self._settings.run.max_hours
         rewards = [row["reward"] for row in self._folder.rows(self._folder.metrics)]
         first, began = self.counters.iteration, time.monotonic()
-        saved = began
-        with self._display.bar("Training", algo.iterations) as show:
+        saved, last = began, self._last_iteration()
+        with self._display.bar("Training", last) as show:
             show(first, "")
-            for number in range(first + 1, algo.iterations + 1):
+            while self.counters.iteration < last:
                 row = self._iterate()
+                number, last = self.counters.iteration, self._last_iteration()
                 log(number, {name: value for name, value in row.items() if name != "iteration"})
                 rewards.append(row["reward"])
                 now = time.monotonic()
-                left = (now - began) / (number - first) * (algo.iterations - number)
+                left = (now - began) / (number - first) * (last - number)
                 if hours is not None:
                     left = min(left, hours * 3600 - (now - self._started))
                 barren = self._is_barren(rewards)
@@ -126,24 +139,28 @@ class Training:
                     self._checkpoint()
                     saved = time.monotonic()
                     if self.counters.best_iteration == number and left > 0:
-                        self._folder.save_policy(self._policy, self._env.spec)  # for an interrupted run
+                        self._folder.save_policy(self.policy, self._env.spec)  # for an interrupted run
 
                 status = f"success {row['success']:.0%} while exploring"
                 status += f", {row['val_success']:.0%} on val" if "val_success" in row else ""
                 status += f", {clock(max(left, 0))} left"
-                show(number, status)
+                show(number, status, last)
                 if "val_success" in row or not self._display.live:
-                    self._display.say(f"Iteration {number}/{algo.iterations}: {status}")
+                    self._display.say(f"Iteration {number}/{last}: {status}")
                 if barren:
                     raise self._no_reward()
-                if left <= 0 and number < algo.iterations:
+                if left <= 0 and number < last:
                     self._warn(f"run.max_hours ended training at iteration {number}; run.resume=true continues.")
                     return
+
+    def _last_iteration(self) -> int:
+        wanted, left = self._settings.algo.iterations, self._algorithm.iterations_left()
+        return wanted if left is None else min(wanted, self.counters.iteration + left)
 
     def _iterate(self) -> Row:
         counters, val = self.counters, self._settings.val
         with self._display.episodes("Exploring", self._settings.algo.episodes) as count:
-            result = self._algorithm.iterate(self._env, counters.iteration, count)
+            result = self._algorithm.iterate(self._rewarding, counters.iteration, count)
         if result.caveat and result.caveat not in self._caveats:
             self._warn(result.caveat)
         steps = sum(outcome.steps for outcome in result.outcomes)
@@ -156,6 +173,8 @@ class Training:
             "episode_steps": steps / len(result.outcomes),
             **result.metrics,
         }
+        if isinstance(self._rewarding, ClassifiedEnv):
+            row |= self._rewarding.agreement()
         validating = time.monotonic()
         if not val.episodes:
             counters = replace(counters, best_iteration=counters.iteration)
@@ -183,15 +202,15 @@ class Training:
             self._checkpoints.load_weights(kept)
         if kept == 0:
             self._warn("No iteration did as well on val as the starting policy, so that is the one kept.")
-        if counters.iteration <= getattr(self._settings.algo, "critic_warmup", 0):
-            self._warn("The run ended within algo.critic_warmup, so the policy has not changed.")
-        self._folder.save_policy(self._policy, self._env.spec)
+        if key := self._algorithm.warming_up(counters.iteration):
+            self._warn(f"The run ended within {key}, so the policy has not changed.")
+        self._folder.save_policy(self.policy, self._env.spec)
         return kept
 
     def _validate(self) -> float | None:
         plan = evaluation_plan(self._env.spec, "val", self._settings.val.episodes)
         with self._display.episodes("Validating", len(plan)) as count:
-            outcomes = evaluate(self._env, plan, self._sampler, self._settings.seed, on_finish=count)
+            outcomes = evaluate(self._env, plan, self._agent, self._settings.seed, on_finish=count)
         return fmean(outcome.success for outcome in outcomes) if outcomes else None
 
     def _test(self, stage: str) -> None:
@@ -199,7 +218,7 @@ class Training:
         plan = evaluation_plan(self._env.spec, "test", settings.eval.episodes)
         self._display.say(f"Evaluating {len(plan)} test episodes {stage} training.")
         with self._display.episodes("Evaluating", len(plan)) as count:
-            outcomes = evaluate(self._env, plan, self._sampler, settings.seed, settings.eval.videos, on_finish=count)
+            outcomes = evaluate(self._env, plan, self._agent, settings.seed, settings.eval.videos, on_finish=count)
         self._folder.add_episodes(stage, outcomes)
 
     def _checkpoint(self) -> None:
@@ -209,7 +228,7 @@ class Training:
         counters = self.counters
         summary = self._folder.summarise(
             self._env.spec,
-            self._policy,
+            self.policy,
             self._wall_s(),
             counters.env_steps,
             iterations=counters.iteration,

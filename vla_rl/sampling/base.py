@@ -54,6 +54,10 @@ class Sampler(ABC):
     def score(self, context: Batch, trace: Any) -> Scores:
         """The likelihood of `trace` under the present weights."""
 
+    def steer(self, context: Batch, noise: Tensor) -> Tensor:
+        """The actions `[B, H, W]` that a denoising head makes of its initial `noise` `[B, H, W]`, adding no more."""
+        raise TypeError(f"{self.policy.label} has no initial noise.")
+
     def own_weights(self) -> dict[str, nn.Parameter]:
         """Trained weights that only exploration uses, and that are therefore no part of the policy."""
         return {}

@@ -88,6 +88,15 @@ class Diffusion(Sampler):
         return x
 
     @torch.no_grad()
+    def steer(self, context: Batch, noise: Tensor) -> Tensor:
+        """By DDIM, also where the policy's own solver is DDPM."""
+        x, schedule = noise, self.policy.schedule
+        for step in range(self._steps):
+            output = self._output(context, x, step)
+            x, _ = transition(schedule, step, x, output, eta=0.0, follow_clip=schedule.solver == "ddpm")
+        return x
+
+    @torch.no_grad()
     def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
         draws = draw_normal(self.policy, rngs, self._steps + 1)
         floor = self.config.levels(annealed, len(rngs), draws.device)

@@ -11,9 +11,12 @@ from vla_rl.sampling.normal import draw_normal
 class FlowSampler(Sampler):
     policy: FlowPolicy
 
-    @torch.no_grad()
     def act(self, context: Batch, rngs: Rngs) -> Tensor:
-        x = draw_normal(self.policy, rngs, 1)[:, 0]
+        return self.steer(context, draw_normal(self.policy, rngs, 1)[:, 0])
+
+    @torch.no_grad()
+    def steer(self, context: Batch, noise: Tensor) -> Tensor:
+        x = noise
         for step in range(self.policy.denoising_steps):
             x = self.euler_step(context, x, step)
         return x

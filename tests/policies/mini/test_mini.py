@@ -11,6 +11,7 @@ import vla_rl
 from vla_rl.contracts import Episode
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
+from vla_rl.sampling.deployment import deploy
 from vla_rl.sampling.flow_sde import FlowSDEConfig
 from vla_rl_policies.mini import MiniConfig, MiniDiffusionConfig, MiniTokenConfig
 from vla_rl_policies.mini.config import BASE
@@ -74,9 +75,9 @@ def test_a_constant_action_coordinate_stays_bounded(policy):
 
 
 def test_an_episode_ends_alike_alone_and_last(env, policy):
-    sampler, plan = FlowSDEConfig().build(policy), evaluation_plan(env.spec, "val", 4)
-    together = evaluate(env, plan, sampler, seed=0)
-    assert [evaluate(env, [episode], sampler, seed=0)[0] for episode in plan[-8:]] == together[-8:]
+    agent, plan = deploy(policy, FlowSDEConfig()), evaluation_plan(env.spec, "val", 4)
+    together = evaluate(env, plan, agent, seed=0)
+    assert [evaluate(env, [episode], agent, seed=0)[0] for episode in plan[-8:]] == together[-8:]
 
 
 def test_the_base_succeeds_sometimes_and_needs_its_instruction(tmp_path):

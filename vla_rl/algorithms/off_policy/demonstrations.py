@@ -1,0 +1,75 @@
+"""Demonstrations as episodes for replay."""
+
+import numpy as np
+import torch
+
+from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
+from vla_rl.algorithms.off_policy.experience import Experience
+from vla_rl.contracts import EnvSpec, InputError
+from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.data.config import DataConfig
+from vla_rl.data.demonstration import Demonstration
+from vla_rl.data.reading import read_demonstrations
+from vla_rl.policy import Memory
+from vla_rl.policy.base import Model
+from vla_rl.policy.batch import concatenate
+
+
+def usable_demonstrations(
+    data: DataConfig, spec: EnvSpec, agent: OffPolicyAgent
+) -> tuple[list[Demonstration], list[str]]:
+    """Those of the tasks in `spec`, and what the user should know. Refuses data of another robot."""
+    found, where = read_demonstrations(data), f"The demonstrations in {', '.join(map(str, data.paths))}"
+    if problems := _misfits(found.spec, spec, agent):
+        raise InputError(
+            f"{where} do not fit sim={spec.simulator}: {'; '.join(problems)}. Record them with these sim.* settings, "
+            "or give data.conventions= if it is only their description that is wrong."
+        )
+    wanted = {task.instruction for task in spec.tasks}
+    chosen = [each for each in found.episodes if each.unseen.instructions[0] in wanted]
+    chosen = [each for each in chosen if each.success is not False or len(each) > 1]
+    if not chosen:
+        raise InputError(
+            f"{where} are of other tasks, such as '{found.spec.tasks[0].instruction}', and this run's are such as "
+            f"'{spec.tasks[0].instruction}'. Choose the same sim.suite and sim.tasks, or other demonstrations."
+        )
+    notes = list(found.notes)
+    if len(chosen) < len(found.episodes):
+        notes.append(f"{len(found.episodes) - len(chosen)} demonstrations are of other tasks, and are left out.")
+    if unsaid := sum(each.success is None for each in chosen):
+        notes.append(f"{unsaid} demonstrations do not say how they ended, and count as successes.")
+    return chosen, notes
+
+
+def _misfits(theirs: EnvSpec, ours: EnvSpec, agent: OffPolicyAgent) -> list[str]:
+    problems = [
+        f"action {name} is {stored} there and {here} here"
+        for name, (stored, here) in theirs.action.differences(ours.action).items()
+    ]
+    for conventions in (part.conventions for part in agent.modules() if isinstance(part, Model)):
+        state = ["eef_quat" if name == AXIS_ANGLE else name for name in conventions.state]
+        for what, names, stored, here in (
+            ("camera", conventions.cameras, theirs.cameras, ours.cameras),
+            ("state field", state, theirs.state, ours.state),
+        ):
+            problems += [
+                f"the {what} '{name}' is {stored.get(name, 'missing')} there and {here[name]} here"
+                for name in names
+                if stored.get(name) != here[name]
+            ]
+    return list(dict.fromkeys(problems))
+
+
+def as_experience(demonstration: Demonstration, agent: OffPolicyAgent, seed: int) -> Experience:
+    """The agent watches it, so that a residual's base says what it would have done.
+
+    No observation follows the last action. A success needs none; a failure is cut short before that action.
+    """
+    memory, success = Memory(np.random.default_rng(seed)), demonstration.success is not False
+    percepts = [agent.look(each, [memory]).percept for each in demonstration.with_history(agent.history)]
+    seen = concatenate([*percepts, percepts[-1]] if success else percepts)
+    actions = torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32).clamp(-1, 1)
+    facts = map(torch.tensor, (len(actions), success, success))
+    return Experience(
+        *seen.tensors(), actions, actions[:, None].clone(), torch.ones(len(actions), dtype=torch.bool), *facts
+    )

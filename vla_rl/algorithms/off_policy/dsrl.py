@@ -1,0 +1,70 @@
+"""DSRL (Wagenmaker et al., 2025): soft actor-critic on the initial noise of a frozen flow or diffusion policy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_rl.algorithms.base import Setup
+from vla_rl.algorithms.off_policy.agent import Blueprint, Look
+from vla_rl.algorithms.off_policy.base import Base
+from vla_rl.algorithms.off_policy.beginning import load_base, new_agent
+from vla_rl.algorithms.off_policy.config import DSRLConfig
+from vla_rl.algorithms.off_policy.loop import OffPolicy
+from vla_rl.algorithms.off_policy.senses import Percept
+from vla_rl.algorithms.off_policy.soft import SoftAgent, SoftLearner
+from vla_rl.contracts import InputError, Observation
+from vla_rl.contracts.errors import require
+from vla_rl.policy import DiffusionPolicy, FlowPolicy, Memory
+from vla_rl.sampling.deployment import Sampled
+
+
+class Steered(SoftAgent):
+    """Its choice is the noise, as a share of the bound. Until it has learnt anything, it is its base."""
+
+    algorithm = "dsrl"
+    learns_from_people = False
+
+    def __init__(self, blueprint: Blueprint, base: Base) -> None:
+        policy = base.agent.policy if isinstance(base.agent, Sampled) else None
+        if not isinstance(policy, FlowPolicy | DiffusionPolicy):
+            raise InputError(
+                f"algo=dsrl steers the initial noise of a flow or diffusion policy, and {base.agent.label} has none "
+                "to steer. Use algo=residual."
+            )
+        choices = policy.width * (1 if blueprint.acting["tied"] else policy.horizon)
+        super().__init__(blueprint, base, choices, outputs=2 * choices)
+        self.chunk, self._bound = policy.chunk, float(blueprint.acting["bound"])
+
+    def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
+        return (super() if self.network.trained else self.base).act(observation, memories)
+
+    def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:
+        look = super().look(observation, memories)
+        return Look(look.percept, self.open_base.look(observation)) if look.context is None else look
+
+    def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
+        if noise is None or self.network.trained:
+            return super().choose(percept, noise)
+        return (noise / self._bound).clamp(-1, 1)
+
+    @torch.no_grad()
+    def execute(self, look: Look, choice: Tensor) -> np.ndarray:
+        base = self.open_base
+        assert look.context is not None
+        noise = self._bound * choice.view(len(choice), -1, base.policy.width).expand(-1, base.policy.horizon, -1)
+        return base.executable(base.sampler.steer(look.context, noise), look.context)
+
+    def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
+        return choice
+
+
+def start(config: DSRLConfig, setup: Setup) -> OffPolicy:
+    expected = "null for algo=dsrl: a demonstration does not say which noise would have led to it"
+    require(setup.data is None, "data.path", setup.data and setup.data.path, expected)
+    base = load_base(setup)
+    frozen = isinstance(base.agent, Sampled)
+    agent = new_agent(Steered, config, setup, base, frozen, bound=config.noise_bound, tied=config.tied_noise)
+    remark = f"It chooses {agent.choices} numbers of noise within ±{config.noise_bound:g}."
+    return OffPolicy(agent, SoftLearner(config, agent, setup.seed), setup, remark)

@@ -1,0 +1,51 @@
+"""Loading what an off-policy run left in `policy/`."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts.errors import require
+from vla_rl.policy import Agent, PolicyConfig
+from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.kinds import require_kind
+from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
+
+
+@dataclass
+class OffPolicyResultConfig(PolicyConfig):
+    """`chunk` and `denoising_steps` are the base's."""
+
+    def load(self, spec: EnvSpec, device: torch.device) -> Agent:
+        from vla_rl.algorithms.off_policy.agent import KIND, WEIGHTS, Blueprint, OffPolicyAgent
+        from vla_rl.algorithms.off_policy.base import BASE, Base
+        from vla_rl.algorithms.off_policy.dsrl import Steered
+        from vla_rl.algorithms.off_policy.residual import Corrected
+        from vla_rl.algorithms.off_policy.rlpd import Standalone
+        from vla_rl.algorithms.off_policy.senses import Senses
+
+        require(self.path is not None, "policy.path", None, "the policy/ folder of a residual, dsrl or rlpd run")
+        folder = find_folder(str(self.path))
+        require_kind(str(folder), KIND)
+        manifest = read_json(folder / MANIFEST, "algorithm", "conventions", "senses", "hidden", "acting", "base")
+        conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
+        conventions.check(spec)
+        if manifest["base"] is None and (self.chunk or 1, self.denoising_steps) != (1, None):
+            raise InputError(f"{folder} has no base, so policy.chunk and policy.denoising_steps must stay null.")
+        try:
+            base = manifest["base"] and Base.reload(folder / BASE, manifest["base"], self, spec, device)
+            senses = Senses(**{key: tuple(v) if isinstance(v, list) else v for key, v in manifest["senses"].items()})
+            kind = {each.algorithm: each for each in (Corrected, Steered, Standalone)}[manifest["algorithm"]]
+            agent: OffPolicyAgent = kind(Blueprint(conventions, senses, manifest["hidden"], manifest["acting"]), base)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(folder / MANIFEST, repr(error)) from error
+
+        weights = read_tensors(folder / WEIGHTS)
+        shapes = ({name: tuple(t.shape) for name, t in part.items()} for part in (weights, agent.learned()))
+        check_shapes(folder / WEIGHTS, *shapes)
+        agent.network.load_state_dict(weights)
+        agent.network.to(device)
+        unknown = [task.instruction for task in spec.tasks if task.instruction not in senses.instructions]
+        if unknown and not senses.frozen:
+            agent.caveats += (f"The {agent.algorithm} network never learnt under the instruction '{unknown[0]}'.",)
+        return agent

@@ -1,0 +1,143 @@
+"""The newest episodes, as a ring of rows from which n-step transitions are drawn in constant time."""
+
+import os
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vla_rl.algorithms.off_policy.experience import Experience, frames_offset, n_step
+from vla_rl.algorithms.off_policy.senses import Percept
+from vla_rl.policy import Batch
+from vla_rl.storage import damaged, remove
+
+
+@dataclass(frozen=True)
+class Transitions(Batch):
+    percept: Percept
+    choice: Tensor  # [B, A]
+    reward: Tensor  # [B]: discounted, over the next n steps or up to the episode's end
+    discount: Tensor  # [B]: of the value at `later`; zero if the episode terminated by then
+    later: Percept
+
+
+@dataclass(frozen=True)
+class _Rows(Batch):
+    """One for each observation."""
+
+    vector: Tensor
+    base: Tensor
+    choice: Tensor
+    reward: Tensor
+    discount: Tensor
+    hop: Tensor  # rows to `later`; zero for an episode's last, from which no step begins
+    place: Tensor  # [N, 2]: its episode's number, and the byte of that file at which its frames begin
+
+
+class Replay:
+    """Episodes are files in `folder`, by number. `store` saves one, and `admit` lets the next one be drawn.
+
+    It holds at most `capacity` observations, dropping its oldest episodes whole. An episode of T steps has T + 1.
+    """
+
+    def __init__(self, folder: Path, capacity: int, gamma: float, n: int, on_disk: bool) -> None:
+        self.folder, self._capacity, self._gamma, self._n, self._on_disk = folder, capacity, gamma, n, on_disk
+        self.oldest = self.next = 0  # episode numbers
+        self.steps = 0  # that can be drawn
+        self._lengths: deque[int] = deque()
+        self._tail = self._head = 0  # rows ever dropped and admitted: one's place in the ring is this modulo capacity
+        self._guided = torch.zeros(0, dtype=torch.long)  # likewise, the rows of steps in which a person intervened
+        self._pruned = 0
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{number:08d}.safetensors"
+
+    def store(self, number: int, episode: Experience) -> None:
+        episode.write(self.path(number))
+
+    def admit(self) -> Experience:
+        path, episode = self.path(self.next), Experience.read(self.path(self.next))
+        count, frame_bytes = len(episode) + 1, episode.frames[0].numel()
+        hops, rewards, discounts = n_step(
+            len(episode), bool(episode.success), bool(episode.terminated), self._gamma, self._n
+        )
+        padded = (torch.cat([part, torch.zeros_like(part[:1])]) for part in (episode.choices, rewards, discounts, hops))
+        starts = frames_offset(path) + frame_bytes * torch.arange(count)
+        rows = _Rows(
+            episode.vector, episode.base, *padded, torch.stack([torch.full((count,), self.next), starts], dim=1)
+        )
+        if not self._head:
+            self._rows, self._frame_shape = rows.allocate(self._capacity), episode.frames.shape[1:]
+            self._frames = torch.empty((0 if self._on_disk else self._capacity, *self._frame_shape), dtype=torch.uint8)
+
+        while self._head + count - self._tail > self._capacity:
+            dropped = self._lengths.popleft()
+            self._tail, self.steps, self.oldest = self._tail + dropped + 1, self.steps - dropped, self.oldest + 1
+        numbers = self._head + torch.arange(count)
+        self._rows[numbers % self._capacity] = rows
+        if not self._on_disk:
+            self._frames[numbers % self._capacity] = episode.frames
+        self._guided = torch.cat([self._guided[self._guided >= self._tail], numbers[:-1][episode.intervened]])
+        self._lengths.append(len(episode))
+        self._head, self.steps, self.next = self._head + count, self.steps + len(episode), self.next + 1
+        return episode
+
+    def restore(self, oldest: int, next_number: int) -> None:
+        """Admit the episodes that a replay of this folder once held."""
+        self.oldest = self.next = oldest
+        while self.next < next_number:
+            self.admit()
+
+    def prune(self) -> None:
+        """Delete the files of dropped episodes."""
+        for number in range(self._pruned, self.oldest):
+            remove(self.path(number))
+        self._pruned = self.oldest
+
+    @property
+    def guided(self) -> int:
+        """How many of the steps a person intervened in."""
+        return len(self._guided)
+
+    def numbers(self) -> tuple[Tensor, Tensor]:
+        """The vector and the base's action of every observation."""
+        places = torch.arange(self._tail, self._head) % self._capacity
+        return self._rows.vector[places], self._rows.base[places]
+
+    def draw(self, size: int, generator: torch.Generator) -> Transitions:
+        """Every step is equally likely."""
+        found = torch.zeros(0, dtype=torch.long)
+        while len(found) < size:
+            places = torch.randint(self._tail, self._head, (2 * size,), generator=generator) % self._capacity
+            found = torch.cat([found, places[self._rows.hop[places] > 0]])
+        return self._transitions(found[:size])
+
+    def draw_guided(self, size: int, generator: torch.Generator) -> Transitions:
+        chosen = torch.randint(len(self._guided), (size,), generator=generator)
+        return self._transitions(self._guided[chosen] % self._capacity)
+
+    def _transitions(self, places: Tensor) -> Transitions:
+        rows = self._rows.map(lambda column: column.index_select(0, places))
+        later = (places + rows.hop) % self._capacity
+        return Transitions(self._percept(places), rows.choice, rows.reward, rows.discount, self._percept(later))
+
+    def _percept(self, places: Tensor) -> Percept:
+        vector, base = (column.index_select(0, places) for column in (self._rows.vector, self._rows.base))
+        frames = self._read(places) if self._on_disk else self._frames.index_select(0, places)
+        return Percept(vector, frames, base)
+
+    def _read(self, places: Tensor) -> Tensor:
+        frames = torch.empty((len(places), *self._frame_shape), dtype=torch.uint8)
+        for frame, (number, start) in zip(frames.numpy(), self._rows.place[places].tolist(), strict=True):
+            if not frame.size:
+                break
+            try:
+                with self.path(number).open("rb", buffering=0) as file:
+                    whole = os.preadv(file.fileno(), [frame], start) == frame.size
+            except OSError as error:
+                raise damaged(self.path(number), error) from error
+            if not whole:
+                raise damaged(self.path(number), "it ends within a frame")
+        return frames

@@ -1,0 +1,109 @@
+"""Residual RL (ResFiT; Ankile et al., 2025): TD3 on a bounded correction to each action of a frozen policy."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_rl.algorithms.base import Setup
+from vla_rl.algorithms.off_policy.agent import Blueprint, Look, OffPolicyAgent
+from vla_rl.algorithms.off_policy.base import Base
+from vla_rl.algorithms.off_policy.beginning import load_base, new_agent
+from vla_rl.algorithms.off_policy.config import ResidualConfig
+from vla_rl.algorithms.off_policy.learner import Learner
+from vla_rl.algorithms.off_policy.loop import OffPolicy
+from vla_rl.algorithms.off_policy.senses import Percept
+from vla_rl.contracts import EnvSpec, Observation
+from vla_rl.policy import Memory
+from vla_rl.sampling.deployment import Sampled
+
+_CHEAP_PARAMETERS = 5_000_000  # a larger base is too slow to encode before every action
+_TARGET_NOISE_LIMIT = 2.5  # standard deviations
+
+
+class Corrected(OffPolicyAgent):
+    """action = clip(base + bounds·share), where the network gives the share in [-1, 1]."""
+
+    algorithm = "residual"
+    noise = 0.0  # while exploring
+
+    def __init__(self, blueprint: Blueprint, base: Base) -> None:
+        size = blueprint.conventions.action.size
+        super().__init__(blueprint, base, choices=size, outputs=size, base_size=size)
+        self.network.register_buffer("bounds", torch.tensor(blueprint.acting["bounds"]).float(), persistent=False)
+
+    @torch.no_grad()
+    def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:
+        """Takes the next of the base's actions, which is asked for a chunk only when it has none left."""
+        look = super().look(observation, memories)
+        queues = [each.kept.setdefault(self, deque()) for each in memories]
+        if empty := [row for row, queue in enumerate(queues) if not queue]:
+            theirs = [memories[row] for row in empty]
+            if look.context is None:
+                chunks = self.base.act(observation.take(empty), theirs)
+            else:
+                chunks = self.open_base.act_on(look.context[torch.tensor(empty)], theirs)
+            for row, chunk in zip(empty, chunks, strict=True):
+                queues[row].extend(chunk)
+        base = torch.from_numpy(np.stack([queue.popleft() for queue in queues])).float().to(self.device)
+        # Clipping would hide an infinite action from the environment, which refuses it.
+        return replace(look, percept=replace(look.percept, base=base.where(base.isinf(), base.clamp(-1, 1))))
+
+    def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
+        share = self.network.head(self.network.encoder(percept)).tanh()
+        return self.combine(percept.base, share if noise is None else share + self.noise * noise)
+
+    def combine(self, base: Tensor, share: Tensor) -> Tensor:
+        return (base + self.network.get_buffer("bounds") * share.clamp(-1, 1)).clamp(-1, 1)
+
+    def execute(self, look: Look, choice: Tensor) -> np.ndarray:
+        return choice[:, None].cpu().numpy()
+
+
+class ResidualLearner(Learner):
+    config: ResidualConfig
+
+    def __init__(self, config: ResidualConfig, agent: Corrected, seed: int) -> None:
+        super().__init__(config, agent, seed)
+        self._combine, bounds = agent.combine, agent.network.get_buffer("bounds")
+        self._free, self._scale = bounds > 0, bounds.where(bounds > 0, 1.0)
+
+    def critic_action(self, choice: Tensor, percept: Percept) -> Tensor:
+        """The combined action as a share of the bounds, which makes a small correction a large input."""
+        return (choice - percept.base) / self._scale
+
+    def next_action(self, features: Tensor, percept: Percept, generator: torch.Generator) -> Tensor:
+        share = self.network.head(features).tanh()
+        noise = self.normal(share.shape, generator).clamp(-_TARGET_NOISE_LIMIT, _TARGET_NOISE_LIMIT)
+        return self.critic_action(self._combine(percept.base, share + self.config.target_noise * noise), percept)
+
+    def actor_loss(
+        self, features: Tensor, percept: Percept, generator: torch.Generator
+    ) -> tuple[Tensor, dict[str, float]]:
+        share = self.network.head(features).tanh()
+        values = self.critics(features, self.critic_action(self._combine(percept.base, share), percept))
+        square = share[:, self._free].square().mean()
+        return self.config.penalty * square - values.mean(), {"correction": square.sqrt().item()}
+
+
+def bounds_for(config: ResidualConfig, spec: EnvSpec) -> list[float]:
+    """An action spec does not say whether there is a gripper. Fingers in the state, or a seventh coordinate, do."""
+    action, cartesian = spec.action, spec.action.space == "cartesian"
+    gripper = action.size > 1 and ("finger_pos" in spec.state or (cartesian and action.size == 7))
+    arm = [
+        config.rotation_bound if cartesian and 3 <= n < 6 <= action.size else config.bound
+        for n in range(action.size - gripper)
+    ]
+    return arm + [config.gripper_bound] * gripper
+
+
+def start(config: ResidualConfig, setup: Setup) -> OffPolicy:
+    base, bounds = load_base(setup), bounds_for(config, setup.spec)
+    cheap = isinstance(base.agent, Sampled) and sum(map(torch.numel, base.agent.parameters())) < _CHEAP_PARAMETERS
+    agent = new_agent(Corrected, config, setup, base, frozen=cheap, bounds=bounds)
+    assert isinstance(agent, Corrected)
+    agent.noise = config.noise
+    return OffPolicy(agent, ResidualLearner(config, agent, setup.seed), setup, f"Corrections stay within ±{bounds}.")

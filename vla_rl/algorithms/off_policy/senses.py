@@ -1,0 +1,68 @@
+"""What the small networks are given of an observation."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vla_rl.contracts import Camera, Conventions, EnvSpec, Observation
+from vla_rl.contracts.arrays import Array
+from vla_rl.policy import Batch
+
+
+@dataclass(frozen=True)
+class Percept(Batch):
+    """All that replay keeps of an observation."""
+
+    vector: Tensor  # [B, F]: a frozen encoder's features, or the state and which instruction it is
+    frames: Tensor  # uint8 [B, cameras, H, W, 3]; with a frozen encoder there are no cameras
+    base: Tensor  # [B, D]: what the base policy would do, for a residual; else [B, 0]
+
+
+@dataclass(frozen=True)
+class Senses:
+    """With `frozen`, the base policy does the seeing, and the last three fields are empty."""
+
+    frozen: bool
+    vector_size: int
+    cameras: tuple[str, ...] = ()
+    frame_size: tuple[int, int] = (0, 0)
+    instructions: tuple[str, ...] = ()
+
+    @classmethod
+    def own(cls, spec: EnvSpec, image_size: int) -> "Senses":
+        instructions = tuple(dict.fromkeys(task.instruction for task in spec.tasks))
+        height, width = (
+            min(max((size[axis] for size in spec.cameras.values()), default=0), image_size) for axis in (0, 1)
+        )
+        size = own_conventions(spec).state_size(spec) + len(instructions)
+        return cls(False, size, tuple(spec.cameras), (height, width), instructions)
+
+    def read(self, observation: Observation, conventions: Conventions, device: torch.device) -> Percept:
+        """For a trained encoder."""
+        told = np.array([[text == known for known in self.instructions] for text in observation.instructions])
+        parts = [conventions.state_vector(observation), told] if conventions.state else [told]
+        blind = seen_by_base(torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32)).to(device))
+        frames = [self._shrink(observation.images[role], device) for role in self.cameras]
+        return replace(blind, frames=torch.stack(frames, dim=1)) if frames else blind
+
+    def _shrink(self, frames: Array, device: torch.device) -> Tensor:
+        pixels = torch.as_tensor(frames, device=device)
+        if tuple(pixels.shape[1:3]) == self.frame_size:
+            return pixels
+        shrunk = functional.interpolate(pixels.permute(0, 3, 1, 2).float(), self.frame_size, mode="area")
+        return shrunk.round().byte().permute(0, 2, 3, 1)
+
+
+def seen_by_base(features: Tensor) -> Percept:
+    rows = len(features)
+    return Percept(features, features.new_zeros((rows, 0, 0, 0, 3), dtype=torch.uint8), features.new_zeros((rows, 0)))
+
+
+def own_conventions(spec: EnvSpec) -> Conventions:
+    """Every camera, and the tool's pose and fingers. A simulator that lacks those gives all its state."""
+    usual = {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state)
+    cameras = {role: Camera(role) for role in spec.cameras}
+    return Conventions(spec.action, cameras, Conventions.state if usual else tuple(spec.state), "positive_x")

@@ -1,0 +1,47 @@
+"""Any policy as an `Agent`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_rl.contracts import Observation
+from vla_rl.policy import Agent, Batch, Memory
+from vla_rl.policy.base import Model, require_open
+from vla_rl.sampling.base import Sampler, SamplerConfig
+
+
+class Sampled(Agent):
+    """A policy with a head, and the sampler that drives it."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        super().__init__()
+        self.sampler, self.policy = sampler, sampler.policy
+        for name in ("label", "conventions", "chunk", "history", "caveats"):
+            setattr(self, name, getattr(self.policy, name))
+
+    def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
+        return self.act_on(self.look(observation), memories)
+
+    @torch.no_grad()
+    def look(self, observation: Observation) -> Batch:
+        return self.policy.condition(self.policy.encode(observation))
+
+    @torch.no_grad()
+    def act_on(self, context: Batch, memories: Sequence[Memory]) -> np.ndarray:
+        return self.executable(self.sampler.act(context, [each.rng for each in memories]), context)
+
+    @torch.no_grad()
+    def executable(self, actions: Tensor, context: Batch) -> np.ndarray:
+        """The head's actions `[B, H, W]` as the environment's chunk."""
+        return self.policy.to_env(actions, context)[:, self.policy.executed].cpu().numpy()
+
+    def save(self, folder: Path) -> None:
+        self.policy.save(folder)
+
+
+def deploy(policy: Model, sampler: SamplerConfig) -> Agent:
+    """`sampler` serves only a policy that needs one."""
+    return policy if isinstance(policy, Agent) else Sampled(sampler.build(require_open(policy, "A sampler")))
