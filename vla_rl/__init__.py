@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vla_rl.cli.classifier import classifier
     from vla_rl.cli.collect import collect
     from vla_rl.cli.conform import conform
     from vla_rl.cli.eval import eval
@@ -23,6 +24,7 @@ __all__ = [
     "RunError",
     "Score",
     "Summary",
+    "classifier",
     "collect",
     "conform",
     "eval",

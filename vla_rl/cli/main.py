@@ -14,6 +14,7 @@ _HELP = {
   sim.suite=NAME  sim.tasks=[0,1]  sim.workers=N  sim.python=PATH
   policy=mini|pi0|pi05|smolvla|diffusion|openvla|openvla_oft, the large ones also with _tiny
   policy.path=FOLDER  policy.chunk=N  policy.train=expert|lora|full  algo=ppo|dppo|grpo
+  algo=residual|dsrl|rlpd  algo.max_actions=N  data.path=FOLDER  reward.path=FOLDER
   algo.iterations=N  algo.episodes=N  eval.episodes=N  seed=N  device=auto|cpu|cuda
   run.dir=FOLDER  run.resume=true  run.max_hours=H  logger=wandb|tensorboard  recipe=NAME|FILE.yaml
 
@@ -37,6 +38,13 @@ Example: vla-rl collect sim.suite=insert data.path=data/insert""",
   sft.steps=N  sft.batch_size=N  sft.learning_rate=X  run.dir=FOLDER
 
 Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",
+    "classifier": """Train a success classifier for reward.path, and report its held-out precision and recall.
+
+  labels.path=FOLDER|[A,B], which holds [CAMERA/]success|failure/[EPISODE/]FRAME.png
+  or sim=NAME  sim.suite=NAME  labels.episodes=N, and expert.imperfection=X or policy.path=FOLDER
+  classifier.cameras=[ROLE]  classifier.state=[FIELD]  classifier.steps=N  run.dir=FOLDER  seed=N
+
+Example: vla-rl classifier sim.suite=insert run.dir=runs/inserted""",
     "export": """Write a policy as its home library stores it, with adapters merged, and check it.
 
   policy.path=FOLDER  run.dir=FOLDER
@@ -60,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if command in ("-h", "--help"):
-            listed = "\n".join(f"  {name:9}{text.splitlines()[0]}" for name, text in _HELP.items())
+            listed = "\n".join(f"  {name:12}{text.splitlines()[0]}" for name, text in _HELP.items())
             print(f"Usage: vla-rl COMMAND [key=value ...]\n\n{listed}\n\n`vla-rl COMMAND --help` lists its keys.")
         elif command == "--version":
             print(metadata.version("vla-rl"))

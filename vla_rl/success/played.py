@@ -1,0 +1,91 @@
+"""Labels from a simulator: every frame of some episodes, with the simulator's own verdict."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from vla_rl.contracts import ActionSpec, Env, Episode, Observation, Step
+from vla_rl.contracts.episode import derive_seed
+from vla_rl.rollout.play import Actor, Outcome, Playing, play
+from vla_rl.success.config import LabelsConfig
+from vla_rl.success.inputs import Inputs, resized
+from vla_rl.success.labels import Labelled, Labels
+
+_SLIPS, _SLIP_ACTIONS, _SLIP_SIZE = 4, (2, 6), (0.1, 0.8)  # per step limit; actions; of the action's range
+
+
+class _Slipping(Actor):
+    """In a share of the episodes the hand slips: for a few actions it is pushed aside, and may work the gripper.
+
+    That drops things in wrong places and leaves attempts unfinished, which an expert alone hardly ever shows.
+    """
+
+    def __init__(self, actor: Actor, env: Env, share: float, seed: int) -> None:
+        self._actor, self._spec, self._share, self._seed = actor, env.spec, share, seed
+        self.history = actor.history
+
+    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+        chunks = np.array(self._actor.act(observation, playing))
+        for chunk, each in zip(chunks, playing, strict=True):
+            rng = np.random.default_rng(derive_seed("slips", each.episode.noise_seed(self._seed)))
+            if rng.random() < self._share:
+                times = each.steps + np.arange(len(chunk))
+                for start in rng.integers(self._spec.task(each.episode.task).max_steps, size=_SLIPS):
+                    end = start + rng.integers(*_SLIP_ACTIONS)
+                    _slip(chunk, (start <= times) & (times < end), rng, self._spec.action)
+        return chunks
+
+
+def _slip(chunk: np.ndarray, during: np.ndarray, rng: np.random.Generator, action: ActionSpec) -> None:
+    if rng.random() < 0.5:
+        chunk[during, -1] = action.gripper_open + action.gripper_close - chunk[during, -1]
+    chunk[during] += rng.uniform(*_SLIP_SIZE) * rng.uniform(-1, 1, action.size)
+
+
+class _Labeller(Actor):
+    """Keeps the first frame of an episode and the one after each action. Only a success's last shows success."""
+
+    def __init__(self, actor: Actor, chunk: int, inputs: Inputs) -> None:
+        self._actor, self._inputs = actor, inputs
+        self.history, self.frames = actor.history, chunk
+        self._seen: dict[int, list[Observation]] = {}
+        self.finished: dict[int, Labelled] = {}
+
+    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+        for row, each in enumerate(playing):
+            if each.number not in self._seen:
+                self._seen[each.number] = [self._kept(observation.take([row]))]
+        return self._actor.act(observation, playing)
+
+    def witness(self, step: Step, playing: Sequence[Playing]) -> None:
+        for row, each in enumerate(playing):
+            trail = step.trails[row] if step.trails else step.observation.take([row])
+            self._seen[each.number].append(self._kept(trail))
+            if step.terminated[row] or step.truncated[row]:
+                frames = Observation.concat(self._seen.pop(each.number))
+                success = (np.arange(len(frames)) == len(frames) - 1) & bool(step.success[row])
+                name = f"task {each.episode.task}, start {each.episode.index}"
+                self.finished[each.number] = Labelled(name, frames, success)
+
+    def _kept(self, seen: Observation) -> Observation:
+        inputs = self._inputs
+        images = {role: resized(seen.images[role], inputs.image_size) for role in inputs.cameras}
+        return Observation(images, {name: seen.state[name] for name in inputs.state}, seen.instructions).on_host()
+
+
+def play_labels(
+    env: Env,
+    actor: Actor,
+    chunk: int,
+    inputs: Inputs,
+    config: LabelsConfig,
+    seed: int,
+    on_finish: Callable[[Outcome], None] = lambda outcome: None,
+) -> Labels:
+    """`actor` gives `chunk` actions at a time. The tasks take turns, on start states that no evaluation uses."""
+    spec = env.spec
+    turns = (divmod(number, len(spec.tasks)) for number in range(config.episodes))
+    plan = [Episode(spec.suite, spec.tasks[task].index, "train", index, draw=seed) for index, task in turns]
+    labeller = _Labeller(_Slipping(actor, env, config.disturbed, seed), chunk, inputs)
+    play(env, plan, labeller, seed, on_finish=on_finish)
+    return Labels(inputs, [labeller.finished[number] for number in range(len(plan))], spec.caveats)
