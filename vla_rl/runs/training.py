@@ -82,7 +82,9 @@ class Training:
         for line in self._plan:
             self._display.say(line)
         if self._rewarding is not self._env:
-            self._warn("A classifier gives the reward while exploring. The val and test scores are the simulator's own.")
+            self._warn(
+                "A classifier gives the reward while exploring. The val and test scores are the simulator's own."
+            )
         self._rewind()
         if not self._begun:
             self._test("before")

@@ -22,6 +22,7 @@ from vla_rl.storage import read_json, replacing, write_json
 
 _INDEX = "index.json"
 _SHARE_OF_MEMORY = 0.6
+_MIB = 2**20
 
 
 class Stores:
@@ -100,6 +101,4 @@ class Stores:
                 f"Replay would take {(numbers + frames) / GIB:.1f} GiB, and the disk of {nearest} has {free / GIB:.1f} "
                 "free. Choose another run.dir, or lower algo.replay_steps or algo.image_size."
             )
-        return (
-            f"Replay will take up to {memory / GIB:.2f} GiB of memory and {(numbers + frames) / GIB:.2f} GiB of disk."
-        )
+        return f"Replay will take up to {memory / _MIB:,.0f} MiB of memory and {(numbers + frames) / _MIB:,.0f} MiB of disk."

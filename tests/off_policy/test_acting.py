@@ -1,0 +1,172 @@
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.off_policy.toys import CountingConfig, start
+from tests.toy_heads import Bins, Constant, GaussianDiffusion
+from tests.toy_sims import LineConfig, LinesConfig
+from tests.toys import GaussianFlow, nowhere
+from vla_rl.algorithms import DSRLConfig, ResidualConfig
+from vla_rl.algorithms.off_policy.experience import Experience
+from vla_rl.algorithms.off_policy.residual import bounds_for
+from vla_rl.contracts import ActionSpec, RunError
+from vla_rl.evaluation.evaluate import evaluate
+from vla_rl.evaluation.plans import evaluation_plan
+from vla_rl.policy import PolicyConfig
+from vla_rl.sampling import DiffusionSamplerConfig, FlowSDEConfig, GaussianConfig, TokensConfig
+from vla_rl.sampling.deployment import deploy
+from vla_rl_policies.mini import MiniConfig
+from vla_rl_sims.tabletop import TabletopConfig
+
+
+class Remembering(GaussianFlow):
+    history = 3
+
+    def encode(self, observation):
+        return super().encode(observation.earlier[0])
+
+    def forward(self, context, x, time):
+        return super().forward(context, x, time) + context.x[:, None]
+
+
+HEADS = {
+    "flow": (GaussianFlow, FlowSDEConfig()),
+    "history": (Remembering, FlowSDEConfig()),
+    "ddpm": (lambda: GaussianDiffusion(solver="ddpm"), DiffusionSamplerConfig()),
+    "tokens": (Bins, TokensConfig(eval_temperature=1.0)),
+    "regression": (Constant, GaussianConfig()),
+}
+
+
+@dataclass
+class HeadConfig(PolicyConfig):
+    head: str = "flow"
+
+    def load(self, spec, device):
+        return HEADS[self.head][0]()
+
+
+def executed(sim, agent, episodes):
+    """Every action of every episode."""
+    found = {}
+    with sim.open() as env:
+        reset, step, playing = env.reset, env.step, {}
+
+        def noting_reset(slots, plan, film):
+            playing.update(zip(slots, plan, strict=True))
+            return reset(slots, plan, film)
+
+        def noting_step(slots, actions, frames):
+            outcome = step(slots, actions, frames)
+            for slot, done, count in zip(slots, outcome.actions, outcome.steps, strict=True):
+                found.setdefault(playing[slot], []).extend(done[:count].tolist())
+            return outcome
+
+        env.reset, env.step = noting_reset, noting_step
+        evaluate(env, evaluation_plan(env.spec, "val", episodes), agent, seed=3)
+    return found
+
+
+def explored(algorithm, sim, change=lambda step: step):
+    with sim.open() as env:
+        wait = env.wait
+        env.wait = lambda: change(wait())
+        result = algorithm.iterate(env, 0, lambda outcome: None)
+    return result, [Experience.read(algorithm.stores.online.path(n)) for n in range(len(result.outcomes))]
+
+
+@pytest.mark.parametrize("encoder", ["frozen", "trained"])
+@pytest.mark.parametrize("head", HEADS)
+def test_a_fresh_residual_reproduces_its_base_exactly(tmp_path, head, encoder):
+    sim, (make, sampler) = LineConfig(slots=3, goal=1.5), HEADS[head]
+    fresh = start(ResidualConfig(encoder=encoder), sim.spec(), tmp_path, HeadConfig(head=head), sampler=sampler).agent
+    assert executed(sim, fresh, 6) == executed(sim, deploy(make(), sampler), 6)
+
+
+@pytest.mark.parametrize("algo", [ResidualConfig(), ResidualConfig(encoder="trained"), DSRLConfig()])
+def test_a_fresh_agent_over_mini_takes_minis_actions_on_the_tabletop(tmp_path, algo):
+    sim = TabletopConfig(suite="insert", workers=0, slots=1)
+    base = deploy(MiniConfig().load(sim.spec(), torch.device("cpu")), FlowSDEConfig())
+    assert executed(sim, start(algo, sim.spec(), tmp_path, MiniConfig()).agent, 1) == executed(sim, base, 1)
+
+
+@pytest.mark.parametrize(("goal", "steps", "terminated"), [(0.5, 2, True), (9.0, 6, False)], ids=["success", "timeout"])
+def test_the_bases_queue_is_cleared_at_both_kinds_of_ending(tmp_path, goal, steps, terminated):
+    sim, counted = LineConfig(slots=1, goal=goal), [0.0, 0.01, 0.02, 0.03, 0.1, 0.11, 0.12]
+    algorithm = start(ResidualConfig(episodes=3, noise=0), sim.spec(), tmp_path, CountingConfig())
+    for episode in explored(algorithm, sim)[1]:
+        assert episode.executed[:, 0, 1].tolist() == pytest.approx(counted[:steps])
+        assert episode.base[:, 1].tolist() == pytest.approx(counted[: steps + 1])  # the next one too, for the target
+        assert episode.frames[:, 0, 0, 0, 0].tolist() == list(range(steps + 1))
+        assert bool(episode.terminated) == bool(episode.success) == terminated
+    assert algorithm.agent.base.asked == 3 * (1 + steps // 4)
+    for actions in executed(sim, algorithm.agent, 2).values():
+        assert [action[1] for action in actions] == pytest.approx(counted[:steps])
+
+
+@pytest.mark.parametrize("sim", [LineConfig(), LinesConfig(tensors=True, slots=3)], ids=["scenes", "lockstep"])
+def test_exploration_stays_within_the_bounds_and_the_actions_range(tmp_path, sim):
+    config = ResidualConfig(episodes=16, bound=0.2, noise=5.0)
+    episodes = explored(start(config, sim.spec(), tmp_path, CountingConfig(speed=1.4)), sim)[1]
+    actions = torch.cat([each.choices for each in episodes])
+    corrections = actions - torch.cat([each.base[:-1] for each in episodes])
+    assert (actions[:, 0].min(), actions[:, 0].max()) == pytest.approx((0.8, 1.0))
+    assert (corrections[:, 1].min(), corrections[:, 1].max()) == pytest.approx((-0.2, 0.2))
+
+
+@pytest.mark.parametrize(
+    ("action", "state", "expected"),
+    [
+        (ActionSpec(), {}, [3, 3, 3, 2, 2, 2, 1]),
+        (ActionSpec(size=4), {"finger_pos": 2}, [3, 3, 3, 1]),
+        (ActionSpec(size=6), {}, [3, 3, 3, 2, 2, 2]),
+        (ActionSpec(size=8, space="joint"), {"finger_pos": 2}, [3] * 7 + [1]),
+        (ActionSpec(size=7, space="joint"), {}, [3] * 7),
+    ],
+)
+def test_rotations_and_the_gripper_have_bounds_of_their_own(action, state, expected):
+    spec = replace(LineConfig().spec(), action=action, state=state)
+    assert bounds_for(ResidualConfig(bound=3, rotation_bound=2, gripper_bound=1), spec) == expected
+
+
+def take_over_after_two(step):
+    """As a person would, who pulls back from the third action on."""
+    late = step.observation.images["scene"][:, 0, 0, :1] > 2
+    return replace(step, actions=np.where(late[..., None], np.float32(-0.9), step.actions), intervened=late)
+
+
+def test_replay_holds_what_a_person_did_and_draws_it_as_a_demonstration(tmp_path):
+    sim = LineConfig(goal=9.0)
+    algorithm = start(ResidualConfig(), sim.spec(), tmp_path, CountingConfig())
+    result, episodes = explored(algorithm, sim, take_over_after_two)
+    for episode in episodes:
+        assert episode.intervened.tolist() == (episode.choices[:, 0] == -0.9).tolist() == [False] * 2 + [True] * 4
+    assert result.metrics["intervened"] == pytest.approx(4 / 6)
+    batch = algorithm.stores.draw(4000, torch.Generator().manual_seed(0))
+    assert (batch.choice[:, 0] == -0.9).float().mean() == pytest.approx(0.5 + 0.5 * 4 / 6, abs=0.02)
+
+
+def test_a_dense_reward_is_refused(tmp_path):
+    algorithm = start(ResidualConfig(), LineConfig().spec(), tmp_path)
+    with pytest.raises(RunError, match="one reward of 1, at a success"):
+        explored(algorithm, LineConfig(), lambda step: replace(step, rewards=step.rewards - 0.1))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_dsrl_stores_the_noise_that_led_to_the_executed_chunk(tmp_path, tied):
+    sim = LineConfig(goal=9.0)
+    episode = explored(start(DSRLConfig(episodes=1, noise_bound=2.0, tied_noise=tied), sim.spec(), tmp_path), sim)[1][0]
+    noise = 2.0 * episode.choices.view(3, -1, 3).expand(-1, 3, -1)
+    # Four Euler steps of the toy's flow scale the noise by 0.3405, around its mean of 0.3.
+    torch.testing.assert_close(episode.executed, (0.3 + 0.3405 * noise[:, :2, :2]).clamp(-1, 1), atol=1e-3, rtol=0)
+    assert (len(episode), int(episode.actions)) == (3, 6)
+
+
+@pytest.mark.parametrize("solver", ["ddim", "ddpm"])
+def test_steering_a_diffusion_policy_adds_no_noise_on_the_way(solver):
+    noise = torch.randn((5, 5, 3, 3), generator=torch.Generator().manual_seed(0))
+    expected = DiffusionSamplerConfig().build(GaussianDiffusion()).denoise(nowhere(5), noise)
+    found = DiffusionSamplerConfig().build(GaussianDiffusion(solver=solver)).steer(nowhere(5), noise[:, 0])
+    torch.testing.assert_close(found, expected)

@@ -1,0 +1,208 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import vla_rl
+from tests.off_policy.toys import COUNTING, DARTS, FLOW, LINE, CountingConfig, DartsConfig, start
+from tests.runs.test_training import assert_same_run, rows
+from vla_rl.algorithms import ResidualConfig
+from vla_rl.algorithms.off_policy.replay import Replay
+from vla_rl.contracts import InputError
+from vla_rl.data.config import DataConfig
+from vla_rl_policies.mini.config import BASE
+
+pytestmark = pytest.mark.slow
+SMALL = "device=cpu eval.videos=0 eval.episodes=20 val.episodes=10 val.every=3 algo.hidden=32 algo.batch_size=32"
+# With one slot, no batch depends on which episodes an interruption left to play.
+QUICK = f"{SMALL} sim.slots=1 algo.episodes=16 algo.warmup_actions=150 algo.critic_only_updates=60 algo.actor_learning_rate=3e-3"
+JOBS = {
+    "residual": f"{QUICK} {LINE} {FLOW} algo=residual algo.max_actions=800 algo.bound=0.6",
+    "black box": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.replay_steps=250",
+    "dsrl": f"{QUICK} {LINE} {FLOW} algo=dsrl algo.max_actions=800 algo.update_ratio=1",
+}
+MINI = f"{SMALL} sim.suite=insert sim.workers=0 sim.max_steps=6 eval.episodes=2 val.episodes=0 algo.iterations=2"
+MINI += " algo.episodes=2 algo.warmup_actions=0 algo.critic_only_updates=0"
+
+
+def train(folder, arguments):
+    return vla_rl.train(*arguments.split(), f"run.dir={folder}")
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    runs = {}
+    return lambda job: runs.get(job) or runs.setdefault(job, train(tmp_path_factory.mktemp("run"), JOBS[job]))
+
+
+@pytest.fixture(scope="module")
+def throws(tmp_path_factory):
+    return vla_rl.collect(DARTS, f"data.path={tmp_path_factory.mktemp('data') / 'throws'}", "data.episodes_per_task=20")
+
+
+@pytest.fixture(scope="module")
+def insertions(tmp_path_factory):
+    where = f"data.path={tmp_path_factory.mktemp('data') / 'insertions'}"
+    return vla_rl.collect("sim.suite=insert", "sim.workers=0", where, "data.episodes_per_task=1")
+
+
+def assert_evaluates_as_trained(summary, folder, *arguments):
+    again = vla_rl.eval(f"policy.path={summary.dir / 'policy'}", "eval.videos=0", f"run.dir={folder}", *arguments)
+    after = [row | {"stage": "eval"} for row in rows(summary.dir / "episodes.jsonl") if row["stage"] == "after"]
+    assert rows(again.dir / "episodes.jsonl") == after
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_it_learns_within_its_budget_and_leaves_an_ordinary_policy(finished, tmp_path, job):
+    summary = finished(job)
+    assert summary.before.success < 0.3 and summary.after.success > 0.9
+    assert 800 - 16 * 6 < summary.env_steps <= 800
+    assert_evaluates_as_trained(summary, tmp_path, LINE, "eval.episodes=20", "device=cpu")
+
+
+def test_rlpd_learns_to_aim_from_pixels(throws, tmp_path):
+    job = f"{SMALL} {DARTS} algo=rlpd data.path={throws} algo.episodes=32 algo.warmup_actions=0 algo.max_actions=960"
+    job += " algo.update_ratio=1 algo.random_shift=0 algo.actor_learning_rate=1e-3 eval.episodes=50 val.episodes=50"
+    summary = train(tmp_path / "run", job)
+    assert summary.before.success < 0.45 and summary.after.success >= 0.9
+    assert_evaluates_as_trained(summary, tmp_path / "again", DARTS, "eval.episodes=50", "device=cpu")
+
+
+def test_updates_keep_to_the_ratio_once_the_warm_up_is_over(finished):
+    metrics = rows(finished("residual").dir / "metrics.jsonl")
+    assert metrics[0]["env_steps"] < 150 <= metrics[1]["env_steps"] and metrics[0]["updates"] == 0
+    for row in metrics[1:]:
+        assert row["updates"] == 60 + (row["env_steps"] - metrics[0]["env_steps"]) // 2
+
+
+def test_a_full_replay_keeps_no_more_on_disk_than_it_holds(finished):
+    folder = finished("black box").dir
+    metrics, files = rows(folder / "metrics.jsonl"), list((folder / "replay" / "episodes").iterdir())
+    assert 250 - 7 < metrics[-1]["replay_steps"] + len(files) <= 250
+
+
+@pytest.mark.parametrize(("job", "episodes"), [("residual", 20), ("black box", 85), ("dsrl", 70)])
+def test_an_interruption_loses_no_finished_episode_and_changes_nothing(finished, tmp_path, monkeypatch, job, episodes):
+    whole, store, stored = finished(job), Replay.store, []
+
+    def store_until_interrupted(self, number, episode):
+        store(self, number, episode)
+        stored.append(number)
+        if len(stored) == episodes:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Replay, "store", store_until_interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, JOBS[job])
+    train(tmp_path, "run.resume=true algo.replay_on_disk=true")
+    assert sorted(stored) == list(range(16 * len(rows(tmp_path / "metrics.jsonl"))))  # each was played once
+    assert_same_run(tmp_path, whole.dir)
+
+
+def test_raising_the_budget_equals_never_stopping(finished, tmp_path):
+    train(tmp_path, f"{JOBS['dsrl']} algo.max_actions=400")
+    train(tmp_path, "run.resume=true algo.max_actions=800")
+    assert_same_run(tmp_path, finished("dsrl").dir)
+
+
+def test_half_of_a_batch_is_demonstrated_and_knows_what_the_base_would_have_done(throws, tmp_path):
+    config, sim = ResidualConfig(noise=0.1), DartsConfig()
+    algorithm = start(config, sim.spec(), tmp_path, CountingConfig(speed=5.0), DataConfig(path=str(throws)))
+    with sim.open() as env:
+        algorithm.iterate(env, 0, lambda outcome: None)
+    batch = algorithm.stores.draw(64, torch.Generator().manual_seed(0))
+    shown = batch.reward == 1  # the base throws far beyond every dot
+    assert shown.sum() == 32 and not batch.discount[shown].any()
+    assert batch.percept.base.tolist() == [[1.0, 0.0]] * 64
+    columns = batch.percept.frames[shown][:, 0, 7, :, 0].argmax(dim=1) + 1
+    torch.testing.assert_close(batch.choice[shown][:, 0], (columns - 7.5) / 8)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "algo=residual data.path={data} algo.value_head=hl_gauss policy=mini_token",
+        "algo=residual algo.encoder=trained algo.image_size=32 algo.replay_on_disk=true",
+        "algo=dsrl policy=mini_diffusion algo.encoder=trained",
+        "algo=rlpd data.path={data} algo.encoder=frozen",
+    ],
+)
+def test_each_variant_trains_on_the_tabletop_and_its_folder_can_move(insertions, tmp_path, job):
+    data = shutil.copytree(insertions, tmp_path / "data")
+    train(tmp_path / "run", f"{MINI} {job.format(data=data)}")
+    shutil.rmtree(data)
+    summary = train((tmp_path / "run").rename(tmp_path / "moved"), "run.resume=true algo.iterations=3")
+    assert "policy_loss" in rows(summary.dir / "metrics.jsonl")[2]
+    sim = ("sim.suite=insert", "sim.workers=0", "sim.max_steps=6", "eval.episodes=2")
+    assert_evaluates_as_trained(summary, tmp_path / "again", *sim)
+
+
+def test_a_result_can_be_the_base_of_a_further_residual(finished, tmp_path):
+    first = finished("dsrl")
+    second = train(
+        tmp_path / "run", f"{QUICK} {LINE} algo=residual algo.iterations=1 policy.path={first.dir / 'policy'}"
+    )
+    assert second.before == first.after
+    assert "within algo.warmup_actions" in " ".join(json.loads((second.dir / "summary.json").read_text())["caveats"])
+    assert_evaluates_as_trained(second, tmp_path / "again", LINE, "eval.episodes=20")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("algo=residual data.path={throws}", "throws do not fit sim=tabletop: action size is 2 there and 7 here"),
+        ("algo=rlpd data.path={insertions} sim.image_size=32", r"camera 'scene' is \(64, 64\) there and \(32, 32\)"),
+        ("algo=residual data.path={insertions} sim.suite=stack", "are of other tasks, such as 'insert the peg"),
+        ("algo=rlpd", "data.path is None, but it must be demonstrations"),
+        (f"algo=rlpd data.path={{insertions}} policy.path={BASE / 'mini'}", "algo=rlpd starts from nothing"),
+        ("algo=dsrl data.path={insertions}", "does not say which noise"),
+        ("algo=ppo data.path={insertions}", "Run `sft` on them first"),
+        ("algo=dsrl policy=mini_token", "mini_token .* has none to steer. Use algo=residual"),
+        ("algo=residual algo.max_actions=100", "at least the 800 actions"),
+        ("algo=residual algo.replay_steps=50", "at least 51"),
+        ("algo=residual algo.critic_subset=5", "at most the 2 of algo.critics"),
+        ("algo=residual algo.encoder=trained algo.replay_steps=1e8 algo.max_actions=1e8", "algo.replay_on_disk=true"),
+        ("algo=residual policy=off_policy", "the policy/ folder of a residual, dsrl or rlpd run"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(throws, insertions, tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        typed = arguments.format(throws=throws, insertions=insertions)
+        train(tmp_path / "run", f"sim.suite=insert sim.workers=0 algo.episodes=16 {typed}")
+    assert not (tmp_path / "run").exists()
+
+
+def test_demonstrations_with_the_same_size_and_another_meaning_are_refused_by_field(insertions, tmp_path):
+    data = shutil.copytree(insertions, tmp_path / "slow")
+    for stored in data.rglob("*.json"):
+        stored.write_text(stored.read_text().replace('"gripper_close": 1.0', '"gripper_close": 0.0'))
+    with pytest.raises(InputError, match=r"slow do not fit .* action gripper_close is 0\.0 there and 1\.0 here"):
+        train(tmp_path / "run", f"sim.suite=insert sim.workers=0 algo=rlpd data.path={data}")
+
+
+@pytest.mark.parametrize(
+    ("command", "argument", "message"),
+    [
+        ("train", "algo=ppo", "On-policy RL needs a policy's own network"),
+        ("train", "algo=dsrl", "has none to steer"),
+        ("train", "algo=residual algo.encoder=frozen", "a black box shows no features"),
+        ("export", "device=cpu", "export needs a policy's own network"),
+    ],
+)
+def test_a_result_is_a_black_box_to_what_needs_a_network(finished, tmp_path, command, argument, message):
+    with pytest.raises(InputError, match=message):
+        path = f"policy.path={finished('residual').dir / 'policy'}"
+        getattr(vla_rl, command)(LINE, path, *argument.split(), f"run.dir={tmp_path / 'run'}")
+
+
+@pytest.mark.parametrize("lost", ["actor.safetensors", "base/toy.safetensors", "senses"])
+def test_a_damaged_result_is_named(finished, tmp_path, lost):
+    folder = shutil.copytree(finished("residual").dir / "policy", tmp_path / "policy")
+    if lost == "senses":
+        manifest = folder / "vla_rl.json"
+        manifest.write_text(manifest.read_text().replace("vector_size", "size"))
+    else:
+        (folder / lost).unlink()
+    with pytest.raises(InputError, match="is missing, truncated or damaged"):
+        vla_rl.eval(LINE, f"policy.path={folder}", f"run.dir={tmp_path / 'run'}")
