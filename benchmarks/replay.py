@@ -17,6 +17,7 @@ import torch
 
 from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.algorithms.off_policy.replay import Replay
+from vla_rl.algorithms.off_policy.senses import Percept
 
 STEPS, LENGTH, BATCH, FRAMES = 100_000, 25, 128, (2, 64, 64, 3)
 EARLY = 10_000  # steps; fewer would fit in the processor's cache
@@ -26,10 +27,10 @@ _MIB = 2**20
 def fill(folder: Path, steps: int, on_disk: bool) -> Replay:
     replay, actions = Replay(folder, STEPS + STEPS // LENGTH, 0.95, 3, on_disk), torch.zeros(LENGTH, 7)
     frames = torch.randint(256, (LENGTH + 1, *FRAMES), dtype=torch.uint8)
-    seen = torch.zeros(LENGTH + 1, 10), frames, torch.zeros(LENGTH + 1, 7)
-    ending = torch.zeros(LENGTH, dtype=torch.bool), *map(torch.tensor, (LENGTH, True, True))
+    seen = Percept(torch.zeros(LENGTH + 1, 10), frames, torch.zeros(LENGTH + 1, 7))
+    ending = torch.zeros(LENGTH, dtype=torch.bool), LENGTH, True, True
     while replay.steps < steps:
-        replay.store(replay.next, Experience(*seen, actions, actions[:, None].clone(), *ending))
+        replay.store(replay.next, Experience(seen, actions, actions[:, None].clone(), *ending))
         replay.admit()
     return replay
 
@@ -60,9 +61,8 @@ def main() -> int:
         early_ms, full_ms = draw_ms([early, full])
     raw = STEPS * torch.Size(FRAMES).numel()
     print(f"Raw frames, one set per step: {raw / _MIB:,.0f} MiB. Memory: {memory / raw:.3f}×. Disk: {disk / raw:.3f}×.")
-    print(
-        f"A batch of {BATCH}: {early_ms:.2f} ms at {EARLY:,} steps, {full_ms:.2f} ms at {STEPS:,}: {full_ms / early_ms:.2f}×."
-    )
+    print(f"A batch of {BATCH}: {early_ms:.2f} ms at {EARLY:,} steps and {full_ms:.2f} ms at {STEPS:,},", end=" ")
+    print(f"which is {full_ms / early_ms:.2f}× as long.")
     return 0 if max(memory, disk) <= 1.2 * raw and full_ms <= 1.25 * early_ms else 1
 
 

@@ -98,9 +98,11 @@ def test_the_bases_queue_is_cleared_at_both_kinds_of_ending(tmp_path, goal, step
     algorithm = start(ResidualConfig(episodes=3, noise=0), sim.spec(), tmp_path, CountingConfig())
     for episode in explored(algorithm, sim)[1]:
         assert episode.executed[:, 0, 1].tolist() == pytest.approx(counted[:steps])
-        assert episode.base[:, 1].tolist() == pytest.approx(counted[: steps + 1])  # the next one too, for the target
-        assert episode.frames[:, 0, 0, 0, 0].tolist() == list(range(steps + 1))
-        assert bool(episode.terminated) == bool(episode.success) == terminated
+        assert episode.seen.base[:, 1].tolist() == pytest.approx(
+            counted[: steps + 1]
+        )  # the next one too, for the target
+        assert episode.seen.frames[:, 0, 0, 0, 0].tolist() == list(range(steps + 1))
+        assert episode.terminated == episode.success == terminated
     assert algorithm.agent.base.asked == 3 * (1 + steps // 4)
     for actions in executed(sim, algorithm.agent, 2).values():
         assert [action[1] for action in actions] == pytest.approx(counted[:steps])
@@ -111,7 +113,7 @@ def test_exploration_stays_within_the_bounds_and_the_actions_range(tmp_path, sim
     config = ResidualConfig(episodes=16, bound=0.2, noise=5.0)
     episodes = explored(start(config, sim.spec(), tmp_path, CountingConfig(speed=1.4)), sim)[1]
     actions = torch.cat([each.choices for each in episodes])
-    corrections = actions - torch.cat([each.base[:-1] for each in episodes])
+    corrections = actions - torch.cat([each.seen.base[:-1] for each in episodes])
     assert (actions[:, 0].min(), actions[:, 0].max()) == pytest.approx((0.8, 1.0))
     assert (corrections[:, 1].min(), corrections[:, 1].max()) == pytest.approx((-0.2, 0.2))
 
@@ -161,7 +163,7 @@ def test_dsrl_stores_the_noise_that_led_to_the_executed_chunk(tmp_path, tied):
     noise = 2.0 * episode.choices.view(3, -1, 3).expand(-1, 3, -1)
     # Four Euler steps of the toy's flow scale the noise by 0.3405, around its mean of 0.3.
     torch.testing.assert_close(episode.executed, (0.3 + 0.3405 * noise[:, :2, :2]).clamp(-1, 1), atol=1e-3, rtol=0)
-    assert (len(episode), int(episode.actions)) == (3, 6)
+    assert (len(episode), episode.actions) == (3, 6)
 
 
 @pytest.mark.parametrize("solver", ["ddim", "ddpm"])

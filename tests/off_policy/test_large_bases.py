@@ -51,4 +51,4 @@ def test_iterations_complete_and_the_base_is_saved_unchanged(tmp_path, sim, poli
     if algo != "dsrl":
         assert change.max() <= 0.3 and not change[:, -1].any()
     if sim == LIBERO:
-        assert Experience.read(folder / "replay/episodes/00000000.safetensors").frames.shape == (13, 2, 96, 96, 3)
+        assert Experience.read(folder / "replay/episodes/00000000.safetensors").seen.frames.shape == (13, 2, 96, 96, 3)

@@ -16,7 +16,8 @@ from vla_rl_policies.mini.config import BASE
 pytestmark = pytest.mark.slow
 SMALL = "device=cpu eval.videos=0 eval.episodes=20 val.episodes=10 val.every=3 algo.hidden=32 algo.batch_size=32"
 # With one slot, no batch depends on which episodes an interruption left to play.
-QUICK = f"{SMALL} sim.slots=1 algo.episodes=16 algo.warmup_actions=150 algo.critic_only_updates=60 algo.actor_learning_rate=3e-3"
+QUICK = f"{SMALL} sim.slots=1 algo.episodes=16 algo.warmup_actions=150"
+QUICK += " algo.critic_only_updates=60 algo.actor_learning_rate=3e-3"
 JOBS = {
     "residual": f"{QUICK} {LINE} {FLOW} algo=residual algo.max_actions=800 algo.bound=0.6",
     "black box": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.replay_steps=250",

@@ -69,7 +69,5 @@ def as_experience(demonstration: Demonstration, agent: OffPolicyAgent, seed: int
     percepts = [agent.look(each, [memory]).percept for each in demonstration.with_history(agent.history)]
     seen = concatenate([*percepts, percepts[-1]] if success else percepts)
     actions = torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32).clamp(-1, 1)
-    facts = map(torch.tensor, (len(actions), success, success))
-    return Experience(
-        *seen.tensors(), actions, actions[:, None].clone(), torch.ones(len(actions), dtype=torch.bool), *facts
-    )
+    by_person = torch.ones(len(actions), dtype=torch.bool)
+    return Experience(seen, actions, actions[:, None].clone(), by_person, len(actions), success, terminated=success)

@@ -38,7 +38,7 @@ class Steered(SoftAgent):
         self.chunk, self._bound = policy.chunk, float(blueprint.acting["bound"])
 
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
-        return (super() if self.network.trained else self.base).act(observation, memories)
+        return super().act(observation, memories) if self.network.trained else self.base.act(observation, memories)
 
     def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:
         look = super().look(observation, memories)

@@ -65,9 +65,9 @@ class Explorer(Actor):
         self._note(last.percept, over)
         for row, each in zip(ended, over, strict=True):
             notes: _Notes = each.kept[self]
-            seen, columns = concatenate(notes.percepts), (torch.stack(part) for part in zip(*notes.steps, strict=True))
+            choices, done, intervened = (torch.stack(part) for part in zip(*notes.steps, strict=True))
             facts = each.steps + int(step.steps[row]), bool(step.success[row]), bool(step.terminated[row])
-            self._keep(each, Experience(*seen.tensors(), *columns, *map(torch.tensor, facts)))
+            self._keep(each, Experience(concatenate(notes.percepts), choices, done, intervened, *facts))
 
     def _note(self, percept: Percept, playing: Sequence[Playing]) -> None:
         percept = percept.to(_HOST)

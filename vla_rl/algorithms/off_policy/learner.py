@@ -46,7 +46,8 @@ class Learner(ABC):
 
     def update(self, batch: Transitions, generator: torch.Generator) -> dict[str, float]:
         """One step of the critics and, if it is due, of the actor. A step that is not finite has no metrics."""
-        config, batch, metrics = self.config, batch.to(self.device), {}
+        config, batch = self.config, batch.to(self.device)
+        metrics: dict[str, float] = {}
         targets = self.target(batch, generator)
         features = self._encode(batch.percept, generator)
         loss = self.critics.loss(features, self.critic_action(batch.choice, batch.percept), targets).mean()

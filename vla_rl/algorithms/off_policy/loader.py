@@ -34,7 +34,7 @@ class OffPolicyResultConfig(PolicyConfig):
             raise InputError(f"{folder} has no base, so policy.chunk and policy.denoising_steps must stay null.")
         try:
             base = manifest["base"] and Base.reload(folder / BASE, manifest["base"], self, spec, device)
-            senses = Senses(**{key: tuple(v) if isinstance(v, list) else v for key, v in manifest["senses"].items()})
+            senses = Senses.from_dict(manifest["senses"])
             kind = {each.algorithm: each for each in (Corrected, Steered, Standalone)}[manifest["algorithm"]]
             agent: OffPolicyAgent = kind(Blueprint(conventions, senses, manifest["hidden"], manifest["acting"]), base)
         except (KeyError, TypeError, AttributeError) as error:

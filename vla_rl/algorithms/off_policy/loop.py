@@ -59,7 +59,7 @@ class OffPolicy(Algorithm):
         outcomes, steps, guided = [], 0, 0
         for episode in plan.values():
             stored = replay.admit()
-            outcomes.append(Outcome(episode, bool(stored.success), int(stored.actions)))
+            outcomes.append(Outcome(episode, stored.success, stored.actions))
             steps, guided = steps + len(stored), guided + int(stored.intervened.sum())
         counts.iterations, counts.actions = number + 1, counts.actions + sum(each.steps for each in outcomes)
         played = time.perf_counter()

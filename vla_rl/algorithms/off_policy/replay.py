@@ -59,17 +59,9 @@ class Replay:
 
     def admit(self) -> Experience:
         path, episode = self.path(self.next), Experience.read(self.path(self.next))
-        count, frame_bytes = len(episode) + 1, episode.frames[0].numel()
-        hops, rewards, discounts = n_step(
-            len(episode), bool(episode.success), bool(episode.terminated), self._gamma, self._n
-        )
-        padded = (torch.cat([part, torch.zeros_like(part[:1])]) for part in (episode.choices, rewards, discounts, hops))
-        starts = frames_offset(path) + frame_bytes * torch.arange(count)
-        rows = _Rows(
-            episode.vector, episode.base, *padded, torch.stack([torch.full((count,), self.next), starts], dim=1)
-        )
+        seen, count, rows = episode.seen, len(episode) + 1, self._rows_of(episode, frames_offset(path))
         if not self._head:
-            self._rows, self._frame_shape = rows.allocate(self._capacity), episode.frames.shape[1:]
+            self._rows, self._frame_shape = rows.allocate(self._capacity), seen.frames.shape[1:]
             self._frames = torch.empty((0 if self._on_disk else self._capacity, *self._frame_shape), dtype=torch.uint8)
 
         while self._head + count - self._tail > self._capacity:
@@ -78,7 +70,7 @@ class Replay:
         numbers = self._head + torch.arange(count)
         self._rows[numbers % self._capacity] = rows
         if not self._on_disk:
-            self._frames[numbers % self._capacity] = episode.frames
+            self._frames[numbers % self._capacity] = seen.frames
         self._guided = torch.cat([self._guided[self._guided >= self._tail], numbers[:-1][episode.intervened]])
         self._lengths.append(len(episode))
         self._head, self.steps, self.next = self._head + count, self.steps + len(episode), self.next + 1
@@ -117,6 +109,13 @@ class Replay:
     def draw_guided(self, size: int, generator: torch.Generator) -> Transitions:
         chosen = torch.randint(len(self._guided), (size,), generator=generator)
         return self._transitions(self._guided[chosen] % self._capacity)
+
+    def _rows_of(self, episode: Experience, offset: int) -> _Rows:
+        seen, count = episode.seen, len(episode) + 1
+        by_step = episode.choices, *n_step(len(episode), episode.success, episode.terminated, self._gamma, self._n)
+        choice, hop, reward, discount = (torch.cat([part, torch.zeros_like(part[:1])]) for part in by_step)
+        place = torch.full((count,), self.next), offset + seen.frames[0].numel() * torch.arange(count)
+        return _Rows(seen.vector, seen.base, choice, reward, discount, hop, torch.stack(place, dim=1))
 
     def _transitions(self, places: Tensor) -> Transitions:
         rows = self._rows.map(lambda column: column.index_select(0, places))

@@ -1,6 +1,7 @@
 """What the small networks are given of an observation."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,10 @@ class Senses:
         )
         size = own_conventions(spec).state_size(spec) + len(instructions)
         return cls(False, size, tuple(spec.cameras), (height, width), instructions)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Senses":
+        return cls(**values | {key: tuple(values[key]) for key in ("cameras", "frame_size", "instructions")})
 
     def read(self, observation: Observation, conventions: Conventions, device: torch.device) -> Percept:
         """For a trained encoder."""

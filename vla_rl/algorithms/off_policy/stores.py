@@ -40,7 +40,8 @@ class Stores:
         self.demonstrations: Replay | None = None
         self._folder = setup.replay / "demonstrations"
         self._waiting: list[Demonstration] = []
-        self.plan, shown = [], 0
+        self.plan: list[str] = []
+        shown = 0
         if self._folder.is_dir():  # a resumed run has its own copy
             shown = read_json(self._folder / _INDEX, "rows")["rows"]
         elif setup.data is not None:
@@ -88,7 +89,7 @@ class Stores:
     def _require_room(self, rows: int) -> str:
         senses, on_disk = self._agent.blueprint.senses, self._config.replay_on_disk
         numbers, frames = 4 * senses.vector_size * rows, 3 * len(senses.cameras) * math.prod(senses.frame_size) * rows
-        memory, total = numbers + frames * (not on_disk), total_memory(torch.device("cpu"))
+        memory, disk, total = numbers + frames * (not on_disk), numbers + frames, total_memory(torch.device("cpu"))
         if memory > _SHARE_OF_MEMORY * total:
             raise InputError(
                 f"Replay would take {memory / GIB:.1f} GiB of this machine's {total / GIB:.1f}. Set "
@@ -96,9 +97,9 @@ class Stores:
             )
         nearest = next(path for path in self._setup.replay.absolute().parents if path.exists())
         free = shutil.disk_usage(nearest).free
-        if numbers + frames > free and not self._setup.replay.exists():
+        if disk > free and not self._setup.replay.exists():
             raise InputError(
-                f"Replay would take {(numbers + frames) / GIB:.1f} GiB, and the disk of {nearest} has {free / GIB:.1f} "
+                f"Replay would take {disk / GIB:.1f} GiB, and the disk of {nearest} has {free / GIB:.1f} "
                 "free. Choose another run.dir, or lower algo.replay_steps or algo.image_size."
             )
-        return f"Replay will take up to {memory / _MIB:,.0f} MiB of memory and {(numbers + frames) / _MIB:,.0f} MiB of disk."
+        return f"Replay will take up to {memory / _MIB:,.0f} MiB of memory and {disk / _MIB:,.0f} MiB of disk."
