@@ -26,8 +26,7 @@ class MiniConfig(PolicyConfig):
     kind: ClassVar[str] = "mini"
 
     def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
-        own = BASE / f"{spec.simulator}_{self.kind}"
-        folder = find_folder(self.path) if self.path is not None else own if own.is_dir() else BASE / self.kind
+        folder = self._shipped(spec) if self.path is None else find_folder(self.path)
         require_kind(str(folder), self.kind)
         manifest = read_json(folder / MANIFEST, "chunk", "denoising_steps", "conventions", "architecture")
         for key in ("chunk", "denoising_steps"):
@@ -62,6 +61,18 @@ class MiniConfig(PolicyConfig):
         policy = self.load(spec, device)
         policy.fit_statistics(torch.from_numpy(np.concatenate([each.actions for each in motions])))
         return policy
+
+    def _shipped(self, spec: EnvSpec) -> Path:
+        own = BASE / f"{spec.simulator}_{self.kind}"
+        return own if own.is_dir() else BASE / self.kind
+
+
+@dataclass
+class MiniInsertConfig(MiniConfig):
+    """With no path: the tabletop base, fine-tuned on ten demonstrations of `insert`."""
+
+    def _shipped(self, spec: EnvSpec) -> Path:
+        return BASE / "mini_insert"
 
 
 @dataclass

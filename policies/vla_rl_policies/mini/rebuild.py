@@ -20,6 +20,7 @@ from vla_rl_policies.mini.perception import Glimpses, gather, position_errors, p
 from vla_rl_policies.mini.policy import MiniPolicy
 
 _HELD_OUT_FRAMES = 2_000
+_SPECIALIST_DEMONSTRATIONS = 5  # per task
 _PERCEPTION_STEPS, _HEAD_STEPS = 8_000, 3_000
 
 
@@ -32,12 +33,16 @@ class Course:
     kinds: Mapping[str, str]  # the head of each base, by the base's name
     horizon: int = 4
     hold: int = 1  # see `gather`
+    specialists: tuple[str, ...] = ()  # suites for each of which the flow base is fine-tuned
 
 
 _LIBERO = Course(("recipe=libero_mini", "sim.tasks=null"), {"libero_object": 30_000}, {"libero_mini": "mini"}, 8, 3)
 COURSES = {
     "tabletop": Course(
-        (), {"reach": 6_000, "pick_place": 50_000, "stack": 20_000, "insert": 14_000}, {kind: kind for kind in HEADS}
+        (),
+        {"reach": 6_000, "pick_place": 50_000, "stack": 20_000, "insert": 14_000},
+        {kind: kind for kind in HEADS},
+        specialists=("insert",),
     ),
     "libero": _LIBERO,
     "libero_blind": replace(
@@ -78,13 +83,23 @@ def teach_heads(course: Course, seeing: MiniPolicy, folder: Path, work: Path, sc
     for suite in course.frames:
         vla_rl.collect(*course.arguments, f"sim.suite={suite}", f"data.path={work / suite}", "data.episodes_per_task=1")
     data = f"data.path={[str(work / suite) for suite in course.frames]}"
-    steps = f"sft.steps={round(scale * _HEAD_STEPS)}"
     for name, kind in course.kinds.items():
         untrained = work / f"{name}-untrained"
         (seeing if kind == seeing.kind else with_new_head(seeing, kind)).save(untrained)
-        summary = vla_rl.sft(f"policy.path={untrained}", data, steps, f"run.dir={work / name}", "device=cpu")
-        with replacing(folder / name) as aside:
-            shutil.copytree(summary.dir / "policy", aside, ignore=shutil.ignore_patterns(TRAINED_IN))
+        _fine_tune(untrained, data, folder / name, work, scale)
+
+
+def teach_specialist(suite: str, folder: Path, work: Path, scale: float) -> None:
+    data = f"data.path={work / f'more-{suite}'}"
+    vla_rl.collect(f"sim.suite={suite}", data, f"data.episodes_per_task={_SPECIALIST_DEMONSTRATIONS}")
+    _fine_tune(folder / "mini", data, folder / f"mini_{suite}", work, scale)
+
+
+def _fine_tune(start: Path, data: str, base: Path, work: Path, scale: float) -> None:
+    steps = f"sft.steps={round(scale * _HEAD_STEPS)}"
+    summary = vla_rl.sft(f"policy.path={start}", data, steps, f"run.dir={work / base.name}", "device=cpu")
+    with replacing(base) as aside:
+        shutil.copytree(summary.dir / "policy", aside, ignore=shutil.ignore_patterns(TRAINED_IN))
 
 
 def main() -> None:
@@ -95,6 +110,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, help="a new folder in which to keep the stages")
     options = parser.parse_args()
     bases = {name for course in COURSES.values() for name in course.kinds}
+    bases |= {f"mini_{suite}" for course in COURSES.values() for suite in course.specialists}
     if options.folder.exists() and {path.name for path in options.folder.iterdir()} - bases:
         parser.error(f"{options.folder} holds other files than mini checkpoints. Choose another folder.")
     if options.scale < 0.005 or (options.work and options.work.exists()):
@@ -102,7 +118,10 @@ def main() -> None:
     course = COURSES[options.sim]
     with tempfile.TemporaryDirectory() as scratch:
         seeing = teach_perception(course, options.scale, Display())
-        teach_heads(course, seeing, options.folder.resolve(), options.work or Path(scratch), options.scale)
+        folder, work = options.folder.resolve(), options.work or Path(scratch)
+        teach_heads(course, seeing, folder, work, options.scale)
+        for suite in course.specialists:
+            teach_specialist(suite, folder, work, options.scale)
     print(f"Wrote {options.folder}")
 
 

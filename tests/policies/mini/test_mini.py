@@ -117,8 +117,9 @@ def test_one_command_rebuilds_a_base_from_nothing(env, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "vla_rl_policies.mini.rebuild", tmp_path / "base", "--scale=0.005"], check=True
     )
-    for config in (MiniConfig, MiniDiffusionConfig, MiniTokenConfig):
-        folders = tmp_path / "base" / config.kind, BASE / config.kind
+    bases = {config.kind: config for config in (MiniConfig, MiniDiffusionConfig, MiniTokenConfig)}
+    for name, config in (bases | {"mini_insert": MiniConfig}).items():
+        folders = tmp_path / "base" / name, BASE / name
         rebuilt, shipped = (json.loads((folder / "vla_rl.json").read_text()) for folder in folders)
         assert rebuilt == shipped
         assert config(path=str(folders[0])).load(env.spec, CPU).has_action_statistics

@@ -11,8 +11,8 @@ class OffPolicyConfig(AlgorithmConfig):
     """A step is one decision and what came of it: an action or, for DSRL, a chunk."""
 
     iterations: int = 100_000
-    episodes: int = 8
-    patience: int | None = 25
+    episodes: int = 16
+    patience: int | None = 15
     max_actions: int = 60_000  # the run ends before an iteration that could pass it
     warmup_actions: int = 3_000  # played before the first update
     critic_only_updates: int = 1_000  # come first
@@ -29,10 +29,10 @@ class OffPolicyConfig(AlgorithmConfig):
     image_size: int = 96  # the trained encoder's frames are shrunk to at most so many pixels a side
     random_shift: int = 2  # pixels
 
-    hidden: int = 256
+    hidden: int = 128
     critics: int = 2
     critic_subset: int = 2  # a target is the least of so many, drawn at random
-    value_head: str = "scalar"  # or "hl_gauss"
+    value_head: str = "hl_gauss"  # or "scalar", with a squared error
     target_rate: float = 0.01
     actor_learning_rate: float = 3e-4
     critic_learning_rate: float = 1e-3
@@ -64,7 +64,7 @@ class ResidualConfig(OffPolicyConfig):
     gripper_bound: float = 0.0
     noise: float = 0.4  # the deviation while exploring, as a share of the bound
     target_noise: float = 0.1  # the same in the critic's target
-    penalty: float = 0.01  # on the mean square of the correction's share of its bound
+    penalty: float = 0.03  # on the mean square of the correction's share of its bound
 
     def __post_init__(self) -> None:
         super().__post_init__()
