@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from vla_rl.contracts import InputError
 
@@ -82,11 +82,7 @@ def read_json(path: Path, *required: str) -> dict[str, Any]:
         raise damaged(path, error) from error
     if not isinstance(values, dict):
         raise damaged(path, "it holds no JSON object")
-    version = values.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this vla-rl reads {FORMAT_VERSION}. Upgrade vla-rl."
-        )
+    _require_version(path, values.pop("format_version", FORMAT_VERSION))
     if missing := [key for key in required if key not in values]:
         raise damaged(path, f"it lacks {', '.join(missing)}")
     return values
@@ -102,10 +98,10 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, "Tensor"]:
-    from safetensors.torch import load_file
-
     try:
-        return load_file(path)
+        with safe_open(path, "pt") as file:
+            _require_version(path, (file.metadata() or {}).get("format_version", FORMAT_VERSION))
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
     except (OSError, SafetensorError) as error:
         raise damaged(path, error) from error
 
@@ -131,6 +127,13 @@ def check_shapes(path: Path, found: Mapping[str, tuple[int, ...]], expected: Map
 
 def damaged(path: Path, cause: object) -> InputError:
     return InputError(f"{path} is missing, truncated or damaged ({cause}). Copy or download it again.")
+
+
+def _require_version(path: Path, version: object) -> None:
+    if str(version) != str(FORMAT_VERSION):
+        raise InputError(
+            f"{path} has format version {version}, and this vla-rl reads {FORMAT_VERSION}. Upgrade vla-rl."
+        )
 
 
 def _flush(path: Path) -> None:

@@ -1,4 +1,5 @@
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from vla_rl.config.groups import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.runs.training import TrainSettings
 
-PAGE = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "configuration.md").read_text(encoding="utf-8")
 DOCUMENTED = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", PAGE, re.MULTILINE))
 IN_WORDS = {
     "algo=grpo": "algo.normalise_length",
@@ -35,3 +37,13 @@ def test_the_manual_gives_every_key_with_its_default(command, argument):
         keys = {f"{section}.{key}": v for key, v in values.items()} if isinstance(values, dict) else {section: values}
         for key in keys.keys() - {f"{section}._target_", "data.path", IN_WORDS.get(argument)}:
             assert yaml.safe_load(DOCUMENTED[key]) == keys[key], key
+
+
+@pytest.mark.parametrize(("column", "algo"), list(enumerate(["residual", "dsrl", "rlpd"])))
+def test_the_off_policy_table_gives_every_key_with_its_default(column, algo):
+    """An empty cell repeats the one before it, and a dash says that the algorithm lacks the key."""
+    documented = {}
+    for key, cells in re.findall(r"^\| `algo\.(\w+)` \|(.*)", (DOCS / "off_policy.md").read_text("utf-8"), re.M):
+        *_, cell = (text for each in cells.split("|")[: column + 1] if (text := each.strip(" `")))
+        documented |= {} if cell == "–" else {key: yaml.safe_load(cell)}
+    assert documented == asdict(load_settings(TrainSettings, [f"algo={algo}"]).algo)

@@ -2,7 +2,7 @@ from dataclasses import fields
 
 import pytest
 
-from vla_rl.algorithms import DPPOConfig, GRPOConfig, PPOConfig
+from vla_rl.algorithms import DPPOConfig, GRPOConfig, PPOConfig, ResidualConfig
 from vla_rl.cli.sft import SFTSettings
 from vla_rl.config.groups import compose_groups, find_recipe, options
 from vla_rl.config.settings import load_settings
@@ -52,3 +52,14 @@ def test_a_recipe_serves_another_algorithm():
 def test_the_path_tells_the_head_and_brings_its_sampler(typed):
     settings = load_settings(TrainSettings, [*typed, f"policy.path={BASE / 'mini_token'}"])
     assert isinstance(settings.policy, MiniTokenConfig) and isinstance(settings.sampler, TokensConfig)
+
+
+@pytest.mark.parametrize("start", ["sim=libero policy=pi0", "policy=diffusion", "recipe=pi0_libero policy.path=null"])
+def test_no_on_policy_setting_reaches_an_off_policy_algorithm(start):
+    assert load_settings(TrainSettings, [*start.split(), "algo=residual"]).algo == ResidualConfig()
+
+
+def test_no_off_policy_setting_reaches_ppo_and_a_tiny_policy_stays_a_short_trial():
+    assert load_settings(TrainSettings, ["recipe=dsrl_pick_place", "algo=ppo"]).algo == PPOConfig()
+    trial = load_settings(TrainSettings, ["sim=libero", "policy=pi0_tiny", "algo=residual"]).algo
+    assert trial == ResidualConfig(iterations=3, episodes=4, patience=None)

@@ -9,8 +9,11 @@ from tests.toy_heads import Bins, Constant, GaussianDiffusion
 from tests.toy_sims import LineConfig, LinesConfig
 from tests.toys import GaussianFlow, nowhere
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
+from vla_rl.algorithms.off_policy.agent import Blueprint
 from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.algorithms.off_policy.residual import bounds_for
+from vla_rl.algorithms.off_policy.rlpd import Standalone
+from vla_rl.algorithms.off_policy.senses import Senses, own_conventions
 from vla_rl.contracts import ActionSpec, RunError
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
@@ -31,7 +34,12 @@ class Remembering(GaussianFlow):
         return super().forward(context, x, time) + context.x[:, None]
 
 
+class Late(GaussianFlow):
+    lead = 1
+
+
 HEADS = {
+    "lead": (Late, FlowSDEConfig()),
     "flow": (GaussianFlow, FlowSDEConfig()),
     "history": (Remembering, FlowSDEConfig()),
     "ddpm": (lambda: GaussianDiffusion(solver="ddpm"), DiffusionSamplerConfig()),
@@ -131,6 +139,7 @@ def test_exploration_stays_within_the_bounds_and_the_actions_range(tmp_path, sim
 def test_rotations_and_the_gripper_have_bounds_of_their_own(action, state, expected):
     spec = replace(LineConfig().spec(), action=action, state=state)
     assert bounds_for(ResidualConfig(bound=3, rotation_bound=2, gripper_bound=1), spec) == expected
+    assert bounds_for(ResidualConfig(bounds=[0.5] * action.size), spec) == [0.5] * action.size
 
 
 def take_over_after_two(step):
@@ -148,6 +157,30 @@ def test_replay_holds_what_a_person_did_and_draws_it_as_a_demonstration(tmp_path
     assert result.metrics["intervened"] == pytest.approx(4 / 6)
     batch = algorithm.stores.draw(4000, torch.Generator().manual_seed(0))
     assert (batch.choice[:, 0] == -0.9).float().mean() == pytest.approx(0.5 + 0.5 * 4 / 6, abs=0.02)
+
+
+def test_rlpd_keeps_to_the_demonstrated_range_and_learns_in_its_units():
+    spec = LineConfig().spec()
+    agent = Standalone(Blueprint(own_conventions(spec), Senses.own(spec, 8), 8, {}), None)
+    agent.range_scale = 1.5
+    agent.adapt_to(torch.tensor([[-0.2, 1.0], [0.6, 1.0]]))
+    choices = torch.tensor([[-1.0, -1.0], [0.5, 0.0], [1.0, 1.0]])
+    actions = agent.execute(None, choices)
+    np.testing.assert_allclose(actions[:, 0], [[-0.4, 0.95], [0.5, 0.975], [0.8, 1.0]], atol=1e-6)
+    torch.testing.assert_close(agent.chosen(None, torch.from_numpy(actions)), choices)
+
+
+@pytest.mark.parametrize("lacking", ["cameras", "state"])
+def test_the_trained_encoder_makes_do_with_pictures_alone_or_with_state_alone(tmp_path, lacking):
+    class Bare(LineConfig):
+        def describe(self):
+            return replace(super().describe(), **{lacking: {}})
+
+    config = ResidualConfig(warmup_actions=0, critic_only_updates=0, replay_on_disk=True)
+    result, episodes = explored(start(config, Bare().spec(), tmp_path, CountingConfig()), Bare())
+    assert result.metrics["correction"] > 0
+    seen = episodes[0].seen
+    assert (seen.frames.shape[1], seen.vector.shape[1]) == ((0, 3) if lacking == "cameras" else (1, 2))
 
 
 def test_a_dense_reward_is_refused(tmp_path):

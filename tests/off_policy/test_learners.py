@@ -10,9 +10,16 @@ from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.off_policy.experience import n_step
 from vla_rl.algorithms.off_policy.replay import Transitions
+from vla_rl.algorithms.off_policy.residual import combine
 from vla_rl.algorithms.off_policy.senses import seen_by_base
 
-QUICK = {"hidden": 48, "critic_only_updates": 150, "actor_every": 1, "critic_learning_rate": 3e-3}
+QUICK = {
+    "value_head": "scalar",
+    "hidden": 48,
+    "critic_only_updates": 150,
+    "actor_every": 1,
+    "critic_learning_rate": 3e-3,
+}
 ROWS = 128
 
 
@@ -27,7 +34,7 @@ def learn(learner, updates, make_batch):
 
 @pytest.mark.parametrize(("value_head", "n"), [("scalar", 1), ("scalar", 3), ("hl_gauss", 2)])
 def test_the_values_of_a_chain_are_powers_of_gamma(tmp_path, value_head, n):
-    config = DSRLConfig(**QUICK, value_head=value_head, target_rate=0.1, critics=4)
+    config = DSRLConfig(**QUICK | {"value_head": value_head}, target_rate=0.1, critics=4)
     learner = start(config, LineConfig().spec(), tmp_path).learner
     hops, rewards, discounts = n_step(5, True, True, 0.8, n)
     states, times = seen_by_base(torch.linspace(-2, 2, 6)[:, None]), torch.arange(5).repeat(10)
@@ -49,7 +56,7 @@ def test_the_correction_goes_to_the_best_action_as_far_as_its_bound_allows(tmp_p
     percept = replace(seen_by_base(torch.zeros(ROWS, 1)), base=torch.tensor([0.1, -0.2]).expand(ROWS, -1))
 
     def batch(generator):
-        actions = agent.combine(percept.base, 2 * torch.rand((ROWS, 2), generator=generator) - 1)
+        actions = combine(agent.network, percept.base, 2 * torch.rand((ROWS, 2), generator=generator) - 1)
         return one_step(percept, actions, -(actions - best).square().sum(dim=1))
 
     learn(algorithm.learner, 600, batch)
@@ -80,7 +87,7 @@ def test_the_temperature_moves_towards_the_target_entropy(tmp_path, target, rise
 
 
 def test_a_target_is_the_least_of_a_random_pair_of_the_slow_critics(tmp_path):
-    learner = start(DSRLConfig(critics=4, critic_subset=2), LineConfig().spec(), tmp_path).learner
+    learner = start(DSRLConfig(critics=4, critic_subset=2, value_head="scalar"), LineConfig().spec(), tmp_path).learner
     learner.targets.weights[-1].zero_()
     learner.targets.biases[-1].copy_(torch.tensor([-0.5, 0.2, 0.4, 0.8])[:, None, None])
     percept, generator = seen_by_base(torch.zeros(1, 1)), torch.Generator().manual_seed(0)
@@ -95,7 +102,7 @@ def test_only_the_critics_train_the_encoder_and_the_actor_waits_for_them(tmp_pat
     algorithm = start(config, DartsConfig().spec(), tmp_path)
     learner, network = algorithm.learner, algorithm.agent.network
     frames = torch.randint(256, (8, 1, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    percept = replace(seen_by_base(torch.zeros(8, 2)), frames=frames, base=torch.zeros(8, 2))
+    percept = replace(seen_by_base(torch.zeros(8, 1)), frames=frames, base=torch.zeros(8, 2))
     batch, eye = one_step(percept, torch.zeros(8, 2), torch.ones(8)), network.encoder.eyes[0].maps[0].weight
     before = eye.clone()
     learn(learner, 2, lambda _: batch)

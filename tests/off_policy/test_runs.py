@@ -139,6 +139,31 @@ def test_each_variant_trains_on_the_tabletop_and_its_folder_can_move(insertions,
     assert_evaluates_as_trained(summary, tmp_path / "again", *sim)
 
 
+def test_demonstrations_of_another_size_serve_our_encoder_and_not_a_base(tmp_path):
+    data = vla_rl.collect(
+        "sim.suite=reach",
+        "sim.image_size=32",
+        "sim.workers=0",
+        "data.episodes_per_task=1",
+        f"data.path={tmp_path / 'small'}",
+    )
+    assert train(tmp_path / "run", f"{MINI} sim.suite=reach algo=rlpd data.path={data}").env_steps > 0
+    with pytest.raises(InputError, match=r"\(32, 32\) there and \(64, 64\) here \(sim.image_size=32 would match"):
+        train(tmp_path / "refused", f"{MINI} sim.suite=reach algo=residual data.path={data}")
+
+
+def test_a_run_resumes_where_its_networks_random_start_would_round_otherwise(tmp_path, monkeypatch):
+    train(tmp_path, f"{JOBS['residual']} algo.iterations=1")
+    monkeypatch.setattr("vla_rl.algorithms.off_policy.beginning.derive_seed", lambda *_: 7)
+    assert train(tmp_path, "run.resume=true algo.iterations=2").env_steps > 150
+
+
+def test_a_recipe_that_names_the_base_also_evaluates_the_result(tmp_path):
+    summary = train(tmp_path / "run", f"recipe=mini_dppo algo=residual {MINI}")
+    sim = ("sim.suite=insert", "sim.workers=0", "sim.max_steps=6", "eval.episodes=2")
+    assert_evaluates_as_trained(summary, tmp_path / "again", "recipe=mini_dppo", *sim)
+
+
 def test_a_result_can_be_the_base_of_a_further_residual(finished, tmp_path):
     first = finished("dsrl")
     second = train(
@@ -153,11 +178,11 @@ def test_a_result_can_be_the_base_of_a_further_residual(finished, tmp_path):
     ("arguments", "message"),
     [
         ("algo=residual data.path={throws}", "throws do not fit sim=tabletop: action size is 2 there and 7 here"),
-        ("algo=rlpd data.path={insertions} sim.image_size=32", r"camera 'scene' is \(64, 64\) there and \(32, 32\)"),
+        ("algo=residual algo.bounds=[1,1]", "must be 7 numbers"),
         ("algo=residual data.path={insertions} sim.suite=stack", "are of other tasks, such as 'insert the peg"),
         ("algo=rlpd", "data.path is None, but it must be demonstrations"),
         (f"algo=rlpd data.path={{insertions}} policy.path={BASE / 'mini'}", "algo=rlpd starts from nothing"),
-        ("algo=dsrl data.path={insertions}", "does not say which noise"),
+        ("algo=dsrl data.path={insertions}", "only algo=residual and algo=rlpd learn from demonstrations"),
         ("algo=ppo data.path={insertions}", "Run `sft` on them first"),
         ("algo=dsrl policy=mini_token", "mini_token .* has none to steer. Use algo=residual"),
         ("algo=residual algo.max_actions=100", "at least the 800 actions"),

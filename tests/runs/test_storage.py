@@ -1,7 +1,9 @@
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from vla_rl.contracts import InputError
-from vla_rl.storage import read_json, replacing, write_json
+from vla_rl.storage import read_json, read_tensors, replacing, write_json
 
 
 def test_a_failed_write_leaves_the_old_folder_whole(tmp_path):
@@ -23,3 +25,9 @@ def test_unreadable_json_is_refused_by_cause(tmp_path, text, message):
     (tmp_path / "file.json").write_text(text)
     with pytest.raises(InputError, match=message):
         read_json(tmp_path / "file.json", "kind")
+
+
+def test_tensors_of_a_later_format_ask_for_an_upgrade(tmp_path):
+    save_file({"a": torch.zeros(1)}, tmp_path / "file.safetensors", metadata={"format_version": "2"})
+    with pytest.raises(InputError, match=r"format version 2, .* Upgrade"):
+        read_tensors(tmp_path / "file.safetensors")

@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -107,8 +106,8 @@ def test_refused_input_leaves_no_run(lamps, tmp_path, capsys, argument, message)
 def test_the_manual_gives_every_key_with_its_default():
     page = (Path(__file__).parents[2] / "docs" / "classifier.md").read_text(encoding="utf-8")
     documented = {key: yaml.safe_load(text) for key, text in re.findall(r"^\| `(\w+\.\w+)` \| `(.*?)` \|", page, re.M)}
-    values = to_values(load_settings(ClassifierSettings, [])) | {"reward": asdict(RewardConfig())}
-    sections = ("labels", "classifier", "reward")
+    values = to_values(load_settings(ClassifierSettings, []))
+    sections = ("labels", "classifier")
     assert documented == {f"{section}.{key}": value for section in sections for key, value in values[section].items()}
 
 

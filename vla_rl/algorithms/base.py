@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -75,6 +76,8 @@ class Algorithm(ABC):
 @dataclass
 class AlgorithmConfig(ABC):
     """The `algo.*` settings. An algorithm is a subclass, named by `algo._target_`."""
+
+    takes_demonstrations: ClassVar[bool] = False
 
     iterations: int = 180
     episodes: int = 128  # per iteration

@@ -64,8 +64,6 @@ class OnPolicyConfig(AlgorithmConfig):
         return () if alike else ("ratio", "clip", "clip_high", "first_step_clip", "target_kl")
 
     def start(self, setup: Setup) -> Algorithm:
-        expected = "null, since only algo=residual and algo=rlpd learn from demonstrations. Run `sft` on them first"
-        require(setup.data is None, "data.path", setup.data and setup.data.path, expected)
         policy = require_open(setup.policy.load(setup.spec, setup.device), "On-policy RL")
         return self.build(setup.sampler.build(policy), setup.seed)
 

@@ -38,7 +38,10 @@ class GuardedAdam:
         state: dict[int, dict[str, Tensor]] = {}
         for name, tensor in tensors.items():
             weight, key = name.rsplit("/", 1)
-            state.setdefault(self._names.index(weight), {})[key] = tensor
+            index = self._names.index(weight)
+            if tensor.ndim:  # fused Adam pairs numbers by their place in memory, and files forget channels_last
+                tensor = torch.empty_like(self._weights[index]).copy_(tensor)
+            state.setdefault(index, {})[key] = tensor
         self._adam.load_state_dict({**self._adam.state_dict(), "state": state})
 
 

@@ -16,6 +16,7 @@ from vla_rl.runs.progress import Display
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
+from vla_rl.success.config import JUDGES, RewardConfig
 
 _SHUFFLED = "Instructions were shuffled between episodes: this is a control, not the policy's score."
 
@@ -26,6 +27,7 @@ class EvalSettings:
     policy: PolicyConfig
     sampler: SamplerConfig
     eval: StandaloneEvalConfig
+    reward: RewardConfig
     run: RunConfig
     seed: int = 0
     device: str = "auto"
@@ -41,16 +43,18 @@ def eval(*arguments: str) -> Summary:
         settings.eval,
     )
     plan = evaluation_plan(settings.sim.spec(), wanted.split, wanted.episodes)
+    settings.reward.check(settings.sim.spec())
     display = Display()
     with settings.sim.open() as env:
         spec, policy = env.spec, settings.policy.load(env.spec, device)
         agent = deploy(policy, settings.sampler)
         folder.create(to_values(settings), device)
-        caveats = [_SHUFFLED] if wanted.shuffle_instructions else []
+        caveats = [_SHUFFLED] * wanted.shuffle_instructions + [JUDGES] * (settings.reward.path is not None)
         display.say(f"Evaluating {policy.label} on {spec.simulator}/{spec.suite} ({device}) in {folder.path}", "bold")
         display.note(*policy.caveats, *spec.caveats, *caveats)
         with display.episodes("Evaluating", len(plan)) as count:
-            outcomes = evaluate(env, plan, agent, settings.seed, wanted.videos, wanted.shuffle_instructions, count)
+            judge = settings.reward.wrap(env, device)
+            outcomes = evaluate(judge, plan, agent, settings.seed, wanted.videos, wanted.shuffle_instructions, count)
     folder.add_episodes("eval", outcomes)
     summary = folder.summarise(spec, policy, time.monotonic() - started, caveats=caveats)
     write_report(folder)

@@ -11,6 +11,7 @@ import torch
 from vla_rl.config.settings import load_settings, split_arguments, to_values
 from vla_rl.config.values import convert
 from vla_rl.contracts import InputError, RunError
+from vla_rl.contracts.errors import require
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import RunFolder
@@ -20,11 +21,12 @@ from vla_rl.runs.training import Training, TrainSettings
 from vla_rl.storage import user_path
 
 # A resumed run may change how long it goes and where it runs, but not the algorithm. A changed
-# policy.path is caught by the hash of its weights.
+# policy.path or reward.path is caught by the hash of its weights, and demonstrations are read once.
 _MAY_CHANGE = (
     *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_likelihood_gap", "algo.micro_batch"),
     *("algo.device_cache_gib", "algo.host_cache_gib", "algo.max_actions", "algo.replay_on_disk"),
     *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "sim.python", "sim.kept_tasks", "policy.path"),
+    *("reward.path", "data.path"),
 )
 
 
@@ -32,6 +34,9 @@ def train(*arguments: str) -> Summary:
     """Improve a policy by online RL. Takes the command line's `key=value` arguments."""
     started = time.monotonic()
     settings, folder = _settings_and_folder(arguments)
+    if settings.data.path is not None and "path" in _typed(arguments, "data"):  # a recipe's may be meant for `sft`
+        expected = "null, since only algo=residual and algo=rlpd learn from demonstrations. Run `sft` on them first"
+        require(settings.algo.takes_demonstrations, "data.path", settings.data.path, expected)
     device, spec = choose_device(settings.device), settings.sim.spec()
     settings.logger.check()
     settings.reward.check(spec)
@@ -59,8 +64,8 @@ def train(*arguments: str) -> Summary:
             raise
         except torch.OutOfMemoryError as error:
             raise RunError(
-                "The GPU ran out of memory, which the estimate did not foresee. Stop other programs on it, or lower "
-                "algo.device_cache_gib, algo.micro_batch or sim.slots, and add run.resume=true to continue."
+                "The GPU ran out of memory. Stop other programs on it, or lower sim.slots (with PPO and GRPO also "
+                "algo.device_cache_gib or algo.micro_batch), and add run.resume=true to continue."
             ) from error
     display.say(f"After: {summary.after}, in {clock(summary.wall_s)}", "bold")
     display.say(f"Report: {folder.report}\nPolicy: {folder.policy}")
@@ -68,8 +73,7 @@ def train(*arguments: str) -> Summary:
 
 
 def _settings_and_folder(arguments: Sequence[str]) -> tuple[TrainSettings, RunFolder]:
-    typed = split_arguments(arguments, list(TrainSettings.__annotations__))[1].get("run")
-    run = typed if isinstance(typed, dict) else {}
+    run = _typed(arguments, "run")
     wanted = convert(run.get("dir"), str | None, "run.dir")
     if wanted is None or not convert(run.get("resume", False), bool, "run.resume"):
         settings = load_settings(TrainSettings, arguments)
@@ -90,6 +94,11 @@ def _settings_and_folder(arguments: Sequence[str]) -> tuple[TrainSettings, RunFo
                 f"Leave it out, or start a new run."
             )
     return settings, folder
+
+
+def _typed(arguments: Sequence[str], section: str) -> dict[str, Any]:
+    typed = split_arguments(arguments, list(TrainSettings.__annotations__))[1].get(section)
+    return typed if isinstance(typed, dict) else {}
 
 
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:

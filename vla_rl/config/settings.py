@@ -35,6 +35,7 @@ _ALL_SECTIONS = (
     "seed",
     "device",
 )
+_RESULT = "off_policy"
 _WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
 
 
@@ -58,7 +59,12 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
         defaults = overlay(stored, {"logger": defaults["logger"]} if "logger" in choices else {})
     values = overlay(defaults, recipe, typed)
-    if stored is None and "policy" in sections and (kind := _kind_at(values["policy"], choices.get("policy"))):
+    if stored is None and "policy" in sections and "policy" in written_for.keys() - chosen and _is_result(values):
+        # It brings its own base and sampler, in place of those that the recipe started from.
+        kept = {name: section for name, section in recipe.items() if name not in ("policy", "sampler")}
+        values = overlay(compose_policy(choices | {"policy": _RESULT}), kept, typed)
+        values["policy"].setdefault("path", recipe.get("policy", {}).get("path"))
+    elif stored is None and "policy" in sections and (kind := _kind_at(values["policy"], choices.get("policy"))):
         values = overlay(compose_policy(choices | {"policy": kind}), recipe, typed)
 
     built = {name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)}
@@ -129,6 +135,13 @@ def _section(hint: type, values: Any, name: str) -> Any:
         if not issubclass(cls, hint) or not is_dataclass(cls):
             raise InputError(f"{name}._target_={target} must be a dataclass derived from {hint.__name__}.")
     return build(cls, values, f"{name}.")
+
+
+def _is_result(values: Mapping[str, Any]) -> bool:
+    """Whether `policy.path` holds what an off-policy run left."""
+    with suppress(InputError):  # whoever loads a bad path explains it best
+        return _kind_at(values["policy"], None) == _RESULT
+    return False
 
 
 def _kind_at(policy: Any, chosen: str | None) -> str | None:

@@ -17,6 +17,9 @@ def compose_policy(choices: Mapping[str, str]) -> dict[str, Any]:
     for group in TUNED:
         own = compose_groups({name: choice for name, choice in choices.items() if name != group})
         values[group] = carry_over(values[group], own[group], values[group])
+    # A policy's file limits a run's length only to make it a short trial, which holds for any algorithm.
+    alone = compose_groups({"policy": choices["policy"]})["algo"] if "policy" in choices else {}
+    values["algo"] |= {key: alone[key] for key in ("iterations", "episodes") if key in alone}
     return values
 
 

@@ -29,6 +29,10 @@ class Model(nn.Module, ABC):
     def device(self) -> torch.device:
         return next(self.parameters(), torch.empty(0)).device
 
+    def given(self) -> Mapping[str, Tensor]:
+        """The weights that a run is given to start from, while it has not changed them."""
+        return self.state_dict()
+
     def learned(self) -> Mapping[str, Tensor]:
         """All that training changes, and so all that a checkpoint holds of it."""
         return self.trainable()

@@ -28,6 +28,7 @@ from vla_rl.storage import (
 @dataclass(frozen=True)
 class Counters:
     base_hash: str  # of the policy that the run started from
+    reward_hash: str | None = None  # of the classifier that rewards it
     iteration: int = 0  # how many are done
     env_steps: int = 0
     wall_s: float = 0.0
@@ -44,8 +45,12 @@ def hash_policy(policy: Model) -> str:
             acting += [part.chunk, getattr(part, "denoising_steps", None), part.conventions.to_dict()]
         if isinstance(part, DiffusionPolicy):
             acting.append([part.schedule.levels, part.schedule.solver, part.schedule.clip])
-    digest = hashlib.sha256(json.dumps(acting, sort_keys=True).encode())
-    for name, tensor in policy.state_dict().items():
+    return hash_weights(policy.given(), acting)
+
+
+def hash_weights(weights: Mapping[str, Tensor], facts: object) -> str:
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+    for name, tensor in weights.items():
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -65,8 +70,8 @@ class Checkpoints:
             remove(self._path(iteration))
         self._algorithm.checkpointed()
 
-    def resume(self, base_hash: str) -> Counters | None:
-        """Load the newest checkpoint, if there is one."""
+    def resume(self, start: Counters) -> Counters | None:
+        """Load the newest checkpoint, if there is one. It must have had the same `start`."""
         if not self._iterations():
             return None
         path = self._path(max(self._iterations()))
@@ -74,11 +79,13 @@ class Checkpoints:
             counters = Counters(**read_json(path / "counters.json"))
         except TypeError as error:
             raise damaged(path / "counters.json", error) from error
-        if counters.base_hash != base_hash:
+        if counters.base_hash != start.base_hash:
             raise InputError(
                 f"{path} was trained from other starting weights or conventions than {self._policy.label} has now. "
                 "Give policy.path= the checkpoint that the run started from."
             )
+        if counters.reward_hash != start.reward_hash:
+            raise InputError(f"{path} was trained with another reward. Give reward.path= as when the run started.")
         self.load_weights(counters.best_iteration)  # find damage now, not when the run ends
         self.load_weights(counters.iteration)
         try:

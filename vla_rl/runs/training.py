@@ -16,14 +16,14 @@ from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.statistics import score
 from vla_rl.policy import PolicyConfig
-from vla_rl.runs.checkpoints import Checkpoints, Counters, hash_policy
+from vla_rl.runs.checkpoints import Checkpoints, Counters, hash_policy, hash_weights
 from vla_rl.runs.folder import Row, RunFolder
 from vla_rl.runs.loggers import Log, LoggerConfig
 from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.storage import read_json
-from vla_rl.success.config import RewardConfig
+from vla_rl.success.config import JUDGES, REWARDS_ONLY, RewardConfig
 from vla_rl.success.reward import ClassifiedEnv
 
 _CHECKPOINT_INTERVAL_S = 30.0
@@ -62,16 +62,17 @@ class Training:
         started: float,
     ) -> None:
         self._settings, self._env, self._rewarding = settings, env, settings.reward.wrap(env, device)
+        self._judge = settings.reward.wrap(env, device) if settings.reward.evaluates else env
         self._folder, self._display, self._started = folder, display, started
-        data = None if settings.data.path is None else settings.data
+        data = settings.data if settings.data.path is not None and settings.algo.takes_demonstrations else None
         setup = Setup(env.spec, settings.policy, settings.sampler, data, settings.seed, device, folder.replay)
         self._algorithm = settings.algo.start(setup)
         self.policy, self._agent = self._algorithm.policy, self._algorithm.agent
         self._plan = self._algorithm.prepare(env)
         self._checkpoints = Checkpoints(folder.checkpoints, self._algorithm)
-        base_hash = hash_policy(self.policy)
-        resumed = self._checkpoints.resume(base_hash)
-        self.counters = resumed or Counters(base_hash)
+        start = Counters(hash_policy(self.policy), _hash_reward(self._rewarding))
+        resumed = self._checkpoints.resume(start)
+        self.counters = resumed or start
         self._begun, self._earlier_s = resumed is not None, self.counters.wall_s
         self._caveats: list[str] = []
         done, wanted = self.counters.iteration, settings.algo.iterations
@@ -82,9 +83,7 @@ class Training:
         for line in self._plan:
             self._display.say(line)
         if self._rewarding is not self._env:
-            self._warn(
-                "A classifier gives the reward while exploring. The val and test scores are the simulator's own."
-            )
+            self._warn(REWARDS_ONLY if self._judge is self._env else JUDGES)
         self._rewind()
         if not self._begun:
             self._test("before")
@@ -125,6 +124,8 @@ class Training:
         rewards = [row["reward"] for row in self._folder.rows(self._folder.metrics)]
         first, began = self.counters.iteration, time.monotonic()
         saved, last = began, self._last_iteration()
+        if first == last < self._settings.algo.iterations:
+            self._display.note("algo.max_actions is spent. Raise it to train further.")
         with self._display.bar("Training", last) as show:
             show(first, "")
             while self.counters.iteration < last:
@@ -212,7 +213,7 @@ class Training:
     def _validate(self) -> float | None:
         plan = evaluation_plan(self._env.spec, "val", self._settings.val.episodes)
         with self._display.episodes("Validating", len(plan)) as count:
-            outcomes = evaluate(self._env, plan, self._agent, self._settings.seed, on_finish=count)
+            outcomes = evaluate(self._judge, plan, self._agent, self._settings.seed, on_finish=count)
         return fmean(outcome.success for outcome in outcomes) if outcomes else None
 
     def _test(self, stage: str) -> None:
@@ -220,7 +221,7 @@ class Training:
         plan = evaluation_plan(self._env.spec, "test", settings.eval.episodes)
         self._display.say(f"Evaluating {len(plan)} test episodes {stage} training.")
         with self._display.episodes("Evaluating", len(plan)) as count:
-            outcomes = evaluate(self._env, plan, self._agent, settings.seed, settings.eval.videos, on_finish=count)
+            outcomes = evaluate(self._judge, plan, self._agent, settings.seed, settings.eval.videos, on_finish=count)
         self._folder.add_episodes(stage, outcomes)
 
     def _checkpoint(self) -> None:
@@ -260,6 +261,12 @@ class Training:
 
     def _wall_s(self) -> float:
         return self._earlier_s + time.monotonic() - self._started
+
+
+def _hash_reward(env: Env) -> str | None:
+    if not isinstance(env, ClassifiedEnv):
+        return None
+    return hash_weights(env.classifier.network.state_dict(), env.classifier.threshold)
 
 
 def _at_least(success: float | None, best: float | None) -> bool:

@@ -10,6 +10,9 @@ from vla_rl.contracts.errors import require
 from vla_rl.success.classifier import Classifier
 from vla_rl.success.reward import ClassifiedEnv
 
+REWARDS_ONLY = "A classifier gives the reward while exploring. The val and test scores are the environment's own."
+JUDGES = "Success is a classifier's verdict, and not the environment's own."
+
 
 @dataclass
 class LabelsConfig:
@@ -56,8 +59,10 @@ class ClassifierConfig:
 class RewardConfig:
     path: str | None = None  # a run of `vla-rl classifier`, or its `classifier/`; null: the environment's own reward
     threshold: float | None = None  # the probability above which a frame shows success; null: the stored one
+    evaluates: bool = False  # `train` also validates and tests by its verdict, as `eval` always does
 
     def __post_init__(self) -> None:
+        require(self.path is not None or not self.evaluates, "reward.path", None, "a classifier with reward.evaluates")
         if self.threshold is not None:
             require(0 < self.threshold < 1, "reward.threshold", self.threshold, "between 0 and 1, or null")
             require(self.path is not None, "reward.path", self.path, "a classifier where reward.threshold is set")

@@ -21,7 +21,7 @@ class ClassifiedEnv(Env):
     def __init__(self, env: Env, classifier: Classifier) -> None:
         classifier.inputs.check(env.spec)
         self.spec, self.slots = env.spec, env.slots
-        self._env, self._classifier = env, classifier
+        self._env, self.classifier = env, classifier
         self._submitted: deque[list[int]] = deque()
         self._accepted: set[int] = set()  # slots whose episode is over, though `env` may not know
         self._verdicts: Counter[tuple[bool, bool]] = Counter()  # chunks by (the classifier's, the environment's)
@@ -39,7 +39,7 @@ class ClassifiedEnv(Env):
     def wait(self) -> Step:
         slots, step = self._submitted.popleft(), self._env.wait()
         own, terminated, truncated = (to_numpy(flags) for flags in (step.success, step.terminated, step.truncated))
-        success = self._classifier.verdicts(step.observation)
+        success = self.classifier.verdicts(step.observation)
         self._accepted.update(slot for slot, accepted in zip(slots, success, strict=True) if accepted)
         self._verdicts.update(zip(success.tolist(), own.tolist(), strict=True))
         last = np.arange(step.rewards.shape[1]) == to_numpy(step.steps)[:, None] - 1

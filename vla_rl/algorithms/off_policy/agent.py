@@ -40,10 +40,13 @@ class Look:
 
 
 class Network(nn.Module):
+    """All of an agent that learns, and all that a `Learner` needs of it."""
+
     trained: Tensor
 
-    def __init__(self, encoder: Encoder, hidden: int, outputs: int) -> None:
+    def __init__(self, encoder: Encoder, hidden: int, choices: int, outputs: int) -> None:
         super().__init__()
+        self.choices = choices
         self.encoder, self.head = encoder, new_head(encoder.size, hidden, outputs)
         self.register_buffer("trained", torch.tensor(False))
 
@@ -58,7 +61,7 @@ class OffPolicyAgent(Agent):
     def __init__(self, blueprint: Blueprint, base: Base | None, choices: int, outputs: int, base_size: int = 0) -> None:
         super().__init__()
         self.blueprint, self.conventions, self.choices = blueprint, blueprint.conventions, choices
-        self.network = Network(Encoder(blueprint.senses, base_size), blueprint.hidden, outputs)
+        self.network = Network(Encoder(blueprint.senses, base_size), blueprint.hidden, choices, outputs)
         self.label, self._source = self.algorithm, base
         if base is not None:
             self.base = base.agent
@@ -90,6 +93,9 @@ class OffPolicyAgent(Agent):
         """What the critics learn about: the `executed` `[B, C, D]` action, whoever chose it."""
         return executed[:, 0]
 
+    def adapt_to(self, demonstrated: Tensor) -> None:
+        """See the demonstrations' actions `[N, D]`, before anything is played."""
+
     @property
     def open_base(self) -> Sampled:
         assert isinstance(self.base, Sampled), "a black box is refused where its network is needed"
@@ -98,6 +104,10 @@ class OffPolicyAgent(Agent):
     @property
     def device(self) -> torch.device:
         return self.network.trained.device
+
+    def given(self) -> Mapping[str, Tensor]:
+        """Not the network: how its random start rounds depends on the processor, and a checkpoint holds it whole."""
+        return {} if self._source is None else self.base.state_dict()
 
     def learned(self) -> Mapping[str, Tensor]:
         return self.network.state_dict()

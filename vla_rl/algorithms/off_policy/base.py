@@ -1,6 +1,6 @@
 """The frozen policy beneath an agent: loading it, and noting how to load it again."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +45,9 @@ class Base:
     def reload(
         cls, folder: Path, settings: dict[str, Any], outer: PolicyConfig, spec: EnvSpec, device: torch.device
     ) -> "Base":
-        """`outer` are the settings of the agent above it, whose chunk and denoising steps are meant for the base."""
-        path = [f"policy.path='{folder}'"]
-        by_kind = {} if "policy" in settings else to_values(load_settings(_Path, path))
-        stored = load_settings(_Settings, path, settings | by_kind)
-        given = {key: value for key in ("chunk", "denoising_steps") if (value := getattr(outer, key)) is not None}
-        return cls.load(replace(stored.policy, **given), stored.sampler, spec, device)
+        """`outer` are the settings of the agent above it, which are meant for the base."""
+        given = {key: value for key, value in asdict(outer).items() if value is not None} | {"path": f"'{folder}'"}
+        arguments = [f"policy.{key}={value}" for key, value in given.items()]
+        by_kind = {} if "policy" in settings else to_values(load_settings(_Path, arguments))
+        stored = load_settings(_Settings, arguments, settings | by_kind)
+        return cls.load(stored.policy, stored.sampler, spec, device)

@@ -1,6 +1,7 @@
 """The settings of `algo=residual`, `algo=dsrl` and `algo=rlpd`."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
 from vla_rl.contracts.errors import require
@@ -9,6 +10,8 @@ from vla_rl.contracts.errors import require
 @dataclass
 class OffPolicyConfig(AlgorithmConfig):
     """A step is one decision and what came of it: an action or, for DSRL, a chunk."""
+
+    takes_demonstrations: ClassVar[bool] = True
 
     iterations: int = 100_000
     episodes: int = 16
@@ -20,7 +23,7 @@ class OffPolicyConfig(AlgorithmConfig):
     actor_every: int = 2  # critic updates per actor update
     batch_size: int = 128
 
-    replay_steps: int = 200_000
+    replay_steps: int = 100_000
     replay_on_disk: bool = False  # frames are read from the run folder as they are drawn
     gamma: float = 0.95  # per step
     n_step: int = 3
@@ -53,8 +56,9 @@ class OffPolicyConfig(AlgorithmConfig):
 
     @classmethod
     def foreign_keys(cls, other: type) -> tuple[str, ...]:
-        """An on-policy discount is per chunk, and its critic is another network."""
-        return () if issubclass(other, OffPolicyConfig) else ("gamma", "critic_learning_rate", "max_grad_norm")
+        """An on-policy iteration is far larger, its discount is per chunk, and its critic is another network."""
+        foreign = "iterations", "episodes", "gamma", "value_head", "critic_learning_rate", "max_grad_norm"
+        return () if issubclass(other, OffPolicyConfig) else foreign
 
 
 @dataclass
@@ -62,6 +66,7 @@ class ResidualConfig(OffPolicyConfig):
     bound: float = 0.3  # on each coordinate of the correction, in the environment's units
     rotation_bound: float = 0.1
     gripper_bound: float = 0.0
+    bounds: Any = None  # a list with one for each coordinate, in place of the three above
     noise: float = 0.4  # the deviation while exploring, as a share of the bound
     target_noise: float = 0.1  # the same in the critic's target
     penalty: float = 0.03  # on the mean square of the correction's share of its bound
@@ -70,6 +75,10 @@ class ResidualConfig(OffPolicyConfig):
         super().__post_init__()
         self.require_positive("bound")
         self.require_not_negative("rotation_bound", "gripper_bound", "noise", "target_noise", "penalty")
+        if self.bounds is not None:
+            numbers = isinstance(self.bounds, list) and all(isinstance(each, int | float) for each in self.bounds)
+            valid = numbers and any(self.bounds) and all(0 <= each <= 2 for each in self.bounds)
+            require(valid, "algo.bounds", self.bounds, "a list of numbers from 0 to 2, not all of them 0")
 
     def start(self, setup: Setup) -> Algorithm:
         from vla_rl.algorithms.off_policy.residual import start
@@ -92,6 +101,8 @@ class SoftConfig(OffPolicyConfig):
 
 @dataclass
 class DSRLConfig(SoftConfig):
+    takes_demonstrations: ClassVar[bool] = False  # they do not say which noise would have led to them
+
     max_actions: int = 200_000
     episodes: int = 32
     noise_bound: float = 2.0
@@ -112,6 +123,13 @@ class RLPDConfig(SoftConfig):
     patience: int | None = None  # it starts from nothing, and learns from the demonstrations meanwhile
     warmup_actions: int = 1_000
     critic_only_updates: int = 0
+    range_scale: float | None = 1.25  # actions stay within the demonstrated range, widened so; null: all of [-1, 1]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            (self.range_scale or 1) >= 1 and self.range_scale != 0, "algo.range_scale", self.range_scale, "at least 1"
+        )
 
     def start(self, setup: Setup) -> Algorithm:
         from vla_rl.algorithms.off_policy.rlpd import start

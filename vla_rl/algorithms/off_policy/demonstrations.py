@@ -46,17 +46,16 @@ def _misfits(theirs: EnvSpec, ours: EnvSpec, agent: OffPolicyAgent) -> list[str]
         f"action {name} is {stored} there and {here} here"
         for name, (stored, here) in theirs.action.differences(ours.action).items()
     ]
-    for conventions in (part.conventions for part in agent.modules() if isinstance(part, Model)):
-        state = ["eef_quat" if name == AXIS_ANGLE else name for name in conventions.state]
-        for what, names, stored, here in (
-            ("camera", conventions.cameras, theirs.cameras, ours.cameras),
-            ("state field", state, theirs.state, ours.state),
-        ):
-            problems += [
-                f"the {what} '{name}' is {stored.get(name, 'missing')} there and {here[name]} here"
-                for name in names
-                if stored.get(name) != here[name]
-            ]
+    for part in (each for each in agent.modules() if isinstance(each, Model)):
+        for name in ("eef_quat" if each == AXIS_ANGLE else each for each in part.conventions.state):
+            if (found := theirs.state.get(name, "missing")) != ours.state[name]:
+                problems.append(f"the state field '{name}' is {found} there and {ours.state[name]} here")
+        for role in part.conventions.cameras:
+            if (size := theirs.cameras.get(role)) is None:
+                problems.append(f"the camera '{role}' is missing there")
+            elif size != ours.cameras[role] and not isinstance(part, OffPolicyAgent):  # which resizes its frames
+                hint = f"sim.image_size={size[0]} would match"
+                problems.append(f"the camera '{role}' is {size} there and {ours.cameras[role]} here ({hint})")
     return list(dict.fromkeys(problems))
 
 
@@ -69,5 +68,5 @@ def as_experience(demonstration: Demonstration, agent: OffPolicyAgent, seed: int
     percepts = [agent.look(each, [memory]).percept for each in demonstration.with_history(agent.history)]
     seen = concatenate([*percepts, percepts[-1]] if success else percepts)
     actions = torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32).clamp(-1, 1)
-    by_person = torch.ones(len(actions), dtype=torch.bool)
-    return Experience(seen, actions, actions[:, None].clone(), by_person, len(actions), success, terminated=success)
+    by_person, choices = torch.ones(len(actions), dtype=torch.bool), agent.chosen(actions, actions[:, None])
+    return Experience(seen, choices, actions[:, None].clone(), by_person, len(actions), success, terminated=success)

@@ -15,7 +15,6 @@ from vla_rl.algorithms.off_policy.loop import OffPolicy
 from vla_rl.algorithms.off_policy.senses import Percept
 from vla_rl.algorithms.off_policy.soft import SoftAgent, SoftLearner
 from vla_rl.contracts import InputError, Observation
-from vla_rl.contracts.errors import require
 from vla_rl.policy import DiffusionPolicy, FlowPolicy, Memory
 from vla_rl.sampling.deployment import Sampled
 
@@ -61,10 +60,8 @@ class Steered(SoftAgent):
 
 
 def start(config: DSRLConfig, setup: Setup) -> OffPolicy:
-    expected = "null for algo=dsrl: a demonstration does not say which noise would have led to it"
-    require(setup.data is None, "data.path", setup.data and setup.data.path, expected)
     base = load_base(setup)
     frozen = isinstance(base.agent, Sampled)
     agent = new_agent(Steered, config, setup, base, frozen, bound=config.noise_bound, tied=config.tied_noise)
     remark = f"It chooses {agent.choices} numbers of noise within ±{config.noise_bound:g}."
-    return OffPolicy(agent, SoftLearner(config, agent, setup.seed), setup, remark)
+    return OffPolicy(agent, SoftLearner(config, agent.network, setup.seed), setup, remark)

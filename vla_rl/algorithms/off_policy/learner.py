@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.algorithms.hl_gauss import HLGauss
-from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
+from vla_rl.algorithms.off_policy.agent import Network
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.networks import Critics, random_shift, seeded
 from vla_rl.algorithms.off_policy.replay import Transitions
@@ -19,11 +19,11 @@ from vla_rl.contracts.episode import derive_seed
 
 
 class Learner(ABC):
-    def __init__(self, config: OffPolicyConfig, agent: OffPolicyAgent, seed: int) -> None:
-        self.config, self.network, self.device, self.updates = config, agent.network, agent.device, 0
+    def __init__(self, config: OffPolicyConfig, network: Network, seed: int) -> None:
+        self.config, self.network, self.device, self.updates = config, network, network.trained.device, 0
         histogram = HLGauss(0.0, 1.0) if config.value_head == "hl_gauss" else None
         with seeded(derive_seed("critic", seed)):
-            critics = Critics(config.critics, self.network.encoder.size + agent.choices, config.hidden, histogram)
+            critics = Critics(config.critics, self.network.encoder.size + network.choices, config.hidden, histogram)
         self.critics = critics.to(self.device)
         self.targets = deepcopy(self.critics).requires_grad_(False)
         by_critic = dict(self.critics.named_parameters()) | dict(self.network.encoder.named_parameters("encoder"))

@@ -14,7 +14,9 @@ from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
 
 @dataclass
 class OffPolicyResultConfig(PolicyConfig):
-    """`chunk` and `denoising_steps` are the base's."""
+    """All keys but `path` are the base's. Its sampler is the one that it was trained with."""
+
+    precision: str | None = None  # null: as the base was saved
 
     def load(self, spec: EnvSpec, device: torch.device) -> Agent:
         from vla_rl.algorithms.off_policy.agent import KIND, WEIGHTS, Blueprint, OffPolicyAgent
@@ -30,8 +32,8 @@ class OffPolicyResultConfig(PolicyConfig):
         manifest = read_json(folder / MANIFEST, "algorithm", "conventions", "senses", "hidden", "acting", "base")
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
         conventions.check(spec)
-        if manifest["base"] is None and (self.chunk or 1, self.denoising_steps) != (1, None):
-            raise InputError(f"{folder} has no base, so policy.chunk and policy.denoising_steps must stay null.")
+        if manifest["base"] is None and (self.chunk or 1, self.denoising_steps, self.precision) != (1, None, None):
+            raise InputError(f"{folder} has no base, so policy.path is the only policy.* key that it takes.")
         try:
             base = manifest["base"] and Base.reload(folder / BASE, manifest["base"], self, spec, device)
             senses = Senses.from_dict(manifest["senses"])

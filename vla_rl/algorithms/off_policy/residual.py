@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.algorithms.base import Setup
-from vla_rl.algorithms.off_policy.agent import Blueprint, Look, OffPolicyAgent
+from vla_rl.algorithms.off_policy.agent import Blueprint, Look, Network, OffPolicyAgent
 from vla_rl.algorithms.off_policy.base import Base
 from vla_rl.algorithms.off_policy.beginning import load_base, new_agent
 from vla_rl.algorithms.off_policy.config import ResidualConfig
@@ -17,11 +17,16 @@ from vla_rl.algorithms.off_policy.learner import Learner
 from vla_rl.algorithms.off_policy.loop import OffPolicy
 from vla_rl.algorithms.off_policy.senses import Percept
 from vla_rl.contracts import EnvSpec, Observation
+from vla_rl.contracts.errors import require
 from vla_rl.policy import Memory
 from vla_rl.sampling.deployment import Sampled
 
 _CHEAP_PARAMETERS = 5_000_000  # a larger base is too slow to encode before every action
 _TARGET_NOISE_LIMIT = 2.5  # standard deviations
+
+
+def combine(network: Network, base: Tensor, share: Tensor) -> Tensor:
+    return (base + network.get_buffer("bounds") * share.clamp(-1, 1)).clamp(-1, 1)
 
 
 class Corrected(OffPolicyAgent):
@@ -54,10 +59,7 @@ class Corrected(OffPolicyAgent):
 
     def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
         share = self.network.head(self.network.encoder(percept)).tanh()
-        return self.combine(percept.base, share if noise is None else share + self.noise * noise)
-
-    def combine(self, base: Tensor, share: Tensor) -> Tensor:
-        return (base + self.network.get_buffer("bounds") * share.clamp(-1, 1)).clamp(-1, 1)
+        return combine(self.network, percept.base, share if noise is None else share + self.noise * noise)
 
     def execute(self, look: Look, choice: Tensor) -> np.ndarray:
         return choice[:, None].cpu().numpy()
@@ -66,9 +68,9 @@ class Corrected(OffPolicyAgent):
 class ResidualLearner(Learner):
     config: ResidualConfig
 
-    def __init__(self, config: ResidualConfig, agent: Corrected, seed: int) -> None:
-        super().__init__(config, agent, seed)
-        self._combine, bounds = agent.combine, agent.network.get_buffer("bounds")
+    def __init__(self, config: ResidualConfig, network: Network, seed: int) -> None:
+        super().__init__(config, network, seed)
+        bounds = network.get_buffer("bounds")
         self._free, self._scale = bounds > 0, bounds.where(bounds > 0, 1.0)
 
     def critic_action(self, choice: Tensor, percept: Percept) -> Tensor:
@@ -78,13 +80,14 @@ class ResidualLearner(Learner):
     def next_action(self, features: Tensor, percept: Percept, generator: torch.Generator) -> Tensor:
         share = self.network.head(features).tanh()
         noise = self.normal(share.shape, generator).clamp(-_TARGET_NOISE_LIMIT, _TARGET_NOISE_LIMIT)
-        return self.critic_action(self._combine(percept.base, share + self.config.target_noise * noise), percept)
+        action = combine(self.network, percept.base, share + self.config.target_noise * noise)
+        return self.critic_action(action, percept)
 
     def actor_loss(
         self, features: Tensor, percept: Percept, generator: torch.Generator
     ) -> tuple[Tensor, dict[str, float]]:
         share = self.network.head(features).tanh()
-        values = self.critics(features, self.critic_action(self._combine(percept.base, share), percept))
+        values = self.critics(features, self.critic_action(combine(self.network, percept.base, share), percept))
         square = share[:, self._free].square().mean()
         return self.config.penalty * square - values.mean(), {"correction": square.sqrt().item()}
 
@@ -92,6 +95,9 @@ class ResidualLearner(Learner):
 def bounds_for(config: ResidualConfig, spec: EnvSpec) -> list[float]:
     """An action spec does not say whether there is a gripper. Fingers in the state, or a seventh coordinate, do."""
     action, cartesian = spec.action, spec.action.space == "cartesian"
+    if config.bounds is not None:
+        require(len(config.bounds) == action.size, "algo.bounds", config.bounds, f"{action.size} numbers: one for each")
+        return [float(each) for each in config.bounds]
     gripper = action.size > 1 and ("finger_pos" in spec.state or (cartesian and action.size == 7))
     arm = [
         config.rotation_bound if cartesian and 3 <= n < 6 <= action.size else config.bound
@@ -101,9 +107,11 @@ def bounds_for(config: ResidualConfig, spec: EnvSpec) -> list[float]:
 
 
 def start(config: ResidualConfig, setup: Setup) -> OffPolicy:
-    base, bounds = load_base(setup), bounds_for(config, setup.spec)
+    bounds, base = bounds_for(config, setup.spec), load_base(setup)
     cheap = isinstance(base.agent, Sampled) and sum(map(torch.numel, base.agent.parameters())) < _CHEAP_PARAMETERS
     agent = new_agent(Corrected, config, setup, base, frozen=cheap, bounds=bounds)
     assert isinstance(agent, Corrected)
     agent.noise = config.noise
-    return OffPolicy(agent, ResidualLearner(config, agent, setup.seed), setup, f"Corrections stay within ±{bounds}.")
+    return OffPolicy(
+        agent, ResidualLearner(config, agent.network, setup.seed), setup, f"Corrections stay within ±{bounds}."
+    )

@@ -1,6 +1,7 @@
 """RLPD (Ball et al., 2023) as in SERL (Luo et al., 2024): soft actor-critic from pixels, with demonstrations."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vla_rl.algorithms.base import Setup
@@ -12,20 +13,37 @@ from vla_rl.algorithms.off_policy.loop import OffPolicy
 from vla_rl.algorithms.off_policy.soft import SoftAgent, SoftLearner
 from vla_rl.contracts.errors import require
 
+_SMALLEST_REACH = 0.05  # each way from the middle of a range
+
 
 class Standalone(SoftAgent):
-    """It chooses the whole action. A base, if there is one, only sees for it."""
+    """It chooses the whole action, within a range. A base, if there is one, only sees for it."""
 
     algorithm = "rlpd"
+    range_scale: float | None = None
 
     def __init__(self, blueprint: Blueprint, base: Base | None) -> None:
         size = blueprint.conventions.action.size
         super().__init__(blueprint, base, choices=size, outputs=2 * size)
+        self.network.register_buffer("range", torch.tensor([[-1.0], [1.0]]).repeat(1, size))
         if base is not None:
             self.label = f"rlpd on the features of {self.base.label}"
 
+    def adapt_to(self, demonstrated: Tensor) -> None:
+        """Exploring what no demonstration comes near, such as dropping what is held, wastes most episodes."""
+        if self.range_scale is not None:
+            low, high = demonstrated.clamp(-1, 1).aminmax(dim=0)
+            reach = (self.range_scale * (high - low) / 2).clamp(min=_SMALLEST_REACH)
+            ends = (low + high) / 2 + torch.stack([-reach, reach])
+            self.network.get_buffer("range").copy_(ends.clamp(-1, 1))
+
     def execute(self, look: Look, choice: Tensor) -> np.ndarray:
-        return choice[:, None].cpu().numpy()
+        low, high = self.network.get_buffer("range")
+        return low.lerp(high, (choice + 1) / 2)[:, None].cpu().numpy()
+
+    def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
+        low, high = self.network.get_buffer("range").cpu()
+        return 2 * (executed[:, 0] - low) / (high - low) - 1
 
 
 def start(config: RLPDConfig, setup: Setup) -> OffPolicy:
@@ -34,4 +52,6 @@ def start(config: RLPDConfig, setup: Setup) -> OffPolicy:
         expected = "null, since algo=rlpd starts from nothing. algo.encoder=frozen would use that policy's features"
         require(setup.policy.path is None, "policy.path", setup.policy.path, expected)
     agent = new_agent(Standalone, config, setup, load_base(setup) if frozen else None, frozen)
-    return OffPolicy(agent, SoftLearner(config, agent, setup.seed), setup, "")
+    assert isinstance(agent, Standalone)
+    agent.range_scale = config.range_scale
+    return OffPolicy(agent, SoftLearner(config, agent.network, setup.seed), setup, "")

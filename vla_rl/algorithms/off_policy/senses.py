@@ -38,7 +38,7 @@ class Senses:
         height, width = (
             min(max((size[axis] for size in spec.cameras.values()), default=0), image_size) for axis in (0, 1)
         )
-        size = own_conventions(spec).state_size(spec) + len(instructions)
+        size = own_conventions(spec).state_size(spec) + (len(instructions) if len(instructions) > 1 else 0)
         return cls(False, size, tuple(spec.cameras), (height, width), instructions)
 
     @classmethod
@@ -47,7 +47,8 @@ class Senses:
 
     def read(self, observation: Observation, conventions: Conventions, device: torch.device) -> Percept:
         """For a trained encoder."""
-        told = np.array([[text == known for known in self.instructions] for text in observation.instructions])
+        choices = self.instructions if len(self.instructions) > 1 else ()  # one task may be worded in any way
+        told = np.array([[text == known for known in choices] for text in observation.instructions])
         parts = [conventions.state_vector(observation), told] if conventions.state else [told]
         blind = seen_by_base(torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32)).to(device))
         frames = [self._shrink(observation.images[role], device) for role in self.cameras]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
+from vla_rl.algorithms.off_policy.agent import Network, OffPolicyAgent
 from vla_rl.algorithms.off_policy.config import SoftConfig
 from vla_rl.algorithms.off_policy.learner import Learner
 from vla_rl.algorithms.off_policy.senses import Percept
@@ -39,9 +39,9 @@ class SoftAgent(OffPolicyAgent):
 class SoftLearner(Learner):
     config: SoftConfig
 
-    def __init__(self, config: SoftConfig, agent: OffPolicyAgent, seed: int) -> None:
-        super().__init__(config, agent, seed)
-        self._choices = agent.choices
+    def __init__(self, config: SoftConfig, network: Network, seed: int) -> None:
+        super().__init__(config, network, seed)
+        self._choices = network.choices
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature), device=self.device))
         self._temperature_optimizer = GuardedAdam({"log": self.log_temperature}, config.max_grad_norm)
 

@@ -4,6 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,9 +47,10 @@ class Stores:
             shown = read_json(self._folder / _INDEX, "rows")["rows"]
         elif setup.data is not None:
             self._waiting, self.plan = usable_demonstrations(setup.data, setup.spec, agent)
+            agent.adapt_to(torch.from_numpy(np.concatenate([each.actions for each in self._waiting])).float())
             shown = sum(len(each) + 1 for each in self._waiting)
             self.plan.append(f"Half of each batch comes from {len(self._waiting)} demonstrations.")
-        self.plan.append(self._require_room(min(config.replay_steps, config.max_actions) + shown))
+        self.plan.append(self._require_room(config.replay_steps + shown))
 
     def take_in_demonstrations(self) -> None:
         if self._waiting:
@@ -90,16 +92,17 @@ class Stores:
         senses, on_disk = self._agent.blueprint.senses, self._config.replay_on_disk
         numbers, frames = 4 * senses.vector_size * rows, 3 * len(senses.cameras) * math.prod(senses.frame_size) * rows
         memory, disk, total = numbers + frames * (not on_disk), numbers + frames, total_memory(torch.device("cpu"))
+        smaller = "algo.replay_steps or algo.image_size" if frames else "algo.replay_steps"
         if memory > _SHARE_OF_MEMORY * total:
             raise InputError(
-                f"Replay would take {memory / GIB:.1f} GiB of this machine's {total / GIB:.1f}. Set "
-                "algo.replay_on_disk=true, or lower algo.replay_steps or algo.image_size."
+                f"Replay would take {memory / GIB:.1f} GiB of this machine's {total / GIB:.1f}. Lower "
+                f"{smaller}{', or set algo.replay_on_disk=true' if memory > numbers else ''}."
             )
         nearest = next(path for path in self._setup.replay.absolute().parents if path.exists())
         free = shutil.disk_usage(nearest).free
         if disk > free and not self._setup.replay.exists():
             raise InputError(
                 f"Replay would take {disk / GIB:.1f} GiB, and the disk of {nearest} has {free / GIB:.1f} "
-                "free. Choose another run.dir, or lower algo.replay_steps or algo.image_size."
+                f"free. Choose another run.dir, or lower {smaller}."
             )
-        return f"Replay will take up to {memory / _MIB:,.0f} MiB of memory and {disk / _MIB:,.0f} MiB of disk."
+        return f"A full replay takes {memory / _MIB:,.0f} MiB of memory and {disk / _MIB:,.0f} MiB of disk."
