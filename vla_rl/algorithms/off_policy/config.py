@@ -44,12 +44,13 @@ class OffPolicyConfig(AlgorithmConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("max_actions", "update_ratio", "actor_every", "replay_steps", "n_step", "hidden")
-        self.require_positive("critics", "critic_subset", "target_rate", "image_size", "max_grad_norm")
+        self.require_positive("critics", "critic_subset", "target_rate", "max_grad_norm")
         self.require_positive("actor_learning_rate", "critic_learning_rate")
         self.require_not_negative("warmup_actions", "critic_only_updates", "random_shift")
         self.require_fraction("gamma", "target_rate")
         self.require_choice("encoder", ("frozen", "trained"))
         self.require_choice("value_head", ("scalar", "hl_gauss"))
+        require(self.image_size >= 8, "algo.image_size", self.image_size, "at least 8")
         require(self.batch_size > 1, "algo.batch_size", self.batch_size, "at least 2")
         subset = self.critic_subset
         require(subset <= self.critics, "algo.critic_subset", subset, f"at most the {self.critics} of algo.critics")

@@ -47,9 +47,9 @@ class Eye(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.maps = nn.Sequential(
-            nn.Conv2d(3, 16, 4, stride=2, padding=2),
+            nn.Conv2d(3, 16, 4, stride=4),
             nn.ReLU(inplace=True),
-            nn.Conv2d(16, 16, 3, stride=2, padding=1),
+            nn.Conv2d(16, 16, 3, padding=1),
             nn.ReLU(inplace=True),
             nn.Conv2d(16, _KEYPOINTS, 1),
         ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
