@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 LIBERO = "sim=libero sim.tasks=0 sim.max_steps=12 sim.image_size=128 sim.renderer=fast sim.slots=2 sim.workers=0"
 REACH = "sim.suite=reach sim.tasks=0 sim.workers=0"
 BRIEF = "algo.iterations=2 algo.episodes=2 algo.warmup_actions=0 algo.critic_only_updates=2 algo.batch_size=8"
+BRIEF += " algo.update_ratio=1"
 
 
 def first_actions(arguments):
