@@ -42,14 +42,16 @@ def main() -> int:
 
         first = play(0, 0, 0)
         crowded = [play(slot, 0, slot) for slot in range(1, _SLOTS)][-1]
-        before, began = play(0, 1, 0), time.process_time()
+        second = play(0, 1, 0)
+        before = [play(index % _SLOTS, index % 2, index) for index in range(2 * _SLOTS)][-1]  # each slot on each task
+        began = time.process_time()
         after = [play(index % _SLOTS, index % 2, index) for index in range(resets)][-1]
         each_ms = 1000 * (time.process_time() - began) / resets
 
     per_slot = (crowded - first) / (_SLOTS - 1)
     print(f"{config.suite}, {config.physics} physics, renderer {config.renderer}, {config.image_size} px\n")
     print(f"| Resident memory | MiB |\n|---|---|\n| The process with one task | {first:.0f} |")
-    print(f"| Each further slot | {per_slot:.1f} |\n| A second task | {before - crowded:.0f} |")
+    print(f"| Each further slot | {per_slot:.1f} |\n| A second task | {second - crowded:.0f} |")
     print(f"| Growth over {resets} resets | {after - before:.1f} |")
     print(f"\nA reset and one action, both observed, took {each_ms:.0f} CPU ms.")
     return 0 if per_slot <= 50 and after - before <= 10 else 1

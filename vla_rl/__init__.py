@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vla_rl.cli.conform import conform
     from vla_rl.cli.eval import eval
     from vla_rl.cli.export import export
+    from vla_rl.cli.serve import serve
     from vla_rl.cli.setup import setup
     from vla_rl.cli.sft import sft
     from vla_rl.cli.train import train
@@ -29,6 +30,7 @@ __all__ = [
     "conform",
     "eval",
     "export",
+    "serve",
     "setup",
     "sft",
     "train",

@@ -7,6 +7,7 @@ import yaml
 
 from vla_rl.cli.collect import CollectSettings
 from vla_rl.cli.eval import EvalSettings
+from vla_rl.cli.serve import ServeSettings
 from vla_rl.cli.sft import SFTSettings
 from vla_rl.config.groups import options
 from vla_rl.config.settings import load_settings, to_values
@@ -28,6 +29,7 @@ IN_WORDS = {
         *((TrainSettings, f"sampler={name}") for name in options("sampler")),
         (TrainSettings, "algo=grpo"),
         (EvalSettings, "seed=0"),
+        (ServeSettings, "seed=0"),
         (CollectSettings, "data.path=x"),
         (SFTSettings, "data.path=x"),
     ],

@@ -50,6 +50,12 @@ Example: vla-rl classifier sim.suite=insert run.dir=runs/inserted""",
   policy.path=FOLDER  run.dir=FOLDER
 
 Example: vla-rl export policy.path=runs/first/policy run.dir=exported""",
+    "serve": """Answer observations with a policy's actions, over openpi's websocket protocol.
+
+  policy.path=FOLDER  serve.port=N  serve.host=ADDRESS  serve.image_size=N  serve.batch=N
+  Any address but loopback needs a key in VLA_RL_API_KEY. policy=remote is the client side.
+
+Example: vla-rl serve policy.path=runs/first/policy""",
     "setup": """Install a simulator that conflicts with this environment in one of its own.
 
   sim=libero|robosuite|maniskill|isaac|tabletop_warp

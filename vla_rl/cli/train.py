@@ -26,7 +26,7 @@ _MAY_CHANGE = (
     *("run", "logger", "device", "algo.iterations", "algo.patience", "algo.max_likelihood_gap", "algo.micro_batch"),
     *("algo.device_cache_gib", "algo.host_cache_gib", "algo.max_actions", "algo.replay_on_disk"),
     *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "sim.python", "sim.kept_tasks", "policy.path"),
-    *("reward.path", "data.path"),
+    *("reward.path", "data.path", "policy.url", "policy.timeout_s"),
 )
 
 

@@ -32,6 +32,7 @@ _ALL_SECTIONS = (
     "labels",
     "classifier",
     "reward",
+    "serve",
     "seed",
     "device",
 )

@@ -113,3 +113,10 @@ def axis_angle(quat: np.ndarray, branch: str) -> np.ndarray:
     w = np.clip(quat[:, 3:], -1.0, 1.0)
     sine = np.sqrt(1.0 - w * w)
     return np.where(sine > 1e-10, quat[:, :3] * 2.0 * np.arccos(w) / np.maximum(sine, 1e-10), 0.0)
+
+
+def quaternion(vectors: np.ndarray) -> np.ndarray:
+    """xyzw `[..., 4]` of rotation vectors `[..., 3]`. An angle beyond π gives w < 0, so the sign is kept."""
+    vectors = vectors.astype(np.float64)
+    angle = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.concatenate([vectors * np.sinc(angle / (2 * np.pi)) / 2, np.cos(angle / 2)], axis=-1)

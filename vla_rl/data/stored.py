@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError
-from vla_rl.contracts.conventions import AXIS_ANGLE, axis_angle
+from vla_rl.contracts.conventions import AXIS_ANGLE, axis_angle, quaternion
 
 _FIXED_SIZES = {"eef_pos": 3, "eef_quat": 4, AXIS_ANGLE: 3}
 _ROUNDING = 1e-6  # float32 can put a half turn this far on the wrong side of π
@@ -14,13 +14,6 @@ _ROUNDING = 1e-6  # float32 can put a half turn this far on the wrong side of π
 def upright(frame: np.ndarray, camera: Camera) -> np.ndarray:
     """A copy of the stored `[H, W, 3]`, with the camera's flips undone."""
     return frame[:: -1 if camera.upside_down else 1, :: -1 if camera.mirror else 1].copy()
-
-
-def quaternion(vectors: np.ndarray) -> np.ndarray:
-    """xyzw `[T, 4]` of rotation vectors `[T, 3]`. An angle beyond π gives w < 0, so the sign is kept."""
-    vectors = vectors.astype(np.float64)
-    angle = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return np.concatenate([vectors * np.sinc(angle / (2 * np.pi)) / 2, np.cos(angle / 2)], axis=1)
 
 
 def field_sizes(conventions: Conventions, total: int, given: Mapping[str, int], source: str) -> dict[str, int]:

@@ -96,7 +96,7 @@ class Policy(Model):
 def require_open(model: Model, needed_by: str) -> Policy:
     if not isinstance(model, Policy):
         raise InputError(
-            f"{needed_by} needs a policy's own network, and {model.label} is a black box. It serves `eval`, "
-            "`collect` and algo=residual. If it has a base/ folder, that is a policy.path too."
+            f"{needed_by} needs a policy's own network, and {model.label} is a black box. It works with `eval`, "
+            "`collect`, `serve` and algo=residual. If it has a base/ folder, that is a policy.path too."
         )
     return model

@@ -17,6 +17,7 @@ class OffPolicyResultConfig(PolicyConfig):
     """All keys but `path` are the base's. Its sampler is the one that it was trained with."""
 
     precision: str | None = None  # null: as the base was saved
+    url: str | None = None  # of a remote base
 
     def load(self, spec: EnvSpec, device: torch.device) -> Agent:
         from vla_rl.algorithms.off_policy.agent import KIND, WEIGHTS, Blueprint, OffPolicyAgent
@@ -32,7 +33,9 @@ class OffPolicyResultConfig(PolicyConfig):
         manifest = read_json(folder / MANIFEST, "algorithm", "conventions", "senses", "hidden", "acting", "base")
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
         conventions.check(spec)
-        if manifest["base"] is None and (self.chunk or 1, self.denoising_steps, self.precision) != (1, None, None):
+        if manifest["base"] is None and any(
+            (self.chunk not in (None, 1), self.denoising_steps, self.precision, self.url)
+        ):
             raise InputError(f"{folder} has no base, so policy.path is the only policy.* key that it takes.")
         try:
             base = manifest["base"] and Base.reload(folder / BASE, manifest["base"], self, spec, device)

@@ -43,7 +43,8 @@ class Senses:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Senses":
-        return cls(**values | {key: tuple(values[key]) for key in ("cameras", "frame_size", "instructions")})
+        tuples: dict[str, Any] = {key: tuple(values[key]) for key in ("cameras", "frame_size", "instructions")}
+        return cls(**values | tuples)
 
     def read(self, observation: Observation, conventions: Conventions, device: torch.device) -> Percept:
         """For a trained encoder."""

@@ -7,8 +7,8 @@ import h5py
 import numpy as np
 
 from vla_rl.contracts import ActionSpec, Camera
+from vla_rl.contracts.conventions import quaternion
 from vla_rl.data.hdf5.layout import Layout, json_attribute, numbered, present
-from vla_rl.data.stored import quaternion
 
 _STATE = {"eef_pos": "ee_pos", "eef_quat": "ee_ori", "finger_pos": "gripper_states", "joint_pos": "joint_states"}
 _ARM = slice(1, 8)  # in a simulator state of time, qpos and qvel

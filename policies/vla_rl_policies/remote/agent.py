@@ -1,0 +1,66 @@
+"""The client side of a policy server, with a connection for each episode."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_rl.contracts import Conventions, Observation, RunError
+from vla_rl.policy import Agent, Memory
+from vla_rl.policy.folder import MANIFEST
+from vla_rl.serving.client import Client
+from vla_rl.storage import write_json
+
+KIND = "remote"
+
+
+@dataclass
+class _Line:
+    """Hangs up when its episode's memory is dropped, which ends that episode on the server too."""
+
+    client: Client
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, self.client.close)
+
+
+class Remote(Agent):
+    def __init__(
+        self,
+        url: str,
+        timeout_s: float,
+        conventions: Conventions,
+        chunk: int,
+        write: Callable[[Observation, int], dict[str, Any]],
+        preset: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.label, self.conventions, self.chunk = f"the policy at {url}", conventions, chunk
+        self._url, self._timeout_s, self._write, self._preset = url, timeout_s, write, preset
+
+    def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
+        observation = observation.on_host()
+        for row, memory in enumerate(memories):
+            message = self._write(observation, row)
+            if self not in memory.kept:
+                memory.kept[self] = _Line(Client(self._url, self._timeout_s))
+                message |= {} if self._preset else {"seed": int(memory.rng.integers(2**63))}
+            memory.kept[self].client.send(message)
+        return np.stack([self._chunk(memory.kept[self].client.receive()) for memory in memories])
+
+    def _chunk(self, answer: dict[Any, Any]) -> np.ndarray:
+        actions, size = answer.get("actions", ()), self.conventions.action.size
+        if not isinstance(actions, np.ndarray) or actions.shape[1:] != (size,) or len(actions) < self.chunk:
+            raise RunError(
+                f"The server at {self._url} gave actions of the shape {np.shape(actions)}, and at least {self.chunk} "
+                f"of {size} numbers are needed. Check which policy it serves, or lower policy.chunk."
+            )
+        return actions[: self.chunk].astype(np.float32)
+
+    def save(self, folder: Path) -> None:
+        write_json(
+            folder / MANIFEST, {"kind": KIND, "url": self._url, "chunk": self.chunk, "conventions": self._preset}
+        )

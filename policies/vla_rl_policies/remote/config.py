@@ -1,0 +1,98 @@
+"""The settings of `policy=remote`."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from websockets.exceptions import InvalidURI
+from websockets.uri import parse_uri
+
+from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, RunError
+from vla_rl.contracts.errors import require
+from vla_rl.policy import PolicyConfig
+from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.kinds import require_kind
+from vla_rl.serving.client import Client, is_loopback
+from vla_rl.serving.messages import OPENPI_LIBERO, Inputs, as_libero
+from vla_rl.serving.server import PROTOCOL
+from vla_rl.storage import read_json
+from vla_rl_policies.remote.agent import KIND, Remote
+
+_LOCAL = "ws://127.0.0.1:8000"
+_OPENPI_CHUNK = 5  # what its LIBERO example executes
+
+
+@dataclass
+class RemoteConfig(PolicyConfig):
+    url: str | None = None  # null: the one that `path` stores, else port 8000 of this machine
+    conventions: str | None = None  # "libero" for openpi's own server, which does not say what it expects
+    timeout_s: float = 60.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.conventions in (None, "libero"), "policy.conventions", self.conventions, "libero or null")
+        require(self.denoising_steps is None, "policy.denoising_steps", self.denoising_steps, "set on the server")
+        require(self.timeout_s > 0, "policy.timeout_s", self.timeout_s, "positive")
+
+    def load(self, spec: EnvSpec, device: torch.device) -> Remote:
+        if self.path is not None:
+            return self._as_stored().load(spec, device)
+        url = self.url or _LOCAL
+        _host(url)
+        try:
+            with closing(Client(url, self.timeout_s)) as client:
+                described = client.metadata.get("vla_rl")
+        except RunError as error:
+            raise InputError(str(error)) from error
+        if self.conventions == "libero":
+            agent = Remote(url, self.timeout_s, OPENPI_LIBERO, self.chunk or _OPENPI_CHUNK, as_libero, self.conventions)
+            agent.conventions.check(spec)
+            return agent
+        if not isinstance(described, dict):
+            raise InputError(
+                f"The server at {url} is not ours. For openpi's LIBERO one, set policy.conventions=libero."
+            )
+        if described.get("protocol") != PROTOCOL:
+            raise InputError(f"The server at {url} speaks a later protocol than this vla-rl. Upgrade vla-rl.")
+        return self._ours(url, described, spec)
+
+    def _ours(self, url: str, described: dict[str, Any], spec: EnvSpec) -> Remote:
+        cameras = {role: (height, width) for role, (height, width) in described["cameras"].items()}
+        inputs = Inputs(cameras, described["state"], described["history"])
+        keys = {role: Camera(f"images/{role}") for role in cameras}
+        conventions = Conventions(ActionSpec(**described["action"]), keys, tuple(inputs.state))
+        conventions.check(spec)
+        for role, size in cameras.items():
+            if size != spec.cameras[role]:
+                raise InputError(
+                    f"The {role} camera gives {spec.cameras[role]} pixels, and the server at {url} takes {size}. "
+                    "Set sim.image_size= here, or serve.image_size= there."
+                )
+        agent = Remote(
+            url, self.timeout_s, conventions, self.choose_chunk(described["chunk"], described["chunk"]), inputs.write
+        )
+        agent.label, agent.history = f"{described['label']} at {url}", inputs.history
+        agent.caveats = tuple(described["caveats"])
+        return agent
+
+    def _as_stored(self) -> "RemoteConfig":
+        folder = find_folder(str(self.path))
+        require_kind(str(folder), KIND)
+        stored = read_json(folder / MANIFEST, "url", "chunk", "conventions")
+        if self.url is None and not is_loopback(_host(stored["url"])):
+            raise InputError(
+                f"{folder} was trained on the server at {stored['url']}. A folder alone cannot make this machine send "
+                "its pictures and its key elsewhere, so name the server with policy.url=."
+            )
+        url, chunk = self.url or stored["url"], self.chunk or stored["chunk"]
+        return replace(self, path=None, url=url, chunk=chunk, conventions=self.conventions or stored["conventions"])
+
+
+def _host(url: str) -> str:
+    try:
+        parsed = parse_uri(url)
+    except (InvalidURI, ValueError) as error:
+        raise InputError(f"policy.url is '{url}', but it must be such as {_LOCAL}.") from error
+    require(parsed.user_info is None, "policy.url", "an address with a password", "without one: reports show it")
+    return parsed.host

@@ -1,0 +1,1 @@
+"""What stands between a policy and a real arm. All of it is private."""

@@ -1,0 +1,20 @@
+from contextlib import contextmanager
+
+import numpy as np
+
+from tests.toy_sims import LineConfig
+from vla_rl.serving.config import ServeConfig
+from vla_rl.serving.server import Server, bound
+
+
+@contextmanager
+def served(agent, spec=None, **settings):
+    """Yields the address of a server on loopback."""
+    config = ServeConfig(port=0, **settings)
+    with bound(config) as listener, Server(agent, spec or LineConfig().spec(), config, 0, print).serving(listener):
+        yield f"ws://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def at(x=0.0, **others):
+    """A message for the policies of the line."""
+    return {"images/scene": np.zeros((4, 6, 3), np.uint8), "state/x": np.array([x]), "prompt": "go right"} | others
