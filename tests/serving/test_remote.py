@@ -20,9 +20,9 @@ from vla_rl.algorithms import ResidualConfig
 from vla_rl.contracts import ActionSpec, InputError, RunError
 from vla_rl.policy import Memory
 from vla_rl.policy.probe import probe_observation
-from vla_rl.sampling import FlowSDEConfig, TokensConfig
+from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
-from vla_rl_policies.mini import MiniTokenConfig
+from vla_rl_policies.mini import MiniConfig
 from vla_rl_policies.remote import RemoteConfig
 from vla_rl_sims.tabletop import TabletopConfig
 
@@ -53,7 +53,7 @@ def test_a_served_policy_acts_as_it_does_here(tmp_path, kind):
     sim = LineConfig(slots=3, goal=1.5)
     agent = {
         "stateful": lambda: Counting(0.3),
-        "history": lambda: deploy(Remembering(spread=1e-6, steps=1), FlowSDEConfig()),
+        "history": lambda: deploy(Remembering(), FlowSDEConfig()),
         "residual": lambda: start(ResidualConfig(), sim.spec(), tmp_path, CountingConfig()).agent,
     }[kind]()
     with served(agent) as url:
@@ -66,7 +66,7 @@ def test_a_served_policy_acts_as_it_does_here(tmp_path, kind):
 
 def test_mini_gives_the_same_episodes_through_a_server():
     sim = TabletopConfig(workers=0, slots=1, tasks=0, max_steps=10)
-    agent = deploy(MiniTokenConfig().load(sim.spec(), CPU), TokensConfig())
+    agent = deploy(MiniConfig().load(sim.spec(), CPU), FlowSDEConfig())
     with served(agent, sim.spec()) as url:
         assert executed(sim, remote(url, sim.spec()), 2) == executed(sim, agent, 2)
 
@@ -119,14 +119,14 @@ def test_what_does_not_fit_the_server_is_refused_at_loading():
     [
         ({"actions": np.ones((10, 7))}, None),
         ({"actions": np.ones((10, 8))}, r"shape \(10, 8\)"),
-        (None, "silent for 1 s"),
+        (None, "silent for 5 s"),
     ],
 )
 def test_a_server_of_openpis_kind_gets_its_own_keys_and_is_held_to_a_deadline(answer, error):
     spec, received = replace(TabletopConfig().spec(), action=ActionSpec()), []
     seen, memories = probe_observation(spec, 1), [Memory(np.random.default_rng(0))]
     with plain_server(lambda message: received.append(message) or answer) as url:
-        agent = remote(url, spec, conventions="libero", timeout_s=30 if answer else 1)
+        agent = remote(url, spec, conventions="libero", timeout_s=30 if answer else 5)
         if error:
             with pytest.raises(RunError, match=error):
                 agent.act(seen, memories)

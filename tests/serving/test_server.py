@@ -5,8 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import msgpack
@@ -18,17 +17,22 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import vla_rl
-from tests.off_policy.toys import Counting
+from tests.off_policy.toys import Counting, CountingConfig, start
 from tests.serving.served import at, served
+from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
+from vla_rl.algorithms import ResidualConfig
 from vla_rl.contracts import Episode, InputError, RunError
 from vla_rl.policy import Memory
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
+from vla_rl.serving.batching import Batcher
 from vla_rl.serving.client import Client
 from vla_rl.serving.config import ServeConfig
+from vla_rl.serving.messages import Inputs
 from vla_rl.serving.wire import decode, encode
 from vla_rl_policies.mini import MiniConfig
+from vla_rl_policies.remote import RemoteConfig
 from vla_rl_sims.tabletop import TabletopConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:connect.. must be used as a context manager")  # by openpi's client
@@ -36,20 +40,21 @@ KEY = "a-key-for-this-test-only"
 
 
 class Fragile(Counting):
-    """It waits for `open`, fails at x = 13, and gives NaN at x = 7."""
+    """It waits for `open` and asks `inner`. Only then does it fail at x = 13, or give NaN at x = 7."""
 
-    def __init__(self):
-        super().__init__(0.5)
+    def __init__(self, inner):
+        super().__init__(0)
+        self.inner, self.label, self.chunk, self.conventions = inner, "fragile", inner.chunk, inner.conventions
         self.open, self.entered = threading.Event(), threading.Event()
         self.open.set()
 
     def act(self, observation, memories):
         self.entered.set()
-        assert self.open.wait(30)
-        x = observation.state["x"][:, 0]
+        assert self.open.wait(60)
+        actions, x = self.inner.act(observation, memories), observation.state["x"][:, 0]
         if (x == 13).any():
             raise KeyError("unlucky")
-        return super().act(observation, memories) * np.where(x == 7, np.nan, 1)[:, None, None]
+        return actions * np.where(x == 7, np.nan, 1)[:, None, None]
 
 
 def chunk_number(answer):
@@ -103,23 +108,78 @@ def test_noise_differs_between_episodes_unless_they_give_one_seed():
     assert (found[0] != found[1]).all() and (found[2] == found[3]).all()
 
 
-@pytest.mark.parametrize(("x", "batch", "error"), [(0, 3, None), (7, 3, "non-finite"), (13, 1, "unlucky")])
-def test_what_arrives_meanwhile_is_one_batch_in_which_a_failure_harms_only_its_cause(x, batch, error):
-    agent = Fragile()
-    with served(agent) as url:
-        busy, *others, odd = clients = [Client(url, 30) for _ in range(4)]
+@pytest.mark.parametrize(
+    ("inner", "x", "batch", "error"),
+    [
+        ("residual", 0, 3, None),
+        ("residual", 7, 3, "non-finite"),
+        ("residual", 13, 1, "unlucky"),
+        ("flow", 13, 1, "unlucky"),
+        ("remote", 13, 1, "unlucky"),
+    ],
+)
+def test_what_arrives_meanwhile_is_one_batch_in_which_a_failure_harms_only_its_cause(
+    tmp_path, monkeypatch, inner, x, batch, error
+):
+    submit, arrivals, spec = Batcher.submit, threading.Semaphore(0), LineConfig().spec()
+    with ExitStack() as stack:
+        if inner == "remote":
+            url = stack.enter_context(served(Fragile(Counting(0.5))))
+            agent = Fragile(RemoteConfig(url=url).load(spec, torch.device("cpu")))
+        elif inner == "residual":
+            agent = Fragile(start(ResidualConfig(), spec, tmp_path, CountingConfig()).agent)
+        else:
+            agent = Fragile(deploy(GaussianFlow(), FlowSDEConfig()))
+        url = stack.enter_context(served(agent))
+        alone, busy, early, odd, late = clients = [stack.enter_context(closing(Client(url, 60))) for _ in range(5)]
+
+        def ask(client):
+            client.send(at(seed=1))
+            return client.receive()["actions"]
+
+        for client in clients:
+            ask(client)
+        expected = ask(alone), ask(alone)
         agent.open.clear()
         agent.entered.clear()
         busy.send(at())
-        assert agent.entered.wait(30)
-        for client in clients[1:]:
+        assert agent.entered.wait(60)
+        monkeypatch.setattr(Batcher, "submit", lambda *arguments: (submit(*arguments), arrivals.release()))
+        for client in (early, odd, late):
             client.send(at(x if client is odd else 0))
-        time.sleep(1)  # for the three to be read
+            assert arrivals.acquire(timeout=60)
         agent.open.set()
-        assert [each.receive()["server_timing"]["batch"] for each in (busy, *others)] == [1, batch, batch]
+        for client in (early, late):
+            answer = client.receive()
+            assert answer["server_timing"]["batch"] == batch
+            np.testing.assert_allclose([answer["actions"], ask(client)], expected, atol=1e-6)
         if error:
             with pytest.raises(RunError, match=error):
                 odd.receive()
+
+
+def test_the_greeting_keeps_the_keys_that_clients_read():
+    with served(deploy(GaussianFlow(), FlowSDEConfig())) as url, closing(Client(url, 30)) as client:
+        action = client.metadata["vla_rl"].pop("action")
+    inputs = {"cameras": {"scene": [4, 6]}, "state": {"x": 1}, "history": 1}
+    assert client.metadata == {"vla_rl": {"protocol": 1, "label": "toy", "chunk": 2, "caveats": [], **inputs}}
+    names = "size space frame mode rotation metres_per_unit radians_per_unit rate_hz gripper_close gripper_open"
+    assert list(action) == names.split()
+
+
+def test_the_limit_on_open_files_is_raised_or_else_limits_the_clients():
+    script = """
+import resource
+from vla_rl.serving.client import allow_connections
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))
+print(allow_connections(100), resource.getrlimit(resource.RLIMIT_NOFILE)[0], allow_connections(500))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["100", "600", "200"]
+
+
+def test_a_nearly_unit_quaternion_is_made_one():
+    seen = Inputs({}, {"eef_quat": 4}).read({"state/eef_quat": [1.04, 0, 0, 0], "prompt": "go"})
+    assert seen.state["eef_quat"].tolist() == [[1, 0, 0, 0]]
 
 
 def array(dtype="<f8", shape=(1,), data=bytes(8)):
@@ -143,7 +203,7 @@ BAD = {
     "no prompt": (encode(at(prompt=None)), "must hold the instruction"),
     "long prompt": (encode(at(prompt="go " * 400)), "1 to 1000 characters"),
     "seed": (encode(at(seed=-1)), "whole number"),
-    "libero": (encode(at(**{"observation/state": np.zeros(7)})), "must be 8 numbers"),
+    "libero": (encode(at(**{"observation/state": np.zeros(7)})), "must have [8]"),
 }
 
 

@@ -1,11 +1,10 @@
 """`vla-rl serve`."""
 
-import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from vla_rl.config.settings import load_settings
-from vla_rl.contracts import SimConfig
+from vla_rl.contracts import EnvSpec, InputError, RunError, SimConfig
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.folder import find_folder
 from vla_rl.policy.trained_in import TRAINED_IN, read_trained_in
@@ -30,16 +29,27 @@ class ServeSettings:
 def serve(*arguments: str) -> None:
     """Answer observations with a policy's actions, over openpi's websocket protocol, until Ctrl-C."""
     settings, display = load_settings(ServeSettings, arguments), Display()
-    config, path, device = settings.serve, settings.policy.path, choose_device(settings.device)
+    config, device = settings.serve, choose_device(settings.device)
     config.key()
     with bound(config) as listener:
-        spec = (path and read_trained_in(find_folder(path, files=[TRAINED_IN]))) or settings.sim.spec()
-        if config.image_size is not None:
-            spec = replace(spec, cameras=dict.fromkeys(spec.cameras, (config.image_size, config.image_size)))
-        agent = deploy(settings.policy.load(spec, device), settings.sampler)
+        spec = _spec(settings, arguments, display)
+        try:
+            agent = deploy(settings.policy.load(spec, device), settings.sampler)
+        except InputError as error:
+            raise InputError(str(error).replace("sim.image_size", "serve.image_size")) from error
         display.note(*agent.caveats)
         server = Server(agent, spec, config, settings.seed, display.say)
         host = f"[{config.host}]" if ":" in config.host else config.host
-        with suppress(KeyboardInterrupt), server.serving(listener):
+        with suppress(KeyboardInterrupt), server.serving(listener) as accepting:
             display.say(f"Serving {agent.label} ({device}) at ws://{host}:{listener.getsockname()[1]}", "bold")
-            threading.Event().wait()
+            accepting.join()
+            raise RunError("The server can no longer accept clients. Raise `ulimit -n`, and start it again.")
+
+
+def _spec(settings: ServeSettings, arguments: tuple[str, ...], display: Display) -> EnvSpec:
+    path, size = settings.policy.path, settings.serve.image_size
+    stored = read_trained_in(find_folder(path, files=[TRAINED_IN])) if path else None
+    if stored and any(argument.startswith(("sim=", "sim.")) for argument in arguments):
+        display.note(f"The sim keys are not used: {path} says what it sees.")
+    spec = stored or settings.sim.spec()
+    return spec if size is None else replace(spec, cameras=dict.fromkeys(spec.cameras, (size, size)))

@@ -24,4 +24,8 @@ class Agent(Model):
 
     @abstractmethod
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
-        """The environment's actions `[B, chunk, D]`. Anything kept between calls goes in `memories[b].kept[self]`."""
+        """The environment's actions `[B, chunk, D]`. Anything kept between calls goes in `memories[b].kept[self]`.
+
+        If it raises, a server asks again row by row, with each memory's noise and entries as they were before. Of an
+        entry that is a list, deque or dict the items are restored too, and of no other.
+        """

@@ -1,1 +1,1 @@
-"""Policies over openpi's websocket protocol. `wire`, `messages` and `client` need no torch, and run on Python 3.8."""
+"""Policies over openpi's websocket protocol. `wire`, `messages` and `client` need no torch."""

@@ -2,7 +2,8 @@
 
 import queue
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,14 +44,16 @@ class Batcher:
                 return
 
     def _answer(self, requests: Sequence[Request]) -> None:
-        began = time.perf_counter()
+        began, undoing = time.perf_counter(), [_undoer(each.memory) for each in requests]
         try:
             observation = Observation.concat([each.observation for each in requests])
             chunks = self._agent.act(observation, [each.memory for each in requests])
         except Exception as error:  # whatever one observation causes must not reach the others
             if len(requests) == 1:
                 requests[0].answer.set_exception(error)
-            for each in requests if len(requests) > 1 else ():
+                return
+            for each, undo in zip(requests, undoing, strict=True):
+                undo()
                 self._answer([each])
             return
         timing = {"infer_ms": 1000 * (time.perf_counter() - began), "batch": len(requests)}
@@ -59,3 +62,18 @@ class Batcher:
                 each.answer.set_result({"actions": chunk.clip(-1, 1).astype(np.float32), "server_timing": timing})
             else:
                 each.answer.set_exception(RunError("The policy produced a non-finite action."))
+
+
+def _undoer(memory: Memory) -> Callable[[], None]:
+    """What puts `memory` back as it is now."""
+    noise = memory.rng.bit_generator.state
+    kept = {
+        agent: each.copy() if isinstance(each, list | deque | dict) else each for agent, each in memory.kept.items()
+    }
+
+    def undo() -> None:
+        memory.rng.bit_generator.state = noise
+        memory.kept.clear()
+        memory.kept.update(kept)
+
+    return undo

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ipaddress
+import math
 import os
+import resource
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from websockets.exceptions import InvalidStatus, WebSocketException
@@ -18,6 +20,7 @@ KEY_VARIABLE = "VLA_RL_API_KEY"
 """The key is no setting, because settings are written into run folders and reports."""
 
 _LARGEST_ANSWER = 2**24
+_FILES, _FILES_EACH, _OTHER_FILES = resource.RLIMIT_NOFILE, 4, 200  # a connection has a socket and a selector
 
 
 def is_loopback(host: str) -> bool:
@@ -25,6 +28,16 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def allow_connections(wanted: int) -> int:
+    """Raise this process's limit on open files as far as is needed and permitted. Returns how many will fit."""
+    soft, hard = (math.inf if each == resource.RLIM_INFINITY else each for each in resource.getrlimit(_FILES))
+    if soft < (needed := min(_OTHER_FILES + _FILES_EACH * wanted, hard)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(_FILES, (int(needed), resource.getrlimit(_FILES)[1]))
+            soft = needed
+    return wanted if soft == math.inf else min(wanted, max(int(soft - _OTHER_FILES) // _FILES_EACH, 1))
 
 
 def api_key() -> str:

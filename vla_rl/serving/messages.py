@@ -17,6 +17,7 @@ OPENPI_LIBERO = Conventions(
 )
 _LIBERO_STATE = "observation/state"
 _LONGEST_PROMPT = 1000
+_ROUNDING = 1e-6
 _LARGEST_STATE = 1e6  # far beyond any metre or radian, and far below float32's overflow
 
 
@@ -39,7 +40,7 @@ class Inputs:
     def read(self, message: Mapping[Any, Any]) -> Observation:
         """A batch of one. Keys that the policy does not need are ignored."""
         if _LIBERO_STATE in message:
-            message = _from_libero(message)
+            message = self._from_libero(message)
         images = {role: self._array(message, f"images/{role}", (*size, 3)) for role, size in self.cameras.items()}
         state = {name: self._array(message, f"state/{name}", (size,)) for name, size in self.state.items()}
         for role, frames in images.items():
@@ -48,19 +49,32 @@ class Inputs:
         for name, values in state.items():
             if not (np.abs(values.astype(np.float64)) < _LARGEST_STATE).all():
                 raise InputError(f"state/{name} is not finite, or is beyond ±{_LARGEST_STATE:g}.")
-        if "eef_quat" in state and not np.allclose(np.linalg.norm(state["eef_quat"], axis=1), 1, atol=0.05):
-            raise InputError("state/eef_quat must be a unit quaternion, in the order xyzw.")
+        if "eef_quat" in state:
+            if (error := np.abs((norm := np.linalg.norm(state["eef_quat"], axis=1, keepdims=True)) - 1).max()) > 0.05:
+                raise InputError("state/eef_quat must be a unit quaternion, in the order xyzw.")
+            if error > _ROUNDING:
+                state["eef_quat"] = state["eef_quat"] / norm
         prompt = _prompt(message)
         whole = Observation(images, {name: v.astype(np.float64) for name, v in state.items()}, (prompt,) * self.history)
         *earlier, present = (whole.take([time]) for time in range(self.history))
         return replace(present, earlier=tuple(earlier))
+
+    def _from_libero(self, message: Mapping[Any, Any]) -> dict[str, Any]:
+        vector = self._array(message, _LIBERO_STATE, (8,)).astype(np.float64)
+        position, turn, fingers = np.split(vector, [3, 6], axis=1)
+        with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is refused by name afterwards
+            ours = {"state/eef_pos": position, "state/eef_quat": quaternion(turn), "state/finger_pos": fingers}
+        for role in self.cameras.keys() & OPENPI_LIBERO.cameras.keys():
+            frames = self._array(message, OPENPI_LIBERO.cameras[role].key, (*self.cameras[role], 3))
+            ours[f"images/{role}"] = frames[:, :, ::-1]
+        return {**message, **{key: each if self.history > 1 else each[0] for key, each in ours.items()}}
 
     def _array(self, message: Mapping[Any, Any], key: str, shape: tuple[int, ...]) -> np.ndarray:
         """With time as its first axis."""
         wanted = shape if self.history == 1 else (self.history, *shape)
         array = _numbers(message, key)
         if array.shape != wanted:
-            advice = " serve.image_size= lets a policy that can resize take other frames." * key.startswith("images/")
+            advice = " serve.image_size= lets a policy that can resize take other frames." * (len(shape) == 3)
             raise InputError(f"{key} has the shape {list(array.shape)}, and must have {list(wanted)}.{advice}")
         return array.reshape(self.history, *shape)
 
@@ -70,22 +84,6 @@ def as_libero(observation: Observation, row: int) -> dict[str, Any]:
     one = observation.take([row])
     frames = {key: frame[0] for key, frame in OPENPI_LIBERO.frames(one).items()}
     return {**frames, _LIBERO_STATE: OPENPI_LIBERO.state_vector(one)[0], "prompt": one.instructions[0]}
-
-
-def _from_libero(message: Mapping[Any, Any]) -> dict[str, Any]:
-    if (vector := _numbers(message, _LIBERO_STATE).astype(np.float64)).shape[-1:] != (8,):
-        raise InputError(
-            f"{_LIBERO_STATE} must be 8 numbers: the tool's position and rotation vector, and two fingers."
-        )
-    position, turn, fingers = np.split(vector, [3, 6], axis=-1)
-    with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is refused by name afterwards
-        quat = quaternion(turn)
-    ours = {"state/eef_pos": position, "state/eef_quat": quat, "state/finger_pos": fingers}
-    for role, camera in OPENPI_LIBERO.cameras.items():
-        if camera.key in message:
-            frames = _numbers(message, camera.key)
-            ours[f"images/{role}"] = np.flip(frames, -2) if frames.ndim > 2 else frames
-    return {**message, **ours}
 
 
 def _numbers(message: Mapping[Any, Any], key: str) -> np.ndarray:

@@ -5,6 +5,7 @@ import logging
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from http import HTTPStatus
@@ -12,6 +13,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+import torch
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request as HttpRequest
 from websockets.http11 import Response
@@ -24,12 +26,12 @@ from vla_rl.policy import Agent, Memory
 from vla_rl.policy.base import Model
 from vla_rl.policy.probe import probe_observation
 from vla_rl.serving.batching import Batcher, Request
-from vla_rl.serving.client import KEY_VARIABLE
+from vla_rl.serving.client import KEY_VARIABLE, allow_connections
 from vla_rl.serving.config import ServeConfig
 from vla_rl.serving.messages import Inputs
-from vla_rl.serving.wire import decode, encode
+from vla_rl.serving.wire import PROTOCOL, decode, encode
 
-PROTOCOL = 1
+_MOST_PROMPTS = 1000  # that are remarked on
 _QUIET = logging.getLogger("vla_rl.serving")  # the library would print a traceback for every port scan
 _QUIET.addHandler(logging.NullHandler())
 _QUIET.propagate = False
@@ -37,7 +39,7 @@ _QUIET.propagate = False
 
 @contextmanager
 def bound(config: ServeConfig) -> Iterator[socket.socket]:
-    """Taken before the weights load, so that a port in use is refused at once. Nothing connects until `serving`."""
+    """Bound before the weights load, so that another server's port is refused at once. It listens in `serving`."""
     with ExitStack() as stack:
         try:
             family, kind, _, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
@@ -50,21 +52,37 @@ def bound(config: ServeConfig) -> Iterator[socket.socket]:
 
 
 class Server:
-    """Constructing it warms the policy up."""
-
     def __init__(self, agent: Agent, spec: EnvSpec, config: ServeConfig, seed: int, say: Callable[[str], None]) -> None:
         self._config, self._key, self._seed, self._say = config, config.key(), seed, say
         self.inputs, self._batcher = _inputs(agent, spec), Batcher(agent, config.batch)
         self._connections: set[ServerConnection] = set()
-        self._episodes = count()
+        self._agent, self._spec, self._episodes = agent, spec, count()
+        self._most_clients, self._prompts = allow_connections(config.clients), {task.instruction for task in spec.tasks}
         described = {"protocol": PROTOCOL, "label": agent.label, "chunk": agent.chunk, "caveats": agent.caveats}
         self._greeting = encode({"vla_rl": described | asdict(self.inputs) | {"action": asdict(spec.action)}})
-        for size in {1, config.batch}:  # kernels are chosen, and memory is found to suffice, before anyone waits
-            memories = [Memory(np.random.default_rng(row)) for row in range(size)]
-            agent.act(probe_observation(spec, size, agent.history), memories)
 
     @contextmanager
-    def serving(self, listener: socket.socket) -> Iterator[None]:
+    def serving(self, listener: socket.socket) -> Iterator[threading.Thread]:
+        """Yields the thread that accepts clients, which ends early only if the system fails it."""
+        with ThreadPoolExecutor(1) as policy_thread:  # CUDA keeps its handles and plans by thread
+            policy_thread.submit(self._warm_up).result()
+            policy_thread.submit(self._batcher.run)
+            try:
+                with self._accepting(listener) as thread:
+                    yield thread
+            finally:
+                self._batcher.stop()
+
+    def _warm_up(self) -> None:
+        for size in {1, self._config.batch}:
+            memories = [Memory(np.random.default_rng(row)) for row in range(size)]
+            try:
+                self._agent.act(probe_observation(self._spec, size, self._agent.history), memories)
+            except torch.OutOfMemoryError as error:
+                raise InputError(f"The GPU has no room for {size} observations. Lower serve.batch.") from error
+
+    @contextmanager
+    def _accepting(self, listener: socket.socket) -> Iterator[threading.Thread]:
         try:
             listener.listen(self._config.clients)
         except OSError as error:
@@ -81,18 +99,15 @@ class Server:
             close_timeout=1,
             logger=_QUIET,
         )
-        threads = [threading.Thread(target=job, daemon=True) for job in (server.serve_forever, self._batcher.run)]
-        for thread in threads:
-            thread.start()
+        thread = threading.Thread(target=server.serve_forever, daemon=True)
+        thread.start()
         try:
-            yield
+            yield thread
         finally:
             for connection in list(self._connections):
                 connection.close_socket()
             server.shutdown()
-            self._batcher.stop()
-            for thread in threads:
-                thread.join()
+            thread.join()
 
     def _admit(self, connection: ServerConnection, request: HttpRequest) -> Response | None:
         if request.path == "/healthz":
@@ -100,8 +115,10 @@ class Server:
         offered = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
         if self._key and not hmac.compare_digest(offered, f"Api-Key {self._key}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, f"Set {KEY_VARIABLE} to the server's key.\n")
-        if len(self._connections) >= self._config.clients:
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "It has as many as serve.clients allows.\n")
+        if len(self._connections) >= self._most_clients:
+            return connection.respond(
+                HTTPStatus.SERVICE_UNAVAILABLE, "It has as many as serve.clients and `ulimit -n` allow.\n"
+            )
         return None
 
     def _converse(self, connection: ServerConnection) -> None:
@@ -121,7 +138,7 @@ class Server:
                 message = decode(data)
                 observation = self.inputs.read(message)
                 if memory is None or _resets(message) or observation.instructions[0] != prompt:
-                    memory, prompt = self._new_memory(message), observation.instructions[0]
+                    memory = self._new_memory(message, prompt := observation.instructions[0])
                 self._batcher.submit(request := Request(observation, memory))
                 answer: bytes | str = encode(request.answer.result())
             except Exception as error:
@@ -129,7 +146,10 @@ class Server:
                 self._say(f"Refused a message: {answer!r:.400}")
             connection.send(answer)
 
-    def _new_memory(self, message: Mapping[Any, Any]) -> Memory:
+    def _new_memory(self, message: Mapping[Any, Any], prompt: str) -> Memory:
+        if prompt not in self._prompts and len(self._prompts) < _MOST_PROMPTS:
+            self._prompts.add(prompt)
+            self._say(f"Note: the prompt {prompt!r} is not among the instructions of {self._spec.suite}.")
         seed = message.get("seed", derive_seed("served", self._seed, next(self._episodes)))
         if not isinstance(seed, int) or seed < 0:
             raise InputError("The key 'seed' must hold a whole number, 0 or more.")

@@ -11,6 +11,9 @@ import numpy as np
 
 from vla_rl.contracts import InputError
 
+PROTOCOL = 1
+"""Of what we add to openpi's: the greeting's `vla_rl` entry, and the keys of a message."""
+
 _PLAIN_TYPE = re.compile(r"[<>|=][biufSU]\d+")
 _MOST_ITEMS = 4096  # of a list or a map: decoded, they take far more memory than on the wire
 

@@ -22,6 +22,8 @@ class _Line:
     """Hangs up when its episode's memory is dropped, which ends that episode on the server too."""
 
     client: Client
+    asked: bool = False  # both outlast a call in which another row fails, so that none is asked twice
+    chunk: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         weakref.finalize(self, self.client.close)
@@ -42,14 +44,24 @@ class Remote(Agent):
         self._url, self._timeout_s, self._write, self._preset = url, timeout_s, write, preset
 
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
-        observation = observation.on_host()
+        observation, lines = observation.on_host(), []
         for row, memory in enumerate(memories):
             message = self._write(observation, row)
             if self not in memory.kept:
                 memory.kept[self] = _Line(Client(self._url, self._timeout_s))
-                message |= {} if self._preset else {"seed": int(memory.rng.integers(2**63))}
-            memory.kept[self].client.send(message)
-        return np.stack([self._chunk(memory.kept[self].client.receive()) for memory in memories])
+                message |= {} if self._preset else {"seed": _seed(memory.rng)}
+            lines.append(line := memory.kept[self])
+            if not line.asked:
+                line.client.send(message)
+                line.asked = True
+        for line in lines:
+            if line.chunk is None:
+                line.asked = False  # an error is an answer too
+                line.chunk, line.asked = self._chunk(line.client.receive()), True
+        chunks = np.stack([line.chunk for line in lines])
+        for line in lines:
+            line.asked, line.chunk = False, None
+        return chunks
 
     def _chunk(self, answer: dict[Any, Any]) -> np.ndarray:
         actions, size = answer.get("actions", ()), self.conventions.action.size
@@ -64,3 +76,9 @@ class Remote(Agent):
         write_json(
             folder / MANIFEST, {"kind": KIND, "url": self._url, "chunk": self.chunk, "conventions": self._preset}
         )
+
+
+def _seed(rng: np.random.Generator) -> int:
+    """The generator's own if it has one, so that the server draws the noise that a local policy would."""
+    own = getattr(rng.bit_generator.seed_seq, "entropy", None)
+    return own if isinstance(own, int) and own < 2**64 else int(rng.integers(2**63))

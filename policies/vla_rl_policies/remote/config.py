@@ -13,13 +13,14 @@ from vla_rl.contracts.errors import require
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.kinds import require_kind
-from vla_rl.serving.client import Client, is_loopback
+from vla_rl.serving.client import Client, allow_connections, is_loopback
 from vla_rl.serving.messages import OPENPI_LIBERO, Inputs, as_libero
-from vla_rl.serving.server import PROTOCOL
+from vla_rl.serving.wire import PROTOCOL
 from vla_rl.storage import read_json
 from vla_rl_policies.remote.agent import KIND, Remote
 
 _LOCAL = "ws://127.0.0.1:8000"
+_MOST_EPISODES = 4096  # at once
 _OPENPI_CHUNK = 5  # what its LIBERO example executes
 
 
@@ -40,6 +41,7 @@ class RemoteConfig(PolicyConfig):
             return self._as_stored().load(spec, device)
         url = self.url or _LOCAL
         _host(url)
+        allow_connections(_MOST_EPISODES)
         try:
             with closing(Client(url, self.timeout_s)) as client:
                 described = client.metadata.get("vla_rl")
@@ -54,8 +56,11 @@ class RemoteConfig(PolicyConfig):
                 f"The server at {url} is not ours. For openpi's LIBERO one, set policy.conventions=libero."
             )
         if described.get("protocol") != PROTOCOL:
-            raise InputError(f"The server at {url} speaks a later protocol than this vla-rl. Upgrade vla-rl.")
-        return self._ours(url, described, spec)
+            raise InputError(f"The server at {url} speaks another protocol. Use one version of vla-rl on both.")
+        try:
+            return self._ours(url, described, spec)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"The greeting of {url} cannot be read ({error!r}). Upgrade vla-rl.") from error
 
     def _ours(self, url: str, described: dict[str, Any], spec: EnvSpec) -> Remote:
         cameras = {role: (height, width) for role, (height, width) in described["cameras"].items()}

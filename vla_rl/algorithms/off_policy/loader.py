@@ -17,7 +17,8 @@ class OffPolicyResultConfig(PolicyConfig):
     """All keys but `path` are the base's. Its sampler is the one that it was trained with."""
 
     precision: str | None = None  # null: as the base was saved
-    url: str | None = None  # of a remote base
+    url: str | None = None  # of a remote base, as is the next
+    timeout_s: float | None = None
 
     def load(self, spec: EnvSpec, device: torch.device) -> Agent:
         from vla_rl.algorithms.off_policy.agent import KIND, WEIGHTS, Blueprint, OffPolicyAgent
@@ -34,7 +35,7 @@ class OffPolicyResultConfig(PolicyConfig):
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
         conventions.check(spec)
         if manifest["base"] is None and any(
-            (self.chunk not in (None, 1), self.denoising_steps, self.precision, self.url)
+            (self.chunk not in (None, 1), self.denoising_steps, self.precision, self.url, self.timeout_s)
         ):
             raise InputError(f"{folder} has no base, so policy.path is the only policy.* key that it takes.")
         try:
