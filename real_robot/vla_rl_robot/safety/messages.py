@@ -1,0 +1,78 @@
+"""What a bridge and the safety layer tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+
+class Space(Enum):
+    """What an action's seven numbers mean. The gripper is not among them."""
+
+    POSE = "pose"  # x, y, z and a quaternion xyzw; so is the command
+    JOINT_POSITION = "joint_position"
+    JOINT_VELOCITY = "joint_velocity"  # the command is a joint position
+
+
+class Mode(Enum):
+    DISARMED = "disarmed"  # never armed yet
+    RUNNING = "running"
+    HOLDING = "holding"
+    REFLEX = "reflex"
+    RECOVERING = "recovering"
+
+
+class Reason(Enum):
+    STOP = "stop"
+    REFLEX = "reflex"
+    CLOCK = "clock"
+    BAD_STATE = "bad_state"
+    STALE_STATE = "stale_state"
+    STALE_FRAME = "stale_frame"
+    FORCE = "force"
+    BAD_ACTION = "bad_action"
+    SILENT_POLICY = "silent_policy"
+    LEAD = "lead"
+    JOINT_LIMIT = "joint_limit"
+    TOOL_LIMIT = "tool_limit"
+
+
+class Fault(Exception):
+    """Why the arm may not move; its text is for the operator. The supervisor reports it and never lets it out."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason, self.message = reason, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, eq=False)
+class ArmState:
+    """A measurement. `stamp` is on the clock that `tick` is given: that of its oldest part, if it has several."""
+
+    stamp: float
+    pose: np.ndarray  # [7]: the tool's x, y, z and quaternion xyzw, in the base frame
+    joints: np.ndarray  # [7]
+    force: np.ndarray | None = None  # [3]: the external force on the tool
+    reflex: bool = False  # the arm has stopped itself and waits for error recovery
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """What the bridge does on this tick."""
+
+    mode: Mode
+    command: np.ndarray | None  # [7]: publish it, unless it is None
+    preview: np.ndarray | None  # the same, but given in a dry run too; for display only
+    fault: Fault | None  # why the arm is held, or why arming was last refused
+    clear_queue: bool  # drop every queued action, and any that is still being inferred
+    recover: bool  # run the driver's error recovery, once
+
+    @property
+    def live(self) -> bool:
+        """Whether the policy is in control of the real arm. Send gripper commands only then."""
+        return self.mode is Mode.RUNNING and self.command is not None
