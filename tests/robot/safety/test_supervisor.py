@@ -1,0 +1,244 @@
+"""Every transition of the supervisor."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.conftest import OLDEST_PYTHON
+from tests.robot.safety.rig import HOME, Rig, angles, pose
+from vla_rl_robot.safety import Mode, Reason, Space
+
+AWAY = pose((0.6, 0.1, 0.4), (0.0, 0.0, 0.5))
+SURROUNDINGS = [
+    (Reason.STALE_STATE, {"stamp": 99.0}),
+    (Reason.STALE_STATE, {"stamp": 1.7e9}),
+    (Reason.STALE_STATE, {"stamp": np.nan}),
+    (Reason.STALE_STATE, {"stamp": None}),
+    (Reason.BAD_STATE, {"pose": np.full(7, np.nan)}),
+    (Reason.BAD_STATE, {"pose": np.zeros(7)}),
+    (Reason.BAD_STATE, {"pose": pose((500.0, 0.0, 300.0))}),
+    (Reason.BAD_STATE, {"joints": np.zeros(9)}),
+    (Reason.BAD_STATE, {"force": None}),
+    (Reason.BAD_STATE, {"force": [0.0, np.nan, 0.0]}),
+    (Reason.FORCE, {"force": [15.0, -15.0, 15.0]}),
+    (Reason.STALE_FRAME, {"frames": {"wrist": 99.0}}),
+    (Reason.STALE_FRAME, {"frames": {}}),
+]
+BAD_ACTIONS = [
+    AWAY[:6],
+    AWAY[None],
+    AWAY * np.nan,
+    AWAY + 0j,
+    np.zeros(7),
+    np.full(7, 1e308),
+    "forward",
+    [1, [2, 3]],
+    {},
+]
+WHILE_RUNNING = [
+    *((Reason.BAD_ACTION, {"action": action}) for action in BAD_ACTIONS),
+    (Reason.CLOCK, {"dt": 0.26}),
+    (Reason.CLOCK, {"dt": -0.01}),
+    (Reason.JOINT_LIMIT, {"joints": np.append(HOME[:6], 2.8)}),
+    (Reason.JOINT_LIMIT, {"joints": np.append(-2.8, HOME[1:])}),
+]
+
+
+def pressing(**settings):
+    """A running rig whose command is well ahead of its blocked arm."""
+    rig = Rig(cameras=("wrist",), **settings).armed()
+    rig.blocked = True
+    rig.run(AWAY, 0.3, dt=0.1)
+    return rig
+
+
+def test_nothing_is_sent_until_the_operator_arms():
+    rig = Rig()
+    rig.supervisor.recover()
+    for decision in (rig.tick(AWAY), rig.supervisor.tick(rig.now, None, AWAY)):
+        assert decision.mode is Mode.DISARMED and decision.preview is decision.command is None
+        assert not decision.live and not decision.recover
+    rig.supervisor.arm()
+    decision = rig.tick(AWAY)
+    assert decision.live and decision.clear_queue and decision.fault is None
+    np.testing.assert_allclose(rig.run(None, 0.3)[-1], pose(), atol=1e-12)  # the earlier action is not acted on
+    assert not rig.tick(AWAY).clear_queue
+
+
+@pytest.mark.parametrize(("reason", "trouble"), SURROUNDINGS + WHILE_RUNNING)
+def test_a_fault_holds_the_measured_pose_until_arming(reason, trouble):
+    rig = pressing()
+    decision = rig.tick(**{"action": AWAY, **trouble})
+    assert (decision.mode, decision.fault.reason, decision.clear_queue) == (Mode.HOLDING, reason, True)
+    later = rig.tick(AWAY)
+    assert (later.mode, later.fault.reason, later.clear_queue, later.live) == (Mode.HOLDING, reason, False, False)
+    np.testing.assert_array_equal([decision.command, later.command], [pose(), pose()])
+    np.testing.assert_allclose(rig.armed().run(None, 0.1)[-1], pose(), atol=1e-12)  # the old target is forgotten
+
+
+@pytest.mark.parametrize(("reason", "trouble"), SURROUNDINGS)
+def test_arming_is_refused_during_a_fault_and_is_not_remembered(reason, trouble):
+    rig = Rig(cameras=("wrist",))
+    rig.supervisor.arm()
+    decision = rig.tick(**trouble)
+    assert (decision.mode, decision.fault.reason, decision.command) == (Mode.DISARMED, reason, None)
+    assert rig.tick().mode is Mode.DISARMED
+
+
+def test_a_lost_state_or_clock_holds_the_last_measurement():
+    for now, state in ((100.4, None), (np.nan, None)):
+        decision = pressing().supervisor.tick(now, state, AWAY)
+        assert decision.fault.reason is Reason.STALE_STATE
+        np.testing.assert_array_equal(decision.command, pose())
+
+
+@pytest.mark.parametrize("acted", [False, True])
+def test_a_silent_policy_is_held_at_its_deadline(acted):
+    rig = Rig().armed()
+    if acted:
+        rig.run(AWAY, 1.0, dt=0.1)
+    rig.run(None, 0.49, dt=0.07)
+    decision = rig.tick(dt=0.02)
+    assert decision.fault.reason is Reason.SILENT_POLICY and "robot.safety.policy_timeout" in str(decision.fault)
+
+
+@pytest.mark.parametrize("order", [("stop", "arm"), ("arm", "stop")])
+def test_a_stop_beats_arming_on_the_same_tick(order):
+    for rig, mode in ((pressing(), Mode.HOLDING), (Rig(), Mode.DISARMED)):
+        for request in order:
+            getattr(rig.supervisor, request)()
+        assert rig.tick(AWAY).mode is rig.tick(AWAY).mode is mode
+
+
+def test_arming_a_running_arm_changes_nothing():
+    rig, twin = pressing(), pressing()
+    rig.supervisor.arm()
+    np.testing.assert_array_equal(rig.tick(AWAY).command, twin.tick(AWAY).command)
+
+
+@pytest.mark.parametrize("space", Space)
+def test_a_hold_does_not_follow_a_sagging_arm(space):
+    rig = Rig(space).armed()
+    held = rig.measured.copy()
+    rig.supervisor.stop("Ctrl-C")
+    decision = rig.tick()
+    assert (decision.fault.reason, str(decision.fault)) == (Reason.STOP, "Stopped by Ctrl-C.")
+    for _ in range(10):
+        rig.measured[2] -= 0.01  # in place, which also spoils the last command's array
+        rig.supervisor.stop()
+        np.testing.assert_array_equal(rig.tick().command, held)
+
+
+def test_a_push_causes_a_hold_and_a_further_push_drags_it():
+    rig = Rig().armed()
+    rig.place(pushed := pose((0.5, 0.05, 0.3)))
+    decision = rig.tick(pose())
+    assert decision.fault.reason is Reason.LEAD
+    np.testing.assert_array_equal(decision.command, pushed)
+    rig.place(pose((0.5, 0.2, 0.3), (0.0, 0.0, 1.0)))
+    for command in (rig.tick().command, rig.tick().command):
+        np.testing.assert_allclose(command[:3], (0.5, 0.16, 0.3))
+        assert angles(command, pose(turn=(0.0, 0.0, 0.75))) < 1e-9
+
+
+def test_a_joint_near_its_stop_may_be_led_back_but_no_further():
+    rig = Rig()
+    rig.joints = np.append(HOME[:6], 2.85)
+    rig.armed()
+    modes = [rig.tick(AWAY, joints=np.append(HOME[:6], angle)).mode for angle in (2.851, 2.81, 2.85)]
+    assert modes == [Mode.RUNNING, Mode.RUNNING, Mode.HOLDING]
+
+
+def test_the_force_limit_is_waived_only_by_its_own_setting():
+    assert pressing().tick(AWAY, force=[0.0, 0.0, 24.9]).live
+    rig = pressing(waive_force_limit=True)
+    assert rig.tick(AWAY, force=None).live and rig.tick(AWAY, force=[0.0, 0.0, 500.0]).live
+
+
+@pytest.mark.parametrize("before", [Mode.DISARMED, Mode.RUNNING, Mode.HOLDING])
+def test_a_reflex_needs_recovery_and_then_arming(before):
+    rig = Rig() if before is Mode.DISARMED else pressing()
+    if before is Mode.HOLDING:
+        rig.supervisor.stop()
+    assert rig.tick().mode is before
+    rig.supervisor.recover()  # too early to be a decision about this reflex
+    decision = rig.tick(AWAY, reflex=True)
+    assert (decision.mode, decision.fault.reason) == (Mode.REFLEX, Reason.REFLEX)
+    assert decision.clear_queue and not decision.recover
+    rig.supervisor.arm()
+    assert rig.tick(AWAY).mode is Mode.REFLEX  # even though the arm no longer reports it
+
+    rig.place(moved := pose((0.4, 0.2, 0.2)))
+    for _ in range(2):  # an attempt that fails can be repeated
+        rig.supervisor.recover()
+        first, second = rig.tick(reflex=True), rig.tick(reflex=True)
+        assert first.recover and not second.recover and second.mode is Mode.RECOVERING
+    assert rig.tick(stamp=0.0).mode is Mode.RECOVERING
+    rig.supervisor.arm()
+    decision = rig.tick(AWAY)
+    if before is Mode.DISARMED:
+        assert decision.mode is Mode.DISARMED and not rig.commands
+    else:
+        assert decision.mode is Mode.HOLDING
+        np.testing.assert_array_equal(decision.command, moved)
+    assert not rig.tick(AWAY).live
+    rig.armed()
+
+
+def test_a_stop_cancels_recovery():
+    rig = pressing()
+    assert rig.tick(reflex=True, pose=None).mode is Mode.REFLEX
+    rig.supervisor.recover()
+    assert rig.tick(reflex=True).mode is Mode.RECOVERING
+    rig.supervisor.stop()
+    rig.supervisor.recover()
+    decision = rig.tick()
+    assert decision.mode is Mode.REFLEX and not decision.recover
+
+
+def test_a_dry_run_shows_the_same_commands_and_sends_nothing():
+    dry, real = pressing(dry_run=True), pressing()
+    for request, reflex in (("arm", False), ("stop", False), ("arm", True), ("recover", True)):
+        for rig in (dry, real):
+            getattr(rig.supervisor, request)()
+        shown, sent = dry.tick(AWAY, reflex=reflex), real.tick(AWAY, reflex=reflex)
+        np.testing.assert_array_equal(shown.preview, sent.command)
+        assert shown.mode is sent.mode and not shown.live and not shown.recover
+    assert sent.recover and not dry.commands
+
+
+SCRIPT = """
+import sys
+import numpy as np
+from vla_rl_robot.safety import ArmState, SafetyConfig, Space, Supervisor
+
+assert sys.version_info[:2] == (3, 8)
+pose, joints, actions = {pose}, {joints}, {actions}
+for space, action in zip(Space, actions):
+    supervisor = Supervisor(SafetyConfig(), space)
+    supervisor.arm()
+    for tick in range(21):
+        now = tick / 50
+        decision = supervisor.tick(now, ArmState(now, pose, joints, np.zeros(3)), action)
+    print(*decision.command)
+    assert supervisor.tick(now, ArmState(now, pose, joints, np.zeros(3)), [np.nan] * 7).clear_queue
+"""
+
+
+@pytest.mark.oldest
+def test_python_3_8_with_numpy_alone_gives_the_same_commands():
+    actions = [AWAY.tolist(), (HOME + 0.1).tolist(), [0.1] * 7]
+    rigs = [Rig(space).armed() for space in Space]
+    start = rigs[1].pose
+    rigs[0] = Rig(start=start).armed()
+    root = Path(__file__).parents[3]
+    script = SCRIPT.format(pose=start.tolist(), joints=HOME.tolist(), actions=actions)
+    path = {"PYTHONPATH": f"{root}:{root / 'real_robot'}"}
+    there = subprocess.run([OLDEST_PYTHON, "-B", "-c", script], env=path, capture_output=True, text=True, timeout=60)
+    assert there.returncode == 0, there.stderr
+    for rig in rigs:
+        rig.blocked = True
+    here = [rig.run(action, 0.4)[-1] for rig, action in zip(rigs, actions, strict=True)]
+    np.testing.assert_allclose(np.loadtxt(there.stdout.splitlines()), here, atol=1e-9)
