@@ -23,18 +23,7 @@ T = TypeVar("T")
 
 _ALL_SECTIONS = (
     *GROUPS,
-    "eval",
-    "val",
-    "run",
-    "data",
-    "expert",
-    "sft",
-    "labels",
-    "classifier",
-    "reward",
-    "serve",
-    "seed",
-    "device",
+    *("eval", "val", "run", "data", "expert", "sft", "labels", "classifier", "reward", "serve", "seed", "device"),
 )
 _RESULT = "off_policy"
 _WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
@@ -62,9 +51,8 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
     values = overlay(defaults, recipe, typed)
     if stored is None and "policy" in sections and "policy" in written_for.keys() - chosen and _is_result(values):
         # It brings its own base and sampler, in place of those that the recipe started from.
-        kept = {name: section for name, section in recipe.items() if name not in ("policy", "sampler")}
+        kept = recipe | {"policy": {"path": values["policy"]["path"]}, "sampler": {}}
         values = overlay(compose_policy(choices | {"policy": _RESULT}), kept, typed)
-        values["policy"].setdefault("path", recipe.get("policy", {}).get("path"))
     elif stored is None and "policy" in sections and (kind := _kind_at(values["policy"], choices.get("policy"))):
         values = overlay(compose_policy(choices | {"policy": kind}), recipe, typed)
 
