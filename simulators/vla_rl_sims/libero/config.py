@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from vla_rl.contracts import EnvSpec, InputError, World
-from vla_rl.contracts.errors import require
+from vla_rl.contracts.errors import require, require_extra
 from vla_rl.contracts.side_environment import SideEnvironment
 from vla_rl_sims.libero.assets import REPOSITORY, local_assets, obtain_assets
 from vla_rl_sims.libero.protocol import SETTLING_STEPS
@@ -32,6 +32,7 @@ class LiberoConfig(OscConfig):
 
     def describe(self) -> EnvSpec:
         self._require_packages()
+        require_extra("libero", "sim=libero", "libero")  # the pins pass where only the package's metadata is left
         tasks = self.choose_tasks(suite_tasks(self.suite))
         departures = [] if self._has_standard_limit() else ["custom step limit"]
         departures += [f"{self.shift} shift"] if self.shift else []

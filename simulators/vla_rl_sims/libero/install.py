@@ -3,8 +3,6 @@
 import importlib.util
 from pathlib import Path
 
-from vla_rl.contracts.errors import require_extra
-
 
 def package_folder(name: str) -> Path | None:
     """Where the top-level package `name` is installed, if it is."""
@@ -15,7 +13,6 @@ def package_folder(name: str) -> Path | None:
 
 def libero_folder() -> Path:
     """The folder with LIBERO's task definitions and start states."""
-    require_extra("libero", "sim=libero", "libero")  # the pins pass where only the package's metadata is left
     folder = package_folder("libero")
-    assert folder is not None
+    assert folder is not None, "the pins are checked first"
     return folder / "libero"

@@ -33,8 +33,8 @@ def policy(env):
     return MiniConfig().load(env.spec, CPU)
 
 
-def test_the_base_is_small_and_only_its_head_trains(policy):
-    assert sum(path.stat().st_size for path in BASE.glob("*/*")) < 5e6
+def test_each_base_is_small_and_only_its_head_trains(policy):
+    assert max(sum(path.stat().st_size for path in base.iterdir()) for base in BASE.iterdir()) < 2e6
     assert {name.split(".")[0] for name in policy.trainable()} == {"head"} and not policy.training
 
 
