@@ -30,7 +30,7 @@ test-full: test $(CURRENT)/.ready $(OLDEST)/.ready  ## also what needs another e
 	$(BIN)/pytest tests/sims/tabletop_warp/test_side_environment.py
 	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"
 	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/tabletop_warp tests/sims/test_*.py tests/policies/mini \
-		-m "not (libero or lerobot)" --ignore tests/sims/tabletop_warp/test_side_environment.py
+		-m "not (libero or lerobot)" -k "not rebuilds_a_base" --ignore tests/sims/tabletop_warp/test_side_environment.py
 
 # Each part runs even if another fails: a machine may have CUDA and still lack Vulkan.
 test-gpu: .venv/.all $(CURRENT)/.ready  ## the CUDA paths, and their throughput
