@@ -79,7 +79,9 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     results = {}
     print(
-        "| Run | `test` episodes | Before, % | After, % | Most actions | Longest run, s | CPU s |\n" + "|---" * 7 + "|"
+        "| Run | `test` episodes | Before, % | After, % | Most actions | Longest run, s | Its CPU s |\n"
+        + "|---" * 7
+        + "|"
     )
     for name in options.rows:
         runs = results[name] = [train(options.folder, name, seed) for seed in options.seeds]

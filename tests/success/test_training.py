@@ -43,3 +43,12 @@ def test_a_resumed_run_finds_its_classifier_moved_and_refuses_another(lenient, t
         with pytest.raises(InputError, match="was trained with another reward"):
             vla_rl.train(*resume, *other)
     assert len(rows(vla_rl.train(*resume, f"reward.path={moved}").dir / "metrics.jsonl")) == 2
+
+
+@pytest.mark.parametrize(("beyond_x", "warned"), [(0.3, True), (2.5, False)])
+def test_a_run_says_when_most_rewards_are_undeserved(tmp_path, beyond_x, warned):
+    beyond(beyond_x).save(tmp_path / "classifier")
+    job = (*JOB, f"reward.path={tmp_path / 'classifier'}", "policy.mean=0.6", "algo.episodes=80")
+    summary = vla_rl.train(*job, f"run.dir={tmp_path / 'run'}")
+    assert rows(summary.dir / "metrics.jsonl")[0]["success"] > 50 / 80
+    assert ("learn to fool it" in (summary.dir / "report.html").read_text()) == warned

@@ -23,7 +23,7 @@ from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.storage import read_json
-from vla_rl.success.config import JUDGES, REWARDS_ONLY, RewardConfig
+from vla_rl.success.config import EXPLOITED, JUDGES, REWARDS_ONLY, RewardConfig
 from vla_rl.success.reward import ClassifiedEnv
 
 _CHECKPOINT_INTERVAL_S = 30.0
@@ -178,6 +178,8 @@ class Training:
         }
         if isinstance(self._rewarding, ClassifiedEnv):
             row |= self._rewarding.agreement()
+            if self._judge is self._env and self._rewarding.exploited and EXPLOITED not in self._caveats:
+                self._warn(EXPLOITED)
         validating = time.monotonic()
         if not val.episodes:
             counters = replace(counters, best_iteration=counters.iteration)

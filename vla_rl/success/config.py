@@ -11,6 +11,10 @@ from vla_rl.success.classifier import Classifier
 from vla_rl.success.reward import ClassifiedEnv
 
 REWARDS_ONLY = "A classifier gives the reward while exploring. The val and test scores are the environment's own."
+EXPLOITED = (
+    "Most episodes that the classifier rewards are no success to the environment, so the policy may learn to fool it. "
+    "Train the classifier on this policy's own episodes: give `vla-rl classifier` its policy= or policy.path=."
+)
 JUDGES = "Success is a classifier's verdict, and not the environment's own."
 
 

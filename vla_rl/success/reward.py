@@ -10,6 +10,8 @@ from vla_rl.contracts import Env, Episode, Observation, Step, Video
 from vla_rl.contracts.arrays import Array, to_numpy
 from vla_rl.success.classifier import Classifier
 
+_RECENT = 50
+
 
 class ClassifiedEnv(Env):
     """Judges each chunk's last frame. It does not own `env`, so closing it leaves `env` open.
@@ -25,6 +27,7 @@ class ClassifiedEnv(Env):
         self._submitted: deque[list[int]] = deque()
         self._accepted: set[int] = set()  # slots whose episode is over, though `env` may not know
         self._verdicts: Counter[tuple[bool, bool]] = Counter()  # chunks by (the classifier's, the environment's)
+        self._deserved: deque[bool] = deque(maxlen=_RECENT)  # the environment's verdict on each rewarded episode
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         self._accepted -= set(slots)
@@ -42,6 +45,7 @@ class ClassifiedEnv(Env):
         success = self.classifier.verdicts(step.observation)
         self._accepted.update(slot for slot, accepted in zip(slots, success, strict=True) if accepted)
         self._verdicts.update(zip(success.tolist(), own.tolist(), strict=True))
+        self._deserved.extend(own[success].tolist())
         last = np.arange(step.rewards.shape[1]) == to_numpy(step.steps)[:, None] - 1
         return replace(
             step,
@@ -50,6 +54,11 @@ class ClassifiedEnv(Env):
             terminated=success | (terminated & ~own),
             truncated=~success & (truncated | own),
         )
+
+    @property
+    def exploited(self) -> bool:
+        """Whether the environment disagrees with most of the latest rewards."""
+        return len(self._deserved) == _RECENT and sum(self._deserved) < _RECENT / 2
 
     def agreement(self) -> dict[str, float]:
         """How the verdicts since the last call compare with the environment's own, in episodes.
