@@ -84,6 +84,7 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(whole, tmp_path, monkeyp
     assert_same_run(tmp_path, whole.dir)
 
 
+@pytest.mark.slow
 def test_the_default_job_resumed_in_a_new_process_equals_one_that_never_stopped(tmp_path):
     job = ("algo.episodes=12", "algo.critic_warmup=1", "eval.episodes=2", "val.episodes=2", "eval.videos=0")
     vla_rl.train(*job, "device=cpu", "sim.workers=0", "algo.iterations=4", f"run.dir={tmp_path / 'whole'}")

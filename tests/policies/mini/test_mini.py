@@ -91,6 +91,7 @@ def test_the_base_succeeds_sometimes_and_needs_its_instruction(tmp_path):
     assert "this is a control" in (shuffled.dir / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_ppo_improves_the_base_on_reach_and_eval_reproduces_the_score(tmp_path):
     job = ("sim.suite=reach", "eval.episodes=50", "eval.videos=0", "device=cpu")
     summary = vla_rl.train("recipe=reach", *job, f"run.dir={tmp_path / 'train'}")
