@@ -106,6 +106,11 @@ def read_tensors(path: Path) -> dict[str, "Tensor"]:
         raise damaged(path, error) from error
 
 
+def check_tensors(path: Path, found: Mapping[str, "Tensor"], expected: Mapping[str, "Tensor"]) -> None:
+    """`check_shapes`, for tensors that are in memory."""
+    check_shapes(path, *({name: tuple(each.shape) for name, each in part.items()} for part in (found, expected)))
+
+
 def check_shapes(path: Path, found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]]) -> None:
     """Refuse a weights file with a missing, unused or differently shaped tensor."""
     problems = {

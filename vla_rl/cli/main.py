@@ -44,7 +44,7 @@ Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",
   or sim=NAME  sim.suite=NAME  labels.episodes=N, and expert.imperfection=X or policy.path=FOLDER
   classifier.cameras=[ROLE]  classifier.state=[FIELD]  classifier.steps=N  run.dir=FOLDER  seed=N
 
-Example: vla-rl classifier sim.suite=insert run.dir=runs/inserted""",
+Example: vla-rl classifier sim.suite=insert policy=mini_insert run.dir=runs/inserted""",
     "export": """Write a policy as its home library stores it, with adapters merged, and check it.
 
   policy.path=FOLDER  run.dir=FOLDER

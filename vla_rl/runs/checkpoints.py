@@ -14,7 +14,7 @@ from vla_rl.contracts import InputError
 from vla_rl.policy import DiffusionPolicy
 from vla_rl.policy.base import Model
 from vla_rl.storage import (
-    check_shapes,
+    check_tensors,
     damaged,
     read_json,
     read_tensors,
@@ -98,7 +98,7 @@ class Checkpoints:
     def load_weights(self, iteration: int) -> None:
         path = self._path(iteration) / "weights.safetensors"
         stored, trainable = read_tensors(path), self._policy.learned()
-        check_shapes(path, _shapes(stored), _shapes(trainable))
+        check_tensors(path, stored, trainable)
         for name, weight in trainable.items():
             weight.copy_(stored[name])
 
@@ -107,7 +107,3 @@ class Checkpoints:
 
     def _iterations(self) -> list[int]:
         return [int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdecimal()]
-
-
-def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}

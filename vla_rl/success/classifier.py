@@ -8,7 +8,7 @@ import torch
 
 from vla_rl.contracts import InputError, Observation
 from vla_rl.storage import (
-    check_shapes,
+    check_tensors,
     damaged,
     read_json,
     read_tensors,
@@ -65,7 +65,6 @@ class Classifier:
         if not 0 < stored < 1:
             raise damaged(folder / _DESCRIPTION, f"its threshold {stored} is not between 0 and 1")
         weights = read_tensors(folder / _WEIGHTS)
-        shapes = ({name: tuple(each.shape) for name, each in part.items()} for part in (weights, network.state_dict()))
-        check_shapes(folder / _WEIGHTS, *shapes)
+        check_tensors(folder / _WEIGHTS, weights, network.state_dict())
         network.load_state_dict(weights)
         return cls(inputs, network.to(device).eval(), stored if threshold is None else threshold)

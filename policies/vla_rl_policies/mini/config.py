@@ -12,7 +12,7 @@ from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.policy import Motion, PolicyConfig
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.kinds import require_kind
-from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
+from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 from vla_rl_policies.mini.heads import HEADS, new_policy
 from vla_rl_policies.mini.policy import WEIGHTS, Architecture, MiniPolicy
 
@@ -46,8 +46,7 @@ class MiniConfig(PolicyConfig):
                 )
 
         weights = read_tensors(folder / WEIGHTS)
-        shapes = ({name: tuple(t.shape) for name, t in part.items()} for part in (weights, policy.state_dict()))
-        check_shapes(folder / WEIGHTS, *shapes)
+        check_tensors(folder / WEIGHTS, weights, policy.state_dict())
         policy.load_state_dict(weights)
 
         policy.label = f"{self.kind} ({self.path or 'few-shot base'})"

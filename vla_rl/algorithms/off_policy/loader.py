@@ -9,7 +9,7 @@ from vla_rl.contracts.errors import require
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.kinds import require_kind
-from vla_rl.storage import check_shapes, damaged, read_json, read_tensors
+from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 
 
 @dataclass
@@ -47,8 +47,7 @@ class OffPolicyResultConfig(PolicyConfig):
             raise damaged(folder / MANIFEST, repr(error)) from error
 
         weights = read_tensors(folder / WEIGHTS)
-        shapes = ({name: tuple(t.shape) for name, t in part.items()} for part in (weights, agent.learned()))
-        check_shapes(folder / WEIGHTS, *shapes)
+        check_tensors(folder / WEIGHTS, weights, agent.learned())
         agent.network.load_state_dict(weights)
         agent.network.to(device)
         unknown = [task.instruction for task in spec.tasks if task.instruction not in senses.instructions]
