@@ -20,13 +20,14 @@ from vla_rl_robot.safety.messages import ArmState, Decision, Fault, Mode, Reason
 from vla_rl_robot.safety.pose_limiter import PoseLimiter
 
 _BLIND_TICKS = 10  # for which a hold is repeated without a usable state, since one message may be lost
+_FREE = (Reason.STOP, Reason.STALE_FRAME, Reason.SILENT_POLICY, Reason.BAD_ACTION)  # no sign of an obstacle
 
 
 class Supervisor:
     """One thread calls `tick`. `arm`, `stop` and `recover` may come from any thread or from a signal handler.
 
-    Those three take effect on the next tick, so a bridge that is told to exit must tick once more and publish
-    the hold. A request that cannot be met on that tick is dropped, and a stop cancels the other two.
+    Those three take effect on the next tick, so a bridge that is told to exit must tick on for `BRAKING_S` and
+    publish the hold. A request that cannot be met on that tick is dropped, and a stop cancels the other two.
     """
 
     def __init__(self, config: SafetyConfig, space: Space, cameras: Sequence[str] = ()) -> None:
@@ -68,6 +69,9 @@ class Supervisor:
             self._check_surroundings(now, fresh, frames or {})
         except Fault as found:
             fault = found
+        free = fault is None or fault.reason in _FREE
+        if isinstance(self._source, Hold) and fresh is not None:
+            self._source.follow(dt if free else math.inf, fresh)  # a force ends the braking for good
         if "stop" in requests:
             fault, requests = Fault(Reason.STOP, f"Stopped by {requests['stop']}."), {"stop": ""}
 
@@ -80,7 +84,11 @@ class Supervisor:
             self._hold(Mode.REFLEX, Fault(Reason.REFLEX, "The arm stopped itself. Clear the cause, recover, then arm."))
         elif before is Mode.RUNNING:
             if fault := fault or self._run(now, dt, action):
+                limiter = self._source
                 self._hold(Mode.HOLDING, fault)
+                if free and fault.reason in _FREE and isinstance(limiter, PoseLimiter):
+                    assert isinstance(self._source, Hold)
+                    self._source.brake(limiter.command)
         elif "arm" in requests:
             self._start(now, fault)
 
