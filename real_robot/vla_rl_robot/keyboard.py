@@ -13,20 +13,21 @@ from contextlib import contextmanager, suppress
 from vla_rl.contracts import RunError
 from vla_rl_robot.driver import MOVES
 
+# A terminal cannot tell Shift from Caps Lock, so a letter means the same in either case, and none of them arms.
 KEYS = {
-    **{" ": "stop", "\x1b": "stop", "A": "arm", "R": "recover", "\n": "go"},
+    **{" ": "stop", "\x1b": "stop", "!": "arm", "*": "recover", "\n": "go"},
     **{"y": "success", "n": "keep", "x": "discard", "g": "gripper"},
     **dict(zip("wsadeqjlikuo", MOVES, strict=True)),
 }
 HELP = (
-    "Keys: SPACE stop, shift-A arm, shift-R recover, ENTER go | y success, n keep as a failure, x discard | "
+    "Keys: SPACE stop, ! arm, * recover, ENTER go | y success, n keep as a failure, x discard | "
     "w/s a/d e/q move, j/l i/k u/o turn, g gripper"
 )
-_SEQUENCE = re.compile("\x1b.*", re.DOTALL)  # an arrow key sends ESC [ A, which must not arm
+_SEQUENCE = re.compile("\x1b.*", re.DOTALL)  # an arrow key sends ESC [ A, which must not steer
 
 
 def words_of(typed: str) -> list[str]:
-    return [KEYS[key] for key in _SEQUENCE.sub("\x1b", typed) if key in KEYS]
+    return [KEYS[key] for key in _SEQUENCE.sub("\x1b", typed).lower() if key in KEYS]
 
 
 @contextmanager

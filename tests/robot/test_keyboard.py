@@ -1,5 +1,6 @@
 import os
 import pty
+import string
 import subprocess
 import sys
 import termios
@@ -31,6 +32,12 @@ def test_an_arrow_or_function_key_stops_and_never_arms(typed):
     assert words_of(typed) == ["stop"]
 
 
+def test_caps_lock_changes_nothing_and_no_letter_arms_or_recovers():
+    assert words_of(string.ascii_uppercase) == words_of(string.ascii_lowercase)
+    assert not {"arm", "recover"} & set(words_of(string.ascii_letters))
+    assert words_of("AY!*") == ["left", "success", "arm", "recover"]
+
+
 def test_without_a_terminal_nothing_is_heard():
     with listening(pytest.fail) as usable:
         assert not usable
@@ -39,7 +46,7 @@ def test_without_a_terminal_nothing_is_heard():
 def test_keys_count_at_once_but_not_those_typed_before_and_the_terminal_is_restored():
     ours, theirs = pty.openpty()
     before = termios.tcgetattr(ours)
-    os.write(ours, b"A\n")
+    os.write(ours, b"!\n")
     with subprocess.Popen(
         [sys.executable, "-c", LISTENER], stdin=theirs, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as process:
