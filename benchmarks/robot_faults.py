@@ -42,9 +42,8 @@ def main() -> None:
     parser.add_argument("faults", nargs="*", default=list(_FAULTS))
     options, met = parser.parse_args(), True
     print(
-        "| Fault | Deadline, ms | Within 2 mm, ms | At rest, ms | Speed before, m/s | Travel, mm | Episodes kept |\n"
-        + "|---" * 7
-        + "|"
+        "| Fault | Deadline, ms | Within 2 mm, ms | At rest, ms | Speed before, m/s | Travel, mm | Episodes kept "
+        "| Next request, ms |\n" + "|---" * 8 + "|"
     )
     for name in options.faults:
         fault, deadline = _FAULTS[name]
@@ -66,10 +65,12 @@ def main() -> None:
         kept = sum(
             bool(each.success) for each in read_demonstrations(DataConfig(str(lab.run_dir / "recorded"))).episodes
         )
+        # A server's silence can only begin with a request.
+        asked = [f"{1e3 * (each - began):.0f}" for each in lab.cable.asked if each > began and "server" in name]
         met &= kept == 2 and (travel <= _LIMITS.translation_lead if "bridge" in name else rest <= deadline + _ALLOWED_S)
         print(
             f"| {name} | {1e3 * deadline:.0f} | {1e3 * near:.0f} | {1e3 * rest:.0f} "
-            f"| {before:.2f} | {1e3 * travel:.0f} | {kept} of 2 |",
+            f"| {before:.2f} | {1e3 * travel:.0f} | {kept} of 2 | {''.join(asked[:1])} |",
             flush=True,
         )
     sys.exit(not met)

@@ -48,12 +48,13 @@ def _armed(lab: Lab, *arguments: str) -> Any:
     return robot
 
 
-def latency(folder: Path, frame: tuple[int, int], size: int) -> tuple[float, float]:
-    """Median ms from an observation's due time until its action's first command is heard, and of rospy alone."""
+def latency(folder: Path, frame: tuple[int, int], size: int) -> tuple[np.ndarray, float]:
+    """The ms from each observation's due time until its action's first command is heard, and rospy's own median."""
     with Lab(folder, frame) as lab:
         lab.start("listener", ROS_PYTHON, "-c", _LISTENER)
         lab.start("bare", ROS_PYTHON, "-c", _BARE)
-        absolute = "robot.action={mode: absolute, rate_hz: 4, metres_per_unit: 1, radians_per_unit: 1}"
+        # The rate divides neither the cameras' nor the bridge's, so that steps meet them in every phase.
+        absolute = "robot.action={mode: absolute, rate_hz: 4.1, metres_per_unit: 1, radians_per_unit: 1}"
         robot = _armed(lab, absolute, f"robot.image_size={size}")
         robot.reset([0], [_EPISODE])
         until(lambda: "target" in lab.log("listener") and "bare" in lab.log("listener"))
@@ -66,7 +67,7 @@ def latency(folder: Path, frame: tuple[int, int], size: int) -> tuple[float, flo
     target, bare = (np.array([line[1:] for line in lines if line[0] == name], float) for name in ("target", "bare"))
     changes = target[1:, 0][np.diff(target[:, 1]) != 0]
     delays = [changes[changes > each][0] - each for each in due[2:-1]]
-    return 1000 * float(np.median(delays)), 1000 * float(np.median(bare[:, 0] - bare[:, 1]))
+    return 1000 * np.array(delays), 1000 * float(np.median(bare[:, 0] - bare[:, 1]))
 
 
 def pauses(folder: Path, chunk: int, ahead: bool) -> tuple[int, float]:
@@ -84,11 +85,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder, met = parser.parse_args().folder, True
-    print("| Two cameras of | Resized to | Through the bridge, ms | rospy alone, ms | Added, ms |\n" + "|---" * 5 + "|")
+    print(
+        "| Two cameras of | Resized to | rospy alone, ms | Added: median, ms | 90th percentile, ms |\n"
+        + "|---" * 5
+        + "|"
+    )
     for frame, size in (((64, 64), 64), ((224, 224), 224), ((480, 640), 224)):
         ours, bare = latency(folder / f"latency-{frame[1]}", frame, size)
-        met &= ours - bare <= _ALLOWED_MS
-        print(f"| {frame[1]} × {frame[0]} | {size} | {ours:.1f} | {bare:.1f} | {ours - bare:.1f} |", flush=True)
+        median, most = np.percentile(ours - bare, (50, 90))
+        met &= median <= _ALLOWED_MS
+        print(f"| {frame[1]} × {frame[0]} | {size} | {bare:.1f} | {median:.1f} | {most:.1f} |", flush=True)
     print(
         "\n| Chunk | Inference, ms | Pauses | Actions a second | Taking turns: pauses | Actions a second |\n"
         + "|---" * 6

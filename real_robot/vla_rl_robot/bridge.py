@@ -20,6 +20,7 @@ from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.driver import WORDS, Driver, Frame, Twist
 from vla_rl_robot.link import Link
 from vla_rl_robot.safety import ArmState, Fault, Mode, Space, Supervisor
+from vla_rl_robot.safety.hold import BRAKING_S
 
 _LAST_TICKS = 10  # of the hold, before the process ends: one message may be lost
 
@@ -35,7 +36,7 @@ class Report:
     command: np.ndarray | None  # the latest, sent or not
     state: ArmState | None
     width: float | None
-    frames: dict[str, Frame]  # if asked for
+    frames: dict[str, Frame]  # if asked for, those that no earlier report had
     twist: Twist | None
     words: tuple[str, ...]  # since the last report
 
@@ -50,6 +51,7 @@ class Bridge:
         self.driver = connect(self.say)
         self._decision = self._supervisor.tick(0.0, None)
         self._epoch = 0
+        self._reported: dict[str, Frame] = {}
         self._action: Any = None  # for the next tick
         self._rest: np.ndarray | None = None
         self._close: bool | None = None  # what the gripper is to do,
@@ -81,7 +83,10 @@ class Bridge:
     def report(self, now: float, with_frames: bool) -> Report:
         driver, decision = self.driver, self._decision
         words = tuple(self._words.popleft() for _ in range(len(self._words)))
-        sensed = driver.state, driver.width, dict(driver.frames) if with_frames else {}, driver.twist
+        latest = dict(driver.frames) if with_frames else {}
+        frames = {role: frame for role, frame in latest.items() if frame is not self._reported.get(role)}
+        self._reported.update(frames)
+        sensed = driver.state, driver.width, frames, driver.twist
         return Report(now, decision.mode, self._epoch, decision.fault, decision.preview, *sensed, words)
 
     def tick(self, now: float) -> None:
@@ -128,7 +133,7 @@ def serve(descriptor: int, virtual_arm: int = -1) -> None:
     finally:
         try:
             bridge.stop("the end of the command")
-            for _ in range(_LAST_TICKS):
+            for _ in range(math.ceil(BRAKING_S * config.control_hz) + _LAST_TICKS):
                 bridge.tick(time.monotonic())
                 time.sleep(1 / config.control_hz)
         finally:

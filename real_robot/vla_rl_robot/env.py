@@ -17,7 +17,7 @@ from vla_rl.rollout.chunks import ChunkEnv, Running
 from vla_rl.rollout.history import begin_history
 from vla_rl_robot.bridge import Report
 from vla_rl_robot.config import FrankaConfig
-from vla_rl_robot.driver import OPEN_WIDTH
+from vla_rl_robot.driver import OPEN_WIDTH, Frame
 from vla_rl_robot.link import Child
 from vla_rl_robot.pictures import picture
 from vla_rl_robot.resets import Resets
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 # Holds that a policy brings about, or that a person makes of it. They fail its episode, and the others void it.
 _EARNED = (Reason.STOP, Reason.REFLEX, Reason.FORCE, Reason.LEAD, Reason.JOINT_LIMIT, Reason.TOOL_LIMIT)
+# So long before an observation is due, new frames are fetched and resized. It then waits only for any that are newer.
+_EARLY_S = 0.02, 0.01, 0.004
 _TRIALS = 3  # of a policy's speed
 _MOST_LOST = 5  # episodes in a row, with nobody there to mend the cause
 
@@ -48,6 +50,7 @@ class FrankaEnv(ChunkEnv, Robot):
         self._keep: Record | None = None
         self._late: str | None = None
         self._lost = 0
+        self._resized: dict[str, tuple[Frame, np.ndarray]] = {}  # the latest, by role
         self._observe(station.look(frames=True), "")  # refuses frames that cannot be read
 
     def pace(self, agent: Agent) -> Agent:
@@ -157,6 +160,10 @@ class FrankaEnv(ChunkEnv, Robot):
         self._due: float = (now if paused or not self._done else self._due) + period
         self.tally.count(now - self._report.time, paused, _ages(self._report))
         self._done.append((action.copy(), by_person))
+        for early in _EARLY_S:
+            if (spare := self._due - early - station.now()) > 0:
+                station.sleep(spare)
+                self._pictures(station.look(frames=True))
         station.sleep(max(self._due - station.now(), 0.0))
         self._report = station.look(frames=True)
         if self.dry_run and self._report.command is not None:
@@ -219,11 +226,15 @@ class FrankaEnv(ChunkEnv, Robot):
             "joint_pos": report.state.joints,
             "gripper_pos": np.clip([1 - width / OPEN_WIDTH], 0, 1),  # DROID's
         }
-        images = {
-            role: picture(report.frames[role], camera, self.spec.cameras[role])[None]
-            for role, camera in self._cameras.items()
-        }
+        images = {role: pixels[None].copy() for role, pixels in self._pictures(report).items()}
         return Observation(images, {name: np.array([values], float) for name, values in state.items()}, (instruction,))
+
+    def _pictures(self, report: Report) -> dict[str, np.ndarray]:
+        for role, camera in self._cameras.items():
+            frame = report.frames[role]
+            if role not in self._resized or self._resized[role][0] is not frame:
+                self._resized[role] = frame, picture(frame, camera, self.spec.cameras[role])
+        return {role: pixels for role, (_, pixels) in self._resized.items()}
 
 
 def _ages(report: Report) -> dict[str, float]:

@@ -2,35 +2,68 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 import socket
+import struct
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 from typing import Any
+
+import numpy as np
 
 from vla_rl.contracts import InputError, RunError
 from vla_rl.rollout.messages import decode, encode
 from vla_rl.rollout.spawn import reap, spawn
+from vla_rl_robot.driver import Frame
 
 _START_S = 300.0  # a first start may compile the virtual Franka's renderer
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Frame):
+            data = pickle.PickleBuffer(value.data)
+            return Frame, (value.stamp, data, value.encoding, value.height, value.width, value.step)
+        return (decode, (encode(value),)) if isinstance(value, (np.ndarray, np.generic)) else NotImplemented
+
+
 class Link:
-    """Any thread may send. Once the other end is gone, both directions raise EOFError or OSError."""
+    """Any thread may send. Once the other end is gone, both directions raise EOFError or OSError.
+
+    A message is a pickle and then the bytes of each of its frames, which only the kernel copies.
+    """
 
     def __init__(self, descriptor: int) -> None:
-        self.connection, self._sending = Connection(descriptor), threading.Lock()
+        self.connection, self._sending = socket.socket(fileno=descriptor), threading.Lock()
+        self.connection.setblocking(True)
 
     def send(self, *message: Any) -> None:
-        data = encode(message)
+        body, frames = io.BytesIO(), []
+        _Pickler(body, 5, buffer_callback=lambda data: frames.append(data.raw())).dump(message)
+        head = struct.pack(f"{2 + len(frames)}Q", len(frames), body.tell(), *map(len, frames))
         with self._sending:
-            self.connection.send_bytes(data)
+            for part in (head + body.getvalue(), *frames):
+                self.connection.sendall(part)
 
     def waiting(self, timeout: float = 0.0) -> bool:
-        return self.connection.poll(max(timeout, 0.0))
+        if self.connection.fileno() < 0:
+            raise EOFError
+        return bool(wait([self.connection], max(timeout, 0.0)))
 
     def receive(self) -> tuple[Any, ...]:
-        return decode(self.connection.recv_bytes())
+        count, size = struct.unpack("2Q", self._read(16))
+        sizes = struct.unpack(f"{count}Q", self._read(8 * count))
+        return pickle.loads(self._read(size), buffers=[self._read(each) for each in sizes])
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:  # a signal cuts the wait short
+            if not (more := self.connection.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += more
+        return data
 
 
 class Child:

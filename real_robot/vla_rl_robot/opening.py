@@ -13,12 +13,15 @@ from vla_rl_robot.link import Child
 from vla_rl_robot.station import Station
 from vla_rl_robot.virtual import VirtualConfig
 
+# glibc would hand each frame's memory back to the kernel, and the bridge would pay page faults for the next.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 26)}
+
 
 def open_franka(config: FrankaConfig) -> FrankaEnv:
     spec, python = config.spec(), interpreter(config.python)
     with ExitStack() as stack:
         scene, variables, sockets = start_virtual_franka(config, stack) if config.virtual else (None, {}, [])
-        bridge = Child("The bridge", "vla_rl_robot.bridge:serve", config, python, variables, sockets)
+        bridge = Child("The bridge", "vla_rl_robot.bridge:serve", config, python, _KEEP_MEMORY | variables, sockets)
         stack.enter_context(closing(bridge))
         station = Station(config, bridge, stack.enter_context(listening(lambda word: bridge.tell("say", word))))
         station.connect()

@@ -8,15 +8,16 @@ from PIL import Image
 from vla_rl.contracts import InputError
 from vla_rl_robot.driver import Frame
 from vla_rl_robot.parts import CameraConfig
+from vla_rl_robot.resampling import resample, taps
 
-# Pillow's mode and raw mode, by the encoding's name in sensor_msgs.
+# A pixel's bytes, and which of them are red, green and blue, by the encoding's name in sensor_msgs.
 _RAW = {
-    "rgb8": ("RGB", "RGB"),
-    "bgr8": ("RGB", "BGR"),
-    "rgba8": ("RGB", "RGBX"),
-    "bgra8": ("RGB", "BGRX"),
-    "8UC3": ("RGB", "BGR"),
-    "mono8": ("L", "L"),
+    "rgb8": (3, (0, 1, 2)),
+    "bgr8": (3, (2, 1, 0)),
+    "rgba8": (4, (0, 1, 2)),
+    "bgra8": (4, (2, 1, 0)),
+    "8UC3": (3, (2, 1, 0)),
+    "mono8": (1, (0, 0, 0)),
 }
 _MOST_PIXELS = 4096 * 4096
 
@@ -24,31 +25,34 @@ _MOST_PIXELS = 4096 * 4096
 def picture(frame: Frame, camera: CameraConfig, size: tuple[int, int]) -> np.ndarray:
     """uint8 `[*size, 3]`: the largest part of that shape in the frame's middle, so that nothing is stretched."""
     try:
-        image = _decoded(frame, camera.source)
-        (height, width), scale = size, min(image.height / size[0], image.width / size[1])
-        left, top = (image.width - width * scale) / 2, (image.height - height * scale) / 2
-        box = max(left, 0), max(top, 0), min(image.width - left, image.width), min(image.height - top, image.height)
-        pixels = np.asarray(image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR, box))
+        frame = _raw(frame, camera.source)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"A frame of {camera.source} cannot be decoded ({error}). Check that camera.") from error
-    rows, columns = (-1 if flip else 1 for flip in (camera.upside_down, camera.upside_down != camera.mirrored))
-    return pixels[::rows, ::columns, :: -1 if camera.swap_red_blue else 1].copy()
+    (depth, order), scale = _RAW[frame.encoding], min(frame.height / size[0], frame.width / size[1])
+    down = taps(frame.height, size[0], scale, camera.upside_down)
+    across = taps(frame.width, size[1], scale, camera.upside_down != camera.mirrored)
+    order = order[::-1] if camera.swap_red_blue else order
+    return resample(np.frombuffer(frame.data, np.uint8), frame.step, depth, order, down, across)
 
 
-def _decoded(frame: Frame, source: str) -> Image.Image:
+def _raw(frame: Frame, source: str) -> Frame:
+    """In one of the encodings of `_RAW`, with all of its rows."""
     if frame.encoding == "compressed":
         image = Image.open(io.BytesIO(frame.data), formats=("JPEG", "PNG"))
         _require_small(image.height, image.width, source)
-        return image
+        return Frame(frame.stamp, image.convert("RGB").tobytes(), "rgb8", image.height, image.width, 3 * image.width)
     if frame.encoding not in _RAW:
         raise InputError(
             f"{source} gives {frame.encoding!r} frames. Choose a source of {', '.join(_RAW)}, JPEG or PNG frames."
         )
     _require_small(frame.height, frame.width, source)
-    mode, raw = _RAW[frame.encoding]
-    return Image.frombytes(mode, (frame.width, frame.height), frame.data, "raw", raw, frame.step)
+    if frame.step < frame.width * _RAW[frame.encoding][0] or len(frame.data) < frame.height * frame.step:
+        raise ValueError(
+            f"{len(frame.data)} bytes in rows of {frame.step} are too few for {frame.width}×{frame.height}"
+        )
+    return frame
 
 
 def _require_small(height: int, width: int, source: str) -> None:
-    if not 0 < height * width <= _MOST_PIXELS:
+    if min(height, width) < 1 or height * width > _MOST_PIXELS:
         raise InputError(f"{source} gives {width}×{height} pixels, and the limit is 1 to 4096². Check its resolution.")

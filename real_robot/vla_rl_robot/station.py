@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from vla_rl.contracts import InputError, RunError
 from vla_rl_robot.bridge import Report
 from vla_rl_robot.config import FrankaConfig
-from vla_rl_robot.driver import OPEN_WIDTH
+from vla_rl_robot.driver import OPEN_WIDTH, Frame
 from vla_rl_robot.keyboard import HELP
 from vla_rl_robot.link import Child
 from vla_rl_robot.person import Person
@@ -37,6 +38,7 @@ class Station:
         self.holds: Counter[str] = Counter()  # by reason
         self._halted: str | None = None
         self._told = ""
+        self._frames: dict[str, Frame] = {}  # the latest of each camera
 
     def tell(self, text: str) -> None:
         if text != self._told:
@@ -55,7 +57,8 @@ class Station:
             if report.fault is not None:
                 self.holds[report.fault.reason.value] += 1
                 self.tell(f"Holding. {report.fault}")
-        return report
+        self._frames = self._frames | report.frames
+        return replace(report, frames=self._frames)
 
     def halt(self, reason: str) -> None:
         self._halted = reason
@@ -82,10 +85,10 @@ class Station:
         unattended, deadline, asked = self._config.unattended, self.now() + self._config.connect_s, False
         while (report := self.look()).mode is not Mode.RUNNING:
             asked = True
-            word = "recover" if report.mode in (Mode.REFLEX, Mode.RECOVERING) else "arm"
+            word, key = ("recover", "'*'") if report.mode in (Mode.REFLEX, Mode.RECOVERING) else ("arm", "'!'")
             if not unattended:
                 fault = f"{report.fault} " if report.fault else ""
-                self.tell(f"{fault}{self._prompt(word, f'shift-{word[0].upper()}')} {then * (word == 'arm')}".strip())
+                self.tell(f"{fault}{self._prompt(word, key)} {then * (word == 'arm')}".strip())
             elif self.now() < deadline:
                 self.bridge.tell("say", word)
             else:

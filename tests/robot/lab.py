@@ -56,6 +56,7 @@ class Cable:
     def __init__(self, port):
         self._listener, self._far, self.pulled = socket.create_server(("127.0.0.1", 0)), port, False
         self.port, self._sockets = self._listener.getsockname()[1], []
+        self.asked = []  # when something was sent towards the port
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -76,6 +77,8 @@ class Cable:
     def _carry(self, source, sink):
         with suppress(OSError):
             while data := source.recv(65536):
+                if sink in self._sockets[1::2]:
+                    self.asked.append(time.monotonic())
                 if not self.pulled:
                     sink.sendall(data)
         with suppress(OSError):  # a reset is passed on too

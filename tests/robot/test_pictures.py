@@ -47,6 +47,17 @@ def test_a_cameras_mounting_is_undone(setting, mounted):
     assert (picture(raw(mounted, "rgb8"), CameraConfig("/camera", **{setting: True}), (16, 20)) == RGB).all()
 
 
+@pytest.mark.parametrize("given", [(480, 640), (101, 37), (16, 20), (1, 1), (2, 300)])
+@pytest.mark.parametrize("size", [(224, 224), (30, 41), (1, 1)])
+def test_resizing_equals_pillows_but_for_rounding_and_keeps_white(given, size):
+    pixels = np.random.default_rng(0).integers(0, 256, (*given, 3), np.uint8)
+    top, left = np.maximum(given - min(np.divide(given, size)) * np.array(size), 0) / 2
+    box = left, top, given[1] - left, given[0] - top
+    expected = np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR, box), int)
+    assert np.abs(picture(raw(pixels, "rgb8"), PLAIN, size) - expected).max() <= 1
+    assert (picture(raw(pixels | 255, "rgb8", padding=3), PLAIN, size) == 255).all()
+
+
 def test_the_middle_is_kept_and_nothing_is_stretched():
     assert (picture(raw(RGB, "rgb8"), PLAIN, (16, 16)) == RGB[:, 2:18]).all()
     large = RGB.repeat(8, axis=0).repeat(8, axis=1)
@@ -59,6 +70,8 @@ def test_the_middle_is_kept_and_nothing_is_stretched():
         (Frame(0.0, b"", "16UC1", 4, 4, 8), "'16UC1' frames"),
         (Frame(0.0, bytes(10), "rgb8", 4, 4, 12), "cannot be decoded"),
         (Frame(0.0, bytes(48), "rgb8", 4, 4, 3), "cannot be decoded"),
+        (Frame(0.0, bytes(48), "bgra8", 4, 4, 12), "cannot be decoded"),
+        (Frame(0.0, bytes(48), "rgb8", -4, -4, 12), "the limit is"),
         (Frame(0.0, b"", "rgb8", 0, 0, 0), "the limit is"),
         (Frame(0.0, b"not a picture", "compressed"), "cannot be decoded"),
         (Frame(0.0, b"", "rgb8", 10**5, 10**5, 3 * 10**5), "the limit is"),
