@@ -73,7 +73,7 @@ def test_a_force_a_reflex_or_a_jump_of_the_clock_ends_the_braking(trouble):
 
 
 def test_a_springy_arm_does_not_swing_back():
-    """3 kg on 650 N/m and 40 N s/m, seen 20 ms late. A fixed target would swing it back at over 0.03 m/s."""
+    """3 kg on 650 N/m and 40 N s/m, seen 20 ms late."""
     rig, speed, places, speeds = Rig().armed(), 0.0, [0.5] * 3, []
     rig.blocked = True
     for tick in range(160):
