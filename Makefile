@@ -10,7 +10,7 @@ CURRENT := .venv-current
 OLDEST := .venv-oldest
 # rclpy from unofficial wheels, for tests only.
 ROS2 := .venv-ros2
-SIDE := maniskill or warp or isaac or oldest or ros1 or ros2 or franky or browser or guide
+SIDE := maniskill or warp or isaac or oldest or ros1 or ros2 or franky or ray or browser or guide
 
 .PHONY: demo install test test-quick test-full test-side test-gpu lint format wheel-check base pins
 
@@ -70,7 +70,7 @@ base: .venv/.core  ## rebuild mini's few-shot checkpoints from nothing; ARGS=--s
 
 pins: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \
-		$(addprefix --extra ,lerobot libero maniskill openvla tensorboard wandb) \
+		$(addprefix --extra ,lerobot libero maniskill openvla ray tensorboard wandb) \
 		--group dev --constraints requirements/tested.in pyproject.toml --output-file $(PINS)
 
 .tools/bin/uv:
@@ -85,7 +85,7 @@ pins: | $(UV)
 	@touch $@
 
 .venv/.all: .venv/.core requirements/libero-assets.txt requirements/peers.txt
-	$(INSTALL) --python .venv --constraints $(PINS) --editable ".[lerobot,libero,maniskill,openvla,tensorboard,wandb]" --group dev
+	$(INSTALL) --python .venv --constraints $(PINS) --editable ".[lerobot,libero,maniskill,openvla,ray,tensorboard,wandb]" --group dev
 	$(INSTALL) --python .venv --require-hashes --no-deps --requirements requirements/libero-assets.txt
 	$(INSTALL) --python .venv --no-deps --requirements requirements/peers.txt
 	@touch $@

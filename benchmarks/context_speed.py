@@ -16,8 +16,8 @@ import torch
 from lerobot.policies.common.vla_utils import make_att_2d_masks, prepare_attention_masks_4d
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 
-from vla_rl.algorithms.likelihoods import copy_weights, score_chunks
 from vla_rl.algorithms.policy_update import PolicyUpdate, Targets
+from vla_rl.algorithms.scorer import Scorer
 from vla_rl.config.settings import load_settings
 from vla_rl.policy.probe import probe_observation
 from vla_rl.rollout.collector import Chunks, Rollout
@@ -51,7 +51,7 @@ class PaddedPrefix:
 
 
 def gradient(sampler: object, rollout: Rollout) -> torch.Tensor:
-    log_probs = score_chunks(sampler, rollout, torch.tensor([0])).log_probs
+    log_probs = Scorer(sampler).score(rollout, torch.tensor([0])).log_probs
     parts = torch.autograd.grad(log_probs.sum(), list(sampler.trainable().values()), allow_unused=True)
     return torch.cat([part.flatten() for part in parts if part is not None])
 
@@ -70,7 +70,7 @@ def main() -> None:
     sampler, observation = settings.sampler.build(policy), probe_observation(settings.sim.spec(), count)
     kept = policy.encode(observation)
     sample = sampler.explore(kept, [np.random.default_rng(row) for row in range(count)], 0.0)
-    zeros, advantages, start = torch.zeros(count), torch.linspace(-1, 1, count), copy_weights(sampler)
+    zeros, advantages, start = torch.zeros(count), torch.linspace(-1, 1, count), Scorer(sampler).copy_weights()
     chunks = Chunks(sample.trace, sample.log_probs, zeros, zeros, zeros, zeros + policy.chunk, zeros, zeros, zeros)
 
     def cached(room: int) -> Rollout:
@@ -83,9 +83,9 @@ def main() -> None:
 
     def timed(rollout: Rollout) -> float:
         policy.load_state_dict(start, strict=False)
-        update, shuffler, began = PolicyUpdate(settings.algo, sampler), torch.Generator(), time.process_time()
+        update, shuffler, began = PolicyUpdate(settings.algo, Scorer(sampler)), torch.Generator(), time.process_time()
         if isinstance(rollout.contexts, PaddedPrefix):  # it trusts the rollout's likelihoods, which saves it a pass
-            targets = Targets(rows, advantages, torch.ones(count, 1), sample.log_probs, sample.log_probs)
+            targets = Targets(rows, advantages[:, None], torch.ones(count, 1), sample.log_probs, sample.log_probs)
             steps = len(list(update._steps(rollout, targets, 4, settings.algo.learning_rate, shuffler)))
         else:
             steps = update.run(rollout, advantages, 0.0, shuffler)["policy_steps"]

@@ -6,3 +6,4 @@ defaults:
   - policy: mini
   - robot: null
   - logger: none
+  - runtime: local

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and threads stall badly on a busy machine
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # the second: loopback
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
@@ -30,6 +33,8 @@ def why_unavailable(group):
         return None if importlib.util.find_spec("lerobot") else "needs Python 3.12 and `make install`"
     if group == "openvla":
         return None if importlib.util.find_spec("timm") else "needs `make install`"
+    if group == "ray":
+        return None if importlib.util.find_spec("ray") else "needs `make install`"
     if group == "oldest":
         return None if OLDEST_PYTHON.exists() else "needs `make test-full`"
     if group == "browser":

@@ -1,6 +1,7 @@
 """Stored files: JSON and safetensors with a format version, written aside and renamed."""
 
 import codecs
+import errno
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, RunError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,19 +33,35 @@ def user_path(text: object) -> Path:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Says so if the disk is full."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        for code in (errno.ENOSPC, errno.EDQUOT):
+            if getattr(error, "errno", None) == code or f"(os error {code})" in str(error):
+                raise RunError(
+                    f"Cannot write {path}: {os.strerror(code)}. What was saved earlier is whole. Free some space; "
+                    "run.resume=true then continues a training run or an evaluation."
+                ) from error
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a place to write a file or folder; it becomes `path` only once it is whole and on disk."""
     aside, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove(aside)
     try:
-        yield aside
-        for file in aside.rglob("*") if aside.is_dir() else [aside]:
-            _flush(file)
-        if path.is_dir():  # a rename cannot replace a folder that holds files
-            remove(old)
-            path.rename(old)
-        aside.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(aside)
+            yield aside
+            for file in aside.rglob("*") if aside.is_dir() else [aside]:
+                _flush(file)
+            if path.is_dir():  # a rename cannot replace a folder that holds files
+                remove(old)
+                path.rename(old)
+            aside.replace(path)
         with suppress(OSError):  # not every file system can flush a folder
             _flush(path.parent)
         remove(old)
@@ -54,10 +71,20 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(aside)
 
 
+def mend(folder: Path) -> None:
+    """Do what `replacing` would have done there, had it not been killed."""
+    for old in folder.glob(".*.old"):
+        if not (path := folder / old.name[1:].removesuffix(".old")).exists():
+            old.rename(path)
+        remove(old)
+    for aside in folder.glob(".*.partial"):
+        remove(aside)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
-    else:
+    elif os.path.lexists(path):
         path.unlink(missing_ok=True)
 
 

@@ -28,7 +28,8 @@ def iterate(ppo, count, **line):
 
 def rollout_of(ppo, **line):
     with LineConfig(slots=48, **line).open() as env:
-        collector = ppo.collector(env, 0, final_features=True)
+        ppo.final_features = True
+        collector = ppo.exploration(env, 0)
         collector.play(training_plan(env.spec, 0, range(48)))
         return collector.rollout()
 

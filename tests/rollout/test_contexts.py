@@ -4,7 +4,6 @@ import torch
 from tests.toy_heads import Scaled
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import PPOConfig
-from vla_rl.algorithms.likelihoods import score_chunks
 from vla_rl.rollout.contexts import Capacity
 from vla_rl.sampling import FlowSDEConfig
 
@@ -16,7 +15,7 @@ def collect(capacity, episodes=32, **settings):
     ppo = config.build(FlowSDEConfig().build(Scaled(0.6)), seed=0)
     ppo.capacity = capacity
     with LineConfig(slots=7).open() as env:
-        collector = ppo.collector(env, 0)
+        collector = ppo.exploration(env, 0)
         collector.play(ppo.curriculum.plan(env.spec, range(episodes)))
     ppo.policy.encoded = 0
     return ppo, collector.rollout()
@@ -25,7 +24,7 @@ def collect(capacity, episodes=32, **settings):
 def gradients(capacity):
     ppo, rollout = collect(capacity)
     for block in rollout.contexts.blocks(rollout.rows, torch.Generator().manual_seed(0)):
-        (score_chunks(ppo.sampler, rollout, block).log_probs.sum(dim=(1, 2, 3)) * block).sum().backward()
+        (ppo.policy_update.scorer.score(rollout, block).log_probs.sum(dim=(1, 2, 3)) * block).sum().backward()
     return [weight.grad for weight in ppo.policy.parameters()]
 
 

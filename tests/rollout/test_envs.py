@@ -97,13 +97,16 @@ def test_a_non_finite_action_is_never_executed(env):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("die", "worker 0 died with status 3"), ("freeze", "silent for 0.5 s"), ("raise", "a bug in the simulator")],
+    [
+        ("die", r"worker 0 \(process \d+\) died with status 3. That is 2 times"),
+        ("freeze", "silent for 4 s"),
+        ("raise", "a bug in the simulator"),
+    ],
 )
 def test_a_failing_worker_is_named_and_leaves_no_process(fault, message):
     others = set(psutil.Process().children())
-    with LineConfig(workers=1, fault=fault).open() as env:
+    with LineConfig(workers=1, fault=fault, restarts=1, timeout_s=4 if fault == "freeze" else 60).open() as env:
         env.reset([0], episodes(1))
-        env._workers[0]._timeout_s = 0.5 if fault == "freeze" else 60
         with pytest.raises(RunError, match=message):
             env.step([0], chunks(0.0))
     assert set(psutil.Process().children()) <= others

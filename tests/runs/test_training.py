@@ -12,29 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import vla_rl
-from tests.toys import ARGUMENTS
+from tests.runs.toy_runs import assert_same_run, rows, train
 from vla_rl.algorithms.ppo import PPO
-
-SMALL = ("algo.episodes=32", "algo.learning_rate=0.01", "algo.critic_warmup=2", "eval.episodes=20", "val.episodes=20")
-
-
-def train(folder, *arguments):
-    return vla_rl.train(*ARGUMENTS, *SMALL, "val.every=3", "eval.videos=1", f"run.dir={folder}", *arguments)
-
-
-def rows(file):
-    """Without the timings."""
-    lines = map(json.loads, file.read_text().splitlines())
-    return [{key: value for key, value in row.items() if not key.endswith("_s")} for row in lines]
-
-
-def assert_same_run(found, expected):
-    for name in ("metrics.jsonl", "episodes.jsonl"):
-        assert rows(found / name) == rows(expected / name)
-    files = [path.relative_to(expected) for path in expected.rglob("*.safetensors")]
-    assert len(files) >= 3
-    for file in files:
-        torch.testing.assert_close(load_file(found / file), load_file(expected / file), atol=0, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -33,6 +33,7 @@ def group_advantages(returns: Tensor) -> Tensor:
     return (returns - returns.mean(dim=1, keepdim=True)) / (returns.std(dim=1, keepdim=True) + 1e-6)
 
 
-def standardise(advantages: Tensor) -> Tensor:
-    """Zero mean and unit variance. One sample, or equal ones, give zeros."""
-    return (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-6)
+def standardise(advantages: Tensor, among: Tensor | None = None) -> Tensor:
+    """Zero mean and unit variance, `among` all that they are a part of. One sample, or equal ones, give zeros."""
+    among = advantages if among is None else among
+    return (advantages - among.mean()) / (among.std(correction=0) + 1e-6)

@@ -12,6 +12,7 @@ from torch import Tensor
 from vla_rl.contracts import Env, EnvSpec
 from vla_rl.contracts.errors import require, unknown
 from vla_rl.data.config import DataConfig
+from vla_rl.distributed.team import ALONE, Team
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.policy.base import Model
 from vla_rl.rollout.play import Outcome
@@ -31,6 +32,7 @@ class Setup:
     replay: Path  # a folder of the algorithm's own, which it must not make before its first iteration
     # A robot's thread-safe emergency hold, which takes the reason. With it, acting must not wait for updates.
     halt: Callable[[str], None] | None = None
+    team: Team = ALONE
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Algorithm(ABC):
 
     policy: Model  # what learns, and is saved
     agent: Agent  # the same as it is evaluated
+    shards = 0  # learners among whom the `divisible` part of its state is divided; 0: it has none
 
     def prepare(self, env: Env) -> tuple[str, ...]:
         """Refuse a plan that cannot work, before anything is written. Returns what the user should know."""
@@ -73,6 +76,10 @@ class Algorithm(ABC):
     def close(self) -> None:  # noqa: B027 - optional
         """End whatever runs beside the caller. `policy` and `agent` stay usable, and closing again does nothing."""
 
+    def divisible(self, name: str) -> bool:
+        """Whether `state` gives, and `load_state` takes, only this learner's rows of that tensor."""
+        return False
+
     @abstractmethod
     def state(self) -> dict[str, Tensor]:
         """What resuming needs besides the policy's weights. Read those afterwards: it may bring them up to date."""
@@ -86,6 +93,7 @@ class AlgorithmConfig(ABC):
     """The `algo.*` settings. An algorithm is a subclass, named by `algo._target_`."""
 
     takes_demonstrations: ClassVar[bool] = False
+    distributes: ClassVar[bool] = False  # whether it heeds `Setup.team`, and can explore through inference actors
 
     iterations: int = 180
     episodes: int = 128  # per iteration

@@ -4,7 +4,7 @@ Episodes that share a start state are compared with each other, so there is no c
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -14,10 +14,11 @@ from vla_rl.algorithms.advantages import group_advantages
 from vla_rl.algorithms.base import Iteration
 from vla_rl.algorithms.on_policy import OnPolicy, phases
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
-from vla_rl.contracts import Env
+from vla_rl.algorithms.scorer import Scorer
+from vla_rl.contracts import Env, EnvSpec, Episode
 from vla_rl.contracts.errors import require
 from vla_rl.rollout.collector import Rollout
-from vla_rl.rollout.play import Outcome
+from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.sampling.base import Sampler
 
 _MOST_ROUNDS, _NUMBERS_PER_ROUND = 100, 10**7
@@ -50,41 +51,48 @@ class GRPOConfig(OnPolicyConfig):
     def keeps(self, success: float) -> bool:
         return self.min_group_success <= success <= self.max_group_success
 
-    def build(self, sampler: Sampler, seed: int) -> "GRPO":
-        return GRPO(self, sampler, seed)
+    def build(self, sampler: Sampler, seed: int, scorer: Scorer | None = None) -> "GRPO":
+        return GRPO(self, scorer or Scorer(sampler), seed)
 
 
 class GRPO(OnPolicy):
     config: GRPOConfig
 
-    def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
+    def plan(self, spec: EnvSpec, number: int, attempt: int = 0) -> list[Episode]:
+        """Each round has start states of its own, and the tasks still take turns from iteration to iteration."""
+        groups = self.config.episodes // self.config.group_size
+        first = attempt * _NUMBERS_PER_ROUND + number * groups
+        starts = self.curriculum.plan(spec, range(first, first + groups))
+        return [replace(start, draw=member) for start in starts for member in range(self.config.group_size)]
+
+    def iterate(self, env: Env, number: int, on_finish: OnFinish) -> Iteration:
         config, size, started = self.config, self.config.group_size, time.perf_counter()
-        collector, groups = self.collector(env, number), config.episodes // size
-        played: list[Outcome] = []
-        wanted = list(range(groups))
-        for attempt in range(config.sampling_rounds):
-            # Each round has start states of its own, and the tasks still take turns from iteration to iteration.
-            first = attempt * _NUMBERS_PER_ROUND + number * groups
-            starts = self.curriculum.plan(env.spec, range(first, first + groups))
-            plan = [replace(starts[group], draw=member) for group in wanted for member in range(size)]
-            outcomes = collector.play(plan, self._places(wanted), on_finish)
-            played += outcomes
-            rates = [fmean(each.success for each in outcomes[n : n + size]) for n in range(0, len(outcomes), size)]
-            if not (wanted := [group for group, rate in zip(wanted, rates, strict=True) if not config.keeps(rate)]):
-                break
+        groups = range(config.episodes // size)
+        exploration, played = self.explore(env, number, on_finish)
+        wanted = self._left_out(groups, played)
+        for attempt in range(1, config.sampling_rounds):
+            if wanted:
+                plan, places = self.plan(env.spec, number, attempt), self._places(wanted)
+                outcomes = exploration.play([plan[place] for place in places], places, on_finish)
+                played, wanted = played + outcomes, self._left_out(wanted, outcomes)
         self.curriculum.observe(played)
 
-        kept, collected = [group for group in range(groups) if group not in wanted], time.perf_counter()
+        kept, collected = [group for group in groups if group not in wanted], time.perf_counter()
         metrics: dict[str, float] = {"groups_played": len(played) // size, "groups_kept": len(kept)}
         if kept:
-            metrics |= self.update(collector.rollout(self._places(kept)), number)
-        seconds = phases(started, collected, collector.inference_s)
-        return Iteration(played, collector.reward, metrics, seconds, None if kept else _NO_GROUP)
+            metrics |= self.update(exploration.rollout(self._places(kept)), number)
+        seconds = phases(started, collected, exploration.inference_s)
+        return Iteration(played, exploration.reward, metrics, seconds, None if kept else _NO_GROUP)
 
     def update(self, rollout: Rollout, number: int) -> dict[str, float]:
-        returns = torch.zeros(len(rollout.outcomes)).index_add(0, rollout.episode, rollout.chunks.reward)
+        returns = self.team.sum(torch.zeros(len(rollout.outcomes)).index_add(0, rollout.episode, rollout.chunks.reward))
         advantages = group_advantages(returns.view(-1, self.config.group_size)).flatten()[rollout.episode]
         return self.policy_update.run(rollout, advantages, self.config.annealed(number), self.shuffler(number))
+
+    def _left_out(self, groups: Sequence[int], outcomes: list[Outcome]) -> list[int]:
+        size = self.config.group_size
+        rates = [fmean(each.success for each in outcomes[n : n + size]) for n in range(0, len(outcomes), size)]
+        return [group for group, rate in zip(groups, rates, strict=True) if not self.config.keeps(rate)]
 
     def _places(self, groups: list[int]) -> list[int]:
         size = self.config.group_size

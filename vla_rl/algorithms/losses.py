@@ -8,6 +8,7 @@ from torch.nn import functional
 
 RATIO_LEVELS = ("chunk", "action", "token", "denoising_step")
 _HUBER_THRESHOLD = 10.0
+_LARGEST_WEIGHT = 2.0
 _LARGEST_LOG_RATIO = 20.0  # exp of more would overflow the gradient of a term that is clipped anyway
 
 
@@ -58,6 +59,14 @@ def clipped_policy_loss(
     ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
     loss = torch.maximum(-ratio * advantage, -ratio.clamp(1 - below, 1 + above) * advantage)
     return loss if dual_clip is None else torch.minimum(loss, dual_clip * advantage.abs())
+
+
+def behaviour_weights(log_ratio: Tensor) -> Tensor:
+    """From log(π_old / π_behaviour): the importance weights of the decoupled objective (Hilton et al., 2022).
+
+    They are truncated, which bounds their variance for a little bias.
+    """
+    return log_ratio.clamp(max=math.log(_LARGEST_WEIGHT)).exp()
 
 
 def kl_estimate(log_ratio: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """Estimating an on-policy run's memory, sharing out what is left, and refusing a plan that cannot fit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from vla_rl.algorithms.footprint import Footprint
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.contracts import InputError
+from vla_rl.distributed.team import ALONE, Team
 from vla_rl.policy.room import GIB, total_memory
 from vla_rl.rollout.contexts import Capacity
 
@@ -30,7 +31,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """For an iteration in which every episode runs to its limit."""
+    """Of one learner, for an iteration in which every episode runs to its limit."""
 
     capacity: Capacity
     chunks: int
@@ -46,12 +47,16 @@ class MemoryPlan:
 
 
 def plan_memory(
-    size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, slots: int, machine: Machine
+    size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, slots: int, machine: Machine, team: Team = ALONE
 ) -> MemoryPlan:
-    chunks = config.episodes * chunks_per_episode
-    learner = _learner(size, config, chunks, slots, machine)
-    # Copies of the trained weights: from before the update, from the start, and with Adam's for a checkpoint.
-    copies = size.trained * (bool(config.start_kl_weight) + (3 if machine.gpu else 1))
+    chunks = math.ceil(config.episodes / team.size) * chunks_per_episode
+    machine, shard = replace(machine, host=machine.host // team.on_node), size.trained / team.size
+    # A gradient and two moments. Sharded, also the weights' own shard, and one unit's whole weights and gradient.
+    training = 4 * shard + size.trained / 4 if team.sharded else 3 * size.trained
+    learner = _learner(size, training, config, chunks, slots, machine)
+    # Copies of the trained weights: from the start, from before the update, the present ones while either stands in,
+    # and Adam's for a checkpoint or while they are offloaded.
+    copies = (shard if team.sharded else size.trained) * (bool(config.start_kl_weight) + (3 if machine.gpu else 2))
     host = copies + (_RESERVE if machine.gpu else learner)
 
     on_gpu = 0
@@ -76,13 +81,15 @@ def plan_memory(
     return MemoryPlan(capacity, chunks, gpu, host + records + capacity.host * size.context)
 
 
-def _learner(size: Footprint, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine) -> float:
-    """The weights, a gradient and two moments for each trained one, and the larger of a micro-batch and acting."""
-    total, fixed = machine.gpu or machine.host, _RESERVE + size.weights + 3 * size.trained + size.pass_overhead
+def _learner(
+    size: Footprint, training: float, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine
+) -> float:
+    """The weights, what `training` them adds, and the larger of a micro-batch and acting."""
+    total, fixed = machine.gpu or machine.host, _RESERVE + size.weights + training + size.pass_overhead
     micro_batch = min(config.micro_batch, math.ceil(chunks / config.minibatches))
     passes = {"algo.micro_batch": (micro_batch, _BACKWARD * size.activations), "sim.slots": (slots, size.inference)}
     if (least := fixed + max(each for _, each in passes.values())) > total:
-        advice = "Train fewer weights with policy.train=expert or policy.train=lora"
+        advice = "Train fewer weights with policy.train=expert or policy.train=lora, or use runtime.parallel=fsdp"
         raise _too_large("Even one chunk at a time, the learner", least, total, advice)
     for key, (count, each) in passes.items():
         if fixed + count * each > total:

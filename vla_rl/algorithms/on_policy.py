@@ -1,7 +1,8 @@
 """What surrounds the learning of PPO and GRPO: the memory plan, the choice of tasks and the resumable state."""
 
 import time
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -13,45 +14,68 @@ from vla_rl.algorithms.memory import Machine, plan_memory
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.parts import Parts, join_parts, split_parts
 from vla_rl.algorithms.policy_update import PolicyUpdate
-from vla_rl.contracts import Env
+from vla_rl.algorithms.scorer import Scorer
+from vla_rl.contracts import Env, EnvSpec, Episode
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.policy import Policy
 from vla_rl.policy.probe import probe_observation
-from vla_rl.rollout.collector import Collector, chunks_per_episode
+from vla_rl.rollout.collector import chunks_per_episode
 from vla_rl.rollout.contexts import Capacity, ContextCache
-from vla_rl.sampling.base import Sampler
+from vla_rl.rollout.exploration import Exploration
+from vla_rl.rollout.outsourced import Order, Outsourced
+from vla_rl.rollout.play import OnFinish, Outcome, unheeded
 from vla_rl.sampling.deployment import Sampled
 
 
 class OnPolicy(Algorithm):
     policy: Policy
+    final_features = False  # whether an update needs those of a truncated episode's last observation
 
-    def __init__(self, config: OnPolicyConfig, sampler: Sampler, seed: int) -> None:
-        self.config, self.sampler, self.policy, self.seed = config, sampler, sampler.policy, seed
-        self.agent = Sampled(sampler)
-        self.policy_update = PolicyUpdate(config, sampler)
+    def __init__(self, config: OnPolicyConfig, scorer: Scorer, seed: int) -> None:
+        self.config, self.sampler, self.team, self.seed = config, scorer.sampler, scorer.team, seed
+        self.policy, self.agent = self.sampler.policy, Sampled(self.sampler)
+        self.shards = self.team.size if self.team.sharded else 1
+        self.policy_update = PolicyUpdate(config, scorer)
         self.curriculum = Curriculum(config.curriculum, config.curriculum_temperature, seed)
         self.capacity: Capacity | None = None
         self._contexts: ContextCache | None = None
+        self._begun: dict[int, tuple[Exploration, Callable[[OnFinish], list[Outcome]]]] = {}
 
     def prepare(self, env: Env) -> tuple[str, ...]:
         size = measure_footprint(self.sampler, probe_observation(env.spec, 1, self.policy.history))
         chunks, machine = chunks_per_episode(env.spec, self.policy), Machine.of(self.policy.device)
-        plan = plan_memory(size, self.config, chunks, env.slots, machine)
+        plan = plan_memory(size, self.config, chunks, env.slots, machine, self.team)
         self.capacity = plan.capacity
         return (str(plan),)
 
-    def collector(self, env: Env, number: int, final_features: bool = False) -> Collector:
+    @abstractmethod
+    def plan(self, spec: EnvSpec, number: int) -> list[Episode]:
+        """What an iteration plays first."""
+
+    def explore(self, env: Env, number: int, on_finish: OnFinish = unheeded) -> tuple[Exploration, list[Outcome]]:
+        """Play the iteration's `plan`. Where `env` allows stale episodes, it goes on to later ones meanwhile."""
+        ahead = env.staleness if isinstance(env, Outsourced) else 0
+        for each in (number, *range(number + 1, min(number + 1 + ahead, self.config.iterations))):
+            if each not in self._begun:
+                exploration = self.exploration(env, each, stale=each > number)
+                self._begun[each] = exploration, exploration.begin(self.plan(env.spec, each))
+        exploration, finish = self._begun.pop(number)
+        return exploration, finish(on_finish)
+
+    def exploration(self, env: Env, number: int, stale: bool = False) -> Exploration:
         """It takes over the last one's contexts: allocating them anew would fragment a GPU's memory."""
-        episodes, annealed = self.config.episodes, self.config.annealed(number)
+        episodes = self.config.episodes
         if self._contexts is None:
-            rows = episodes * chunks_per_episode(env.spec, self.policy)
+            rows = -(-episodes // self.team.size) * chunks_per_episode(env.spec, self.policy)
             self._contexts = ContextCache(self.policy, rows, self.capacity)
-        self._contexts.clear()
-        return Collector(env, self.sampler, self._contexts, episodes, self.seed, annealed, final_features)
+        order = Order((), self.seed, self.config.annealed(number), self.final_features)
+        return Exploration(env, self.sampler, self._contexts, self.team, episodes, order, stale)
 
     def shuffler(self, number: int) -> torch.Generator:
         return torch.Generator().manual_seed(derive_seed("minibatches", self.seed, number))
+
+    def divisible(self, name: str) -> bool:
+        return name.startswith("policy_optimizer:")
 
     def state(self) -> dict[str, Tensor]:
         return join_parts(self.parts())

@@ -2,17 +2,22 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
 from vla_rl.algorithms.curriculum import CURRICULA
 from vla_rl.algorithms.losses import RATIO_LEVELS
+from vla_rl.algorithms.scorer import Scorer
 from vla_rl.contracts.errors import require
 from vla_rl.policy.base import require_open
+from vla_rl.policy.probe import probe_observation
 from vla_rl.sampling.base import Sampler
 
 
 @dataclass
 class OnPolicyConfig(AlgorithmConfig):
+    distributes: ClassVar[bool] = True
+
     ratio: str = "denoising_step"  # one per "chunk", "action", "token" or "denoising_step"
     average_coordinates: bool = False  # a ratio is their geometric mean, not their product; it needs a smaller clip
     clip: float = 0.3
@@ -65,11 +70,12 @@ class OnPolicyConfig(AlgorithmConfig):
 
     def start(self, setup: Setup) -> Algorithm:
         policy = require_open(setup.policy.load(setup.spec, setup.device), "On-policy RL")
-        return self.build(setup.sampler.build(policy), setup.seed)
+        sampler, probe = setup.sampler.build(policy), probe_observation(setup.spec, 1, policy.history)
+        return self.build(sampler, setup.seed, Scorer.of(sampler, setup.team, probe))
 
     @abstractmethod
-    def build(self, sampler: Sampler, seed: int) -> Algorithm:
-        """Call it while the policy has its starting weights."""
+    def build(self, sampler: Sampler, seed: int, scorer: Scorer | None = None) -> Algorithm:
+        """Call it while the policy has its starting weights. Without a `scorer`, it learns alone."""
 
     def annealed(self, iteration: int) -> float:
         return min(iteration / self.anneal_iterations, 1.0)

@@ -1,6 +1,6 @@
 """AdamW that refuses non-finite steps and whose state is plain named tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,15 @@ class GuardedAdam:
         self._max_grad_norm = max_grad_norm
         self._adam = torch.optim.AdamW(self._weights, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True)
 
-    def step(self, loss: float, learning_rate: float) -> float | None:
-        """Apply and clear the gradients of `loss`. Returns their norm, or None if nothing was changed."""
-        norm = nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
+    def step(
+        self, loss: float, learning_rate: float, whole: Callable[[Tensor], Tensor] = lambda norm: norm
+    ) -> float | None:
+        """Apply and clear the gradients of `loss`. Returns their norm, or None if nothing was changed.
+
+        Where the weights are shards, `whole` turns the norm of their gradient into that of everyone's.
+        """
+        norm = whole(nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None]))
+        nn.utils.clip_grads_with_norm_(self._weights, self._max_grad_norm, norm)
         finite = bool((norm + loss).isfinite())
         if finite:
             self._adam.param_groups[0]["lr"] = learning_rate
@@ -26,6 +32,11 @@ class GuardedAdam:
 
     def discard(self) -> None:
         self._adam.zero_grad()
+
+    def move(self, device: torch.device) -> None:
+        """The moments. They must be on the weights' device for a `step`."""
+        for moments in self._adam.state.values():
+            moments |= {key: tensor.to(device) for key, tensor in moments.items()}
 
     def state(self) -> dict[str, Tensor]:
         return {

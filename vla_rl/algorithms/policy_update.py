@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,40 +11,36 @@ import torch
 from torch import Tensor
 
 from vla_rl.algorithms import losses
-from vla_rl.algorithms.likelihoods import borrowed_weights, checked_gap, copy_weights, rescore, score_chunks
+from vla_rl.algorithms.likelihoods import check_gap
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
+from vla_rl.algorithms.scorer import Scorer
 from vla_rl.policy import Batch
 from vla_rl.rollout.collector import Rollout
-from vla_rl.sampling.base import Sampler
 
 
 @dataclass(frozen=True)
 class Targets(Batch):
     index: Tensor  # [N]: which of the rollout's chunks
-    advantage: Tensor  # [N]
+    advantage: Tensor  # [N, 1] or [N, R]
     weight: Tensor  # [N, R]: zero where a ratio does not count
     log_probs: Tensor  # [N, S, C, D] before the update
     start_log_probs: Tensor  # [N, S, C, D] under the starting policy, if that is used
 
 
-def minibatches(size: int, epochs: int, per_epoch: int, shuffler: torch.Generator) -> Iterator[Tensor]:
-    for _ in range(epochs):
-        yield from torch.randperm(size, generator=shuffler).tensor_split(min(per_epoch, size))
-
-
 class PolicyUpdate:
-    """Build it while the policy has its starting weights."""
+    """Build it while the policy has its starting weights. Every decision rests on sums over all learners."""
 
-    def __init__(self, config: OnPolicyConfig, sampler: Sampler) -> None:
-        self.config, self.sampler, self.policy = config, sampler, sampler.policy
-        self.optimizer = GuardedAdam(sampler.trainable(), config.max_grad_norm)
-        self._start = copy_weights(sampler) if config.start_kl_weight else {}
+    def __init__(self, config: OnPolicyConfig, scorer: Scorer) -> None:
+        self.config, self.scorer, self.team, self.policy = config, scorer, scorer.team, scorer.sampler.policy
+        self.optimizer = GuardedAdam(scorer.weights, config.max_grad_norm)
+        self._start = scorer.copy_weights() if config.start_kl_weight else {}
 
     def check(self, rollout: Rollout, shuffler: torch.Generator) -> dict[str, float]:
         """Compare the learner's likelihoods with the rollout's on one block, and change nothing."""
-        block = next(rollout.contexts.blocks(rollout.rows, shuffler))
-        return {"likelihood_gap": self._old_log_probs(rollout, block, {})[1]}
+        block = next(rollout.contexts.blocks(rollout.rows, self.team.own(shuffler)))
+        with self.scorer.learning():
+            return self._gap(rollout, block, self.scorer.rescore(rollout, block, self.config.micro_batch, {}))
 
     def run(self, rollout: Rollout, advantages: Tensor, annealed: float, shuffler: torch.Generator) -> dict[str, float]:
         """Spend all epochs on one block of contexts, then on the next. Usually there is only one."""
@@ -51,72 +48,95 @@ class PolicyUpdate:
         rate = config.learning_rate * (1 - annealed * (1 - config.final_learning_rate_scale))
         mask = losses.ratio_mask(chunks.log_probs, chunks.steps, config.ratio)
         weights = losses.episode_weights(mask, rollout.episode) if config.normalise_length else mask.float()
-        blocks = rollout.contexts.count_blocks(rollout.rows)
-        before = copy_weights(self.sampler) if blocks > 1 else {}
+        blocks = max(self.team.gather(rollout.contexts.count_blocks(rollout.rows)))
         if blocks > 1:
             # E steps in a row on the same chunks add up their noise E times over, where shuffled ones add it √E times.
             rate /= math.sqrt(config.epochs)
 
         gaps, steps = [], []
-        for block in rollout.contexts.blocks(rollout.rows, shuffler):
-            log_probs, gap = self._old_log_probs(rollout, block, before)
-            with borrowed_weights(self.sampler, self._start):
-                start = rescore(self.sampler, rollout, block, config.micro_batch) if self._start else log_probs
-            targets = Targets(block, advantages[block], weights[block], log_probs, start)
-            taken = list(self._steps(rollout, targets, max(round(config.minibatches / blocks), 1), rate, shuffler))
-            gaps.append(gap)
-            steps += taken
-            if not taken:  # the policy is beyond `target_kl` even on chunks that it has not learned from
-                break
+        with self.scorer.learning(), self._moments_at_hand():
+            before = self.scorer.copy_weights() if blocks > 1 else {}
+            for block in rollout.contexts.blocks(rollout.rows, self.team.own(shuffler), blocks):
+                targets = self._targets(rollout, block, advantages[block], weights[block], before)
+                gaps.append(self._gap(rollout, block, targets.log_probs))
+                taken = list(self._steps(rollout, targets, max(round(config.minibatches / blocks), 1), rate, shuffler))
+                steps += taken
+                if not taken:  # the policy is beyond `target_kl` even on chunks that it has not learned from
+                    break
 
         applied = [step for step in steps if step is not None]
         if steps and not applied:
             raise not_finite("policy")
         return {
-            "likelihood_gap": fmean(gaps),
-            **{name: fmean(step[name] for step in applied) for name in (applied[0] if applied else ())},
+            **_means(gaps),
+            **_means(applied),
             "policy_steps": len(applied),
             "skipped_steps": len(steps) - len(applied),
             "learning_rate": rate,
             "blocks": blocks,
         }
 
-    def _old_log_probs(self, rollout: Rollout, block: Tensor, weights: Mapping[str, Tensor]) -> tuple[Tensor, float]:
+    def _targets(
+        self, rollout: Rollout, block: Tensor, advantages: Tensor, weights: Tensor, before: Mapping[str, Tensor]
+    ) -> Targets:
         """The learner's own scores are the old likelihoods, so the first ratio is 1 whatever rounding did."""
-        with borrowed_weights(self.sampler, weights):
-            log_probs = rescore(self.sampler, rollout, block, self.config.micro_batch)
-        return log_probs, checked_gap(
-            rollout.chunks.log_probs[block], log_probs, self.policy, self.config.max_likelihood_gap
-        )
+        config, advantages = self.config, advantages[:, None]
+        log_probs = self.scorer.rescore(rollout, block, config.micro_batch, before)
+        start = self.scorer.rescore(rollout, block, config.micro_batch, self._start) if self._start else log_probs
+        if rollout.stale:
+            drift = self._per_ratio(log_probs - rollout.chunks.log_probs[block], config.average_coordinates)
+            advantages = advantages * losses.behaviour_weights(drift)
+        return Targets(block, advantages, weights, log_probs, start)
+
+    def _gap(self, rollout: Rollout, block: Tensor, log_probs: Tensor) -> dict[str, float]:
+        difference = log_probs - rollout.chunks.log_probs[block]
+        if rollout.stale:  # the weights have moved on, so the difference is real
+            drift = self._per_ratio(difference, self.config.average_coordinates)
+            return {"behaviour_kl": self._mean(losses.kl_estimate(drift))}
+        check_gap(gap := self._mean(difference.abs()), self.policy, self.config.max_likelihood_gap)
+        return {"likelihood_gap": gap}
+
+    def _mean(self, values: Tensor) -> float:
+        return self.team.sum(float(values.sum())) / self.team.sum(values.numel())
 
     def _steps(
         self, rollout: Rollout, targets: Targets, per_epoch: int, rate: float, shuffler: torch.Generator
     ) -> Iterator[dict[str, float] | None]:
         """Take optimiser steps, yielding the statistics of each, or None if it was not finite."""
-        config = self.config
-        for minibatch in minibatches(len(targets), config.epochs, per_epoch, shuffler):
-            totals: dict[str, float] = defaultdict(float)
-            total_weight = float(targets.weight[minibatch].sum())
-            for index in minibatch.split(config.micro_batch):
+        config, team = self.config, self.team
+        for minibatch in team.minibatches(rollout.episode[targets.index], config.epochs, per_epoch, shuffler):
+            own: dict[str, float] = defaultdict(float)
+            total_weight = team.sum(float(targets.weight[minibatch].sum()))
+            for index in self.scorer.passes(minibatch, config.micro_batch):
                 weight = targets.weight[index].to(self.policy.device)
                 for name, term in self._terms(rollout, targets[index]).items():
                     share = torch.where(weight > 0, term * weight, 0.0).sum() / total_weight
-                    totals[name] += share.item()
+                    own[name] += share.item()
                     if name == "policy_loss":
-                        share.backward()
+                        self.scorer.backward(share)
+            shares = team.gather(own)
+            totals = {name: sum(each[name] for each in shares) for name in own}
             if config.target_kl is not None and totals["kl"] > config.target_kl:
                 self.optimizer.discard()
                 return
-            norm = self.optimizer.step(totals["policy_loss"], rate)
+            norm = self.optimizer.step(totals["policy_loss"], rate, self.scorer.whole_norm)
             yield None if norm is None else {**totals, "grad_norm": norm}
+
+    @contextmanager
+    def _moments_at_hand(self) -> Iterator[None]:
+        self.optimizer.move(self.policy.device)
+        yield
+        if self.team.offload:
+            self.optimizer.move(torch.device("cpu"))
+            torch.cuda.empty_cache()  # simulators in other processes cannot use what PyTorch keeps
 
     def _terms(self, rollout: Rollout, targets: Targets) -> dict[str, Tensor]:
         """The loss and the statistics, each `[B, R]`."""
-        config, scores = self.config, score_chunks(self.sampler, rollout, targets.index)
+        config, scores = self.config, self.scorer.score(rollout, targets.index)
         targets = targets.to(self.policy.device)
         log_ratio = self._per_ratio(scores.log_probs - targets.log_probs, config.average_coordinates)
         below, above, discounts = (each.to(log_ratio.device) for each in self._schedule(log_ratio.shape[1]))
-        advantage = targets.advantage[:, None] * discounts
+        advantage = targets.advantage * discounts
         loss = losses.clipped_policy_loss(log_ratio, advantage, below, above, config.dual_clip)
         terms = {
             "kl": losses.kl_estimate(log_ratio),
@@ -133,7 +153,7 @@ class PolicyUpdate:
 
     def _per_ratio(self, values: Tensor, average: bool) -> Tensor:
         sums = losses.sum_per_ratio(values, self.config.ratio)
-        return sums * (sums.numel() / values.numel()) if average else sums
+        return sums * (sums.shape[1] / values.shape[1:].numel()) if average else sums
 
     def _schedule(self, ratios: int) -> tuple[Tensor, Tensor, Tensor]:
         """For each of a chunk's ratios: the clip below 1, the clip above, and the factor on its advantage."""
@@ -141,3 +161,7 @@ class PolicyUpdate:
         below = losses.denoising_clips(ratios, config.first_step_clip or config.clip, config.clip)
         above = below * ((config.clip_high or config.clip) / config.clip)
         return below, above, losses.denoising_discounts(ratios, config.denoising_discount)
+
+
+def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: fmean(row[name] for row in rows) for name in (rows[0] if rows else ())}

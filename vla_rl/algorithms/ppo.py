@@ -1,7 +1,6 @@
 """Proximal policy optimisation over action chunks (Schulman et al., 2017)."""
 
 import time
-from collections.abc import Callable
 from statistics import fmean
 
 import torch
@@ -14,33 +13,34 @@ from vla_rl.algorithms.hl_gauss import HLGauss
 from vla_rl.algorithms.on_policy import OnPolicy, phases
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
 from vla_rl.algorithms.parts import Parts
-from vla_rl.algorithms.policy_update import minibatches
 from vla_rl.algorithms.ppo_config import PPOConfig
-from vla_rl.contracts import Env
+from vla_rl.algorithms.scorer import Scorer
+from vla_rl.contracts import Env, EnvSpec, Episode
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.rollout.collector import Chunks, Rollout
-from vla_rl.rollout.play import Outcome
-from vla_rl.sampling.base import Sampler
+from vla_rl.rollout.play import OnFinish
 
 
 class PPO(OnPolicy):
     config: PPOConfig
 
-    def __init__(self, config: PPOConfig, sampler: Sampler, seed: int) -> None:
-        super().__init__(config, sampler, seed)
+    def __init__(self, config: PPOConfig, scorer: Scorer, seed: int) -> None:
+        super().__init__(config, scorer, seed)
+        self.final_features = config.timeout == "bootstrap"
         histogram = HLGauss(config.value_min, config.value_max) if config.value_head == "hl_gauss" else None
         self.critic = Critic(self.policy.feature_size, derive_seed("critic", seed), histogram).to(self.policy.device)
         self.critic_optimizer = GuardedAdam(dict(self.critic.named_parameters()), config.max_grad_norm)
 
-    def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
-        config, started = self.config, time.perf_counter()
-        plan = self.curriculum.plan(env.spec, range(number * config.episodes, (number + 1) * config.episodes))
-        collector = self.collector(env, number, final_features=config.timeout == "bootstrap")
-        self.curriculum.observe(collector.play(plan, on_finish=on_finish))
-        rollout, collected = collector.rollout(), time.perf_counter()
+    def plan(self, spec: EnvSpec, number: int) -> list[Episode]:
+        return self.curriculum.plan(spec, range(number * self.config.episodes, (number + 1) * self.config.episodes))
+
+    def iterate(self, env: Env, number: int, on_finish: OnFinish) -> Iteration:
+        started = time.perf_counter()
+        exploration, outcomes = self.explore(env, number, on_finish)
+        self.curriculum.observe(outcomes)
+        rollout, collected = exploration.rollout(), time.perf_counter()
         metrics = self.update(rollout, number)
-        seconds = phases(started, collected, collector.inference_s)
-        return Iteration(rollout.outcomes, collector.reward, metrics, seconds)
+        return Iteration(outcomes, exploration.reward, metrics, phases(started, collected, exploration.inference_s))
 
     def warming_up(self, done: int) -> str | None:
         return "algo.critic_warmup" if done <= self.config.critic_warmup else None
@@ -48,10 +48,11 @@ class PPO(OnPolicy):
     def update(self, rollout: Rollout, number: int) -> dict[str, float]:
         config, shuffler = self.config, self.shuffler(number)
         values, advantages = self._estimate(rollout.chunks)
-        metrics = self._update_critic(rollout.chunks, values, values + advantages, shuffler)
+        metrics = self._update_critic(rollout, values, values + advantages, shuffler)
         if number < config.critic_warmup:
             return metrics | self.policy_update.check(rollout, shuffler)
-        advantages = standardise(advantages) if config.standardise_advantages else advantages
+        if config.standardise_advantages:
+            advantages = standardise(advantages, among=self.team.join(advantages))
         return metrics | self.policy_update.run(rollout, advantages, config.annealed(number), shuffler)
 
     @torch.no_grad()
@@ -67,18 +68,20 @@ class PPO(OnPolicy):
         return values, gae(chunks.reward, values, final.cpu(), terminated, chunks.truncated, gamma, lam)
 
     def _update_critic(
-        self, chunks: Chunks, values: Tensor, returns: Tensor, shuffler: torch.Generator
+        self, rollout: Rollout, values: Tensor, returns: Tensor, shuffler: torch.Generator
     ) -> dict[str, float]:
-        config, applied = self.config, []
-        for index in minibatches(len(chunks), config.critic_epochs, config.minibatches, shuffler):
+        config, team, chunks, applied = self.config, self.team, rollout.chunks, []
+        for index in team.minibatches(rollout.episode, config.critic_epochs, config.minibatches, shuffler):
             features, clock = self._inputs(chunks.features[index], chunks.time_left[index])
             old, target = values[index].to(features.device), returns[index].to(features.device)
-            loss = self.critic.loss(features, clock, old, target, config.value_clip).mean()
-            loss.backward()
-            if self.critic_optimizer.step(loss.item(), config.critic_learning_rate) is not None:
-                applied.append(loss.item())
+            share = self.critic.loss(features, clock, old, target, config.value_clip).sum() / team.sum(len(index))
+            share.backward()
+            team.sum_gradients(self.critic.parameters())
+            if self.critic_optimizer.step(loss := team.sum(share.item()), config.critic_learning_rate) is not None:
+                applied.append(loss)
         if not applied:
             raise not_finite("critic")
+        values, returns = team.join(values), team.join(returns)
         spread = float(returns.var(correction=0))
         explained = 1 - float((returns - values).var(correction=0)) / spread if spread > 0 else 0.0
         return {"value_loss": fmean(applied), "explained_variance": explained}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
+from vla_rl.algorithms.scorer import Scorer
 from vla_rl.contracts.errors import require
 from vla_rl.sampling.base import Sampler
 
@@ -32,10 +33,10 @@ class PPOConfig(OnPolicyConfig):
         self.require_choice("timeout", ("terminal", "bootstrap"))
         self.require_choice("value_head", ("scalar", "hl_gauss"))
 
-    def build(self, sampler: Sampler, seed: int) -> Algorithm:
+    def build(self, sampler: Sampler, seed: int, scorer: Scorer | None = None) -> Algorithm:
         from vla_rl.algorithms.ppo import PPO
 
-        return PPO(self, sampler, seed)
+        return PPO(self, scorer or Scorer(sampler), seed)
 
 
 @dataclass

@@ -8,14 +8,15 @@ from vla_rl.config.sections import ResumableRunConfig, SplitEvalConfig
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts.robot import RobotConfig
 from vla_rl.data.recording import journal_of
+from vla_rl.evaluation.evaluate import player
 from vla_rl.evaluation.plans import SuitePlan, plan_suites
 from vla_rl.evaluation.report import write_report
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.trained_in import read_exposure
 from vla_rl.rollout.play import Outcome
-from vla_rl.runs.checkpoints import hash_reward
 from vla_rl.runs.conditions import Conditions
 from vla_rl.runs.device import choose_device
+from vla_rl.runs.hashes import hash_reward
 from vla_rl.runs.progress import Display
 from vla_rl.runs.scoring import Scoring
 from vla_rl.runs.sitting import open_sitting
@@ -67,7 +68,7 @@ def deploy(*arguments: str) -> Summary:
                 caveats, begun = caveats + sitting.begin(conditions, device), True
                 display.say(f"Deploying {policy.label} on {spec.choice} ({device}) in {folder.path}", "bold")
                 display.note(*policy.caveats, *spec.caveats, *caveats)
-                scoring.play(suite, settings.reward.wrap(robot, device), agent, say)
+                scoring.play(suite, player(settings.reward.wrap(robot, device), agent), say)
         finally:  # the arm is held by now, and what was finished is reported however it ended
             if begun and (finished := scoring.outcomes(suite)):
                 facts, played = robot.facts(), {each.episode.task for each in finished}

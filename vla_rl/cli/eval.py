@@ -8,6 +8,7 @@ from typing import Any
 from vla_rl.config.sections import ResumableRunConfig, StandaloneEvalConfig
 from vla_rl.config.suites import load_suites
 from vla_rl.contracts import Env, SimConfig, WorldConfig
+from vla_rl.evaluation.evaluate import player
 from vla_rl.evaluation.joint import JointPolicy, joint_spec
 from vla_rl.evaluation.plans import SuitePlan, plan_suites
 from vla_rl.evaluation.report import write_report
@@ -15,9 +16,9 @@ from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.policy.trained_in import read_exposure
 from vla_rl.rollout.play import Outcome
 from vla_rl.rollout.pool import WorkerPool
-from vla_rl.runs.checkpoints import hash_reward
 from vla_rl.runs.conditions import Conditions
 from vla_rl.runs.device import choose_device
+from vla_rl.runs.hashes import hash_reward
 from vla_rl.runs.progress import Display
 from vla_rl.runs.scoring import Scoring
 from vla_rl.runs.sitting import Sitting, open_sitting
@@ -103,4 +104,4 @@ def _play(scoring: Scoring, suite: SuitePlan, env: Env, agent: Agent, sitting: S
             count(outcome)
             sitting.tick()
 
-        scoring.play(suite, env, agent, note)
+        scoring.play(suite, player(env, agent), note)

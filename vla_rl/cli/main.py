@@ -1,9 +1,11 @@
 """The `vla-rl` command. It imports a command only to run it, so that help is instant."""
 
+import signal
 import sys
 from collections.abc import Sequence
 
 import vla_rl
+from vla_rl.stop import handling
 
 _HELP = {
     "train": """Improve a policy by online RL.
@@ -15,6 +17,7 @@ _HELP = {
   algo=residual|dsrl|rlpd  algo.max_actions=N  data.path=FOLDER  reward.path=FOLDER  robot=NAME in place of sim
   algo.iterations=N  algo.episodes=N  eval.episodes=N  seed=N  device=auto|cpu|cuda
   run.dir=FOLDER  run.resume=true  run.max_hours=H  logger=wandb|tensorboard  recipe=NAME|FILE.yaml
+  runtime.parallel=ddp|fsdp under torchrun, or runtime=ray  runtime.address=auto  runtime.learners=N
 
 Example: vla-rl train sim=libero policy=pi0 sim.suite=libero_object""",
     "eval": """Score a policy on one or more suites, and write a report.
@@ -110,11 +113,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: str, arguments: Sequence[str]) -> int:
     from vla_rl.contracts.errors import InputError, RunError, unknown  # the contracts bring NumPy
+    from vla_rl.distributed.config import launched
 
     try:
         if command not in _HELP:
             raise unknown("command", command, _HELP)
-        result = getattr(vla_rl, command)(*arguments)
+        if command != "train" and launched() > 1:
+            raise InputError(f"Only `train` has several learners. Start `{command}` without torchrun.")
+        with handling(signal.default_int_handler, signal.SIGTERM):
+            result = getattr(vla_rl, command)(*arguments)
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

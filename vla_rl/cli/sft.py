@@ -16,9 +16,9 @@ from vla_rl.evaluation.report import write_report
 from vla_rl.policy import Motion, PolicyConfig
 from vla_rl.policy.room import GIB
 from vla_rl.policy.trained_in import read_exposure
-from vla_rl.runs.checkpoints import hash_checkpoint
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.hashes import hash_checkpoint
 from vla_rl.runs.progress import Display
 from vla_rl.runs.summary import Summary
 

@@ -16,7 +16,7 @@ from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
 from vla_rl.storage import FORMAT_VERSION, read_text, user_path
 
-GROUPS = ("algo", "sampler", "sim", "policy", "robot", "logger")
+GROUPS = ("algo", "sampler", "sim", "policy", "robot", "logger", "runtime")
 TARGET = "_target_"
 _PARTS = ("action", "safety", "gripper", "reset", "scene")
 

@@ -32,6 +32,7 @@ _ALL_SECTIONS = (
     *("seed", "device"),
 )
 _RESULT = "off_policy"
+_REPLACEABLE = {"logger", "runtime"}  # when a run is resumed
 _WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
 
 
@@ -55,10 +56,10 @@ def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any]
     recipe = _for_command(recipe, sections)
 
     if stored is not None:
-        for group in (choices.keys() & stored.keys()) - {"logger"}:
+        for group in (choices.keys() & stored.keys()) - _REPLACEABLE:
             if defaults[group][TARGET] != stored[group][TARGET]:
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
-        defaults = overlay(stored, {"logger": defaults["logger"]} if "logger" in choices else {})
+        defaults = overlay(stored, {group: defaults[group] for group in _REPLACEABLE & choices.keys()})
     values = overlay(defaults, recipe, typed)
     if stored is None and "policy" in sections and "policy" in written_for.keys() - chosen and _is_result(values):
         # It brings its own base and sampler, in place of those that the recipe started from.

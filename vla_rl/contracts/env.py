@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -47,10 +47,18 @@ class Env(ABC):
 
     spec: EnvSpec
     slots: int
+    _groups = 1  # of slots, which step while the policy acts for the others
 
     @abstractmethod
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         """Start episodes. The slots in `film` also keep pictures for `video`."""
+
+    def _begin_reset(
+        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
+    ) -> Callable[[], Observation]:
+        """`reset`, which may go on beside the caller until the result is called for."""
+        first = self.reset(slots, episodes, film)
+        return lambda: first
 
     @abstractmethod
     def submit(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:

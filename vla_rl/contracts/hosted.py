@@ -24,7 +24,9 @@ class HostedConfig(SimConfig):
 
     workers: int | None = None  # processes; 0: this process; null: as suits the simulator
     slots: int = 8  # episodes that run at once, over all workers
-    timeout_s: float = 600.0  # a worker that is silent for longer stops the run
+    timeout_s: float = 600.0  # a worker that is silent for longer is restarted
+    restarts: int = 3  # of a worker that finishes no episode in between; one more death stops the run
+    max_growth_gib: float | None = 4.0  # of a worker's memory after its first episode; then it is replaced
     python: str | None = None  # the workers' interpreter, or its environment; null: see `_interpreter`
 
     _side: ClassVar[SideEnvironment | None] = None
@@ -34,6 +36,9 @@ class HostedConfig(SimConfig):
         require(self.workers is None or self.workers >= 0, "sim.workers", self.workers, "0 or more")
         require(self.slots > 0, "sim.slots", self.slots, "at least 1")
         require(self.timeout_s > 0, "sim.timeout_s", self.timeout_s, "positive")
+        require(self.restarts >= 0, "sim.restarts", self.restarts, "0 or more")
+        growth = self.max_growth_gib
+        require(growth is None or growth > 0, "sim.max_growth_gib", growth, "positive, or null")
         require(self.python is None or self.workers != 0, "sim.workers", 0, "at least 1 with sim.python")
 
     @abstractmethod
@@ -55,17 +60,25 @@ class HostedConfig(SimConfig):
 
         self.spec()  # refuses bad settings before any download
         python, variables = self._interpreter(), self._ask("prepare")
+        workers = self._count_workers()
+        env = WorkerPool.here(self, workers, python, variables) if workers else self._host(self.slots)
+        env._groups = self._count_groups()
+        return env
+
+    def _count_workers(self) -> int:
+        """0: the simulator runs in this process."""
         workers = min(self._default_workers() if self.workers is None else self.workers, self.slots)
-        if python is None and workers == 0:
-            return self._host(self.slots)
-        return WorkerPool(self, max(workers, 1), python, variables)
+        return workers if self._interpreter() is None else max(workers, 1)
+
+    def _count_groups(self) -> int:
+        return 1
 
     @abstractmethod
     def _host(self, slots: int) -> Env:
         """So many slots in this process."""
 
     def _default_workers(self) -> int:
-        return usable_cores()
+        return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)  # torchrun's learners share them
 
     def _require_side(self) -> None:
         if self._side is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from vla_rl.contracts.env import Env
 from vla_rl.contracts.episode import Episode
-from vla_rl.contracts.errors import InputError
+from vla_rl.contracts.errors import InputError, require
 from vla_rl.contracts.hosted import HostedConfig
 
 
@@ -61,9 +61,18 @@ class World(ABC):
 class WorldConfig(HostedConfig):
     """Settings of a simulator made of `World`s."""
 
+    groups: int = 1  # of slots, each with a batch of its own; one is simulated while the policy acts for another
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.groups > 0, "sim.groups", self.groups, "at least 1")
+
     @abstractmethod
     def make_world(self) -> World:
         """Build one slot."""
+
+    def _count_groups(self) -> int:
+        return self.groups
 
     def _host(self, slots: int) -> Env:
         from vla_rl.rollout.local import LocalEnv

@@ -72,6 +72,9 @@ class WorldBatchConfig(HostedConfig):
     def exemptions(self) -> dict[str, str]:
         return {"stepping_apart": "all slots step together"} if self.batched() else {}
 
+    def _count_groups(self) -> int:
+        return 1  # a slot that is left out of a step is over
+
     def _default_workers(self) -> int:
         return 0 if self.batched() else super()._default_workers()
 

@@ -1,6 +1,5 @@
 """Recording the successes of whoever acts, with one observation before each action."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -36,12 +35,14 @@ class _Recorder(Actor):
     def __init__(self, actor: Actor, chunk: int, keep: Keep) -> None:
         self._actor, self._keep = actor, keep
         self.history, self.frames = actor.history, chunk
-        self._seen: dict[Episode, list[Observation]] = defaultdict(list)
-        self._done: dict[Episode, list[np.ndarray]] = defaultdict(list)
+        self._seen: dict[Episode, list[Observation]] = {}
+        self._done: dict[Episode, list[np.ndarray]] = {}
 
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
         present = Observation(observation.images, observation.state, observation.instructions).on_host()
         for row, each in enumerate(playing):
+            if not each.chunks:
+                self._seen[each.episode], self._done[each.episode] = [], []
             self._seen[each.episode].append(present.take([row]))
         return self._actor.act(observation, playing)
 

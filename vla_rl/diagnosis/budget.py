@@ -8,7 +8,6 @@ from dataclasses import replace
 import torch
 
 from vla_rl.algorithms.base import Algorithm
-from vla_rl.algorithms.likelihoods import score_chunks
 from vla_rl.algorithms.on_policy import OnPolicy
 from vla_rl.contracts import Env, Episode, InputError, RunError
 from vla_rl.diagnosis.findings import Finding, refusal, unknown
@@ -51,13 +50,13 @@ def rehearse(
 
 def _learning_s(algorithm: OnPolicy, rollout: Rollout) -> float:
     """Per chunk: one scoring without gradients, and one with them for each epoch."""
-    config, sampler = algorithm.config, algorithm.sampler
+    config, scorer = algorithm.config, algorithm.policy_update.scorer
     index = next(rollout.contexts.blocks(rollout.rows, algorithm.shuffler(0)))[: config.micro_batch]
     spent = {}
     for learns in (True, True, False):  # the first pass warms up
         began = time.perf_counter()
         with torch.set_grad_enabled(learns):
-            total = score_chunks(sampler, rollout, index).log_probs.sum()
+            total = scorer.score(rollout, index).log_probs.sum()
         if learns:
             total.backward()
         total.item()  # waits for a GPU

@@ -293,8 +293,7 @@ class Examination:
             return algo.build(settings.sampler.build(require_open(self._model, "On-policy RL")), settings.seed)
         self._model = None  # it loads its own, and two may not fit
         gc.collect()
-        data = settings.data if settings.data.path is not None and algo.takes_demonstrations else None
-        replays = self._folder / "replay"
+        data, replays = settings.demonstrations, self._folder / "replay"
         return algo.start(
             Setup(self._spec, settings.policy, settings.sampler, data, settings.seed, self._device, replays)
         )

@@ -85,6 +85,8 @@ class _Watched(Expert):
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
         actions = super().act(observation, playing)
         for row, each in enumerate(playing):
+            if not each.chunks:
+                self.kept[each.episode].clear()
             if each.steps % self._every == 0:
                 self.kept[each.episode].append((observation.take([row]).on_host(), actions[row, 0]))
         return actions

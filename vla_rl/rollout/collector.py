@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Step
 from vla_rl.policy import Batch, Policy
 from vla_rl.rollout.contexts import ContextCache
-from vla_rl.rollout.play import Actor, Outcome, Playing, play
-from vla_rl.sampling.base import Sampler
+from vla_rl.rollout.play import Actor, OnFinish, Outcome, Playing, play, unheeded
+from vla_rl.sampling.base import Sample, Sampler
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,14 @@ class Chunks(Batch):
 
 @dataclass(frozen=True)
 class Rollout:
-    """`chunks` run episode by episode, in order of time."""
+    """`chunks` run episode by episode, in order of time. They are this learner's, and `outcomes` everyone's."""
 
     chunks: Chunks
     episode: Tensor  # [N]: each chunk's place in `outcomes`
     rows: Tensor  # [N]: each chunk's row in `contexts`
     contexts: ContextCache
     outcomes: list[Outcome]
+    stale: bool = False  # whether earlier weights than the present ones may have played it
 
 
 def chunks_per_episode(spec: EnvSpec, policy: Policy) -> int:
@@ -47,14 +49,22 @@ def chunks_per_episode(spec: EnvSpec, policy: Policy) -> int:
     return math.ceil(max(task.max_steps for task in spec.tasks) / policy.chunk)
 
 
+class Contexts(Protocol):
+    def put(self, rows: list[int], encoded: Batch, observation: Observation) -> None: ...
+
+    def forget(self, rows: Iterable[int]) -> None: ...
+
+
 class Collector(Actor):
     """Numbered places for `episodes` episodes. A chunk's row depends on its place and time, never on the batch."""
+
+    overlaps = True
 
     def __init__(
         self,
         env: Env,
         sampler: Sampler,
-        contexts: ContextCache,
+        contexts: Contexts,
         episodes: int,
         seed: int,
         annealed: float,
@@ -64,55 +74,74 @@ class Collector(Actor):
         self._seed, self._annealed, self._final_features = seed, annealed, final_features
         self._contexts, self._stride = contexts, chunks_per_episode(env.spec, self._policy)
         self._chunks: Chunks | None = None
-        self._rows: list[list[int]] = [[] for _ in range(episodes)]
+        self._acted: dict[int, tuple[Sample, Tensor]] = {}  # with the features, by the first slot of a batch
         self._outcomes: dict[int, Outcome] = {}
+        self.rows: list[list[int]] = [[] for _ in range(episodes)]  # by place
         self.history = self._policy.history
         self.inference_s = self.reward = 0.0  # of all that was played, replaced episodes too
 
     def play(
-        self,
-        plan: Sequence[Episode],
-        places: Sequence[int] | None = None,
-        on_finish: Callable[[Outcome], None] = lambda outcome: None,
+        self, plan: Sequence[Episode], places: Sequence[int] | None = None, on_finish: OnFinish = unheeded
     ) -> list[Outcome]:
         """Each episode replaces whatever was in its place."""
         self._places = range(len(plan)) if places is None else places
         for place in self._places:
-            self._contexts.forget(self._rows[place])
-            self._rows[place] = []
+            self._empty(place)
         outcomes = play(self._env, plan, self, self._seed, on_finish=on_finish)
-        self._outcomes |= zip(self._places, outcomes, strict=True)
+        for place, outcome in zip(self._places, outcomes, strict=True):
+            self._close(place, outcome)
         return outcomes
 
-    def rollout(self, places: Sequence[int] | None = None) -> Rollout:
+    def adopt(self, place: int, outcome: Outcome, chunks: Chunks) -> list[int]:
+        """Take in an episode that another collector played. Returns the rows where its contexts belong."""
+        self._empty(place)
+        self.rows[place] = [place * self._stride + number for number in range(len(chunks))]
+        self._write(self.rows[place], chunks)
+        self._close(place, outcome)
+        return self.rows[place]
+
+    def chunks(self, rows: list[int]) -> Chunks:
         assert self._chunks is not None, "nothing was played"
+        return self._chunks[torch.tensor(rows, dtype=torch.long)]
+
+    def rollout(self, places: Sequence[int] | None = None) -> Rollout:
+        assert isinstance(self._contexts, ContextCache)
         places = sorted(self._outcomes) if places is None else places
-        rows = torch.tensor([row for place in places for row in self._rows[place]])
-        episode = torch.tensor([number for number, place in enumerate(places) for _ in self._rows[place]])
-        return Rollout(self._chunks[rows], episode, rows, self._contexts, [self._outcomes[place] for place in places])
+        rows = [row for place in places for row in self.rows[place]]
+        episode = [number for number, place in enumerate(places) for _ in self.rows[place]]
+        numbers = torch.tensor([episode, rows], dtype=torch.long)
+        outcomes = [self._outcomes[place] for place in places]
+        return Rollout(self.chunks(rows), numbers[0], numbers[1], self._contexts, outcomes)
 
     @torch.no_grad()
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
         policy, started = self._policy, time.perf_counter()
+        for each in playing:
+            if not each.chunks:
+                self._empty(self._places[each.number])
         encoded = policy.encode(observation)
         context = policy.condition(encoded)
-        self._sample = self._sampler.explore(context, [each.rng for each in playing], self._annealed)
-        self._features = policy.features(context)
-        chunk = policy.to_env(self._sample.actions, context)[:, policy.executed].cpu().numpy()
-        self._contexts.put([self._row(each) for each in playing], encoded, observation)
+        sample = self._sampler.explore(context, [each.rng for each in playing], self._annealed)
+        self._acted[playing[0].slot] = sample, policy.features(context)
+        chunk = policy.to_env(sample.actions, context)[:, policy.executed].cpu().numpy()
+        rows = [self._row(each) for each in playing]
+        self._contexts.put(rows, encoded, observation)
+        for each, row in zip(playing, rows, strict=True):
+            self.rows[self._places[each.number]].append(row)
         self.inference_s += time.perf_counter() - started
         return chunk
 
     @torch.no_grad()
     def witness(self, step: Step, playing: Sequence[Playing]) -> None:
-        policy, final = self._policy, torch.zeros_like(self._features)
+        sample, features = self._acted.pop(playing[0].slot)
+        policy, final = self._policy, torch.zeros_like(features)
         if self._final_features and (cut := np.flatnonzero(step.truncated).tolist()):
             final[cut] = policy.features(policy.condition(policy.encode(step.observation.take(cut))))
         limits = [self._env.spec.task(each.episode.task).max_steps for each in playing]
         chunks = Chunks(
-            trace=self._sample.trace,
-            log_probs=self._sample.log_probs,
-            features=self._features,
+            trace=sample.trace,
+            log_probs=sample.log_probs,
+            features=features,
             time_left=torch.tensor([1 - each.steps / limit for each, limit in zip(playing, limits, strict=True)]),
             reward=torch.as_tensor(step.rewards).sum(dim=1).float(),
             steps=torch.as_tensor(step.steps),
@@ -120,12 +149,21 @@ class Collector(Actor):
             truncated=torch.as_tensor(step.truncated),
             final_features=final,
         )
-        self.reward += float(chunks.reward.sum())
+        self._write([self._row(each) for each in playing], chunks)
+
+    def _write(self, rows: list[int], chunks: Chunks) -> None:
         if self._chunks is None:
-            self._chunks = chunks.allocate(len(self._rows) * self._stride)
-        self._chunks[torch.tensor([self._row(each) for each in playing])] = chunks
-        for each in playing:
-            self._rows[self._places[each.number]].append(self._row(each))
+            self._chunks = chunks.allocate(len(self.rows) * self._stride)
+        self._chunks[torch.tensor(rows)] = chunks
+
+    def _empty(self, place: int) -> None:
+        self._contexts.forget(self.rows[place])
+        self.rows[place] = []
+
+    def _close(self, place: int, outcome: Outcome) -> None:
+        assert self._chunks is not None
+        self._outcomes[place] = outcome
+        self.reward += float(self._chunks.reward[self.rows[place]].sum())
 
     def _row(self, each: Playing) -> int:
         return self._places[each.number] * self._stride + each.chunks

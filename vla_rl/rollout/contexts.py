@@ -41,9 +41,14 @@ class ContextCache:
         self._tiers: tuple[Batch, Batch] | None = None
         self._encode_batch = 1
 
-    def put(self, rows: list[int], encoded: Batch, observation: Observation) -> None:
+    @property
+    def needs_observations(self) -> bool:
+        return self._size < self._rows
+
+    def put(self, rows: list[int], encoded: Batch, observation: Observation | None) -> None:
         self._encode_batch = max(self._encode_batch, len(rows))  # this many are known to fit in one pass
-        if self._size < self._rows:
+        if self.needs_observations:
+            assert observation is not None
             observation = observation.on_host()
             self._observations = self._observations or ObservationStore(observation, self._rows)
             self._observations[rows] = observation
@@ -73,9 +78,9 @@ class ContextCache:
     def count_blocks(self, rows: Tensor) -> int:
         return math.ceil(len(rows) / self._size)
 
-    def blocks(self, rows: Tensor, shuffler: torch.Generator) -> Iterator[Tensor]:
+    def blocks(self, rows: Tensor, shuffler: torch.Generator, at_least: int = 1) -> Iterator[Tensor]:
         """Places in `rows`: all at once, or as random blocks of equal size. `get` serves the latest block."""
-        count = self.count_blocks(rows)
+        count = max(self.count_blocks(rows), at_least)
         order = torch.arange(len(rows)) if count == 1 else torch.randperm(len(rows), generator=shuffler)
         waiting = rows[order].tolist()
         for block in order.tensor_split(count):

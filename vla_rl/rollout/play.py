@@ -23,7 +23,7 @@ class Playing:
     slot: int
     rng: np.random.Generator
     steps: int = 0
-    chunks: int = 0
+    chunks: int = 0  # 0 also where an episode that was lost begins again
     helped: bool = False  # by a person, which makes it no success of the actor's
     kept: dict[Any, Any] = field(default_factory=dict)  # whatever the actor remembers of it
 
@@ -36,16 +36,24 @@ class Outcome:
     video: Video | None = None
 
 
+OnFinish = Callable[[Outcome], None]
+
+
+def unheeded(outcome: Outcome) -> None:
+    pass
+
+
 class Actor(ABC):
     history = 1  # observations that `act` sees: the present one, and `Observation.earlier`
     frames = 1  # `witness` finds at least so many of a chunk's last observations in `Step.trails`
+    overlaps = False  # whether it can act for other episodes between an `act` and its `witness`
 
     @abstractmethod
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
         """A chunk `[B, C, D]` for each episode."""
 
     def witness(self, step: Step, playing: Sequence[Playing]) -> None:  # noqa: B027 - optional
-        """See what the chunks of the last `act` led to, before `playing` counts them."""
+        """See what the last chunks of these episodes led to, before `playing` counts them."""
 
 
 def play(
@@ -54,7 +62,7 @@ def play(
     actor: Actor,
     seed: int,
     film: Collection[Episode] = (),
-    on_finish: Callable[[Outcome], None] = lambda outcome: None,
+    on_finish: OnFinish = unheeded,
     finished: Mapping[Episode, int] | None = None,
 ) -> list[Outcome]:
     """Play each episode of `plan` once, refilling slots as they finish. Outcomes are in the plan's order.
@@ -62,55 +70,104 @@ def play(
     Episodes that are `finished` are not played, but hold their slot and their row of the actor's batch for the
     given number of chunks. How a row rounds depends on the batch, so only then do the others go as they would have.
     """
-    waiting, finished = Schedule(plan, env.slots), finished or {}
+    return _Loop(env, plan, actor, seed, film, on_finish, finished or {}).run()
 
-    def start(slot: int, number: int) -> Playing:
-        return Playing(number, plan[number], slot, np.random.default_rng(plan[number].noise_seed(seed)))
 
-    outcomes: dict[int, Outcome] = {}
-    batch: list[Playing] = []
-    views: list[Observation] = []
-    free = list(range(env.slots))
-    again: list[tuple[int, int]] = []
-    while waiting or batch or again:
-        fresh, again = [start(*each) for each in again + waiting.assign(free)], []
-        batch += fresh
-        if fresh := [each for each in fresh if each.episode not in finished]:
-            filmed = [each.slot for each in fresh if each.episode in film]
-            first = env.reset([each.slot for each in fresh], [each.episode for each in fresh], filmed)
-            views.append(begin_history(first, actor.history))
+@dataclass
+class _Group:
+    """Slots that share a batch."""
 
-        if playing := [each for each in batch if each.episode not in finished]:
-            observation = views[0] if len(views) == 1 else Observation.concat(views)
-            chunks = _act(actor, observation, batch, playing)
+    slots: range
+    batch: list[Playing] = field(default_factory=list)
+    views: list[Observation] = field(default_factory=list)  # of the batch's episodes that are really played
+    starting: list[Playing] = field(default_factory=list)
+    first_views: Callable[[], Observation] | None = None  # waits for those of `starting`
+
+
+@dataclass
+class _Loop:
+    """Groups take turns in a fixed order, and the others' steps run during each turn.
+
+    Nothing depends on which worker answers first, so the batches are the same in every run.
+    """
+
+    env: Env
+    plan: Sequence[Episode]
+    actor: Actor
+    seed: int
+    film: Collection[Episode]
+    on_finish: OnFinish
+    finished: Mapping[Episode, int]
+
+    def run(self) -> list[Outcome]:
+        count = min(self.env._groups, self.env.slots) if self.actor.overlaps else 1
+        groups = [_Group(range(first, self.env.slots, count)) for first in range(count)]  # each on every worker
+        self._waiting = Schedule(self.plan, self.env.slots)
+        self._outcomes: dict[int, Outcome] = {}
+        self._again: dict[int, int] = {}  # by slot, the places of episodes that were lost
+        while self._waiting or self._again or any(group.batch or group.starting for group in groups):
             try:
-                step = env.step([each.slot for each in playing], chunks, max(actor.history, actor.frames))
+                for group in groups:
+                    self._finish_step(group)
+                    # Alone, a group waits for its resets. Among others, they run with its step and join the next.
+                    for move in (self._refill, self._admit) if count == 1 else (self._admit, self._refill):
+                        move(group)
+                    self._begin_step(group)
             except EpisodeLost:
-                again, views, free = [(each.slot, each.number) for each in batch], [], []
-                batch = []
-                continue
-            step = replace(step, observation=extend_history(observation, step))
-            actor.witness(step, playing)
+                lost = [each for group in groups for each in group.batch + group.starting]
+                self._again |= {each.slot: each.number for each in lost if each.number not in self._outcomes}
+                groups = [_Group(group.slots) for group in groups]
+        return [self._outcomes[number] for number in sorted(self._outcomes)]
 
-            going = []
-            for row, each in enumerate(playing):
-                each.steps += int(step.steps[row])
-                each.helped |= step.intervened is not None and bool(step.intervened[row].any())
-                if step.terminated[row] or step.truncated[row]:
-                    video = env.video(each.slot) if each.episode in film else None
-                    success = bool(step.success[row]) and not each.helped
-                    outcomes[each.number] = Outcome(each.episode, success, each.steps, video)
-                    on_finish(outcomes[each.number])
-                else:
-                    going.append(row)
-            views = [step.observation.take(going)] if going else []
+    def _refill(self, group: _Group) -> None:
+        busy = {each.slot for each in group.batch} | self._again.keys()
+        assigned = [(slot, self._again.pop(slot)) for slot in group.slots if slot in self._again]
+        for slot, number in assigned + self._waiting.assign([slot for slot in group.slots if slot not in busy]):
+            episode = self.plan[number]
+            group.starting.append(Playing(number, episode, slot, np.random.default_rng(episode.noise_seed(self.seed))))
+        if fresh := self._real(group.starting):
+            slots, filmed = [each.slot for each in fresh], [each.slot for each in fresh if each.episode in self.film]
+            group.first_views = self.env._begin_reset(slots, [each.episode for each in fresh], filmed)
 
-        for each in batch:
+    def _admit(self, group: _Group) -> None:
+        if group.first_views is not None:
+            group.views.append(begin_history(group.first_views(), self.actor.history))
+        group.batch, group.starting, group.first_views = group.batch + group.starting, [], None
+
+    def _begin_step(self, group: _Group) -> None:
+        if playing := self._real(group.batch):
+            observation = group.views[0] if len(group.views) == 1 else Observation.concat(group.views)
+            chunks, group.views = _act(self.actor, observation, group.batch, playing), [observation]
+            self.env.submit([each.slot for each in playing], chunks, max(self.actor.history, self.actor.frames))
+
+    def _finish_step(self, group: _Group) -> None:
+        if playing := self._real(group.batch):
+            step = self.env.wait()
+            step = replace(step, observation=extend_history(group.views[0], step))
+            self.actor.witness(step, playing)
+            going = [row for row, each in enumerate(playing) if self._goes_on(each, step, row)]
+            group.views = [step.observation.take(going)] if going else []
+        for each in group.batch:
             each.chunks += 1
-        over = [each.number in outcomes or each.chunks >= finished.get(each.episode, math.inf) for each in batch]
-        free = [each.slot for each, is_over in zip(batch, over, strict=True) if is_over]
-        batch = [each for each, is_over in zip(batch, over, strict=True) if not is_over]
-    return [outcomes[number] for number in sorted(outcomes)]
+        group.batch = [
+            each
+            for each in group.batch
+            if each.number not in self._outcomes and each.chunks < self.finished.get(each.episode, math.inf)
+        ]
+
+    def _goes_on(self, each: Playing, step: Step, row: int) -> bool:
+        each.steps += int(step.steps[row])
+        each.helped |= step.intervened is not None and bool(step.intervened[row].any())
+        if not (step.terminated[row] or step.truncated[row]):
+            return True
+        video = self.env.video(each.slot) if each.episode in self.film else None
+        success = bool(step.success[row]) and not each.helped
+        self._outcomes[each.number] = Outcome(each.episode, success, each.steps, video)
+        self.on_finish(self._outcomes[each.number])
+        return False
+
+    def _real(self, batch: Sequence[Playing]) -> list[Playing]:
+        return [each for each in batch if each.episode not in self.finished]
 
 
 def _act(actor: Actor, observation: Observation, batch: Sequence[Playing], playing: Sequence[Playing]) -> np.ndarray:

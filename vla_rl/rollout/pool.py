@@ -3,7 +3,8 @@
 import os
 import tempfile
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,127 +13,157 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import Env, Episode, Observation, Step, Video
+from vla_rl.contracts.errors import EpisodeLost
 from vla_rl.contracts.hosted import HostedConfig
-from vla_rl.rollout.process import Worker
+from vla_rl.rollout.journal import Request
+from vla_rl.rollout.process import Link, Worker
 from vla_rl.rollout.schedule import Schedule
+from vla_rl.rollout.supervised import Supervised, Ticket
 from vla_rl.rollout.worker import SharedFrames
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Call:
     """A request in flight: the workers asked, and where each slot's row is in their joined replies."""
 
     slots: list[int]
-    workers: list[Worker]
+    tickets: list[tuple[Supervised, Ticket]]
     order: list[int]
-
-    def replies(self) -> list[Any]:
-        return [worker.receive() for worker in self.workers]
-
-    def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate(parts)[self.order]
+    result: Any = None
 
 
 class WorkerPool(Env):
-    """Each worker holds a run of neighbouring slots. Results never depend on the number of workers."""
+    """Each worker holds a run of neighbouring slots. Results depend neither on their number nor on their deaths.
 
-    def __init__(self, config: HostedConfig, workers: int, python: str | None, variables: Mapping[str, str]) -> None:
+    `connect` starts the worker of a number. Without `frames`, its replies carry the frames themselves.
+    """
+
+    def __init__(
+        self,
+        config: HostedConfig,
+        workers: int,
+        connect: Callable[[int], Link],
+        frames: SharedFrames | None = None,
+        holding: ExitStack | None = None,
+    ) -> None:
         self.spec, self.slots = config.spec(), config.slots
+        self._shared, self._holding = frames, holding or ExitStack()
+        self._in_flight: list[_Call] = []
         self._submitted: deque[_Call] = deque()
-        self._finished: deque[Step] = deque()
-        self._warming: _Call | None = None
-        self._held = [range(*ends) for ends in pairwise(self.slots * n // workers for n in range(workers + 1))]
-        self._workers: list[Worker] = []
+        self._workers: list[Supervised] = []
         try:
-            with tempfile.TemporaryFile(dir=_memory_folder(SharedFrames.size(self.spec, self.slots))) as file:
-                file.truncate(SharedFrames.size(self.spec, self.slots))
-                self._shared = SharedFrames(file.fileno(), self.spec, self.slots)
-                for number, held in enumerate(self._held):
-                    self._workers.append(Worker(number, config, python, variables, file.fileno()))
-                    self._workers[-1].send("start", config, held)
+            for number, ends in enumerate(pairwise(self.slots * n // workers for n in range(workers + 1))):
+                self._workers.append(Supervised(number, config, range(*ends), connect))
             for worker in self._workers:
-                worker.receive()  # a simulator that cannot start says so before any weights load
+                worker.await_start()  # a simulator that cannot start says so before any weights load
         except BaseException:
             self.close()
             raise
 
+    @classmethod
+    def here(cls, config: HostedConfig, workers: int, python: str | None, variables: Mapping[str, str]) -> "WorkerPool":
+        """Workers on this machine. They share frames through a file without a name, which no crash leaves behind."""
+        size = SharedFrames.size(config.spec(), config.slots)
+        with ExitStack() as stack:
+            file = stack.enter_context(tempfile.TemporaryFile(dir=_memory_folder(size)))
+            file.truncate(size)
+            frames = SharedFrames(file.fileno(), config.spec(), config.slots)
+
+            def connect(number: int) -> Link:
+                return Worker(number, config, python, variables, file.fileno())
+
+            return cls(config, workers, connect, frames, stack.pop_all())
+
+    @property
+    def restarts(self) -> int:
+        return sum(worker.restarts for worker in self._workers)
+
     def warm_up(self, plan: Sequence[Episode]) -> None:
         """Have the workers build the tasks that `plan` begins with, while the caller does something else."""
-        self._drain()
         first = Schedule(plan, self.slots).assign(range(self.slots))
-        once = {(held, plan[n].task): (slot, plan[n]) for slot, n in first for held in self._held if slot in held}
-        self._warming = self._call("reset", [slot for slot, _ in once.values()], [e for _, e in once.values()], ())
+        once = {(w, plan[n].task): (slot, plan[n]) for slot, n in first for w in self._workers if slot in w.slots}
+        self._begin_reset([slot for slot, _ in once.values()], [episode for _, episode in once.values()])
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
-        self._drain()
-        call = self._call("reset", slots, episodes, set(film))
-        return self._observation(call, call.replies())
+        return self._begin_reset(slots, episodes, film)()
+
+    def _begin_reset(
+        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
+    ) -> Callable[[], Observation]:
+        call = self._call(Request("reset", slots, episodes), film)
+        return lambda: self._result(call)
 
     def submit(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
-        self._drain()  # a worker that is writing a large reply cannot also read a large request
-        self._submitted.append(self._call("step", slots, actions, frames))
+        self._submitted.append(self._call(Request("step", slots, actions, (frames,))))
 
     def wait(self) -> Step:
-        self._drain()
-        return self._finished.popleft()
+        return self._result(self._submitted.popleft())
 
     def video(self, slot: int) -> Video | None:
-        self._drain()
-        return self._call("video", [slot], None).replies()[0]
+        return self._result(self._call(Request("video", [slot])))
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
-        self._drain()
-        call = self._call("expert_actions", slots, None, imperfection)
-        return call.join(call.replies())
+        return self._result(self._call(Request("expert_actions", slots, None, (imperfection,))))
 
     def landmarks(self, slots: Sequence[int]) -> np.ndarray:
-        self._drain()
-        call = self._call("landmarks", slots, None)
-        return call.join(call.replies())
+        return self._result(self._call(Request("landmarks", slots)))
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.hang_up()
-        for worker in self._workers:
-            worker.join()
+        with self._holding:
+            for worker in self._workers:
+                worker.hang_up()
+            for worker in self._workers:
+                worker.join()
 
-    def _call(self, method: str, slots: Sequence[int], per_slot: Any, *common: object) -> _Call:
-        """Send each worker its own slots, their rows of `per_slot` if given, and `common`."""
-        asked, sent = [], []
-        for worker, held in zip(self._workers, self._held, strict=True):
-            rows = [row for row, slot in enumerate(slots) if held.start <= slot < held.stop]
-            if not rows:
-                continue
-            arguments: list[object] = [[slots[row] - held.start for row in rows]]
-            if per_slot is not None:
-                is_array = isinstance(per_slot, np.ndarray)
-                arguments.append(per_slot[rows] if is_array else [per_slot[row] for row in rows])
-            worker.send(method, *arguments, *common)
-            asked.append(worker)
-            sent += rows
-        return _Call(list(slots), asked, np.argsort(sent).tolist())
+    def _call(self, request: Request, film: Collection[int] = ()) -> _Call:
+        """Send each worker the rows of its own slots."""
+        slots = list(request.slots)
+        for earlier in [call for call in self._in_flight if not set(call.slots).isdisjoint(slots)]:
+            self._result(earlier)  # before its frames are overwritten
+        tickets, sent = [], []
+        with self._all_or_none():
+            for worker in self._workers:
+                if rows := [row for row, slot in enumerate(slots) if slot in worker.slots]:
+                    first, part = worker.slots.start, request.take(rows)
+                    filmed = ({slot - first for slot in part.slots if slot in film},)
+                    common = filmed if request.method == "reset" else request.common
+                    part = replace(part, slots=[slot - first for slot in part.slots], common=common)
+                    tickets.append((worker, worker.send(part)))
+                    sent += rows
+        self._in_flight.append(call := _Call(slots, tickets, np.argsort(sent).tolist()))
+        return call
 
-    def _drain(self) -> None:
-        """Receive the submitted step, since a worker answers in order."""
-        if (warming := self._warming) is not None:
-            self._warming = None
-            warming.replies()
-        while self._submitted:
-            call = self._submitted.popleft()
-            steps: list[Step] = call.replies()
-            trails = [trail for step in steps for trail in step.trails]
-            arrays = ("rewards", "actions", "steps", "success", "terminated", "truncated")
-            joined: dict[str, Any] = {name: call.join([getattr(step, name) for step in steps]) for name in arrays}
-            self._finished.append(
-                Step(
-                    observation=self._observation(call, [step.observation for step in steps]),
-                    trails=tuple(trails[row] for row in call.order) if trails else (),
-                    **joined,
-                )
-            )
+    def _result(self, call: _Call) -> Any:
+        if call in self._in_flight:
+            self._in_flight.remove(call)
+            with self._all_or_none():
+                call.result = self._join(call, [worker.reply(ticket) for worker, ticket in call.tickets])
+        return call.result
 
-    def _observation(self, call: _Call, parts: Sequence[Observation]) -> Observation:
-        return replace(Observation.concat(parts).take(call.order), images=self._shared.get(call.slots))
+    def _join(self, call: _Call, replies: list[Any]) -> Any:
+        if isinstance(replies[0], np.ndarray):
+            return np.concatenate(replies)[call.order]
+        if isinstance(replies[0], Observation):
+            joined = Observation.concat(replies).take(call.order)
+            return replace(joined, images=self._shared.get(call.slots)) if self._shared else joined
+        if isinstance(replies[0], Step):
+            names = "observation", "rewards", "actions", "steps", "success", "terminated", "truncated"
+            parts = {name: self._join(call, [getattr(step, name) for step in replies]) for name in names}
+            trails = [trail for step in replies for trail in step.trails]
+            return Step(trails=tuple(trails[row] for row in call.order) if trails else (), **parts)
+        return replies[0]
+
+    @contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """If one worker's episodes are lost, all are given up, so that the caller need not tell which."""
+        try:
+            yield
+        except EpisodeLost:
+            self._in_flight.clear()
+            self._submitted.clear()
+            for worker in self._workers:
+                worker.abandon()
+            raise
 
 
 def _memory_folder(size: int) -> str | None:

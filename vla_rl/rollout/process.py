@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import socket
+import struct
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
@@ -13,14 +15,51 @@ from vla_rl.rollout.messages import decode, encode
 from vla_rl.rollout.spawn import reap, spawn
 
 
-class Worker:
+class WorkerLost(RunError):
+    """A worker has died or frozen. Another may take its place."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.advice}".strip()
+
+
+class Link(ABC):
+    """To a worker, which answers requests in order. Any number may be under way."""
+
+    resident = 0  # bytes of its memory at its latest answer
+
+    @abstractmethod
+    def send(self, method: str, *arguments: object) -> None:
+        """If the worker is lost, it is `receive` that says so."""
+
+    @abstractmethod
+    def receive(self) -> Any:
+        """The oldest answer. Raises what the simulator raised, or `WorkerLost`."""
+
+    @abstractmethod
+    def hang_up(self) -> None:
+        """Tell it to end."""
+
+    @abstractmethod
+    def join(self) -> object:
+        """Wait a little for its end, and then force it."""
+
+
+class Worker(Link):
     def __init__(
         self, number: int, config: HostedConfig, python: str | None, variables: Mapping[str, str], frames: int = -1
     ) -> None:
         self._number, self._timeout_s, self._python = number, config.timeout_s, python
-        self._answered = False
+        self._answered = self._silent = False
         lend = "vla_rl_sims", type(config).__module__.partition(".")[0]
         ours, theirs = socket.socketpair()
+        # On the socket itself, so that it also holds for a worker that freezes in the middle of a message.
+        deadline = struct.pack("ll", *divmod(max(int(min(config.timeout_s, 1e9) * 1e6), 1), 10**6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            ours.setsockopt(socket.SOL_SOCKET, option, deadline)
         self._connection = Connection(ours.detach())
         with theirs:
             try:
@@ -34,19 +73,14 @@ class Worker:
         try:
             self._connection.send_bytes(encode((method, arguments)))
         except OSError as error:
-            raise self._died() from error
+            self._stop_if_silent(error)
 
     def receive(self) -> Any:
-        if not self._connection.poll(self._timeout_s):
-            self._process.kill()
-            raise RunError(
-                f"Simulator worker {self._number} was silent for {self._timeout_s:g} s and was stopped. "
-                "If the simulator is only slow, raise sim.timeout_s."
-            )
         try:
-            error, result = decode(self._connection.recv_bytes())
+            error, result, self.resident = decode(self._connection.recv_bytes())
         except (EOFError, OSError) as cause:
-            raise self._died() from cause
+            self._stop_if_silent(cause)
+            raise self._lost() from cause
         self._answered = True
         if error is not None:
             raise error
@@ -58,18 +92,24 @@ class Worker:
     def join(self) -> int:
         return reap(self._process)
 
-    def _died(self) -> Exception:
-        status = self.join()
+    def _stop_if_silent(self, error: Exception) -> None:
+        if isinstance(error, BlockingIOError):
+            self._silent = True
+            self._process.kill()
+
+    def _lost(self) -> Exception:
+        status, name = self.join(), f"Simulator worker {self._number} (process {self._process.pid})"
+        if self._silent:
+            advice = "If the simulator is only slow, raise sim.timeout_s."
+            return WorkerLost(f"{name} was silent for {self._timeout_s:g} s and was stopped.", advice)
         if self._python is not None and not self._answered and status >= 0:
             return InputError(
                 f"sim.python={self._python} ended with status {status} before it answered. It must be Python 3.8 "
                 "or newer, with NumPy and the simulator installed."
             )
         crash = "" if self._python else " sim.workers=0 shows a crash in this process."
-        return RunError(
-            f"Simulator worker {self._number} died with status {status}. Status -9 usually means "
-            f"that memory ran out: lower sim.slots.{crash}"
-        )
+        advice = f"Status -9 usually means that memory ran out: lower sim.slots.{crash}"
+        return WorkerLost(f"{name} died with status {status}.", advice)
 
 
 def ask_once(config: HostedConfig, method: str, python: str) -> Any:

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
+import queue
+import resource
+import signal
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +23,8 @@ import numpy as np
 from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, RunError, Step
 from vla_rl.contracts.hosted import HostedConfig
 from vla_rl.rollout.messages import decode, encode
+
+_GRACE_S = 5.0  # to end by itself once the trainer has gone
 
 
 class SharedFrames:
@@ -55,12 +64,12 @@ class _Host:
         return getattr(config, method)()
 
     def start(self, config: HostedConfig, slots: range) -> None:
-        self._slots, self._shared = slots, SharedFrames(self._descriptor, config.spec(), config.slots)
+        self._slots = slots
+        self._shared = SharedFrames(self._descriptor, config.spec(), config.slots) if self._descriptor >= 0 else None
         self._env = self._stack.enter_context(config._host(len(slots)))
 
     def reset(self, slots: list[int], episodes: Sequence[Episode], film: Collection[int]) -> Observation:
-        filmed = [slot for slot in slots if self._slots[slot] in film]
-        return self._share(slots, self._env.reset(slots, episodes, filmed))
+        return self._share(slots, self._env.reset(slots, episodes, film))
 
     def step(self, slots: list[int], actions: np.ndarray, frames: int) -> Step:
         step = self._env.step(slots, actions, frames)
@@ -77,16 +86,38 @@ class _Host:
         return self._env.landmarks(slots)
 
     def _share(self, slots: list[int], observation: Observation) -> Observation:
+        if self._shared is None:
+            return observation.on_host()
         return self._shared.put([self._slots[slot] for slot in slots], observation)
 
 
 def serve(descriptor: int, frames: int) -> None:
-    """Answer `(method, arguments)` with `(error, result)` until the trainer hangs up."""
+    """Answer `(method, arguments)` with `(error, result, resident bytes)` until the trainer hangs up."""
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to all, and the trainer needs us a little longer
     connection = Connection(descriptor)
-    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as stack:
+    requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
+    with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
         host = _Host(frames, stack)
+        for request in iter(requests.get, None):
+            connection.send_bytes(_answer(host, request))
+
+
+def _listen(connection: Connection, requests: queue.SimpleQueue[bytes | None]) -> None:
+    """Apart from the answers, so that a large request and a large reply never wait for each other."""
+    with contextlib.suppress(EOFError, OSError):
         while True:
-            connection.send_bytes(_answer(host, connection.recv_bytes()))
+            requests.put(connection.recv_bytes())
+    requests.put(None)
+    time.sleep(_GRACE_S)
+    os._exit(1)  # the simulator hangs, and the trainer may not be there to stop it
+
+
+def _resident() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS gives the peak, in bytes
 
 
 def _answer(host: _Host, request: bytes) -> bytes:
@@ -94,7 +125,7 @@ def _answer(host: _Host, request: bytes) -> bytes:
     error: Exception
     try:
         method, arguments = decode(request)
-        return encode((None, getattr(host, method)(*arguments)))
+        return encode((None, getattr(host, method)(*arguments), _resident()))
     except (InputError, RunError) as refusal:
         error = refusal
     except ModuleNotFoundError as missing:
@@ -104,4 +135,4 @@ def _answer(host: _Host, request: bytes) -> bytes:
         )
     except Exception:
         error = RunError(f"The simulator failed in {method}:\n{traceback.format_exc()}")
-    return encode((error, None))
+    return encode((error, None, _resident()))

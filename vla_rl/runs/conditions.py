@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 
 from vla_rl.evaluation.plans import SuitePlan
 from vla_rl.policy.base import Model
-from vla_rl.runs.checkpoints import hash_checkpoint, how_it_acts
 from vla_rl.runs.folder import Row, RunFolder
+from vla_rl.runs.hashes import hash_checkpoint, how_it_acts
 from vla_rl.storage import damaged, read_json, write_json
 
 

@@ -29,6 +29,7 @@ _PACKAGES = (
     "diffusers",
     "peft",
     "timm",
+    "ray",
 )
 
 

@@ -1,11 +1,10 @@
 """The run folder: the only code that knows its file names."""
 
-import fcntl
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from datetime import datetime
 from itertools import count
@@ -26,15 +25,28 @@ from vla_rl.policy.exposure import Exposure
 from vla_rl.policy.trained_in import write_trained_in
 from vla_rl.rollout.play import Outcome
 from vla_rl.runs.environment import describe_environment
+from vla_rl.runs.lock import LOCK, locked
 from vla_rl.runs.summary import Summary
-from vla_rl.storage import FORMAT_VERSION, damaged, read_text, replacing, user_path, write_json, write_text
+from vla_rl.storage import (
+    FORMAT_VERSION,
+    damaged,
+    mend,
+    read_text,
+    replacing,
+    user_path,
+    write_json,
+    write_text,
+    writing,
+)
 
 Row = dict[str, Any]
+
+_DEBRIS = LOCK, ".config.yaml.partial"  # of a run that was killed before it began
 
 
 def require_free(folder: Path, key: str, advice: str = "") -> None:
     """Refuse a folder that holds anything, or that cannot be made."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(each.name not in _DEBRIS for each in folder.iterdir())):
         raise InputError(f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -65,50 +77,40 @@ class RunFolder:
         return folder
 
     def create(self, settings: Mapping[str, Any], device: torch.device) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self.config.touch(exist_ok=False)  # of two commands that found the folder free, one wins
-        except FileExistsError:
-            require_free(self.path, "run.dir")
-        self.write_config(settings)
-        self.write_environment(device)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        with self.locked():  # of two commands that found the folder free, one wins
+            if self.config.exists():
+                require_free(self.path, "run.dir")
+            self.reopen(settings, device)
 
-    def write_environment(self, device: torch.device) -> None:
-        write_json(self.environment, describe_environment(device))
+    def reopen(self, settings: Mapping[str, Any], device: torch.device) -> None:
+        """Also mend what a kill has left half done. Hold the lock."""
+        for folder in (self.path, self.checkpoints, self.videos):
+            mend(folder)
+        values = {"format_version": FORMAT_VERSION, **settings}
+        write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        if not self.environment.exists():
+            write_json(self.environment, describe_environment(device))
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other runs out. The system drops the lock if this process dies."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"run.dir={self.path} holds a run that is still going. Stop it first.") from None
-            except OSError:
-                pass  # some network file systems cannot lock a folder
-            yield
-        finally:
-            os.close(descriptor)
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path)
 
     def set_aside(self, iteration: int, with_policy: bool) -> None:
         """Move the results of the ending at `iteration` under `earlier/`."""
         earlier = self.path / "earlier" / f"{iteration:06d}"
-        earlier.mkdir(parents=True, exist_ok=True)
+        with writing(earlier):
+            earlier.mkdir(parents=True, exist_ok=True)
         for path in [self.policy] * with_policy + [self.tables, self.report, self.summary]:
             if path.exists() and not (earlier / path.name).is_dir():
                 path.replace(earlier / path.name)
-
-    def write_config(self, settings: Mapping[str, Any]) -> None:
-        values = {"format_version": FORMAT_VERSION, **settings}
-        write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def read_config(self) -> dict[str, Any]:
         return read_recipe(self.config)[1]
 
     def append(self, file: Path, rows: Iterable[Row]) -> None:
         """The lines are on disk when this returns."""
-        with file.open("a", encoding="utf-8") as stream:
+        with writing(file), file.open("a", encoding="utf-8") as stream:
             stream.write(_lines(rows))
             stream.flush()
             os.fsync(stream.fileno())

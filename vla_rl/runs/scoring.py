@@ -1,15 +1,14 @@
 """An evaluation that writes each episode as it ends, and so can go on after an interruption."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from vla_rl.contracts import Env, Episode
-from vla_rl.evaluation.evaluate import evaluate, shuffled_instructions
+from vla_rl.contracts import Episode
+from vla_rl.evaluation.evaluate import Player, Trial, shuffled_instructions
 from vla_rl.evaluation.plans import SuitePlan
 from vla_rl.evaluation.statistics import Score, score
 from vla_rl.evaluation.video import choose_videos, first_episodes, write_video
-from vla_rl.policy import Agent
-from vla_rl.rollout.play import Outcome
+from vla_rl.rollout.play import OnFinish, Outcome, unheeded
 from vla_rl.runs.folder import Row, RunFolder, episode_row
 from vla_rl.storage import damaged, remove
 
@@ -51,7 +50,7 @@ class Scoring:
     def has_work(self, suite: SuitePlan) -> bool:
         return len(self.outcomes(suite)) < len(suite.episodes) or bool(self._unfilmed(suite))
 
-    def play(self, suite: SuitePlan, env: Env, agent: Agent, on_finish: Callable[[Outcome], None]) -> None:
+    def play(self, suite: SuitePlan, play: Player, on_finish: OnFinish) -> None:
         """Play what is left of `suite`. `on_finish` hears of each episode once it is on disk."""
 
         def keep(outcome: Outcome) -> None:
@@ -64,10 +63,10 @@ class Scoring:
         finished = {outcome.episode: outcome.steps for outcome in self.outcomes(suite)}
         film = first_episodes(suite.episodes, self._videos)
         told = shuffled_instructions(suite.spec, suite.episodes, self._seed) if self._shuffle else None
-        evaluate(env, suite.episodes, agent, self._seed, film, told, keep, finished)
+        play(Trial(suite.episodes, self._seed, film, told, finished), keep)
 
         again = [outcome.episode for outcome in self._unfilmed(suite)]
-        for outcome in evaluate(env, again, agent, self._seed, set(again), told):
+        for outcome in play(Trial(again, self._seed, set(again), told), unheeded):
             if outcome.success == self._done[suite.shift, outcome.episode].success:  # another batch rounds otherwise
                 self._write_video(suite, outcome)
         self.tidy()

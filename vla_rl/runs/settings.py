@@ -9,7 +9,8 @@ from vla_rl.config.sections import EvalConfig, TrainRunConfig, ValidationConfig
 from vla_rl.contracts import InputError, SimConfig
 from vla_rl.contracts.errors import require
 from vla_rl.contracts.robot import RobotConfig
-from vla_rl.data.config import OptionalDataConfig
+from vla_rl.data.config import DataConfig, OptionalDataConfig
+from vla_rl.distributed.config import RayRuntime, RuntimeConfig
 from vla_rl.policy import PolicyConfig
 from vla_rl.runs.loggers import LoggerConfig
 from vla_rl.sampling.base import SamplerConfig
@@ -26,12 +27,27 @@ class Learning(ABC):
     eval: EvalConfig
     val: ValidationConfig
     logger: LoggerConfig
+    runtime: RuntimeConfig
     run: TrainRunConfig
     seed: int = 0
     device: str = "auto"
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 2^32 - 1")
+
+    def check_runtime(self) -> None:
+        runtime, algo, learners = self.runtime, self.algo, self.runtime.count_learners()
+        if not algo.distributes and (learners > 1 or getattr(runtime, "placement", "shared") != "shared"):
+            raise InputError(
+                "Off-policy RL has one small learner, which also acts. Start it without torchrun, and leave out "
+                "runtime.learners and runtime.placement. Only PPO and GRPO use several."
+            )
+        require(algo.episodes >= learners, "algo.episodes", algo.episodes, f"at least the {learners} learners")
+
+    @property
+    def demonstrations(self) -> DataConfig | None:
+        """Those that the algorithm learns from. A recipe's may be meant for `sft` alone."""
+        return self.data if self.data.path is not None and self.algo.takes_demonstrations else None
 
     @property
     @abstractmethod
@@ -64,6 +80,8 @@ class RobotTrainSettings(Learning, _OnRobot):
             raise InputError(
                 "On-policy RL needs more episodes than a robot can play. Choose algo=residual, rlpd or dsrl."
             )
+        if isinstance(self.runtime, RayRuntime):
+            raise InputError("A robot is driven from the operator's terminal. Leave out runtime=ray.")
 
     @property
     def place(self) -> SimConfig:

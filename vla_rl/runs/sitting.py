@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
@@ -15,17 +15,13 @@ from vla_rl.runs.conditions import Conditions
 from vla_rl.runs.environment import device_name, installed_versions
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display
+from vla_rl.runs.resuming import require_same_run
 from vla_rl.storage import read_json, user_path
 
 Values = dict[str, Any]
 T = TypeVar("T")
 
-# Where and how fast it runs. `Conditions` catches what another path or address would change.
-_MAY_CHANGE = (
-    *("run", "device", "policy.path", "policy.url", "policy.timeout_s", "reward.path"),
-    *("sim.workers", "sim.slots", "sim.timeout_s", "sim.assets", "sim.python", "sim.kept_tasks"),
-    *("robot.python", "robot.host", "robot.cameras", "robot.connect_s"),
-)
+_MAY_CHANGE = "robot.python", "robot.host", "robot.cameras", "robot.connect_s"
 _CLOCK_INTERVAL_S = 10.0
 _UNCHECKED = "The evaluation was resumed, and its policy has no weights here by which to check that it is the same."
 
@@ -49,13 +45,7 @@ def open_sitting(
     if "algo" in stored or not {place, "eval"} <= stored.keys():
         raise InputError(f"run.dir={wanted} holds no `{command}` run to resume. Leave out run.resume to start one.")
     settings, values = load([*arguments, "run.resume=true", f"run.dir='{wanted}'"], stored)
-    before = dict(_flatten(stored))
-    for key, value in _flatten(values):
-        if _plain(value) != _plain(before.get(key, value)) and not {key, key.split(".")[0]} & set(_MAY_CHANGE):
-            raise InputError(
-                f"The run in {wanted} has {key}={before[key]}, and resuming cannot change it to {value}. "
-                "Leave it out, or start a new run."
-            )
+    require_same_run(wanted, stored, values, _MAY_CHANGE)
     return settings, Sitting(command, folder, values, True, started)
 
 
@@ -101,9 +91,7 @@ class Sitting:
         elif earlier := self.check(conditions):
             self._earlier_s = earlier.wall_s
             caveats = [_UNCHECKED] * (conditions.weights is None) + _other_environment(folder, device)
-        else:  # it was killed as it made the folder
-            folder.write_environment(device)
-        folder.write_config(values)
+        folder.reopen(values, device)
         conditions.write(folder, self.wall_s())
         self._conditions = conditions
         return caveats
@@ -125,17 +113,3 @@ def _other_environment(folder: RunFolder, device: torch.device) -> list[str]:
     now = installed_versions() | {"the device": device_name(device)}
     changed = [f"{name} {now[name]} in place of {was}" for name, was in then.items() if now.get(name, was) != was]
     return [f"The evaluation was resumed with {', '.join(changed)}."] if changed else []
-
-
-def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        yield from (
-            ((f"{name}.{key}", each) for key, each in value.items()) if isinstance(value, dict) else [(name, value)]
-        )
-
-
-def _plain(value: Any) -> Any:
-    """YAML stores a tuple as a list."""
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value

@@ -1,36 +1,32 @@
-"""A training run, for any algorithm: evaluate, iterate, validate, checkpoint, evaluate again."""
+"""A training run, for any algorithm and any runtime: evaluate, iterate, validate, checkpoint, evaluate again."""
 
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from statistics import fmean
 
-import torch
-
-from vla_rl.algorithms.base import Setup
-from vla_rl.contracts import Env, RunError
+from vla_rl.contracts import RunError
 from vla_rl.contracts.errors import require
-from vla_rl.contracts.robot import Robot
-from vla_rl.data.config import DataConfig
-from vla_rl.data.exposure import demonstrated
-from vla_rl.data.reading import read_demonstrations
-from vla_rl.data.recording import journal_of
-from vla_rl.evaluation.evaluate import evaluate
-from vla_rl.evaluation.plans import evaluation_plan, plan_suites, training_plan
+from vla_rl.distributed.team import TeamLost
+from vla_rl.evaluation.evaluate import Trial
+from vla_rl.evaluation.plans import evaluation_plan, plan_suites
 from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.statistics import score
 from vla_rl.policy.exposure import UNKNOWN, Exposure
-from vla_rl.policy.trained_in import read_exposure
-from vla_rl.runs.checkpoints import Checkpoints, Counters, hash_checkpoint, hash_policy, hash_reward
+from vla_rl.runs.checkpoints import Checkpoints, Counters
 from vla_rl.runs.conditions import Conditions
 from vla_rl.runs.folder import Row, RunFolder
+from vla_rl.runs.hashes import hash_checkpoint, hash_reward
 from vla_rl.runs.loggers import Log
+from vla_rl.runs.member import Member
+from vla_rl.runs.met import given_exposure, own_exposure
 from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.scoring import Scoring
 from vla_rl.runs.settings import Learning
 from vla_rl.runs.summary import Summary
+from vla_rl.stop import Stop
 from vla_rl.storage import read_json
 from vla_rl.success.config import EXPLOITED, JUDGES, REWARDS_ONLY
-from vla_rl.success.reward import ClassifiedEnv
 
 _CHECKPOINT_INTERVAL_S = 30.0
 _LITTLE_TO_GAIN = 0.95
@@ -40,31 +36,15 @@ class Training:
     """Constructing it reads a resumed run's checkpoint, and writes nothing."""
 
     def __init__(
-        self,
-        settings: Learning,
-        env: Env,
-        device: torch.device,
-        folder: RunFolder,
-        display: Display,
-        started: float,
+        self, settings: Learning, member: Member, folder: RunFolder, display: Display, stop: Stop, started: float
     ) -> None:
-        self._settings, self._env, self._rewarding = settings, env, settings.reward.wrap(env, device)
-        self._judge = settings.reward.wrap(env, device) if settings.reward.evaluates else env
-        self._folder, self._display, self._started = folder, display, started
-        data = settings.data if settings.data.path is not None and settings.algo.takes_demonstrations else None
-        setup = Setup(env.spec, settings.policy, settings.sampler, data, settings.seed, device, folder.replay)
-        self._robot = robot = env if isinstance(env, Robot) else None
-        self._algorithm = settings.algo.start(replace(setup, halt=robot.halt) if robot else setup)
-        self.policy, self._agent = self._algorithm.policy, self._algorithm.agent
-        if robot:
-            self._agent = robot.pace(self._agent)
-            robot.record(journal_of(folder.recorded, env.spec).add)
-        self._plan = self._algorithm.prepare(env)
-        self._checkpoints = Checkpoints(folder.checkpoints, self._algorithm)
-        start = Counters(hash_policy(self.policy), hash_reward(settings.reward))
+        self._settings, self._member, self._algorithm, self.policy = settings, member, member.algorithm, member.policy
+        self._folder, self._display, self._stop, self._started = folder, display, stop, started
+        self._spec, self._checkpoints = member.players.env.spec, Checkpoints(folder.checkpoints, member)
+        start = Counters(member.base_hash(), hash_reward(settings.reward))
         resumed = self._checkpoints.resume(start)
-        given = UNKNOWN if resumed else _given_exposure(settings, data)
-        self.counters = resumed or replace(start, exposure=asdict(given | _own_exposure(settings)))
+        given = UNKNOWN if resumed else given_exposure(settings)
+        self.counters = resumed or replace(start, exposure=asdict(given | own_exposure(settings)))
         self._exposure = Exposure.from_dict(self.counters.exposure) if self.counters.exposure else UNKNOWN
         (self._suite,) = plan_suites([settings.place], "test", settings.eval.episodes)
         tested = [(self._suite.spec, self._suite.episodes)]
@@ -77,10 +57,10 @@ class Training:
 
     def run(self, log: Log) -> Summary:
         folder = self._folder
-        for line in self._plan:
+        for line in self._member.plan:
             self._display.say(line)
-        if self._rewarding is not self._env:
-            self._warn(REWARDS_ONLY if self._judge is self._env else JUDGES)
+        if self._settings.reward.path is not None:
+            self._warn(JUDGES if self._settings.reward.evaluates else REWARDS_ONLY)
         for doubt in self._doubts:
             self._warn(doubt)
         self._rewind()
@@ -100,16 +80,15 @@ class Training:
         try:
             self._learn(log)
         except RunError as error:
-            self._caveats.append(f"The run stopped early. {error}")
-            self._report(None, hash_checkpoint(self.policy))
+            if not isinstance(error, TeamLost):  # which is no ending: the run is resumed
+                self._caveats.append(f"The run stopped early. {error}")
+                with suppress(RunError):  # the disk may be what stopped it
+                    self._report(None, hash_checkpoint(self.policy))
             raise
 
         kept = self._keep_best()
         self._algorithm.close()  # a learner that died now would halt the robot for nothing
         return self._report(kept, self._test("after").weights)
-
-    def close(self) -> None:
-        self._algorithm.close()
 
     def _warn_of_protocol(self, then: dict[str, str]) -> None:
         """A run may go on with another OpenGL driver, but its two tests are then not played alike."""
@@ -157,11 +136,18 @@ class Training:
                 barren = self._is_barren(rewards)
                 if left <= 0:
                     self._algorithm.settle()
-                if left <= 0 or barren or "val_success" in row or now - saved > _CHECKPOINT_INTERVAL_S:
+                if (
+                    left <= 0
+                    or barren
+                    or self._stop.asked
+                    or "val_success" in row
+                    or now - saved > _CHECKPOINT_INTERVAL_S
+                ):
                     self._checkpoint()
                     saved = time.monotonic()
                     if self.counters.best_iteration == number and left > 0:
                         self._save_policy()  # for an interrupted run
+                    self._stop.release()
 
                 status = f"success {row['success']:.0%} while exploring"
                 status += f", {row['val_success']:.0%} on val" if "val_success" in row else ""
@@ -182,7 +168,7 @@ class Training:
     def _iterate(self) -> Row:
         counters, val = self.counters, self._settings.val
         with self._display.episodes("Exploring", self._settings.algo.episodes) as count:
-            result = self._algorithm.iterate(self._rewarding, counters.iteration, count)
+            result, tally = self._member.iterate(counters.iteration, count)
         if result.caveat and result.caveat not in self._caveats:
             self._warn(result.caveat)
         steps = sum(outcome.steps for outcome in result.outcomes)
@@ -194,11 +180,10 @@ class Training:
             "reward": result.reward / len(result.outcomes),
             "episode_steps": steps / len(result.outcomes),
             **result.metrics,
+            **tally.metrics(),
         }
-        if isinstance(self._rewarding, ClassifiedEnv):
-            row |= self._rewarding.agreement()
-            if self._judge is self._env and self._rewarding.exploited and EXPLOITED not in self._caveats:
-                self._warn(EXPLOITED)
+        if tally.exploited and not self._settings.reward.evaluates and EXPLOITED not in self._caveats:
+            self._warn(EXPLOITED)
         validating = time.monotonic()
         if not val.episodes:
             counters = replace(counters, best_iteration=counters.iteration)
@@ -234,12 +219,12 @@ class Training:
         return kept
 
     def _save_policy(self) -> None:
-        self._folder.save_policy(self.policy, self._env.spec, self._exposure)
+        self._folder.save_policy(self.policy, self._spec, self._exposure)
 
     def _validate(self) -> float | None:
-        plan = evaluation_plan(self._env.spec, "val", self._settings.val.episodes)
+        plan = evaluation_plan(self._spec, "val", self._settings.val.episodes)
         with self._display.episodes("Validating", len(plan)) as count:
-            outcomes = evaluate(self._judge, plan, self._agent, self._settings.seed, on_finish=count)
+            outcomes = self._member.evaluate(Trial(plan, self._settings.seed), count)
         return fmean(outcome.success for outcome in outcomes) if outcomes else None
 
     def _test(self, stage: str) -> Conditions:
@@ -255,14 +240,15 @@ class Training:
         scoring = Scoring(folder, stage, [suite], settings.seed, settings.eval.videos)
         self._display.say(f"Evaluating {len(suite.episodes)} test episodes {stage} training.")
         with self._display.episodes("Evaluating", len(suite.episodes), scoring.outcomes(suite)) as count:
-            scoring.play(suite, self._judge, self._agent, count)
+            scoring.play(suite, self._member.evaluate, count)
         return conditions
 
     def _checkpoint(self) -> None:
         self._checkpoints.save(replace(self.counters, wall_s=self._wall_s()))
 
     def _report(self, kept: int | None, weights: str | None) -> Summary:
-        counters, facts = self.counters, self._robot.facts() if self._robot else {"caveats": []}
+        counters, robot = self.counters, self._member.robot
+        facts = robot.facts() if robot else {"caveats": []}
         summary = self._folder.summarise(
             [self._suite],
             self.policy,
@@ -299,19 +285,6 @@ class Training:
 
     def _wall_s(self) -> float:
         return self._earlier_s + time.monotonic() - self._started
-
-
-def _given_exposure(settings: Learning, data: DataConfig | None) -> Exposure:
-    """What the starting policy and the demonstrations have met."""
-    return read_exposure(settings.policy) | (demonstrated(data, read_demonstrations(data)) if data else Exposure())
-
-
-def _own_exposure(settings: Learning) -> Exposure:
-    """What exploring and validating add."""
-    spec = settings.place.spec()
-    episodes = training_plan(spec, settings.seed, range(len(spec.tasks)))
-    episodes += evaluation_plan(spec, "val", min(settings.val.episodes, 1))
-    return Exposure.of(spec, episodes)
 
 
 def _at_least(success: float | None, best: float | None) -> bool:

@@ -53,7 +53,7 @@ class _Labeller(Actor):
 
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
         for row, each in enumerate(playing):
-            if each.number not in self._seen:
+            if not each.chunks:
                 self._seen[each.number] = [self._inputs.kept(observation.take([row]))]
         return self._actor.act(observation, playing)
 

@@ -31,6 +31,7 @@ STATE = {
 
 @dataclass
 class OscConfig(WorldConfig):
+    groups: int = 2
     image_size: int = 256  # pixels per side, for both cameras
     physics: str = "exact"  # or "lean": faster, and nearly the same
     renderer: str = "opengl"  # or "fast", which needs no OpenGL, or "none": no cameras

@@ -1,0 +1,131 @@
+"""Several learners under torchrun, against one."""
+
+import shutil
+
+import pytest
+import torch
+
+import vla_rl
+from tests.distributed.launch import assert_close_run, last_state, train_together
+from tests.distributed.layered import ARGUMENTS
+from tests.runs.toy_runs import rows
+
+pytestmark = pytest.mark.slow
+BASE = (*ARGUMENTS, "device=cpu", "algo.iterations=3", "algo.learning_rate=0.003", "algo.micro_batch=10")
+BASE += ("algo.epochs=2", "algo.minibatches=2")
+BASE += ("eval.episodes=5", "eval.videos=0", "val.episodes=3", "val.every=2")
+PPO = ("algo.episodes=15", "algo.critic_warmup=1", "algo.critic_epochs=2")
+JOBS = {
+    "ppo": (*PPO, "algo.start_kl_weight=0.1", "algo.max_grad_norm=0.01", "algo.timeout=bootstrap"),
+    "own noise": (*PPO, "sampler=flow_noise", "algo.normalise_length=true", "algo.curriculum=frontier"),
+    "grpo": ("algo=grpo", "algo.episodes=15", "algo.group_size=3"),
+    "early stop": (*PPO, "algo.target_kl=0.0003"),
+    "skipped steps": (*PPO, "policy.poisoned=true"),
+    "minibatches of one": (
+        "algo.episodes=3",
+        "algo.critic_warmup=0",
+        "algo.minibatches=9",
+        "algo.critic_epochs=1",
+        "algo.iterations=1",
+    ),
+}
+PARALLEL = ("ddp", "fsdp")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """`runs/KIND/JOB`, and runs that change their kind half way."""
+    root = tmp_path_factory.mktemp("runs")
+
+    def job(kind, name, *more):
+        parallel = [f"runtime.parallel={kind}"] * (kind != "alone")
+        return [*BASE, *JOBS[name], *parallel, f"run.dir={root / kind / name}", *more]
+
+    for name in JOBS:
+        vla_rl.train(*job("alone", name))
+    vla_rl.train(*job("alone", "ppo", "algo.iterations=2", f"run.dir={root / 'grown'}"))
+    train_together(
+        2,
+        [job(kind, name) for kind in PARALLEL for name in JOBS]
+        + [job(kind, "ppo", "algo.host_cache_gib=3e-8", f"run.dir={root / kind / 'blocks'}") for kind in PARALLEL]
+        + [job("fsdp", "ppo", "algo.iterations=2", f"run.dir={root / 'halfway'}")]
+        + [job("fsdp", "ppo", "run.resume=true", f"run.dir={root / 'grown'}")],
+    )
+    return root
+
+
+@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("parallel", PARALLEL)
+def test_two_learners_make_the_run_that_one_makes(runs, parallel, name):
+    assert_close_run(runs / parallel / name, runs / "alone" / name)
+
+
+def test_the_jobs_meet_what_they_are_named_for(runs):
+    metrics = {name: rows(runs / "alone" / name / "metrics.jsonl") for name in JOBS}
+    assert all(2 < row["episode_steps"] < 6 for row in metrics["ppo"]), "episodes must differ in length"
+    assert metrics["ppo"][-1]["grad_norm"] > 0.01 and metrics["ppo"][-1]["start_kl"] > 0
+    assert any(row["groups_played"] > 5 and row["groups_kept"] for row in metrics["grpo"])
+    assert any(0 < row["policy_steps"] < 4 for row in metrics["early stop"][1:])
+    assert any(row["skipped_steps"] and row["policy_steps"] for row in metrics["skipped steps"][1:])
+
+
+def test_learners_agree_on_blocks_of_contexts(runs):
+    assert rows(runs / "ddp/blocks/metrics.jsonl")[-1]["blocks"] > 1
+    assert_close_run(runs / "fsdp/blocks", runs / "ddp/blocks")
+
+
+def test_each_learner_writes_its_own_shard_of_the_moments(runs):
+    files = {kind: sorted((runs / kind / "ppo/checkpoints/000003").glob("shard-*")) for kind in PARALLEL}
+    assert [file.stem for file in files["fsdp"]] == ["shard-0-of-2", "shard-1-of-2"] and len(files["ddp"]) == 1
+    assert all(file.stat().st_size < 0.8 * files["ddp"][0].stat().st_size for file in files["fsdp"])
+
+
+def test_a_checkpoint_resumes_at_another_world_size(runs, tmp_path):
+    for name in ("one", "three", "short"):
+        shutil.copytree(runs / "halfway", tmp_path / name)
+    more = "run.resume=true", "algo.iterations=3", "algo.micro_batch=7"
+    vla_rl.train(*more, f"run.dir={tmp_path / 'one'}")
+    train_together(3, [[*more, f"run.dir={tmp_path / 'three'}"]])
+    for folder in (tmp_path / "one", tmp_path / "three", runs / "grown"):
+        assert_close_run(folder, runs / "alone/ppo")
+
+    (tmp_path / "short/checkpoints/000002/shard-1-of-2.safetensors").unlink()
+    with pytest.raises(vla_rl.InputError, match=r"shard-1-of-2\.safetensors is missing"):
+        vla_rl.train(*more, f"run.dir={tmp_path / 'short'}")
+
+
+@pytest.mark.lerobot
+@pytest.mark.openvla
+def test_the_real_networks_get_the_same_gradients(tmp_path):
+    """One step, after which Adam's first moment is a tenth of the gradient."""
+    small = ["sim.suite=reach", "sim.tasks=0", "sim.workers=0", "sim.slots=2", "sim.max_steps=3", "policy.chunk=1"]
+    small += ["algo=ppo", "algo.iterations=1", "algo.episodes=3", "algo.epochs=1", "algo.minibatches=1", "device=cpu"]
+    small += ["algo.critic_warmup=0", "algo.micro_batch=4", "eval.episodes=1", "eval.videos=0", "val.episodes=0"]
+    trained = {
+        "mini": None,
+        "pi05_tiny": "full",
+        "smolvla_tiny": "expert",
+        "diffusion_tiny": "full",
+        "openvla_tiny": "lora",
+    }
+    jobs = {
+        (policy, kind): [
+            f"policy={policy}",
+            *[f"policy.train={part}"] * bool(part),
+            *small,
+            f"run.dir={tmp_path / policy / kind}",
+        ]
+        for policy, part in trained.items()
+        for kind in ("alone", *PARALLEL)
+    }
+    train_together(2, [[*job, f"runtime.parallel={kind}"] for (_, kind), job in jobs.items() if kind != "alone"])
+    for policy in trained:
+        vla_rl.train(*jobs[policy, "alone"])
+        expected, *others = (first_moments(tmp_path / policy / kind) for kind in ("alone", *PARALLEL))
+        for found in others:
+            assert (found - expected).norm() < 1e-3 * expected.norm(), policy
+
+
+def first_moments(folder):
+    state = sorted(last_state(folder)[1].items())
+    return torch.cat([each.flatten() for name, each in state if name.startswith("policy_") and name.endswith("avg")])

@@ -1,0 +1,1 @@
+"""`runtime=ray`. Importing any module here needs Ray."""

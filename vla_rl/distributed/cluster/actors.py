@@ -1,0 +1,105 @@
+"""An actor that does long jobs one after another, and meanwhile still answers."""
+
+import traceback
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Protocol
+
+import ray
+import torch
+from ray.exceptions import GetTimeoutError, RayError
+
+from vla_rl.contracts import InputError, RunError
+from vla_rl.contracts.hosted import usable_cores
+from vla_rl.distributed.cluster.nodes import Surroundings
+
+_POLL_S = 0.5
+
+
+class ActorLost(RunError):
+    """It has died or frozen, or found no room in the cluster."""
+
+
+class Role(Protocol):
+    def news(self) -> Any:
+        """What has happened. It is called beside the running job."""
+
+
+@dataclass(frozen=True)
+class Status:
+    news: Any
+    done: bool = False
+    result: Any = None
+    error: BaseException | None = None
+
+
+class Host:
+    def __init__(self, surroundings: Surroundings, threads: int) -> None:
+        surroundings.adopt()
+        torch.set_num_threads(min(threads, usable_cores()))  # the command's, since rounding depends on it
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._jobs: dict[int, futures.Future[Any]] = {}
+
+    def become(self, role: Callable[..., Role], *arguments: Any) -> None:
+        self._role = role(*arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._role, method)(*arguments)
+
+    def submit(self, number: int, method: str, *arguments: Any) -> None:
+        self._jobs[number] = self._thread.submit(self.call, method, *arguments)
+
+    def poll(self, number: int) -> Status:
+        if not futures.wait([self._jobs[number]], _POLL_S).done:
+            return Status(self._role.news())
+        job = self._jobs.pop(number)
+        if (error := job.exception()) is None:
+            return Status(self._role.news(), True, job.result())
+        if not isinstance(error, InputError | RunError | KeyboardInterrupt):
+            error = RunError(f"An actor failed:\n{''.join(traceback.format_exception(error))}")
+        return Status(self._role.news(), True, error=error)
+
+
+class Actor:
+    """The caller's end of a `Host`. No wait outlasts `timeout_s`."""
+
+    def __init__(
+        self, name: str, options: dict[str, Any], timeout_s: float, role: Callable[..., Role], *arguments: Any
+    ) -> None:
+        self.name, self._timeout_s, self._numbers = name, timeout_s, count()
+        hosts: Any = ray.remote(Host)
+        self._host = hosts.options(**options).remote(Surroundings.here(), torch.get_num_threads())
+        self._sent = [self._host.become.remote(role, *arguments)]
+
+    def call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
+        """Something brief, beside the running job."""
+        return self._get(self._host.call.remote(method, *arguments), timeout_s)
+
+    def submit(self, method: str, *arguments: Any) -> int:
+        """Returns the job's number."""
+        self._sent.append(self._host.submit.remote(number := next(self._numbers), method, *arguments))
+        return number
+
+    def poll(self, number: int) -> Status:
+        """Waits a moment for the job. One that is done is forgotten."""
+        return self._get(self._host.poll.remote(number))
+
+    def kill(self) -> None:
+        ray.kill(self._host)
+
+    def _get(self, asked: Any, timeout_s: float | None = None) -> Any:
+        try:
+            answers, self._sent = ray.get([*self._sent, asked], timeout=timeout_s or self._timeout_s), []
+        except GetTimeoutError as cause:
+            raise ActorLost(
+                f"{self.name} was silent for runtime.timeout_s={self._timeout_s:g}, or found no free GPU."
+            ) from cause
+        except ray.exceptions.RayTaskError as cause:
+            if isinstance(cause.cause, InputError):
+                raise cause.cause from None
+            raise RunError(f"{self.name} failed. Does its node have the same packages?\n{cause}") from cause
+        except RayError as cause:
+            raise ActorLost(f"{self.name} or its node was lost.") from cause
+        return answers[-1]

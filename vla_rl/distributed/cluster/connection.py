@@ -1,0 +1,60 @@
+"""Joining a Ray cluster or starting one. The only module that touches Ray's private names."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import ray
+from ray._private import node, ray_constants
+
+from vla_rl.contracts import InputError
+
+_KNOCK_S = 10.0
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """A connection that the caller has made is used, and kept."""
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        if address is None:
+            with confined():
+                ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+        else:
+            _join(address)
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def confined() -> Iterator[None]:
+    """Nodes that are started within it have a loopback address, and no dashboard process.
+
+    Even with the dashboard and usage statistics off, that process asks cloud metadata addresses and sends a report.
+    """
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    with (
+        patch.dict(os.environ, variables),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patch.object(node.Node, "start_api_server", lambda self, **_: None),
+    ):
+        yield
+
+
+def _join(address: str) -> None:
+    try:
+        if address != "auto":  # Ray itself would keep trying for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _KNOCK_S).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"No Ray cluster answers at runtime.address={address}. Give the HOST:PORT that `ray start --head` "
+            "printed, or leave it out for a cluster on this machine alone."
+        ) from error

@@ -1,0 +1,204 @@
+"""Inference actors: each holds a copy of the policy and has simulators of its own."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+
+from vla_rl.contracts import RunError
+from vla_rl.distributed.cluster import nodes
+from vla_rl.distributed.cluster.actors import Actor, ActorLost, Status
+from vla_rl.distributed.cluster.simulators import open_simulators
+from vla_rl.distributed.config import RayRuntime
+from vla_rl.distributed.team import Team
+from vla_rl.evaluation.evaluate import Trial
+from vla_rl.policy import Agent
+from vla_rl.policy.base import Model, require_open
+from vla_rl.rollout.outsourced import Delivery, Order, Outsourced, fulfil
+from vla_rl.rollout.play import OnFinish, Outcome
+from vla_rl.runs.players import LocalPlayers, Players, Tally
+from vla_rl.runs.settings import Learning
+from vla_rl.sampling.base import Sampler
+from vla_rl.sampling.deployment import Sampled
+
+_log = logging.getLogger("vla_rl")
+_CLOSING_S = 15.0
+Weights = Mapping[str, np.ndarray]
+
+
+class Inference:
+    """What the actor does. Each job brings the trainable weights, so a new actor can take any up."""
+
+    def __init__(self, settings: Learning, runtime: RayRuntime, device: torch.device, player: int) -> None:
+        self._settings, self._runtime, self._device, self._player = settings, runtime, device, player
+        self._episodes = 0
+
+    def news(self) -> int:
+        return self._episodes
+
+    def start(self) -> tuple[int, Tally]:
+        settings, runtime = self._settings, self._runtime
+        env = open_simulators(settings.place, runtime, self._player, runtime.learners * runtime.inference)
+        self._players = LocalPlayers(settings, env, self._device)
+        policy = require_open(settings.policy.load(env.spec, self._device), "An inference actor")
+        self._sampler = settings.sampler.build(policy)
+        return env.slots, Tally()
+
+    def preflight(self) -> tuple[tuple[str, ...], Tally]:
+        return self._players.preflight(self._sampler.policy), Tally()
+
+    def explore(self, weights: Weights, order: Order) -> tuple[list[Delivery], Tally]:
+        return fulfil(order, self._players.rewarding, self._with(weights), self._count), self._players.tally()
+
+    def evaluate(self, weights: Weights, trial: Trial) -> tuple[list[Outcome], Tally]:
+        return self._players.evaluate(trial, Sampled(self._with(weights)), self._count), self._players.tally()
+
+    def close(self) -> None:
+        self._players.close()
+
+    @torch.no_grad()
+    def _with(self, weights: Weights) -> Sampler:
+        for name, weight in self._sampler.trainable().items():
+            weight.copy_(torch.tensor(weights[name]))
+        return self._sampler
+
+    def _count(self, _: Outcome) -> None:
+        self._episodes += 1
+
+
+@dataclass(eq=False)
+class _Job:
+    call: tuple[Any, ...]
+    number: int
+
+
+class _Supervised:
+    """An actor that is lost is replaced, and its open jobs are done again with the weights that they had."""
+
+    def __init__(self, connect: Callable[[], Actor], runtime: RayRuntime, tallies: list[Tally]) -> None:
+        self._connect, self._runtime, self._tallies = connect, runtime, tallies
+        self._actor, self._losses = connect(), 0
+        self._open: list[_Job] = []
+        self.started = self.submit("start")
+
+    def submit(self, *call: Any) -> _Job:
+        self._open.append(job := _Job(call, self._actor.submit(*call)))
+        return job
+
+    def result(self, job: _Job) -> Any:
+        while True:
+            try:
+                if self.started in self._open and job is not self.started:
+                    self._wait(self.started)
+                return self._wait(job)
+            except ActorLost as lost:
+                self._replace(lost)
+
+    def close(self) -> None:
+        """One that is busy is not waited for."""
+        if not self._open:
+            with suppress(RunError):
+                number, deadline = self._actor.submit("close"), time.monotonic() + _CLOSING_S
+                while time.monotonic() < deadline and not self._actor.poll(number).done:
+                    pass
+        self._actor.kill()
+
+    def _wait(self, job: _Job) -> Any:
+        last, since = Status(None), time.monotonic()
+        while not (status := self._actor.poll(job.number)).done:
+            if status.news != last.news:
+                last, since = status, time.monotonic()
+            elif time.monotonic() - since > (limit := self._runtime.timeout_s):
+                raise ActorLost(f"{self._actor.name} finished no episode in runtime.timeout_s={limit:g}.")
+        self._open.remove(job)
+        if status.error is not None:
+            raise status.error
+        result, tally = status.result
+        self._tallies.append(tally)
+        self._losses *= job is self.started
+        return result
+
+    def _replace(self, lost: ActorLost) -> None:
+        self._actor.kill()
+        self._losses += 1
+        if self._losses > self._runtime.restarts:
+            raise RunError(f"{lost} That is {self._losses} times in a row. See `ray status` and its node's logs.")
+        _log.warning("%s It is restarted, and its episodes are retried.", lost)
+        self._tallies.append(Tally(restarts=1))
+        self._actor = self._connect()
+        self._open = [self.started, *(job for job in self._open if job is not self.started)]
+        for job in self._open:
+            job.number = self._actor.submit(*job.call)
+
+
+class RemotePlayers(Players, Outsourced):
+    """One learner's inference actors. Episodes are dealt to them in turn."""
+
+    def __init__(self, settings: Learning, runtime: RayRuntime, team: Team, device: torch.device) -> None:
+        self.env = self.rewarding = self
+        self.spec, self.staleness = settings.place.spec(), runtime.staleness
+        self._tallies: list[Tally] = []
+
+        def connect(player: int) -> Callable[[], Actor]:
+            def start() -> Actor:
+                place = team.size + player, runtime.count_actors()
+                options = nodes.on_gpu(1) if device.type == "cuda" else nodes.among_cores(*place)
+                role = Inference, settings, runtime, device, player
+                return Actor(f"Inference actor {player}", options, runtime.timeout_s, *role)
+
+            return start
+
+        players = range(team.rank * runtime.inference, (team.rank + 1) * runtime.inference)
+        self._actors = [_Supervised(connect(player), runtime, self._tallies) for player in players]
+        try:
+            self.slots = min([actor.result(actor.started) for actor in self._actors])
+        except BaseException:
+            self.close()
+            raise
+
+    def preflight(self, policy: Model) -> tuple[str, ...]:
+        return self._actors[0].result(self._actors[0].submit("preflight"))
+
+    def order(self, order: Order, sampler: Sampler) -> Callable[[OnFinish], list[Delivery]]:
+        count = len(self._actors)
+        wait = self._deal("explore", sampler, [replace(order, plan=order.plan[n::count]) for n in range(count)])
+
+        def finish(on_finish: OnFinish) -> list[Delivery]:
+            parts = wait()
+            deliveries = [parts[place % count][place // count] for place in range(len(order.plan))]
+            for each in deliveries:
+                on_finish(each.outcome)
+            return deliveries
+
+        return finish
+
+    def evaluate(self, trial: Trial, agent: Agent, on_finish: OnFinish) -> list[Outcome]:
+        assert isinstance(agent, Sampled)
+        count = len(self._actors)
+        parts = self._deal("evaluate", agent.sampler, [trial.part(n, count) for n in range(count)])()
+        outcomes = trial.in_order([outcome for part in parts for outcome in part])
+        for outcome in outcomes:
+            on_finish(outcome)
+        return outcomes
+
+    def tally(self) -> Tally:
+        total = Tally.of(self._tallies)
+        self._tallies.clear()
+        return total
+
+    def close(self) -> None:
+        for actor in self._actors:
+            actor.close()
+
+    def _deal(self, method: str, sampler: Sampler, parts: Sequence[Order | Trial]) -> Callable[[], list[Any]]:
+        if not any(part.plan for part in parts):
+            return list
+        weights = ray.put({name: weight.detach().cpu().numpy() for name, weight in sampler.trainable().items()})
+        jobs = [(actor, actor.submit(method, weights, part)) for actor, part in zip(self._actors, parts, strict=True)]
+        return lambda: [actor.result(job) for actor, job in jobs]

@@ -1,0 +1,82 @@
+"""What a learner actor does: the same job as a local process."""
+
+import os
+import socket
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import ray
+import torch
+from torch.distributed import TCPStore
+
+from vla_rl.distributed.cluster.inference import RemotePlayers
+from vla_rl.distributed.cluster.simulators import open_simulators
+from vla_rl.distributed.config import RayRuntime
+from vla_rl.distributed.group import joined
+from vla_rl.distributed.team import Team
+from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.job import work
+from vla_rl.runs.member import require_seen
+from vla_rl.runs.players import LocalPlayers, Players
+from vla_rl.runs.progress import Display
+from vla_rl.runs.settings import Learning
+from vla_rl.runs.summary import Summary
+from vla_rl.stop import Stop
+
+Line = tuple[str, str | None]
+Address = tuple[str, int]
+
+
+class _Relayed(Display):
+    def __init__(self) -> None:
+        super().__init__(bars=False)
+        self.lines: deque[Line] = deque()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self.lines.append((text, style))
+
+
+class Learner:
+    def __init__(self, settings: Learning, runtime: RayRuntime, device: torch.device, rank: int) -> None:
+        self._settings, self._runtime, self._device, self._rank = settings, runtime, device, rank
+        self._display, self._stop = _Relayed(), Stop()
+        self._timeout = timedelta(seconds=runtime.timeout_s)
+        self._store: TCPStore | None = None
+
+    def news(self) -> list[Line]:
+        return [self._display.lines.popleft() for _ in range(len(self._display.lines))]
+
+    def interrupt(self) -> bool:
+        return self._stop.ask()
+
+    def listen(self) -> Address:
+        """Where the learners meet. It is on this node's address alone, so a local cluster stays on loopback."""
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._store = TCPStore(
+            host, port, None, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+    def see(self, file: Path) -> None:
+        require_seen(file)
+
+    def run(self, folder: RunFolder, meeting: Address | None, elapsed_s: float) -> Summary:
+        started, runtime = time.monotonic() - elapsed_s, self._runtime
+        if meeting is not None and meeting[0] == "127.0.0.1":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        store = self._store if meeting is None or not self._rank else TCPStore(*meeting, timeout=self._timeout)
+        with joined(runtime, self._device, self._rank, runtime.learners, store) as team:
+            players = partial(self._open_players, team)
+            return work(self._settings, folder, team, self._device, players, self._display, self._stop, started)
+
+    def _open_players(self, team: Team) -> Players:
+        settings, runtime = self._settings, self._runtime
+        if runtime.placement != "shared":
+            return RemotePlayers(settings, runtime, team, self._device)
+        return LocalPlayers(settings, open_simulators(settings.place, runtime, team.rank, team.size), self._device)

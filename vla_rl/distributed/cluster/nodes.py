@@ -1,0 +1,59 @@
+"""Where in the cluster an actor goes. Ray reserves GPUs for us; cores are dealt out here and not reserved.
+
+So an actor whose node is lost always finds room on another, where it makes the run slower and does not stall it.
+"""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What an actor needs in order to find the same files and modules as the command."""
+
+    folder: str
+    path: list[str]
+
+    @classmethod
+    def here(cls) -> "Surroundings":
+        return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path])
+
+    def adopt(self) -> None:
+        if Path(self.folder).is_dir():
+            os.chdir(self.folder)
+        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+
+
+def resources(kind: str) -> dict[str, int]:
+    """How many of "CPU" or "GPU" each living node has, beginning with this one."""
+    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"])
+    return {this_node(): 0} | {node["NodeID"]: int(node["Resources"].get(kind, 0)) for node in nodes}
+
+
+def this_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def beside() -> dict[str, Any]:
+    """The options of an actor on this node."""
+    return _on(this_node())
+
+
+def among_cores(number: int, count: int) -> dict[str, Any]:
+    """The options of one of `count` actors that are spread evenly over the cluster's cores."""
+    cores = [node for node, cores in resources("CPU").items() for _ in range(cores)] or [this_node()]
+    return _on(cores[number * len(cores) // count])
+
+
+def on_gpu(share: float) -> dict[str, Any]:
+    return {"num_cpus": 0, "num_gpus": share}
+
+
+def _on(node: str) -> dict[str, Any]:
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}

@@ -1,0 +1,112 @@
+"""Simulator actors. Each relays to a worker process, so `sim.python` and the deadlines work as they do locally."""
+
+import math
+import os
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from vla_rl.contracts import Env, InputError, RunError, SimConfig
+from vla_rl.contracts.hosted import HostedConfig
+from vla_rl.distributed.cluster import nodes
+from vla_rl.distributed.config import RayRuntime
+from vla_rl.rollout.pool import WorkerPool
+from vla_rl.rollout.process import Link, Worker, WorkerLost
+
+_MARGIN_S = 30.0  # beyond `sim.timeout_s`, so that a worker's silence is reported by its actor, which can stop it
+_CLOSING_S = 10.0
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: int) -> Env:
+    """For one of the `players` processes that act."""
+    if not isinstance(sim, HostedConfig) or not (workers := _count_workers(sim, runtime, players)):
+        return sim.open()
+    separate = runtime.placement == "separate"
+    gpu = None if separate else os.environ.get(_VISIBLE)
+
+    def connect(number: int) -> Link:
+        if runtime.simulator_gpus:
+            options = nodes.on_gpu(1 / math.ceil(workers * players / runtime.simulator_gpus))
+        else:
+            options = nodes.among_cores(player * workers + number, players * workers) if separate else nodes.beside()
+        return _Remote(number, sim, options, gpu, runtime.timeout_s)
+
+    sim.spec()  # the workers inherit it
+    env = WorkerPool(sim, workers, connect)
+    env._groups = sim._count_groups()
+    return env
+
+
+def _count_workers(sim: HostedConfig, runtime: RayRuntime, players: int) -> int:
+    """By default one for each core that falls to this player."""
+    if sim.workers is not None:
+        return sim._count_workers()
+    if not sim._default_workers():  # all slots step together
+        return 1 if runtime.placement == "separate" else sim._count_workers()
+    cores, here = nodes.resources("CPU"), nodes.this_node()
+    share = sum(cores.values()) // players
+    if runtime.placement != "separate":
+        share = min(share, cores[here] // max(min(nodes.resources("GPU")[here], players), 1))
+    return min(max(share, 1), sim.slots)
+
+
+class Relay:
+    def __init__(self, surroundings: nodes.Surroundings, gpu: str | None) -> None:
+        surroundings.adopt()
+        if gpu is not None:
+            os.environ[_VISIBLE] = gpu
+        self._worker: Worker | None = None
+
+    def ask(self, number: int, method: str, arguments: tuple[Any, ...]) -> tuple[Exception | None, Any, int]:
+        """The first request is to `start`, with the simulator's settings."""
+        try:
+            if self._worker is None:
+                config = arguments[0]
+                self._worker = Worker(number, config, config._interpreter(), config._ask("prepare"))
+            self._worker.send(method, *arguments)
+            return None, self._worker.receive(), self._worker.resident
+        except (InputError, RunError) as error:
+            return error, None, 0
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.hang_up()
+            self._worker.join()
+
+
+class _Remote(Link):
+    def __init__(
+        self, number: int, sim: HostedConfig, options: dict[str, Any], gpu: str | None, start_s: float
+    ) -> None:
+        self._number, self._answer_s = number, sim.timeout_s + _MARGIN_S
+        self._actor: Any = ray.remote(Relay).options(**options).remote(nodes.Surroundings.here(), gpu)
+        self._asked: deque[tuple[ray.ObjectRef[Any], float]] = deque()
+        self._start_s, self._closed = start_s, None
+
+    def send(self, method: str, *arguments: object) -> None:
+        deadline = max(self._start_s, self._answer_s) if method == "start" else self._answer_s
+        self._asked.append((self._actor.ask.remote(self._number, method, arguments), deadline))
+
+    def receive(self) -> Any:
+        asked, deadline = self._asked.popleft()
+        try:
+            error, result, self.resident = ray.get(asked, timeout=deadline)
+        except RayError as cause:
+            ray.kill(self._actor)
+            how = f"was silent for {deadline:g} s" if isinstance(cause, GetTimeoutError) else "or its node was lost"
+            raise WorkerLost(f"The actor of simulator worker {self._number} {how}.", "See `ray status`.") from cause
+        if error is not None:
+            raise error
+        return result
+
+    def hang_up(self) -> None:
+        self._closed = self._actor.close.remote()
+
+    def join(self) -> None:
+        with suppress(RayError):
+            ray.get(self._closed, timeout=_CLOSING_S)  # type: ignore[call-overload]
+        ray.kill(self._actor)

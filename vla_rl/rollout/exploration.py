@@ -1,0 +1,94 @@
+"""One iteration's episodes, wherever they are played and however many learners share them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from vla_rl.contracts import Env, Episode, Observation
+from vla_rl.distributed.team import Team
+from vla_rl.rollout.collector import Collector, Rollout
+from vla_rl.rollout.contexts import ContextCache
+from vla_rl.rollout.outsourced import Delivery, Order, Outsourced
+from vla_rl.rollout.play import OnFinish, Outcome, unheeded
+from vla_rl.sampling.base import Sampler
+
+
+class Exploration:
+    """Numbered places for `episodes` episodes, which are dealt to the learners in turn.
+
+    Every learner hears of all outcomes, and keeps the chunks of its own. A `stale` one is begun before earlier
+    iterations' updates are through.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        sampler: Sampler,
+        contexts: ContextCache,
+        team: Team,
+        episodes: int,
+        order: Order,
+        stale: bool = False,
+    ) -> None:
+        self._env, self._sampler, self._contexts, self._team = env, sampler, contexts, team
+        self._order, self._stale = order, stale
+        own = -(-episodes // team.size)
+        self._collector = Collector(env, sampler, contexts, own, order.seed, order.annealed, order.final_features)
+        self._outcomes: dict[int, Outcome] = {}
+        self.reward = 0.0  # of all that was played, replaced episodes too
+
+    @property
+    def inference_s(self) -> float:
+        return self._collector.inference_s
+
+    def play(
+        self, plan: Sequence[Episode], places: Sequence[int] | None = None, on_finish: OnFinish = unheeded
+    ) -> list[Outcome]:
+        """Each episode replaces whatever was in its place."""
+        return self.begin(plan, places)(on_finish)
+
+    def begin(
+        self, plan: Sequence[Episode], places: Sequence[int] | None = None
+    ) -> Callable[[OnFinish], list[Outcome]]:
+        """`play`, which may go on beside the caller until its result is called for."""
+        team, places = self._team, range(len(plan)) if places is None else places
+        own = {place: each for place, each in zip(places, plan, strict=True) if place % team.size == team.rank}
+        play = self._begin_own(list(own.values()), [place // team.size for place in own])
+
+        def finish(on_finish: OnFinish) -> list[Outcome]:
+            if not self._outcomes:
+                self._contexts.clear()  # of the iteration before
+            outcomes = dict(zip(own, team.agree(lambda: play(on_finish)), strict=True))
+            for theirs in team.gather(outcomes):
+                self._outcomes |= theirs
+            self.reward = team.sum(self._collector.reward)
+            return [self._outcomes[place] for place in places]
+
+        return finish
+
+    def rollout(self, places: Sequence[int] | None = None) -> Rollout:
+        team, places = self._team, sorted(self._outcomes) if places is None else places
+        own = {number: place // team.size for number, place in enumerate(places) if place % team.size == team.rank}
+        rollout = self._collector.rollout(list(own.values()))
+        episode = torch.tensor(list(own), dtype=torch.long)[rollout.episode]
+        outcomes = [self._outcomes[place] for place in places]
+        return replace(rollout, episode=episode, outcomes=outcomes, stale=self._stale)
+
+    def _begin_own(self, plan: list[Episode], places: list[int]) -> Callable[[OnFinish], list[Outcome]]:
+        if not isinstance(self._env, Outsourced):
+            return lambda on_finish: self._collector.play(plan, places, on_finish)
+        order = replace(self._order, plan=plan, needs_observations=self._contexts.needs_observations)
+        wait = self._env.order(order, self._sampler)
+        return lambda on_finish: [self._accept(*pair) for pair in zip(places, wait(on_finish), strict=True)]
+
+    @torch.no_grad()
+    def _accept(self, place: int, delivery: Delivery) -> Outcome:
+        rows, seen = self._collector.adopt(place, delivery.outcome, delivery.chunks), delivery.seen
+        if not isinstance(seen, Observation):
+            self._contexts.put(rows, seen, None)
+            return delivery.outcome
+        for first in range(0, len(rows), self._env.slots):  # as many as the memory plan allows for
+            part = seen.take(range(len(rows))[first : first + self._env.slots])
+            self._contexts.put(rows[first : first + len(part)], self._sampler.policy.encode(part), part)
+        return delivery.outcome

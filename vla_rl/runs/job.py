@@ -1,0 +1,85 @@
+"""What each learner's process does, from opening its simulators to the report."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import torch
+
+from vla_rl.config.settings import to_values
+from vla_rl.contracts import RunError
+from vla_rl.distributed.team import Team
+from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.member import Member
+from vla_rl.runs.players import Players
+from vla_rl.runs.progress import Display, clock
+from vla_rl.runs.settings import Learning
+from vla_rl.runs.summary import Summary
+from vla_rl.runs.training import Training
+from vla_rl.stop import Stop
+
+
+def work(
+    settings: Learning,
+    folder: RunFolder,
+    team: Team,
+    device: torch.device,
+    open_players: Callable[[], Players],
+    display: Display,
+    stop: Stop,
+    started: float,
+) -> Summary:
+    """The first learner alone speaks, and writes all but the others' shards."""
+    folder = team.broadcast(folder)  # one that is named by the clock may differ
+    with ExitStack() as stack:
+
+        def start() -> Member:
+            if settings.run.resume and not team.rank:
+                stack.enter_context(folder.locked())
+            players = stack.enter_context(closing(open_players()))
+            return stack.enter_context(closing(Member(settings, team, players, device, folder, stop)))
+
+        try:
+            member = team.agree(start)
+            if team.rank:
+                return member.follow()
+            try:
+                summary = _lead(settings, folder, member, device, display, stop, started, stack)
+            except BaseException as error:
+                member.dismiss(error)
+                raise
+            member.dismiss(summary)
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "The GPU ran out of memory. Stop other programs on it, or lower sim.slots (with PPO and GRPO also "
+                "algo.device_cache_gib or algo.micro_batch), and add run.resume=true to continue."
+            ) from error
+    display.say(f"After: {summary.after}, in {clock(summary.wall_s)}", "bold")
+    display.say(f"Report: {folder.report}\nPolicy: {folder.policy}")
+    return summary
+
+
+def _lead(
+    settings: Learning,
+    folder: RunFolder,
+    member: Member,
+    device: torch.device,
+    display: Display,
+    stop: Stop,
+    started: float,
+    held: ExitStack,
+) -> Summary:
+    training = Training(settings, member, folder, display, stop, started)
+    policy, spec, values = member.policy, member.players.env.spec, to_values(settings)
+    policy.caveats += member.players.preflight(policy)
+    values["run"] |= {"resume": False, "max_hours": None}  # these belong to one sitting
+    if settings.run.resume:
+        folder.reopen(values, device)
+    else:
+        folder.create(values, device)
+        held.enter_context(folder.locked())
+    member.require_shared(folder.config)
+    where = f"{device}, {member.team.size} learners" if member.team.size > 1 else device
+    display.say(f"Training {policy.label} on {spec.simulator}/{spec.suite} ({where}) in {folder.path}", "bold")
+    display.note(*policy.caveats, *spec.caveats)
+    with settings.logger.open(folder.path, values, training.counters.iteration) as log:
+        return training.run(log)

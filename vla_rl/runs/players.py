@@ -1,0 +1,81 @@
+"""Whoever plays one learner's episodes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from vla_rl.contracts import Env
+from vla_rl.diagnosis.preflight import preflight
+from vla_rl.evaluation.evaluate import Trial
+from vla_rl.policy import Agent
+from vla_rl.policy.base import Model
+from vla_rl.rollout.play import OnFinish, Outcome
+from vla_rl.rollout.pool import WorkerPool
+from vla_rl.runs.settings import Learning
+from vla_rl.success.reward import ClassifiedEnv, joint_agreement
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What has happened in the environments, besides the episodes."""
+
+    restarts: int = 0  # of workers and of inference actors
+    agreement: dict[str, float] | None = None  # of a classifier that rewards, with the environment
+    exploited: bool = False
+
+    @staticmethod
+    def of(parts: Sequence["Tally"]) -> "Tally":
+        judged = [part.agreement for part in parts if part.agreement is not None]
+        agreement = joint_agreement(judged) if judged else None
+        return Tally(sum(part.restarts for part in parts), agreement, any(part.exploited for part in parts))
+
+    def metrics(self) -> dict[str, float]:
+        return (self.agreement or {}) | ({"restarts": self.restarts} if self.restarts else {})
+
+
+class Players(ABC):
+    env: Env
+    rewarding: Env  # the same, as an algorithm explores it
+
+    @abstractmethod
+    def preflight(self, policy: Model) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def evaluate(self, trial: Trial, agent: Agent, on_finish: OnFinish) -> list[Outcome]: ...
+
+    @abstractmethod
+    def tally(self) -> Tally:
+        """Since the last call."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalPlayers(Players):
+    """This process acts. It owns `env`."""
+
+    def __init__(self, settings: Learning, env: Env, device: torch.device) -> None:
+        self._settings, self.env, self._restarts = settings, env, 0
+        try:
+            self.rewarding = settings.reward.wrap(env, device)
+            self._judge = settings.reward.wrap(env, device) if settings.reward.evaluates else env
+        except BaseException:
+            env.close()
+            raise
+
+    def preflight(self, policy: Model) -> tuple[str, ...]:
+        return preflight(policy, self._settings.place, self.env)
+
+    def evaluate(self, trial: Trial, agent: Agent, on_finish: OnFinish) -> list[Outcome]:
+        return trial.play(self._judge, agent, on_finish)
+
+    def tally(self) -> Tally:
+        earlier, self._restarts = self._restarts, self.env.restarts if isinstance(self.env, WorkerPool) else 0
+        if isinstance(self.rewarding, ClassifiedEnv):
+            return Tally(self._restarts - earlier, self.rewarding.agreement(), self.rewarding.exploited)
+        return Tally(self._restarts - earlier)
+
+    def close(self) -> None:
+        self.env.close()

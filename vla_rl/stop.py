@@ -1,0 +1,69 @@
+"""Being asked to stop, by Ctrl-C, by a scheduler's SIGTERM or by Ray's driver."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+GRACE_S = 20.0
+"""To reach a checkpoint in. Slurm, Kubernetes and torchrun kill 30 s after their SIGTERM."""
+
+WAITING = f"Stopping at the next checkpoint, or in {GRACE_S:g} s. Ctrl-C again stops at once."
+
+
+class Stop:
+    def __init__(self, waits: bool = False) -> None:
+        self.asked = False
+        self.waits = waits  # whether stopping at once would lose work that a checkpoint is about to keep
+
+    def ask(self) -> bool:
+        """Whether it is worth waiting for the run to end by itself."""
+        self.asked = True
+        return self.waits
+
+    def release(self) -> None:
+        """All is saved."""
+        self.waits = False
+        if self.asked:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def on_signals(self, say: Callable[[str], None] | None = None) -> Iterator[None]:
+        """A second SIGTERM does not hurry it, since a scheduler and torchrun each send one."""
+        first, main = True, threading.get_ident()
+        over, expired = threading.Event(), threading.Event()
+
+        def count_down() -> None:
+            if say is not None:
+                say(WAITING)  # not in the handler, which may have interrupted a write
+            if not over.wait(GRACE_S):
+                expired.set()
+                signal.pthread_kill(main, signal.SIGTERM)
+
+        def handle(number: int, _: object) -> None:
+            nonlocal first
+            was_first, first = first, False
+            if was_first and self.ask():
+                threading.Thread(target=count_down, daemon=True).start()
+            elif was_first or number == signal.SIGINT or expired.is_set():
+                over.set()
+                expired.clear()
+                raise KeyboardInterrupt
+
+        with handling(handle, signal.SIGINT, signal.SIGTERM):
+            try:
+                yield
+            finally:
+                over.set()
+
+
+@contextmanager
+def handling(handler: Callable[..., object], *numbers: signal.Signals) -> Iterator[None]:
+    """Only the main thread hears signals, and one that the caller ignores stays ignored."""
+    heard = numbers if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handler) for number in heard if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, each in earlier.items():
+            signal.signal(number, each or signal.SIG_DFL)
