@@ -40,12 +40,14 @@ class Link:
         self.connection.setblocking(True)
 
     def send(self, *message: Any) -> None:
-        body, frames = io.BytesIO(), []
+        body = io.BytesIO()
+        frames: list[memoryview] = []
         _Pickler(body, 5, buffer_callback=lambda data: frames.append(data.raw())).dump(message)
         head = struct.pack(f"{2 + len(frames)}Q", len(frames), body.tell(), *map(len, frames))
         with self._sending:
-            for part in (head + body.getvalue(), *frames):
-                self.connection.sendall(part)
+            self.connection.sendall(head + body.getvalue())
+            for frame in frames:
+                self.connection.sendall(frame)
 
     def waiting(self, timeout: float = 0.0) -> bool:
         if self.connection.fileno() < 0:
