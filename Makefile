@@ -12,7 +12,7 @@ OLDEST := .venv-oldest
 ROS2 := .venv-ros2
 SIDE := maniskill or warp or isaac or oldest or ros1 or ros2 or franky or ray or browser or guide
 
-.PHONY: demo install test test-quick test-full test-side test-gpu lint format wheel-check base pins
+.PHONY: demo install test test-quick test-full test-side test-gpu lint format wheel-check install-check base pins
 
 demo: .venv/.core  ## the main job; pass settings as ARGS="seed=1"
 	$(BIN)/vla-rl train $(ARGS)
@@ -64,6 +64,10 @@ format: .venv/.all
 
 wheel-check: | $(UV)  ## install the built wheel outside the checkout, and train with it
 	sh tools/wheel-check.sh $(abspath $(UV))
+
+install-check: | $(UV)  ## the same from the wheel and from a git URL, on both Pythons
+	for source in wheel git; do for version in 3.11 3.12; do \
+		sh tools/wheel-check.sh $(abspath $(UV)) $$source $$version || exit; done; done
 
 base: .venv/.core  ## rebuild mini's few-shot checkpoints from nothing; ARGS=--sim=libero after `make install`
 	$(BIN)/python -m vla_rl_policies.mini.rebuild policies/vla_rl_policies/mini/base $(ARGS)

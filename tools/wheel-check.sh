@@ -1,21 +1,35 @@
 #!/bin/sh
-# Builds the wheel, installs it with no extra outside the checkout, and runs the main job briefly.
+# Installs vla-rl with no extra outside the checkout, as a newcomer would, and runs the main job briefly.
+# Usage: wheel-check.sh UV [wheel|git] [PYTHON_VERSION]. `git` installs the last commit from the checkout's URL.
 set -eu
-uv=$1
+uv=$1 source=${2:-wheel} version=${3:-3.12}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-"$uv" build --quiet --wheel --out-dir "$work"
-"$uv" venv --quiet "$work/env"
-"$uv" pip install --quiet --python "$work/env" --constraints requirements/pins.txt "$work"/*.whl
+if [ "$source" = wheel ]; then
+    "$uv" build --quiet --wheel --out-dir "$work"
+    package=$(echo "$work"/*.whl)
+else
+    package="vla-rl @ git+file://$PWD"
+fi
+# The pins are resolved for 3.12, so another Python takes only torch's.
+[ "$version" = 3.12 ] && pins=. || pins='^torch=='
+grep "$pins" requirements/pins.txt >"$work/pins.txt"
 cd "$work"
+PYENV_VERSION=$version "$uv" venv --quiet --python "$version" env
+"$uv" pip install --quiet --python env --constraints pins.txt "$package"
 env/bin/vla-rl train algo.iterations=4 algo.episodes=24 eval.episodes=4 val.episodes=2 run.dir=run
 test -s run/report.html
 env/bin/vla-rl eval policy.path=run/policy eval.episodes=2
 
-status=0
-XDG_CACHE_HOME=$work env/bin/vla-rl train sim=libero policy=pi0_tiny 2>refusal || status=$?
-cat refusal
-test "$status" = 2
-grep -q "vla-rl setup sim=libero" refusal
-echo "The wheel works outside the checkout."
+refuses() {
+    fix=$1 status=0
+    shift
+    XDG_CACHE_HOME=$work env/bin/vla-rl train "$@" 2>refusal || status=$?
+    cat refusal
+    test "$status" = 2
+    grep -q "$fix" refusal
+}
+refuses "vla-rl setup sim=libero" sim=libero policy=pi0_tiny
+refuses "'ray' extra" runtime=ray
+echo "The $source install works outside the checkout, on Python $version."

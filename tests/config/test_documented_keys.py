@@ -14,7 +14,7 @@ from vla_rl.config.settings import load_settings, to_values
 from vla_rl.runs.settings import TrainSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "configuration.md").read_text(encoding="utf-8")
+PAGE = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("configuration.md", "cluster.md"))
 DOCUMENTED = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]*)` \|", PAGE, re.MULTILINE))
 IN_WORDS = {
     "algo=grpo": "algo.normalise_length",
@@ -28,6 +28,7 @@ IN_WORDS = {
     [
         *((TrainSettings, f"sampler={name}") for name in options("sampler")),
         (TrainSettings, "algo=grpo"),
+        (TrainSettings, "runtime=ray"),
         (EvalSettings, "seed=0"),
         (ServeSettings, "seed=0"),
         (CollectSettings, "data.path=x"),

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -21,10 +22,13 @@ def rows(file):
     return [{key: value for key, value in row.items() if not key.endswith(("_s", "restarts"))} for row in lines]
 
 
-def assert_same_run(found, expected):
-    for name in ("metrics.jsonl", "episodes.jsonl"):
-        assert rows(found / name) == rows(expected / name)
+def assert_same_run(found, expected, exactly=True):
+    """Not `exactly`: to within the rounding of other batches."""
+    assert rows(found / "episodes.jsonl") == rows(expected / "episodes.jsonl")
+    for ours, theirs in zip(rows(found / "metrics.jsonl"), rows(expected / "metrics.jsonl"), strict=True):
+        assert ours == (theirs if exactly else pytest.approx(theirs, rel=1e-3, abs=1e-4))
     files = [path.relative_to(expected) for path in expected.rglob("*.safetensors")]
     assert len(files) >= 3
     for file in files:
-        torch.testing.assert_close(load_file(found / file), load_file(expected / file), atol=0, rtol=0)
+        tolerance = 0 if exactly else 1e-3
+        torch.testing.assert_close(load_file(found / file), load_file(expected / file), atol=tolerance, rtol=tolerance)

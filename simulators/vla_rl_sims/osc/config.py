@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vla_rl.contracts import ActionSpec, EnvSpec, Task, WorldConfig
 from vla_rl.contracts.errors import require, unknown
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
-from vla_rl_sims.osc.opengl import backend_variables, requested_backend, working_opengl
+from vla_rl_sims.osc.opengl import requested_backend, working_opengl
 from vla_rl_sims.osc.quiet_import import import_robosuite
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class OscConfig(WorldConfig):
             raise unknown("sim.renderer", self.renderer, RENDERERS)
 
     def prepare(self) -> dict[str, str]:
-        return backend_variables(working_opengl().backend) if self.renderer == "opengl" else {}
+        return working_opengl().variables() if self.renderer == "opengl" else {}
 
     def _kept_per_process(self) -> int:
         workers = min(self._default_workers() if self.workers is None else self.workers, self.slots)

@@ -20,6 +20,10 @@ _TRIAL_TIMEOUT_S = 60
 class OpenGL:
     backend: str  # a value of MUJOCO_GL
     device: str  # as the driver names it
+    number: str = ""  # EGL's, where it was chosen to be the GPU that CUDA_VISIBLE_DEVICES puts first
+
+    def variables(self) -> dict[str, str]:
+        return backend_variables(self.backend) | ({"MUJOCO_EGL_DEVICE_ID": self.number} if self.number else {})
 
     @property
     def software(self) -> bool:
@@ -74,7 +78,8 @@ def _trial(backend: str) -> OpenGL | str:
     except subprocess.TimeoutExpired:
         return f"no answer in {_TRIAL_TIMEOUT_S} s"
     if trial.returncode == 0:
-        return OpenGL(backend, trial.stdout.strip().splitlines()[-1])
+        *_, number, device = trial.stdout.splitlines()
+        return OpenGL(backend, device.strip(), number)
     # Destructors of half-built contexts add tracebacks of their own after the cause.
     cause = trial.stderr.split("Exception ignored")[0].strip().splitlines()
     return cause[-1] if cause else f"exit status {trial.returncode}"

@@ -1,8 +1,13 @@
-"""Draws a frame with the back end in MUJOCO_GL and prints the device. Run alone: broken drivers crash."""
+"""Draws a frame with the back end in MUJOCO_GL and prints the device. Run alone: broken drivers crash.
 
+The line before that is EGL's number of the GPU that it chose for this process, or empty.
+"""
+
+import ctypes
 import importlib
 import os
 
+_EGL_CUDA_DEVICE_NV = 0x323A  # answers with CUDA's number, among the visible devices
 _RED_BALL = """
 <mujoco><worldbody>
   <camera pos="0 0 1"/>
@@ -11,12 +16,29 @@ _RED_BALL = """
 """
 
 
+def own_egl_device() -> str:
+    """EGL ignores CUDA_VISIBLE_DEVICES, so the workers of all learners would draw on its first GPU."""
+    from mujoco.egl import egl_ext
+
+    if not (address := egl_ext.eglGetProcAddress(b"eglQueryDeviceAttribEXT")):
+        return ""
+    query = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(address)
+    for number, device in enumerate(egl_ext.eglQueryDevicesEXT()):
+        cuda = ctypes.c_ssize_t(-1)
+        if query(ctypes.cast(device, ctypes.c_void_p), _EGL_CUDA_DEVICE_NV, ctypes.byref(cuda)) and cuda.value == 0:
+            return str(number)
+    return ""
+
+
 def main() -> None:
     # By name, because `import mujoco` alone hides why a back end did not load.
     importlib.import_module(f"mujoco.{os.environ['MUJOCO_GL']}")
     import mujoco
     from OpenGL import GL
 
+    chooses = os.environ["MUJOCO_GL"] == "egl" and "MUJOCO_EGL_DEVICE_ID" not in os.environ
+    if chosen := own_egl_device() if chooses and os.environ.get("CUDA_VISIBLE_DEVICES") else "":
+        os.environ["MUJOCO_EGL_DEVICE_ID"] = chosen
     model = mujoco.MjModel.from_xml_string(_RED_BALL)
     data = mujoco.MjData(model)
     mujoco.mj_forward(model, data)
@@ -25,7 +47,7 @@ def main() -> None:
         red, green, blue = renderer.render()[16, 16].tolist()
         if red < max(green, blue) + 50:
             raise SystemExit(f"a red ball came out as RGB {red}, {green}, {blue}")
-        print(GL.glGetString(GL.GL_RENDERER).decode())
+        print(chosen, GL.glGetString(GL.GL_RENDERER).decode(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import math
 import os
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -25,7 +26,7 @@ def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: i
     """For one of the `players` processes that act."""
     if not isinstance(sim, HostedConfig) or not (workers := _count_workers(sim, runtime, players)):
         return sim.open()
-    separate = runtime.placement == "separate"
+    hosted, separate = replace(sim, workers=workers), runtime.placement == "separate"
     gpu = None if separate else os.environ.get(_VISIBLE)
 
     def connect(number: int) -> Link:
@@ -33,10 +34,9 @@ def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: i
             options = nodes.on_gpu(1 / math.ceil(workers * players / runtime.simulator_gpus))
         else:
             options = nodes.among_cores(player * workers + number, players * workers) if separate else nodes.beside()
-        return _Remote(number, sim, options, gpu, runtime.timeout_s)
+        return _Remote(number, hosted, options, gpu, runtime.timeout_s)
 
-    sim.spec()  # the workers inherit it
-    env = WorkerPool(sim, workers, connect)
+    env = WorkerPool(hosted, workers, connect)
     env._groups = sim._count_groups()
     return env
 

@@ -1,0 +1,138 @@
+"""Exploring elsewhere, with a copy of the policy in this process where Ray would have an actor."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+import vla_rl
+from tests.runs.toy_runs import train
+from tests.toy_heads import SAMPLERS, Scaled
+from tests.toy_sims import LineConfig
+from tests.toys import Position
+from vla_rl.algorithms import GRPOConfig, PPOConfig
+from vla_rl.algorithms.losses import behaviour_weights
+from vla_rl.distributed.rows import own_rows, read_rows, write_rows
+from vla_rl.rollout.contexts import Capacity
+from vla_rl.rollout.outsourced import Outsourced, fulfil
+from vla_rl.rollout.play import unheeded
+from vla_rl.sampling import FlowSDEConfig
+
+
+class Elsewhere(Outsourced):
+    def __init__(self, env, staleness=0):
+        self._env, self.spec, self.slots, self.staleness = env, env.spec, env.slots, staleness
+        self.orders, self.sent = [], set()
+
+    def order(self, order, sampler):
+        self.orders.append(twin := copy.deepcopy(sampler))
+        deliveries = fulfil(order, self._env, twin, unheeded)
+        self.sent |= {type(each.seen).__name__ for each in deliveries}
+        return lambda on_finish: deliveries
+
+
+@dataclass(frozen=True)
+class Large(Position):
+    ballast: torch.Tensor
+
+
+class Bulky(Scaled):
+    def encode(self, observation):
+        return Large(super().encode(observation).x, torch.zeros(len(observation), 1000))
+
+
+@pytest.mark.parametrize(
+    "config", [PPOConfig(episodes=12, critic_warmup=0, timeout="bootstrap"), GRPOConfig(episodes=12, group_size=3)]
+)
+@pytest.mark.parametrize(
+    ("policy", "room", "sent"), [(Scaled, None, "Position"), (Bulky, None, "Observation"), (Scaled, 9, "Observation")]
+)
+def test_an_update_is_the_same_and_the_smaller_record_is_sent(config, policy, room, sent):
+    def learned(wrap):
+        algorithm = config.build(FlowSDEConfig().build(policy(0.45)), 0)
+        algorithm.capacity = room and Capacity(0, room)
+        with LineConfig().open() as env:
+            where = wrap(env)
+            results = [algorithm.iterate(where, number, unheeded) for number in range(2)]
+        return [(each.outcomes, each.reward, each.metrics) for each in results], where
+
+    (expected, _), (found, elsewhere) = learned(lambda env: env), learned(Elsewhere)
+    assert found == expected and found[-1][2]["policy_steps"]
+    assert elsewhere.sent == {sent}
+
+
+@pytest.mark.parametrize("staleness", [1, 2])
+def test_the_weights_that_explore_lag_by_the_staleness_and_no_more(staleness):
+    ppo = PPOConfig(episodes=8, iterations=5, critic_warmup=0, learning_rate=0.01).build(SAMPLERS["gaussian"](0.45), 0)
+    versions = []
+    with LineConfig().open() as env:
+        elsewhere = Elsewhere(env, staleness)
+        for number in range(5):
+            versions.append(ppo.policy.mean.tolist())
+            ppo.iterate(elsewhere, number, unheeded)
+    used = [versions.index(each.policy.mean.tolist()) for each in elsewhere.orders]
+    assert used == [max(number - staleness, 0) for number in range(5)]
+
+
+def test_the_gradient_from_stale_episodes_is_weighted_by_their_behaviour_likelihoods():
+    """At a ratio of 1 the gradient is -mean(w A ∇log π), and a Gaussian's w and ∇log π can be written down."""
+    config = PPOConfig(episodes=16, epochs=1, minibatches=1, ratio="chunk", max_grad_norm=1e9, learning_rate=1e-9)
+    ppo = config.build(SAMPLERS["gaussian"](0.3), 0)
+    with LineConfig().open() as env:
+        rollout = replace(ppo.explore(env, 0)[0].rollout(), stale=True)
+    ppo.policy.mean.data += 0.2
+    advantages = torch.linspace(-1, 2, len(rollout.chunks))
+    metrics = ppo.policy_update.run(rollout, advantages, 0.0, torch.Generator())
+
+    actions = next(rollout.chunks.trace.tensors()).reshape(len(advantages), -1)
+    assert actions.shape[1] == 4
+    log_weights = (((actions - 0.3) ** 2 - (actions - 0.5) ** 2) / (2 * 0.4**2)).sum(dim=1)
+    assert (log_weights > math.log(2)).any() and (log_weights < 0).any()
+    gradient = -(log_weights.exp().clamp(max=2)[:, None] * advantages[:, None] * (actions - 0.5) / 0.4**2).mean(dim=0)
+    torch.testing.assert_close(10 * ppo.state()["policy_optimizer:mean/exp_avg"][:2, :2].flatten(), gradient)
+    assert metrics["behaviour_kl"] == pytest.approx(float((log_weights.expm1() - log_weights).mean()), rel=1e-4)
+    assert behaviour_weights(torch.tensor([1e9, -1e9])).tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("length", [1, 5, 12])
+@pytest.mark.parametrize(("written", "read"), [(1, 4), (4, 1), (3, 5), (8, 2)])
+def test_rows_are_divided_as_torch_chunks_them_however_they_were_stored(tmp_path, length, written, read):
+    whole = torch.arange(2.0 * length).view(length, 2)
+    for part in range(written):
+        rows = own_rows(length, part, written)
+        write_rows(tmp_path, {"moment": whole[rows.start : rows.stop], "step": torch.tensor(3.0)}, part, written)
+    found = [read_rows(tmp_path, part, read) for part in range(read)]
+    assert [each["moment"].tolist() for each in found if len(each["moment"])] == [c.tolist() for c in whole.chunk(read)]
+    assert all(each["step"] == 3 for each in found)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("runtime.parallel=zero", "Choose from: ddp, fsdp"),
+        ("runtime.learners=2", "runtime.learners"),
+        ("runtime=ray runtime.staleness=1", "Add runtime.placement=mixed or separate"),
+        ("runtime=ray runtime.simulator_gpus=1", "Add runtime.placement=separate"),
+        ("runtime=ray runtime.learners=33", "at least the 33 learners"),
+        ("runtime=ray runtime.address=ray://head:10001", "ray job submit"),
+    ],
+)
+def test_a_runtime_that_cannot_work_is_refused(tmp_path, arguments, message):
+    with pytest.raises(vla_rl.InputError, match=message):
+        train(tmp_path / "run", *arguments.split())
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_has_one_learner_is_refused_under_torchrun(monkeypatch, capsys):
+    from vla_rl.cli.main import main
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    for command, message in {
+        "train algo=residual": "one small",
+        "train runtime=ray": "its own",
+        "eval": "Only `train`",
+    }.items():
+        assert main(command.split()) == 2 and message in capsys.readouterr().err

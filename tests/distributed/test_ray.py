@@ -1,0 +1,98 @@
+import ipaddress
+import json
+
+import psutil
+import pytest
+
+import vla_rl
+from tests.distributed.launch import assert_close_run
+from tests.distributed.two_nodes import two_nodes
+from tests.runs.toy_runs import assert_same_run, rows, train
+from tests.survival.faulty import NOTES, plant
+
+pytestmark = pytest.mark.ray
+JOB = "sim._target_=tests.survival.faulty.FaultyLine", "sim.workers=2", "sim.groups=2", "algo.iterations=5"
+
+
+@pytest.fixture(scope="module")
+def notes(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(NOTES, str(folder := tmp_path_factory.mktemp("notes")))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory, notes):
+    return train(tmp_path_factory.mktemp("local") / "run", *JOB).dir
+
+
+def test_a_cluster_of_its_own_stays_on_loopback_and_is_gone_afterwards():
+    import ray
+
+    from vla_rl.distributed.cluster.connection import connected
+
+    others = set(psutil.Process().children(recursive=True))
+    with connected(None):
+        family = set(psutil.Process().children(recursive=True)) - others
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+        assert not [
+            each for each in family if any(word.endswith("dashboard/dashboard.py") for word in each.cmdline()[:3])
+        ]
+        ends = [end.ip for each in family for link in each.net_connections() for end in (link.laddr, link.raddr) if end]
+        assert ends and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in ends), set(ends)
+    assert not ray.is_initialized()
+    assert not [each for each in psutil.wait_procs(family, timeout=15)[1] if each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture(scope="module")
+def cluster(notes):
+    with two_nodes() as nodes:
+        yield nodes
+
+
+def on(cluster, folder, *arguments):
+    return train(folder, *JOB, "runtime=ray", f"runtime.address={cluster.address}", *arguments)
+
+
+def restarts(folder):
+    return sum(json.loads(line).get("restarts", 0) for line in (folder / "metrics.jsonl").read_text().splitlines())
+
+
+def test_ray_makes_the_local_run_even_as_a_worker_dies(cluster, local, notes, tmp_path, capsys):
+    plant(notes, [("killed", "step", 300)])
+    summary = on(cluster, tmp_path)
+    assert_same_run(tmp_path, local)
+    assert restarts(tmp_path) == 1 and f"After: {summary.after}" in capsys.readouterr().out
+    assert vla_rl.train("run.resume=true", f"run.dir={tmp_path}", "runtime=local").after == summary.after
+
+
+def test_a_lost_node_takes_an_inference_actor_and_a_simulator_but_no_episode(cluster, local, notes, tmp_path):
+    with cluster.losing_the_second(notes, step=400):
+        on(cluster, tmp_path, "runtime.placement=separate")
+    assert_same_run(tmp_path, local)
+    assert restarts(tmp_path) >= 1
+
+
+def test_a_lost_learner_has_the_run_go_on_from_its_checkpoint(cluster, local, notes, tmp_path, capsys):
+    with cluster.losing_the_second(notes, step=600):
+        on(cluster, tmp_path, "runtime.learners=2", "runtime.parallel=fsdp", "sim.workers=1")
+    assert "Learner 1 or its node was lost. The learners are restarted" in capsys.readouterr().out
+    assert_close_run(tmp_path, local, tolerance=1e-3)
+
+
+def test_stale_episodes_from_two_inference_actors_teach_too(cluster, tmp_path):
+    more = "runtime.placement=mixed", "runtime.inference=2", "runtime.staleness=1", "sim.workers=0"
+    summary = on(cluster, tmp_path, *more, "algo.iterations=10")
+    metrics = rows(tmp_path / "metrics.jsonl")
+    assert summary.after.success > summary.before.success + 0.3
+    assert "likelihood_gap" in metrics[0] and all(row["behaviour_kl"] > 1e-5 for row in metrics[3:])
+
+
+def test_what_cannot_work_is_refused_before_anything_is_written(cluster, tmp_path):
+    with pytest.raises(vla_rl.InputError, match="need 3 GPUs, and the cluster has 0"):
+        on(cluster, tmp_path / "run", "device=cuda", "runtime.learners=3")
+    with pytest.raises(vla_rl.InputError, match=r"No Ray cluster answers at runtime\.address=head"):
+        on(cluster, tmp_path / "run", "runtime.address=head")
+    with pytest.raises(vla_rl.InputError, match="cannot drive the flow head"):
+        on(cluster, tmp_path / "run", "sampler=tokens", "sim.workers=0")
+    assert not list(tmp_path.iterdir())
