@@ -25,7 +25,7 @@ _ARM = "robot=virtual_ros1", "robot.scene.randomise=true"
 _DELAY, _GAIN, _EAGER = "robot.scene.delay_s=0.1", "robot.gain=2", "policy.chunk=1"
 _PPO = "sim.max_delay_s=0.25", "algo.iterations=120", "algo.anneal_iterations=120", "val.episodes=20"
 _SHIFT = "robot.scene.shift=vision", "robot.scene.rig=0", "robot.gain=1.3"  # so the lag is only partly made up for
-_RESIDUAL = "algo.max_actions=13500 algo.rotation_bound=0 algo.noise=0.3 algo.penalty=0.01 algo.update_ratio=1"
+_RESIDUAL = "algo.max_actions=12000 algo.rotation_bound=0 algo.gain_bound=1 algo.penalty=0.1"
 
 
 def make_policy(folder: Path) -> bool:
@@ -88,13 +88,13 @@ def transfer(folder: Path) -> bool:
 
 def residual(folder: Path) -> bool:
     policy, place = chosen_policy(folder), folder / "residual"
-    summary = run(
-        "train", place, *_ARM, _DELAY, *_SHIFT, _EAGER, *_RESIDUAL.split(), policy, "eval.episodes=11"
-    ).summary
+    measured = run("train", place, *_ARM, _DELAY, *_SHIFT, _EAGER, *_RESIDUAL.split(), policy, "eval.episodes=11")
+    summary, minutes = measured.summary, sum(row["simulate_s"] + row["infer_s"] for row in measured.metrics) / 60
     points, change = difference(outcomes(place, "before"), outcomes(place, "after"))
-    print("| Before, % | After, % | Change, points | Actions |\n|---|---|---|---|")
-    print(f"| {percent(summary['before'])} | {percent(summary['after'])} | {change} | {summary['env_steps']:,} |")
-    return points >= 20
+    costs = f"{summary['env_steps']:,} | {minutes:.1f}"
+    print("| Before, % | After, % | Change, points | Actions | Minutes, with resets |\n|---|---|---|---|---|")
+    print(f"| {percent(summary['before'])} | {percent(summary['after'])} | {change} | {costs} |")
+    return points >= 20 and minutes <= 30
 
 
 def main() -> None:

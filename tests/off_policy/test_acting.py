@@ -20,7 +20,7 @@ from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.policy import PolicyConfig
 from vla_rl.rollout.play import Playing
-from vla_rl.runs.checkpoints import hash_policy
+from vla_rl.runs.hashes import hash_policy
 from vla_rl.sampling import DiffusionSamplerConfig, FlowSDEConfig, GaussianConfig, TokensConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.mini import MiniConfig

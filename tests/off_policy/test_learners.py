@@ -63,6 +63,21 @@ def test_the_correction_goes_to_the_best_action_as_far_as_its_bound_allows(tmp_p
     assert (agent.choose(percept, None) - percept.base)[0].tolist() == pytest.approx([0.3, -0.15], abs=0.04)
 
 
+def test_a_gain_escapes_the_penalty_and_goes_to_the_best_as_far_as_its_bound_allows(tmp_path):
+    config = ResidualConfig(**QUICK, bound=1.0, gain_bound=0.5, penalty=100, actor_learning_rate=1e-3)
+    algorithm = start(config, LineConfig().spec(), tmp_path)
+    agent, best, blind = algorithm.agent, torch.tensor([2.0, 0.75]), seen_by_base(torch.zeros(ROWS, 1))
+    probe = replace(blind, base=torch.tensor([[0.3, 0.3], [-0.3, -0.3]]).repeat(ROWS // 2, 1))
+    assert torch.equal(agent.choose(probe, None), probe.base)
+
+    def batch(generator):
+        base, change = torch.rand((2, ROWS, 2), generator=generator) - 0.5
+        return one_step(replace(blind, base=base), base + change, -(base + change - best * base).square().sum(dim=1))
+
+    learn(algorithm.learner, 600, batch)
+    assert (agent.choose(probe, None) / probe.base)[:2].flatten().tolist() == pytest.approx([1.5, 0.75] * 2, abs=0.06)
+
+
 @pytest.mark.slow
 def test_a_persons_actions_far_outside_the_bounds_mislead_neither_critics_nor_actor(tmp_path):
     config = ResidualConfig(**QUICK | {"value_head": "hl_gauss"}, bounds=[0.05, 0.0], actor_learning_rate=1e-3)

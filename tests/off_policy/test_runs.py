@@ -21,6 +21,9 @@ QUICK += " algo.critic_only_updates=60 algo.actor_learning_rate=3e-3"
 JOBS = {
     "residual": f"{QUICK} {LINE} {FLOW} algo=residual algo.max_actions=800 algo.bound=0.6",
     "black box": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.replay_steps=250",
+    # The penalty leaves the network nothing to do.
+    "gain": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.gain_bound=1 algo.penalty=100"
+    " algo.bound=0.6 algo.warmup_actions=300 algo.critic_only_updates=300",
     "dsrl": f"{QUICK} {LINE} {FLOW} algo=dsrl algo.max_actions=800 algo.update_ratio=1",
 }
 MINI = f"{SMALL} sim.suite=insert sim.workers=0 sim.max_steps=6 eval.episodes=2 val.episodes=0 algo.iterations=2"
@@ -83,7 +86,7 @@ def test_a_full_replay_keeps_no_more_on_disk_than_it_holds(finished):
     assert 250 - 7 < metrics[-1]["replay_steps"] + len(files) <= 250
 
 
-@pytest.mark.parametrize(("job", "episodes"), [("residual", 20), ("black box", 85), ("dsrl", 70)])
+@pytest.mark.parametrize(("job", "episodes"), [("residual", 20), ("black box", 85), ("gain", 85), ("dsrl", 70)])
 def test_an_interruption_loses_no_finished_episode_and_changes_nothing(finished, tmp_path, monkeypatch, job, episodes):
     whole, store, stored = finished(job), Replay.store, []
 

@@ -55,7 +55,7 @@ def deploy(*arguments: str) -> Summary:
     def say(outcome: Outcome) -> None:
         finished = scoring.outcomes(suite)
         verdict, won = "success" if outcome.success else "failure", sum(each.success for each in finished)
-        display.say(f"Episode {len(finished)}/{planned}: {verdict} after {outcome.steps} actions, {won} in all")
+        display.say(f"Episode {len(finished)}/{planned}: {verdict} after {outcome.steps} actions; {won} succeeded")
         sitting.tick()
 
     with sitting:

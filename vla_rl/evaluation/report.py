@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from vla_rl.evaluation.board import SHARED_STARTS, Board, tabulate
-from vla_rl.evaluation.plots import learning_curve
 from vla_rl.evaluation.reporting import learning, provenance
+from vla_rl.evaluation.reporting.figure import learning_curve
 from vla_rl.evaluation.reporting.films import choose_films
 from vla_rl.evaluation.reporting.lengths import lengths
 from vla_rl.evaluation.reporting.page import write_page

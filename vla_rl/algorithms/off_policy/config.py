@@ -69,14 +69,15 @@ class ResidualConfig(OffPolicyConfig):
     rotation_bound: float = 0.1
     gripper_bound: float = 0.0
     bounds: Any = None  # a list with one for each coordinate, in place of the three above
+    gain_bound: float = 0.0  # on a learnt multiple of the base's action, which is part of the correction
     noise: float = 0.4  # the deviation while exploring, as a share of the bound
     target_noise: float = 0.1  # the same in the critic's target
-    penalty: float = 0.03  # on the mean square of the correction's share of its bound
+    penalty: float = 0.03  # on the mean square of the correction's share of its bound, leaving out the gain
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("bound")
-        self.require_not_negative("rotation_bound", "gripper_bound", "noise", "target_noise", "penalty")
+        self.require_not_negative("rotation_bound", "gripper_bound", "gain_bound", "noise", "target_noise", "penalty")
         if self.bounds is not None:
             numbers = isinstance(self.bounds, list) and all(isinstance(each, int | float) for each in self.bounds)
             valid = numbers and any(self.bounds) and all(0 <= each <= 2 for each in self.bounds)

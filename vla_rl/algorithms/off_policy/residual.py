@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vla_rl.algorithms.base import Setup
 from vla_rl.algorithms.off_policy.agent import Blueprint, Look, Network, OffPolicyAgent
@@ -24,6 +24,21 @@ from vla_rl.sampling.deployment import Sampled
 
 _CHEAP_PARAMETERS = 5_000_000  # a larger base is too slow to encode before every action
 _TARGET_NOISE_LIMIT = 2.5  # standard deviations
+_GAIN_PACE = 5.0  # Adam moves each number alike, and a gain is one number where the head has thousands
+
+
+def gains(network: Network) -> Tensor:
+    """`[D]`: by how much of itself each coordinate of the base's action is enlarged."""
+    return network.get_buffer("gain_bound") * (_GAIN_PACE * network.head.get_parameter("gain")).tanh()
+
+
+def shares(network: Network, features: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
+    """The correction as a share of the bounds, and what it would be without the gains."""
+    outputs, bounds = network.head(features), network.get_buffer("bounds")
+    own = outputs.tanh()
+    if not hasattr(network.head, "gain"):
+        return own, own
+    return (outputs + gains(network) * base / bounds.where(bounds > 0, torch.inf)).tanh(), own
 
 
 def combine(network: Network, base: Tensor, share: Tensor) -> Tensor:
@@ -40,6 +55,9 @@ class Corrected(OffPolicyAgent):
         size = blueprint.conventions.action.size
         super().__init__(blueprint, base, choices=size, outputs=size, base_size=size)
         self.network.register_buffer("bounds", torch.tensor(blueprint.acting["bounds"]).float(), persistent=False)
+        if gain_bound := blueprint.acting.get("gain_bound"):
+            self.network.register_buffer("gain_bound", torch.tensor(float(gain_bound)), persistent=False)
+            self.network.head.register_parameter("gain", nn.Parameter(torch.zeros(size)))
         self._ask = self.base.act  # a method, so that an agent which stands in for the base is no submodule
 
     @torch.no_grad()
@@ -60,7 +78,7 @@ class Corrected(OffPolicyAgent):
         return replace(look, percept=replace(look.percept, base=base.where(base.isinf(), base.clamp(-1, 1))))
 
     def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
-        share = self.network.head(self.network.encoder(percept)).tanh()
+        share, _ = shares(self.network, self.network.encoder(percept), percept.base)
         return combine(self.network, percept.base, share if noise is None else share + self.noise * noise)
 
     def execute(self, look: Look, choice: Tensor) -> np.ndarray:
@@ -94,7 +112,7 @@ class ResidualLearner(Learner):
         return (choice - percept.base) / self._scale
 
     def next_action(self, features: Tensor, percept: Percept, generator: torch.Generator) -> Tensor:
-        share = self.network.head(features).tanh()
+        share, _ = shares(self.network, features, percept.base)
         noise = self.normal(share.shape, generator).clamp(-_TARGET_NOISE_LIMIT, _TARGET_NOISE_LIMIT)
         action = combine(self.network, percept.base, share + self.config.target_noise * noise)
         return self.critic_action(action, percept)
@@ -102,10 +120,12 @@ class ResidualLearner(Learner):
     def actor_loss(
         self, features: Tensor, percept: Percept, generator: torch.Generator
     ) -> tuple[Tensor, dict[str, float]]:
-        share = self.network.head(features).tanh()
+        share, own = shares(self.network, features, percept.base)
         values = self.critics(features, self.critic_action(combine(self.network, percept.base, share), percept))
-        square = share[:, self._free].square().mean()
-        return self.config.penalty * square - values.mean(), {"correction": square.sqrt().item()}
+        metrics = {"correction": share[:, self._free].square().mean().sqrt().item()}
+        if self.config.gain_bound:
+            metrics["gain"] = gains(self.network)[self._free].mean().item()
+        return self.config.penalty * own[:, self._free].square().mean() - values.mean(), metrics
 
 
 def bounds_for(config: ResidualConfig, spec: EnvSpec) -> list[float]:
@@ -125,7 +145,7 @@ def bounds_for(config: ResidualConfig, spec: EnvSpec) -> list[float]:
 def start(config: ResidualConfig, setup: Setup) -> OffPolicy:
     bounds, base = bounds_for(config, setup.spec), load_base(setup)
     cheap = isinstance(base.agent, Sampled) and sum(map(torch.numel, base.agent.parameters())) < _CHEAP_PARAMETERS
-    agent = new_agent(Corrected, config, setup, base, frozen=cheap, bounds=bounds)
+    agent = new_agent(Corrected, config, setup, base, frozen=cheap, bounds=bounds, gain_bound=config.gain_bound)
     assert isinstance(agent, Corrected)
     agent.noise = config.noise
     return new_loop(

@@ -39,6 +39,7 @@ def confined() -> Iterator[None]:
     Even with the dashboard and usage statistics off, that process asks cloud metadata addresses and sends a report.
     """
     variables = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    variables["RAY_worker_niceness"] = "0"  # they are the job, so they do not give way to other programs
     with (
         patch.dict(os.environ, variables),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),

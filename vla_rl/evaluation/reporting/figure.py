@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""The learning curve as a file of its own, for a paper."""
 
 import io
 from collections.abc import Mapping, Sequence
