@@ -5,15 +5,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-GRACE_S = 20.0
-"""To reach a checkpoint in. Slurm, Kubernetes and torchrun kill 30 s after their SIGTERM."""
-
-WAITING = f"Stopping at the next checkpoint, or in {GRACE_S:g} s. Ctrl-C again stops at once."
+WAITING = "Stopping at the next checkpoint, if runtime.grace_s is enough for it. Ctrl-C again stops at once."
 
 
 class Stop:
     def __init__(self, waits: bool = False) -> None:
         self.asked = False
+        self.saving = False  # which the end of the grace does not cut short
         self.waits = waits  # whether stopping at once would lose work that a checkpoint is about to keep
 
     def ask(self) -> bool:
@@ -23,12 +21,12 @@ class Stop:
 
     def release(self) -> None:
         """All is saved."""
-        self.waits = False
+        self.waits = self.saving = False
         if self.asked:
             raise KeyboardInterrupt
 
     @contextmanager
-    def on_signals(self, say: Callable[[str], None] | None = None) -> Iterator[None]:
+    def on_signals(self, grace_s: float, say: Callable[[str], None] | None = None) -> Iterator[None]:
         """A second SIGTERM does not hurry it, since a scheduler and torchrun each send one."""
         first, main = True, threading.get_ident()
         over, expired = threading.Event(), threading.Event()
@@ -36,7 +34,10 @@ class Stop:
         def count_down() -> None:
             if say is not None:
                 say(WAITING)  # not in the handler, which may have interrupted a write
-            if not over.wait(GRACE_S):
+            over.wait(grace_s)
+            while self.saving and not over.wait(0.1):
+                pass
+            if not over.is_set():
                 expired.set()
                 signal.pthread_kill(main, signal.SIGTERM)
 

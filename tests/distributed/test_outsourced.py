@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from dataclasses import dataclass, replace
 
 import pytest
@@ -14,7 +15,10 @@ from tests.toy_sims import LineConfig
 from tests.toys import Position
 from vla_rl.algorithms import GRPOConfig, PPOConfig
 from vla_rl.algorithms.losses import behaviour_weights
+from vla_rl.algorithms.scorer import Scorer
+from vla_rl.distributed.group import take_own_gpu
 from vla_rl.distributed.rows import own_rows, read_rows, write_rows
+from vla_rl.distributed.team import Team
 from vla_rl.rollout.contexts import Capacity
 from vla_rl.rollout.outsourced import Outsourced, fulfil
 from vla_rl.rollout.play import unheeded
@@ -76,10 +80,11 @@ def test_the_weights_that_explore_lag_by_the_staleness_and_no_more(staleness):
     assert used == [max(number - staleness, 0) for number in range(5)]
 
 
-def test_the_gradient_from_stale_episodes_is_weighted_by_their_behaviour_likelihoods():
+@pytest.mark.parametrize("average", [False, True])
+def test_the_gradient_from_stale_episodes_is_weighted_by_their_behaviour_likelihoods(average):
     """At a ratio of 1 the gradient is -mean(w A ∇log π), and a Gaussian's w and ∇log π can be written down."""
     config = PPOConfig(episodes=16, epochs=1, minibatches=1, ratio="chunk", max_grad_norm=1e9, learning_rate=1e-9)
-    ppo = config.build(SAMPLERS["gaussian"](0.3), 0)
+    ppo = replace(config, average_coordinates=average).build(SAMPLERS["gaussian"](0.3), 0)
     with LineConfig().open() as env:
         rollout = replace(ppo.explore(env, 0)[0].rollout(), stale=True)
     ppo.policy.mean.data += 0.2
@@ -91,6 +96,7 @@ def test_the_gradient_from_stale_episodes_is_weighted_by_their_behaviour_likelih
     log_weights = (((actions - 0.3) ** 2 - (actions - 0.5) ** 2) / (2 * 0.4**2)).sum(dim=1)
     assert (log_weights > math.log(2)).any() and (log_weights < 0).any()
     gradient = -(log_weights.exp().clamp(max=2)[:, None] * advantages[:, None] * (actions - 0.5) / 0.4**2).mean(dim=0)
+    gradient /= 4 if average else 1
     torch.testing.assert_close(10 * ppo.state()["policy_optimizer:mean/exp_avg"][:2, :2].flatten(), gradient)
     assert metrics["behaviour_kl"] == pytest.approx(float((log_weights.expm1() - log_weights).mean()), rel=1e-4)
     assert behaviour_weights(torch.tensor([1e9, -1e9])).tolist() == [2, 0]
@@ -123,6 +129,34 @@ def test_a_runtime_that_cannot_work_is_refused(tmp_path, arguments, message):
     with pytest.raises(vla_rl.InputError, match=message):
         train(tmp_path / "run", *arguments.split())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("visible", "own"), [(None, "1"), ("4,6", "6")])
+def test_under_torchrun_a_learner_sees_only_its_own_gpu(monkeypatch, visible, own):
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": "1"} | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {}))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(vla_rl.InputError, match="more learners than the 1 GPUs"):
+        take_own_gpu("auto")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    take_own_gpu("auto")
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == own
+
+
+@pytest.mark.gpu
+def test_offloaded_moments_wait_on_the_host_and_give_the_same_update():
+    def learned(offload):
+        sampler = FlowSDEConfig().build(Scaled(0.45).cuda())
+        encode = sampler.policy.encode
+        sampler.policy.encode = lambda observation: encode(observation).to(torch.device("cuda"))
+        ppo = PPOConfig(episodes=8, critic_warmup=0).build(sampler, 0, Scorer(sampler, Team(offload=offload)))
+        with LineConfig().open() as env:
+            for number in range(2):
+                ppo.iterate(env, number, unheeded)
+        assert ppo.state()["policy_optimizer:mean/exp_avg"].is_cuda != offload
+        return ppo.policy.mean
+
+    torch.testing.assert_close(learned(True), learned(False))
 
 
 def test_what_has_one_learner_is_refused_under_torchrun(monkeypatch, capsys):

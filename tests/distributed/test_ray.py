@@ -1,5 +1,7 @@
 import ipaddress
 import json
+import os
+import re
 
 import psutil
 import pytest
@@ -9,6 +11,8 @@ from tests.distributed.launch import assert_close_run
 from tests.distributed.two_nodes import two_nodes
 from tests.runs.toy_runs import assert_same_run, rows, train
 from tests.survival.faulty import NOTES, plant
+from tests.toy_sims import LineConfig
+from vla_rl.distributed import RayRuntime
 
 pytestmark = pytest.mark.ray
 JOB = "sim._target_=tests.survival.faulty.FaultyLine", "sim.workers=2", "sim.groups=2", "algo.iterations=5"
@@ -58,6 +62,21 @@ def restarts(folder):
     return sum(json.loads(line).get("restarts", 0) for line in (folder / "metrics.jsonl").read_text().splitlines())
 
 
+def test_actors_go_to_the_nodes_that_they_are_dealt_to(cluster):
+    import ray
+
+    from vla_rl.distributed.cluster import connection, nodes
+
+    class Where:
+        def node(self):
+            return nodes.this_node()
+
+    with connection.connected(cluster.address):
+        head, second = nodes.resources("CPU")
+        actors = [ray.remote(Where).options(**nodes.among_cores(number, 6)).remote() for number in range(6)]
+        assert ray.get([each.node.remote() for each in actors]) == [head] * 3 + [second] * 3
+
+
 def test_ray_makes_the_local_run_even_as_a_worker_dies(cluster, local, notes, tmp_path, capsys):
     plant(notes, [("killed", "step", 300)])
     summary = on(cluster, tmp_path)
@@ -76,8 +95,37 @@ def test_a_lost_node_takes_an_inference_actor_and_a_simulator_but_no_episode(clu
 def test_a_lost_learner_has_the_run_go_on_from_its_checkpoint(cluster, local, notes, tmp_path, capsys):
     with cluster.losing_the_second(notes, step=600):
         on(cluster, tmp_path, "runtime.learners=2", "runtime.parallel=fsdp", "sim.workers=1")
-    assert "Learner 1 or its node was lost. The learners are restarted" in capsys.readouterr().out
+    assert re.search("Learner 1 .* The learners are restarted", capsys.readouterr().out)
     assert_close_run(tmp_path, local, tolerance=1e-3)
+
+
+def test_a_learner_that_is_stuck_is_replaced(cluster, local, notes, tmp_path, capsys):
+    plant(notes, [("held", "step", 900)])
+    (notes / "hold").touch()
+    on(cluster, tmp_path, "sim.workers=0", "runtime.timeout_s=40")
+    (notes / "hold").unlink()
+    assert "Learner 0 ended no episode and took no step" in capsys.readouterr().out
+    assert_same_run(tmp_path, local)
+
+
+@pytest.mark.parametrize(("gpus", "seen"), [(0, ["", ""]), (2, ["0", "0"])])
+def test_separate_simulators_see_the_gpus_that_they_were_given(cluster, gpus, seen):
+    import ray
+
+    from vla_rl.distributed.cluster.connection import connected
+    from vla_rl.distributed.cluster.simulators import open_simulators
+
+    runtime = RayRuntime(placement="separate", simulator_gpus=gpus)
+    with connected(cluster.address), open_simulators(LineConfig(workers=2), runtime, 0, 1) as env:
+        actors = [worker._link._actor for worker in env._workers]
+        asked = [
+            each.__ray_call__.remote(
+                lambda _: (os.environ["CUDA_VISIBLE_DEVICES"], ray.get_runtime_context().get_node_id())
+            )
+            for each in actors
+        ]
+        found, nodes = zip(*ray.get(asked), strict=True)
+    assert list(found) == seen and len(set(nodes)) == 2
 
 
 def test_stale_episodes_from_two_inference_actors_teach_too(cluster, tmp_path):
@@ -89,7 +137,7 @@ def test_stale_episodes_from_two_inference_actors_teach_too(cluster, tmp_path):
 
 
 def test_what_cannot_work_is_refused_before_anything_is_written(cluster, tmp_path):
-    with pytest.raises(vla_rl.InputError, match="need 3 GPUs, and the cluster has 0"):
+    with pytest.raises(vla_rl.InputError, match="need 3 GPUs, and the cluster has 2"):
         on(cluster, tmp_path / "run", "device=cuda", "runtime.learners=3")
     with pytest.raises(vla_rl.InputError, match=r"No Ray cluster answers at runtime\.address=head"):
         on(cluster, tmp_path / "run", "runtime.address=head")

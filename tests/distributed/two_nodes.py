@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from tests.survival.faulty import plant
 
-_NODE = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 200 * 2**20}
+_NODE = {"num_cpus": 2, "num_gpus": 1, "object_store_memory": 200 * 2**20}
+# The GPUs are made up: Ray deals them out all the same.
 _QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 import vla_rl
-from tests.runs.toy_runs import assert_same_run
+from tests.runs.toy_runs import assert_same_run, rows
 from tests.toy_heads import Bins, Constant, GaussianDiffusion
 from tests.toys import ARGUMENTS
 from vla_rl.policy import PolicyConfig
@@ -44,3 +44,4 @@ def test_stopping_before_at_and_after_the_critics_warm_up_changes_nothing(name, 
     for length in (2, 3, 4):
         vla_rl.train("run.resume=true", f"algo.iterations={length}", f"run.dir={tmp_path / 'parts'}")
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    assert all(row["policy_steps"] for row in rows(tmp_path / "whole/metrics.jsonl")[2:])

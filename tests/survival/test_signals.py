@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tests.toys import ARGUMENTS
 from vla_rl.runs.checkpoints import saved_iterations
 from vla_rl.stop import Stop
 
-JOB = "sim.workers=2", "val.every=10000", "eval.videos=0", "algo.episodes=8", "algo.patience=null"
+JOB = "sim.workers=2", "val.every=10000", "eval.videos=0", "algo.episodes=8", "algo.patience=null", "runtime.grace_s=50"
 
 
 def interrupt(command, folder, send):
@@ -24,6 +25,7 @@ def interrupt(command, folder, send):
     with subprocess.Popen(
         [*command, *arguments], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
+        (deadline := threading.Timer(600, process.kill)).start()
         try:
             output = ""
             while "Iteration 4/" not in output and process.poll() is None:
@@ -32,6 +34,7 @@ def interrupt(command, folder, send):
             send(process, family)
             output += process.communicate(timeout=60)[0]
         finally:
+            deadline.cancel()
             process.kill()
     alive = psutil.wait_procs(family, timeout=15)[1]
     assert family and not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE], output
@@ -73,16 +76,15 @@ def test_rays_learners_checkpoint_when_the_command_is_told_to_stop(tmp_path):
 
 def test_with_nothing_unsaved_a_signal_stops_at_once():
     earlier = signal.getsignal(signal.SIGTERM)
-    with pytest.raises(KeyboardInterrupt), Stop().on_signals():
+    with pytest.raises(KeyboardInterrupt), Stop().on_signals(600):
         signal.raise_signal(signal.SIGTERM)
     assert signal.getsignal(signal.SIGTERM) == earlier
 
 
 @pytest.mark.parametrize("hurried_by", ["the deadline", "Ctrl-C"])
-def test_the_wait_for_a_checkpoint_can_end(monkeypatch, hurried_by):
-    monkeypatch.setattr("vla_rl.stop.GRACE_S", 0.5 if hurried_by == "the deadline" else 600)
+def test_the_wait_for_a_checkpoint_can_end(hurried_by):
     stop, waited = Stop(waits=True), False
-    with pytest.raises(KeyboardInterrupt), stop.on_signals():
+    with pytest.raises(KeyboardInterrupt), stop.on_signals(0.5 if hurried_by == "the deadline" else 600):
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)
         waited = stop.asked
@@ -90,3 +92,14 @@ def test_the_wait_for_a_checkpoint_can_end(monkeypatch, hurried_by):
             signal.raise_signal(signal.SIGINT)
         time.sleep(30)
     assert waited
+
+
+def test_a_checkpoint_that_has_begun_outlasts_the_grace():
+    stop, finished = Stop(waits=True), False
+    with pytest.raises(KeyboardInterrupt), stop.on_signals(0):
+        stop.saving = True
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.5)
+        finished = True
+        stop.release()
+    assert finished

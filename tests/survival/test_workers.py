@@ -65,7 +65,7 @@ def test_a_simulator_that_does_not_repeat_itself_begins_its_episodes_again(notes
 def test_a_batch_that_steps_together_is_brought_back_too():
     class Killer(Wanderer):
         def witness(self, step, playing):
-            if playing[0].number == 1 and playing[0].chunks == 1 and not env.restarts:
+            if playing[0].chunks == 1 and not env.restarts:
                 os.kill(env._workers[0]._link._process.pid, 9)
 
     with LinesConfig(workers=1, slots=7).open() as env:

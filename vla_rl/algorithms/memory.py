@@ -51,8 +51,8 @@ def plan_memory(
 ) -> MemoryPlan:
     chunks = math.ceil(config.episodes / team.size) * chunks_per_episode
     machine, shard = replace(machine, host=machine.host // team.on_node), size.trained / team.size
-    # A gradient and two moments. Sharded, also the weights' own shard, and one unit's whole weights and gradient.
-    training = 4 * shard + size.trained / 4 if team.sharded else 3 * size.trained
+    # A gradient and two moments, and DDP's buckets. Sharded, also the weights' own shard, and one whole unit twice.
+    training = 4 * shard + size.trained / 4 if team.sharded else (3 + (team.size > 1)) * size.trained
     learner = _learner(size, training, config, chunks, slots, machine)
     # Copies of the trained weights: from the start, from before the update, the present ones while either stands in,
     # and Adam's for a checkpoint or while they are offloaded.

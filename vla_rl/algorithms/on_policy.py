@@ -93,6 +93,7 @@ class OnPolicy(Algorithm):
     @torch.no_grad()
     def load_parts(self, parts: Parts) -> None:
         self.policy_update.optimizer.load_state(parts["policy_optimizer"])
+        self.policy_update.offload()
         self.curriculum.load_state(parts["curriculum"])
         for name, weight in self.sampler.own_weights().items():
             weight.copy_(parts["sampler"][name])

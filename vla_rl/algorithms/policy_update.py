@@ -84,14 +84,14 @@ class PolicyUpdate:
         log_probs = self.scorer.rescore(rollout, block, config.micro_batch, before)
         start = self.scorer.rescore(rollout, block, config.micro_batch, self._start) if self._start else log_probs
         if rollout.stale:
-            drift = self._per_ratio(log_probs - rollout.chunks.log_probs[block], config.average_coordinates)
+            drift = losses.sum_per_ratio(log_probs - rollout.chunks.log_probs[block], config.ratio)  # never averaged
             advantages = advantages * losses.behaviour_weights(drift)
         return Targets(block, advantages, weights, log_probs, start)
 
     def _gap(self, rollout: Rollout, block: Tensor, log_probs: Tensor) -> dict[str, float]:
         difference = log_probs - rollout.chunks.log_probs[block]
         if rollout.stale:  # the weights have moved on, so the difference is real
-            drift = self._per_ratio(difference, self.config.average_coordinates)
+            drift = losses.sum_per_ratio(difference, self.config.ratio)
             return {"behaviour_kl": self._mean(losses.kl_estimate(drift))}
         check_gap(gap := self._mean(difference.abs()), self.policy, self.config.max_likelihood_gap)
         return {"likelihood_gap": gap}
@@ -126,6 +126,9 @@ class PolicyUpdate:
     def _moments_at_hand(self) -> Iterator[None]:
         self.optimizer.move(self.policy.device)
         yield
+        self.offload()
+
+    def offload(self) -> None:
         if self.team.offload:
             self.optimizer.move(torch.device("cpu"))
             torch.cuda.empty_cache()  # simulators in other processes cannot use what PyTorch keeps

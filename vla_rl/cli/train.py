@@ -73,7 +73,8 @@ def _train_here(settings: Learning, folder: RunFolder, rank: int, display: Displ
     def open_players() -> Players:
         return LocalPlayers(settings, settings.place.open(), device)
 
-    with joined(settings.runtime, device, rank, launched()) as team, stop.on_signals(None if rank else display.say):
+    say, runtime = None if rank else display.say, settings.runtime
+    with joined(runtime, device, rank, launched()) as team, stop.on_signals(runtime.grace_s, say):
         return work(settings, folder, team, device, open_players, display, stop, started)
 
 

@@ -21,11 +21,13 @@ class RuntimeConfig(ABC):
     parallel: str = "ddp"  # how several learners share an update; "fsdp" shards gradients and optimiser state
     offload: bool = False  # between updates, the optimiser's state waits on the host
     timeout_s: float = 1800.0  # the longest wait for another learner or for an actor
+    grace_s: float = 20.0  # to end an iteration in after a signal. Slurm, Kubernetes and torchrun kill after 30 s.
 
     def __post_init__(self) -> None:
         if self.parallel not in _PARALLEL:
             raise unknown("runtime.parallel", self.parallel, _PARALLEL)
         require(0 < self.timeout_s <= 10**6, "runtime.timeout_s", self.timeout_s, "positive, and at most 1000000")
+        require(0 <= self.grace_s <= 10**6, "runtime.grace_s", self.grace_s, "from 0 to 1000000")
 
     @abstractmethod
     def count_learners(self) -> int: ...

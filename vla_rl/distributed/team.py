@@ -102,8 +102,9 @@ class Team:
             if self.size == 1 or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 raise
             raise TeamLost(
-                f"Learner {self.rank} lost touch with another, which has ended or was silent for runtime.timeout_s. "
-                "Its own output may say why. run.resume=true continues from the last checkpoint."
+                f"Learner {self.rank} cannot reach another, which may have ended or been silent for runtime.timeout_s. "
+                "Its own output may say why. run.resume=true continues from the last checkpoint. "
+                f"(PyTorch: {' '.join(str(error).split())[:600]})"
             ) from error
 
 

@@ -1,5 +1,6 @@
 """One iteration's episodes, wherever they are played and however many learners share them."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -88,7 +89,9 @@ class Exploration:
         if not isinstance(seen, Observation):
             self._contexts.put(rows, seen, None)
             return delivery.outcome
+        began = time.perf_counter()
         for first in range(0, len(rows), self._env.slots):  # as many as the memory plan allows for
             part = seen.take(range(len(rows))[first : first + self._env.slots])
             self._contexts.put(rows[first : first + len(part)], self._sampler.policy.encode(part), part)
+        self._collector.inference_s += time.perf_counter() - began
         return delivery.outcome

@@ -88,4 +88,5 @@ def ended(step: Step) -> np.ndarray:
 def _trace(reply: Any) -> dict[str, np.ndarray]:
     if isinstance(reply, Step):
         return _trace(reply.observation) | {"": ended(reply)}
-    return dict(reply.state) if isinstance(reply, Observation) else {}
+    state = reply.state if isinstance(reply, Observation) else {}
+    return {name: np.array(values) for name, values in state.items()}  # a view would keep the frames beside it alive

@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import signal
 import site
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 # Such processes already fill the cores; threads inside them only compete.
@@ -40,7 +42,9 @@ def reap(process: subprocess.Popen[bytes]) -> int:
         return process.wait(timeout=5)
     except subprocess.TimeoutExpired:
         process.kill()
-        return process.wait()
+    with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver cannot even die
+        process.wait(timeout=30)
+    return -signal.SIGKILL if process.returncode is None else process.returncode
 
 
 def _imports(python: str | None, lend: Iterable[str]) -> tuple[list[str], list[str], dict[str, str]]:

@@ -41,12 +41,12 @@ from vla_rl.storage import (
 
 Row = dict[str, Any]
 
-_DEBRIS = LOCK, ".config.yaml.partial"  # of a run that was killed before it began
+_DEBRIS = re.compile(rf"\{LOCK}|\.(config\.yaml|vla-rl-\w+)\.partial")  # of a run that was killed before it began
 
 
 def require_free(folder: Path, key: str, advice: str = "") -> None:
     """Refuse a folder that holds anything, or that cannot be made."""
-    if folder.exists() and (not folder.is_dir() or any(each.name not in _DEBRIS for each in folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(not _DEBRIS.fullmatch(each.name) for each in folder.iterdir())):
         raise InputError(f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):

@@ -96,7 +96,9 @@ class Member:
 
     def save(self, folder: Path) -> None:
         with self._all("save", folder):
+            self._stop.saving = True
             self.team.agree(lambda: self._write(folder))
+            self._stop.saving = not self.team.rank  # the first has more to write
 
     def load_state(self, folder: Path) -> None:
         with self._all("load_state", folder):

@@ -70,6 +70,7 @@ class Training:
             start = self._validate()
             self.counters = replace(self.counters, before=tested, start_val=start, best_val=start)
             self._checkpoint()
+            self._stop.release()
         elif self.counters.before:
             self._warn_of_protocol(self.counters.before["protocol"])
         before = score(row["success"] for row in folder.rows(folder.episodes) if row["stage"] == "before")

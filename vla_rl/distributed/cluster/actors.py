@@ -1,19 +1,21 @@
 """An actor that does long jobs one after another, and meanwhile still answers."""
 
+import time
 import traceback
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 import ray
 import torch
 from ray.exceptions import GetTimeoutError, RayError
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from vla_rl.contracts import InputError, RunError
 from vla_rl.contracts.hosted import usable_cores
-from vla_rl.distributed.cluster.nodes import Surroundings
+from vla_rl.distributed.cluster.nodes import Surroundings, in_rays_words
 
 _POLL_S = 0.5
 
@@ -22,14 +24,25 @@ class ActorLost(RunError):
     """It has died or frozen, or found no room in the cluster."""
 
 
-class Role(Protocol):
+class Role:
     def news(self) -> Any:
         """What has happened. It is called beside the running job."""
+
+
+class Pulse:
+    """A job shows that it is not stuck by ending an episode, by an optimiser's step, or by waiting for an actor."""
+
+    last = time.monotonic()
+
+    @classmethod
+    def beat(cls, *_: object) -> None:
+        cls.last = time.monotonic()
 
 
 @dataclass(frozen=True)
 class Status:
     news: Any
+    quiet_s: float = 0.0
     done: bool = False
     result: Any = None
     error: BaseException | None = None
@@ -39,6 +52,7 @@ class Host:
     def __init__(self, surroundings: Surroundings, threads: int) -> None:
         surroundings.adopt()
         torch.set_num_threads(min(threads, usable_cores()))  # the command's, since rounding depends on it
+        register_optimizer_step_post_hook(Pulse.beat)
         self._thread = futures.ThreadPoolExecutor(1)
         self._jobs: dict[int, futures.Future[Any]] = {}
 
@@ -46,6 +60,7 @@ class Host:
         self._role = role(*arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
+        Pulse.beat()
         return getattr(self._role, method)(*arguments)
 
     def submit(self, number: int, method: str, *arguments: Any) -> None:
@@ -53,13 +68,13 @@ class Host:
 
     def poll(self, number: int) -> Status:
         if not futures.wait([self._jobs[number]], _POLL_S).done:
-            return Status(self._role.news())
+            return Status(self._role.news(), time.monotonic() - Pulse.last)
         job = self._jobs.pop(number)
         if (error := job.exception()) is None:
-            return Status(self._role.news(), True, job.result())
+            return Status(self._role.news(), done=True, result=job.result())
         if not isinstance(error, InputError | RunError | KeyboardInterrupt):
             error = RunError(f"An actor failed:\n{''.join(traceback.format_exception(error))}")
-        return Status(self._role.news(), True, error=error)
+        return Status(self._role.news(), done=True, error=error)
 
 
 class Actor:
@@ -82,9 +97,13 @@ class Actor:
         self._sent.append(self._host.submit.remote(number := next(self._numbers), method, *arguments))
         return number
 
-    def poll(self, number: int) -> Status:
-        """Waits a moment for the job. One that is done is forgotten."""
-        return self._get(self._host.poll.remote(number))
+    def poll(self, number: int, patient: bool = False) -> Status:
+        """Waits a moment for the job. One that is done is forgotten. A `patient` caller does not mind a stuck one."""
+        status = self._get(self._host.poll.remote(number))
+        Pulse.beat()
+        if status.quiet_s > self._timeout_s and not patient:
+            raise ActorLost(f"{self.name} ended no episode and took no step in runtime.timeout_s={self._timeout_s:g}.")
+        return status
 
     def kill(self) -> None:
         ray.kill(self._host)
@@ -101,5 +120,5 @@ class Actor:
                 raise cause.cause from None
             raise RunError(f"{self.name} failed. Does its node have the same packages?\n{cause}") from cause
         except RayError as cause:
-            raise ActorLost(f"{self.name} or its node was lost.") from cause
+            raise ActorLost(f"{self.name} or its node was lost. {in_rays_words(cause)}") from cause
         return answers[-1]

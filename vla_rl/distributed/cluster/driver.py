@@ -25,6 +25,7 @@ from vla_rl.runs.summary import Summary
 from vla_rl.stop import WAITING, Stop, handling
 
 _ASKING_S = 5.0
+_REPORTING_S = 60.0  # for the first learner to end, once another has failed
 
 
 def drive(settings: Learning, runtime: RayRuntime, folder: RunFolder, display: Display, started: float) -> Summary:
@@ -41,9 +42,19 @@ def drive(settings: Learning, runtime: RayRuntime, folder: RunFolder, display: D
                 if losses > runtime.restarts:
                     raise RunError(f"{lost} That is {losses} times with no checkpoint in between.") from lost
                 display.note(f"{lost} The learners are restarted from the last checkpoint.")
+            _await_lock(folder, runtime.timeout_s)
             left = None if hours is None else max(hours - (time.monotonic() - started) / 3600, 1e-9)
             run = replace(settings.run, dir=str(folder.path), resume=folder.config.exists(), max_hours=left)
             settings, began = replace(settings, run=run), time.monotonic()
+
+
+def _await_lock(folder: RunFolder, timeout_s: float) -> None:
+    """A file server keeps the lock of a lost node for a minute or two."""
+    deadline = time.monotonic() + timeout_s
+    while folder.path.is_dir() and time.monotonic() < deadline:
+        with suppress(InputError), folder.locked():
+            return
+        time.sleep(1)
 
 
 def _choose_device(name: str, runtime: RayRuntime) -> torch.device:
@@ -71,27 +82,35 @@ def _attempt(
             role = Learner, settings, runtime, device, rank
             learners.append(Actor(f"Learner {rank}", options, runtime.timeout_s, *role))
             stack.callback(learners[-1].kill)
-        with tempfile.NamedTemporaryFile(prefix=".vla-rl-", dir=existing) as token:
+        with tempfile.NamedTemporaryFile(prefix=".vla-rl-", suffix=".partial", dir=existing) as token:
             for learner in learners:
                 learner.call("see", Path(token.name))
         meeting = learners[0].call("listen") if len(learners) > 1 else None
         jobs = [learner.submit("run", folder, meeting, time.monotonic() - started) for learner in learners]
         stop = Stop(waits=True)  # until the first learner has said otherwise
-        with stop.on_signals():
-            return _watch(learners, jobs, stop, display)
+        try:
+            with stop.on_signals(runtime.grace_s):
+                return _watch(learners, jobs, stop, display)
+        except (ActorLost, TeamLost):
+            if stop.asked:  # pre-emption takes the nodes too
+                raise KeyboardInterrupt from None
+            raise
 
 
 def _watch(learners: list[Actor], jobs: list[int], stop: Stop, display: Display) -> Summary:
     """The first learner speaks for all. The others are looked at in turn, to name one that is lost or has failed."""
     first, others, passed_on = learners[0], list(zip(learners, jobs, strict=True))[1:], False
-    causes: list[BaseException] = []
+    failures: list[tuple[float, BaseException]] = []  # of the others, and when they were seen
+
+    def cause(otherwise: BaseException) -> BaseException:
+        return next((error for _, error in failures if not isinstance(error, TeamLost)), otherwise)
 
     def look_at_next() -> None:
         learner, job = others.pop(0)
-        if not (theirs := learner.poll(job)).done:
+        if not (theirs := learner.poll(job, patient=True)).done:
             others.append((learner, job))
-        elif theirs.error is not None and not isinstance(theirs.error, TeamLost):
-            causes.append(theirs.error)
+        elif theirs.error is not None:
+            failures.append((time.monotonic(), theirs.error))
 
     while True:
         if stop.asked and not passed_on:
@@ -99,16 +118,19 @@ def _watch(learners: list[Actor], jobs: list[int], stop: Stop, display: Display)
                 raise KeyboardInterrupt
             display.say(WAITING)
         status = first.poll(jobs[0])
-        for text, style in status.news:
+        lines, stop.saving = status.news
+        for text, style in lines:
             display.say(text, style)
         if isinstance(status.error, TeamLost):
             for _ in range(len(others)):
                 look_at_next()
-            raise causes[0] if causes else status.error
+            raise cause(status.error)
         if status.error is not None:
             raise status.error
         if status.done:
             return status.result
+        if failures and time.monotonic() - failures[0][0] > _REPORTING_S:
+            raise cause(failures[0][1])
         if others:
             look_at_next()
 

@@ -13,7 +13,7 @@ import torch
 
 from vla_rl.contracts import RunError
 from vla_rl.distributed.cluster import nodes
-from vla_rl.distributed.cluster.actors import Actor, ActorLost, Status
+from vla_rl.distributed.cluster.actors import Actor, ActorLost, Pulse, Role
 from vla_rl.distributed.cluster.simulators import open_simulators
 from vla_rl.distributed.config import RayRuntime
 from vla_rl.distributed.team import Team
@@ -32,15 +32,11 @@ _CLOSING_S = 15.0
 Weights = Mapping[str, np.ndarray]
 
 
-class Inference:
+class Inference(Role):
     """What the actor does. Each job brings the trainable weights, so a new actor can take any up."""
 
     def __init__(self, settings: Learning, runtime: RayRuntime, device: torch.device, player: int) -> None:
         self._settings, self._runtime, self._device, self._player = settings, runtime, device, player
-        self._episodes = 0
-
-    def news(self) -> int:
-        return self._episodes
 
     def start(self) -> tuple[int, Tally]:
         settings, runtime = self._settings, self._runtime
@@ -54,10 +50,10 @@ class Inference:
         return self._players.preflight(self._sampler.policy), Tally()
 
     def explore(self, weights: Weights, order: Order) -> tuple[list[Delivery], Tally]:
-        return fulfil(order, self._players.rewarding, self._with(weights), self._count), self._players.tally()
+        return fulfil(order, self._players.rewarding, self._with(weights), Pulse.beat), self._players.tally()
 
     def evaluate(self, weights: Weights, trial: Trial) -> tuple[list[Outcome], Tally]:
-        return self._players.evaluate(trial, Sampled(self._with(weights)), self._count), self._players.tally()
+        return self._players.evaluate(trial, Sampled(self._with(weights)), Pulse.beat), self._players.tally()
 
     def close(self) -> None:
         self._players.close()
@@ -67,9 +63,6 @@ class Inference:
         for name, weight in self._sampler.trainable().items():
             weight.copy_(torch.tensor(weights[name]))
         return self._sampler
-
-    def _count(self, _: Outcome) -> None:
-        self._episodes += 1
 
 
 @dataclass(eq=False)
@@ -110,12 +103,8 @@ class _Supervised:
         self._actor.kill()
 
     def _wait(self, job: _Job) -> Any:
-        last, since = Status(None), time.monotonic()
         while not (status := self._actor.poll(job.number)).done:
-            if status.news != last.news:
-                last, since = status, time.monotonic()
-            elif time.monotonic() - since > (limit := self._runtime.timeout_s):
-                raise ActorLost(f"{self._actor.name} finished no episode in runtime.timeout_s={limit:g}.")
+            pass
         self._open.remove(job)
         if status.error is not None:
             raise status.error

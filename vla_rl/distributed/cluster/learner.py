@@ -5,6 +5,8 @@ import socket
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -13,11 +15,13 @@ import ray
 import torch
 from torch.distributed import TCPStore
 
+from vla_rl.distributed.cluster.actors import Pulse, Role
 from vla_rl.distributed.cluster.inference import RemotePlayers
 from vla_rl.distributed.cluster.simulators import open_simulators
 from vla_rl.distributed.config import RayRuntime
 from vla_rl.distributed.group import joined
 from vla_rl.distributed.team import Team
+from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.job import work
 from vla_rl.runs.member import require_seen
@@ -39,16 +43,21 @@ class _Relayed(Display):
     def say(self, text: str, style: str | None = None) -> None:
         self.lines.append((text, style))
 
+    @contextmanager
+    def episodes(self, title: str, total: int, earlier: Sequence[Outcome] = ()) -> Iterator[OnFinish]:
+        yield Pulse.beat
 
-class Learner:
+
+class Learner(Role):
     def __init__(self, settings: Learning, runtime: RayRuntime, device: torch.device, rank: int) -> None:
         self._settings, self._runtime, self._device, self._rank = settings, runtime, device, rank
         self._display, self._stop = _Relayed(), Stop()
         self._timeout = timedelta(seconds=runtime.timeout_s)
         self._store: TCPStore | None = None
 
-    def news(self) -> list[Line]:
-        return [self._display.lines.popleft() for _ in range(len(self._display.lines))]
+    def news(self) -> tuple[list[Line], bool]:
+        """What it has said, and whether it is writing a checkpoint."""
+        return [self._display.lines.popleft() for _ in range(len(self._display.lines))], self._stop.saving
 
     def interrupt(self) -> bool:
         return self._stop.ask()

@@ -30,10 +30,17 @@ class Surroundings:
         sys.path[:] = dict.fromkeys([*self.path, *sys.path])
 
 
+def in_rays_words(error: Exception) -> str:
+    """Why an actor is gone, such as for lack of memory, without the lines that only identify it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
+    return f"(Ray: {' '.join(lines)[:600]})"
+
+
 def resources(kind: str) -> dict[str, int]:
-    """How many of "CPU" or "GPU" each living node has, beginning with this one."""
-    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"])
-    return {this_node(): 0} | {node["NodeID"]: int(node["Resources"].get(kind, 0)) for node in nodes}
+    """How many of "CPU" or "GPU" each living node has, beginning with the head, which no run outlives anyway."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    nodes.sort(key=lambda node: ("node:__internal_head__" not in node["Resources"], node["NodeID"]))
+    return {node["NodeID"]: int(node["Resources"].get(kind, 0)) for node in nodes}
 
 
 def this_node() -> str:
@@ -56,4 +63,5 @@ def on_gpu(share: float) -> dict[str, Any]:
 
 
 def _on(node: str) -> dict[str, Any]:
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}
+    """With a byte of memory, since Ray puts an actor that asks for nothing on a random node, whatever it prefers."""
+    return {"num_cpus": 0, "memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}

@@ -27,7 +27,8 @@ def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: i
     if not isinstance(sim, HostedConfig) or not (workers := _count_workers(sim, runtime, players)):
         return sim.open()
     hosted, separate = replace(sim, workers=workers), runtime.placement == "separate"
-    gpu = None if separate else os.environ.get(_VISIBLE)
+    # Ray shows an actor that has no GPU all of them, the learners' too.
+    gpu = (None if runtime.simulator_gpus else "") if separate else os.environ.get(_VISIBLE)
 
     def connect(number: int) -> Link:
         if runtime.simulator_gpus:
@@ -98,7 +99,9 @@ class _Remote(Link):
         except RayError as cause:
             ray.kill(self._actor)
             how = f"was silent for {deadline:g} s" if isinstance(cause, GetTimeoutError) else "or its node was lost"
-            raise WorkerLost(f"The actor of simulator worker {self._number} {how}.", "See `ray status`.") from cause
+            raise WorkerLost(
+                f"The actor of simulator worker {self._number} {how}.", nodes.in_rays_words(cause)
+            ) from cause
         if error is not None:
             raise error
         return result
