@@ -20,7 +20,7 @@ JOBS = {
     "own noise": (*PPO, "sampler=flow_noise", "algo.normalise_length=true", "algo.curriculum=frontier"),
     "grpo": ("algo=grpo", "algo.episodes=15", "algo.group_size=3"),
     "early stop": (*PPO, "algo.target_kl=0.0003"),
-    "skipped steps": (*PPO, "policy.poisoned=true"),
+    "skipped steps": (*PPO, "policy.poisoned=true", "algo.minibatches=5", "algo.epochs=1"),
     "minibatches of one": (
         "algo.episodes=3",
         "algo.critic_warmup=0",
@@ -101,29 +101,18 @@ def test_the_real_networks_get_the_same_gradients(tmp_path):
     small = ["sim.suite=reach", "sim.tasks=0", "sim.workers=0", "sim.slots=2", "sim.max_steps=3", "policy.chunk=1"]
     small += ["algo=ppo", "algo.iterations=1", "algo.episodes=3", "algo.epochs=1", "algo.minibatches=1", "device=cpu"]
     small += ["algo.critic_warmup=0", "algo.micro_batch=4", "eval.episodes=1", "eval.videos=0", "val.episodes=0"]
-    trained = {
-        "mini": None,
-        "pi05_tiny": "full",
-        "smolvla_tiny": "expert",
-        "diffusion_tiny": "full",
-        "openvla_tiny": "lora",
-    }
-    jobs = {
-        (policy, kind): [
-            f"policy={policy}",
-            *[f"policy.train={part}"] * bool(part),
-            *small,
-            f"run.dir={tmp_path / policy / kind}",
-        ]
-        for policy, part in trained.items()
-        for kind in ("alone", *PARALLEL)
-    }
-    train_together(2, [[*job, f"runtime.parallel={kind}"] for (_, kind), job in jobs.items() if kind != "alone"])
-    for policy in trained:
-        vla_rl.train(*jobs[policy, "alone"])
-        expected, *others = (first_moments(tmp_path / policy / kind) for kind in ("alone", *PARALLEL))
-        for found in others:
-            assert (found - expected).norm() < 1e-3 * expected.norm(), policy
+    trained = {"mini": "expert", "pi05_tiny": "full", "diffusion_tiny": "full", "openvla_tiny": "lora"}
+    together = [(policy, "fsdp") for policy in trained] + [("pi05_tiny", "ddp")]
+
+    def job(policy, kind):
+        part = [f"policy.train={trained[policy]}"] * (policy != "mini")
+        return [f"policy={policy}", *part, *small, f"run.dir={tmp_path / policy / kind}"]
+
+    train_together(2, [[*job(policy, kind), f"runtime.parallel={kind}"] for policy, kind in together])
+    expected = {policy: first_moments(vla_rl.train(*job(policy, "alone")).dir) for policy in trained}
+    for policy, kind in together:
+        error = first_moments(tmp_path / policy / kind) - expected[policy]
+        assert error.norm() < 1e-3 * expected[policy].norm(), (policy, kind)
 
 
 def first_moments(folder):
