@@ -63,20 +63,25 @@ def executed(sim, agent, episodes):
     """Every action of every episode."""
     found = {}
     with sim.open() as env:
-        reset, step, playing = env.reset, env.step, {}
+        reset, submit, wait, playing, submitted = env.reset, env.submit, env.wait, {}, []
 
         def noting_reset(slots, plan, film):
             playing.update(zip(slots, plan, strict=True))
             return reset(slots, plan, film)
 
-        def noting_step(slots, actions, frames):
-            outcome = step(slots, actions, frames)
+        def noting_submit(slots, actions, frames):
+            submitted.append(slots)
+            submit(slots, actions, frames)
+
+        def noting_wait():
+            slots, outcome = submitted.pop(0), wait()
             for slot, done, count in zip(slots, outcome.actions, outcome.steps, strict=True):
                 found.setdefault(playing[slot], []).extend(done[:count].tolist())
             return outcome
 
-        env.reset, env.step = noting_reset, noting_step
+        env.reset, env.submit, env.wait = noting_reset, noting_submit, noting_wait
         evaluate(env, evaluation_plan(env.spec, "val", episodes), agent, seed=3)
+        assert len(found) == episodes * len(env.spec.tasks)
     return found
 
 
