@@ -47,6 +47,8 @@ NEEDS = {
     "sim.protocol=": "sim=libero",
     "policy.train=": "policy=pi0",
     "algo.max_actions=": "algo=residual",
+    "runtime.address=": "runtime=ray",
+    "runtime.learners=": "runtime=ray",
     "run.resume=": "run.dir=stopped",
     "sim=gymnasium": "sim.suite=MountainCarContinuous-v0 sim.instruction=climb",
     "robot=franka": "robot.instruction=wave",
@@ -59,6 +61,7 @@ FIRST_WORK = {
     "conform": "Display",
     "doctor": "Examination",
     "setup": "Display",
+    "train": "Display",
 }
 
 

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 
 import vla_rl
-from vla_rl.stop import handling
 
 _HELP = {
     "train": """Improve a policy by online RL.
@@ -17,7 +16,7 @@ _HELP = {
   algo=residual|dsrl|rlpd  algo.max_actions=N  data.path=FOLDER  reward.path=FOLDER  robot=NAME in place of sim
   algo.iterations=N  algo.episodes=N  eval.episodes=N  seed=N  device=auto|cpu|cuda
   run.dir=FOLDER  run.resume=true  run.max_hours=H  logger=wandb|tensorboard  recipe=NAME|FILE.yaml
-  runtime.parallel=ddp|fsdp under torchrun, or runtime=ray  runtime.address=auto  runtime.learners=N
+  runtime.parallel=ddp|fsdp under torchrun, or runtime=ray  runtime.address=auto  runtime.learners=2
 
 Example: vla-rl train sim=libero policy=pi0 sim.suite=libero_object""",
     "eval": """Score a policy on one or more suites, and write a report.
@@ -114,6 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(command: str, arguments: Sequence[str]) -> int:
     from vla_rl.contracts.errors import InputError, RunError, unknown  # the contracts bring NumPy
     from vla_rl.distributed.config import launched
+    from vla_rl.stop import handling
 
     try:
         if command not in _HELP:

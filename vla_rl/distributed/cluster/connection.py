@@ -10,7 +10,7 @@ from unittest.mock import patch
 import ray
 from ray._private import node, ray_constants
 
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, RunError
 
 _KNOCK_S = 10.0
 
@@ -23,8 +23,7 @@ def connected(address: str | None) -> Iterator[None]:
         return
     try:
         if address is None:
-            with confined():
-                ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+            _start()
         else:
             _join(address)
         yield
@@ -46,6 +45,16 @@ def confined() -> Iterator[None]:
         patch.object(node.Node, "start_api_server", lambda self, **_: None),
     ):
         yield
+
+
+def _start() -> None:
+    try:
+        with confined():
+            ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+    except Exception as error:  # Ray raises the bare class
+        raise RunError(
+            f"Ray did not start. It allows itself only seconds, so try again on a quieter machine. ({error})"
+        ) from error
 
 
 def _join(address: str) -> None:
