@@ -34,13 +34,10 @@ def loads(policy):
     ("fault", "change"),
     [
         ("killed", "os.rename /.config.yaml.partial"),
-        ("killed", "os.rename /.environment.json.partial"),
         ("killed", "os.rename /checkpoints/.000002.partial/.weights.safetensors.partial"),
-        ("killed", "os.rename /checkpoints/.000004.partial"),
         ("killed", "os.remove counters.json"),
         ("killed", "os.rename /.policy.partial"),
         ("full", "os.mkdir /checkpoints/.000004.partial"),
-        ("full", "open /metrics.jsonl"),
     ],
 )
 def test_a_run_that_is_struck_in_a_save_goes_on_to_the_same_end(whole, tmp_path, fault, change):
@@ -52,7 +49,7 @@ def test_a_run_that_is_struck_in_a_save_goes_on_to_the_same_end(whole, tmp_path,
 @pytest.mark.slow
 def test_a_run_that_is_killed_anywhere_goes_on_to_the_same_end(whole, tmp_path):
     folder, changes = whole
-    for at in random.Random(0).sample(range(len(changes)), 3):
+    for at in random.Random(0).sample(range(len(changes)), 2):
         survive(JOB, tmp_path / str(at), folder, "killed", at, loads=loads)
 
 

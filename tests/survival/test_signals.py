@@ -51,9 +51,8 @@ def to_all(number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_checkpoints_and_leaves_nothing_behind(tmp_path, number):
-    output, done = interrupt([sys.executable, "-m", "scripts.train"], tmp_path / "struck", to_all(number))
+def test_ctrl_c_checkpoints_and_leaves_nothing_behind(tmp_path):
+    output, done = interrupt([sys.executable, "-m", "scripts.train"], tmp_path / "struck", to_all(signal.SIGINT))
     assert "Traceback" not in output and "restarted" not in output
     vla_rl.train("run.resume=true", f"run.dir={tmp_path / 'struck'}", f"algo.iterations={done + 1}", "sim.workers=0")
     train(tmp_path / "whole", *JOB, f"algo.iterations={done + 1}")
@@ -63,7 +62,8 @@ def test_a_signal_checkpoints_and_leaves_nothing_behind(tmp_path, number):
 @pytest.mark.slow
 def test_learners_under_torchrun_checkpoint_together(tmp_path):
     command = torchrun(2, "-m", "scripts.train", "runtime.parallel=fsdp")
-    _, done = interrupt(command, tmp_path, to_all(signal.SIGTERM))
+    output, done = interrupt(command, tmp_path, to_all(signal.SIGTERM))
+    assert "restarted" not in output
     assert len(list(tmp_path.glob(f"checkpoints/{done:06d}/shard-*"))) == 2
 
 

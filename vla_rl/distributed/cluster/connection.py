@@ -52,9 +52,7 @@ def _start() -> None:
         with confined():
             ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
     except Exception as error:  # Ray raises the bare class
-        raise RunError(
-            f"Ray did not start. It allows itself only seconds, so try again on a quieter machine. ({error})"
-        ) from error
+        raise RunError(f"Ray did not start. It allows itself only seconds, so try again. ({error})") from error
 
 
 def _join(address: str) -> None:
