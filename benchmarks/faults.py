@@ -60,8 +60,8 @@ def saves(folder: Path, whole: Path, changes: list[str]) -> Iterator[Result]:
 
 
 def disk(folder: Path, whole: Path, changes: list[str], rng: random.Random, small: Path | None) -> Iterator[Result]:
-    last = max(at for at, change in enumerate(changes) if change.startswith("open"))
-    for at in (places := rng.sample(range(last), 8)):
+    writes = [at for at, change in enumerate(changes) if change.startswith(("open", "os.mkdir"))]
+    for at in (places := rng.sample(writes, 8)):
         run = (small or folder) / f"full-{at}"
         survive(JOB, run, whole, "full", at, small and small / "filler", loads)
         shutil.rmtree(run)

@@ -61,7 +61,7 @@ FIRST_WORK = {
     "conform": "Display",
     "doctor": "Examination",
     "setup": "Display",
-    "train": "Display",
+    "train": "launched",
 }
 
 

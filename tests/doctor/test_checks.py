@@ -121,7 +121,7 @@ def test_train_reports_wrong_statistics_and_its_checks_change_no_result(tmp_path
         return results, " ".join(json.loads((folder / "summary.json").read_text())["caveats"])
 
     checked, told = run("checked")
-    monkeypatch.setattr("vla_rl.cli.train.preflight", lambda *_: ())
+    monkeypatch.setattr("vla_rl.runs.players.preflight", lambda *_: ())
     unchecked, untold = run("unchecked")
     assert checked == unchecked
     assert "The statistics normalise the live" in told and "statistics" not in untold
