@@ -21,8 +21,8 @@ from vla_rl_sims.tabletop import TabletopConfig
 _ROLLOUTS = ("algo.iterations=3", "algo.critic_warmup=3", "algo.patience=null", "algo.episodes=8", "sim.slots=8")
 _BRIEF = ("sim.tasks=0", "eval.episodes=1", "eval.videos=0", "val.episodes=0")
 _LIBERO = {
-    "Stock physics and OpenGL": ("sim=libero", "policy=mini_blind", "sim.max_steps=40"),
-    "`recipe=libero_mini`": ("recipe=libero_mini", "algo.episodes=32", "sim.slots=16"),
+    "Exact physics, 256 pixels": ("sim=libero", "policy=mini_blind", "sim.renderer=fast", "sim.max_steps=40"),
+    "`recipe=libero_mini`": ("recipe=libero_mini", "algo.episodes=16", "sim.slots=16", "sim.max_steps=80"),
 }
 _RUNS = {
     "One worker, taking turns": ("sim.workers=1", "sim.groups=1"),
