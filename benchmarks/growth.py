@@ -49,7 +49,7 @@ def resident(folder: Path) -> list[tuple[float, float]]:
 
 
 def long(folder: Path) -> None:
-    run("train", folder, *_BRIEF, "algo.iterations=200", "algo.episodes=32", "sim.slots=32", "val.episodes=5")
+    run("train", folder, *_BRIEF, "algo.iterations=200", "algo.episodes=12", "sim.slots=12", "val.episodes=2")
     totals = [sum(each) for each in resident(folder)][9:]  # from the tenth, by when the policy's optimiser has begun
     print(f"Iterations 10 to 200: {totals[0]:.0f} MiB at first and {totals[-1]:.0f} at last; ", end="")
     print(f"from {min(totals):.0f} to {max(totals):.0f}, which is {max(totals) / min(totals) - 1:.1%}.", flush=True)
@@ -57,9 +57,9 @@ def long(folder: Path) -> None:
 
 def wide(folder: Path) -> None:
     print("| Slots | ms per action | Trainer, MiB | Its planned buffers, MiB | Workers, MiB |\n|---|---|---|---|---|")
-    for slots in (32, 320):
+    for slots in (16, 160):
         size = f"sim.slots={slots}", f"algo.episodes={slots}"
-        job = *_BRIEF, *size, "algo.iterations=6", "algo.critic_warmup=0", "val.episodes=0"
+        job = *_BRIEF, *size, "algo.iterations=4", "algo.critic_warmup=0", "val.episodes=0"
         first, *rest = run("train", folder / str(slots), *job).metrics
         seconds = sum(row[f"{phase}_s"] for row in rest for phase in ("simulate", "infer", "update"))
         per_action = 1000 * seconds / (rest[-1]["env_steps"] - first["env_steps"])
@@ -82,6 +82,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["long", "wide"])
     options = parser.parse_args()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *os.environ.get("PYTHONPATH", "").split()])
+    os.environ["OMP_NUM_THREADS"] = "1"
     for name in options.only:
         {"long": long, "wide": wide}[name](options.folder / name)
 
