@@ -78,7 +78,7 @@ def _attempt(
     with ExitStack() as stack:
         learners = []
         for rank in range(runtime.learners):
-            options = nodes.on_gpu(1) if device.type == "cuda" else nodes.among_cores(rank, runtime.count_actors())
+            options = nodes.for_policy(device.type, rank, runtime.count_actors())
             role = Learner, settings, runtime, device, rank
             learners.append(Actor(f"Learner {rank}", options, runtime.timeout_s, *role))
             stack.callback(learners[-1].kill)

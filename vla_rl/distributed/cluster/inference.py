@@ -136,8 +136,7 @@ class RemotePlayers(Players, Outsourced):
 
         def connect(player: int) -> Callable[[], Actor]:
             def start() -> Actor:
-                place = team.size + player, runtime.count_actors()
-                options = nodes.on_gpu(1) if device.type == "cuda" else nodes.among_cores(*place)
+                options = nodes.for_policy(device.type, team.size + player, runtime.count_actors())
                 role = Inference, settings, runtime, device, player
                 return Actor(f"Inference actor {player}", options, runtime.timeout_s, *role)
 

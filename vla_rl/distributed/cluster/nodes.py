@@ -62,6 +62,11 @@ def on_gpu(share: float) -> dict[str, Any]:
     return {"num_cpus": 0, "num_gpus": share}
 
 
+def for_policy(device_type: str, number: int, count: int) -> dict[str, Any]:
+    """The options of one of `count` actors that each hold a policy."""
+    return on_gpu(1) if device_type == "cuda" else among_cores(number, count)
+
+
 def _on(node: str) -> dict[str, Any]:
     """With a byte of memory, since Ray puts an actor that asks for nothing on a random node, whatever it prefers."""
     return {"num_cpus": 0, "memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}
