@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 from tests.robot.direct.rig import HOST, JOINT_VELOCITIES, eventually, script
 from vla_rl.contracts.errors import EpisodeLost
 from vla_rl_robot.safety import Mode, Reason
+from vla_rl_robot.safety.hold import BRAKING_S
 
 pytestmark = [pytest.mark.franky, pytest.mark.slow]
 both_spaces = pytest.mark.parametrize("space", [(), JOINT_VELOCITIES], ids=["cartesian", "joints"])
@@ -92,10 +93,18 @@ def test_a_stop_holds_the_arm_and_the_hand(connect, simulator, space):
     operator.begin()
     lower(operator, simulator, space)
     operator.say("stop")
-    held = operator.sees(Mode.HOLDING).state.pose[:3]
+    stopped = operator.sees(Mode.HOLDING)
     assert operator.step(*DOWN[bool(space)], gripper=1.0).terminated[0]
+    eventually(lambda: operator.look().time > stopped.time + BRAKING_S)
+    held = operator.look().command
     end = simulator.run_for(1000)
-    np.testing.assert_allclose(end["tool"][:3, 3], held, atol=0.01)
+
+    np.testing.assert_array_equal(operator.look().command, held)
+    if space:
+        np.testing.assert_allclose(end["tool"][:3, 3], stopped.state.pose[:3], atol=0.01)
+    else:  # the hold first goes with the tool, at no more than the default 0.1 m/s
+        assert np.linalg.norm(held[:3] - stopped.command[:3]) <= 0.1 * BRAKING_S + 1e-9
+        np.testing.assert_allclose(end["tool"][:3, 3], held[:3], atol=0.01)
     assert end["width"] == 0.08
 
 
