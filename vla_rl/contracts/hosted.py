@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from vla_rl.contracts.env import Env, SimConfig
@@ -64,6 +64,11 @@ class HostedConfig(SimConfig):
         env = WorkerPool.here(self, workers, python, variables) if workers else self._host(self.slots)
         env._groups = self._count_groups()
         return env
+
+    def _with_workers(self, workers: int) -> HostedConfig:
+        other = replace(self, workers=workers)
+        vars(other)["_described"] = repr(other), self.spec()
+        return other
 
     def _count_workers(self) -> int:
         """0: the simulator runs in this process."""

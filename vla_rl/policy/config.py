@@ -10,6 +10,7 @@ import torch
 from vla_rl.contracts import EnvSpec, Observation
 from vla_rl.contracts.errors import require
 from vla_rl.policy.base import Model, Policy, require_open
+from vla_rl.policy.exposure import UNKNOWN, Exposure
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class PolicyConfig(ABC):
     def _unstated(self) -> Unstated | None:
         """The inputs of the checkpoint at `path`, if it does not say what they mean and `conventions` could."""
         return None
+
+    def _default_exposure(self) -> Exposure:
+        """The start states that the policy has met which no `path` gives."""
+        return UNKNOWN
 
     def choose_chunk(self, stored: int, horizon: int) -> int:
         chunk = self.chunk or stored

@@ -12,7 +12,6 @@ from vla_rl.storage import damaged, read_json, write_json
 TRAINED_IN = "vla_rl_env.json"
 
 _EXPOSURE = "start_states"
-_SHIPPED = Exposure(unrecorded=("train", "val"))  # `mini`'s bases have met no test state
 
 
 def write_trained_in(folder: Path, spec: EnvSpec, exposure: Exposure = UNKNOWN) -> None:
@@ -32,12 +31,8 @@ def read_trained_in(folder: Path) -> EnvSpec | None:
 
 def read_exposure(config: PolicyConfig) -> Exposure:
     """Of a policy that has been loaded. Only our own checkpoints and random weights can say."""
-    kind = type(config)
     if config.path is None:
-        if kind.__module__.startswith("vla_rl_policies.mini."):
-            return _SHIPPED
-        is_random = kind.__module__.startswith("vla_rl_policies.") and kind.__name__.endswith("TinyConfig")
-        return Exposure() if is_random else UNKNOWN
+        return config._default_exposure()
     try:
         file = find_folder(config.path, files=[TRAINED_IN]) / TRAINED_IN
     except InputError:  # a user's own class may take any text as its path

@@ -44,11 +44,15 @@ Row = dict[str, Any]
 _DEBRIS = re.compile(rf"\{LOCK}|\.(config\.yaml|vla-rl-\w+)\.partial")  # of a run that was killed before it began
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
 def require_free(folder: Path, key: str, advice: str = "") -> None:
     """Refuse a folder that holds anything, or that cannot be made."""
     if folder.exists() and (not folder.is_dir() or any(not _DEBRIS.fullmatch(each.name) for each in folder.iterdir())):
         raise InputError(f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{key}={folder} cannot be made: {nearest} is not a writable folder. Choose another.")
 

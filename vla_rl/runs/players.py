@@ -60,10 +60,12 @@ class LocalPlayers(Players):
         self._settings, self.env, self._restarts = settings, env, 0
         try:
             self.rewarding = settings.reward.wrap(env, device)
-            self._judge = settings.reward.wrap(env, device) if settings.reward.evaluates else env
         except BaseException:
             env.close()
             raise
+        self._judge = env
+        if settings.reward.evaluates and isinstance(self.rewarding, ClassifiedEnv):
+            self._judge = ClassifiedEnv(env, self.rewarding.classifier)  # its verdicts stay out of the tally
 
     def preflight(self, policy: Model) -> tuple[str, ...]:
         return preflight(policy, self._settings.place, self.env)

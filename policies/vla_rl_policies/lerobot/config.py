@@ -18,6 +18,7 @@ from vla_rl.contracts.errors import require, require_extra
 from vla_rl.policy import Motion, Policy, PolicyConfig
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
+from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.fit import check_fit
@@ -97,6 +98,9 @@ class LeRobotConfig(PolicyConfig):
         measured = checkpoint.preprocessor.tensors.get(NORMALIZE, {})
         sizes = [values.numel() for name, values in measured.items() if name.rpartition(".")[0] == STATE]
         return Unstated(tuple(checkpoint.cameras), max(sizes, default=None))
+
+    def _default_exposure(self) -> Exposure:
+        return Exposure() if self.tiny else UNKNOWN
 
     def _generates(self) -> bool:
         """Whether `_write_tiny` stands in for a `policy.path` that is not given."""

@@ -10,6 +10,7 @@ import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.policy import Motion, PolicyConfig
+from vla_rl.policy.exposure import Exposure
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
@@ -24,6 +25,9 @@ class MiniConfig(PolicyConfig):
     """With no path: a few-shot base that ships in the package, for `sim=tabletop` or for `libero_object`."""
 
     kind: ClassVar[str] = "mini"
+
+    def _default_exposure(self) -> Exposure:
+        return Exposure(unrecorded=("train", "val"))  # the bases have met no test state
 
     def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
         folder = self._shipped(spec) if self.path is None else find_folder(self.path)
@@ -77,6 +81,9 @@ class MiniInsertConfig(MiniConfig):
 @dataclass
 class MiniBlindConfig(MiniConfig):
     """With no path: random weights for any simulator. It reads the state and the words, and no camera."""
+
+    def _default_exposure(self) -> Exposure:
+        return Exposure()
 
     def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
         if self.path is not None:

@@ -10,6 +10,7 @@ import torch
 from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
 from vla_rl.policy import Motion, Policy
 from vla_rl.policy.conventions import PRESETS, load_conventions
+from vla_rl.policy.exposure import Exposure
 from vla_rl_policies.openvla.checkpoint import Checkpoint
 from vla_rl_policies.openvla.config import OFTConfig, OFTL1Config, OpenVLAConfig
 from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, SEQUENTIAL, Manifest
@@ -20,6 +21,9 @@ _CAVEAT = "This OpenVLA started from small random weights. It tries the code; it
 
 @dataclass
 class OpenVLATinyConfig(OpenVLAConfig):
+    def _default_exposure(self) -> Exposure:
+        return Exposure()
+
     def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion] | None) -> Policy:
         self._require_extra()
         if self.path is not None:

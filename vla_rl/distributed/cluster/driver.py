@@ -18,7 +18,7 @@ from vla_rl.distributed.cluster.learner import Learner
 from vla_rl.distributed.config import RayRuntime
 from vla_rl.distributed.team import TeamLost
 from vla_rl.runs.checkpoints import saved_iterations
-from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.folder import RunFolder, nearest_existing
 from vla_rl.runs.progress import Display
 from vla_rl.runs.settings import Learning
 from vla_rl.runs.summary import Summary
@@ -74,7 +74,7 @@ def _attempt(
     settings: Learning, runtime: RayRuntime, device: torch.device, folder: RunFolder, display: Display, started: float
 ) -> Summary:
     """With one set of learners. If any is lost, all are replaced."""
-    existing = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.is_dir())
+    existing = nearest_existing(folder.path.absolute())
     with ExitStack() as stack:
         learners = []
         for rank in range(runtime.learners):

@@ -4,7 +4,6 @@ import math
 import os
 from collections import deque
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -26,7 +25,7 @@ def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: i
     """For one of the `players` processes that act."""
     if not isinstance(sim, HostedConfig) or not (workers := _count_workers(sim, runtime, players)):
         return sim.open()
-    hosted, separate = replace(sim, workers=workers), runtime.placement == "separate"
+    hosted, separate = sim._with_workers(workers), runtime.placement == "separate"
     # Ray shows an actor that has no GPU all of them, the learners' too.
     gpu = (None if runtime.simulator_gpus else "") if separate else os.environ.get(_VISIBLE)
 
