@@ -1,8 +1,9 @@
 # Needs only Python 3 and make. Everything else goes into .tools (uv) and .venv.
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
-INSTALL := $(UV) pip install --compile-bytecode
+INSTALL := $(UV) pip install
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 PINS := requirements/pins.txt
 # MuJoCo 4 and MuJoCo Warp, on the oldest Python that we support. LIBERO holds .venv to MuJoCo 3.3.2.
 CURRENT := .venv-current
@@ -11,8 +12,10 @@ OLDEST := .venv-oldest
 # rclpy from unofficial wheels, for tests only.
 ROS2 := .venv-ros2
 SIDE := maniskill or warp or isaac or oldest or ros1 or ros2 or franky or ray or browser or guide
+# Tests start hundreds of processes, and each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-quick test-full test-side test-gpu lint format wheel-check install-check base pins
+.PHONY: demo install test test-quick test-full test-current sides test-gpu lint format wheel-check install-check base pins
 
 demo: .venv/.core  ## the main job; pass settings as ARGS="seed=1"
 	$(BIN)/vla-rl train $(ARGS)
@@ -20,27 +23,26 @@ demo: .venv/.core  ## the main job; pass settings as ARGS="seed=1"
 install: .venv/.all  ## every extra, and the development tools
 
 test: .venv/.all  ## the core, LeRobot and LIBERO
-ifeq ($(filter test-full,$(MAKECMDGOALS)),)  # which runs it
+ifeq ($(filter test-full,$(MAKECMDGOALS)),)  # which runs them too
 	@sh tools/system-packages.sh
-	$(BIN)/pytest -m "not ($(SIDE))" $(ARGS)
+	$(PYTEST) -m "not ($(SIDE))" $(ARGS)
 endif
 
 test-quick: .venv/.all
-	$(BIN)/pytest -m "not (slow or $(SIDE))" $(ARGS)
+	$(PYTEST) -m "not (slow or $(SIDE))" $(ARGS)
 
-# After the installs, the two parts run side by side. Each one's output is shown when it ends.
-test-full: .venv/.all $(CURRENT)/.ready $(OLDEST)/.ready $(ROS2)/.ready  ## also what needs another environment
+test-full: .venv/.all test-current sides  ## also what needs another environment
+	$(PYTEST) --ignore tests/sims/tabletop_warp $(ARGS)
+
+test-current: $(CURRENT)/.ready
+	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"
+	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/tabletop_warp tests/sims/test_*.py tests/policies/mini \
+		-m "warp or not slow"
+
+sides: .venv/.all $(OLDEST)/.ready $(ROS2)/.ready
 	@sh tools/system-packages.sh ros browser
 	sh tools/franky-environment.sh $(abspath $(UV))
 	for sim in maniskill isaac tabletop_warp; do $(BIN)/vla-rl setup sim=$$sim || exit; done
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory test test-side
-
-test-side:
-	$(BIN)/pytest -m "$(SIDE)" --ignore tests/sims/tabletop_warp
-	$(BIN)/pytest tests/sims/tabletop_warp/test_side_environment.py
-	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"
-	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/tabletop_warp tests/sims/test_*.py tests/policies/mini \
-		-m "not (libero or lerobot)" -k "not rebuilds_a_base" --ignore tests/sims/tabletop_warp/test_side_environment.py
 
 # Each part runs even if another fails: a machine may have CUDA and still lack Vulkan.
 test-gpu: .venv/.all $(CURRENT)/.ready  ## the CUDA paths, and their throughput
@@ -92,17 +94,16 @@ pins: | $(UV)
 	$(INSTALL) --python .venv --constraints $(PINS) --editable ".[lerobot,libero,maniskill,openvla,ray,tensorboard,wandb]" --group dev
 	$(INSTALL) --python .venv --require-hashes --no-deps --requirements requirements/libero-assets.txt
 	$(INSTALL) --python .venv --no-deps --requirements requirements/peers.txt
-	$(BIN)/python -m compileall -q vla_rl policies simulators real_robot  # tests start hundreds of processes
 	@touch $@
 
 $(CURRENT)/.ready: pyproject.toml $(PINS) | $(UV)
 	$(UV) venv --clear --python 3.11 $(CURRENT)
-	$(UV) pip install --python $(CURRENT) --editable ".[warp]" pytest $$(grep -m1 -o '^torch==[^ ]*' $(PINS))
+	$(INSTALL) --quiet --python $(CURRENT) --editable ".[warp]" pytest $$(grep -m1 -o '^torch==[^ ]*' $(PINS))
 	@touch $@
 
 $(OLDEST)/.ready: | $(UV)
 	PYENV_VERSION=3.8 $(UV) venv --clear --no-project --python 3.8 $(OLDEST)
-	$(UV) pip install --no-config --python $(OLDEST) numpy gymnasium
+	$(INSTALL) --no-config --python $(OLDEST) numpy gymnasium
 	@touch $@
 
 # franka_msgs goes into a folder of its own, so that tests can run with it and without.
@@ -110,7 +111,7 @@ FRANKA_MSGS := tests/robot/ros/franka_msgs_source
 $(ROS2)/.ready: requirements/ros2.txt $(wildcard $(FRANKA_MSGS)/*.* $(FRANKA_MSGS)/*/*) | $(UV)
 	@sh tools/system-packages.sh ros
 	$(UV) venv --clear --no-project --python 3.12 $(ROS2)
-	$(INSTALL) --quiet --no-config --python $(ROS2) --no-deps --requirements requirements/ros2.txt
+	$(INSTALL) --quiet --compile-bytecode --no-config --python $(ROS2) --no-deps --requirements requirements/ros2.txt
 	export AMENT_PREFIX_PATH=$(abspath $(ROS2)) && \
 		cmake -S $(FRANKA_MSGS) -B $(ROS2)/build -DBUILD_TESTING=OFF -DCMAKE_PREFIX_PATH=$$AMENT_PREFIX_PATH \
 			-DCMAKE_INSTALL_PREFIX=$(ROS2)/franka -DPython3_EXECUTABLE=$$AMENT_PREFIX_PATH/bin/python >/dev/null && \

@@ -2,7 +2,7 @@
 # Installs vla-rl with no extra outside the checkout, as a newcomer would, and runs the main job briefly.
 # Usage: wheel-check.sh UV [wheel|git] [PYTHON_VERSION]. `git` installs the last commit from the checkout's URL.
 set -eu
-uv=$1 source=${2:-wheel} version=${3:-3.12}
+uv=$1 source=${2:-wheel} version=${3:-3.11}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -18,9 +19,17 @@ from vla_rl.stop import Stop
 JOB = "sim.workers=2", "val.every=10000", "eval.videos=0", "algo.episodes=8", "algo.patience=null", "runtime.grace_s=50"
 
 
+def shared_memory(*processes):
+    """Only theirs, since other tests run meanwhile."""
+    paths = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            paths |= {each.path for each in (*process.memory_maps(), *process.open_files())}
+    return [Path(path) for path in paths if path.startswith("/dev/shm/")]
+
+
 def interrupt(command, folder, send):
     """Once it has done a few iterations, none of which it has saved. Returns its output and its last checkpoint."""
-    shared = set(Path("/dev/shm").iterdir())
     arguments = *ARGUMENTS, *SMALL, *JOB, "algo.iterations=100000", f"run.dir={folder}"
     with subprocess.Popen(
         [*command, *arguments], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -31,6 +40,7 @@ def interrupt(command, folder, send):
             while "Iteration 4/" not in output and process.poll() is None:
                 output += process.stdout.readline()
             family = psutil.Process(process.pid).children(recursive=True)
+            shared = shared_memory(psutil.Process(process.pid), *family)
             send(process, family)
             output += process.communicate(timeout=60)[0]
         finally:
@@ -38,7 +48,7 @@ def interrupt(command, folder, send):
             process.kill()
     alive = psutil.wait_procs(family, timeout=15)[1]
     assert family and not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE], output
-    assert not {path.name for path in set(Path("/dev/shm").iterdir()) - shared if not path.name.startswith("sem.")}
+    assert not [path for path in shared if path.exists()]
     assert "To continue: vla-rl train run.resume=true" in output and process.returncode == 1, output
     done = rows(folder / "metrics.jsonl")[-1]["iteration"]
     assert max(saved_iterations(folder / "checkpoints")) == done >= 4, output

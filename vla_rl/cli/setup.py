@@ -44,9 +44,10 @@ def _build(side: SideEnvironment) -> None:
     uv = [sys.executable, "-m", "uv", "--quiet"]
     own = side.python_version in (None, f"{sys.version_info.major}.{sys.version_info.minor}")
     python = sys.executable if own else str(side.python_version)
+    compiled = ["--compile-bytecode"] * sys.dont_write_bytecode  # or every worker would compile what it imports
     for command in (
         [*uv, "venv", "--no-project", "--python", python, str(side.folder)],
-        [*uv, "pip", "install", "--compile-bytecode", "--python", str(side.python), *side.requirements()],
+        [*uv, "pip", "install", *compiled, "--python", str(side.python), *side.requirements()],
     ):
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if done.returncode:

@@ -81,10 +81,9 @@ def test_an_episode_ends_alike_alone_and_last(env, policy):
 
 
 def test_the_base_succeeds_sometimes_and_needs_its_instruction(tmp_path):
+    job = "eval.split=val", "eval.episodes=25", "eval.videos=0", "sim.workers=0"
     told, shuffled = (
-        vla_rl.eval(
-            "eval.split=val", "eval.episodes=25", f"eval.shuffle_instructions={flag}", f"run.dir={tmp_path / flag}"
-        )
+        vla_rl.eval(*job, f"eval.shuffle_instructions={flag}", f"run.dir={tmp_path / flag}")
         for flag in ("false", "true")
     )
     assert 0.25 < told.eval.success < 0.7 and shuffled.eval.success < 0.4 * told.eval.success
@@ -93,7 +92,7 @@ def test_the_base_succeeds_sometimes_and_needs_its_instruction(tmp_path):
 
 @pytest.mark.slow
 def test_ppo_improves_the_base_on_reach_and_eval_reproduces_the_score(tmp_path):
-    job = ("sim.suite=reach", "eval.episodes=50", "eval.videos=0", "device=cpu")
+    job = ("sim.suite=reach", "eval.episodes=50", "eval.videos=0", "device=cpu", "sim.workers=0")
     summary = vla_rl.train("recipe=reach", *job, f"run.dir={tmp_path / 'train'}")
     assert summary.after.success >= max(0.9, summary.before.success + 0.15)
     assert (
@@ -101,6 +100,7 @@ def test_ppo_improves_the_base_on_reach_and_eval_reproduces_the_score(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_perception_pre_training_learns_and_leaves_the_head_alone(env):
     torch.manual_seed(0)
     rng, losses = np.random.default_rng(0), []

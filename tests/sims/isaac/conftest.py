@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.sims.isaac.inside import compile_quickly
 from tests.sims.isaac.usd import write_assets
 from vla_rl.cli.setup import SetupSettings
 from vla_rl.config.settings import load_settings
@@ -36,6 +37,7 @@ def lab(settings, gantry):
         worker.send("ask", partial(function, *arguments, **named), "__call__")
         return worker.receive()
 
+    call(compile_quickly)
     yield call
     worker.hang_up()
     worker.join()

@@ -17,6 +17,10 @@ from isaaclab.utils.assets import ISAAC_NUCLEUS_DIR
 from isaaclab_newton.physics import MJWarpSolverCfg, NewtonCfg
 from isaaclab_newton.renderers import NewtonWarpRendererCfg
 
+from tests.sims.isaac.inside import compile_quickly
+
+compile_quickly()
+
 
 def hand(env):
     robot = env.scene["robot"]

@@ -12,6 +12,13 @@ from vla_rl.contracts import Episode
 OPEN = {}
 
 
+def compile_quickly():
+    """Optimising Newton's kernels takes minutes, and the tests run them for seconds."""
+    import warp
+
+    warp.config.optimization_level = 0
+
+
 def start(sim):
     """Opens `sim` in place of the one before. Returns what it changed in the process."""
     stop()

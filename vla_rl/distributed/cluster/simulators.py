@@ -76,6 +76,7 @@ class Relay:
         if self._worker is not None:
             self._worker.hang_up()
             self._worker.join()
+            self._worker = None  # now, since a finaliser that Ray's signal interrupts prints a traceback
 
 
 class _Remote(Link):
