@@ -72,8 +72,10 @@ class HostedConfig(SimConfig):
 
     def _count_workers(self) -> int:
         """0: the simulator runs in this process."""
-        workers = min(self._default_workers() if self.workers is None else self.workers, self.slots)
-        return workers if self._interpreter() is None else max(workers, 1)
+        return self._wanted_workers() if self._interpreter() is None else max(self._wanted_workers(), 1)
+
+    def _wanted_workers(self) -> int:
+        return min(self._default_workers() if self.workers is None else self.workers, self.slots)
 
     def _count_groups(self) -> int:
         return 1

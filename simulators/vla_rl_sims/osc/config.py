@@ -50,8 +50,7 @@ class OscConfig(WorldConfig):
         return working_opengl().variables() if self.renderer == "opengl" else {}
 
     def _kept_per_process(self) -> int:
-        workers = min(self._default_workers() if self.workers is None else self.workers, self.slots)
-        return math.ceil(self.kept_tasks / max(workers, 1))
+        return math.ceil(self.kept_tasks / max(self._wanted_workers(), 1))
 
     def _require_packages(self) -> None:
         assert self._side is not None
