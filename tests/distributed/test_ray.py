@@ -77,9 +77,10 @@ def test_actors_go_to_the_nodes_that_they_are_dealt_to(cluster):
         assert ray.get([each.node.remote() for each in actors]) == [head] * 3 + [second] * 3
 
 
-def test_ray_makes_the_local_run_even_as_a_worker_dies(cluster, local, notes, tmp_path, capsys):
+@pytest.mark.parametrize("placement", ["shared", "separate"])
+def test_ray_makes_the_local_run_even_as_a_worker_dies(cluster, local, notes, tmp_path, capsys, placement):
     plant(notes, [("killed", "step", 300)])
-    summary = on(cluster, tmp_path)
+    summary = on(cluster, tmp_path, f"runtime.placement={placement}")
     assert_same_run(tmp_path, local)
     assert restarts(tmp_path) == 1 and f"After: {summary.after}" in capsys.readouterr().out
     assert vla_rl.train("run.resume=true", f"run.dir={tmp_path}", "runtime=local").after == summary.after

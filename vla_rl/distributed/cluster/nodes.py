@@ -47,15 +47,12 @@ def this_node() -> str:
     return ray.get_runtime_context().get_node_id()
 
 
-def beside() -> dict[str, Any]:
-    """The options of an actor on this node."""
-    return _on(this_node())
-
-
 def among_cores(number: int, count: int) -> dict[str, Any]:
     """The options of one of `count` actors that are spread evenly over the cluster's cores."""
     cores = [node for node, cores in resources("CPU").items() for _ in range(cores)] or [this_node()]
-    return _on(cores[number * len(cores) // count])
+    # With a byte of memory, since Ray puts an actor that asks for nothing on a random node, whatever it prefers.
+    affinity = NodeAffinitySchedulingStrategy(cores[number * len(cores) // count], soft=True)
+    return {"num_cpus": 0, "memory": 1, "scheduling_strategy": affinity}
 
 
 def on_gpu(share: float) -> dict[str, Any]:
@@ -65,8 +62,3 @@ def on_gpu(share: float) -> dict[str, Any]:
 def for_policy(device_type: str, number: int, count: int) -> dict[str, Any]:
     """The options of one of `count` actors that each hold a policy."""
     return on_gpu(1) if device_type == "cuda" else among_cores(number, count)
-
-
-def _on(node: str) -> dict[str, Any]:
-    """With a byte of memory, since Ray puts an actor that asks for nothing on a random node, whatever it prefers."""
-    return {"num_cpus": 0, "memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}

@@ -1,4 +1,7 @@
-"""Simulator actors. Each relays to a worker process, so `sim.python` and the deadlines work as they do locally."""
+"""The simulators of an actor that plays: its own workers, which share memory with it, or actors of their own.
+
+Each of those relays to a worker process, so `sim.python` and the deadlines work as they do locally.
+"""
 
 import math
 import os
@@ -18,23 +21,27 @@ from vla_rl.rollout.process import Link, Worker, WorkerLost
 
 _MARGIN_S = 30.0  # beyond `sim.timeout_s`, so that a worker's silence is reported by its actor, which can stop it
 _CLOSING_S = 10.0
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_RELAYING = {
+    "enable_task_events": False,
+    # Frames of up to 4 MiB come with the answer. Through Ray's object store, each answer would cost 2 ms more.
+    "runtime_env": {"env_vars": {"RAY_max_direct_call_object_size": str(4 * 2**20)}},
+}
 
 
 def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: int) -> Env:
     """For one of the `players` processes that act."""
     if not isinstance(sim, HostedConfig) or not (workers := _count_workers(sim, runtime, players)):
         return sim.open()
-    hosted, separate = sim._with_workers(workers), runtime.placement == "separate"
-    # Ray shows an actor that has no GPU all of them, the learners' too.
-    gpu = (None if runtime.simulator_gpus else "") if separate else os.environ.get(_VISIBLE)
+    hosted = sim._with_workers(workers)
+    if runtime.placement != "separate":
+        return hosted.open()
 
     def connect(number: int) -> Link:
         if runtime.simulator_gpus:
             options = nodes.on_gpu(1 / math.ceil(workers * players / runtime.simulator_gpus))
         else:
-            options = nodes.among_cores(player * workers + number, players * workers) if separate else nodes.beside()
-        return _Remote(number, hosted, options, gpu, runtime.timeout_s)
+            options = nodes.among_cores(player * workers + number, players * workers)
+        return _Remote(number, hosted, options, runtime.timeout_s)
 
     env = WorkerPool(hosted, workers, connect)
     env._groups = sim._count_groups()
@@ -55,10 +62,10 @@ def _count_workers(sim: HostedConfig, runtime: RayRuntime, players: int) -> int:
 
 
 class Relay:
-    def __init__(self, surroundings: nodes.Surroundings, gpu: str | None) -> None:
+    def __init__(self, surroundings: nodes.Surroundings, has_gpu: bool) -> None:
         surroundings.adopt()
-        if gpu is not None:
-            os.environ[_VISIBLE] = gpu
+        if not has_gpu:  # Ray would show it all of them, the learners' too
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._worker: Worker | None = None
 
     def ask(self, number: int, method: str, arguments: tuple[Any, ...]) -> tuple[Exception | None, Any, int]:
@@ -80,11 +87,10 @@ class Relay:
 
 
 class _Remote(Link):
-    def __init__(
-        self, number: int, sim: HostedConfig, options: dict[str, Any], gpu: str | None, start_s: float
-    ) -> None:
+    def __init__(self, number: int, sim: HostedConfig, options: dict[str, Any], start_s: float) -> None:
         self._number, self._answer_s = number, sim.timeout_s + _MARGIN_S
-        self._actor: Any = ray.remote(Relay).options(**options).remote(nodes.Surroundings.here(), gpu)
+        relays: Any = ray.remote(Relay)
+        self._actor = relays.options(**options, **_RELAYING).remote(nodes.Surroundings.here(), "num_gpus" in options)
         self._asked: deque[tuple[ray.ObjectRef[Any], float]] = deque()
         self._start_s, self._closed = start_s, None
 
