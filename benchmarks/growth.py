@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -26,6 +27,7 @@ from vla_rl.runs.settings import TrainSettings
 
 _MIB = 2**20
 _BRIEF = ("logger._target_=growth.Resident", "eval.episodes=1", "eval.videos=0", "sim.workers=2")
+_RETURNING = {"MALLOC_MMAP_THRESHOLD_": "131072"}  # glibc then gives each large block back as it is freed
 
 
 @dataclass
@@ -49,14 +51,15 @@ def resident(folder: Path) -> list[tuple[float, float]]:
 
 
 def long(folder: Path) -> None:
-    run("train", folder, *_BRIEF, "algo.iterations=200", "algo.episodes=12", "sim.slots=12", "val.episodes=2")
+    run("train", folder, *_BRIEF, "algo.iterations=200")
     totals = [sum(each) for each in resident(folder)][9:]  # from the tenth, by when the policy's optimiser has begun
     print(f"Iterations 10 to 200: {totals[0]:.0f} MiB at first and {totals[-1]:.0f} at last; ", end="")
     print(f"from {min(totals):.0f} to {max(totals):.0f}, which is {max(totals) / min(totals) - 1:.1%}.", flush=True)
 
 
 def wide(folder: Path) -> None:
-    print("| Slots | ms per action | Trainer, MiB | Its planned buffers, MiB | Workers, MiB |\n|---|---|---|---|---|")
+    print("| Slots | ms per action | Planned buffers, MiB | Trainer, MiB | With freed memory returned | Workers, MiB |")
+    print("|---" * 6 + "|")
     for slots in (16, 160):
         size = f"sim.slots={slots}", f"algo.episodes={slots}"
         job = *_BRIEF, *size, "algo.iterations=4", "algo.critic_warmup=0", "val.episodes=0"
@@ -64,7 +67,11 @@ def wide(folder: Path) -> None:
         seconds = sum(row[f"{phase}_s"] for row in rest for phase in ("simulate", "infer", "update"))
         per_action = 1000 * seconds / (rest[-1]["env_steps"] - first["env_steps"])
         trainer, workers = map(max, zip(*resident(folder / str(slots)), strict=True))
-        print(f"| {slots} | {per_action:.2f} | {trainer:.0f} | {planned(*size):.0f} | {workers:.0f} |", flush=True)
+        with patch.dict(os.environ, _RETURNING):
+            run("train", folder / f"{slots}-returning", *job)
+        used = max(own for own, _ in resident(folder / f"{slots}-returning"))
+        sizes = " | ".join(f"{each:.0f}" for each in (planned(*size), trainer, used, workers))
+        print(f"| {slots} | {per_action:.2f} | {sizes} |", flush=True)
 
 
 def planned(*arguments: str) -> float:

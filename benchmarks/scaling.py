@@ -1,6 +1,6 @@
 """Rollout throughput with more workers, with overlap, and through Ray. It wants two free cores.
 
-python benchmarks/scaling.py runs/scaling [--only overlap libero]
+python benchmarks/scaling.py runs/scaling [--only overlap libero] [--repeats 3]
 """
 
 import argparse
@@ -18,17 +18,17 @@ from vla_rl.rollout.play import Actor, Playing, play
 from vla_rl_sims.tabletop import TabletopConfig
 
 # The policy does not learn, so every run plays the same episodes. The first iteration builds the tasks.
-_ROLLOUTS = ("algo.iterations=3", "algo.critic_warmup=3", "algo.patience=null", "algo.episodes=8", "sim.slots=8")
+_ROLLOUTS = ("algo.iterations=6", "algo.critic_warmup=6", "algo.patience=null", "algo.episodes=8", "sim.slots=8")
 _BRIEF = ("sim.tasks=0", "eval.episodes=1", "eval.videos=0", "val.episodes=0")
 _LIBERO = {
     "Exact physics, 256 pixels": ("sim=libero", "policy=mini_blind", "sim.renderer=fast", "sim.max_steps=40"),
     "`recipe=libero_mini`": ("recipe=libero_mini", "algo.episodes=16", "sim.slots=16", "sim.max_steps=80"),
 }
 _RUNS = {
-    "One worker, taking turns": ("sim.workers=1", "sim.groups=1"),
-    "Two, taking turns": ("sim.workers=2", "sim.groups=1"),
-    "Two, in two groups": ("sim.workers=2", "sim.groups=2"),
-    "The same on Ray": ("sim.workers=2", "sim.groups=2", "runtime=ray"),
+    "One worker": ("sim.workers=1",),
+    "Two": ("sim.workers=2",),
+    "Two on Ray": ("sim.workers=2", "runtime=ray"),
+    "Two as separate actors": ("sim.workers=2", "runtime=ray", "runtime.placement=separate"),
 }
 
 
@@ -64,27 +64,36 @@ def overlap() -> None:
     print(f"{overlapped_s:.1f} s in two groups, which is {turns_s / overlapped_s:.2f}× as fast.", flush=True)
 
 
-def libero(folder: Path) -> None:
+def rate(folder: Path, *arguments: str) -> float:
+    first, *rest = run("train", folder, *_ROLLOUTS, *_BRIEF, *arguments).metrics
+    return (rest[-1]["env_steps"] - first["env_steps"]) / sum(each["simulate_s"] + each["infer_s"] for each in rest)
+
+
+def libero(folder: Path, repeats: int) -> None:
+    """The kinds of run take turns, so that a machine whose speed drifts treats them alike."""
     print(f"| Actions a second | {' | '.join(_RUNS)} |\n|{'---|' * (len(_RUNS) + 1)}")
     for row, (name, sim) in enumerate(_LIBERO.items()):
-        rates = []
-        for column, arguments in enumerate(_RUNS.values()):
-            first, *rest = run("train", folder / f"{row}-{column}", *_ROLLOUTS, *_BRIEF, *sim, *arguments).metrics
-            actions = rest[-1]["env_steps"] - first["env_steps"]
-            rates.append(actions / sum(each["simulate_s"] + each["infer_s"] for each in rest))
-        print(f"| {name} | {' | '.join(f'{rate:.0f} ({rate / rates[0]:.2f}×)' for rate in rates)} |", flush=True)
+        rates = [
+            [rate(folder / f"{row}-{column}-{turn}", *sim, *each) for column, each in enumerate(_RUNS.values())]
+            for turn in range(repeats)
+        ]
+        cells = [f"{np.median(each):.1f} ({min(each):.1f}–{max(each):.1f})" for each in np.transpose(rates)]
+        one, two, *on_ray = np.median(rates, axis=0)
+        ratios = ["", f", {two / one:.2f}×", *(f", {each / two - 1:+.0%}" for each in on_ray)]
+        print(f"| {name} | {' | '.join(map(str.__add__, cells, ratios))} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", default=["overlap", "libero"])
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     if "overlap" in options.only:
         overlap()
     if "libero" in options.only:
-        libero(options.folder)
+        libero(options.folder, options.repeats)
 
 
 if __name__ == "__main__":
