@@ -15,7 +15,7 @@ SIDE := maniskill or warp or isaac or oldest or ros1 or ros2 or franky or ray or
 # Tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-quick test-full test-current sides test-gpu lint format wheel-check install-check base pins
+.PHONY: demo install test test-quick test-full test-current test-maniskill sides test-gpu lint format wheel-check install-check base pins
 
 demo: .venv/.core  ## the main job; pass settings as ARGS="seed=1"
 	$(BIN)/vla-rl train $(ARGS)
@@ -31,8 +31,12 @@ endif
 test-quick: .venv/.all
 	$(PYTEST) -m "not (slow or $(SIDE))" $(ARGS)
 
-test-full: .venv/.all test-current sides  ## also what needs another environment
-	$(PYTEST) --ignore tests/sims/tabletop_warp $(ARGS)
+test-full: test-current test-maniskill  ## also what needs another environment
+	$(PYTEST) --ignore tests/sims/tabletop_warp --ignore tests/sims/maniskill $(ARGS)
+
+# Apart, since lavapipe cannot load in a process that has used Debian's OpenGL.
+test-maniskill: sides
+	$(BIN)/pytest tests/sims/maniskill
 
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"

@@ -63,6 +63,11 @@ def explaining(task: str, arguments: dict[str, Any]) -> Iterator[None]:
     except Exception as error:
         if modes := re.search(r"not in supported modes: (.*)", str(error)):
             raise unknown("sim.control_mode", arguments["control_mode"], re.findall(r"\w+", modes[1])) from error
+        if "ErrorIncompatibleDriver" in str(error):  # though a trial has opened it in a new process
+            raise InputError(
+                "The Vulkan driver cannot load beside the graphics libraries that this process already uses, such as "
+                "the OpenGL of LIBERO. Use sim=maniskill from another Python process."
+            ) from error
         given = sorted(arguments.keys() - {"control_mode"})
         if isinstance(error, InputError) or not given:
             raise

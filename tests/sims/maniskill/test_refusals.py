@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -44,6 +45,24 @@ def test_missing_assets_give_the_download_command_and_no_prompt(monkeypatch, tmp
     for key, name in (("suite", "PickSingleYCB-v1"), ("robot", "xarm6_robotiq")):
         with pytest.raises(InputError, match=f"-m mani_skill.utils.download_asset {name}`"):
             ManiSkillConfig(device="cpu", **{key: name}).spec()
+
+
+@pytest.mark.libero
+def test_after_opengl_in_the_same_process_it_works_or_says_why_not():
+    """Debian 12's OpenGL loads an older libxcb than conda-forge's lavapipe needs."""
+    code = """
+from vla_rl.contracts import Episode, InputError
+from vla_rl_sims.libero import LiberoConfig
+from vla_rl_sims.maniskill import ManiSkillConfig
+with LiberoConfig(suite="libero_object", workers=0, slots=1).open() as env:
+    env.reset([0], [Episode("libero_object", 0, "test", 0)])
+try:
+    ManiSkillConfig(device="cpu", image_size=64).spec()
+except InputError as error:
+    assert "another Python process" in str(error)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
 
 
 def program(path, script):
