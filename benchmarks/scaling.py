@@ -1,6 +1,6 @@
 """Rollout throughput with more workers, with overlap, and through Ray. It wants two free cores.
 
-python benchmarks/scaling.py runs/scaling [--only overlap libero] [--repeats 3]
+python benchmarks/scaling.py runs/scaling [--only overlap libero] [--repeats 5]
 """
 
 import argparse
@@ -87,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", default=["overlap", "libero"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     if "overlap" in options.only:
