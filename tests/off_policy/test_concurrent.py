@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing, contextmanager
 from queue import SimpleQueue
 
@@ -14,6 +15,7 @@ import vla_rl
 from tests.off_policy.toys import DARTS, CountingConfig, DartsConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig, RLPDConfig
+from vla_rl.algorithms.off_policy import process
 from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.contracts import RunError
 from vla_rl.data.config import DataConfig
@@ -138,6 +140,34 @@ def test_a_frozen_learner_halts_the_robot_and_no_message_to_it_blocks(tmp_path):
             algorithm.state()
         assert "silent" in halts.get(timeout=PATIENCE_S)
     assert len(stored(tmp_path)) == 4
+
+
+def hang(generator):
+    time.sleep(10**6)
+
+
+@pytest.mark.slow
+def test_an_update_that_hangs_halts_the_robot_though_the_heartbeat_goes_on(tmp_path, monkeypatch):
+    with running(ResidualConfig(**SMALL | {"learner_timeout_s": 10}), tmp_path) as (algorithm, env, halts):
+        algorithm._study.update = hang
+        iterate(algorithm, env, 0)
+        monkeypatch.setattr(process, "_WORK_TIMEOUT_S", 2)
+        assert "stuck for 2 s" in halts.get(timeout=PATIENCE_S)
+        with pytest.raises(RunError, match=r"stuck for 2 s.* run\.resume=true continues"):
+            algorithm.settle()
+    assert len(stored(tmp_path)) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("update_ratio", [1, 10**6], ids=["idle", "always behind"])
+def test_a_learner_that_waits_or_works_for_long_is_not_taken_for_stuck(update_ratio, tmp_path, monkeypatch):
+    config = ResidualConfig(**SMALL | {"learner_timeout_s": 10}, critic_only_updates=0, update_ratio=update_ratio)
+    with running(config, tmp_path) as (algorithm, env, halts):
+        iterate(algorithm, env, 0)
+        algorithm._process.wait(lambda report: report.updates > 0)  # the first is slow
+        monkeypatch.setattr(process, "_WORK_TIMEOUT_S", 3)
+        time.sleep(6)
+        assert halts.empty()
 
 
 @pytest.mark.slow

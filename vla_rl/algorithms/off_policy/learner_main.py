@@ -31,13 +31,33 @@ _NICENESS = 10
 _REPORT_INTERVAL_S = 0.25
 
 
+class _Stopwatch:
+    """Times one piece of work. The learning thread sets it, and the heartbeat's reads it."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._began: float | None = time.monotonic()
+
+    def wait_for(self, inbox: SimpleQueue[Any]) -> Any:
+        self._began = None
+        message = inbox.get()
+        self.restart()
+        return message
+
+    def read(self) -> float:
+        return 0.0 if (began := self._began) is None else time.monotonic() - began
+
+
 def main(descriptor: int, heartbeat_s: float) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     inbox: SimpleQueue[Any] = SimpleQueue()
+    stopwatch = _Stopwatch()
 
     def beat() -> None:
         while True:
-            channel.send(encode(Heartbeat()))
+            channel.send(encode(Heartbeat(stopwatch.read())))
             time.sleep(heartbeat_s)
 
     def listen() -> None:
@@ -48,10 +68,10 @@ def main(descriptor: int, heartbeat_s: float) -> None:
         threading.Thread(target=_exit_after, args=(task, channel), daemon=True).start()
     os.nice(_NICENESS)  # Linux applies it to this thread and those it starts, so the heartbeat keeps its priority
     torch.set_num_threads(max(torch.get_num_threads() - 1, 1))
-    _exit_after(lambda: _learn(inbox.get(), inbox, channel), channel)
+    _exit_after(lambda: _learn(inbox.get(), inbox, channel, stopwatch), channel)
 
 
-def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel) -> None:
+def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel, stopwatch: _Stopwatch) -> None:
     study, learner, replay = begin.study, begin.study.learner, begin.study.stores.online
     study.load_parts(begin.parts)
     replay.restore(*held_episodes(begin.parts))
@@ -61,6 +81,7 @@ def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel) -> None:
     def report(tally: Tally, state: Arrays | None = None) -> None:
         weights = as_arrays(learner.network.state_dict())
         channel.send(encode(Report(weights, learner.updates, study.due, replay.next, replay.steps, tally, state)))
+        stopwatch.restart()
 
     report(Tally())
     while True:
@@ -69,7 +90,7 @@ def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel) -> None:
             while study.due and inbox.empty() and time.monotonic() < deadline:
                 tally.note(study.update(generator))
             report(tally)
-        elif isinstance(request := inbox.get(), Admit):
+        elif isinstance(request := stopwatch.wait_for(inbox), Admit):
             # One by one, so that the schedule does not depend on how they were announced.
             while replay.next < request.stop:
                 study.admit(replay.next + 1)

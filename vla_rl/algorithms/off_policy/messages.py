@@ -40,7 +40,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    pass
+    busy_s: float  # on the present piece of work: starting, an update, an episode or a snapshot
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from vla_rl.algorithms.off_policy.messages import Begin, Channel, Failure, Report, Snapshot, encode
+from vla_rl.algorithms.off_policy.messages import Begin, Channel, Failure, Heartbeat, Report, Snapshot, encode
 from vla_rl.algorithms.off_policy.study import Tally
 from vla_rl.contracts import RunError
 
@@ -22,6 +22,7 @@ from vla_rl.algorithms.off_policy.learner_main import main
 main(*arguments)
 """
 _START_TIMEOUT_S = 120.0
+_WORK_TIMEOUT_S = 600.0  # for one piece of work, of which the longest is reading a resumed run's replay
 _BEATS_PER_TIMEOUT = 10
 _STATUS_WAIT_S = 0.01  # the halt waits no longer to learn how the process died
 
@@ -129,6 +130,8 @@ class LearnerProcess:
                 return f"The learner's message could not be read: {error!r}."
             if isinstance(message, Failure):
                 return f"The learner failed: {message.cause.rstrip('.')}."
+            if isinstance(message, Heartbeat) and message.busy_s > _WORK_TIMEOUT_S:
+                return f"The learner was stuck for {_WORK_TIMEOUT_S:g} s in an update or in replay, and was stopped."
             if isinstance(message, Report):
                 self._note(message)
 
