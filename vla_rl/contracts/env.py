@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.contracts.arrays import Array
+from vla_rl.contracts.downloads import Download
 from vla_rl.contracts.episode import Episode
 from vla_rl.contracts.errors import InputError, require, unknown
 from vla_rl.contracts.observation import Observation
@@ -47,6 +48,9 @@ class Env(ABC):
 
     spec: EnvSpec
     slots: int
+    workers = 0  # processes that hold the slots; 0: this one does
+    gpu_bytes = 0  # that it may come to take on the policy's GPU, which the memory plan leaves free
+    host_bytes = 0  # likewise of the host's memory
     _groups = 1  # of slots, which step while the policy acts for the others
 
     @abstractmethod
@@ -120,6 +124,10 @@ class SimConfig(ABC):
     @abstractmethod
     def open(self) -> Env:
         """Start the environment."""
+
+    def downloads(self) -> tuple[Download, ...]:
+        """What `open` would fetch. It fetches nothing itself."""
+        return ()
 
     def exemptions(self) -> dict[str, str]:
         """The checks of `vla-rl conform` that this simulator cannot meet, each with the reason."""

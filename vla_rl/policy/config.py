@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vla_rl.contracts import EnvSpec, Observation
+from vla_rl.contracts.downloads import Download
 from vla_rl.contracts.errors import require
 from vla_rl.policy.base import Model, Policy, require_open
 from vla_rl.policy.exposure import UNKNOWN, Exposure
@@ -48,6 +49,14 @@ class PolicyConfig(ABC):
     def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         """As `load`, but a checkpoint that has no normalisation statistics yet takes those of `motions`."""
         return require_open(self.load(spec, device), "sft")
+
+    def downloads(self, spec: EnvSpec) -> tuple[Download, ...]:
+        """What `load` would fetch. It fetches no weights itself."""
+        return ()
+
+    def resolved(self, spec: EnvSpec, model: Model) -> dict[str, object]:
+        """The settings that loading `model` has settled, such as a Hub name's commit. A run stores them."""
+        return {}
 
     def _unstated(self) -> Unstated | None:
         """The inputs of the checkpoint at `path`, if it does not say what they mean and `conventions` could."""

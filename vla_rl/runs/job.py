@@ -71,6 +71,7 @@ def _lead(
     training = Training(settings, member, folder, display, stop, started)
     policy, spec, values = member.policy, member.players.env.spec, to_values(settings)
     policy.caveats += member.players.preflight(policy)
+    values["policy"] |= settings.policy.resolved(spec, policy)
     values["run"] |= {"resume": False, "max_hours": None}  # these belong to one sitting
     if settings.run.resume:
         folder.reopen(values, device)
