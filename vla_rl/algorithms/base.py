@@ -55,6 +55,10 @@ class Algorithm(ABC):
         """Refuse a plan that cannot work, before anything is written. Returns what the user should know."""
         return ()
 
+    def chosen(self) -> dict[str, int]:
+        """The sizes that `prepare` fitted to the machine, for the run's record."""
+        return {}
+
     @abstractmethod
     def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
         """Act and learn once. The first iteration is number 0."""

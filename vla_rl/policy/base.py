@@ -55,6 +55,7 @@ class Policy(Model):
     feature_size: int
     lead: int = 0  # predicted actions that lie before the present, and are not executed
     reduced_precision: bool = False  # whether 16-bit arithmetic lies between observation and head output
+    capturable: bool = False  # whether `forward` never waits for the device nor copies to it, as a CUDA graph needs
 
     @abstractmethod
     def encode(self, observation: Observation) -> Batch:

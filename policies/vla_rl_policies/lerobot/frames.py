@@ -8,6 +8,9 @@ from torch import Tensor
 
 from vla_rl.contracts import Conventions, Observation
 from vla_rl.policy import Batch
+from vla_rl.policy.frames import frames_on
+
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,8 @@ class Frames(Batch):
     sizes: Tensor  # [B, cameras, 2]: each camera's own height and width
 
     @classmethod
-    def of(cls, moments: list[Observation], conventions: Conventions) -> Self:
-        turned = [[torch.as_tensor(each) for each in conventions.frames(moment).values()] for moment in moments]
+    def of(cls, moments: list[Observation], conventions: Conventions, device: torch.device = _HOST) -> Self:
+        turned = [list(frames_on(moment, conventions, device).values()) for moment in moments]
         sizes = torch.tensor([frames.shape[1:3] for frames in turned[0]])
         rows = len(moments[0])
         pixels = turned[0][0].new_zeros(rows, len(moments), len(sizes), *sizes.amax(0).tolist(), 3)
