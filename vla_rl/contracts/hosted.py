@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from vla_rl.contracts.env import Env, SimConfig
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.machine import usable_cores
 from vla_rl.contracts.side_environment import SideEnvironment, find_python
 from vla_rl.contracts.specs import EnvSpec
 
@@ -109,7 +110,3 @@ class HostedConfig(SimConfig):
 
         python = self._interpreter()
         return getattr(self, method)() if python is None else ask_once(self, method, python)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
