@@ -31,6 +31,8 @@ class Manifest:
     denoising_steps: int
     precision: str
     caveats: tuple[str, ...]
+    # A π model from LeRobot up to 0.4.4, which padded frames with -3 and wrote π0.5's padded state into the prompt.
+    old_lerobot: bool = False
 
     def write(self, folder: Path, kind: str) -> None:
         write_json(folder / MANIFEST, {"kind": kind, **asdict(self)})
@@ -45,8 +47,10 @@ class Manifest:
         if values["precision"] not in PRECISIONS or not isinstance(values["caveats"], list):
             raise damaged(path, "its precision or caveats are not valid")
         conventions = Conventions.from_dict(values["conventions"], str(path))
-        caveats = tuple(values["caveats"])
-        return cls(conventions, values["chunk"], values["denoising_steps"], values["precision"], caveats)
+        caveats, old_lerobot = tuple(values["caveats"]), values.get("old_lerobot", False)
+        if not isinstance(old_lerobot, bool):
+            raise damaged(path, f"old_lerobot is {old_lerobot!r}, not true or false")
+        return cls(conventions, values["chunk"], values["denoising_steps"], values["precision"], caveats, old_lerobot)
 
 
 @dataclass(frozen=True)

@@ -142,4 +142,5 @@ class LeRobotConfig(PolicyConfig):
             # Rounding a trained backbone on the next load would undo much of its training.
             precision="float32" if self.train == "full" else precision,
             caveats=tuple(text for text in stored.caveats if not (given and text == ASSUMED_LIBERO)),
+            old_lerobot=stored.old_lerobot,
         )
