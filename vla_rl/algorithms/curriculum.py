@@ -31,26 +31,40 @@ class Curriculum:
     def __init__(self, name: str | None, temperature: float, seed: int) -> None:
         self._name, self._temperature, self._seed = name, temperature, seed
         self._counts: dict[int, tuple[float, float]] = {}  # by task: fading successes and episodes
+        self._spec: EnvSpec | None = None  # of the latest plan, which numbers the tasks of several suites
 
     def plan(self, spec: EnvSpec, numbers: range) -> list[Episode]:
+        self._spec = spec
         if self._name is None:
             return training_plan(spec, self._seed, numbers)
-        counts = torch.tensor([self._counts.get(task.index, (0.0, 0.0)) for task in spec.tasks], dtype=torch.float64)
-        # Laplace's estimate is never 0 or 1, so no task is dropped for good.
-        success = (counts[:, 0] + 1) / (counts[:, 1] + 2)
-        edges = task_probabilities(success, self._name, self._temperature).cumsum(dim=0)[:-1].numpy()
+        edges = self._probabilities(spec).cumsum(dim=0)[:-1].numpy()
         # Evenly spaced points give each task its share to within one episode.
         offset = np.random.default_rng(derive_seed("curriculum", self._seed, numbers.start)).random()
         tasks = np.searchsorted(edges, (np.arange(len(numbers)) + offset) / len(numbers), side="right")
         return training_plan(spec, self._seed, numbers, tasks.tolist())
 
+    def draw(self, spec: EnvSpec, numbers: range) -> list[Episode]:
+        """As `plan`, but each task is drawn on its own, so that any part of the plan is a fair sample."""
+        rng = np.random.default_rng(derive_seed("tasks", self._seed, numbers.start))
+        tasks = rng.choice(len(spec.tasks), len(numbers), p=self._probabilities(spec).numpy())
+        return training_plan(spec, self._seed, numbers, tasks.tolist())
+
     def observe(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes if self._name else ():
-            wins, total = (count * (1 - 1 / _MEMORY) for count in self._counts.get(outcome.episode.task, (0.0, 0.0)))
-            self._counts[outcome.episode.task] = (wins + outcome.success, total + 1)
+            task = self._spec.task_of(outcome.episode).index if self._spec else outcome.episode.task
+            wins, total = (count * (1 - 1 / _MEMORY) for count in self._counts.get(task, (0.0, 0.0)))
+            self._counts[task] = (wins + outcome.success, total + 1)
 
     def state(self) -> dict[str, Tensor]:
         return {str(task): torch.tensor(counts, dtype=torch.float64) for task, counts in self._counts.items()}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         self._counts = {int(task): (float(wins), float(total)) for task, (wins, total) in state.items()}
+
+    def _probabilities(self, spec: EnvSpec) -> Tensor:
+        counts = torch.tensor([self._counts.get(task.index, (0.0, 0.0)) for task in spec.tasks], dtype=torch.float64)
+        # Laplace's estimate is never 0 or 1, so no task is dropped for good.
+        success = (counts[:, 0] + 1) / (counts[:, 1] + 2)
+        if self._name is None:
+            return torch.full_like(success, 1 / len(success))
+        return task_probabilities(success, self._name, self._temperature)

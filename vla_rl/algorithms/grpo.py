@@ -59,10 +59,11 @@ class GRPO(OnPolicy):
     config: GRPOConfig
 
     def plan(self, spec: EnvSpec, number: int, attempt: int = 0) -> list[Episode]:
-        """Each round has start states of its own, and the tasks still take turns from iteration to iteration."""
+        """Each round has start states of its own. The later ones draw their tasks afresh, whichever were left out."""
         groups = self.config.episodes // self.config.group_size
         first = attempt * _NUMBERS_PER_ROUND + number * groups
-        starts = self.curriculum.plan(spec, range(first, first + groups))
+        choose = self.curriculum.draw if attempt else self.curriculum.plan
+        starts = choose(spec, range(first, first + groups))
         return [replace(start, draw=member) for start in starts for member in range(self.config.group_size)]
 
     def iterate(self, env: Env, number: int, on_finish: OnFinish) -> Iteration:

@@ -30,7 +30,7 @@ def conform(*arguments: str) -> dict[str, str]:
     sim, display = load_settings(ConformSettings, arguments).sim, Display()
     if isinstance(sim, HostedConfig):  # slots disturb each other only where they share a process
         workers = sim._default_workers() if sim.workers is None else sim.workers
-        sim = replace(sim, slots=min(sim.slots, 2), workers=1 if workers else sim.workers)
+        sim = replace(sim, slots=min(sim.slots or 2, 2), workers=1 if workers else sim.workers)
     exempt = sim.exemptions()
     for name in exempt.keys() - _CHECKS.keys():
         raise unknown(f"check in {type(sim).__name__}.exemptions:", name, _CHECKS)

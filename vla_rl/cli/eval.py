@@ -8,8 +8,9 @@ from typing import Any
 from vla_rl.config.sections import ResumableRunConfig, StandaloneEvalConfig
 from vla_rl.config.suites import load_suites
 from vla_rl.contracts import Env, SimConfig, WorldConfig
+from vla_rl.contracts.joint import joint_spec
 from vla_rl.evaluation.evaluate import player
-from vla_rl.evaluation.joint import JointPolicy, joint_spec
+from vla_rl.evaluation.joint import JointPolicy
 from vla_rl.evaluation.plans import SuitePlan, plan_suites
 from vla_rl.evaluation.report import write_report
 from vla_rl.policy import Agent, PolicyConfig
@@ -56,7 +57,7 @@ def eval(*arguments: str) -> Summary:
         scoring = Scoring(folder, "eval", suites, settings.seed, wanted.videos, wanted.shuffle_instructions)
         left = [place for place, suite in enumerate(suites) if scoring.has_work(suite)]
         # A simulator that cannot start says so before any weights load. Only one is open at a time.
-        env = running.enter_context(sims[left[0]].open()) if left else None
+        env = running.enter_context(sims[left[0]]._for_one_pass().open()) if left else None
         if isinstance(env, WorkerPool) and isinstance(settings.sim, WorldConfig) and not sitting.resumes:
             env.warm_up(suites[0].episodes)
         policy = JointPolicy(settings.policy, specs, device)
@@ -74,7 +75,7 @@ def eval(*arguments: str) -> Summary:
 
         for place, suite in enumerate(suites):
             if place in left:
-                judge = settings.reward.wrap(env or running.enter_context(sims[place].open()), device)
+                judge = settings.reward.wrap(env or running.enter_context(sims[place]._for_one_pass().open()), device)
                 _play(scoring, suite, judge, deploy(policy.of(suite.spec), settings.sampler), sitting, display)
                 env = None
                 running.close()

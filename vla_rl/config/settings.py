@@ -14,11 +14,12 @@ from hydra.utils import get_class
 from vla_rl.config.groups import GROUPS, TARGET, compose_groups, find_recipe, options, overlay, read_recipe
 from vla_rl.config.limits import check_limits
 from vla_rl.config.sections import StandaloneEvalConfig, TrainRunConfig
-from vla_rl.config.task_lists import with_task_list
+from vla_rl.config.task_lists import deal_tasks, distinct_entries, with_task_list
 from vla_rl.config.tuning import TUNED, carry_over, compose_policy
 from vla_rl.config.values import Typed, build, convert
 from vla_rl.contracts import InputError, SimConfig
 from vla_rl.contracts.errors import unknown
+from vla_rl.contracts.joint import JointConfig
 from vla_rl.storage import user_path
 
 T = TypeVar("T")
@@ -74,8 +75,12 @@ def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any]
 
 
 def build_settings(cls: type[T], values: Mapping[str, Any]) -> T:
-    sections = get_type_hints(cls)
-    built = {name: _section(hint, values.get(name), name) for name, hint in sections.items() if is_section(hint)}
+    sections, joined = get_type_hints(cls), "sim" if hasattr(cls, "joins_suites") else None
+    built = {
+        name: _simulators(values.get(name)) if name == joined else _section(hint, values.get(name), name)
+        for name, hint in sections.items()
+        if is_section(hint)
+    }
     return build(cls, {name: values[name] for name in sections if name in values} | built, "")
 
 
@@ -136,7 +141,10 @@ def to_values(settings: Any) -> dict[str, Any]:
     hints, values = get_type_hints(type(settings)), {}
     for field in fields(settings):
         value = getattr(settings, field.name)
-        if is_section(hints[field.name]):
+        if isinstance(value, JointConfig):
+            first, joint = value.sims[0], {"suite": [sim.suite for sim in value.sims], "tasks": value.tasks}
+            value = {TARGET: _public_name(type(first))} | asdict(first) | joint
+        elif is_section(hints[field.name]):
             target = {TARGET: _public_name(type(value))} if inspect.isabstract(hints[field.name]) else {}
             value = target | asdict(value)
         values[field.name] = value
@@ -144,6 +152,15 @@ def to_values(settings: Any) -> dict[str, Any]:
         if (path := values.get(section, {}).get("path")) and user_path(path).is_dir():
             values[section]["path"] = str(user_path(path).resolve())  # a run may resume from another folder
     return values
+
+
+def _simulators(values: Any) -> SimConfig:
+    """The `sim` of a command that plays a list of suites in one environment."""
+    if not isinstance(values, dict) or (suites := listed(values.get("suite"), "sim.suite")) is None:
+        return _section(SimConfig, values, "sim")
+    values = with_task_list(values, "sim")
+    sims = [_section(SimConfig, values | {"suite": suite}, "sim") for suite in distinct_entries("suite", suites)]
+    return JointConfig.of(deal_tasks(sims), sims[0].tasks) if len(sims) > 1 else sims[0]
 
 
 def _section(hint: type, values: Any, name: str) -> Any:
@@ -162,9 +179,8 @@ def _section(hint: type, values: Any, name: str) -> Any:
     if issubclass(cls, SimConfig):
         for key in SWEPT:
             if key in {field.name for field in fields(cls)} and listed(values.get(key), f"{name}.{key}") is not None:
-                raise InputError(
-                    f"{name}.{key} is a list, and only `vla-rl eval` takes several. Name one, without brackets."
-                )
+                takers = "`vla-rl train` and `eval` take" if (name, key) == ("sim", "suite") else "`vla-rl eval` takes"
+                raise InputError(f"{name}.{key} is a list, and only {takers} several. Name one, without brackets.")
         values = with_task_list(values, name)
     return build(cls, values, f"{name}.")
 

@@ -1,9 +1,12 @@
-"""`sim.tasks=FILE.txt`: an index or a name on each line."""
+"""Lists of suites, and of their tasks. `sim.tasks=FILE.txt` has an index or a name on each line."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from vla_rl.config.values import Typed, convert
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, SimConfig
+from vla_rl.contracts.errors import require, unknown
 from vla_rl.storage import read_text, user_path
 
 _SUFFIX = ".txt"
@@ -20,3 +23,32 @@ def with_task_list(section: dict[str, Any], name: str) -> dict[str, Any]:
     if not (entries := [line for line in lines if line and not line.startswith("#")]):
         raise InputError(f"{name}.tasks={path} lists no task. Write an index or a name on each line.")
     return section | {"tasks": [int(entry) if entry.isdecimal() else entry for entry in entries]}
+
+
+def distinct_entries(key: str, found: Sequence[Any]) -> list[Any]:
+    entries = [None if entry == "None" else entry for entry in found]
+    require(len(entries) > 0, f"sim.{key}", entries, "one name, or a list of at least one")
+    if twice := [entry for place, entry in enumerate(entries) if entry in entries[:place]]:
+        raise InputError(f"sim.{key} lists {twice[0] or 'null'} twice, which would count its episodes twice.")
+    return entries
+
+
+def deal_tasks(sims: list[SimConfig]) -> list[SimConfig]:
+    """An index holds for every suite, a name for those that have it, and SUITE/TASK for one."""
+    if (given := sims[0].tasks) is None or given == []:
+        return sims
+    wanted = [str(entry) for entry in (given if isinstance(given, list | tuple) else [given])]
+    one_each = {sim.suite: sim for sim in sims}
+    names = {suite: [task.name for task in replace(sim, tasks=None).spec().tasks] for suite, sim in one_each.items()}
+    dealt: dict[str, list[str]] = {suite: [] for suite in names}
+    for entry in wanted:
+        owners = [s for s in names if entry.isdecimal() or entry in names[s] or entry.startswith(f"{s}/")]
+        if not owners and "/" in entry:
+            raise unknown("suite in sim.tasks", entry.rpartition("/")[0], names)
+        if not owners:
+            raise unknown("task", entry, [name for each in names.values() for name in each])
+        for suite in owners:
+            dealt[suite].append(entry)
+    if idle := [suite for suite, entries in dealt.items() if not entries]:
+        raise InputError(f"sim.tasks names no task of {idle[0]}. Add one, or take that suite out of sim.suite.")
+    return [replace(sim, tasks=dealt[sim.suite]) for sim in sims]

@@ -39,7 +39,7 @@ class Probe:
         self.has_gripper = "finger_pos" in self.spec.state
 
     def episode(self, index: int) -> Episode:
-        return Episode(self.spec.suite, self.spec.tasks[0].index, "val", index)
+        return self.spec.episode(self.spec.tasks[0].index, "val", index)
 
     def start(self, index: int = 0, slot: int = 0) -> Observation:
         return self.env.reset([slot], [self.episode(index)]).on_host()

@@ -71,6 +71,10 @@ class Env(ABC):
         The step limit shortens a chunk beforehand. A success cannot be foreseen, so its trail may be shorter.
         """
 
+    def _submit_without_final_frames(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
+        """`submit`, for a caller that reads no last observation of an episode. Those may then be zeros."""
+        self.submit(slots, actions, frames)
+
     @abstractmethod
     def wait(self) -> Step:
         """The outcome of the oldest submission."""
@@ -128,6 +132,14 @@ class SimConfig(ABC):
     def downloads(self) -> tuple[Download, ...]:
         """What `open` would fetch. It fetches nothing itself."""
         return ()
+
+    def by_suite(self) -> tuple[SimConfig, ...]:
+        """The settings of each of its suites."""
+        return (self,)
+
+    def _for_one_pass(self) -> SimConfig:
+        """The settings for a command that plays each task's episodes once, and never comes back to it."""
+        return self
 
     def exemptions(self) -> dict[str, str]:
         """The checks of `vla-rl conform` that this simulator cannot meet, each with the reason."""

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import os
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.contracts.env import Env, SimConfig
 from vla_rl.contracts.errors import require
-from vla_rl.contracts.machine import usable_cores
+from vla_rl.contracts.machine import Footprint, Resources, usable_cores  # noqa: F401
 from vla_rl.contracts.side_environment import SideEnvironment, find_python
 from vla_rl.contracts.specs import EnvSpec
+
+if TYPE_CHECKING:
+    from typing import Self
+
+_SLOTS = 8
+_WORKER_BYTES = 2**28  # Python, NumPy and a small simulator
 
 
 @dataclass
@@ -24,7 +29,7 @@ class HostedConfig(SimConfig):
     """
 
     workers: int | None = None  # processes; 0: this process; null: as suits the simulator
-    slots: int = 8  # episodes that run at once, over all workers
+    slots: int | None = _SLOTS  # episodes that run at once, over all workers; null: as suits the simulator
     timeout_s: float = 600.0  # a worker that is silent for longer is restarted
     restarts: int = 3  # of a worker that finishes no episode in between; one more death stops the run
     max_growth_gib: float | None = 4.0  # of a worker's memory after its first episode; then it is replaced
@@ -35,7 +40,7 @@ class HostedConfig(SimConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.workers is None or self.workers >= 0, "sim.workers", self.workers, "0 or more")
-        require(self.slots > 0, "sim.slots", self.slots, "at least 1")
+        require(self.slots is None or self.slots > 0, "sim.slots", self.slots, "at least 1")
         require(self.timeout_s > 0, "sim.timeout_s", self.timeout_s, "positive")
         require(self.restarts >= 0, "sim.restarts", self.restarts, "0 or more")
         growth = self.max_growth_gib
@@ -50,33 +55,57 @@ class HostedConfig(SimConfig):
         """Check drivers and fetch assets, under the simulator's Python. Returns variables for the workers."""
         return {}
 
+    def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
+        """What all slots together may come to take, which the memory plan leaves free. 0 workers: this process."""
+        return Footprint(host_bytes=workers * _WORKER_BYTES)
+
     def spec(self) -> EnvSpec:
         known = vars(self).get("_described")  # describing may take a process and a scene; workers inherit it
         if known is None or known[0] != repr(self):
             known = vars(self)["_described"] = repr(self), self._ask("describe")
         return known[1]
 
+    def fitted(self, resources: Resources | None = None) -> Self:
+        """These settings, with the sizes that are null chosen for `resources`: by default this learner's."""
+        return self._with(**self._choose(self.spec(), resources))
+
     def open(self) -> Env:
         from vla_rl.rollout.pool import WorkerPool
 
-        self.spec()  # refuses bad settings before any download
+        config = self.fitted()  # refuses bad settings before any download
         python, variables = self._interpreter(), self._ask("prepare")
-        workers = self._count_workers()
-        env = WorkerPool.here(self, workers, python, variables) if workers else self._host(self.slots)
-        env._groups = self._count_groups()
+        workers = config._count_workers()
+        env = WorkerPool.here(config, workers, python, variables) if workers else config._host(config._count_slots())
+        return config._stating_sizes(env, workers)
+
+    def _stating_sizes(self, env: Env, workers: int) -> Env:
+        footprint = self.footprint(env.spec, env.slots, workers)
+        env.workers, env._groups = workers, self._count_groups()
+        env.host_bytes, env.gpu_bytes = footprint.host_bytes, footprint.gpu_bytes
         return env
 
-    def _with_workers(self, workers: int) -> HostedConfig:
-        other = replace(self, workers=workers)
+    def _choose(self, spec: EnvSpec, resources: Resources | None) -> dict[str, int]:
+        """Sizes by key, for a simulator whose defaults follow from the machine."""
+        return {}
+
+    def _with(self, **sizes: int) -> Self:
+        """A copy that keeps the spec, which no size changes."""
+        other = replace(self, **sizes)  # type: ignore[arg-type]
         vars(other)["_described"] = repr(other), self.spec()
         return other
+
+    def _with_workers(self, workers: int) -> HostedConfig:
+        return self._with(workers=workers)
+
+    def _count_slots(self) -> int:
+        return self.slots or self.fitted().slots or type(self).slots or _SLOTS
 
     def _count_workers(self) -> int:
         """0: the simulator runs in this process."""
         return self._wanted_workers() if self._interpreter() is None else max(self._wanted_workers(), 1)
 
     def _wanted_workers(self) -> int:
-        return min(self._default_workers() if self.workers is None else self.workers, self.slots)
+        return min(self._default_workers() if self.workers is None else self.workers, self._count_slots())
 
     def _count_groups(self) -> int:
         return 1
@@ -86,7 +115,11 @@ class HostedConfig(SimConfig):
         """So many slots in this process."""
 
     def _default_workers(self) -> int:
-        return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)  # torchrun's learners share them
+        return Resources.here(gpu=False).cores
+
+    def _package(self) -> str:
+        """The one that defines the simulator, which a worker under another Python borrows."""
+        return type(self).__module__.partition(".")[0]
 
     def _require_side(self) -> None:
         if self._side is not None:

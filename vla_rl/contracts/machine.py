@@ -4,10 +4,35 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 _ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What falls to one learner and its simulators."""
+
+    cores: int
+    host_bytes: int
+    gpu_bytes: int = 0  # 0: it has no GPU
+
+    @classmethod
+    def here(cls, gpu: bool = True) -> Resources:
+        """Without `gpu`, none is counted, and its driver is not started."""
+        learners = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's share the host, and have a GPU each
+        return cls(max(usable_cores() // learners, 1), host_memory() // learners, gpu_memory() if gpu else 0)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that a simulator may come to take."""
+
+    host_bytes: int = 0
+    gpu_bytes: int = 0
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -19,6 +44,12 @@ def usable_cores(root: Path = _ROOT) -> int:
 def host_memory(root: Path = _ROOT) -> int:
     """Bytes."""
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *memory_limits(root)])
+
+
+def gpu_memory() -> int:
+    """Bytes of the first visible GPU. 0 without one, and in a process that has not imported PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.get_device_properties(0).total_memory if torch and torch.cuda.is_available() else 0
 
 
 def memory_limits(root: Path) -> Iterator[int]:

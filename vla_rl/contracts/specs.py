@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from vla_rl.contracts.episode import Episode
+
 
 @dataclass(frozen=True)
 class ActionSpec:
@@ -47,6 +49,9 @@ class EnvSpec:
     usual ones are `eef_pos` (m), `eef_quat` (xyzw), `finger_pos` (m) and `joint_pos` (rad). `protocol`
     holds whatever else a published score must state, such as the renderer. `caveats` are sentences that
     a run prints and its report shows. `group` is the section of the settings that it follows from.
+
+    A spec may join several suites. `parts` then holds the spec of each, and `tasks` all of theirs, numbered anew.
+    An episode still names its own suite and its task's index there: see `episode` and `task_of`.
     """
 
     simulator: str
@@ -58,6 +63,7 @@ class EnvSpec:
     protocol: Mapping[str, str] = field(default_factory=dict)
     caveats: tuple[str, ...] = ()
     group: str = "sim"  # or "robot"
+    parts: tuple[EnvSpec, ...] = ()
 
     @property
     def choice(self) -> str:
@@ -67,6 +73,25 @@ class EnvSpec:
     def task(self, index: int) -> Task:
         return next(task for task in self.tasks if task.index == index)
 
+    def episode(self, task: int, split: str, index: int, draw: int = 0) -> Episode:
+        """An episode of the entry of `tasks` whose index is `task`."""
+        for part in self.parts:
+            if task < len(part.tasks):
+                return Episode(part.suite, part.tasks[task].index, split, index, draw)
+            task -= len(part.tasks)
+        return Episode(self.suite, task, split, index, draw)
+
+    def task_of(self, episode: Episode) -> Task:
+        """The entry of `tasks` that `episode` plays."""
+        first = 0
+        for part in self.parts:
+            if part.suite == episode.suite:
+                return self.tasks[first + [task.index for task in part.tasks].index(episode.task)]
+            first += len(part.tasks)
+        if self.parts:
+            raise ValueError(f"{episode} is of none of the suites {self.suite}.")
+        return self.task(episode.task)
+
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> EnvSpec:
         """The inverse of `dataclasses.asdict`, through JSON."""
@@ -75,5 +100,6 @@ class EnvSpec:
             "cameras": {role: tuple(size) for role, size in values["cameras"].items()},
             "action": ActionSpec(**values["action"]),
             "caveats": tuple(values["caveats"]),
+            "parts": tuple(cls.from_dict(part) for part in values.get("parts", ())),
         }
         return cls(**{**values, **parsed})

@@ -53,6 +53,9 @@ class World(ABC):
         """See `Env.landmarks`."""
         raise InputError("This simulator does not label its objects. sim=tabletop does.")
 
+    def finish(self) -> None:  # noqa: B027 - optional
+        """Its episode is over, and is drawn no more. It may let go of what it can load again."""
+
     def close(self) -> None:  # noqa: B027 - optional
         """Release what the scene holds."""
 

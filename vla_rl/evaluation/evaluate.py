@@ -13,6 +13,7 @@ from vla_rl.rollout.play import Actor, OnFinish, Outcome, Playing, play, unheede
 
 class Deployed(Actor):
     overlaps = True
+    final_frames = False
 
     def __init__(self, agent: Agent, instructions: Mapping[Episode, str] | None = None) -> None:
         self._agent, self._instructions, self.history = agent, instructions, agent.history
@@ -70,4 +71,4 @@ def player(env: Env, agent: Agent) -> Player:
 
 def shuffled_instructions(spec: EnvSpec, plan: Sequence[Episode], seed: int) -> dict[Episode, str]:
     order = np.random.default_rng(derive_seed("shuffle", seed)).permutation(len(plan))
-    return {episode: spec.task(plan[number].task).instruction for episode, number in zip(plan, order, strict=True)}
+    return {episode: spec.task_of(plan[number]).instruction for episode, number in zip(plan, order, strict=True)}

@@ -2,35 +2,13 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from vla_rl.contracts import EnvSpec, InputError
+from vla_rl.contracts.joint import joint_spec
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.base import Model
-
-
-def joint_spec(specs: Sequence[EnvSpec]) -> EnvSpec:
-    """All their tasks, with the cameras and the state that they share. Refuses actions that differ."""
-    first = specs[0]
-    if len(specs) == 1:
-        return first
-    for spec in specs:
-        if differences := first.action.differences(spec.action):
-            listed = "; ".join(f"{name} is {ours} and {theirs}" for name, (ours, theirs) in differences.items())
-            raise InputError(
-                f"No one policy can act in both {first.suite} and {spec.suite}: the action's {listed}. "
-                "Evaluate them in separate commands."
-            )
-    tasks = [task for spec in specs for task in spec.tasks]
-    return replace(
-        first,
-        suite="+".join(dict.fromkeys(spec.suite for spec in specs)),
-        tasks=tuple(replace(task, index=index) for index, task in enumerate(tasks)),
-        cameras={role: size for role, size in first.cameras.items() if all(s.cameras.get(role) == size for s in specs)},
-        state={name: size for name, size in first.state.items() if all(s.state.get(name) == size for s in specs)},
-    )
 
 
 class JointPolicy:

@@ -5,12 +5,16 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vla_rl.contracts import Env, EnvSpec, Observation, RunError, Step, Task, Verdict, Video
 from vla_rl.contracts.arrays import Array, to_numpy
+
+if TYPE_CHECKING:
+    Observe = Callable[[Sequence[int]], Observation]
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Running:
     pictures: list[np.ndarray] = field(default_factory=list)
     steps: int = 0
     verdict: int = Verdict.GOING
+    drawn_at_end: bool = True
 
     def count(self, verdict: int) -> None:
         """Note an action and what it led to."""
@@ -45,6 +50,7 @@ class ChunkEnv(Env):
         self.spec, self.slots = spec, slots
         self._running: dict[int, Running] = {}
         self._submitted: deque[tuple[list[int], np.ndarray, int]] = deque()
+        self._blank: Observation | None = None  # of one slot
 
     @abstractmethod
     def _execute(
@@ -60,6 +66,13 @@ class ChunkEnv(Env):
         if idle := [slot for slot in slots if slot not in self._running or self._running[slot].verdict]:
             raise ValueError(f"Slots {idle} have no running episode; reset them first.")
         self._submitted.append((list(slots), self._bounded(actions).astype(np.float32), frames))
+        for slot in slots:
+            self._running[slot].drawn_at_end = True
+
+    def _submit_without_final_frames(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
+        self.submit(slots, actions, frames)
+        for slot in slots:
+            self._running[slot].drawn_at_end = False
 
     def wait(self) -> Step:
         slots, actions, frames = self._submitted.popleft()
@@ -90,6 +103,27 @@ class ChunkEnv(Env):
             return None
         return Video(np.stack(running.pictures), self.spec.action.rate_hz / running.film_every)
 
+    def _observe_first(self, slots: Sequence[int], observe: Observe) -> Observation:
+        first = observe(slots)
+        if self._blank is None:  # of the same types as real ones, and on their device
+            images = {role: frames[:1] * 0 for role, frames in first.images.items()}
+            self._blank = Observation(images, {name: np.zeros_like(v[:1]) for name, v in first.state.items()}, ("",))
+        return first
+
+    def _observe_last(self, slots: Sequence[int], observe: Observe) -> Observation:
+        """After a chunk. The row of an episode that has ended is zeros, if nobody will read it."""
+        drawn = [slot for slot in slots if self._running[slot].drawn_at_end or not self._running[slot].verdict]
+        if len(drawn) == len(slots):
+            return observe(slots)
+        assert self._blank is not None
+        seen = Observation.concat([observe(drawn), self._blank]) if drawn else self._blank
+        rows = {slot: row for row, slot in enumerate(drawn)}
+        padded = seen.take([rows.get(slot, len(drawn)) for slot in slots])
+        return replace(padded, instructions=self._instructions(slots))
+
+    def _instructions(self, slots: Sequence[int]) -> tuple[str, ...]:
+        return tuple(self._running[slot].task.instruction for slot in slots)
+
     def _bounded(self, actions: np.ndarray) -> np.ndarray:
         return np.clip(actions, -1.0, 1.0)
 
@@ -111,5 +145,5 @@ class ChunkEnv(Env):
         return Observation(
             {role: images[role] for role in self.spec.cameras},
             {name: to_numpy(state[name]) for name in self.spec.state},
-            tuple(self._running[slot].task.instruction for slot in slots),
+            self._instructions(slots),
         )

@@ -22,11 +22,9 @@ class LocalEnv(ChunkEnv):
                 self._worlds[slot] = self._make_world()
             world = self._worlds[slot]
             world.reset(episodes[row])
-            self._running[slot] = Running(
-                self.spec.task(episodes[row].task), world.film_every if slot in film else None
-            )
+            self._running[slot] = Running(self.spec.task_of(episodes[row]), world.film_every if slot in film else None)
             self._running[slot].film(world.picture)
-        return self._observe(slots)
+        return self._observe_first(slots, self._observe)
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
         return np.stack([self._worlds[slot].expert_action(imperfection) for slot in slots])
@@ -52,7 +50,11 @@ class LocalEnv(ChunkEnv):
                 running.film(world.picture)
                 if running.verdict:
                     break
-        return self._observe(slots), trails
+        last = self._observe_last(slots, self._observe)
+        for slot in slots:
+            if self._running[slot].verdict:
+                self._worlds[slot].finish()
+        return last, trails
 
     def _observe(self, slots: Sequence[int]) -> Observation:
         seen = [self._worlds[slot].observe() for slot in slots]

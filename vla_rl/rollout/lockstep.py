@@ -23,11 +23,9 @@ class LockstepEnv(ChunkEnv):
         batch = self._batch
         batch.reset(list(slots), list(episodes))
         for row, slot in enumerate(slots):
-            self._running[slot] = Running(
-                self.spec.task(episodes[row].task), batch.film_every if slot in film else None
-            )
+            self._running[slot] = Running(self.spec.task_of(episodes[row]), batch.film_every if slot in film else None)
             self._running[slot].film(partial(batch.picture, slot))
-        return self._observe(slots)
+        return self._observe_first(slots, self._observe)
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
         return self._batch.expert_actions(list(slots), imperfection)
@@ -57,7 +55,7 @@ class LockstepEnv(ChunkEnv):
             stopping = [row for row in going if running[row].verdict or time == chunk - 1]
             going = [row for row in going if not running[row].verdict and time < chunk - 1]
             if stopping:
-                last_seen.append(self._observe([slots[row] for row in stopping]))
+                last_seen.append(self._observe_last([slots[row] for row in stopping], self._observe))
                 last_rows += stopping
             if watched := [row for row in going if time >= unobserved[row]]:
                 seen = self._observe([slots[row] for row in watched])

@@ -46,6 +46,7 @@ def unheeded(outcome: Outcome) -> None:
 class Actor(ABC):
     history = 1  # observations that `act` sees: the present one, and `Observation.earlier`
     frames = 1  # `witness` finds at least so many of a chunk's last observations in `Step.trails`
+    final_frames = True  # whether `witness` reads an episode's last observation; if not, it need not be drawn
     overlaps = False  # whether it can act for other episodes between an `act` and its `witness`
 
     @abstractmethod
@@ -102,7 +103,7 @@ class _Loop:
     def run(self) -> list[Outcome]:
         count = min(self.env._groups, self.env.slots) if self.actor.overlaps else 1
         groups = [_Group(range(first, self.env.slots, count)) for first in range(count)]  # each on every worker
-        self._waiting = Schedule(self.plan, self.env.slots)
+        self._waiting = Schedule(self.plan, self.env.slots, self.env.spec)
         self._outcomes: dict[int, Outcome] = {}
         self._again: dict[int, int] = {}  # by slot, the places of episodes that were lost
         while self._waiting or self._again or any(group.batch or group.starting for group in groups):
@@ -138,7 +139,8 @@ class _Loop:
         if playing := self._real(group.batch):
             observation = group.views[0] if len(group.views) == 1 else Observation.concat(group.views)
             chunks, group.views = _act(self.actor, observation, group.batch, playing), [observation]
-            self.env.submit([each.slot for each in playing], chunks, max(self.actor.history, self.actor.frames))
+            submit = self.env.submit if self.actor.final_frames else self.env._submit_without_final_frames
+            submit([each.slot for each in playing], chunks, max(self.actor.history, self.actor.frames))
 
     def _finish_step(self, group: _Group) -> None:
         if playing := self._real(group.batch):

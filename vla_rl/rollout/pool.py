@@ -46,7 +46,7 @@ class WorkerPool(Env):
         frames: SharedFrames | None = None,
         holding: ExitStack | None = None,
     ) -> None:
-        self.spec, self.slots = config.spec(), config.slots
+        self.spec, self.slots = config.spec(), config._count_slots()
         self._shared, self._holding = frames, holding or ExitStack()
         self._in_flight: list[_Call] = []
         self._submitted: deque[_Call] = deque()
@@ -63,11 +63,12 @@ class WorkerPool(Env):
     @classmethod
     def here(cls, config: HostedConfig, workers: int, python: str | None, variables: Mapping[str, str]) -> "WorkerPool":
         """Workers on this machine. They share frames through a file without a name, which no crash leaves behind."""
-        size = SharedFrames.size(config.spec(), config.slots)
+        spec, slots = config.spec(), config._count_slots()
+        size = SharedFrames.size(spec, slots)
         with ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile(dir=_memory_folder(size)))
             file.truncate(size)
-            frames = SharedFrames(file.fileno(), config.spec(), config.slots)
+            frames = SharedFrames(file.fileno(), spec, slots)
 
             def connect(number: int) -> Link:
                 return Worker(number, config, python, variables, file.fileno())
@@ -80,8 +81,13 @@ class WorkerPool(Env):
 
     def warm_up(self, plan: Sequence[Episode]) -> None:
         """Have the workers build the tasks that `plan` begins with, while the caller does something else."""
-        first = Schedule(plan, self.slots).assign(range(self.slots))
-        once = {(w, plan[n].task): (slot, plan[n]) for slot, n in first for w in self._workers if slot in w.slots}
+        first = Schedule(plan, self.slots, self.spec).assign(range(self.slots))
+        once = {
+            (worker, plan[number].suite, plan[number].task): (slot, plan[number])
+            for slot, number in first
+            for worker in self._workers
+            if slot in worker.slots
+        }
         self._begin_reset([slot for slot, _ in once.values()], [episode for _, episode in once.values()])
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
@@ -95,6 +101,9 @@ class WorkerPool(Env):
 
     def submit(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
         self._submitted.append(self._call(Request("step", slots, actions, (frames,))))
+
+    def _submit_without_final_frames(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
+        self._submitted.append(self._call(Request("step", slots, actions, (frames, False))))
 
     def wait(self) -> Step:
         return self._result(self._submitted.popleft())

@@ -54,7 +54,7 @@ class Worker(Link):
     ) -> None:
         self._number, self._timeout_s, self._python = number, config.timeout_s, python
         self._answered = self._silent = False
-        lend = "vla_rl_sims", type(config).__module__.partition(".")[0]
+        lend = "vla_rl_sims", config._package()
         ours, theirs = socket.socketpair()
         # On the socket itself, so that it also holds for a worker that freezes in the middle of a message.
         deadline = struct.pack("ll", *divmod(max(int(min(config.timeout_s, 1e9) * 1e6), 1), 10**6))

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from vla_rl.contracts import Episode
+from vla_rl.contracts import EnvSpec, Episode
 
 
 class Schedule:
@@ -13,10 +13,13 @@ class Schedule:
     play no part in this, so their number cannot change which episodes meet in a batch.
     """
 
-    def __init__(self, plan: Sequence[Episode], slots: int) -> None:
+    def __init__(self, plan: Sequence[Episode], slots: int, spec: EnvSpec) -> None:
         self._runs: list[deque[int]] = [deque() for _ in range(slots)]
         self._waiting = len(plan)
-        for place, number in enumerate(sorted(range(len(plan)), key=lambda number: plan[number].task)):
+        positions = {task.index: position for position, task in enumerate(spec.tasks)}
+        tasks = [positions[spec.task_of(episode).index] for episode in plan]
+        seats = _seats(sorted(set(tasks)))
+        for place, number in enumerate(sorted(range(len(plan)), key=lambda number: seats[tasks[number]])):
             self._runs[place * slots // len(plan)].append(number)
 
     def __len__(self) -> int:
@@ -33,3 +36,13 @@ class Schedule:
             assigned.append((slot, run.pop() if nearest < slot else run.popleft()))
         self._waiting -= len(assigned)
         return sorted(assigned)
+
+
+def _seats(tasks: Sequence[int]) -> dict[int, int]:
+    """A number below N for each of N tasks: its own modulo N, or a spare one if another has taken that.
+
+    Where each plan takes the next N tasks of a large suite, a task so comes back to the same slots.
+    """
+    seated = {task % len(tasks): task for task in reversed(tasks)}
+    spare = (seat for seat in range(len(tasks)) if seat not in seated)
+    return {task: task % len(tasks) if seated[task % len(tasks)] == task else next(spare) for task in tasks}

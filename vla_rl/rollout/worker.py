@@ -65,14 +65,17 @@ class _Host:
 
     def start(self, config: HostedConfig, slots: range) -> None:
         self._slots = slots
-        self._shared = SharedFrames(self._descriptor, config.spec(), config.slots) if self._descriptor >= 0 else None
+        shares = self._descriptor >= 0
+        self._shared = SharedFrames(self._descriptor, config.spec(), config._count_slots()) if shares else None
         self._env = self._stack.enter_context(config._host(len(slots)))
 
     def reset(self, slots: list[int], episodes: Sequence[Episode], film: Collection[int]) -> Observation:
         return self._share(slots, self._env.reset(slots, episodes, film))
 
-    def step(self, slots: list[int], actions: np.ndarray, frames: int) -> Step:
-        step = self._env.step(slots, actions, frames)
+    def step(self, slots: list[int], actions: np.ndarray, frames: int, final_frames: bool = True) -> Step:
+        submit = self._env.submit if final_frames else self._env._submit_without_final_frames
+        submit(slots, actions, frames)
+        step = self._env.wait()
         trails = tuple(trail.on_host() for trail in step.trails)
         return replace(step, observation=self._share(slots, step.observation), trails=trails)
 

@@ -9,7 +9,7 @@ from vla_rl.contracts import InputError
 _MAY_CHANGE = (
     *("run", "device", "policy.path", "policy.url", "policy.timeout_s", "reward.path"),
     *("sim.workers", "sim.slots", "sim.groups", "sim.timeout_s", "sim.restarts", "sim.max_growth_gib"),
-    *("sim.assets", "sim.python", "sim.kept_tasks"),
+    *("sim.assets", "sim.python", "sim.kept_tasks", "sampler.fast_path"),
 )
 
 

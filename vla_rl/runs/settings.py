@@ -67,6 +67,8 @@ class _OnRobot:
 
 @dataclass(kw_only=True)
 class TrainSettings(Learning, _InSimulator):
+    joins_suites = True  # sim.suite may be a list
+
     @property
     def place(self) -> SimConfig:
         return self.sim

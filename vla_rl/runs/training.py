@@ -46,8 +46,8 @@ class Training:
         given = UNKNOWN if resumed else given_exposure(settings)
         self.counters = resumed or replace(start, exposure=asdict(given | own_exposure(settings)))
         self._exposure = Exposure.from_dict(self.counters.exposure) if self.counters.exposure else UNKNOWN
-        (self._suite,) = plan_suites([settings.place], "test", settings.eval.episodes)
-        tested = [(self._suite.spec, self._suite.episodes)]
+        self._suites = plan_suites(settings.place.by_suite(), "test", settings.eval.episodes)
+        tested = [(suite.spec, suite.episodes) for suite in self._suites]
         self._overlap, self._doubts = self._exposure.overlap(tested)
         self._given_overlap = given.overlap(tested)[0]
         self._begun, self._earlier_s = resumed is not None, self.counters.wall_s
@@ -93,7 +93,7 @@ class Training:
 
     def _warn_of_protocol(self, then: dict[str, str]) -> None:
         """A run may go on with another OpenGL driver, but its two tests are then not played alike."""
-        now = dict(self._suite.spec.protocol)
+        now = dict(self._suites[0].spec.protocol)
         for key in then | now:
             if then.get(key) != now.get(key):
                 self._warn(
@@ -230,18 +230,21 @@ class Training:
 
     def _test(self, stage: str) -> Conditions:
         """Episodes of an interrupted test count if nothing has changed since."""
-        settings, folder, suite = self._settings, self._folder, self._suite
+        settings, folder, suites = self._settings, self._folder, self._suites
         conditions, earlier = (
-            Conditions.of(stage, self.policy, self.counters.reward_hash, [suite]),
+            Conditions.of(stage, self.policy, self.counters.reward_hash, suites),
             Conditions.read(folder),
         )
         if earlier is None or conditions.change_from(earlier):
             folder.drop_stage(stage)
             conditions.write(folder)
-        scoring = Scoring(folder, stage, [suite], settings.seed, settings.eval.videos)
-        self._display.say(f"Evaluating {len(suite.episodes)} test episodes {stage} training.")
-        with self._display.episodes("Evaluating", len(suite.episodes), scoring.outcomes(suite)) as count:
-            scoring.play(suite, self._member.evaluate, count)
+        scoring = Scoring(folder, stage, suites, settings.seed, settings.eval.videos)
+        self._display.say(f"Evaluating {sum(len(suite.episodes) for suite in suites)} test episodes {stage} training.")
+        for suite in suites:
+            with self._display.episodes("Evaluating", len(suite.episodes), scoring.outcomes(suite)) as count:
+                scoring.play(suite, self._member.evaluate, count)
+            if len(suites) > 1:
+                self._display.say(f"{suite.title}: {scoring.score(suite)}")
         return conditions
 
     def _checkpoint(self) -> None:
@@ -251,7 +254,7 @@ class Training:
         counters, robot = self.counters, self._member.robot
         facts = robot.facts() if robot else {"caveats": []}
         summary = self._folder.summarise(
-            [self._suite],
+            self._suites,
             self.policy,
             self._wall_s(),
             counters.env_steps,

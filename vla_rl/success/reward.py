@@ -27,6 +27,7 @@ class ClassifiedEnv(Env):
     def __init__(self, env: Env, classifier: Classifier) -> None:
         classifier.inputs.check(env.spec)
         self.spec, self.slots, self._groups = env.spec, env.slots, env._groups
+        self.workers, self.host_bytes, self.gpu_bytes = env.workers, env.host_bytes, env.gpu_bytes
         self._env, self.classifier = env, classifier
         self._submitted: deque[list[int]] = deque()
         self._accepted: set[int] = set()  # slots whose episode is over, though `env` may not know
