@@ -1,8 +1,9 @@
 """The settings that every policy shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ import torch
 from vla_rl.contracts import EnvSpec, Observation
 from vla_rl.contracts.downloads import Download
 from vla_rl.contracts.errors import require
+from vla_rl.hub import is_pinned, split_reference
 from vla_rl.policy.base import Model, Policy, require_open
 from vla_rl.policy.exposure import UNKNOWN, Exposure
+from vla_rl.policy.folder import Source
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Unstated:
 class PolicyConfig(ABC):
     """The `policy.*` settings. A kind of policy is a subclass, named by `policy._target_`."""
 
-    path: str | None = None  # a folder or a Hub name; null: this kind's default
+    path: str | None = None  # a folder, or OWNER/NAME[@REVISION] on the Hub; null: this kind's default
     chunk: int | None = None  # actions executed per observation; null: the checkpoint's
     denoising_steps: int | None = None  # null: the checkpoint's
 
@@ -52,11 +55,48 @@ class PolicyConfig(ABC):
 
     def downloads(self, spec: EnvSpec) -> tuple[Download, ...]:
         """What `load` would fetch. It fetches no weights itself."""
-        return ()
+        found = ((source, source.repository()) for source in self._sources(spec))
+        return tuple(each for source, hub in found if hub for each in hub.downloads(source.what, source.files))
+
+    def pinned(self, spec: EnvSpec) -> Self:
+        """These settings with a commit for every Hub name, so that any process loads the same files at any time."""
+        return replace(self, **self._pins(spec))
 
     def resolved(self, spec: EnvSpec, model: Model) -> dict[str, object]:
         """The settings that loading `model` has settled, such as a Hub name's commit. A run stores them."""
-        return {}
+        settled = self._pins(spec)
+        parts = [part for part in model.modules() if isinstance(part, Policy)]
+        if parts and getattr(self, "precision", None) == "auto":  # it follows the device, which may change
+            reduced = any(weight.dtype == torch.bfloat16 for part in parts for weight in part.parameters())
+            settled["precision"] = "bfloat16" if reduced else "float32"
+        return settled
+
+    @classmethod
+    def resumed(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that a resumed run takes over those `given`: what `resolved` has settled stays settled."""
+        kept = {}
+        for key in stored.keys() & given.keys():
+            was, now = stored[key], given[key]
+            if now is None:
+                is_open = is_pinned(was) or is_pinned(stored.get("path"))
+            elif is_pinned(was):
+                is_open = not is_pinned(now) and split_reference(str(now))[0] == split_reference(was)[0]
+            else:
+                is_open = (key, now) == ("precision", "auto")
+            if is_open:
+                kept[key] = was
+        return kept
+
+    def export_caveats(self) -> tuple[str, ...]:
+        """How the checkpoint at `path` would act otherwise in its own library."""
+        return ()
+
+    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        """All that `load` reads which may be on the Hub. To find that out, it may download small files."""
+        return ()
+
+    def _pins(self, spec: EnvSpec) -> dict[str, Any]:
+        return {source.key: hub.pinned for source in self._sources(spec) if (hub := source.repository())}
 
     def _unstated(self) -> Unstated | None:
         """The inputs of the checkpoint at `path`, if it does not say what they mean and `conventions` could."""

@@ -1,72 +1,76 @@
 """Finding a checkpoint folder, here or on the Hub."""
 
-import re
-import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from vla_rl.contracts import InputError
-from vla_rl.storage import user_path
+from vla_rl.hub import DEADLINE_S as HUB_DEADLINE_S  # noqa: F401
+from vla_rl.hub import HUB_NAME, Repository, open_repository
+from vla_rl.storage import damaged, user_path
 
 MANIFEST = "vla_rl.json"
 """In every policy that we save: its `kind` (a `policy=` choice), `conventions` and how it acts."""
 
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-HUB_DEADLINE_S = 8.0
+_ADVICE = "Give policy.path= a checkpoint folder, such as a run's policy/ folder."
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder or a Hub repository that loading reads."""
+
+    key: str  # the `policy.*` setting that can name it
+    what: str  # for people, such as "the checkpoint"
+    path: str
+    files: tuple[str, ...] | None = None  # patterns; None: all
+    advice: str = ""
+
+    def repository(self) -> Repository | None:
+        return find_repository(self.path, self.advice)
+
+
+def whole_checkpoint(path: str | None) -> tuple[Source, ...]:
+    """The sources of a policy that reads all of `policy.path`, and nothing else."""
+    return () if path is None else (Source("path", "the checkpoint", path),)
+
+
+def find_repository(path: str, advice: str = "") -> Repository | None:
+    """The Hub repository `path`, or None if `path` is a folder here."""
+    folder, advice = user_path(path), advice or _ADVICE
+    if folder.is_dir():
+        return None
+    if folder.exists():
+        raise InputError(f"'{path}' is a file, not a folder. {advice}")
+    if not HUB_NAME.fullmatch(str(path)):
+        raise InputError(f"The folder '{path}' does not exist. {advice}")
+    return open_repository(str(path), advice)
 
 
 def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "") -> Path:
     """The folder `path`, or the Hub repository of that name (only `files`, if given), downloaded."""
-    folder = user_path(path)
-    if folder.is_dir():
-        return folder
-    advice = advice or "Give policy.path= a checkpoint folder, such as a run's policy/ folder."
-    if folder.exists():
-        raise InputError(f"'{path}' is a file, not a folder. {advice}")
-    if not HUB_NAME.fullmatch(path):
-        raise InputError(f"The folder '{path}' does not exist. {advice}")
-
-    from huggingface_hub import snapshot_download
-
-    patterns = None if files is None else list(files)
-    unreachable = _probe_hub(path)
-    try:
-        return Path(snapshot_download(path, allow_patterns=patterns, local_files_only=bool(unreachable)))
-    except Exception as error:  # the Hub client raises errors of several libraries
-        raise InputError(
-            f"'{path}' is not a folder here, and the Hugging Face Hub did not provide it "
-            f"({unreachable or _first_line(error)}). {advice}"
-        ) from error
+    repository = find_repository(path, advice)
+    return user_path(path) if repository is None else repository.fetch(files, advice)
 
 
 def list_files(path: str) -> list[str]:
     """The files of a folder or a Hub repository, as relative paths, without downloading any."""
-    if not user_path(path).is_dir() and HUB_NAME.fullmatch(path) and not _probe_hub(path):
-        from huggingface_hub import HfApi
-
-        return HfApi().list_repo_files(path)
-    folder = find_folder(path, files=[MANIFEST])
+    if (repository := find_repository(path)) is not None:
+        return list(repository.sizes)
+    folder = user_path(path)
     return [file.relative_to(folder).as_posix() for depth in range(1, 5) for file in folder.glob("/".join("*" * depth))]
 
 
-def _probe_hub(name: str) -> str | None:
-    """Why the Hub cannot serve `name`, or None. The client's own retries would take minutes offline."""
-    from huggingface_hub import HfApi
-
-    outcome: list[str | None] = []
-
-    def ask() -> None:
-        try:
-            HfApi().model_info(name, timeout=HUB_DEADLINE_S)
-            outcome.append(None)
-        except Exception as error:
-            outcome.append(_first_line(error))
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(HUB_DEADLINE_S)
-    return outcome[0] if outcome else f"no answer in {HUB_DEADLINE_S:g} s"
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).splitlines()), type(error).__name__)[:160]
+def tensor_types(path: str, file: str) -> dict[str, str]:
+    """The dtype, such as "BF16", of each tensor in the safetensors `file` of `path`, without downloading it."""
+    repository = find_repository(path)
+    stored = (user_path(path) if repository is None else repository.folder) / file
+    if repository is not None and not stored.is_file():
+        return repository.tensor_types(file)
+    try:
+        with safe_open(stored, "pt") as tensors:
+            names = tensors.keys()
+            return {name: tensors.get_slice(name).get_dtype() for name in names}
+    except (OSError, SafetensorError) as error:
+        raise damaged(stored, error) from error

@@ -3,13 +3,12 @@
 from fnmatch import fnmatch
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from vla_rl.contracts import InputError
-from vla_rl.policy.folder import MANIFEST, find_folder, list_files
+from vla_rl.policy.folder import MANIFEST, find_folder, list_files, tensor_types
 from vla_rl.storage import damaged, read_json
 
 _CONFIG, _WEIGHTS, _OPENVLA_CODE = "config.json", "model.safetensors", "modeling_prismatic.py"
+_SHARDS = "model-*-of-*.safetensors"
 
 
 def policy_kind(path: str) -> str:
@@ -26,8 +25,10 @@ def policy_kind(path: str) -> str:
     could_be_openpi = _WEIGHTS in files and (
         "paligemma_variant" in config or not config or _any(files, "*norm_stats.json")
     )
-    if could_be_openpi and (kind := _openpi_kind(find_folder(path, files=[_WEIGHTS]) / _WEIGHTS)):
+    if could_be_openpi and (kind := _openpi_kind(list(tensor_types(path, _WEIGHTS)))):
         return kind
+    if _WEIGHTS not in files and _any(files, _SHARDS):
+        raise _sharded(path)
     if _any(files, "params/*") or _any(files, "manifest.ocdbt"):
         raise InputError(
             f"{path} is a JAX checkpoint. Convert it in an openpi checkout with `uv run "
@@ -48,6 +49,29 @@ def require_kind(path: str, *kinds: str) -> str:
     return found
 
 
+def require_weights(path: str, advice: str) -> None:
+    """Refuse a checkpoint whose weights are not in one model.safetensors, as LeRobot and openpi write them."""
+    files = list_files(path)
+    if _WEIGHTS in files:
+        return
+    if _any(files, _SHARDS):
+        raise _sharded(path)
+    if "adapter_model.safetensors" in files:
+        raise InputError(
+            f"{path} holds a PEFT adapter, not a whole model. Load the base model that its adapter_config.json names "
+            "as `base`, run `peft.PeftModel.from_pretrained(base, FOLDER).merge_and_unload().save_pretrained(OUT)`, "
+            f"and copy the {_WEIGHTS} of OUT into the adapter's FOLDER."
+        )
+    raise InputError(f"{path} has no {_WEIGHTS}. {advice}")
+
+
+def _sharded(path: str) -> InputError:
+    return InputError(
+        f"{path} has its weights in several files, and only OpenVLA's are read so. Join them into one {_WEIGHTS} "
+        "with `load_file` and `save_file` of safetensors.torch."
+    )
+
+
 def _openvla_kind(folder: Path, files: list[str]) -> str:
     """OFT keeps OpenVLA's config. Its extra files, or the model code that lies beside it, give it away."""
     if _any(files, "action_head*"):
@@ -56,13 +80,8 @@ def _openvla_kind(folder: Path, files: list[str]) -> str:
     return "openvla_oft" if b"NUM_ACTIONS_CHUNK" in code or _any(files, "proprio_projector*") else "openvla"
 
 
-def _openpi_kind(weights: Path) -> str | None:
+def _openpi_kind(names: list[str]) -> str | None:
     """openpi's config does not say which model it is. Only π0 has a layer for the state."""
-    try:
-        with safe_open(weights, "pt") as file:
-            names = file.keys()
-    except (OSError, SafetensorError) as error:
-        raise damaged(weights, error) from error
     if not any("paligemma_with_expert." in name for name in names):
         return None
     return "pi0" if any(name.endswith("state_proj.weight") for name in names) else "pi05"

@@ -11,7 +11,7 @@ import torch
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.policy import Motion, PolicyConfig
 from vla_rl.policy.exposure import Exposure
-from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 from vla_rl_policies.mini.heads import HEADS, new_policy
@@ -28,6 +28,9 @@ class MiniConfig(PolicyConfig):
 
     def _default_exposure(self) -> Exposure:
         return Exposure(unrecorded=("train", "val"))  # the bases have met no test state
+
+    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        return whole_checkpoint(self.path)
 
     def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
         folder = self._shipped(spec) if self.path is None else find_folder(self.path)

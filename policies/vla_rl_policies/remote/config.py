@@ -11,7 +11,7 @@ from websockets.uri import parse_uri
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, RunError
 from vla_rl.contracts.errors import require
 from vla_rl.policy import PolicyConfig
-from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
 from vla_rl.serving.client import Client, allow_connections, is_loopback
 from vla_rl.serving.messages import OPENPI_LIBERO, Inputs, as_libero
@@ -61,6 +61,9 @@ class RemoteConfig(PolicyConfig):
             return self._ours(url, described, spec)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"The greeting of {url} cannot be read ({error!r}). Upgrade vla-rl.") from error
+
+    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        return whole_checkpoint(self.path)
 
     def _ours(self, url: str, described: dict[str, Any], spec: EnvSpec) -> Remote:
         cameras = {role: (height, width) for role, (height, width) in described["cameras"].items()}

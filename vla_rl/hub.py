@@ -1,0 +1,274 @@
+"""Repositories on the Hugging Face Hub. A name resolves once to a commit, and every file comes from that commit."""
+
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vla_rl.contracts import InputError
+from vla_rl.contracts.downloads import Download
+from vla_rl.storage import write_text
+
+T = TypeVar("T")
+
+HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?")
+"""OWNER/NAME, or OWNER/NAME@REVISION with a branch, a tag or a commit."""
+
+DEADLINE_S = 8.0  # for the first answer: some networks drop a request and never refuse it
+WAITS_S = (0.5, 1.0, 2.0, 4.0, 8.0)  # before each retry
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_QUICK_RETRIES = 2  # where the cache can stand in, or the machine may be offline
+_LONGEST_WAIT_S = 300.0  # the Hub counts requests in windows of five minutes
+
+_opened: dict[tuple[Path, str], "Repository"] = {}
+
+
+@dataclass(frozen=True)
+class Repository:
+    """One commit's files. `folder` holds those that have been downloaded."""
+
+    name: str
+    kind: str  # "model" or "dataset"
+    commit: str
+    sizes: Mapping[str, int]  # in bytes, by relative path
+    gated: bool = False
+    unreachable: Exception | None = None  # why only the cache can serve
+    _headers: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
+
+    @property
+    def pinned(self) -> str:
+        return f"{self.name}@{self.commit}"
+
+    @property
+    def folder(self) -> Path:
+        return _storage(self.name, self.kind) / "snapshots" / self.commit
+
+    def missing(self, patterns: Sequence[str] | None = None) -> list[str]:
+        """The files that match a pattern (None: all) and are not downloaded."""
+        wanted = (file for file in self.sizes if patterns is None or any(fnmatch(file, each) for each in patterns))
+        return [file for file in wanted if not (self.folder / file).is_file()]
+
+    def downloads(self, what: str, patterns: Sequence[str] | None = None) -> tuple[Download, ...]:
+        """What `fetch` would download."""
+        sizes = [self.sizes[file] for file in self.missing(patterns)]
+        return (Download(what, self.name, sum(sizes), self.gated),) if sizes else ()
+
+    def fetch(self, patterns: Sequence[str] | None = None, advice: str = "") -> Path:
+        """`folder`, once it has the files that match."""
+        for file in self.missing(patterns):
+            self.fetch_file(file, advice)
+        return self.folder
+
+    def fetch_file(self, file: str, advice: str = "") -> Path:
+        """Where `file` is, downloaded if the repository has it."""
+        from huggingface_hub import hf_hub_download
+
+        if file in self.sizes and not (self.folder / file).is_file():
+            # The client retries and resumes a download by itself.
+            self._get(file, lambda: hf_hub_download(self.name, file, repo_type=self.kind, revision=self.commit), advice)
+        return self.folder / file
+
+    def tensor_types(self, file: str, advice: str = "") -> dict[str, str]:
+        """The dtype of each tensor in a safetensors `file`, of which only the header is transferred."""
+        from huggingface_hub import HfApi
+
+        def read() -> Any:
+            return HfApi().parse_safetensors_file_metadata(self.name, file, repo_type=self.kind, revision=self.commit)
+
+        if file not in self._headers:
+            header = self._get(file, lambda: _retried(read), advice)
+            self._headers[file] = {name: tensor.dtype for name, tensor in header.tensors.items()}
+        return self._headers[file]
+
+    def _get(self, file: str, request: Callable[[], T], advice: str) -> T:
+        try:
+            if self.unreachable is not None:
+                raise self.unreachable
+            return request()
+        except Exception as error:  # the client raises errors of several libraries
+            raise InputError(
+                f"{file} of {self.name} is not downloaded, and the Hugging Face Hub did not provide it. "
+                f"{explain(error, self.name, self.kind)} {advice}".strip()
+            ) from error
+
+
+def open_repository(reference: str, advice: str = "", kind: str = "model") -> Repository:
+    """The repository that `reference`, a `HUB_NAME`, means. If the Hub cannot say, the cached commit stands in."""
+    name, revision = split_reference(reference)
+    storage, revision = _storage(name, kind), revision or "main"
+    if (storage, revision) not in _opened:
+        try:
+            found = _resolve(name, revision, kind)
+        except Exception as error:
+            raise InputError(
+                f"'{reference}' is not a folder here, and the Hugging Face Hub did not provide it. "
+                f"{explain(error, name, kind)} {advice}".strip()
+            ) from error
+        _opened[storage, revision] = _opened.setdefault((storage, found.commit), found)
+    return _opened[storage, revision]
+
+
+def forget_repositories() -> None:
+    """Let names resolve anew. A later command in the same process should see what has been pushed since."""
+    _opened.clear()
+
+
+def split_reference(reference: str) -> tuple[str, str | None]:
+    """The name and the revision, if it has one. Anything but a `HUB_NAME` is left whole."""
+    match = HUB_NAME.fullmatch(reference)
+    return (match["name"], match["revision"]) if match else (reference, None)
+
+
+def is_pinned(reference: object) -> bool:
+    """Whether it is OWNER/NAME@COMMIT."""
+    return isinstance(reference, str) and bool(_COMMIT.fullmatch(split_reference(reference)[1] or ""))
+
+
+def explain(error: BaseException, name: str, kind: str = "model") -> str:
+    """Why a request about the repository `name` failed, and what to do."""
+    from huggingface_hub import constants, errors
+
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        page = f"{constants.ENDPOINT}/{constants.REPO_TYPES_URL_PREFIXES.get(kind, '')}{name}"
+        return f"It is gated: accept its terms at {page}, and run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"It shows no {kind} of that name. Check the spelling; if it is private, run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no such revision. After the @, give one of its branches, tags or commits."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set. Unset it to download."
+    status = _status(error)
+    if status in (401, 403):
+        return f"Access was refused ({status}). Run `hf auth login` with a token that may read it, or check your proxy."
+    if status == 429:
+        return "It limits this machine's requests (429). Run `hf auth login` for a higher limit, or try again later."
+    if status is not None:
+        return f"It answered with the error {status}. Try again later."
+    cause = next(iter(str(error).splitlines()), type(error).__name__)[:160]
+    return f"The request failed ({cause}). Check the connection and the free disk space."
+
+
+def _resolve(name: str, revision: str, kind: str) -> Repository:
+    from huggingface_hub import HfApi
+
+    storage = _storage(name, kind)
+    reference = storage / "refs" / revision
+    known = reference.read_text().strip() if reference.is_file() else revision
+    listed = _cached_listing(name, known, kind)
+
+    def ask() -> Any:
+        return HfApi().repo_info(name, repo_type=kind, revision=revision, timeout=2 * DEADLINE_S)
+
+    try:
+        info = _retried(lambda: _within_deadline(ask), patient=listed is None)
+        sizes = _retried(lambda: _listing(name, info.sha, kind))
+    except Exception as error:
+        folder = storage / "snapshots" / known
+        if not folder.is_dir():
+            raise
+        if listed is None:  # an older client has filled the cache, or someone by hand
+            files = (path for path in folder.rglob("*") if path.is_file())
+            listed = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+        return Repository(name, kind, known, listed, unreachable=error if _status(error) is None else None)
+    if info.sha != known:
+        with suppress(OSError):  # a shared cache may be read-only
+            write_text(reference, info.sha)  # as the client does, so that the name works offline
+    return Repository(name, kind, info.sha, sizes, bool(info.gated))
+
+
+def _listing(name: str, commit: str, kind: str) -> dict[str, int]:
+    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    with disable_progress_bars():
+        # It fetches no file, but keeps the listing in the cache. Offline, that tells absent from not downloaded.
+        snapshot_download(name, repo_type=kind, revision=commit, allow_patterns=[])
+    if (listed := _cached_listing(name, commit, kind)) is not None:
+        return listed
+    # The client keeps none in a read-only cache, nor of a gated repository to which it has no access.
+    entries = HfApi().list_repo_tree(name, repo_type=kind, revision=commit, recursive=True)
+    return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+
+
+def _cached_listing(name: str, commit: str, kind: str) -> dict[str, int] | None:
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(name, repo_type=kind, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+
+
+def _storage(name: str, kind: str) -> Path:
+    """The repository's folder in the client's cache."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"{kind}s--{name.replace('/', '--')}"
+
+
+def _retried(request: Callable[[], T], patient: bool = True) -> T:
+    attempt = 0
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            if (wait := _wait_after(error, attempt, patient)) is None:
+                raise
+        if wait > max(WAITS_S):
+            print(f"The Hugging Face Hub limits this machine's requests. Waiting {wait:.0f} s.", file=sys.stderr)
+        time.sleep(wait)
+        attempt += 1
+
+
+def _wait_after(error: Any, attempt: int, patient: bool) -> float | None:
+    """The seconds before the next attempt, or None to give up."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    status = _status(error)
+    if status is None:
+        # The client's major versions use different HTTP libraries, which name this class alike.
+        dropped = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+        return WAITS_S[attempt] if dropped and attempt < _QUICK_RETRIES else None
+    if (status < 500 and status not in (408, 429)) or attempt >= (len(WAITS_S) if patient else _QUICK_RETRIES):
+        return None
+    headers, asked = error.response.headers, 0
+    if status == 429 and patient:
+        limit, after = parse_ratelimit_headers(headers), headers.get("Retry-After", "")
+        if limit is not None:
+            asked = limit.reset_in_seconds
+        elif after.isdecimal():
+            asked = int(after)
+    return max(WAITS_S[attempt], min(asked, _LONGEST_WAIT_S))
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, if the Hub answered at all."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _within_deadline(request: Callable[[], T]) -> T:
+    """The client's own timeout does not cover looking up the host's name."""
+    results: list[T] = []
+    failures: list[Exception] = []
+
+    def run() -> None:
+        try:
+            results.append(request())
+        except Exception as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(DEADLINE_S)
+    if results:
+        return results[0]
+    raise failures[0] if failures else TimeoutError(f"no answer in {DEADLINE_S:g} s")
