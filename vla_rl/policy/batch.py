@@ -7,6 +7,8 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor
 
+from vla_rl.policy.frames import upload
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -32,7 +34,7 @@ class Batch:
             ours[rows] = theirs.to(ours.device)
 
     def to(self, device: torch.device) -> Self:
-        return self.map(lambda tensor: tensor.to(device))
+        return self.map(lambda tensor: upload(tensor, device))
 
     def allocate(self, rows: int, device: torch.device | None = None) -> Self:
         """Memory for `rows` samples like these. On the host, the system commits it only as it is written."""

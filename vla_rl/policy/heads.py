@@ -14,10 +14,18 @@ class FlowPolicy(Policy):
     """A head that predicts the velocity ε − action at x_t = t·ε + (1 − t)·action: t = 1 is noise."""
 
     denoising_steps: int
+    shares_contexts: bool = False  # whether `forward` also takes G samples in a row for each row of its context
 
     @abstractmethod
     def forward(self, context: Any, x: Tensor, time: Tensor) -> Tensor:
         """The float32 velocity `[B, H, W]` at `x` `[B, H, W]` and `time` `[B]`."""
+
+    def velocities(self, context: Any, x: Tensor, time: Tensor) -> Tensor:
+        """`[B, G, H, W]` for G samples of each context, at `x` `[B, G, H, W]` and `time` `[B, G]`."""
+        if self.shares_contexts:
+            return self(context, x.flatten(0, 1), time.flatten()).view(x.shape)
+        samples = zip(x.unbind(1), time.unbind(1), strict=True)
+        return torch.stack([self(context, *sample).float() for sample in samples], dim=1)
 
 
 @dataclass(frozen=True)

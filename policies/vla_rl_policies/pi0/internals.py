@@ -1,4 +1,4 @@
-"""Building and calling LeRobot 0.7.1's networks: module paths, private names and one scoped patch."""
+"""Building LeRobot 0.7.1's networks: module paths, private names and one scoped patch."""
 
 import copy
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from lerobot.policies.pi05 import modeling_pi05
 from lerobot.policies.pi05.configuration_pi05 import PI05Config
 from torch import Tensor, nn
 
-from vla_rl_policies.lerobot.pipeline import STATE
 from vla_rl_policies.pi0.sizes import Sizes
 
 CONFIGS = {"pi0": PI0Config, "pi05": PI05Config}
 
+_OLD_BORDER = -3.0  # around a frame that is not square, up to LeRobot 0.4.4; since then it is black, or -1
 _NETWORKS = {"pi0": (modeling_pi0, modeling_pi0.PI0Policy), "pi05": (modeling_pi05, modeling_pi05.PI05Policy)}
 
 
@@ -38,7 +38,6 @@ def build_on_meta(config: Any, sizes: Sizes | None) -> Any:
     # so a checkpoint was trained with them rounded, whatever precision it runs in now.
     for decoder in (language, expert):
         decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(config.dtype)
-        decoder.config._attn_implementation = "eager"  # the one that takes LeRobot's additive masks
     language.embed_tokens.embed_scale = torch.tensor(language.embed_tokens.scalar_embed_scale)
     patches = both.paligemma.model.vision_tower.embeddings
     patches.position_ids = torch.arange(patches.num_positions)[None]
@@ -61,20 +60,16 @@ def beyond_the_cache(network: Any) -> list[nn.Module]:
     return [last.self_attn.q_proj, last.self_attn.o_proj, last.post_attention_layernorm, last.mlp, language.norm]
 
 
-def prepare_images(network: Any, frames: dict[str, Tensor]) -> list[Tensor]:
+def prepare_images(network: Any, frames: dict[str, Tensor], old_lerobot: bool) -> list[Tensor]:
     """Resized and in [-1, 1]. LeRobot appends masked blanks for the cameras without frames.
 
     Those take no attention and no position, so leaving them out changes nothing.
     """
-    return network._preprocess_images(frames)[0][: len(frames)]
-
-
-def run_expert(network: Any, state: Tensor, mask: Tensor, keys: Tensor, values: Tensor, x: Tensor, time: Tensor) -> Any:
-    # `denoise_step` copies (keys, values, sliding window) triples into a cache of its own.
-    layers = ((k.float(), v.float(), None) for k, v in zip(keys.unbind(1), values.unbind(1), strict=True))
-    if network.name == "pi05":
-        return network.model.denoise_step(mask, layers, x, time)
-    return network.model.denoise_step(network.prepare_state({STATE: state}), mask, layers, x, time)
+    images = network._preprocess_images(frames)[0][: len(frames)]
+    if not old_lerobot:
+        return images
+    white = network._preprocess_images({key: torch.ones_like(each[:1]) for key, each in frames.items()})[0]
+    return [image.masked_fill(frame < 0, _OLD_BORDER) for image, frame in zip(images, white, strict=False)]
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from vla_rl_policies.lerobot.processors import Processors
 from vla_rl_policies.lerobot.weights import WeightsFile
 from vla_rl_policies.lora import attach_lora
 from vla_rl_policies.pi0 import internals
+from vla_rl_policies.pi0.gemma import cast_inputs
 from vla_rl_policies.pi0.policy import PiPolicy
-from vla_rl_policies.pi0.prefix import cast_inputs
 from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.precision import choose_dtype, freeze
 

@@ -11,22 +11,26 @@ from torch.nn import functional
 
 from vla_rl.contracts import Observation
 from vla_rl.policy import FlowPolicy
+from vla_rl_policies.attention import TimeEmbedding, by_layer
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS
 from vla_rl_policies.lerobot.config import Plan
-from vla_rl_policies.lerobot.pipeline import NORMALIZE, STATE
+from vla_rl_policies.lerobot.frames import Frames
+from vla_rl_policies.lerobot.pipeline import STATE
 from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
-from vla_rl_policies.lerobot.processors import Processors, lerobot_inputs
+from vla_rl_policies.lerobot.processors import Processors
 from vla_rl_policies.pi0 import internals
-from vla_rl_policies.pi0.context import Frames, PiContext, PiInputs
+from vla_rl_policies.pi0.context import PiContext, PiInputs
+from vla_rl_policies.pi0.gemma import run_expert, run_prefix
 from vla_rl_policies.pi0.openpi.checkpoint import OpenpiCheckpoint
-from vla_rl_policies.pi0.openpi.inputs import fitted_frames, tidy
-from vla_rl_policies.pi0.prefix import run_prefix
+from vla_rl_policies.pi0.openpi.inputs import fit_frames, tidy
 from vla_rl_policies.pi0.sizes import Sizes
 from vla_rl_policies.pi0.weights import write_weights
 
 
 class PiPolicy(LeRobotPolicy, FlowPolicy):
     """PaliGemma, and the action expert that attends to its keys and values."""
+
+    capturable = shares_contexts = True
 
     def __init__(
         self, network: Any, processors: Processors, plan: Plan, sizes: Sizes | None, arithmetic: torch.dtype
@@ -40,6 +44,8 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
 
         self.label = f"{network.name}{'_tiny' if sizes else ''} ({plan.checkpoint.source or 'random weights'})"
         self.denoising_steps, self.width = plan.manifest.denoising_steps, network.config.max_action_dim
+        periods = network.config.min_period, network.config.max_period
+        self.embed_time = TimeEmbedding(network.model.action_in_proj.out_features, *periods)
         embedding = internals.token_embedding(network)
         self.feature_size = 2 * embedding.embedding_dim + plan.state_size
         self.reduced_precision = embedding.weight.dtype != torch.float32
@@ -51,42 +57,42 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
 
     @torch.no_grad()
     def encode(self, observation: Observation) -> PiInputs | PiContext:
-        encoded = self._inputs(observation)
-        return encoded if self._trains_backbone else self.condition(encoded)
+        inputs = self._inputs(observation)
+        return inputs if self._trains_backbone else self._read(inputs)
+
+    def condition(self, encoded: PiInputs | PiContext) -> PiContext:
+        context = self._read(encoded) if isinstance(encoded, PiInputs) else encoded
+        return replace(context, keys=by_layer(context.keys), values=by_layer(context.values))
+
+    def forward(self, context: PiContext, x: Tensor, time: Tensor) -> Tensor:
+        return run_expert(self.network.model, context, x, self.embed_time(time))
 
     def pictures(self, observation: Observation) -> dict[str, Tensor]:
         images = self._images(self._inputs(observation))
         return {key: (each + 1) / 2 for key, each in zip(self._in_model_order, images, strict=True)}
 
     def _inputs(self, observation: Observation) -> PiInputs:
-        inputs = lerobot_inputs(observation, self.conventions)
+        """Only the state and the prompt are prepared on the host."""
+        frames, instructions = Frames.of([observation], self.conventions, self.device), list(observation.instructions)
         if self._openpi:
-            inputs |= fitted_frames(observation, self.conventions)
-            inputs["task"] = [tidy(text) for text in inputs["task"]]
-        # The pipeline runs on the CPU, and frames may already be on the device.
-        images = [inputs.pop(camera.key) for camera in self.conventions.cameras.values()]
-        batch, normalised = self.processors.preprocess(inputs), self._normalised(images)
-        frames = [normalised[key] for key in self._in_model_order]
-        if self._plan.checkpoint.preprocessor.mode(NORMALIZE, "VISUAL") == "IDENTITY":
-            frames = [(each * 255).round().byte() for each in frames]
+            frames = frames.map(lambda pixels: fit_frames(pixels[:, 0])[:, None])
+            instructions = [tidy(text) for text in instructions]
+        anchor = torch.from_numpy(self.conventions.state_vector(observation))
+        batch = self.processors.preprocess({STATE: anchor, "task": instructions})
         tokens, mask = (part.clone() for part in self.processors.text(batch, self.text_length))
-        return PiInputs(Frames.chain(frames), tokens, mask, batch[STATE], inputs[STATE]).to(self.device)
+        return PiInputs(frames, tokens, mask, batch[STATE], anchor).to(self.device)
 
     def _images(self, inputs: PiInputs) -> list[Tensor]:
-        frames = dict(zip(self._in_model_order, inputs.frames.pixels(), strict=True))
-        return internals.prepare_images(self.network, frames)
+        images = self._normalised([image[:, 0] for image in inputs.frames.images()])
+        frames = {key: images[key] for key in self._in_model_order}
+        return internals.prepare_images(self.network, frames, self._plan.manifest.old_lerobot)
 
-    def condition(self, encoded: PiInputs | PiContext) -> PiContext:
-        if isinstance(encoded, PiContext):
-            return encoded
-        images = self._images(encoded)
-        backbone, length = internals.backbone(self.network), encoded.tokens.shape[1]
-        outputs, mask, keys, values = run_prefix(backbone, images, encoded.tokens, encoded.mask, self._arithmetic)
+    def _read(self, inputs: PiInputs) -> PiContext:
+        backbone, length = internals.backbone(self.network), inputs.tokens.shape[1]
+        images = self._images(inputs)
+        outputs, mask, keys, values = run_prefix(backbone, images, inputs.tokens, inputs.mask, self._arithmetic)
         pooled = [_pool(outputs[:, part], mask[:, part]) for part in (slice(-length), slice(-length, None))]
-        return PiContext(keys, values, mask, torch.cat(pooled, dim=1), encoded.state, encoded.anchor)
-
-    def forward(self, context: PiContext, x: Tensor, time: Tensor) -> Tensor:
-        return internals.run_expert(self.network, context.state, context.mask, context.keys, context.values, x, time)
+        return PiContext(keys, values, mask, torch.cat(pooled, dim=1), inputs.state, inputs.anchor)
 
     def features(self, context: PiContext) -> Tensor:
         return torch.cat([context.summary, context.state.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=1)

@@ -12,11 +12,9 @@ import torch
 from lerobot.policies.smolvla import smolvlm_with_expert
 from lerobot.policies.smolvla.modeling_smolvla import SmolVLAPolicy
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers import DynamicCache
 
 from vla_rl_policies.lerobot.pipeline import STATE
-from vla_rl_policies.lerobot.recompute import recompute, recomputed
+from vla_rl_policies.lerobot.recompute import recompute
 from vla_rl_policies.smolvla.vlm import IMAGE_MARKS
 
 _KEYS_AND_VALUES = ("input_layernorm", "self_attn.k_proj", "self_attn.v_proj")
@@ -89,46 +87,6 @@ def embed(network: SmolVLAPolicy, images: dict[str, Tensor], tokens: Tensor, mas
 def embed_state(network: SmolVLAPolicy, state: Tensor) -> Tensor:
     """The one token `[B, 1, width]` of a normalised state."""
     return network.model.state_proj(network.prepare_state({STATE: state}))[:, None]
-
-
-def run_language(
-    network: SmolVLAPolicy, hidden: Tensor, mask: Tensor, past: tuple[Tensor, Tensor] | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Outputs `[B, T, width]`, keys and values `[B, layers, heads, T, head size]` of T tokens that see each other.
-
-    They also see the keys and values of `past`, which `mask` covers first. LeRobot's own loop over the layers
-    can neither continue a prefix nor recompute activations.
-    """
-    positions = (mask.cumsum(1) - 1)[:, -hidden.shape[1] :]
-    keys, values = [], []
-    for index, layer in enumerate(language(network).layers):
-        before = None if past is None else (past[0][:, index], past[1][:, index])
-        hidden, key, value = recomputed(_run_layer, layer, hidden, positions, mask, before)
-        keys.append(key)
-        values.append(value)
-    return language(network).norm(hidden), torch.stack(keys, dim=1), torch.stack(values, dim=1)
-
-
-def run_expert(network: SmolVLAPolicy, mask: Tensor, keys: Tensor, values: Tensor, x: Tensor, time: Tensor) -> Tensor:
-    # `denoise_step` writes into its cache and leaves its graph there, so each call gets a new one.
-    cache = DynamicCache()
-    for index, (key, value) in enumerate(zip(keys.unbind(1), values.unbind(1), strict=True)):
-        cache.update(key, value, index)
-    return network.model.denoise_step(mask, cache, x, time)
-
-
-def _run_layer(
-    layer: Any, hidden: Tensor, positions: Tensor, mask: Tensor, past: tuple[Tensor, Tensor] | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    attention, normed = layer.self_attn, layer.input_layernorm(hidden)
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    query, key, value = (project(normed).unflatten(2, (-1, attention.head_dim)) for project in projections)
-    query, key = (smolvlm_with_expert.apply_rope(each, positions) for each in (query, key))
-    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    keys, values = (key, value) if past is None else (torch.cat([past[0], key], 2), torch.cat([past[1], value], 2))
-    heard = functional.scaled_dot_product_attention(query, keys, values, mask[:, None, None], enable_gqa=True)
-    hidden = hidden + attention.o_proj(heard.transpose(1, 2).flatten(2))
-    return hidden + layer.mlp(layer.post_attention_layernorm(hidden)), key, value
 
 
 def _heard(network: SmolVLAPolicy) -> dict[str, nn.Module]:

@@ -16,12 +16,14 @@ from torch.nn import functional
 
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, FlowPolicy
+from vla_rl_policies.attention import TimeEmbedding
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.frames import Frames
 from vla_rl_policies.lerobot.pipeline import STATE
 from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
 from vla_rl_policies.lerobot.processors import Processors
 from vla_rl_policies.smolvla import internals
+from vla_rl_policies.smolvla.transformer import expert_cache, run_expert, run_language
 from vla_rl_policies.smolvla.vlm import COPY, VLM
 
 
@@ -52,11 +54,13 @@ class Prefix(Seen):
 
 @dataclass(frozen=True)
 class Context(Prefix):
-    """A `Prefix` in float32, whose last token is the state."""
+    """A `Prefix` whose last token is the state, with the float32 keys and values of each of the expert's layers."""
 
 
 class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
     """The first layers of a SmolVLM2, and the action expert that attends to their keys and values."""
+
+    capturable = shares_contexts = True
 
     def __init__(
         self, network: Any, processors: Processors, plan: Plan, vlm: VLM, text_length: int, train: str
@@ -69,6 +73,8 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
             f"smolvla{'_tiny' * tiny} ({source or ('random weights' if tiny else f'a fresh expert on {base}')})"
         )
         self.width, self.denoising_steps = network.config.max_action_dim, plan.manifest.denoising_steps
+        periods = network.config.min_period, network.config.max_period
+        self.embed_time = TimeEmbedding(network.model.action_in_proj.out_features, *periods)
         embedding = internals.language(network).embed_tokens
         self._dtype = embedding.weight.dtype
         self.feature_size = 2 * embedding.embedding_dim + plan.state_size
@@ -79,7 +85,8 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
         anchor = torch.from_numpy(self.conventions.state_vector(observation))
         batch = self.processors.preprocess({STATE: anchor, "task": list(observation.instructions)})
         tokens, mask = self.processors.text(batch, self._text_length)
-        inputs = Inputs(batch[STATE], anchor, mask, tokens, Frames.of([observation], self.conventions)).to(self.device)
+        frames = Frames.of([observation], self.conventions, self.device)
+        inputs = Inputs(batch[STATE], anchor, mask, tokens, frames).to(self.device)
         if self._train == "full":
             return inputs
         embedded = self._embed(inputs)
@@ -91,12 +98,11 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
         prefix = self._read(encoded) if isinstance(encoded, Embedded) else encoded
         token, mask = internals.embed_state(self.network, prefix.state), functional.pad(prefix.mask, (0, 1), value=True)
         with self._autocast():
-            _, key, value = internals.run_language(self.network, token, mask, (prefix.keys, prefix.values))
-        keys, values = (torch.cat(parts, dim=3).float() for parts in ((prefix.keys, key), (prefix.values, value)))
-        return Context(prefix.state, prefix.anchor, mask, keys, values, prefix.summary)
+            _, by_layer = run_language(self.network, token, mask, (prefix.keys, prefix.values))
+        return Context(prefix.state, prefix.anchor, mask, *expert_cache(self.network, by_layer), prefix.summary)
 
     def forward(self, context: Context, x: Tensor, time: Tensor) -> Tensor:
-        return internals.run_expert(self.network, context.mask, context.keys, context.values, x, time)
+        return run_expert(self.network, context.mask, context.keys, context.values, x, self.embed_time(time))
 
     def features(self, context: Context) -> Tensor:
         return torch.cat([context.summary, context.state.clamp(-FEATURE_LIMIT, FEATURE_LIMIT)], dim=1)
@@ -115,11 +121,12 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
     def _read(self, embedded: Embedded) -> Prefix:
         mask = embedded.mask
         with self._autocast():
-            outputs, keys, values = internals.run_language(self.network, embedded.embeddings.float(), mask)
+            outputs, by_layer = run_language(self.network, embedded.embeddings.float(), mask)
+        keys, values = (torch.stack(part, dim=1).to(self._dtype) for part in zip(*by_layer, strict=True))
         heard = outputs.detach().float() * mask[..., None]
         totals = (part.sum(1) for part in heard.tensor_split([-self._text_length], dim=1))
         summary = torch.cat([functional.layer_norm(total, total.shape[1:]) for total in totals], dim=1)
-        return Prefix(embedded.state, embedded.anchor, mask, keys.to(self._dtype), values.to(self._dtype), summary)
+        return Prefix(embedded.state, embedded.anchor, mask, keys, values, summary)
 
     def _autocast(self) -> torch.autocast:
         """On a CPU, 16-bit matrices upcast themselves instead."""
