@@ -11,7 +11,6 @@ from vla_rl.algorithms.footprint import Footprint, measure_footprint
 from vla_rl.algorithms.memory import Machine, plan_memory
 from vla_rl.contracts import InputError
 from vla_rl.policy.probe import probe_observation
-from vla_rl.policy.room import cgroup_limits
 from vla_rl.sampling import GaussianConfig
 
 GIB, MIB = 2**30, 2**20
@@ -64,13 +63,34 @@ def test_contexts_fill_the_gpu_then_the_host_then_go_by_blocks():
     assert "block by block" in str(large) and "block by block" not in str(medium)
 
 
+@pytest.mark.parametrize(("gpu_gib", "least", "most"), [(14, 1, 4), (24, 16, 32), (80, 128, 128)])
+def test_passes_follow_the_memory_and_any_number_of_slots_fits(gpu_gib, least, most):
+    machine = Machine(host=128 * GIB, gpu=gpu_gib * GIB, simulator_gpu=GIB)
+    found = plan(replace(LARGE, graph=30 * MIB), machine, slots=1024, micro_batch=None, episodes=64)
+    assert least <= found.micro_batch <= most and least / 2 <= found.acting_batch <= most
+    assert found.gpu <= (gpu_gib - 1) * GIB
+
+
+@pytest.mark.parametrize("holder", ["simulator_gpu", "gpu_taken"])
+def test_contexts_leave_the_gpus_memory_to_whoever_else_needs_it(holder):
+    shared = plan(machine=replace(WORKSTATION, **{holder: 6 * GIB}))
+    assert shared.gpu <= 18 * GIB < plan().gpu
+    with pytest.raises(InputError, match=r"lower sim\.workers, or stop them"):
+        plan(machine=replace(WORKSTATION, **{holder: 20 * GIB}))
+
+
+def test_contexts_leave_the_hosts_memory_to_the_simulator():
+    assert plan(machine=replace(WORKSTATION, simulator_host=30 * GIB), episodes=320).host <= 34 * GIB
+    assert plan(episodes=320).host > 34 * GIB
+
+
 def test_a_given_budget_is_kept():
     capacity = plan(device_cache_gib=1.0, host_cache_gib=2.0).capacity
     assert (capacity.device, capacity.host) == (102, 204)
 
 
 @pytest.mark.parametrize("machine", [WORKSTATION, Machine(host=32 * GIB)])
-@pytest.mark.parametrize(("key", "value"), [("micro_batch", 400), ("episodes", 10_000), ("slots", 200)])
+@pytest.mark.parametrize(("key", "value"), [("micro_batch", 400), ("episodes", 10_000)])
 def test_the_refusal_names_a_value_that_fits(machine, key, value):
     with pytest.raises(InputError, match=rf"Lower \w+\.{key} to") as refusal:
         plan(machine=machine, **{key: value})
@@ -90,18 +110,3 @@ def test_the_refusal_names_a_value_that_fits(machine, key, value):
 def test_other_plans_that_cannot_fit_name_their_setting(arguments, advice):
     with pytest.raises(InputError, match=advice):
         plan(**arguments)
-
-
-@pytest.mark.parametrize(
-    ("membership", "mount", "name"),
-    [
-        ("0::/slurm/job/step", "", "memory.max"),
-        ("3:cpu:/x\n2:memory:/slurm/job/step", "memory", "memory.limit_in_bytes"),
-    ],
-)
-def test_a_jobs_memory_limit_is_found_above_the_processs_own_group(membership, mount, name, tmp_path):
-    job = tmp_path / "sys/fs/cgroup" / mount / "slurm/job"
-    for file, text in ((tmp_path / "proc/self/cgroup", membership), (job / name, "1000"), (job / "step" / name, "max")):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text + "\n")
-    assert list(cgroup_limits(tmp_path)) == [1000]

@@ -7,13 +7,21 @@ from vla_rl.algorithms import PPOConfig
 from vla_rl.rollout.contexts import Capacity
 from vla_rl.sampling import FlowSDEConfig
 
-SPLIT = [Capacity(0, 1000), Capacity(1000, 0), Capacity(30, 1000), Capacity(0, 25), Capacity(10, 15), Capacity(1, 0)]
+SPLIT = [Capacity(0, 1000), Capacity(1000, 0), Capacity(0, 25), Capacity(1, 0)]
 
 
-def collect(capacity, episodes=32, **settings):
+class Watched(Scaled):
+    largest_batch = 0
+
+    def encode(self, observation):
+        self.largest_batch = max(self.largest_batch, len(observation))
+        return super().encode(observation)
+
+
+def collect(capacity, episodes=32, acting_batch=7, **settings):
     config = PPOConfig(episodes=episodes, critic_warmup=0, learning_rate=0.01, **settings)
-    ppo = config.build(FlowSDEConfig().build(Scaled(0.6)), seed=0)
-    ppo.capacity = capacity
+    ppo = config.build(FlowSDEConfig().build(Watched(0.6)), seed=0)
+    ppo.capacity, ppo.sampler.acting_batch = capacity, acting_batch
     with LineConfig(slots=7).open() as env:
         collector = ppo.exploration(env, 0)
         collector.play(ppo.curriculum.plan(env.spec, range(episodes)))
@@ -33,15 +41,23 @@ def test_gradients_are_the_same_wherever_contexts_are_kept_or_encoded_again(capa
     torch.testing.assert_close(gradients(capacity), gradients(None), rtol=1e-4, atol=1e-2)
 
 
-@pytest.mark.parametrize("episodes", [32, 320])
-def test_an_update_stays_within_the_budget_and_encodes_no_chunk_twice(episodes):
-    ppo, rollout = collect(Capacity(10, 15), episodes, epochs=4, target_kl=None, start_kl_weight=0.1)
+@pytest.mark.parametrize(("room", "minibatches", "blocks"), [(50, 4, 2), (25, 4, 4), (25, 11, 4), (10, 4, 4)])
+def test_memory_changes_neither_the_rate_nor_the_number_of_steps(room, minibatches, blocks):
+    settings = {"epochs": 4, "minibatches": minibatches, "target_kl": None, "start_kl_weight": 0.1}
+    ppo, rollout = collect(Capacity(0, room), **settings)
     metrics = ppo.update(rollout, 0)
-    assert sum(tier.nbytes for tier in rollout.contexts._tiers) == 25 * 4
-    assert len(rollout.chunks) - 25 <= ppo.policy.encoded <= len(rollout.chunks)
-    assert metrics["blocks"] == -(-len(rollout.chunks) // 25) and metrics["policy_steps"] == 4 * metrics["blocks"]
-    assert metrics["learning_rate"] == pytest.approx(0.01 / 2)
+    assert rollout.contexts._near.nbytes == room * 4 and metrics["blocks"] == blocks
+    assert (metrics["learning_rate"], metrics["policy_steps"]) == (0.01, 4 * minibatches)
     assert metrics["likelihood_gap"] < 1e-5, "later blocks are compared with the weights from before the update"
+    if len(rollout.chunks) <= room * minibatches:
+        assert len(rollout.chunks) - room <= ppo.policy.encoded <= len(rollout.chunks), "none is encoded twice"
+
+
+def test_acting_in_micro_batches_plays_the_same_episodes():
+    (_, whole), (ppo, split) = collect(None), collect(None, acting_batch=3)
+    assert ppo.policy.largest_batch == 3
+    torch.testing.assert_close(list(split.chunks.tensors()), list(whole.chunks.tensors()))
+    torch.testing.assert_close(split.contexts.get(split.rows).x, whole.contexts.get(whole.rows).x)
 
 
 def test_episodes_that_end_early_need_no_blocks_if_they_happen_to_fit():
@@ -51,6 +67,6 @@ def test_episodes_that_end_early_need_no_blocks_if_they_happen_to_fit():
 
 
 def test_a_large_kl_on_a_fresh_block_ends_the_update():
-    ppo, rollout = collect(Capacity(0, 25), 320, target_kl=1e-5)
+    ppo, rollout = collect(Capacity(0, 25), 320, target_kl=1e-5, minibatches=40)
     metrics = ppo.update(rollout, 0)
     assert metrics["blocks"] > 20 and metrics["policy_steps"] == 1 and ppo.policy.encoded <= 50

@@ -7,14 +7,17 @@ import torch
 
 from vla_rl.algorithms.footprint import Footprint
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
-from vla_rl.contracts import InputError
+from vla_rl.contracts import Env, InputError
 from vla_rl.distributed.team import ALONE, Team
-from vla_rl.policy.room import GIB, total_memory
+from vla_rl.policy.room import GIB, pass_size, total_memory
 from vla_rl.rollout.contexts import Capacity
+from vla_rl.sampling.fast_head import padded_size
+
+LARGEST_MICRO_BATCH = 1024  # by default; a small model gains nothing from more
 
 _RESERVE = 1.5 * GIB  # libraries and the CUDA context
 _BACKWARD = 1.5  # the backward pass's own buffers, over what the forward pass keeps for it
-_DEVICE_SHARE, _HOST_SHARE = 0.7, 0.5  # of what is left, for contexts; the simulators live in the host's rest
+_DEVICE_SHARE, _HOST_SHARE = 0.7, 0.6  # of what is left, for contexts; the rest is for what the estimate misses
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,26 @@ class Machine:
 
     host: int
     gpu: int | None = None  # None: the policy runs on the host
+    simulator_host: int = 0  # of those, what the simulator may take
+    simulator_gpu: int = 0
+    gpu_taken: int = 0  # at present, by other processes: the simulator's, or other programs
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
-        return cls(total_memory(torch.device("cpu")), total_memory(device) if device.type == "cuda" else None)
+        host = total_memory(torch.device("cpu"))
+        if device.type != "cuda":
+            return cls(host)
+        free, total = torch.cuda.mem_get_info(device)
+        taken = total - free - torch.cuda.memory_reserved(device)
+        return cls(host, total_memory(device), gpu_taken=max(taken, 0) // GIB * GIB)  # rounded, so that plans repeat
+
+    def beside(self, env: Env) -> "Machine":
+        return replace(self, simulator_host=env.host_bytes, simulator_gpu=env.gpu_bytes)
+
+    @property
+    def own_gpu(self) -> int:
+        """What is left of it for the learner."""
+        return (self.gpu or 0) - max(self.simulator_gpu, self.gpu_taken)
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,8 @@ class MemoryPlan:
 
     capacity: Capacity
     chunks: int
+    acting_batch: int
+    micro_batch: int
     gpu: float  # bytes
     host: float
 
@@ -45,6 +66,11 @@ class MemoryPlan:
             text += f" Of up to {self.chunks} contexts {self.capacity.total} fit, so updates may go block by block."
         return text
 
+    def sizes(self) -> dict[str, int]:
+        contexts = {"gpu_contexts": self.capacity.device} if self.gpu else {}
+        contexts["host_contexts"] = self.capacity.host
+        return {"acting_batch": self.acting_batch, "micro_batch": self.micro_batch, **contexts}
+
 
 def plan_memory(
     size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, slots: int, machine: Machine, team: Team = ALONE
@@ -53,49 +79,63 @@ def plan_memory(
     machine, shard = replace(machine, host=machine.host // team.on_node), size.trained / team.size
     # A gradient and two moments, and DDP's buckets. Sharded, also the weights' own shard, and one whole unit twice.
     training = 4 * shard + size.trained / 4 if team.sharded else (3 + (team.size > 1)) * size.trained
-    learner = _learner(size, training, config, chunks, slots, machine)
-    # Copies of the trained weights: from the start, from before the update, the present ones while either stands in,
-    # and Adam's for a checkpoint or while they are offloaded.
-    copies = (shard if team.sharded else size.trained) * (bool(config.start_kl_weight) + (3 if machine.gpu else 2))
-    host = copies + (_RESERVE if machine.gpu else learner)
+    fixed = _RESERVE + size.weights + training + size.pass_overhead
+    acting_batch, micro_batch, learner = _passes(size, fixed, config, chunks, slots, machine)
 
     on_gpu = 0
     if machine.gpu:
-        room = _budget("device_cache_gib", config.device_cache_gib, machine.gpu - learner, _DEVICE_SHARE)
+        room = _budget("device_cache_gib", config.device_cache_gib, machine.own_gpu - learner, _DEVICE_SHARE)
         on_gpu = min(int(room // size.context), chunks)
+
+    def host_room(taken: float) -> float:
+        left = machine.host - taken
+        if config.host_cache_gib is None:  # the simulator's figure is an upper bound, so it never takes everything
+            left = max(left - machine.simulator_host, left / 4)
+        return _budget("host_cache_gib", config.host_cache_gib, left, _HOST_SHARE)
+
+    # Copies of the trained weights: from the start, and from before an update in blocks. While either stands in, the
+    # present ones too. From a GPU come Adam's, for a checkpoint or while they are offloaded.
+    copy, keeps_start = shard if team.sharded else size.trained, bool(config.start_kl_weight)
+    host = _RESERVE + copy * (3 + keeps_start) if machine.gpu else learner + 2 * copy * keeps_start
     records = 2 * chunks * size.record  # the collector's, and the rollout's copy
-    room = _budget("host_cache_gib", config.host_cache_gib, machine.host - host - records, _HOST_SHARE)
-    if on_gpu + room // size.context < chunks:
+    if on_gpu + host_room(host + records) // size.context < chunks:
         records += chunks * size.observation
-        room = _budget("host_cache_gib", config.host_cache_gib, machine.host - host - records, _HOST_SHARE)
-    capacity = Capacity(on_gpu, min(int(room // size.context), chunks - on_gpu))
+        host += 0 if machine.gpu else copy * (2 - keeps_start)
+    capacity = Capacity(on_gpu, min(int(host_room(host + records) // size.context), chunks - on_gpu))
 
     if host + records > machine.host or (capacity.total < 1 and config.host_cache_gib is None):
-        fewer = int(_HOST_SHARE * (machine.host - host) / records * config.episodes)
+        fewer = int((machine.host - host) / 2 / records * config.episodes)
         fewer -= fewer % getattr(config, "group_size", 1)
         advice = f"Lower algo.episodes to {fewer}" if fewer > 0 else "Train fewer weights with policy.train="
         raise _too_large(f"With {config.episodes} episodes an iteration, the run", host + records, machine.host, advice)
     if capacity.total < 1:
         raise InputError(f"One context takes {size.context / GIB:.2g} GiB. Raise algo.host_cache_gib above that.")
     gpu = learner + on_gpu * size.context if machine.gpu else 0.0
-    return MemoryPlan(capacity, chunks, gpu, host + records + capacity.host * size.context)
+    return MemoryPlan(capacity, chunks, acting_batch, micro_batch, gpu, host + records + capacity.host * size.context)
 
 
-def _learner(
-    size: Footprint, training: float, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine
-) -> float:
-    """The weights, what `training` them adds, and the larger of a micro-batch and acting."""
-    total, fixed = machine.gpu or machine.host, _RESERVE + size.weights + training + size.pass_overhead
-    micro_batch = min(config.micro_batch, math.ceil(chunks / config.minibatches))
-    passes = {"algo.micro_batch": (micro_batch, _BACKWARD * size.activations), "sim.slots": (slots, size.inference)}
-    if (least := fixed + max(each for _, each in passes.values())) > total:
+def _passes(
+    size: Footprint, fixed: float, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine
+) -> tuple[int, int, float]:
+    """The chunks in one pass of acting and of learning, and the learner's bytes with the larger of the two."""
+    on_gpu, learning = machine.gpu is not None, _BACKWARD * size.activations
+    total = machine.own_gpu if on_gpu else machine.host
+    if (least := fixed + size.graph + max(size.inference, learning)) > total:
         advice = "Train fewer weights with policy.train=expert or policy.train=lora, or use runtime.parallel=fsdp"
+        if least <= (machine.gpu or 0):
+            advice = "The simulator or other programs hold the rest of the GPU: lower sim.workers, or stop them"
         raise _too_large("Even one chunk at a time, the learner", least, total, advice)
-    for key, (count, each) in passes.items():
-        if fixed + count * each > total:
-            smaller = max(int((total - fixed) / each / 2), 1)  # half of the room, so that the rollout has some too
-            raise _too_large(f"With {key}={count}, the run", fixed + count * each, total, f"Lower {key} to {smaller}")
-    return fixed + max(count * each for count, each in passes.values())
+
+    # The graph's memory stays taken during the update, so it leaves that at least one chunk's.
+    room = total - fixed
+    acting_batch = min(pass_size(room - learning * bool(size.graph), size.inference + size.graph, on_gpu), slots)
+    room -= padded_size(acting_batch) * size.graph
+    micro_batch = config.micro_batch or min(pass_size(room, learning, on_gpu), LARGEST_MICRO_BATCH)
+    passes = max(acting_batch * size.inference, min(micro_batch, math.ceil(chunks / config.minibatches)) * learning)
+    if config.micro_batch and passes > room:
+        advice = f"Lower algo.micro_batch to {pass_size(room, learning, on_gpu)}, or leave it out"
+        raise _too_large(f"With algo.micro_batch={micro_batch}, the run", total - room + passes, total, advice)
+    return acting_batch, micro_batch, total - room + passes
 
 
 def _budget(key: str, wanted_gib: float | None, left: float, share: float) -> float:

@@ -38,15 +38,20 @@ class OnPolicy(Algorithm):
         self.policy_update = PolicyUpdate(config, scorer)
         self.curriculum = Curriculum(config.curriculum, config.curriculum_temperature, seed)
         self.capacity: Capacity | None = None
+        self._chosen: dict[str, int] = {}
         self._contexts: ContextCache | None = None
         self._begun: dict[int, tuple[Exploration, Callable[[OnFinish], list[Outcome]]]] = {}
 
     def prepare(self, env: Env) -> tuple[str, ...]:
         size = measure_footprint(self.sampler, probe_observation(env.spec, 1, self.policy.history))
-        chunks, machine = chunks_per_episode(env.spec, self.policy), Machine.of(self.policy.device)
-        plan = plan_memory(size, self.config, chunks, env.slots, machine, self.team)
-        self.capacity = plan.capacity
+        machine = Machine.of(self.policy.device).beside(env)
+        plan = plan_memory(size, self.config, chunks_per_episode(env.spec, self.policy), env.slots, machine, self.team)
+        self.capacity, self._chosen = plan.capacity, plan.sizes()
+        self.policy_update.micro_batch, self.sampler.acting_batch = plan.micro_batch, plan.acting_batch
         return (str(plan),)
+
+    def chosen(self) -> dict[str, int]:
+        return self._chosen
 
     @abstractmethod
     def plan(self, spec: EnvSpec, number: int) -> list[Episode]:

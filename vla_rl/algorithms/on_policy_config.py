@@ -33,7 +33,7 @@ class OnPolicyConfig(AlgorithmConfig):
 
     epochs: int = 3
     minibatches: int = 4  # optimiser steps per epoch
-    micro_batch: int = 1024  # chunks per forward pass; gradients accumulate
+    micro_batch: int | None = None  # chunks per forward pass, whose gradients add up; null: as the memory allows
     learning_rate: float = 2.5e-4
     anneal_iterations: int = 180  # apart from `iterations`, so that a run can be extended
     final_learning_rate_scale: float = 0.3

@@ -1,21 +1,23 @@
 """Following given advantages with the clipped objective: the half that PPO and GRPO share."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vla_rl.algorithms import losses
 from vla_rl.algorithms.likelihoods import check_gap
+from vla_rl.algorithms.memory import LARGEST_MICRO_BATCH
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
 from vla_rl.algorithms.scorer import Scorer
 from vla_rl.policy import Batch
+from vla_rl.policy.frames import upload
 from vla_rl.rollout.collector import Rollout
 
 
@@ -34,32 +36,32 @@ class PolicyUpdate:
     def __init__(self, config: OnPolicyConfig, scorer: Scorer) -> None:
         self.config, self.scorer, self.team, self.policy = config, scorer, scorer.team, scorer.sampler.policy
         self.optimizer = GuardedAdam(scorer.weights, config.max_grad_norm)
+        self.micro_batch = config.micro_batch or LARGEST_MICRO_BATCH  # until a memory plan has chosen one
         self._start = scorer.copy_weights() if config.start_kl_weight else {}
 
     def check(self, rollout: Rollout, shuffler: torch.Generator) -> dict[str, float]:
         """Compare the learner's likelihoods with the rollout's on one block, and change nothing."""
-        block = next(rollout.contexts.blocks(rollout.rows, self.team.own(shuffler)))
+        block = next(rollout.contexts.blocks(rollout.rows, self.team.own(shuffler), self._shares(rollout)))
         with self.scorer.learning():
-            return self._gap(rollout, block, self.scorer.rescore(rollout, block, self.config.micro_batch, {}))
+            return self._gap(rollout, block, self.scorer.rescore(rollout, block, self.micro_batch, {}))
 
     def run(self, rollout: Rollout, advantages: Tensor, annealed: float, shuffler: torch.Generator) -> dict[str, float]:
-        """Spend all epochs on one block of contexts, then on the next. Usually there is only one."""
+        """Spend all epochs on one block of contexts, then on the next. Usually there is only one.
+
+        Blocks change the order of the optimiser's steps, but neither their number, their size nor their rate.
+        """
         config, chunks = self.config, rollout.chunks
         rate = config.learning_rate * (1 - annealed * (1 - config.final_learning_rate_scale))
         mask = losses.ratio_mask(chunks.log_probs, chunks.steps, config.ratio)
         weights = losses.episode_weights(mask, rollout.episode) if config.normalise_length else mask.float()
-        blocks = max(self.team.gather(rollout.contexts.count_blocks(rollout.rows)))
-        if blocks > 1:
-            # E steps in a row on the same chunks add up their noise E times over, where shuffled ones add it √E times.
-            rate /= math.sqrt(config.epochs)
-
-        gaps, steps = [], []
+        shares, gaps, steps = self._shares(rollout), [], []
         with self.scorer.learning(), self._moments_at_hand():
-            before = self.scorer.copy_weights() if blocks > 1 else {}
-            for block in rollout.contexts.blocks(rollout.rows, self.team.own(shuffler), blocks):
+            before = self.scorer.copy_weights() if len(shares) > 1 else {}
+            blocks = rollout.contexts.blocks(rollout.rows, self.team.own(shuffler), shares)
+            for block, minibatches in zip(blocks, shares, strict=True):
                 targets = self._targets(rollout, block, advantages[block], weights[block], before)
                 gaps.append(self._gap(rollout, block, targets.log_probs))
-                taken = list(self._steps(rollout, targets, max(round(config.minibatches / blocks), 1), rate, shuffler))
+                taken = list(self._steps(rollout, targets, minibatches, rate, shuffler))
                 steps += taken
                 if not taken:  # the policy is beyond `target_kl` even on chunks that it has not learned from
                     break
@@ -73,16 +75,22 @@ class PolicyUpdate:
             "policy_steps": len(applied),
             "skipped_steps": len(steps) - len(applied),
             "learning_rate": rate,
-            "blocks": blocks,
+            "blocks": len(shares),
         }
+
+    def _shares(self, rollout: Rollout) -> list[int]:
+        """How many of an epoch's minibatches each block has."""
+        total = min(self.config.minibatches, self.team.sum(len(rollout.rows)))
+        blocks = max(self.team.gather(rollout.contexts.count_blocks(rollout.rows, total)))
+        return [len(range(block, total, blocks)) for block in range(blocks)]
 
     def _targets(
         self, rollout: Rollout, block: Tensor, advantages: Tensor, weights: Tensor, before: Mapping[str, Tensor]
     ) -> Targets:
         """The learner's own scores are the old likelihoods, so the first ratio is 1 whatever rounding did."""
         config, advantages = self.config, advantages[:, None]
-        log_probs = self.scorer.rescore(rollout, block, config.micro_batch, before)
-        start = self.scorer.rescore(rollout, block, config.micro_batch, self._start) if self._start else log_probs
+        log_probs = self.scorer.rescore(rollout, block, self.micro_batch, before)
+        start = self.scorer.rescore(rollout, block, self.micro_batch, self._start) if self._start else log_probs
         if rollout.stale:
             drift = losses.sum_per_ratio(log_probs - rollout.chunks.log_probs[block], config.ratio)  # never averaged
             advantages = advantages * losses.behaviour_weights(drift)
@@ -104,16 +112,20 @@ class PolicyUpdate:
     ) -> Iterator[dict[str, float] | None]:
         """Take optimiser steps, yielding the statistics of each, or None if it was not finite."""
         config, team = self.config, self.team
-        for minibatch in team.minibatches(rollout.episode[targets.index], config.epochs, per_epoch, shuffler):
-            own: dict[str, float] = defaultdict(float)
+        minibatches = list(team.minibatches(rollout.episode[targets.index], config.epochs, per_epoch, shuffler))
+        rows = rollout.rows[targets.index]
+        rollout.contexts.announce(part for each in minibatches for part in rows[each].split(self.micro_batch))
+        for minibatch in minibatches:
+            sums: dict[str, Any] = defaultdict(float)  # they stay on the device, so that no pass waits for it
             total_weight = team.sum(float(targets.weight[minibatch].sum()))
-            for index in self.scorer.passes(minibatch, config.micro_batch):
-                weight = targets.weight[index].to(self.policy.device)
+            for index in self.scorer.passes(minibatch, self.micro_batch):
+                weight = upload(targets.weight[index], self.policy.device)
                 for name, term in self._terms(rollout, targets[index]).items():
                     share = torch.where(weight > 0, term * weight, 0.0).sum() / total_weight
-                    own[name] += share.item()
+                    sums[name] += share.detach().double()
                     if name == "policy_loss":
                         self.scorer.backward(share)
+            own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
             shares = team.gather(own)
             totals = {name: sum(each[name] for each in shares) for name in own}
             if config.target_kl is not None and totals["kl"] > config.target_kl:
@@ -138,7 +150,7 @@ class PolicyUpdate:
         config, scores = self.config, self.scorer.score(rollout, targets.index)
         targets = targets.to(self.policy.device)
         log_ratio = self._per_ratio(scores.log_probs - targets.log_probs, config.average_coordinates)
-        below, above, discounts = (each.to(log_ratio.device) for each in self._schedule(log_ratio.shape[1]))
+        below, above, discounts = (upload(each, log_ratio.device) for each in self._schedule(log_ratio.shape[1]))
         advantage = targets.advantage * discounts
         loss = losses.clipped_policy_loss(log_ratio, advantage, below, above, config.dual_clip)
         terms = {

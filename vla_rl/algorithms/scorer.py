@@ -71,7 +71,8 @@ class Scorer:
         present = self.copy_weights() if weights else {}
         try:
             self._put(weights)
-            return torch.cat([self.score(rollout, index).log_probs.cpu() for index in self.passes(block, micro_batch)])
+            rollout.contexts.announce(rollout.rows[block].split(micro_batch))
+            return torch.cat([self.score(rollout, index).log_probs for index in self.passes(block, micro_batch)]).cpu()
         finally:
             self._put(present)
 

@@ -1,37 +1,28 @@
-"""How much memory a device has, and refusing weights that do not fit in it."""
+"""How much memory a device has, how many samples go through it at once, and refusing weights that do not fit."""
 
-import os
-from collections.abc import Iterator
-from pathlib import Path
-
-import psutil
 import torch
 from torch import nn
 
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, machine
 
 GIB = 2**30
+
+_FILLS_A_GPU = 32  # samples of a large model. More gain little, so they get a smaller share of the memory.
+_CPU_PASS = GIB  # a CPU gains nothing from a larger pass
 
 
 def total_memory(device: torch.device) -> int:
     """Bytes. It does not depend on what else is running, so neither do the plans that follow from it."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
+    return machine.host_memory()
 
 
-def cgroup_limits(root: Path) -> Iterator[int]:
-    """The memory limits of this process's control groups and of their parents, as containers and Slurm set them."""
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        for folder in (relative := Path(group.lstrip("/")), *relative.parents):
-            file = root / "sys/fs/cgroup" / mount / folder / name
-            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdecimal():
-                yield int(text)
+def pass_size(room: float, each: float, on_gpu: bool) -> int:
+    """How many samples of `each` bytes to take in one pass: a power of two, which leaves some of `room` free."""
+    each = max(each, 1)
+    count = max(min(0.8 * room / each, _FILLS_A_GPU), room / 3 / each) if on_gpu else min(room / 3, _CPU_PASS) / each
+    return 1 << (max(int(count), 1).bit_length() - 1)
 
 
 def weight_bytes(model: nn.Module) -> int:

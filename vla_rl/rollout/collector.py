@@ -12,9 +12,11 @@ from torch import Tensor
 
 from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Step
 from vla_rl.policy import Batch, Policy
+from vla_rl.policy.batch import concatenate
 from vla_rl.rollout.contexts import ContextCache
 from vla_rl.rollout.play import Actor, OnFinish, Outcome, Playing, play, unheeded
-from vla_rl.sampling.base import Sample, Sampler
+from vla_rl.sampling.acting import micro_batches
+from vla_rl.sampling.base import Sampler
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,16 @@ class Rollout:
     stale: bool = False  # whether earlier weights than the present ones may have played it
 
 
+@dataclass(frozen=True)
+class _Choice(Batch):
+    """What acting gave, until its outcome is known."""
+
+    actions: Tensor  # [B, C, D], the environment's
+    trace: Batch
+    log_probs: Tensor
+    features: Tensor
+
+
 def chunks_per_episode(spec: EnvSpec, policy: Policy) -> int:
     """At most."""
     return math.ceil(max(task.max_steps for task in spec.tasks) / policy.chunk)
@@ -71,10 +83,10 @@ class Collector(Actor):
         final_features: bool = False,
     ) -> None:
         self._env, self._sampler, self._policy = env, sampler, sampler.policy
-        self._seed, self._annealed, self._final_features = seed, annealed, final_features
+        self._seed, self._annealed, self.final_frames = seed, annealed, final_features
         self._contexts, self._stride = contexts, chunks_per_episode(env.spec, self._policy)
         self._chunks: Chunks | None = None
-        self._acted: dict[int, tuple[Sample, Tensor]] = {}  # with the features, by the first slot of a batch
+        self._acted: dict[int, _Choice] = {}  # by the first slot of a batch
         self._outcomes: dict[int, Outcome] = {}
         self.rows: list[list[int]] = [[] for _ in range(episodes)]  # by place
         self.history = self._policy.history
@@ -115,33 +127,40 @@ class Collector(Actor):
 
     @torch.no_grad()
     def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
-        policy, started = self._policy, time.perf_counter()
+        started = time.perf_counter()
         for each in playing:
             if not each.chunks:
                 self._empty(self._places[each.number])
+        parts = micro_batches(self._sampler, observation)
+        choice = concatenate([self._choose(part, playing[rows]) for rows, part in parts])
+        self._acted[playing[0].slot] = choice
+        self.inference_s += time.perf_counter() - started
+        return choice.actions.numpy()
+
+    def _choose(self, observation: Observation, playing: Sequence[Playing]) -> _Choice:
+        """On the host. The contexts are put away first, so that they travel while the head denoises."""
+        policy, rows = self._policy, [self._row(each) for each in playing]
         encoded = policy.encode(observation)
-        context = policy.condition(encoded)
-        sample = self._sampler.explore(context, [each.rng for each in playing], self._annealed)
-        self._acted[playing[0].slot] = sample, policy.features(context)
-        chunk = policy.to_env(sample.actions, context)[:, policy.executed].cpu().numpy()
-        rows = [self._row(each) for each in playing]
         self._contexts.put(rows, encoded, observation)
         for each, row in zip(playing, rows, strict=True):
             self.rows[self._places[each.number]].append(row)
-        self.inference_s += time.perf_counter() - started
-        return chunk
+        context = policy.condition(encoded)
+        sample = self._sampler.explore(context, [each.rng for each in playing], self._annealed)
+        actions = policy.to_env(sample.actions, context)[:, policy.executed]
+        return _Choice(actions, sample.trace, sample.log_probs, policy.features(context)).to(torch.device("cpu"))
 
     @torch.no_grad()
     def witness(self, step: Step, playing: Sequence[Playing]) -> None:
-        sample, features = self._acted.pop(playing[0].slot)
-        policy, final = self._policy, torch.zeros_like(features)
-        if self._final_features and (cut := np.flatnonzero(step.truncated).tolist()):
-            final[cut] = policy.features(policy.condition(policy.encode(step.observation.take(cut))))
-        limits = [self._env.spec.task(each.episode.task).max_steps for each in playing]
+        choice = self._acted.pop(playing[0].slot)
+        policy, final = self._policy, torch.zeros_like(choice.features)
+        if self.final_frames and (cut := np.flatnonzero(step.truncated).tolist()):
+            for rows, part in micro_batches(self._sampler, step.observation.take(cut)):
+                final[cut[rows]] = policy.features(policy.condition(policy.encode(part))).cpu()
+        limits = [self._env.spec.task_of(each.episode).max_steps for each in playing]
         chunks = Chunks(
-            trace=sample.trace,
-            log_probs=sample.log_probs,
-            features=features,
+            trace=choice.trace,
+            log_probs=choice.log_probs,
+            features=choice.features,
             time_left=torch.tensor([1 - each.steps / limit for each, limit in zip(playing, limits, strict=True)]),
             reward=torch.as_tensor(step.rewards).sum(dim=1).float(),
             steps=torch.as_tensor(step.steps),

@@ -2,15 +2,20 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, Policy
+from vla_rl.policy.batch import concatenate
+from vla_rl.policy.frames import upload
 from vla_rl.rollout.observations import ObservationStore
+from vla_rl.rollout.pinned import PinnedRows
 
 
 @dataclass(frozen=True)
@@ -26,20 +31,24 @@ class Capacity:
 
 
 class ContextCache:
-    """Contexts by row number. They fill the policy's device first, then host memory.
+    """Contexts by row number. They fill the policy's device first, then pinned host memory.
 
-    If there may be more `rows` than room, each row's observation is kept too, and `blocks` encodes it again.
+    If there may be more `rows` than room, each row's observation is kept too, and is encoded again when it is needed.
     """
 
     def __init__(self, policy: Policy, rows: int, capacity: Capacity | None = None) -> None:
         capacity = capacity or Capacity(0, rows)
-        self._policy, self._size, self._on_device = policy, min(capacity.total, rows), min(capacity.device, rows)
-        self._rows = rows
+        self._policy, self._device, self._rows = policy, policy.device, rows
+        self._size = min(capacity.total, rows)
+        self._on_device = min(capacity.device, rows) if self._device.type == "cuda" else self._size
         self._observations: ObservationStore | None = None
         self._slots: dict[int, int] = {}
         self._free = list(range(self._size))  # a heap: the lowest slots are on the device
-        self._tiers: tuple[Batch, Batch] | None = None
+        self._near: Batch | None = None
+        self._far: PinnedRows | None = None
         self._encode_batch = 1
+        self._announced: deque[Tensor] = deque()
+        self._coming: Callable[[], Batch] | None = None  # the pinned rows of the first that is announced
 
     @property
     def needs_observations(self) -> bool:
@@ -59,55 +68,89 @@ class ContextCache:
         for row in rows:
             if row in self._slots:
                 heapq.heappush(self._free, self._slots.pop(row))
+        self.announce(())
 
     def clear(self) -> None:
         self.forget(list(self._slots))
 
+    def announce(self, batches: Iterable[Tensor]) -> None:
+        """The rows that `get` will be asked for next. Each batch is then uploaded while the one before is in use."""
+        self._announced, self._coming = deque(batch for batch in batches if len(batch)), None
+
     def get(self, rows: Tensor) -> Batch:
-        """Rows of the present block, on the policy's device."""
-        assert self._tiers is not None, "nothing was put"
-        near, far = self._tiers
-        slots = torch.tensor([self._slots[row] for row in rows.tolist()])
-        is_near = slots < self._on_device
-        if not is_near.any():
-            return far[slots - self._on_device].to(self._policy.device)
-        gathered = near[slots.masked_fill(~is_near, 0)]
-        gathered[~is_near] = far[slots[~is_near] - self._on_device]
-        return gathered
+        """On the policy's device."""
+        fetched = None
+        if self._announced and torch.equal(self._announced[0], rows):
+            self._announced.popleft()
+            fetched, self._coming = self._coming, None
+        fetched = fetched or self._fetch(rows)
+        if self._announced and self._coming is None:
+            self._coming = self._fetch(self._announced[0])
 
-    def count_blocks(self, rows: Tensor) -> int:
-        return math.ceil(len(rows) / self._size)
+        slots = self._slots_of(rows)
+        missing, far = slots < 0, slots >= self._on_device
+        parts = []
+        if (near := ~(missing | far)).any():
+            assert self._near is not None
+            parts.append(self._near[upload(slots[near], self._device)])
+        if fetched is not None:
+            parts.append(fetched())
+        parts += [encoded for _, encoded in self._encode(rows[missing].tolist())]
+        if len(parts) == 1:
+            return parts[0]
+        places = (far + 2 * missing).argsort(stable=True).argsort()
+        return concatenate(parts)[upload(places, self._device)]
 
-    def blocks(self, rows: Tensor, shuffler: torch.Generator, at_least: int = 1) -> Iterator[Tensor]:
-        """Places in `rows`: all at once, or as random blocks of equal size. `get` serves the latest block."""
-        count = max(self.count_blocks(rows), at_least)
-        order = torch.arange(len(rows)) if count == 1 else torch.randperm(len(rows), generator=shuffler)
+    def count_blocks(self, rows: Tensor, minibatches: int) -> int:
+        """The fewest blocks of whole minibatches that fit. One minibatch is a block even if it does not."""
+        if len(rows) <= self._size:
+            return 1
+        return math.ceil(minibatches / max(self._size // math.ceil(len(rows) / minibatches), 1))
+
+    def blocks(self, rows: Tensor, shuffler: torch.Generator, shares: Sequence[int] = (1,)) -> Iterator[Tensor]:
+        """Places in `rows`, dealt at random in proportion to `shares`. Each is kept, as far as it fits, in its turn."""
+        order = torch.arange(len(rows)) if len(shares) == 1 else torch.randperm(len(rows), generator=shuffler)
         waiting = rows[order].tolist()
-        for block in order.tensor_split(count):
-            wanted, waiting = waiting[: len(block)], waiting[len(block) :]
-            self._load(wanted, waiting)
-            yield block
+        for start, stop in pairwise(len(rows) * share // sum(shares) for share in accumulate(shares, initial=0)):
+            self._load(waiting[start:stop], waiting[stop:])
+            yield order[start:stop]
+
+    def _slots_of(self, rows: Tensor) -> Tensor:
+        """-1 for one that is not kept."""
+        return torch.tensor([self._slots.get(row, -1) for row in rows.tolist()])
+
+    def _fetch(self, rows: Tensor) -> Callable[[], Batch] | None:
+        if self._far is None:
+            return None
+        places = self._slots_of(rows) - self._on_device
+        return self._far.fetch(places[places >= 0].tolist()) if (places >= 0).any() else None
 
     def _load(self, wanted: list[int], later: list[int]) -> None:
         missing = [row for row in wanted if row not in self._slots]
         if not missing:
             return
-        assert self._observations is not None, "a cache that holds every row misses none"
         # Give up first what is not needed again, then what is needed last.
         spare = sorted(self._slots.keys() - {*wanted, *later}) + [row for row in later[::-1] if row in self._slots]
         self.forget(spare[: max(len(missing) - len(self._free), 0)])
-        for start in range(0, len(missing), self._encode_batch):
-            rows = missing[start : start + self._encode_batch]
-            self._write(rows, self._policy.encode(self._observations[rows]))
+        for rows, encoded in self._encode(missing[: len(self._free)]):
+            self._write(rows, encoded)
+
+    @torch.no_grad()
+    def _encode(self, rows: list[int]) -> Iterator[tuple[list[int], Batch]]:
+        for start in range(0, len(rows), self._encode_batch):
+            assert self._observations is not None, "a cache that holds every row misses none"
+            part = rows[start : start + self._encode_batch]
+            yield part, self._policy.encode(self._observations[part]).to(self._device)
 
     def _write(self, rows: list[int], encoded: Batch) -> None:
-        if self._tiers is None:
-            on_host = self._size - self._on_device
-            self._tiers = encoded.allocate(self._on_device, self._policy.device), encoded.allocate(on_host)
+        if self._near is None:
+            self._near = encoded.allocate(self._on_device, self._device)
+            if self._size > self._on_device:
+                self._far = PinnedRows(encoded, self._size - self._on_device, self._device)
         slots = [heapq.heappop(self._free) for _ in rows]  # ascending
         self._slots |= zip(rows, slots, strict=True)
         near = sum(slot < self._on_device for slot in slots)
         if near:
-            self._tiers[0][torch.tensor(slots[:near])] = encoded[:near]
-        if near < len(rows):
-            self._tiers[1][torch.tensor(slots[near:]) - self._on_device] = encoded[near:]
+            self._near[upload(torch.tensor(slots[:near]), self._device)] = encoded[:near]
+        if self._far is not None and near < len(rows):
+            self._far.write([slot - self._on_device for slot in slots[near:]], encoded[near:].to(self._device))

@@ -12,6 +12,7 @@ from vla_rl.rollout.collector import Collector, Rollout
 from vla_rl.rollout.contexts import ContextCache
 from vla_rl.rollout.outsourced import Delivery, Order, Outsourced
 from vla_rl.rollout.play import OnFinish, Outcome, unheeded
+from vla_rl.sampling.acting import micro_batches
 from vla_rl.sampling.base import Sampler
 
 
@@ -90,8 +91,7 @@ class Exploration:
             self._contexts.put(rows, seen, None)
             return delivery.outcome
         began = time.perf_counter()
-        for first in range(0, len(rows), self._env.slots):  # as many as the memory plan allows for
-            part = seen.take(range(len(rows))[first : first + self._env.slots])
-            self._contexts.put(rows[first : first + len(part)], self._sampler.policy.encode(part), part)
+        for places, part in micro_batches(self._sampler, seen):
+            self._contexts.put(rows[places], self._sampler.policy.encode(part), part)
         self._collector.inference_s += time.perf_counter() - began
         return delivery.outcome

@@ -9,9 +9,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from vla_rl.contracts import InputError
+from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, Policy, RegressionPolicy, TokenPolicy
+from vla_rl.sampling.fast_head import FAST_PATHS, FastHead
 
-Head = TypeVar("Head", bound=Policy)
+P = TypeVar("P", bound=Policy)
 Rngs = Sequence[np.random.Generator]
 
 _SAMPLERS = {
@@ -41,6 +43,8 @@ class Sampler(ABC):
     """Row b takes its noise from `rngs[b]` alone, so that it does not depend on the rest of the batch."""
 
     policy: Policy
+    head: FastHead | None = None  # through which a denoising loop calls the policy while it acts
+    acting_batch: int | None = None  # the most rows in one pass; None: not yet fitted to the device
 
     @abstractmethod
     def act(self, context: Batch, rngs: Rngs) -> Tensor:
@@ -78,7 +82,18 @@ class SamplerConfig(ABC):
         """Refuses a policy whose head this sampler cannot drive."""
 
 
-def require_head(policy: Policy, head: type[Head], sampler: str) -> Head:
+@dataclass(kw_only=True)
+class DenoisingConfig(SamplerConfig):
+    """Of a sampler that calls the head once for each denoising step."""
+
+    fast_path: str = "auto"  # a CUDA graph where the head allows it; "compile": also `torch.compile`; or "plain"
+
+    def __post_init__(self) -> None:
+        if self.fast_path not in FAST_PATHS:
+            raise unknown("sampler.fast_path", self.fast_path, FAST_PATHS)
+
+
+def require_head(policy: Policy, head: type[P], sampler: str) -> P:
     if isinstance(policy, head):
         return policy
     for other, (name, choices) in _SAMPLERS.items():

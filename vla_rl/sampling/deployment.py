@@ -11,6 +11,7 @@ from vla_rl.contracts import Observation
 from vla_rl.policy import Agent, Batch, Memory
 from vla_rl.policy.agent import Overlaps
 from vla_rl.policy.base import Model, require_open
+from vla_rl.sampling.acting import micro_batches
 from vla_rl.sampling.base import Sampler, SamplerConfig
 from vla_rl.sampling.flow import FlowSampler
 
@@ -27,18 +28,14 @@ class Sampled(Agent):
         self.takes_overlaps = isinstance(sampler, FlowSampler) and sampler.policy.denoising_steps > 1
 
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
-        return self.act_on(self.look(observation), memories)
+        parts = micro_batches(self.sampler, observation)
+        return np.concatenate([self.act_on(self.look(part), memories[rows]) for rows, part in parts])
 
-    @torch.no_grad()
     def plan(
         self, observation: Observation, memories: Sequence[Memory], overlaps: Overlaps | None = None
     ) -> np.ndarray:
-        context, rngs = self.look(observation), [each.rng for each in memories]
-        if self.takes_overlaps and overlaps and any(overlaps) and isinstance(self.sampler, FlowSampler):
-            actions = self.sampler.continue_from(context, rngs, overlaps)
-        else:
-            actions = self.sampler.act(context, rngs)
-        return self.policy.to_env(actions, context)[:, self.policy.lead :].cpu().numpy()
+        parts = micro_batches(self.sampler, observation)
+        return np.concatenate([self._plan(part, memories[rows], (overlaps or ())[rows]) for rows, part in parts])
 
     @torch.no_grad()
     def look(self, observation: Observation) -> Batch:
@@ -55,6 +52,15 @@ class Sampled(Agent):
 
     def save(self, folder: Path) -> None:
         self.policy.save(folder)
+
+    @torch.no_grad()
+    def _plan(self, observation: Observation, memories: Sequence[Memory], overlaps: Overlaps) -> np.ndarray:
+        context, rngs = self.look(observation), [each.rng for each in memories]
+        if self.takes_overlaps and any(overlaps) and isinstance(self.sampler, FlowSampler):
+            actions = self.sampler.continue_from(context, rngs, overlaps)
+        else:
+            actions = self.sampler.act(context, rngs)
+        return self.policy.to_env(actions, context)[:, self.policy.lead :].cpu().numpy()
 
 
 def deploy(policy: Model, sampler: SamplerConfig) -> Agent:

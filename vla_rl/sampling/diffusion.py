@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Batch, DiffusionPolicy, NoiseSchedule, Policy
-from vla_rl.sampling.base import Rngs, Sample, Sampler, Scores, require_head
+from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Sampler, Scores, require_head
+from vla_rl.sampling.fast_head import FastHead, Head
 from vla_rl.sampling.normal import NoiseConfig, draw_normal, normal_scores
 
 _NOISE_BOUND = 3.0  # standard deviations
@@ -18,14 +20,15 @@ _LOWEST_LOG_DENSITY = -5.0
 
 
 @dataclass
-class DiffusionSamplerConfig(NoiseConfig):
+class DiffusionSamplerConfig(DenoisingConfig, NoiseConfig):
     """`noise` is the least standard deviation of a step, both in sampling and in scoring."""
 
     eta: float = 1.0  # DDIM's η while exploring: 1 is DDPM
     tuned_steps: int | None = None  # how many of the last denoising steps are scored; null: all
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        NoiseConfig.__post_init__(self)
+        DenoisingConfig.__post_init__(self)
         require(0 <= self.eta <= 1, "sampler.eta", self.eta, "from 0 to 1")
         require(self.tuned_steps is None or self.tuned_steps > 0, "sampler.tuned_steps", self.tuned_steps, "positive")
 
@@ -68,9 +71,10 @@ class Diffusion(Sampler):
     """One network takes every step, tuned or not, so that the result is again an ordinary diffusion policy."""
 
     policy: DiffusionPolicy
+    head: FastHead
 
     def __init__(self, config: DiffusionSamplerConfig, policy: DiffusionPolicy) -> None:
-        self.config, self.policy = config, policy
+        self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
         self._steps = policy.denoising_steps
         self._first_tuned = self._steps - (config.tuned_steps or self._steps)
 
@@ -81,19 +85,21 @@ class Diffusion(Sampler):
     def denoise(self, context: Batch, draws: Tensor) -> Tensor:
         """The policy's own solver, from the noise `draws` `[B, K + 1, H, W]`: the start, then each step's."""
         x, ancestral = draws[:, 0], self.policy.schedule.solver == "ddpm"
-        for step in range(self._steps):
-            output = self._output(context, x, step)
-            mean, std = transition(self.policy.schedule, step, x, output, float(ancestral), follow_clip=ancestral)
-            x = mean + std * draws[:, step + 1]
+        with self.head.on(context) as head:
+            for step in range(self._steps):
+                output = self._output(head, x, step)
+                mean, std = transition(self.policy.schedule, step, x, output, float(ancestral), follow_clip=ancestral)
+                x = mean + std * draws[:, step + 1]
         return x
 
     @torch.no_grad()
     def steer(self, context: Batch, noise: Tensor) -> Tensor:
         """By DDIM, also where the policy's own solver is DDPM."""
         x, schedule = noise, self.policy.schedule
-        for step in range(self._steps):
-            output = self._output(context, x, step)
-            x, _ = transition(schedule, step, x, output, eta=0.0, follow_clip=schedule.solver == "ddpm")
+        with self.head.on(context) as head:
+            for step in range(self._steps):
+                output = self._output(head, x, step)
+                x, _ = transition(schedule, step, x, output, eta=0.0, follow_clip=schedule.solver == "ddpm")
         return x
 
     @torch.no_grad()
@@ -101,26 +107,28 @@ class Diffusion(Sampler):
         draws = draw_normal(self.policy, rngs, self._steps + 1)
         floor = self.config.levels(annealed, len(rngs), draws.device)
         path, steps = [draws[:, 0]], []
-        for step in range(self._steps):
-            mean, std = self._transition(context, path[-1], step, floor)
-            path.append(mean + std * draws[:, step + 1].clamp(-_NOISE_BOUND, _NOISE_BOUND))
-            steps.append((mean, std))
+        with self.head.on(context) as head:
+            for step in range(self._steps):
+                mean, std = self._transition(head, path[-1], step, floor)
+                path.append(mean + std * draws[:, step + 1].clamp(-_NOISE_BOUND, _NOISE_BOUND))
+                steps.append((mean, std))
         trace = DiffusionTrace(torch.stack(path[self._first_tuned :], dim=1), floor)
         return Sample(path[-1], trace, self._scores(trace, steps[self._first_tuned :]).log_probs)
 
     def score(self, context: Batch, trace: DiffusionTrace) -> Scores:
         starts = enumerate(trace.x[:, :-1].unbind(1), start=self._first_tuned)
-        return self._scores(trace, [self._transition(context, x, step, trace.floor) for step, x in starts])
+        head = partial(self.policy, context)
+        return self._scores(trace, [self._transition(head, x, step, trace.floor) for step, x in starts])
 
     def _scores(self, trace: DiffusionTrace, steps: list[tuple[Tensor, Tensor]]) -> Scores:
         means, stds = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
         scores = normal_scores(self.counted(trace.x[:, 1:]), self.counted(means), stds)
         return Scores(scores.log_probs.clamp(min=_LOWEST_LOG_DENSITY), scores.entropy)
 
-    def _transition(self, context: Batch, x: Tensor, step: int, floor: Tensor) -> tuple[Tensor, Tensor]:
-        mean, std = transition(self.policy.schedule, step, x, self._output(context, x, step), self.config.eta)
+    def _transition(self, head: Head, x: Tensor, step: int, floor: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = transition(self.policy.schedule, step, x, self._output(head, x, step), self.config.eta)
         return mean, floor.clamp(min=std)[:, None, None]
 
-    def _output(self, context: Batch, x: Tensor, step: int) -> Tensor:
+    def _output(self, head: Head, x: Tensor, step: int) -> Tensor:
         level = torch.full((len(x),), self.policy.schedule.levels[step], device=x.device)
-        return self.policy(context, x, level).float()
+        return head(x, level).float()

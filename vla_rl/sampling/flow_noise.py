@@ -8,17 +8,19 @@ from torch import Tensor, nn
 
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Batch, FlowPolicy, Policy
-from vla_rl.sampling.base import Rngs, Sample, SamplerConfig, Scores, require_head
+from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Scores, require_head
+from vla_rl.sampling.fast_head import FastHead
 from vla_rl.sampling.flow import FlowSampler
 from vla_rl.sampling.normal import draw_normal, normal_scores
 
 
 @dataclass
-class FlowNoiseConfig(SamplerConfig):
+class FlowNoiseConfig(DenoisingConfig):
     min_std: float = 0.08
     max_std: float = 0.16
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.min_std > 0, "sampler.min_std", self.min_std, "positive")
         require(self.max_std >= self.min_std, "sampler.max_std", self.max_std, "at least sampler.min_std")
 
@@ -40,7 +42,7 @@ class FlowNoise(FlowSampler):
     """Only the coordinates that count get noise, so the likelihood is that of all the noise there is."""
 
     def __init__(self, config: FlowNoiseConfig, policy: FlowPolicy) -> None:
-        self.config, self.policy = config, policy
+        self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
         self._shape = (policy.denoising_steps, policy.chunk, policy.conventions.action.size)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -57,19 +59,22 @@ class FlowNoise(FlowSampler):
     def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
         draws, stds = draw_normal(self.policy, rngs, self.policy.denoising_steps + 1), self._stds(context)
         path, means = [draws[:, 0]], []
-        for step in range(self.policy.denoising_steps):
-            means.append(self.euler_step(context, path[-1], step))
-            path.append(means[-1].clone())
-            self.counted(path[-1]).add_(stds[:, step] * self.counted(draws[:, step + 1]))
+        with self.head.on(context) as head:
+            for step in range(self.policy.denoising_steps):
+                means.append(self.euler_step(head, path[-1], step))
+                path.append(means[-1].clone())
+                self.counted(path[-1]).add_(stds[:, step] * self.counted(draws[:, step + 1]))
         trace = Path(torch.stack(path, dim=1))
-        return Sample(path[-1], trace, self._scores(trace, means, stds).log_probs)
+        return Sample(path[-1], trace, self._scores(trace, torch.stack(means, dim=1), stds).log_probs)
 
     def score(self, context: Batch, trace: Path) -> Scores:
-        means = [self.euler_step(context, trace.x[:, step], step) for step in range(self.policy.denoising_steps)]
+        starts, steps = trace.x[:, :-1], self.policy.denoising_steps
+        times = torch.stack([self.time(step, starts) for step in range(steps)], dim=1)
+        means = starts - self.policy.velocities(context, starts, times) / steps
         return self._scores(trace, means, self._stds(context))
 
-    def _scores(self, trace: Path, means: list[Tensor], stds: Tensor) -> Scores:
-        return normal_scores(self.counted(trace.x[:, 1:]), self.counted(torch.stack(means, dim=1)), stds)
+    def _scores(self, trace: Path, means: Tensor, stds: Tensor) -> Scores:
+        return normal_scores(self.counted(trace.x[:, 1:]), self.counted(means), stds)
 
     def _stds(self, context: Batch) -> Tensor:
         """`[B, K, C, D]`."""

@@ -7,18 +7,21 @@ from torch import Tensor
 
 from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Batch, FlowPolicy, Policy
-from vla_rl.sampling.base import Rngs, Sample, Scores, require_head
+from vla_rl.policy.frames import upload
+from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Scores, require_head
+from vla_rl.sampling.fast_head import FastHead
 from vla_rl.sampling.flow import FlowSampler
 from vla_rl.sampling.normal import NoiseConfig, draw_normal, normal_scores
 
 
 @dataclass
-class FlowSDEConfig(NoiseConfig):
+class FlowSDEConfig(DenoisingConfig, NoiseConfig):
     noise: float = 0.6
     stochastic: str = "all"  # "all" denoising steps, or "one" that is drawn for each chunk
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        NoiseConfig.__post_init__(self)
+        DenoisingConfig.__post_init__(self)
         if self.stochastic not in ("one", "all"):
             raise unknown("sampler.stochastic", self.stochastic, ("one", "all"))
 
@@ -37,13 +40,13 @@ class FlowTrace(Batch):
 
 
 def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """The mean `[B, H, W]` and standard deviation `[B, 1, 1]` of step `index` `[B]` at level `noise` `[B]`.
+    """The mean `[..., H, W]` and standard deviation `[..., 1, 1]` of step `index` `[...]` at level `noise` `[...]`.
 
     σ² = a²·t/(1 − t), with the second step's 1 − t at the first, where it is zero. Level 0 is the ODE.
     """
     delta = 1 / steps
-    t = (1 - index * delta)[:, None, None]
-    sigma_squared = noise[:, None, None] ** 2 * t / (index.clamp(min=1) * delta)[:, None, None]
+    t = (1 - index * delta)[..., None, None]
+    sigma_squared = noise[..., None, None] ** 2 * t / (index.clamp(min=1) * delta)[..., None, None]
     predicted_noise = x + (1 - t) * velocity
     mean = x - delta * velocity - delta * sigma_squared / (2 * t) * predicted_noise
     return mean, (sigma_squared * delta).sqrt()
@@ -51,7 +54,7 @@ def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps:
 
 class FlowSDE(FlowSampler):
     def __init__(self, config: FlowSDEConfig, policy: FlowPolicy) -> None:
-        self.config, self.policy = config, policy
+        self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
         self._steps = policy.denoising_steps
 
     @torch.no_grad()
@@ -61,15 +64,17 @@ class FlowSDE(FlowSampler):
         if self.config.stochastic == "all":
             chosen = torch.arange(self._steps, device=device).expand(len(rngs), -1)
         else:
-            chosen = torch.tensor([[int(rng.integers(self._steps))] for rng in rngs], device=device)
+            chosen = upload(torch.tensor([[int(rng.integers(self._steps))] for rng in rngs]), device)
 
         path, means, stds = [draws[:, 0]], [], []
-        for step in range(self._steps):
-            index = torch.full((len(rngs),), step, device=device)
-            mean, std = self._transition(context, path[-1], index, noise * (chosen == step).any(dim=1))
-            path.append(mean + std * draws[:, step + 1])
-            means.append(mean)
-            stds.append(std)
+        with self.head.on(context) as head:
+            for step in range(self._steps):
+                index = torch.full((len(rngs),), step, device=device)
+                velocity = head(path[-1], 1 - index / self._steps).float()
+                mean, std = transition(path[-1], velocity, index, noise * (chosen == step).any(dim=1), self._steps)
+                path.append(mean + std * draws[:, step + 1])
+                means.append(mean)
+                stds.append(std)
 
         def at_chosen(values: list[Tensor]) -> Tensor:
             return torch.stack(values, dim=1)[torch.arange(len(rngs), device=device)[:, None], chosen]
@@ -79,10 +84,6 @@ class FlowSDE(FlowSampler):
         return Sample(path[-1], trace, scores.log_probs)
 
     def score(self, context: Batch, trace: FlowTrace) -> Scores:
-        steps = zip(trace.x.unbind(1), trace.index.unbind(1), strict=True)
-        means, stds = zip(*(self._transition(context, x, index, trace.noise) for x, index in steps), strict=True)
-        return normal_scores(trace.x_next, self.counted(torch.stack(means, dim=1)), torch.stack(stds, dim=1))
-
-    def _transition(self, context: Batch, x: Tensor, index: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        velocity = self.policy(context, x, 1 - index / self._steps).float()
-        return transition(x, velocity, index, noise, self._steps)
+        velocity = self.policy.velocities(context, trace.x, 1 - trace.index / self._steps)
+        mean, std = transition(trace.x, velocity, trace.index, trace.noise[:, None], self._steps)
+        return normal_scores(trace.x_next, self.counted(mean), std)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Policy
+from vla_rl.policy.frames import upload
 from vla_rl.sampling.base import Rngs, SamplerConfig, Scores
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -34,7 +35,8 @@ class NoiseConfig(SamplerConfig):
 def draw_normal(policy: Policy, rngs: Rngs, count: int) -> Tensor:
     """Standard normal `[B, count, H, W]` on the policy's device."""
     shape = (count, policy.horizon, policy.width)
-    return torch.from_numpy(np.stack([rng.standard_normal(shape, dtype=np.float32) for rng in rngs])).to(policy.device)
+    draws = np.stack([rng.standard_normal(shape, dtype=np.float32) for rng in rngs])
+    return upload(torch.from_numpy(draws), policy.device)
 
 
 def normal_scores(value: Tensor, mean: Tensor, std: Tensor) -> Scores:

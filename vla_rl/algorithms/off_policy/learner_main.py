@@ -26,6 +26,8 @@ from vla_rl.algorithms.off_policy.study import Tally, held_episodes
 from vla_rl.algorithms.parts import join_parts
 from vla_rl.contracts import InputError, RunError
 from vla_rl.contracts.episode import derive_seed
+from vla_rl.distributed.cuda import use_gpu
+from vla_rl.distributed.threads import fit_threads
 
 _NICENESS = 10
 _REPORT_INTERVAL_S = 0.25
@@ -67,12 +69,15 @@ def main(descriptor: int, heartbeat_s: float) -> None:
     for task in (beat, listen):
         threading.Thread(target=_exit_after, args=(task, channel), daemon=True).start()
     os.nice(_NICENESS)  # Linux applies it to this thread and those it starts, so the heartbeat keeps its priority
-    torch.set_num_threads(max(torch.get_num_threads() - 1, 1))
     _exit_after(lambda: _learn(inbox.get(), inbox, channel, stopwatch), channel)
 
 
 def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel, stopwatch: _Stopwatch) -> None:
     study, learner, replay = begin.study, begin.study.learner, begin.study.stores.online
+    if learner.device.type == "cuda":
+        use_gpu(learner.device)
+    fit_threads(learner.device)
+    torch.set_num_threads(max(torch.get_num_threads() - 1, 1))  # a core is left for acting
     study.load_parts(begin.parts)
     replay.restore(*held_episodes(begin.parts))
     study.stores.admit_demonstrations()

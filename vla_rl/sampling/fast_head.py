@@ -1,0 +1,168 @@
+"""Calling a denoising head at fixed shapes: as a CUDA graph, and compiled if that is asked for.
+
+One call of a large head launches hundreds of small kernels, and Python takes longer over each than the GPU does. A
+graph launches them all at once. It is recorded for one call, so every sampler's steps can replay it.
+"""
+
+import copy
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vla_rl.policy import Batch, Policy
+
+FAST_PATHS = ("auto", "compile", "plain")
+
+Head = Callable[[Tensor, Tensor], Tensor]
+"""A policy's `forward` on one context: from `x` `[B, H, W]` and the time or level `[B]`."""
+
+# Of the output's largest value. On a GPU, another batch size may take another kernel, which rounds TF32 otherwise.
+_TOLERANCE = {"cuda": 2e-2, "cpu": 1e-3}
+
+_log = logging.getLogger("vla_rl")
+
+
+@dataclass(frozen=True)
+class _Inputs(Batch):
+    context: Batch
+    x: Tensor
+    time: Tensor
+
+
+class FastHead:
+    """Each size is compared with the plain path at its first use. If one differs or fails, only that path is left."""
+
+    def __init__(self, policy: Policy, path: str) -> None:
+        self._policy, self._path = policy, path
+        self._captures = policy.capturable and policy.device.type == "cuda"
+        self.enabled = path == "compile" or (path == "auto" and self._captures)
+        self._lock = threading.Lock()
+        self._forward: Callable[..., Tensor] = policy
+        if path == "compile":
+            self._forward = torch.compile(policy.forward, fullgraph=True, dynamic=False)
+        self._forget()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FastHead":
+        return FastHead(copy.deepcopy(self._policy, memo), self._path)
+
+    @contextmanager
+    def on(self, context: Batch) -> Iterator[Head]:
+        """The head for all the steps of one denoising loop. It takes no gradients."""
+        if not self.enabled:
+            yield partial(self._policy, context)
+            return
+        with self._lock:
+            self._loaded = False
+            yield partial(self._call, context)
+
+    @contextmanager
+    def plain(self) -> Iterator[None]:
+        """For whoever must see each operation."""
+        enabled, self.enabled = self.enabled, False
+        try:
+            yield
+        finally:
+            self.enabled = enabled
+
+    @torch.no_grad()
+    def _call(self, context: Batch, x: Tensor, time: Tensor) -> Tensor:
+        if not self.enabled:
+            return self._policy(context, x, time)
+        inputs = self._load(_Inputs(context, x, time))
+        size = len(inputs) if self._path == "compile" else min(padded_size(len(x)), len(inputs))
+        if size in self._runs:
+            return self._runs[size]()[: len(x)].clone()
+
+        expected = self._policy(context, x, time)
+        if not expected.isfinite().all():  # nothing can be told from it
+            return expected
+        try:
+            run = self._prepare(inputs[:size])
+            self._load(_Inputs(context, x, time))
+            output = run()[: len(x)].clone()
+        except RuntimeError as error:  # what CUDA and the compiler raise derives from it
+            self._give_up(f"could not be prepared ({' '.join(str(error).split())[:200]})")
+            return expected
+        difference = float((output - expected).abs().max())
+        if not difference <= _TOLERANCE[x.device.type] * float(expected.abs().max()):
+            self._give_up(f"gave outputs up to {difference:.2g} away from the plain path's")
+            return expected
+        self._runs[size] = run
+        return output
+
+    def _load(self, given: _Inputs) -> _Inputs:
+        """Copy them to where the graphs read. The rows beyond keep earlier values, which reach no other row."""
+        if not self._loaded and not self._can_hold(given):
+            self._forget()
+            self._inputs = given.map(partial(_with_rows, padded_size(len(given))))
+            self._weights = [(weight, weight.data_ptr()) for weight in self._policy.parameters()]
+        assert self._inputs is not None
+        rows = self._inputs[: len(given)]
+        if not self._loaded:
+            rows.context[:] = given.context
+            self._loaded = True
+        rows.x.copy_(given.x)
+        rows.time.copy_(given.time)
+        return self._inputs
+
+    def _can_hold(self, given: _Inputs) -> bool:
+        """A prompt may be longer than any before, and a graph holds the addresses of the weights."""
+        if self._inputs is None or len(given) > len(self._inputs):
+            return False
+        pairs = zip(given.tensors(), self._inputs.tensors(), strict=True)
+        alike = all(new.shape[1:] == old.shape[1:] and new.dtype == old.dtype for new, old in pairs)
+        return alike and all(weight.data_ptr() == address for weight, address in self._weights)
+
+    def _prepare(self, inputs: _Inputs) -> Callable[[], Tensor]:
+        run = partial(self._forward, inputs.context, inputs.x, inputs.time)
+        if not self._captures:
+            return run
+        inputs.x.zero_()  # so that the check notices a graph which ignores its inputs
+        if not self._runs:  # one pool for all sizes, since each output is copied before the next replay
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(inputs.x.device)
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(inputs.x.device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):  # a capture that fails does not restore the stream itself
+            run()  # cuBLAS and the compiler set themselves up at the first call, which a graph cannot record
+            main.wait_stream(self._stream)
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                output = run()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    def _give_up(self, reason: str) -> None:
+        note = f"The fast path of the policy's head {reason}, so the slower plain path is used."
+        _log.warning(note)
+        self._policy.caveats += (note,)
+        self.enabled = False
+        self._forget()
+
+    def _forget(self) -> None:
+        self._inputs: _Inputs | None = None
+        self._weights: list[tuple[Tensor, int]] = []
+        self._runs: dict[int, Callable[[], Tensor]] = {}  # by padded size
+        self._loaded = False  # whether `_inputs` hold the present loop's context
+
+
+def padded_size(rows: int) -> int:
+    """1, 2, 4, 8, 16, 24, 32, 48, 64, ...: few sizes, of which the larger waste less than a third."""
+    power = 1 << (rows - 1).bit_length()
+    return power * 3 // 4 if power > 16 and rows <= power * 3 // 4 else power
+
+
+def _with_rows(rows: int, like: Tensor) -> Tensor:
+    """Copies of its first row, with its axes in the same order in memory."""
+    order = sorted(range(like.ndim), key=lambda axis: -like.stride(axis))
+    room = torch.empty_permuted((rows, *like.shape[1:]), order, dtype=like.dtype, device=like.device)
+    return room.copy_(like[:1])
