@@ -1,12 +1,37 @@
-"""What `sim.device` may be, and the device that it means."""
+"""What `sim.device` may be, the device that it means, and what a batch takes of it."""
 
 from __future__ import annotations
 
 import re
 import sys
+from dataclasses import dataclass
 
-from vla_rl.contracts import InputError
+from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.gpu import policy_gpu
+from vla_rl.contracts.machine import Footprint
+
+MIB, GIB = 2**20, 2**30
+_CONTEXT_BYTES = GIB // 2  # of CUDA, in each worker
+
+
+@dataclass(frozen=True)
+class Appetite:
+    """The bytes that one batch takes."""
+
+    process: int  # of the host's memory, wherever it runs
+    fixed: int  # of its GPU, however many slots it has
+    per_slot: int
+    per_pixel: int  # of every slot's cameras
+
+    def footprint(self, device: str, on_gpu: bool, spec: EnvSpec, slots: int, workers: int) -> Footprint:
+        """`device` is the setting. Another GPU than the policy's is not counted."""
+        pixels, batches = sum(height * width for height, width in spec.cameras.values()), max(workers, 1)
+        host, scenes = batches * self.process, slots * (self.per_slot + pixels * self.per_pixel)
+        if not on_gpu:
+            return Footprint(host_bytes=host + scenes)
+        shared = int(device.partition(":")[2] or policy_gpu()) == policy_gpu()
+        return Footprint(host, batches * self.fixed + workers * _CONTEXT_BYTES + scenes if shared else 0)
 
 
 def check_device(name: str) -> None:
@@ -14,10 +39,13 @@ def check_device(name: str) -> None:
 
 
 def choose_device(name: str, count: int, library: str, cuda: str, current: int = 0) -> str:
-    """cpu or cuda:N, where `library`, built for that version of `cuda`, finds `count` devices."""
+    """cpu or cuda:N, where `library`, built for that version of `cuda`, finds `count` devices.
+
+    Without a number it is the policy's GPU, or else the library's `current` one.
+    """
     if name == "cpu" or (name == "auto" and not count):
         return "cpu"
-    index = int(name.partition(":")[2] or current)
+    index = int(name.partition(":")[2] or policy_gpu() or current)
     if index >= count:
         raise InputError(
             f"sim.device is {name}, but {library} finds {count} CUDA devices under {sys.executable}. It needs an "

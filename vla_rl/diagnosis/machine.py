@@ -9,9 +9,10 @@ from importlib import metadata
 import torch
 from packaging.requirements import Requirement
 
-from vla_rl.contracts.hosted import usable_cores
+from vla_rl.contracts.machine import usable_cores
 from vla_rl.contracts.side_environment import installed_version
 from vla_rl.diagnosis.findings import Finding
+from vla_rl.distributed.cuda import ADVICE, cuda_fault
 from vla_rl.policy.room import GIB, total_memory
 
 _POLICY_EXTRAS = ("lerobot", "openvla")  # a simulator checks its own pins, under its own Python
@@ -38,19 +39,15 @@ def check_install(requirements: Iterable[str] | None = None) -> Finding:
 
 def check_device(wanted: str, device: torch.device) -> Finding:
     host = f"{usable_cores()} cores and {total_memory(torch.device('cpu')) / GIB:.0f} GiB"
-    fix = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and install a build of torch that suits the GPU and its driver."
     if device.type == "cuda":
-        try:
-            torch.ones(8, 8, device=device).square().sum().item()
-        except RuntimeError as error:
-            return Finding("devices", "fault", f"{device} cannot compute: {str(error).splitlines()[0]}", fix)
         free, total = torch.cuda.mem_get_info(device)
         text = f"{torch.cuda.get_device_name(device)} has {free / GIB:.0f} of {total / GIB:.0f} GiB free, with {host}."
         if free < 0.75 * total:  # the memory plan counts on all of it
             return Finding("devices", "warning", text, "Stop the other programs on it, or choose device=cuda:N.")
         return Finding("devices", "ok", text)
     if wanted == "auto" and shutil.which("nvidia-smi"):
-        return Finding("devices", "warning", "An NVIDIA driver is installed, but PyTorch sees no GPU.", fix)
+        text = cuda_fault() or "An NVIDIA driver is installed, but PyTorch sees no GPU."
+        return Finding("devices", "warning", text, f"Check CUDA_VISIBLE_DEVICES. {ADVICE}")
     return Finding("devices", "ok", f"The policy runs on the CPU, with {host}.")
 
 

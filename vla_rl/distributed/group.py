@@ -46,7 +46,7 @@ def take_own_gpu(device: str) -> None:
     if place >= count:
         raise InputError(f"torchrun started more learners than the {count} GPUs here. Lower --nproc-per-node.")
     if torch.cuda.is_initialized():
-        torch.cuda.set_device(place)
+        torch.cuda.set_device(place)  # `use_gpu` tells the simulators
     else:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[place] if visible else str(place)
