@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from vla_rl.contracts.env import Env
 from vla_rl.contracts.episode import Episode
 from vla_rl.contracts.errors import InputError
 from vla_rl.contracts.hosted import HostedConfig
+from vla_rl.contracts.specs import EnvSpec
 from vla_rl.contracts.world import side_by_side
 
 
 class WorldBatch(ABC):
-    """N slots that reset one by one and step together."""
+    """N slots that step together. Any of them can be reset, and all that are due come in one call."""
 
     film_every: int = 1
     """Actions between the pictures of a filmed episode."""
@@ -71,6 +73,18 @@ class WorldBatchConfig(HostedConfig):
 
     def exemptions(self) -> dict[str, str]:
         return {"stepping_apart": "all slots step together"} if self.batched() else {}
+
+    def _on_gpu(self, spec: EnvSpec) -> bool | None:
+        """Whether `spec` was described for a GPU. None: the simulator does not choose by the GPUs that it sees."""
+        return None
+
+    def _describe_apart(self) -> None:
+        """Work the spec out anew, for the GPUs that this process sees, in another that takes its GPU memory along."""
+        from vla_rl.rollout.process import ask_once
+
+        if getattr(self, "device", "cpu") != "cpu":
+            spec = ask_once(self, "describe", self._interpreter() or sys.executable)
+            vars(self)["_described"] = repr(self), spec
 
     def _count_groups(self) -> int:
         return 1  # a slot that is left out of a step is over

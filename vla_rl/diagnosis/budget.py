@@ -1,6 +1,5 @@
 """A rehearsal of the planned run: its memory, its likelihoods and its time. No weight changes."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,11 +8,12 @@ import torch
 
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.algorithms.on_policy import OnPolicy
-from vla_rl.contracts import Env, Episode, InputError, RunError
+from vla_rl.contracts import Env, EnvSpec, Episode, InputError, RunError
 from vla_rl.diagnosis.findings import Finding, refusal, unknown
 from vla_rl.rollout.collector import Collector, Rollout, chunks_per_episode
 from vla_rl.rollout.contexts import ContextCache
-from vla_rl.runs.progress import clock
+from vla_rl.runs.forecast import Duration
+from vla_rl.runs.plan import Workload
 from vla_rl.runs.settings import Learning
 
 
@@ -30,7 +30,8 @@ def rehearse(
         yield from unknown(("time",), "Only PPO and GRPO are timed.", "`train` shows the time left as it goes.")
         return
     tried, count = len(plan), min(settings.algo.episodes, max(env.slots, len(plan)))  # every slot is busy, as in a run
-    plan = sorted((replace(plan[n % tried], draw=n // tried) for n in range(count)), key=lambda episode: episode.task)
+    drawn = (replace(plan[n % tried], draw=n // tried) for n in range(count))
+    plan = sorted(drawn, key=lambda episode: (episode.suite, episode.task))
     policy, rows = algorithm.policy, count * chunks_per_episode(env.spec, algorithm.policy)
     contexts = ContextCache(policy, rows, algorithm.capacity)
     collector, began = Collector(env, algorithm.sampler, contexts, len(plan), settings.seed, 0.0), time.perf_counter()
@@ -45,7 +46,7 @@ def rehearse(
     except RunError as error:
         yield refusal("likelihood gap", error)
     update_s = _learning_s(algorithm, rollout) * len(rollout.chunks) / len(plan)
-    yield _time(settings, len(env.spec.tasks), episode_s, update_s)
+    yield _time(settings, env.spec, episode_s, update_s)
 
 
 def _learning_s(algorithm: OnPolicy, rollout: Rollout) -> float:
@@ -65,18 +66,11 @@ def _learning_s(algorithm: OnPolicy, rollout: Rollout) -> float:
     return (spent[False] + config.epochs * spent[True]) / len(index)
 
 
-def _time(settings: Learning, tasks: int, episode_s: float, update_s: float) -> Finding:
+def _time(settings: Learning, spec: EnvSpec, episode_s: float, update_s: float) -> Finding:
     """Both times are per episode."""
-    algo, val, hours = settings.algo, settings.val, settings.run.max_hours
-    iteration_s = algo.episodes * (episode_s + update_s)
-    validations = 1 + math.ceil(algo.iterations / val.every)
-    evaluating_s = tasks * (2 * settings.eval.episodes + validations * val.episodes) * episode_s
-    total = algo.iterations * iteration_s + evaluating_s
-    text = (
-        f"At this rehearsal's pace, the run takes {clock(total)}: {algo.iterations} iterations of {iteration_s:.3g} s, "
-        f"and {clock(evaluating_s)} of evaluation. Episodes shorten as the policy improves."
-    )
-    if hours is not None and total > 2 * 3600 * hours:
+    duration = Duration(Workload.of(settings, spec), settings.algo.episodes * (episode_s + update_s), episode_s)
+    text, hours = f"At this rehearsal's pace, the run takes {duration}.", settings.run.max_hours
+    if hours is not None and duration.seconds > 2 * 3600 * hours:
         fix = f"run.max_hours={hours:g} will end it early. Raise that, or continue with run.resume=true."
         return Finding("time", "warning", text, fix)
     return Finding("time", "ok", text)

@@ -129,8 +129,8 @@ class Examination:
         count = self._config.episodes
         tasks = [spec.tasks[n].index for n in spaced(len(spec.tasks), max(count // 3, 1))]
         self._plan = sorted(
-            (Episode(spec.suite, tasks[n % len(tasks)], "val", n // len(tasks)) for n in range(count)),
-            key=lambda episode: episode.task,
+            (spec.episode(tasks[n % len(tasks)], "val", n // len(tasks)) for n in range(count)),
+            key=lambda episode: (episode.suite, episode.task),
         )
         batches = (self._plan[first : first + env.slots] for first in range(0, count, env.slots))
         self._starts = Observation.concat([env.reset(range(len(each)), each).on_host() for each in batches])

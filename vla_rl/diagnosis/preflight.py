@@ -2,7 +2,7 @@
 
 import torch
 
-from vla_rl.contracts import Env, Episode, InputError, Observation, SimConfig
+from vla_rl.contracts import Env, InputError, Observation, SimConfig
 from vla_rl.contracts.robot import Robot
 from vla_rl.diagnosis.actions import check_allowed_range
 from vla_rl.diagnosis.numbers import check_state, check_weights, open_policy
@@ -20,7 +20,7 @@ def preflight(model: Model, sim: SimConfig, env: Env) -> tuple[str, ...]:
     # A reset would move a robot, and would change the later episodes of a simulator that cannot be seeded.
     if policy is None or isinstance(env, Robot) or "seeding" in sim.exemptions():
         return ()
-    first: Observation = env.reset([0], [Episode(spec.suite, spec.tasks[0].index, "val", 0)]).on_host()
+    first: Observation = env.reset([0], [spec.episode(spec.tasks[0].index, "val", 0)]).on_host()
     with torch.random.fork_rng([policy.device] if policy.device.type == "cuda" else []):
         findings = (
             check_state(policy, spec, first)[0],

@@ -35,14 +35,14 @@ def replay(env: Env, data: EnvSpec, demonstrations: Sequence[Demonstration]) -> 
     """From each one's own start where the simulator can restore it, else from another of the same task."""
     spec, replays = env.spec, []
     by_instruction = {task.instruction: task.index for task in spec.tasks}
-    chosen = {task.index for task in spec.tasks}
+    chosen = {(part.suite, task.index) for part in spec.parts or [spec] for task in part.tasks}
     for number, each in enumerate(demonstrations):
         own = each.episode
-        if own and (data.simulator, own.suite) == (spec.simulator, spec.suite) and own.task in chosen:
+        if own and data.simulator == spec.simulator and (own.suite, own.task) in chosen:
             replays.append(Replay(each, own, own_start=True))
         else:
             task = by_instruction.get(each.unseen.instructions[0], spec.tasks[0].index)
-            replays.append(Replay(each, Episode(spec.suite, task, "val", number), own_start=False))
+            replays.append(Replay(each, spec.episode(task, "val", number), own_start=False))
     for first in range(0, len(replays), env.slots):
         _play(env, replays[first : first + env.slots], film=[0] * (first == 0))
     return replays

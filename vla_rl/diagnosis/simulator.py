@@ -17,7 +17,7 @@ _SLOW_FRAMES_S = 0.05
 
 def describe_pins(sim: SimConfig, spec: EnvSpec) -> Finding:
     """A simulator gives no `spec` unless its pins are met."""
-    side = getattr(sim, "_side", None)
+    side = getattr(sim.by_suite()[0], "_side", None)
     pins = ", ".join(f"{name} {version}" for name, version in side.pins.items()) if side else ""
     protocol = "; ".join(f"{name}: {value}" for name, value in spec.protocol.items())
     met = f"{spec.choice} has its pinned {pins}." if pins else f"{spec.choice} pins no version."

@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from collections.abc import Mapping
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 import psutil
 import torch
 
-from vla_rl.contracts.hosted import usable_cores
+from vla_rl.contracts.machine import usable_cores
+from vla_rl.storage import damaged, read_json, write_json
 
 _PACKAGES = (
     "vla-rl",
@@ -57,6 +59,14 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     }
     started = datetime.now().astimezone().isoformat()
     return {"started": started, "versions": installed_versions(), "commit": _commit(), "hardware": hardware}
+
+
+def record_job(file: Path, device: torch.device, chosen: Mapping[str, int]) -> None:
+    """Add this job to the environment's `file`: a run may be resumed on another machine, with other sizes."""
+    stored = read_json(file)
+    if not isinstance(earlier := stored.get("jobs", []), list):
+        raise damaged(file, "its jobs are no list")
+    write_json(file, stored | {"jobs": [*earlier, describe_environment(device) | {"chosen": dict(chosen)}]})
 
 
 def _processor() -> str:

@@ -1,15 +1,22 @@
 """What each learner's process does, from opening its simulators to the report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import torch
 
 from vla_rl.config.settings import to_values
 from vla_rl.contracts import RunError
+from vla_rl.contracts.machine import usable_cores
 from vla_rl.distributed.team import Team
+from vla_rl.hub import is_pinned
+from vla_rl.rollout.pace import on_actions
+from vla_rl.runs.environment import record_job
 from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.forecast import Forecast
 from vla_rl.runs.member import Member
+from vla_rl.runs.plan import Workload
 from vla_rl.runs.players import Players
 from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.settings import Learning
@@ -30,6 +37,10 @@ def work(
 ) -> Summary:
     """The first learner alone speaks, and writes all but the others' shards."""
     folder = team.broadcast(folder)  # one that is named by the clock may differ
+    # So may the commit of a Hub name, which can move between two learners' look-ups.
+    commits = team.broadcast({key: value for key, value in vars(settings.policy).items() if is_pinned(value)})
+    if commits and team.rank:
+        settings = replace(settings, policy=replace(settings.policy, **commits))
     with ExitStack() as stack:
 
         def start() -> Member:
@@ -79,8 +90,24 @@ def _lead(
         folder.create(values, device)
         held.enter_context(folder.locked())
     member.require_shared(folder.config)
+    record_job(folder.environment, device, chosen := _chosen(member))
     where = f"{device}, {member.team.size} learners" if member.team.size > 1 else device
     display.say(f"Training {policy.label} on {spec.simulator}/{spec.suite} ({where}) in {folder.path}", "bold")
     display.note(*policy.caveats, *spec.caveats)
-    with settings.logger.open(folder.path, values, training.counters.iteration) as log:
-        return training.run(log)
+    display.say(f"Sizes: {', '.join(f'{name} {size:,}' for name, size in chosen.items())}.")
+    workload = Workload.left_in(folder, settings, spec)
+    forecast = Forecast(settings, spec, workload, member.algorithm, member.team.size, display)
+    with settings.logger.open(folder.path, values, training.counters.iteration) as log, on_actions(forecast.on_actions):
+
+        def on_iteration(number: int, row: Mapping[str, float]) -> None:
+            log(number, row)
+            forecast.on_iteration(number, row)
+
+        return training.run(on_iteration)
+
+
+def _chosen(member: Member) -> dict[str, int]:
+    """What the first learner runs with, whether the user set it or it followed from the machine."""
+    env = member.players.env
+    machine = {"cores": usable_cores(), "threads": torch.get_num_threads()}
+    return machine | {"slots": env.slots, "workers": env.workers, "groups": env._groups} | member.algorithm.chosen()

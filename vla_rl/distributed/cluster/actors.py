@@ -1,5 +1,6 @@
 """An actor that does long jobs one after another, and meanwhile still answers."""
 
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from ray.exceptions import GetTimeoutError, RayError
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from vla_rl.contracts import InputError, RunError
-from vla_rl.contracts.hosted import usable_cores
+from vla_rl.contracts.machine import usable_cores
 from vla_rl.distributed.cluster.nodes import Surroundings, in_rays_words
+from vla_rl.distributed.threads import user_chose_threads
 
 _POLL_S = 0.5
 
@@ -49,9 +51,14 @@ class Status:
 
 
 class Host:
-    def __init__(self, surroundings: Surroundings, threads: int) -> None:
+    def __init__(self, surroundings: Surroundings, threads: int | None) -> None:
+        """`threads` are those that the user chose for the command. None: the role fits them to its node."""
         surroundings.adopt()
-        torch.set_num_threads(min(threads, usable_cores()))  # the command's, since rounding depends on it
+        if threads is None:
+            os.environ.pop("OMP_NUM_THREADS", None)  # Ray's, which is 1 for an actor that reserves no core
+        else:
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+            torch.set_num_threads(min(threads, usable_cores()))
         register_optimizer_step_post_hook(Pulse.beat)
         self._thread = futures.ThreadPoolExecutor(1)
         self._jobs: dict[int, futures.Future[Any]] = {}
@@ -85,7 +92,8 @@ class Actor:
     ) -> None:
         self.name, self._timeout_s, self._numbers = name, timeout_s, count()
         hosts: Any = ray.remote(Host)
-        self._host = hosts.options(**options).remote(Surroundings.here(), torch.get_num_threads())
+        threads = torch.get_num_threads() if user_chose_threads() else None
+        self._host = hosts.options(**options).remote(Surroundings.here(), threads)
         self._sent = [self._host.become.remote(role, *arguments)]
 
     def call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:

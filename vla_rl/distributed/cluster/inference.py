@@ -21,7 +21,9 @@ from vla_rl.evaluation.evaluate import Trial
 from vla_rl.policy import Agent
 from vla_rl.policy.base import Model, require_open
 from vla_rl.rollout.outsourced import Delivery, Order, Outsourced, fulfil
+from vla_rl.rollout.pace import count_actions, on_actions
 from vla_rl.rollout.play import OnFinish, Outcome
+from vla_rl.runs.device import set_up
 from vla_rl.runs.players import LocalPlayers, Players, Tally
 from vla_rl.runs.settings import Learning
 from vla_rl.sampling.base import Sampler
@@ -37,26 +39,38 @@ class Inference(Role):
 
     def __init__(self, settings: Learning, runtime: RayRuntime, device: torch.device, player: int) -> None:
         self._settings, self._runtime, self._device, self._player = settings, runtime, device, player
+        self._actions = 0
 
-    def start(self) -> tuple[int, Tally]:
+    def news(self) -> int:
+        """How many actions it has played."""
+        return self._actions
+
+    def start(self) -> tuple[tuple[int, int, int], Tally]:
+        """Returns its slots, workers and groups."""
         settings, runtime = self._settings, self._runtime
+        set_up(self._device, nodes.policies_here(self._device.type, runtime.count_actors()))
         env = open_simulators(settings.place, runtime, self._player, runtime.learners * runtime.inference)
         self._players = LocalPlayers(settings, env, self._device)
         policy = require_open(settings.policy.load(env.spec, self._device), "An inference actor")
         self._sampler = settings.sampler.build(policy)
-        return env.slots, Tally()
+        return (env.slots, env.workers, env._groups), Tally()
 
     def preflight(self) -> tuple[tuple[str, ...], Tally]:
         return self._players.preflight(self._sampler.policy), Tally()
 
     def explore(self, weights: Weights, order: Order) -> tuple[list[Delivery], Tally]:
-        return fulfil(order, self._players.rewarding, self._with(weights), Pulse.beat), self._players.tally()
+        with on_actions(self._count):
+            return fulfil(order, self._players.rewarding, self._with(weights), Pulse.beat), self._players.tally()
 
     def evaluate(self, weights: Weights, trial: Trial) -> tuple[list[Outcome], Tally]:
-        return self._players.evaluate(trial, Sampled(self._with(weights)), Pulse.beat), self._players.tally()
+        with on_actions(self._count):
+            return self._players.evaluate(trial, Sampled(self._with(weights)), Pulse.beat), self._players.tally()
 
     def close(self) -> None:
         self._players.close()
+
+    def _count(self, actions: int) -> None:
+        self._actions += actions
 
     @torch.no_grad()
     def _with(self, weights: Weights) -> Sampler:
@@ -77,6 +91,8 @@ class _Supervised:
     def __init__(self, connect: Callable[[], Actor], runtime: RayRuntime, tallies: list[Tally]) -> None:
         self._connect, self._runtime, self._tallies = connect, runtime, tallies
         self._actor, self._losses = connect(), 0
+        self.speaks_for = 0  # so many actors are taken to keep its pace
+        self._actions = 0
         self._open: list[_Job] = []
         self.started = self.submit("start")
 
@@ -104,7 +120,9 @@ class _Supervised:
 
     def _wait(self, job: _Job) -> Any:
         while not (status := self._actor.poll(job.number)).done:
-            pass
+            if self.speaks_for and status.news > self._actions:
+                count_actions((status.news - self._actions) * self.speaks_for)
+            self._actions = status.news
         self._open.remove(job)
         if status.error is not None:
             raise status.error
@@ -144,8 +162,9 @@ class RemotePlayers(Players, Outsourced):
 
         players = range(team.rank * runtime.inference, (team.rank + 1) * runtime.inference)
         self._actors = [_Supervised(connect(player), runtime, self._tallies) for player in players]
+        self._actors[0].speaks_for = len(self._actors)  # the others are asked only once it has finished
         try:
-            self.slots = min([actor.result(actor.started) for actor in self._actors])
+            self.slots, self.workers, self._groups = min([actor.result(actor.started) for actor in self._actors])
         except BaseException:
             self.close()
             raise

@@ -15,13 +15,15 @@ import ray
 import torch
 from torch.distributed import TCPStore
 
+from vla_rl.distributed.cluster import nodes
 from vla_rl.distributed.cluster.actors import Pulse, Role
 from vla_rl.distributed.cluster.inference import RemotePlayers
-from vla_rl.distributed.cluster.simulators import open_simulators
+from vla_rl.distributed.cluster.simulators import describe_apart, open_simulators
 from vla_rl.distributed.config import RayRuntime
 from vla_rl.distributed.group import joined
 from vla_rl.distributed.team import Team
 from vla_rl.rollout.play import OnFinish, Outcome
+from vla_rl.runs.device import set_up
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.job import work
 from vla_rl.runs.member import require_seen
@@ -77,6 +79,8 @@ class Learner(Role):
 
     def run(self, folder: RunFolder, meeting: Address | None, elapsed_s: float) -> Summary:
         started, runtime = time.monotonic() - elapsed_s, self._runtime
+        set_up(self._device, nodes.policies_here(self._device.type, runtime.count_actors()))
+        describe_apart(self._settings.place)  # the command's node may have other GPUs, or none
         if meeting is not None and meeting[0] == "127.0.0.1":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         store = self._store if meeting is None or not self._rank else TCPStore(*meeting, timeout=self._timeout)

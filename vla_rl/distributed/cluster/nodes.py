@@ -3,6 +3,7 @@
 So an actor whose node is lost always finds room on another, where it makes the run slower and does not stall it.
 """
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -45,6 +46,14 @@ def resources(kind: str) -> dict[str, int]:
 
 def this_node() -> str:
     return ray.get_runtime_context().get_node_id()
+
+
+def policies_here(device_type: str, count: int) -> int:
+    """How many of `count` actors that each hold a policy may be on this node."""
+    if device_type == "cuda":
+        return max(min(resources("GPU")[this_node()], count), 1)
+    cores = resources("CPU")
+    return max(math.ceil(count * cores[this_node()] / max(sum(cores.values()), 1)), 1)
 
 
 def among_cores(number: int, count: int) -> dict[str, Any]:

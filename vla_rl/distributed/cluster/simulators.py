@@ -12,8 +12,9 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from vla_rl.contracts import Env, InputError, RunError, SimConfig
+from vla_rl.contracts import Env, InputError, RunError, SimConfig, WorldBatchConfig
 from vla_rl.contracts.hosted import HostedConfig
+from vla_rl.contracts.machine import Resources, gpu_memory, host_memory
 from vla_rl.distributed.cluster import nodes
 from vla_rl.distributed.config import RayRuntime
 from vla_rl.rollout.pool import WorkerPool
@@ -28,13 +29,24 @@ _RELAYING = {
 }
 
 
+def describe_apart(sim: SimConfig) -> None:
+    """Have a simulator that may run on a GPU describe itself for this node, and leave nothing on that GPU."""
+    if isinstance(sim, WorldBatchConfig):
+        sim._describe_apart()
+
+
 def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: int) -> Env:
     """For one of the `players` processes that act."""
-    if not isinstance(sim, HostedConfig) or not (workers := _count_workers(sim, runtime, players)):
+    if not isinstance(sim, HostedConfig):
+        return sim.open()
+    share = _share(runtime, players)
+    sim = sim.fitted(share)
+    if not (workers := _count_workers(sim, runtime, share.cores)):
         return sim.open()
     hosted = sim._with_workers(workers)
     if runtime.placement != "separate":
         return hosted.open()
+    require_described_device(sim, runtime)
 
     def connect(number: int) -> Link:
         if runtime.simulator_gpus:
@@ -43,22 +55,45 @@ def open_simulators(sim: SimConfig, runtime: RayRuntime, player: int, players: i
             options = nodes.among_cores(player * workers + number, players * workers)
         return _Remote(number, hosted, options, runtime.timeout_s)
 
-    env = WorkerPool(hosted, workers, connect)
-    env._groups = sim._count_groups()
+    env = hosted._stating_sizes(WorkerPool(hosted, workers, connect), workers)
+    env.host_bytes = env.gpu_bytes = 0  # they are spread over the cluster
     return env
 
 
-def _count_workers(sim: HostedConfig, runtime: RayRuntime, players: int) -> int:
-    """By default one for each core that falls to this player."""
+def require_described_device(sim: SimConfig, runtime: RayRuntime) -> None:
+    """A separate worker chooses its device by the GPUs that it is given, and the run reports the spec's."""
+    on_gpu = sim._on_gpu(spec := sim.spec()) if isinstance(sim, WorldBatchConfig) else None
+    if on_gpu and not runtime.simulator_gpus:
+        raise InputError(
+            f"{spec.choice} runs on a GPU, but with runtime.placement=separate, runtime.simulator_gpus=0 gives it "
+            "none. Set runtime.simulator_gpus=1 or more, or sim.device=cpu."
+        )
+    if on_gpu is False and runtime.simulator_gpus and getattr(sim, "device", None) == "auto":
+        raise InputError(
+            f"runtime.simulator_gpus is {runtime.simulator_gpus}, but {spec.choice} finds no GPU where the learner "
+            "runs, which is where it is described. Give the learners GPUs, or set runtime.simulator_gpus=0."
+        )
+
+
+def _share(runtime: RayRuntime, players: int) -> Resources:
+    """What falls to one player's simulators."""
+    cores, here = nodes.resources("CPU"), nodes.this_node()
+    share = max(sum(cores.values()) // players, 1)
+    if runtime.placement == "separate":
+        memory = host_memory() * share // max(cores[here], 1)  # as much for each core as this node has
+        return Resources(share, memory, gpu_memory())
+    share = max(min(share, cores[here] // nodes.policies_here("cuda", players)), 1)
+    neighbours = max(nodes.policies_here(kind, players) for kind in ("cuda", "cpu"))
+    return Resources(share, host_memory() // neighbours, gpu_memory())
+
+
+def _count_workers(sim: HostedConfig, runtime: RayRuntime, cores: int) -> int:
+    """By default one for each of the player's `cores`."""
     if sim.workers is not None:
         return sim._count_workers()
     if not sim._default_workers():  # all slots step together
         return 1 if runtime.placement == "separate" else sim._count_workers()
-    cores, here = nodes.resources("CPU"), nodes.this_node()
-    share = sum(cores.values()) // players
-    if runtime.placement != "separate":
-        share = min(share, cores[here] // max(min(nodes.resources("GPU")[here], players), 1))
-    return min(max(share, 1), sim.slots)
+    return min(cores, sim._count_slots())
 
 
 class Relay:
