@@ -15,7 +15,6 @@ algo:
   learning_rate: 1.0e-5
   critic_learning_rate: 1.0e-3
   critic_warmup: 2
-  micro_batch: 16
 # LeRobot's.
 sft:
   learning_rate: 1.0e-4

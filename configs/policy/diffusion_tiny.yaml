@@ -10,6 +10,7 @@ algo:
   episodes: 4
   critic_warmup: 1
   patience: null
+  micro_batch: 16
 eval:
   episodes: 1
 val:

@@ -17,7 +17,6 @@ algo:
   learning_rate: 5.0e-6
   final_learning_rate_scale: 1.0
   critic_learning_rate: 5.0e-5
-  micro_batch: 4
 sft:
   learning_rate: 5.0e-4
   batch_size: 16

@@ -5,7 +5,7 @@ defaults:
   - _self_
 policy:
   _target_: vla_rl_policies.openvla.OFTConfig
-# SimpleVLA-RL's settings, with RLinf's learning rate.
+# SimpleVLA-RL's settings, with RLinf's learning rate for adapters.
 sampler:
   temperature: 1.6
 algo:
@@ -13,9 +13,8 @@ algo:
   clip: 0.2
   clip_high: 0.28
   epochs: 1
-  learning_rate: 2.0e-5
+  learning_rate: 1.0e-4
   final_learning_rate_scale: 1.0
-  micro_batch: 4
 sft:
   learning_rate: 5.0e-4
   batch_size: 16

@@ -13,7 +13,6 @@ algo:
   learning_rate: 5.0e-6
   final_learning_rate_scale: 1.0
   critic_learning_rate: 1.0e-4
-  micro_batch: 4
 sft:
   learning_rate: 5.0e-4
   batch_size: 16

@@ -11,6 +11,7 @@ algo:
   group_size: 2
   min_group_success: 0.0
   patience: null
+  learning_rate: 2.0e-5
   micro_batch: 128
 sft:
   micro_batch: null

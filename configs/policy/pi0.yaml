@@ -1,24 +1,15 @@
 # @package _global_
+defaults:
+  - _flow_expert
+  - _self_
 policy:
   _target_: vla_rl_policies.pi0.Pi0Config
-# πRL's settings for a frozen VLM.
-sampler:
-  stochastic: one
-  noise: 0.5
+# RLinf's quick start, whose rate falls with its batch.
 algo:
-  ratio: chunk
-  clip: 0.2
-  value_clip: 0.2
-  target_kl: null
-  epochs: 4
-  critic_epochs: 4
-  gamma: 0.99
-  gae_lambda: 0.95
-  learning_rate: 5.0e-6
-  final_learning_rate_scale: 1.0
-  critic_learning_rate: 1.0e-4
-  micro_batch: 4
-sft:
-  learning_rate: 2.5e-5
-  batch_size: 4
-  weight_decay: 0.0
+  episodes: 64
+  minibatches: 11  # of up to 256 chunks on LIBERO-Spatial
+  learning_rate: 1.0e-6
+  normalise_length: true
+algo_by_sampler:
+  # Every denoising step is stochastic, so one ratio for the chunk would be clipped far too soon.
+  flow_noise: {ratio: denoising_step, entropy_weight: 0.005}

@@ -1,7 +1,7 @@
 # @package _global_
 # Random weights earn no reward: this is a short trial of the set-up, not of learning.
 defaults:
-  - pi0
+  - _flow_expert
   - _self_
 policy:
   _target_: vla_rl_policies.pi0.Pi0TinyConfig

@@ -9,5 +9,4 @@ policy:
   chunk: 10
   denoising_steps: 5
 algo:
-  episodes: 64
-  micro_batch: 8
+  minibatches: 6  # of up to 256 chunks

@@ -5,15 +5,13 @@ defaults:
   - policy: pi05
 sim:
   suite: libero_spatial
-  slots: 64
 policy:
   path: RLinf/RLinf-Pi05-LIBERO-SFT
   chunk: 5
-  denoising_steps: 5
+  denoising_steps: 3
 algo:
   episodes: 512
   epochs: 1
   minibatches: 11  # of up to 2,048 chunks
-  micro_batch: 64
-  normalise_length: true
+  learning_rate: 5.0e-6
   critic_warmup: 0

@@ -5,7 +5,6 @@ defaults:
   - policy: pi0
 sim:
   suite: libero_spatial
-  slots: 64
 policy:
   path: RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT
   chunk: 5
@@ -13,6 +12,5 @@ policy:
 algo:
   episodes: 512
   minibatches: 11  # of up to 2,048 chunks
-  micro_batch: 64
-  normalise_length: true
+  learning_rate: 5.0e-6
   critic_warmup: 0

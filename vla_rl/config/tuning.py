@@ -9,17 +9,20 @@ from hydra.utils import get_class
 from vla_rl.config.groups import TARGET, compose_groups
 
 TUNED = ("algo", "sampler")
+_BY_SAMPLER = "algo_by_sampler"  # in a policy's file: the `algo` keys that another sampler needs with that policy
 
 
 def compose_policy(choices: Mapping[str, str]) -> dict[str, Any]:
     """`compose_groups`, but what the policy's file sets for its own algorithm and sampler is carried over."""
     values = compose_groups(choices)
+    values["algo"] |= values.pop(_BY_SAMPLER, {}).get(choices.get("sampler"), {})
     for group in TUNED:
         own = compose_groups({name: choice for name, choice in choices.items() if name != group})
         values[group] = carry_over(values[group], own[group], values[group])
-    # A policy's file limits a run's length only to make it a short trial, which holds for any algorithm.
+    # A policy's file limits the iterations only to make it a short trial, which holds for any algorithm.
     alone = compose_groups({"policy": choices["policy"]})["algo"] if "policy" in choices else {}
-    values["algo"] |= {key: alone[key] for key in ("iterations", "episodes") if key in alone}
+    if "iterations" in alone:
+        values["algo"] |= {key: alone[key] for key in ("iterations", "episodes") if key in alone}
     return values
 
 
