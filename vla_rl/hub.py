@@ -148,7 +148,7 @@ def explain(error: BaseException, name: str, kind: str = "model") -> str:
         return "HF_HUB_OFFLINE is set. Unset it to download."
     status = _status(error)
     if status in (401, 403):
-        return f"Access was refused ({status}). Run `hf auth login` with a token that may read it, or check your proxy."
+        return f"Access was refused ({status}). Check the name, and run `hf auth login` with a token that may read it."
     if status == 429:
         return "It limits this machine's requests (429). Run `hf auth login` for a higher limit, or try again later."
     if status is not None:

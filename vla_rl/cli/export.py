@@ -66,6 +66,7 @@ def export(*arguments: str) -> Path:
                 f"Loaded again, the export's actions differ by {differences.mean():.2g} on average (the limit is "
                 f"{tolerance:g}), so it was not kept. If adapters were merged, try policy.precision=float32."
             )
+        display.note(*alone.export_caveats(spec))
         require_free(folder, "run.dir")
     display.say(f"Loaded again, its actions differ by at most {differences.max():.2g}.\nCheckpoint: {folder}")
     return folder

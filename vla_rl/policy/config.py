@@ -87,8 +87,8 @@ class PolicyConfig(ABC):
                 kept[key] = was
         return kept
 
-    def export_caveats(self) -> tuple[str, ...]:
-        """How the checkpoint at `path` would act otherwise in its own library."""
+    def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
+        """How the checkpoint at `path` would act otherwise in `spec`, if its own library loaded it."""
         return ()
 
     def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:

@@ -14,7 +14,7 @@ from vla_rl_policies.diffusion.tiny import read_widths, write_tiny_checkpoint
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
-from vla_rl_policies.lerobot.weights import WeightsFile
+from vla_rl_policies.lerobot.weights import WeightsFile, model_name
 
 DIFFUSION = Family(
     "diffusion",
@@ -24,8 +24,6 @@ DIFFUSION = Family(
     padded=False,
     masks_cameras=False,
 )
-
-_COMPILED = "._orig_mod."  # in the U-Net's keys after training with `compile_model`
 
 
 @dataclass
@@ -52,7 +50,7 @@ class DiffusionPolicyConfig(LeRobotConfig):
         plan = replace(plan, checkpoint=replace(checkpoint, config=config), caveats=plan.caveats + check_inputs(plan))
         widths, weights = read_widths(checkpoint.folder), None
         if checkpoint.source is not None:
-            weights = WeightsFile(checkpoint.find_weights(), lambda key: key.replace(_COMPILED, "."))
+            weights = WeightsFile(checkpoint.find_weights(), model_name)
 
         from vla_rl_policies.diffusion.loader import load_policy
 

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vla_rl.contracts import Conventions, InputError
-from vla_rl.policy.folder import MANIFEST, find_folder
-from vla_rl.policy.kinds import require_kind
+from vla_rl.contracts import Conventions
+from vla_rl.policy.folder import MANIFEST, Source, find_folder
+from vla_rl.policy.kinds import require_kind, require_weights
 from vla_rl.storage import damaged, read_json, write_json, write_text
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.pipeline import POSTPROCESSOR, PREPROCESSOR, RENAME, StoredPipeline
@@ -20,6 +20,7 @@ WEIGHTS = "model.safetensors"
 EMPTY_CAMERA = "observation.images.empty_camera_"
 
 _SMALL_FILES = ("*.json", "policy_*.safetensors", "tokenizer/*")
+_WEIGHT_FILES = (WEIGHTS, ADAPTERS)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Checkpoint:
     preprocessor: StoredPipeline
     postprocessor: StoredPipeline
     manifest: Manifest | None  # None: another library wrote the folder
+    prompt_state_size: int | None = field(default=None, kw_only=True)  # to which a state in the prompt is padded
 
     @classmethod
     def find(cls, source: str, family: Family) -> "Checkpoint":
@@ -96,11 +98,13 @@ class Checkpoint:
 
     def find_weights(self) -> Path:
         """`WEIGHTS`, downloaded if need be, with any adapters beside it."""
-        advice = self.family.advice
-        folder = find_folder(self.source, [WEIGHTS, ADAPTERS], advice) if self.source else self.folder
-        if not (folder / WEIGHTS).is_file():
-            raise InputError(f"{self.name} has no {WEIGHTS}. {advice}")
-        return folder / WEIGHTS
+        source = self.source or str(self.folder)
+        require_weights(source, self.family.advice)
+        return find_folder(source, _WEIGHT_FILES, self.family.advice) / WEIGHTS
+
+    def sources(self) -> tuple[Source, ...]:
+        files = (*_SMALL_FILES, *_WEIGHT_FILES)
+        return (Source("path", "the checkpoint", self.source, files),) if self.source else ()
 
     def write_config(self, folder: Path) -> None:
         # LeRobot refuses a config with a key that it does not know, such as our format version.

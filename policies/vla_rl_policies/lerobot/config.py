@@ -9,21 +9,22 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.contracts.errors import require, require_extra
 from vla_rl.policy import Motion, Policy, PolicyConfig
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
 from vla_rl.policy.exposure import UNKNOWN, Exposure
+from vla_rl.policy.folder import Source
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.fit import check_fit
 from vla_rl_policies.lerobot.pipeline import ACTION, NORMALIZE, STATE
-from vla_rl_policies.lerobot.settle import ASSUMED_LIBERO, foreign_conventions, own_conventions
+from vla_rl_policies.lerobot.settle import ASSUMED_LIBERO, foreign_conventions, own_conventions, unseen_suites
 from vla_rl_policies.lerobot.statistics import centred, is_base, measure, with_statistics
 from vla_rl_policies.precision import PRECISIONS
 
@@ -70,26 +71,49 @@ class LeRobotConfig(PolicyConfig):
 
     def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         family = self.family
-        require_extra("lerobot", f"policy={family.kind}{'_tiny' * self.tiny}", "lerobot", "transformers")
+        self._require_extra()
+        if defaults := self._defaults(spec):
+            return replace(self, **defaults).load_for_sft(spec, device, motions)
         given = None if self.conventions is None else load_conventions(self.conventions)
         if given is not None:
             given.check(spec)
-        if self.path is None and self._generates():
+        if self.path is None:
             with tempfile.TemporaryDirectory() as folder:
                 conventions = given or own_conventions(spec)
                 self._write_tiny(Path(folder), conventions, spec)
                 checkpoint = replace(Checkpoint.find(folder, family), source=None)
                 return self._build(self._plan(checkpoint, conventions, spec, motions), device)
-        if self.path is None and spec.simulator not in family.published:
-            if not family.published:
-                raise InputError(f"policy={family.kind} has no default checkpoint. {family.advice}")
-            raise InputError(f"No published {family.kind} checkpoint fits {spec.choice}. {family.advice}")
-        checkpoint = self._find(self.path or family.published[spec.simulator][0], spec)
-        return self._build(self._plan(checkpoint, given, spec, motions), device)
+        return self._build(self._plan(self._find(self.path, spec), given, spec, motions), device)
 
     @abstractmethod
     def _build(self, plan: Plan, device: torch.device) -> Policy:
         """Open the tokenizer and the weights' header first, and import LeRobot only then."""
+
+    def _require_extra(self) -> None:
+        require_extra("lerobot", f"policy={self.family.kind}{'_tiny' * self.tiny}", "lerobot", "transformers")
+
+    def _defaults(self, spec: EnvSpec) -> dict[str, Any]:
+        """The settings that stand for the default checkpoint, if it is used. Any other keeps its own way of acting."""
+        if self.path is not None or self._generates():
+            return {}
+        default = self.family.default(spec)
+        steps = self.denoising_steps or default.denoising_steps
+        return {"path": default.name, "chunk": self.chunk or default.chunk, "denoising_steps": steps}
+
+    def _pins(self, spec: EnvSpec) -> dict[str, Any]:
+        pins = super()._pins(spec)
+        return self._defaults(spec) | pins
+
+    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        self._require_extra()
+        if (path := self._defaults(spec).get("path", self.path)) is None:
+            return ()
+        checkpoint = self._find(path, spec)
+        return checkpoint.sources() + self._named_by(checkpoint)
+
+    def _named_by(self, checkpoint: Checkpoint) -> tuple[Source, ...]:
+        """What `_build` reads beside the checkpoint."""
+        return ()
 
     def _unstated(self) -> Unstated | None:
         if self.path is None or (checkpoint := Checkpoint.find(self.path, self.family)).manifest:
@@ -125,7 +149,10 @@ class LeRobotConfig(PolicyConfig):
             sizes = {STATE: (conventions.state_size(spec), 1.0), ACTION: (spec.action.size, _RANDOM_ACTION_SPREAD)}
             invented = {key: centred([0.0] * size, [spread] * size) for key, (size, spread) in sizes.items()}
             checkpoint = with_statistics(checkpoint, conventions, invented)
-        return Plan(checkpoint, manifest, spec, check_fit(checkpoint, conventions, spec))
+        caveats = check_fit(checkpoint, conventions, spec) + unseen_suites(checkpoint, spec)
+        if self.chunk is None and checkpoint.manifest is None and manifest.chunk == 1:
+            caveats += _single_actions(checkpoint)
+        return Plan(checkpoint, manifest, spec, caveats)
 
     def _settle(self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec) -> Manifest:
         """Each value from the settings, else from our manifest, else from LeRobot's config."""
@@ -144,3 +171,14 @@ class LeRobotConfig(PolicyConfig):
             caveats=tuple(text for text in stored.caveats if not (given and text == ASSUMED_LIBERO)),
             old_lerobot=stored.old_lerobot,
         )
+
+
+def _single_actions(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """A caveat for a checkpoint that was saved to execute one of the many actions that it predicts."""
+    usual = min(checkpoint.horizon - checkpoint.family.lead(checkpoint.config), _LONGEST_DEFAULT_CHUNK)
+    if usual == 1:
+        return ()
+    return (
+        "The checkpoint's n_action_steps is 1, so every action costs an inference and is discounted by algo.gamma. "
+        f"policy.chunk={usual} needs 1/{usual} of the time and memory; policy.chunk=1 confirms the present choice.",
+    )

@@ -4,7 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vla_rl.contracts import Conventions
+from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.hub import split_reference
+
+
+@dataclass(frozen=True)
+class Published:
+    """What is known of a checkpoint on the Hub, although its files do not say it."""
+
+    conventions: Conventions
+    suites: tuple[str, ...]  # that it was trained on
+    old_lerobot: bool = False
+
+
+@dataclass(frozen=True)
+class Default:
+    """The start for a user who names none, and how it acts there."""
+
+    name: str
+    chunk: int
+    denoising_steps: int
 
 
 @dataclass(frozen=True)
@@ -19,7 +38,8 @@ class Family:
     masks_cameras: bool = True  # it can act while a camera gets no frames
     prompt_steps: tuple[str, ...] = ()  # the processor steps that may write its prompt; none: it reads no text
     tokenizer_advice: str = "Give policy.tokenizer= a folder that holds the checkpoint's tokenizer."
-    published: Mapping[str, tuple[str, Conventions]] = field(default_factory=dict)  # the default, by simulator
+    published: Mapping[str, Published] = field(default_factory=dict)  # by Hub name
+    defaults: Mapping[str, Default] = field(default_factory=dict)  # by SIMULATOR/SUITE, else by simulator
 
     @property
     def advice(self) -> str:
@@ -27,6 +47,17 @@ class Family:
             f"Give policy.path= a {self.kind} checkpoint, "
             f"or try the same code on small random weights with policy={self.kind}_tiny."
         )
+
+    def known(self, source: str | None) -> Published | None:
+        """Of a Hub name, at any revision."""
+        return self.published.get(split_reference(source or "")[0])
+
+    def default(self, spec: EnvSpec) -> Default:
+        if found := self.defaults.get(f"{spec.simulator}/{spec.suite}") or self.defaults.get(spec.simulator):
+            return found
+        if not self.defaults:
+            raise InputError(f"policy={self.kind} has no default checkpoint. {self.advice}")
+        raise InputError(f"No published {self.kind} checkpoint fits {spec.choice}. {self.advice}")
 
     def steps_key(self, config: Mapping[str, Any]) -> str:
         return next((key for key in self.steps_keys if config.get(key) is not None), self.steps_keys[0])

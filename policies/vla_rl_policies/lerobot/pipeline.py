@@ -24,6 +24,7 @@ RELATIVE = "relative_actions_processor"
 NORMALIZE = "normalizer_processor"
 UNNORMALIZE = "unnormalizer_processor"
 ABSOLUTE = "absolute_actions_processor"
+_RELATIVE_IN_0_5_1 = "delta_actions_processor"
 
 STATISTICS = {
     "MEAN_STD": ("mean", "std"),
@@ -49,13 +50,18 @@ class StoredPipeline:
         path = folder / name
         if not path.exists():
             raise InputError(
-                f"{folder} has no {name}, so its normalisation is unknown. Convert an older checkpoint with "
-                "`python -m lerobot.processor.migrate_policy_normalization`."
+                f"{folder} has no {name}, so its normalisation is unknown. If it is from before LeRobot 0.4, run "
+                f"`python -m lerobot.processor.migrate_policy_normalization --pretrained-path {folder} --output-dir "
+                'OUT`, which may end with "Couldn\'t encode" once it has written the processors. Then copy the old '
+                "config.json and model.safetensors into OUT, and give policy.path=OUT."
             )
         description = read_json(path, "steps")
         steps = description["steps"]
         if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
             raise damaged(path, "`steps` is not a list of steps")
+        for step in steps:
+            if step.get("registry_name") == _RELATIVE_IN_0_5_1:
+                step["registry_name"] = RELATIVE
         names = [str(step.get("registry_name") or step.get("class")) for step in steps]
         supported, required = list(_SUPPORTED[name]), list(_REQUIRED[name])
         if family.prompt_steps and name == PREPROCESSOR:

@@ -1,10 +1,12 @@
 """LeRobot's pre- and postprocessor, made independent of the order of calls."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from lerobot.policies.pi05.processor_pi05 import Pi05PrepareStateTokenizerProcessorStep
 from lerobot.processor import (
     AbsoluteActionsProcessorStep,
     NormalizerProcessorStep,
@@ -19,6 +21,7 @@ from lerobot.processor.converters import (
 )
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
+from torch.nn import functional
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
@@ -47,6 +50,18 @@ def lerobot_inputs(observation: Observation, conventions: Conventions) -> dict[s
     return {**frames, STATE: state, "task": list(observation.instructions)}
 
 
+@dataclass
+class _PaddedStatePrompt(Pi05PrepareStateTokenizerProcessorStep):
+    """π0.5's prompt as LeRobot wrote it up to 0.4.4: zeros follow the normalised state, up to `max_state_dim`."""
+
+    def __call__(self, transition: Any) -> Any:
+        observation = transition[TransitionKey.OBSERVATION]
+        state = observation[STATE]
+        padded = {**observation, STATE: functional.pad(state, (0, self.max_state_dim - state.shape[-1]))}
+        prompted = super().__call__({**transition, TransitionKey.OBSERVATION: padded})
+        return {**prompted, TransitionKey.OBSERVATION: observation}
+
+
 class Processors:
     """They run on the CPU.
 
@@ -62,6 +77,11 @@ class Processors:
             fixed_length = {"padding": "max_length", "padding_side": "right", "truncation": True}
             overrides[TOKENIZE] = {"tokenizer": self.tokenizer, **fixed_length}
         self.preprocess = _build(stored, overrides)
+        if size := checkpoint.prompt_state_size:
+            self.preprocess.steps = [
+                _PaddedStatePrompt(size) if isinstance(step, Pi05PrepareStateTokenizerProcessorStep) else step
+                for step in self.preprocess.steps
+            ]
         names = (step["registry_name"] for step in stored.description["steps"])
         self._steps = dict(zip(names, self.preprocess.steps, strict=True))
         self._prompt_steps = [step for name, step in self._steps.items() if name in family.prompt_steps]

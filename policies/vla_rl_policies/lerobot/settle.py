@@ -1,4 +1,4 @@
-"""The conventions of a checkpoint that does not state its own."""
+"""What is known or assumed of a checkpoint that does not state its conventions."""
 
 from dataclasses import replace
 
@@ -24,14 +24,26 @@ def own_conventions(spec: EnvSpec) -> Conventions:
 
 def foreign_conventions(checkpoint: Checkpoint, spec: EnvSpec) -> tuple[Conventions, tuple[str, ...]]:
     """With a caveat if they are assumed. A base model has yet to learn any, so it may take the environment's."""
-    for name, known in checkpoint.family.published.values():
-        if name == checkpoint.source:
-            return known, ()
+    if known := checkpoint.family.known(checkpoint.source):
+        return known.conventions, ()
     if spec.simulator == "libero":
         return LIBERO, () if is_base(checkpoint) else (ASSUMED_LIBERO,)
     if is_base(checkpoint):
         return own_conventions(spec), ()
     raise no_conventions(checkpoint.name, spec)
+
+
+def unseen_suites(checkpoint: Checkpoint, spec: EnvSpec) -> tuple[str, ...]:
+    """A caveat if a published checkpoint meets a suite that it was not trained on."""
+    family = checkpoint.family
+    if (known := family.known(checkpoint.source)) is None:
+        return ()
+    unseen = [part.suite for part in spec.parts or (spec,) if part.suite not in known.suites]
+    if not unseen:
+        return ()
+    others = [name for name, each in family.published.items() if set(unseen) <= set(each.suites)]
+    advice = f" policy.path={others[-1]} was." if others else ""
+    return (f"The checkpoint was not trained on {', '.join(unseen)}.{advice}",)
 
 
 def no_conventions(source: str, spec: EnvSpec) -> InputError:

@@ -1,17 +1,21 @@
 """Finding, checking and generating tokenizers."""
 
+import shutil
 import string
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vla_rl.contracts import EnvSpec, InputError
-from vla_rl.policy.folder import find_folder
+from vla_rl.policy.folder import Source, find_folder
+from vla_rl.storage import user_path
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.pipeline import TOKENIZE
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
-_FILES = (
+_OPENPI = "paligemma_tokenizer.model"  # SentencePiece's own file, which openpi and RLinf download
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", _OPENPI)
+TOKENIZER_FILES = (
     *_VOCABULARIES,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -20,19 +24,26 @@ _FILES = (
 )
 
 
-def find_tokenizer(setting: str | None, checkpoint: Checkpoint) -> Path:
-    """The folder of `policy.tokenizer`, else of the checkpoint's own copy, else of the one that it names."""
+def tokenizer_source(setting: str | None, checkpoint: Checkpoint, fallback: str | None = None) -> Source:
+    """`policy.tokenizer`, else the checkpoint's own copy, else `fallback`, else the one that the checkpoint names."""
     advice = checkpoint.family.tokenizer_advice
-    name = setting or checkpoint.preprocessor.settings(TOKENIZE).get("tokenizer_name")
-    if not name:
+    named = checkpoint.preprocessor.settings(TOKENIZE).get("tokenizer_name")
+    own = str(checkpoint.folder / named) if named and (checkpoint.folder / named).is_dir() else None
+    if not (name := setting or own or fallback or named):
         raise InputError(f"{checkpoint.name} names no tokenizer. {advice}")
-    inside = checkpoint.folder / name
-    return tokenizer_folder(str(inside) if not setting and inside.is_dir() else name, advice)
+    if (file := user_path(name)).name == _OPENPI and file.is_file():
+        name = str(file.parent)
+    return Source("tokenizer", "the tokenizer", name, TOKENIZER_FILES, advice)
+
+
+def find_tokenizer(setting: str | None, checkpoint: Checkpoint, fallback: str | None = None) -> Path:
+    source = tokenizer_source(setting, checkpoint, fallback)
+    return tokenizer_folder(source.path, source.advice)
 
 
 def tokenizer_folder(name: str, advice: str) -> Path:
     """The folder `name`, or the tokenizer's files of that Hub repository."""
-    folder = find_folder(name, _FILES, advice)
+    folder = find_folder(name, TOKENIZER_FILES, advice)
     if not any((folder / file).is_file() for file in _VOCABULARIES):
         raise InputError(f"'{name}' has neither {' nor '.join(_VOCABULARIES)}. {advice}")
     return folder
@@ -42,13 +53,25 @@ def load_tokenizer(folder: Path, advice: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        if (folder / _OPENPI).is_file() and not (folder / "tokenizer_config.json").is_file():
+            tokenizer = _from_sentencepiece(folder / _OPENPI)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # the Rust tokenizers raise a bare Exception
         cause = " ".join(str(error).split())[:160]
         raise InputError(f"The tokenizer in {folder} cannot be read ({cause}). {advice}") from error
     if tokenizer.pad_token_id is None:
         raise InputError(f"The tokenizer in {folder} has no padding token, so it is not the policy's. {advice}")
     return tokenizer
+
+
+def _from_sentencepiece(file: Path) -> Any:
+    """PaliGemma's, which starts every prompt with its BOS token."""
+    from transformers import GemmaTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copyfile(file, Path(folder, "tokenizer.model"))  # transformers seeks it by this name
+        return GemmaTokenizer.from_pretrained(folder, local_files_only=True, add_bos_token=True)
 
 
 def check_tokenizer(

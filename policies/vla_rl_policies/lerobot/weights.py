@@ -12,6 +12,13 @@ from vla_rl.policy.room import require_room
 from vla_rl.storage import check_shapes, damaged
 
 _PLAIN = ("F64", "F32", "F16", "BF16", "I64")  # batch norm counts in I64
+_COMPILED = "._orig_mod."  # in the keys after training with torch.compile
+_STATISTICS = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
+
+
+def model_name(key: str) -> str | None:
+    """Of a key that LeRobot stored. Before 0.4 it kept the statistics among the weights; the processors have them."""
+    return None if key.startswith(_STATISTICS) else key.replace(_COMPILED, ".")
 
 
 class WeightsFile:

@@ -1,15 +1,15 @@
 """A checkpoint folder's small files, and which of the large ones it has."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from vla_rl.contracts import InputError
-from vla_rl.policy.folder import MANIFEST, find_folder, list_files
+from vla_rl.policy.folder import MANIFEST, Source, find_folder, list_files
 from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import read_json
-from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.openvla.architecture import CONFIG, PROCESSOR, Architecture
 from vla_rl_policies.openvla.manifest import L1, PARALLEL, SEQUENTIAL, Manifest
 
@@ -27,6 +27,7 @@ _CARRIED = (
     "*.py",
     "LICENSE*",
 )
+_SMALL_FILES = (*_CARRIED, STATISTICS, MANIFEST)
 _VARIANTS = {"vision_backbone*.pt": "FiLM", "noisy_action_projector*.pt": "a diffusion head"}
 
 
@@ -45,7 +46,7 @@ class Checkpoint:
     @classmethod
     def find(cls, source: str, kind: str, for_sft: bool) -> "Checkpoint":
         """Read a folder or a Hub repository as a `kind`, leaving its weights undownloaded."""
-        folder = find_folder(source, [*_CARRIED, STATISTICS, MANIFEST, ADAPTERS], advice(kind))
+        folder = find_folder(source, _SMALL_FILES, advice(kind))
         files = tuple(list_files(source))
         for pattern, variant in _VARIANTS.items():
             if found := [file for file in files if fnmatch(file, pattern)]:
@@ -75,6 +76,11 @@ class Checkpoint:
                 "Keep only the one that was saved with its weights."
             )
         return found[0] if found else None
+
+    def sources(self, weights: Sequence[str]) -> tuple[Source, ...]:
+        """What loading reads, given the files of the backbone's `weights`."""
+        parts = [file for name in (ACTION_HEAD, PROPRIO) if (file := self.part(name))]
+        return (Source("path", "the checkpoint", self.source, (*_SMALL_FILES, *weights, *parts)),)
 
     def fetch(self, *files: str) -> Path:
         """The folder, once `files` are downloaded."""

@@ -14,10 +14,13 @@ from vla_rl.contracts import EnvSpec
 from vla_rl.contracts.errors import require, require_extra
 from vla_rl.policy import Motion, Policy, PolicyConfig
 from vla_rl.policy.config import Unstated
+from vla_rl.policy.folder import Source
+from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.openvla import published
 from vla_rl_policies.openvla.checkpoint import PROPRIO, Checkpoint
 from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, PARALLEL, SEQUENTIAL, Manifest
 from vla_rl_policies.openvla.plan import make_plan
+from vla_rl_policies.openvla.weights import shard_names
 from vla_rl_policies.precision import PRECISIONS
 
 _TRAINED = ("expert", "lora", "full")
@@ -28,6 +31,7 @@ class OpenVLAConfig(PolicyConfig):
     """OpenVLA, which gives one action token by token."""
 
     kind: ClassVar[str] = SEQUENTIAL
+    tiny: ClassVar[bool] = False
 
     conventions: str | None = None  # "libero" or a YAML or JSON file; null: the checkpoint's
     statistics: str | None = None  # the dataset whose statistics scale actions; null: the suite's, or the only one
@@ -55,6 +59,13 @@ class OpenVLAConfig(PolicyConfig):
         self._require_extra()
         source = self.path or published.default_path(self.kind, spec)
         return self._open(Checkpoint.find(source, self.kind, for_sft=bool(motions)), spec, device, motions)
+
+    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        self._require_extra()
+        if self.path is None and (self.tiny or "Tiny" in type(self).__name__):
+            return ()
+        checkpoint = Checkpoint.find(self.path or published.default_path(self.kind, spec), self.kind, for_sft=True)
+        return checkpoint.sources([*shard_names(checkpoint), ADAPTERS])
 
     def _unstated(self) -> Unstated | None:
         if self.path is None or (checkpoint := Checkpoint.find(self.path, self.kind, for_sft=False)).manifest:

@@ -8,7 +8,7 @@ from vla_rl.policy import Motion
 from vla_rl_policies.openvla.checkpoint import ACTION_HEAD, PROPRIO, Checkpoint
 from vla_rl_policies.openvla.manifest import L1, SEQUENTIAL, Manifest
 from vla_rl_policies.openvla.prompts import Prompts
-from vla_rl_policies.openvla.statistics import Bounds, choose_dataset, measure, no_statistics
+from vla_rl_policies.openvla.statistics import Bounds, choose_dataset, measure, no_statistics, other_suites
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Plan:
     action: Bounds
     state: Bounds | None  # None: no proprioception
     train: str
+    caveats: tuple[str, ...] = ()  # for this run only
 
 
 def make_plan(
@@ -42,7 +43,8 @@ def make_plan(
         )
     action = Bounds.read(checkpoint, dataset, "action", conventions.action.size)
     state = Bounds.read(checkpoint, dataset, "proprio", conventions.state_size(spec)) if conventions.state else None
-    return Plan(checkpoint, manifest, Prompts(checkpoint, spec), action, state, train)
+    caveats = () if manifest.statistics else other_suites(dataset, spec)
+    return Plan(checkpoint, manifest, Prompts(checkpoint, spec), action, state, train, caveats)
 
 
 def starts_head(checkpoint: Checkpoint, kind: str) -> bool:

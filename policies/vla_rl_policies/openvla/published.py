@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.hub import split_reference
 from vla_rl.policy.conventions import PRESETS, load_conventions
 from vla_rl_policies.openvla.checkpoint import PROPRIO, Checkpoint, advice
 from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, PARALLEL, SEQUENTIAL, Manifest
@@ -48,7 +49,7 @@ def read_conventions(name: str, checkpoint: Checkpoint, kind: str) -> Convention
 
 
 def assume_manifest(checkpoint: Checkpoint, kind: str, given: Conventions | None, spec: EnvSpec) -> Manifest:
-    known = checkpoint.source in PUBLISHED[kind].values()
+    known = split_reference(checkpoint.source)[0] in PUBLISHED[kind].values()
     if given is None and not known and spec.simulator != "libero":
         raise InputError(
             f"{checkpoint.name} does not say what its cameras and actions mean, and there is no usual answer "

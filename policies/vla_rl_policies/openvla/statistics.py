@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Conventions, InputError
+from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Motion
 from vla_rl_policies.openvla.actions import opening_from_env
@@ -67,6 +67,18 @@ def choose_dataset(checkpoint: Checkpoint, chosen: str | None, suite: str) -> st
     if chosen:
         raise unknown("policy.statistics", chosen, keys or ["(the checkpoint has none)"])
     return keys[0] if len(keys) == 1 else None
+
+
+def other_suites(dataset: str, spec: EnvSpec) -> tuple[str, ...]:
+    """A caveat if the checkpoint's only statistics are named after other suites of this simulator."""
+    trained_on = dataset.removesuffix("_no_noops")
+    unseen = [part.suite for part in spec.parts or (spec,) if part.suite not in trained_on.split("+")]
+    if not unseen or not dataset.startswith(f"{spec.simulator}_"):
+        return ()
+    return (
+        f"The checkpoint's action statistics are those of {trained_on}, so it was probably not trained on "
+        f"{', '.join(unseen)}. Choose another policy.path=, or confirm them with policy.statistics={dataset}.",
+    )
 
 
 def no_statistics(checkpoint: Checkpoint, suite: str) -> InputError:

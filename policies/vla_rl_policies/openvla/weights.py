@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vla_rl.contracts import InputError
 from vla_rl.storage import check_shapes, damaged, read_json, write_tensors, write_text
+from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.openvla.checkpoint import Checkpoint
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -27,13 +28,13 @@ def published_name(name: str) -> str:
 
 
 class Shards:
-    """Opening downloads the files and reads their headers only."""
+    """Opening downloads the files, with any adapters, and reads their headers only."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        files = _shard_names(checkpoint)
-        self._folder = checkpoint.fetch(*files)
+        files = shard_names(checkpoint)
+        self._folder = checkpoint.fetch(*files, ADAPTERS)
         for file in files:
             try:
                 self._scan(self._folder / file)
@@ -65,7 +66,7 @@ class Shards:
                 self._places[name], self._shapes[name] = (path, key), tuple(header.get_shape())
 
 
-def _shard_names(checkpoint: Checkpoint) -> list[str]:
+def shard_names(checkpoint: Checkpoint) -> list[str]:
     if SINGLE in checkpoint.files:  # transformers prefers it to an index too
         return [SINGLE]
     if INDEX not in checkpoint.files:

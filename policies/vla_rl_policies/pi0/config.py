@@ -1,9 +1,9 @@
 """The settings of `policy=pi0`, `policy=pi05` and their `_tiny` forms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,12 +12,15 @@ from vla_rl.contracts.errors import require
 from vla_rl.policy import FlowPolicy, Motion
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
+from vla_rl.policy.folder import Source
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest, find_small_files
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.lerobot.settle import unseen_suites
 from vla_rl_policies.lerobot.statistics import is_base
-from vla_rl_policies.lerobot.tokenizer import find_tokenizer
-from vla_rl_policies.pi0.families import PI0, PI05
+from vla_rl_policies.lerobot.tokenizer import find_tokenizer, tokenizer_source
+from vla_rl_policies.pi0 import age
+from vla_rl_policies.pi0.families import LEROBOT_NAME, PI0, PI05
 from vla_rl_policies.pi0.openpi.checkpoint import OpenpiCheckpoint, is_openpi, read_openpi
 from vla_rl_policies.pi0.openpi.pipelines import CAMERAS
 from vla_rl_policies.pi0.openpi.training import Training
@@ -35,6 +38,7 @@ class Pi0Config(LeRobotConfig):
     family: ClassVar[Family] = PI0
 
     tokenizer: str | None = None  # a folder or a Hub name; null: the checkpoint's
+    old_lerobot: bool | None = None  # whether LeRobot up to 0.4.4 trained it; null: as saved, else as its files show
     # What openpi keeps in its training code, not in a checkpoint. null: as saved, else as for LIBERO.
     openpi_statistics: str | None = None  # the norm_stats.json within the checkpoint, or "none"
     openpi_horizon: int | None = None  # its action_horizon
@@ -47,6 +51,29 @@ class Pi0Config(LeRobotConfig):
         valid = relative is None or (isinstance(relative, list) and all(type(each) is int for each in relative))
         require(valid, "policy.openpi_relative", relative, "a list of coordinates, such as [0,1,2,3,4,5] or []")
 
+    @classmethod
+    def resumed(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        kept = super().resumed(stored, given)
+        if "old_lerobot" not in stored and given.get("old_lerobot") is None:
+            # A run whose settings lack the key began with today's inputs, and by default from LeRobot's checkpoint.
+            kept["old_lerobot"] = False
+            if given.get("path") is None and not cls.tiny:
+                kept["path"] = LEROBOT_NAME.format(kind=cls.family.kind)
+        return kept
+
+    def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
+        checkpoint = self._find(str(self.path), spec)
+        manifest = checkpoint.manifest
+        if manifest and manifest.old_lerobot and (found := age.differences(checkpoint, manifest.conventions, spec)):
+            return (
+                f"The policy expects the inputs of LeRobot 0.4.4. Since 0.5.0, LeRobot {' and '.join(found)}, "
+                "so it acts otherwise there. vla-rl loads it as it was trained.",
+            )
+        return ()
+
+    def _named_by(self, checkpoint: Checkpoint) -> tuple[Source, ...]:
+        return (tokenizer_source(self.tokenizer, checkpoint),)
+
     def _openpi_training(self) -> Training:
         return Training(self.openpi_statistics, self.openpi_horizon, self.openpi_relative, state_in_prompt=None)
 
@@ -55,6 +82,7 @@ class Pi0Config(LeRobotConfig):
         if self.tiny and Sizes.read(folder) is None:
             raise InputError(f"{source} holds a full-size model. Use policy={self.family.kind}.")
         if is_openpi(folder):
+            require(not self.old_lerobot, "policy.old_lerobot", "true", f"null, since {source} is in openpi's layout")
             given = None if self.conventions is None else load_conventions(self.conventions)
             return read_openpi(self.family, source, folder, training, given, spec)
         if training != Training():
@@ -75,14 +103,30 @@ class Pi0Config(LeRobotConfig):
         self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec, motions: Sequence[Motion]
     ) -> Plan:
         if not isinstance(checkpoint, OpenpiCheckpoint):
-            return super()._plan(checkpoint, given, spec, motions)
+            return self._with_age(super()._plan(checkpoint, given, spec, motions), checkpoint)
         if is_base(checkpoint) and not motions:
             raise InputError(
                 f"{checkpoint.name} has no norm_stats.json in use. Copy the assets/ folder of the JAX checkpoint "
                 "into it. A base model has no statistics for your robot: fine-tune it with `vla-rl sft` first."
             )
         # A camera without frames is no caveat here: openpi always has three, and masks those that a robot lacks.
-        return replace(super()._plan(checkpoint, given, spec, motions), caveats=checkpoint.caveats)
+        caveats = checkpoint.caveats + unseen_suites(checkpoint, spec)
+        return replace(super()._plan(checkpoint, given, spec, motions), caveats=caveats)
+
+    def _with_age(self, plan: Plan, stored: Checkpoint) -> Plan:
+        """`old_lerobot` from the settings, else from our manifest, else from the files of `stored`."""
+        manifest, checkpoint = plan.manifest, plan.checkpoint
+        if self.old_lerobot is not None:
+            caveats = tuple(text for text in manifest.caveats if text != age.UNKNOWN_AGE)
+            manifest = replace(manifest, old_lerobot=self.old_lerobot, caveats=caveats)
+        elif stored.manifest is None:
+            if (old := age.is_old(stored)) is not None:
+                manifest = replace(manifest, old_lerobot=old)
+            elif age.differences(checkpoint, manifest.conventions, plan.spec):
+                manifest = replace(manifest, caveats=(*manifest.caveats, age.UNKNOWN_AGE))
+        if manifest.old_lerobot:
+            checkpoint = replace(checkpoint, prompt_state_size=checkpoint.config["max_state_dim"])
+        return replace(plan, manifest=manifest, checkpoint=checkpoint)
 
     def _build(self, plan: Plan, device: torch.device) -> FlowPolicy:
         tokenizer = find_tokenizer(self.tokenizer, plan.checkpoint)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from vla_rl.storage import write_tensors
-from vla_rl_policies.lerobot.weights import WeightsFile
+from vla_rl_policies.lerobot.weights import WeightsFile, model_name
 
 EMBEDDING = "model.paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight"
 _TIED_HEAD = "model.paligemma_with_expert.paligemma.lm_head.weight"
 _UNUSED_HEAD = "model.paligemma_with_expert.gemma_expert.lm_head.weight"
 _TOWER, _PUBLISHED_TOWER = ".vision_tower.", ".vision_tower.vision_model."
 _TIME_MLPS = {"pi0": "model.action_time_mlp_", "pi05": "model.time_mlp_"}
+_RL_HEADS = ("model.value_head.", "model.noise_head.")  # RLinf saves its critic and its noise among the weights
 
 
 def open_weights(path: Path, kind: str) -> WeightsFile:
@@ -36,7 +37,9 @@ def write_weights(path: Path, tensors: Iterable[tuple[str, Tensor]], openpi: boo
 
 
 def _model_name(kind: str, key: str) -> str | None:
-    name = "model." + key.removeprefix("model.").replace(_PUBLISHED_TOWER, _TOWER)
+    if (stored := model_name(key)) is None:
+        return None
+    name = "model." + stored.removeprefix("model.").replace(_PUBLISHED_TOWER, _TOWER)
     for spelling in _TIME_MLPS.values():  # LeRobot takes either for both models
         name = name.replace(spelling, _TIME_MLPS[kind])
-    return None if name == _UNUSED_HEAD else name
+    return None if name == _UNUSED_HEAD or name.startswith(_RL_HEADS) else name

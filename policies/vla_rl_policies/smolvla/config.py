@@ -1,26 +1,24 @@
 """The settings of `policy=smolvla` and `policy=smolvla_tiny`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import require
-from vla_rl.policy import Motion, Policy
-from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl.policy import Policy
+from vla_rl.policy.folder import Source
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
-from vla_rl_policies.lerobot.tokenizer import find_tokenizer
-from vla_rl_policies.lerobot.weights import WeightsFile
+from vla_rl_policies.lerobot.tokenizer import TOKENIZER_FILES, find_tokenizer, tokenizer_source
+from vla_rl_policies.lerobot.weights import WeightsFile, model_name
 from vla_rl_policies.smolvla.fresh import write_fresh_checkpoint, write_tiny_checkpoint
-from vla_rl_policies.smolvla.vlm import COPY, DEFAULT_VLM, VLM, find_vlm_weights
+from vla_rl_policies.smolvla.vlm import ADVICE, COPY, DEFAULT_VLM, FILES, VLM, find_vlm_weights, vlm_source
 
 SMOLVLA = Family("smolvla", steps_keys=("num_steps",), prompt_steps=("smolvla_new_line_processor",))
-
-_COMPILED = "._orig_mod."  # in the keys of some checkpoints that were trained with torch.compile
 
 
 @dataclass
@@ -30,15 +28,26 @@ class SmolVLAConfig(LeRobotConfig):
     family: ClassVar[Family] = SMOLVLA
 
     vlm: str | None = None  # a SmolVLM2 folder or Hub name; without `path`, its weights are the start
-    tokenizer: str | None = None  # a folder or a Hub name; null: that of `vlm`, else the checkpoint's
+    tokenizer: str | None = None  # a folder or a Hub name; null: the checkpoint's own copy, else that of `vlm`
 
-    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
+    def _defaults(self, spec: EnvSpec) -> dict[str, Any]:
         if self.path is None and not self._generates():
             raise InputError(
                 f"policy=smolvla has no default checkpoint. {self.family.advice} "
                 f"To start a fresh expert on a pretrained VLM, give policy.vlm={DEFAULT_VLM}."
             )
-        return super().load_for_sft(spec, device, motions)
+        return {}
+
+    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        sources = super()._sources(spec)
+        if self.path is None and self.vlm is not None:
+            sources += (Source("vlm", "the VLM", self.vlm, (*FILES, *TOKENIZER_FILES, WEIGHTS), ADVICE),)
+            if self.tokenizer is not None:
+                sources += (Source("tokenizer", "the tokenizer", self.tokenizer, TOKENIZER_FILES),)
+        return sources
+
+    def _named_by(self, checkpoint: Checkpoint) -> tuple[Source, ...]:
+        return vlm_source(checkpoint, self.vlm), tokenizer_source(self.tokenizer, checkpoint, self.vlm)
 
     def _generates(self) -> bool:
         return self.tiny or self.vlm is not None
@@ -53,11 +62,11 @@ class SmolVLAConfig(LeRobotConfig):
                 f"{checkpoint.name} sets adapt_to_pi_aloha, which turns ALOHA's joints and which vla-rl cannot "
                 "train through. Choose a policy.path= that was trained without it."
             )
-        vlm = VLM.of(checkpoint, self.vlm)
-        tokenizer = find_tokenizer(self.tokenizer or self.vlm, checkpoint)
+        vlm = VLM.find(vlm_source(checkpoint, self.vlm).path)
+        tokenizer = find_tokenizer(self.tokenizer, checkpoint, self.vlm)
         weights = vlm_weights = None
         if checkpoint.source is not None:
-            weights = WeightsFile(checkpoint.find_weights(), lambda key: key.replace(_COMPILED, "."))
+            weights = WeightsFile(checkpoint.find_weights(), model_name)
         elif self.vlm is not None:
             vlm_weights = find_vlm_weights(self.vlm, checkpoint.config["num_vlm_layers"])
         # LeRobot would download the VLM's weights, for the checkpoint's own to overwrite.

@@ -90,3 +90,11 @@ def test_a_constant_action_coordinate_is_not_refused_and_stays_bounded(kind, fol
     assert (act(policy)[..., 3] - 0.25).abs().max() < 1e-6
     normalised = policy.from_env(torch.full((3, policy.horizon, 7), 0.3), policy.encode(observation()))
     assert normalised[..., 3].abs().max() <= 1
+
+
+def test_statistics_that_an_older_lerobot_kept_among_the_weights_are_left_out(kind, published, folder):
+    with edit_tensors(folder / "model.safetensors") as tensors:
+        tensors["normalize_inputs.buffer_observation_state.min"] = torch.zeros(8)
+        tensors["normalize_targets.buffer_action.min"] = torch.zeros(7)
+        tensors["unnormalize_outputs.buffer_action.min"] = torch.zeros(7)
+    assert torch.equal(act(load(kind, folder)), act(load(kind, published[kind])))

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from tests.policies.pi0.scene import (
-    CONFIGS,
-    CPU,
+    INSTRUCTIONS,
     SPEC,
     act,
     edit_json,
@@ -18,6 +17,7 @@ from tests.policies.pi0.scene import (
     saved,
     train_a_little,
 )
+from vla_rl.contracts import InputError
 from vla_rl.policy.conventions import LIBERO
 from vla_rl.policy.kinds import policy_kind
 
@@ -107,12 +107,80 @@ def test_policy_tokenizer_stands_in_for_the_gated_one(policy, folder, tmp_path):
     assert torch.equal(act(load(saved(loaded, tmp_path / "saved"))), act(policy))
 
 
-def test_the_default_on_libero_is_the_published_checkpoint(either, kind, tmp_path):
-    cached, commit = tmp_path / "hub" / f"models--lerobot--{kind}_libero_finetuned", "0" * 40
-    shutil.copytree(either, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(commit)
-    default = CONFIGS[kind]().load(SPEC, CPU)
-    assert f"lerobot/{kind}_libero_finetuned" in default.label
-    assert (default.conventions, default.caveats) == (LIBERO, ())
-    assert torch.equal(act(default), act(load(either, kind=kind)))
+def test_openpis_own_tokenizer_file_gives_sentencepieces_tokens(published, tmp_path):
+    import sentencepiece
+
+    from vla_rl_policies.lerobot.tokenizer import load_tokenizer
+
+    prompts = [f"{text}\n" for text in INSTRUCTIONS] + ["Task: open the drawer, State: 12 -1 255;\nAction: "]
+    sentencepiece.SentencePieceTrainer.train(  # with Gemma's settings
+        sentence_iterator=iter(prompts * 5),
+        model_prefix=tmp_path / "paligemma_tokenizer",
+        model_type="bpe",
+        vocab_size=330,
+        byte_fallback=True,
+        split_digits=True,
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        user_defined_symbols=["<mask>", "\n"],
+        minloglevel=2,
+        **{f"{name}_id": index for index, name in enumerate(("pad", "eos", "bos", "unk"))},
+        **{f"{name}_piece": f"<{name}>" for name in ("pad", "eos", "bos", "unk")},
+    )
+    file = tmp_path / "paligemma_tokenizer.model"
+    expected = sentencepiece.SentencePieceProcessor(str(file)).encode(prompts, add_bos=True)
+    tokenizer = load_tokenizer(tmp_path, "")
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert tokenizer(prompts)["input_ids"] == load_tokenizer(tmp_path / "saved", "")(prompts)["input_ids"] == expected
+    for setting in (file, tmp_path):
+        with pytest.raises(InputError, match="embeds only 32"):  # so it was read
+            load(published, tokenizer=str(setting))
+
+
+def test_the_name_that_lerobot_0_5_1_gave_the_relative_step_is_read(stock, tmp_path):
+    folder = stock.write(tmp_path / "relative", use_relative_actions=True)
+    expected = act(load(folder))
+    with edit_step(folder / "policy_preprocessor.json", "relative_actions_processor") as step:
+        assert step["config"]["enabled"]
+        step["registry_name"] = "delta_actions_processor"
+    assert torch.equal(act(load(folder)), expected)
+
+
+def test_the_heads_that_rlinf_adds_for_rl_are_left_out(policy, folder):
+    with edit_tensors(folder / "model.safetensors") as tensors:
+        tensors.update({"value_head.mlp.0.weight": torch.ones(2, 2), "noise_head.logvar_min": torch.ones(1)})
+    assert torch.equal(act(load(folder)), act(policy))
+
+
+def test_a_peft_adapter_is_named_and_the_advice_to_merge_it_works(stock, policy, folder, tmp_path):
+    import peft
+
+    settings = peft.LoraConfig(target_modules=["action_out_proj"], init_lora_weights=False)
+    base = stock.load(folder)
+    peft.get_peft_model(stock.load(folder), settings).save_pretrained(tmp_path / "adapter")
+    for file in (tmp_path / "adapter").glob("adapter_*"):
+        shutil.copy(file, folder)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match=r"holds a PEFT adapter.*merge_and_unload"):
+        load(folder)
+    peft.PeftModel.from_pretrained(base, folder).merge_and_unload().save_pretrained(tmp_path / "merged")
+    shutil.copy(tmp_path / "merged" / "model.safetensors", folder)
+    assert not torch.equal(act(load(folder)), act(policy))
+
+
+@pytest.mark.parametrize("layout", ["lerobot", "openpi"])
+def test_weights_in_several_files_are_named_as_the_cause(folder, layout):
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+    if layout == "openpi":
+        (folder / "config.json").unlink()
+    with pytest.raises(InputError, match="has its weights in several files"):
+        load(folder)
+
+
+def test_a_checkpoint_that_executes_single_actions_is_a_caveat_until_a_chunk_is_chosen(folder):
+    with edit_json(folder / "config.json") as config:
+        config["n_action_steps"] = 1
+    [caveat] = load(folder, conventions="libero").caveats
+    assert "policy.chunk=10" in caveat
+    assert load(folder, conventions="libero", chunk=1).caveats == ()

@@ -198,8 +198,8 @@ def test_wrong_settings_a_stray_tensor_and_the_gated_tokenizer_are_refused(make)
     with refused(r"gated.*policy\.tokenizer="):
         open_it(tokenizer=None)
     with edit_tensors(folder / "model.safetensors") as tensors:
-        tensors["value_head.mlp.0.weight"] = torch.zeros(1)
-    with refused(r"1 unused.*value_head"):
+        tensors["stray_head.mlp.0.weight"] = torch.zeros(1)
+    with refused(r"1 unused.*stray_head"):
         open_it()
 
 

@@ -135,9 +135,9 @@ def test_a_missing_file(folder, name, message):
 def test_missing_unused_and_misshapen_tensors_share_one_message(folder):
     with edit_tensors(folder / WEIGHTS) as tensors:
         del tensors["model.state_proj.bias"]
-        tensors["model.value_head.weight"] = torch.zeros(1)
+        tensors["model.stray_head.weight"] = torch.zeros(1)
         tensors["model.action_out_proj.bias"] = torch.zeros(7)
-    with refused(r"1 missing.*state_proj\.bias.*1 unused.*value_head.*action_out_proj\.bias is \[7\], not \[32\]"):
+    with refused(r"1 missing.*state_proj\.bias.*1 unused.*stray_head.*action_out_proj\.bias is \[7\], not \[32\]"):
         load(folder)
 
 

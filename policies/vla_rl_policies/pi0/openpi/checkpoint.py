@@ -15,7 +15,7 @@ from vla_rl_policies.lerobot.settle import ASSUMED_LIBERO, no_conventions, own_c
 from vla_rl_policies.pi0.openpi.inputs import IMAGE_SIZE
 from vla_rl_policies.pi0.openpi.norm_stats import NORM_STATS, NormStats
 from vla_rl_policies.pi0.openpi.pipelines import CAMERAS, describe_pipelines
-from vla_rl_policies.pi0.openpi.training import Training
+from vla_rl_policies.pi0.openpi.training import RLINF_TRAINING, Training
 
 _MODEL = {"action_dim": 32, "paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m"}
 _CHUNK, _DENOISING_STEPS = 5, 10  # as in openpi's LIBERO evaluation
@@ -56,14 +56,16 @@ def read_openpi(
     saved, assumed = Training.read(folder)
     training = settings.over(saved)
     norm_stats = NormStats.find(folder, training.statistics)
-    manifest = Manifest.read(folder) or _manifest(source, given, spec, base=norm_stats is None)
+    published = known.conventions if (known := family.known(source)) else None
+    manifest = Manifest.read(folder) or _manifest(source, given or published, spec, base=norm_stats is None)
     conventions = given or manifest.conventions
     conventions.check(spec)
 
     sizes = {STATE: conventions.state_size(spec), ACTION: conventions.action.size}
     statistics = norm_stats.tensors(folder, sizes, quantiles=family.kind == "pi05") if norm_stats else {}
     training, unknown = training.complete(family.kind, source, spec, statistics, model.get("action_horizon"))
-    assumed = [name for name in (*assumed, *unknown) if name not in settings.known()]
+    confirmed = settings.known().keys() | training.agrees_with(RLINF_TRAINING[family.kind] if known else Training())
+    assumed = [name for name in (*assumed, *unknown) if name not in confirmed]
     config = _lerobot_config(family.kind, model, training, sizes)
     path = folder / (norm_stats.place if norm_stats else NORM_STATS)
     pipelines = describe_pipelines(path, config, training, statistics, (folder / "tokenizer").is_dir())

@@ -47,6 +47,10 @@ class Training:
     def known(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
+    def agrees_with(self, other: "Training") -> set[str]:
+        """The names whose values both know to be the same."""
+        return {name for name, value in other.known().items() if getattr(self, name) == value}
+
     def complete(
         self, kind: str, source: str, spec: EnvSpec, statistics: dict[str, Tensor], noted_horizon: int | None
     ) -> "tuple[Training, list[str]]":
@@ -77,3 +81,10 @@ class Training:
         values = asdict(self)
         settings = " ".join(f"policy.openpi_{name}={str(values[name]).lower().replace(' ', '')}" for name in assumed)
         return (f"{ASSUMED} {settings}. Give these settings to confirm or correct them.",) if assumed else ()
+
+
+RLINF_TRAINING = {
+    "pi0": Training(horizon=_LIBERO_HORIZONS["pi0"], relative=list(range(6))),
+    "pi05": Training(horizon=_LIBERO_HORIZONS["pi05"], relative=[], state_in_prompt=False),
+}
+"""As RLinf's configs have it for its LIBERO checkpoints."""
