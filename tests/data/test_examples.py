@@ -1,6 +1,8 @@
+import threading
 import tracemalloc
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -8,10 +10,13 @@ import torch
 
 from tests.data import layouts, script
 from vla_rl.algorithms.sft import SFTConfig, fit
-from vla_rl.contracts import Observation, RunError
-from vla_rl.data.demonstration import Demonstration
+from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError, Observation, RunError
+from vla_rl.data import demonstration, loading
+from vla_rl.data.demonstration import Demonstration, corrupt
 from vla_rl.data.examples import supply_examples
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, NoiseSchedule, RegressionPolicy, TokenPolicy
+from vla_rl.policy.conventions import LIBERO
+from vla_rl.policy.frames import frames_on
 
 ROOMY, PICTURES_ONLY, TIGHT = 10**9, 10**6, 10**5
 
@@ -28,6 +33,7 @@ class Probe:
 
     horizon, width, bins, encoded, bulk = 3, 1, 4, 0, 20_000
     schedule = NoiseSchedule((0.9, 0.5, 0.1), (2, 1, 0), (0.5, 0.9, 1.0))
+    conventions = Conventions(ActionSpec(), {"scene": Camera("scene")})
 
     def __init__(self, history=1, lead=0):
         super().__init__()
@@ -73,12 +79,25 @@ def episodes(tmp_path_factory):
     return script.read(layouts.lerobot_v2(tmp_path_factory.mktemp("data")), conventions="libero").episodes
 
 
-def supply(policy, episodes, budget=ROOMY, seed=0, draws=10**6):
-    return supply_examples(policy, episodes, budget, draws, at_once=4, seed=seed)
+@pytest.fixture
+def supply():
+    def opened(policy, episodes, budget=ROOMY, seed=0, draws=10**6, threads=2):
+        return stack.enter_context(supply_examples(policy, episodes, budget, draws, 4, seed, threads))
+
+    with ExitStack() as stack:
+        yield opened
+
+
+@dataclass(frozen=True)
+class Drawn(Batch):
+    encoded: Batch
+    actions: torch.Tensor
+    demonstrated: torch.Tensor
 
 
 def draw(supplied, count, seed=0):
-    return supplied.draw(count, torch.Generator().manual_seed(seed))
+    examples = supplied.draw(count, torch.Generator().manual_seed(seed))
+    return Drawn(examples.encoded(slice(None)), examples.actions, examples.demonstrated)
 
 
 def places(examples):
@@ -87,7 +106,7 @@ def places(examples):
 
 
 @pytest.mark.parametrize(("budget", "how"), [(ROOMY, "encoded once"), (1_300_000, "streamed"), (TIGHT, "streamed")])
-def test_an_example_holds_its_history_and_the_actions_around_it_wherever_it_comes_from(episodes, budget, how):
+def test_an_example_holds_its_history_and_the_actions_around_it_wherever_it_comes_from(supply, episodes, budget, how):
     supplied = supply(Regression(history=3, lead=1), episodes, budget)
     examples = draw(supplied, 150)
     assert supplied.how.startswith(how) and len(set(places(examples))) == 18
@@ -100,41 +119,41 @@ def test_an_example_holds_its_history_and_the_actions_around_it_wherever_it_come
         assert examples.demonstrated[row].tolist() == [time > 0, True, time < length - 1]
 
 
-def test_examples_that_fit_are_encoded_once_and_pictures_that_fit_give_the_same_batches(episodes):
+def test_examples_that_fit_are_encoded_once_and_pictures_that_fit_give_the_same_batches(supply, episodes):
     once, often = Regression(), Regression()
     cached, fresh = draw(supply(once, episodes), 100), draw(supply(often, episodes, PICTURES_ONLY), 100)
     assert (once.encoded, often.encoded) == (18, 101)
     assert all(torch.equal(*pair) for pair in zip(cached.tensors(), fresh.tensors(), strict=True))
 
 
-def test_a_short_run_encodes_only_what_it_draws(episodes):
+def test_a_short_run_encodes_only_what_it_draws(supply, episodes):
     draw(supply(policy := Regression(), episodes, draws=4), 4)
     assert policy.encoded == 5
 
 
-def test_a_stream_follows_the_seed_and_visits_every_example_equally_often(episodes):
+def test_a_stream_follows_the_seed_and_visits_every_example_equally_often(supply, episodes):
     first, again, other = (places(draw(supply(Regression(), episodes, TIGHT, seed), 180)) for seed in (0, 0, 1))
     assert first == again != other
     assert len(counts := Counter(first)) == 18 and set(counts.values()) <= {9, 10, 11}
 
 
-def test_memory_stays_near_the_budget_on_a_dataset_forty_times_larger():
-    def frames():
-        return (np.zeros((128, 128, 3), np.uint8) for _ in range(400))
+def test_memory_stays_near_the_budget_on_a_dataset_forty_times_larger(supply):
+    def frames(times):
+        return (np.zeros((128, 128, 3), np.uint8) for _ in times)
 
     unseen = Observation({}, {"eef_pos": np.zeros((400, 3))}, ("",) * 400)
     episodes, budget = [Demonstration("", unseen, np.zeros((400, 7), np.float32), {"scene": frames})] * 4, 2 * 10**6
     tracemalloc.start()  # it sees NumPy's arrays
-    supplied = supply(Regression(history=2), episodes, budget)
-    for seed in range(60):
-        draw(supplied, 32, seed)
+    supplied = supply(Regression(), episodes, budget, threads=8)
+    for seed in range(400):
+        draw(supplied, 4, seed)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert budget / 4 < peak < 2 * budget
+    assert budget / 2 < peak < 1.3 * budget, "a batch of four, and its joined copy, come on top"
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_micro_batches_change_neither_the_losses_nor_the_weights(episodes, head):
+def test_micro_batches_change_neither_the_losses_nor_the_weights(supply, episodes, head):
     results = []
     for micro_batch in (None, 3):
         policy = HEADS[head](lead=1)
@@ -145,13 +164,132 @@ def test_micro_batches_change_neither_the_losses_nor_the_weights(episodes, head)
     assert policy.gain.item() != pytest.approx(1, abs=0.02), "the gradient reaches what `condition` trains"
 
 
+def numbered(number, length, cameras=None):
+    """The scene's grey is the time, and the state holds the episode's `number` and the time."""
+
+    def frames(times):
+        return (np.full((16, 16, 3), time, np.uint8) for time in times)
+
+    position = np.repeat(number + 0.01 * np.arange(length)[:, None], 3, axis=1)
+    unseen = Observation({}, {"eef_pos": position}, ("",) * length)
+    return Demonstration(f"Episode {number}", unseen, np.zeros((length, 1), np.float32), cameras or {"scene": frames})
+
+
+def loaders():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("loader")]
+
+
+def test_batches_do_not_depend_on_the_number_of_loaders(supply):
+    episodes, results = [numbered(number, 60 + number) for number in range(20)], []
+    for threads in (1, 2, 7):
+        supplied = supply(Regression(), episodes, 2 * 10**6, threads=threads)
+        batch = draw(supplied, 200)
+        assert supplied.how.startswith("streamed") and len({number for number, _ in places(batch)}) > 5
+        assert batch.encoded.greys[:, 0].tolist() == [time for _, time in places(batch)]
+        results.append(places(batch))
+    assert results[0] == results[1] == results[2]
+
+
+def test_one_episode_is_decoded_by_several_threads_at_once_and_ahead_of_the_draws(supply):
+    together, reached = threading.Barrier(3, timeout=30), threading.Event()
+
+    def frames(times):
+        if threading.current_thread() is not threading.main_thread() and times.start < 60:
+            together.wait()  # 800 examples fit, so 100 are read ahead, in stretches of 25
+        if times.stop > 750:
+            reached.set()
+        return (np.zeros((16, 16, 3), np.uint8) for _ in times)
+
+    episode = numbered(0, 1000, {"scene": frames})
+    budget = 800 * (16 * 16 * 3 + 24 + 2048)
+    assert "buffer of 700" in supply(Regression(), [episode], budget, threads=3).how
+    assert reached.wait(30)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize(("raises", "message"), [(True, "a bad frame"), (False, "its scene camera has 90 frames")])
+def test_damage_is_reported_when_its_frame_is_reached_and_no_loader_is_left(threads, raises, message):
+    def frames(times):
+        yield from (np.zeros((16, 16, 3), np.uint8) for time in times if time < 90)
+        if raises and times.stop > 90:
+            raise corrupt("Episode 0", "a bad frame")
+
+    episodes, budget, drawn = [numbered(0, 200, {"scene": frames})], 100 * (16 * 16 * 3 + 24 + 2048), 0
+    with (
+        pytest.raises(InputError, match=f"^Episode 0 is corrupt: {message}"),
+        supply_examples(Regression(), episodes, budget, 10**6, 4, 0, threads) as supplied,
+    ):
+        while draw(supplied, 1):
+            drawn += 1
+    assert drawn == 90 - (100 - 32) and not loaders()
+
+
+@pytest.mark.parametrize("budget", [ROOMY, 2 * 10**6])
+def test_ctrl_c_leaves_no_loader(budget):
+    class Interrupted(Regression):
+        def encode(self, observation):
+            if self.encoded:
+                assert loaders()
+                raise KeyboardInterrupt
+            return super().encode(observation)
+
+    episodes = [numbered(number, 100) for number in range(20)]
+    with pytest.raises(KeyboardInterrupt), supply_examples(Interrupted(), episodes, budget, 10**6, 4, 0, 3) as supplied:
+        draw(supplied, 1)
+    assert not loaders()
+
+
+@pytest.mark.parametrize("upside_down", [False, True])
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_policy_sees_upright_frames_and_turns_them_without_a_copy(supply, episodes, mirror, upside_down):
+    class Turning(Regression):
+        conventions = Conventions(ActionSpec(), {"scene": Camera("key", mirror, upside_down)})
+
+        def encode(self, observation):
+            self.seen = observation
+            return super().encode(observation)
+
+    policy = Turning(history=2)
+    ((number, time),) = places(draw(supply(policy, episodes, TIGHT), 1))
+    for moment, then in ((policy.seen, time), (policy.seen.earlier[0], max(time - 1, 0))):
+        upright = script.frames(number, then + 1, "scene")[-1:]
+        turned = frames_on(moment, policy.conventions, torch.device("cpu"))["key"].numpy()
+        assert np.array_equal(moment.images["scene"], upright)
+        assert np.array_equal(turned, upright[:, :: -1 if upside_down else 1, :: -1 if mirror else 1])
+        assert np.shares_memory(turned, moment.images["scene"])
+
+
+def test_frames_that_are_stored_as_the_policy_turns_them_are_never_flipped(supply, episodes, monkeypatch):
+    strides = []
+    for module in (demonstration, loading):
+        monkeypatch.setattr(module, "contiguous", lambda frame: strides.extend(frame.strides) or frame.copy())
+    policy = Regression()
+    policy.conventions = replace(policy.conventions, cameras=LIBERO.cameras)
+    supplied = supply(policy, episodes, TIGHT)
+    strides.clear()  # the first example, which tells the sizes, is read plainly
+    draw(supplied, 30)
+    assert strides and min(strides) >= 0
+
+
+@pytest.mark.parametrize("layout", ["images", "video", "hdf5"])
+def test_a_stretch_of_an_episode_holds_the_frames_that_reading_all_of_it_gives(tmp_path, layout):
+    if layout == "hdf5":
+        data = script.read(layouts.libero(tmp_path / "open_the_drawer_demo.hdf5"))
+    else:
+        data = script.read(layouts.lerobot_v2(tmp_path, video=layout == "video"), conventions="libero")
+    for each in data.episodes:
+        whole = each.observations().images["wrist"]
+        for start in range(len(each) - 1):
+            assert np.array_equal(list(each.cameras["wrist"](range(start, start + 2))), whole[start : start + 2])
+
+
 def steady(actions):
     unseen = Observation({}, {"eef_pos": np.zeros((len(actions), 3))}, ("",) * len(actions))
-    frames = {"scene": lambda: iter(np.zeros((len(actions), 1, 1, 3), np.uint8))}
+    frames = {"scene": lambda times: iter(np.zeros((len(times), 1, 1, 3), np.uint8))}
     return [Demonstration("", unseen, np.float32(actions)[:, None], frames)]
 
 
-def test_actions_beyond_the_ends_teach_nothing():
+def test_actions_beyond_the_ends_teach_nothing(supply):
     """The L1 loss finds medians: 0.2 before, 0.6 at and 1.0 after the observation. Repeating the ends would not."""
     policy = Regression(lead=1)
     episodes = steady([0.2, 1.0]) + 3 * steady([0.6])
@@ -163,7 +301,7 @@ def test_actions_beyond_the_ends_teach_nothing():
     assert policy.table[:, 0, 0].tolist() == pytest.approx([0.2, 0.6, 1.0], abs=0.03)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run():
+def test_a_loss_that_is_not_finite_stops_the_run(supply):
     policy = Regression()
     with pytest.raises(RunError, match="step 0 is not finite"):
         list(fit(policy, supply(policy, steady([np.inf])), SFTConfig(steps=2, batch_size=2), 0))

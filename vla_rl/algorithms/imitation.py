@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, Policy, TokenPolicy
+from vla_rl.policy.frames import upload
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def _flow_matching(policy: FlowPolicy, context: Batch, actions: Tensor, draws: D
 
 def _denoising(policy: DiffusionPolicy, context: Batch, actions: Tensor, draws: Draws) -> Tensor:
     """Ho et al., 2020, with every level as likely."""
-    alpha_bars = torch.tensor(policy.schedule.alpha_bars, device=actions.device)
+    alpha_bars = upload(torch.tensor(policy.schedule.alpha_bars), actions.device)
     level = (draws.position * len(alpha_bars)).long().clamp(max=len(alpha_bars) - 1)
     signal, spread = alpha_bars[level, None, None].sqrt(), (1 - alpha_bars[level, None, None]).sqrt()
     targets = {"epsilon": draws.noise, "sample": actions, "v_prediction": signal * draws.noise - spread * actions}

@@ -12,8 +12,9 @@ from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.contracts import RunError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.contracts.errors import require
-from vla_rl.data.examples import Supply
+from vla_rl.data.examples import Examples, Supply
 from vla_rl.policy import Policy
+from vla_rl.policy.frames import upload
 
 _WARM_UP = 0.03  # of the steps
 
@@ -42,24 +43,32 @@ def fit(policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> Iterato
     """Train what the policy lets train, yielding each step's loss. The rate warms up, then decays as a cosine."""
     generator = torch.Generator().manual_seed(derive_seed("sft", seed))
     optimizer = GuardedAdam(policy.trainable(), max_grad_norm=1.0, weight_decay=config.weight_decay)
-    micro_batch = config.micro_batch or config.batch_size
+    micro_batch, device = config.micro_batch or config.batch_size, policy.device
     for step in range(config.steps):
         # Everything random is drawn for the whole batch, so that how it is split cannot matter.
-        batch = supply.draw(config.batch_size, generator)
-        batch = replace(batch, encoded=policy.augment(batch.encoded, generator))
-        draws, count, loss = draw_noise(policy, len(batch), generator), int(batch.demonstrated.sum()), 0.0
-        for start in range(0, len(batch), micro_batch):
+        batch = _augmented(policy, supply.draw(config.batch_size, generator), generator)
+        draws, count = draw_noise(policy, config.batch_size, generator).to(device), int(batch.demonstrated.sum())
+        targets, demonstrated, shares = upload(batch.actions, device), upload(batch.demonstrated, device), []
+        for start in range(0, config.batch_size, micro_batch):
             rows = slice(start, start + micro_batch)
-            part = batch[rows].to(policy.device)
-            context = policy.condition(part.encoded)
+            context = policy.condition(batch.encoded(rows).to(device))
             with torch.no_grad():
-                actions = policy.from_env(part.actions, context)
+                actions = policy.from_env(targets[rows], context)
             errors = imitation_errors(policy, context, actions, draws[rows], config.token_spread)
-            share = masked_share(errors, part.demonstrated, count)
+            share = masked_share(errors, demonstrated[rows], count)
             share.backward()
-            loss += share.item()
+            shares.append(share.detach())
+        loss = sum(torch.stack(shares).tolist())  # the host waits here, and for no micro-batch
         progress = (step + 0.5) / config.steps
         rate = config.learning_rate * min(progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
         if optimizer.step(loss, rate) is None:
             raise RunError(f"The loss of step {step} is not finite. Lower sft.learning_rate.")
         yield loss
+
+
+def _augmented(policy: Policy, batch: Examples, generator: torch.Generator) -> Examples:
+    """`augment` takes the whole batch on the host. A policy that has none is spared that detour."""
+    if type(policy).augment is Policy.augment:
+        return batch
+    encoded = policy.augment(batch.encoded(slice(None)).to(torch.device("cpu")), generator)
+    return replace(batch, encoded=lambda rows: encoded[rows])

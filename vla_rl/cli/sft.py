@@ -7,6 +7,7 @@ from statistics import fmean
 from vla_rl.algorithms.sft import SFTConfig, fit
 from vla_rl.config.sections import RunConfig
 from vla_rl.config.settings import load_settings, to_values
+from vla_rl.contracts.machine import usable_cores
 from vla_rl.data.config import DataConfig
 from vla_rl.data.examples import supply_examples
 from vla_rl.data.exposure import demonstrated
@@ -47,24 +48,26 @@ def sft(*arguments: str) -> Summary:
     display.say(f"Fine-tuning {policy.label} on {len(data.episodes)} demonstrations in {folder.path}", "bold")
     display.note(*policy.caveats, *data.notes)
 
-    supply = supply_examples(
+    examples = supply_examples(
         policy,
         data.episodes,
         budget=int(config.host_cache_gib * GIB),
         draws=config.steps * config.batch_size,
         at_once=min(config.micro_batch or config.batch_size, _ENCODE_BATCH),
         seed=settings.seed,
+        threads=usable_cores(),
     )
-    folder.create(to_values(settings), device)
-    display.say(f"{sum(map(len, data.episodes))} examples, {supply.how}")
     losses = []
-    with display.bar("Fine-tuning", config.steps) as show:
-        for step, loss in enumerate(fit(policy, supply, config, settings.seed), start=1):
-            losses.append(loss)
-            recent = fmean(losses[-_LOG_EVERY:])
-            show(step, f"loss {recent:.3f}")
-            if step % _LOG_EVERY == 0 or step == config.steps:
-                folder.append(folder.metrics, [{"step": step, "loss": recent}])
+    with examples as supply:
+        folder.create(to_values(settings), device)
+        display.say(f"{sum(map(len, data.episodes))} examples, {supply.how}")
+        with display.bar("Fine-tuning", config.steps) as show:
+            for step, loss in enumerate(fit(policy, supply, config, settings.seed), start=1):
+                losses.append(loss)
+                recent = fmean(losses[-_LOG_EVERY:])
+                show(step, f"loss {recent:.3f}")
+                if step % _LOG_EVERY == 0 or step == config.steps:
+                    folder.append(folder.metrics, [{"step": step, "loss": recent}])
     folder.save_policy(policy, data.spec, exposure)
     display.say(f"Final loss {recent:.3f}\nPolicy: {folder.policy}")
     weights, facts = hash_checkpoint(policy), {"demonstrations": len(data.episodes), "caveats": data.notes}

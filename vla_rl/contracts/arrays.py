@@ -24,5 +24,18 @@ def concatenate(parts: Sequence[Array]) -> Array:
 def flipped(array: Array, axes: Sequence[int]) -> Array:
     """Reversed along `axes`, and contiguous."""
     if isinstance(array, np.ndarray):
-        return np.ascontiguousarray(np.flip(array, tuple(axes)))
+        return contiguous(np.flip(array, tuple(axes)))
     return (array.flip(list(axes)) if axes else array).contiguous()
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    """`np.ascontiguousarray`, but fast for mirrored frames, and with no negative stride, which torch would refuse."""
+    if array.flags.c_contiguous and min(array.strides, default=0) >= 0:
+        return array
+    if array.ndim < 2 or array.shape[-1] != 3 or array.strides[-2] >= 0:
+        return array.copy()
+    # NumPy would run its inner loop over one pixel's colours. Along a row it is five times as fast.
+    copy = np.empty(array.shape, array.dtype)
+    for colour in range(3):
+        copy[..., colour] = array[..., colour]
+    return copy

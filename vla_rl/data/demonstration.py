@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vla_rl.contracts import EnvSpec, Episode, InputError, Observation, Task
+from vla_rl.contracts.arrays import contiguous
 
-Frames = Callable[[], Iterator[np.ndarray]]
-"""Opens one camera's pictures of one episode: upright, unmirrored uint8 `[H, W, 3]`, in order of time."""
+Frames = Callable[[range], Iterator[np.ndarray]]
+"""Opens one camera's pictures at consecutive times of one episode. Several threads may call it at once.
+
+They are upright, unmirrored uint8 `[H, W, 3]`, and may be reversed views of what is stored.
+"""
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,13 @@ class Demonstration:
         `to_end` adds the one after the last action, if that was recorded.
         """
         unseen = Observation.concat([self.unseen, self.after]) if to_end and self.after else self.unseen
-        streams = {role: frames() for role, frames in self.cameras.items()}
+        streams = {role: frames(range(len(unseen))) for role, frames in self.cameras.items()}
         for time in range(len(unseen)):
             images = {}
             for role, stream in streams.items():
                 if (frame := next(stream, None)) is None:
                     raise corrupt(self.name, f"its {role} camera has {time} frames for {len(self)} actions")
-                images[role] = frame[None]
+                images[role] = contiguous(frame[None])
             yield replace(unseen.take([time]), images=images)
 
     def with_history(self, history: int, to_end: bool = False) -> Iterator[Observation]:

@@ -1,40 +1,57 @@
 """Random batches of supervised examples, from demonstrations of any size within a memory budget."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Observation
+from vla_rl.contracts import Camera, Observation
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.data.demonstration import Demonstration
+from vla_rl.data.loading import read_ahead
+from vla_rl.data.stored import turned
 from vla_rl.policy import Batch, Policy
+from vla_rl.policy.batch import concatenate
 
 _PYTHON_BYTES = 2048  # about what the objects around one observation's arrays take
+_AHEAD = 1 / 8  # of the budget is for reading ahead. It ignores the number of threads, so the batches do too.
+_LEAST_AHEAD = 32  # examples
 
 
 @dataclass(frozen=True)
-class Examples(Batch):
-    encoded: Batch
+class Examples:
+    """A batch. It is encoded a few rows at a time, so that a GPU holds no more than it trains on."""
+
+    encoded: Callable[[slice], Batch]  # on the host if they were kept, and else where `encode` leaves them
     actions: Tensor  # [N, H, D], in the environment's units, from `policy.lead` actions before the observation
     demonstrated: Tensor  # [N, H]: false beyond the episode's ends, where the nearest action is repeated
+
+
+@dataclass(frozen=True)
+class _Kept(Batch):
+    """`Examples`, all encoded."""
+
+    encoded: Batch
+    actions: Tensor
+    demonstrated: Tensor
 
 
 @dataclass(frozen=True)
 class _Moment:
     """An example before it is encoded."""
 
-    observation: Observation
+    observation: Observation  # with frames that are already turned as the policy turns them
     demonstration: Demonstration
     time: int
 
 
 class Supply(ABC):
-    """Examples on the host. `how` tells people where they come from."""
+    """`how` tells people where the examples come from."""
 
     how: str
 
@@ -43,15 +60,16 @@ class Supply(ABC):
 
 
 class Encoded(Supply):
-    """Every example, encoded once."""
+    """Every example, encoded once and kept on the host."""
 
     how = "encoded once and kept in memory"
 
-    def __init__(self, examples: Examples) -> None:
-        self.examples = examples
+    def __init__(self, kept: _Kept) -> None:
+        self._kept = kept
 
     def draw(self, size: int, generator: torch.Generator) -> Examples:
-        return self.examples[torch.randint(len(self.examples), (size,), generator=generator)]
+        drawn = self._kept[torch.randint(len(self._kept), (size,), generator=generator)]
+        return Examples(lambda rows: drawn.encoded[rows], drawn.actions, drawn.demonstrated)
 
 
 class Shuffled(Supply):
@@ -59,13 +77,19 @@ class Shuffled(Supply):
 
     def __init__(self, policy: Policy, buffer: list[_Moment], stream: Iterator[_Moment] | None, at_once: int) -> None:
         self._policy, self._buffer, self._stream, self._at_once = policy, buffer, stream, at_once
-        episodes = len({id(moment.demonstration) for moment in buffer})
+        episodes = len({moment.demonstration.name for moment in buffer})
         streamed = f"streamed through a shuffle buffer of {len(buffer)}, which is about {episodes} episodes"
         self.how = streamed if stream else "encoded as they are drawn"
 
     def draw(self, size: int, generator: torch.Generator) -> Examples:
         places = torch.randint(len(self._buffer), (size,), generator=generator).tolist()
-        return _join(_encode(self._policy, map(self._take, places), self._at_once), size)
+        moments = [self._take(place) for place in places]
+
+        def encoded(rows: slice) -> Batch:
+            parts = [_encode(self._policy, group) for group in _groups(moments[rows], self._at_once)]
+            return parts[0] if len(parts) == 1 else concatenate(parts)
+
+        return Examples(encoded, *_targets(self._policy, moments))
 
     def _take(self, place: int) -> _Moment:
         moment = self._buffer[place]
@@ -74,21 +98,49 @@ class Shuffled(Supply):
         return moment
 
 
+@contextmanager
 def supply_examples(
-    policy: Policy, demonstrations: Sequence[Demonstration], budget: int, draws: int, at_once: int, seed: int
-) -> Supply:
-    """One example per demonstrated action, of which `draws` will be needed. Keeps at most `budget` bytes."""
-    total, in_order = sum(map(len, demonstrations)), _moments(demonstrations, policy.history)
-    first = next(in_order)
-    probe = next(_encode(policy, [first], 1))
-    if total * probe.nbytes <= budget and total <= draws:
-        return Encoded(_join(chain([probe], _encode(policy, in_order, at_once)), total))
-    room = max(budget // (first.observation.nbytes + _PYTHON_BYTES * policy.history), 1)
-    if total <= room:
-        return Shuffled(policy, [first, *in_order], None, at_once)
-    orders = (np.random.default_rng(derive_seed("epoch", seed, n)).permutation(len(demonstrations)) for n in count())
-    stream = _moments((demonstrations[number] for order in orders for number in order), policy.history)
-    return Shuffled(policy, list(islice(stream, room)), stream, at_once)
+    policy: Policy,
+    demonstrations: Sequence[Demonstration],
+    budget: int,
+    draws: int,
+    at_once: int,
+    seed: int,
+    threads: int,
+) -> Iterator[Supply]:
+    """One example per demonstrated action, of which `draws` will be needed. Keeps at most `budget` bytes.
+
+    So many `threads` decode the pictures. They change no example, and end with the context.
+    """
+    total, first = sum(map(len, demonstrations)), next(demonstrations[0].with_history(policy.history))
+    with torch.no_grad():
+        probe = _Kept(policy.encode(first), *_targets(policy, [_Moment(first, demonstrations[0], 0)]))
+    size = first.nbytes + _PYTHON_BYTES * policy.history
+    room, spare = max(budget // size, 1), budget - total * probe.nbytes
+    ahead = min(max(int(_AHEAD * room), _LEAST_AHEAD), room // 2)
+
+    with ExitStack() as stack:
+
+        def moments(episodes: Iterable[Demonstration], ahead: int) -> Iterator[_Moment]:
+            cameras = {role: _camera(policy, role) for role in first.images}
+            loaded = read_ahead(episodes, cameras, max(ahead, 1), threads)
+            return _moments(stack.enter_context(closing(loaded)), policy.history)
+
+        if spare >= 0 and total <= draws:
+            rest = islice(moments(demonstrations, min(ahead, max(spare // size, _LEAST_AHEAD))), 1, None)
+            parts = (_Kept(_encode(policy, group), *_targets(policy, group)) for group in _groups(rest, at_once))
+            yield Encoded(_join(probe, parts, total))
+        elif total <= room:
+            yield Shuffled(policy, list(moments(demonstrations, total)), None, at_once)
+        else:
+            stream = moments(_epochs(demonstrations, seed), ahead)
+            yield Shuffled(policy, list(islice(stream, room - ahead)), stream, at_once)
+
+
+def _epochs(demonstrations: Sequence[Demonstration], seed: int) -> Iterator[Demonstration]:
+    for epoch in count():
+        for number in np.random.default_rng(derive_seed("epoch", seed, epoch)).permutation(len(demonstrations)):
+            yield demonstrations[number]
 
 
 def _moments(demonstrations: Iterable[Demonstration], history: int) -> Iterator[_Moment]:
@@ -97,21 +149,38 @@ def _moments(demonstrations: Iterable[Demonstration], history: int) -> Iterator[
             yield _Moment(observation, each, time)
 
 
-def _encode(policy: Policy, moments: Iterable[_Moment], at_once: int) -> Iterator[Examples]:
-    waiting, offsets = iter(moments), np.arange(policy.horizon) - policy.lead
-    while group := list(islice(waiting, at_once)):
-        actions = [each.demonstration.actions.take(each.time + offsets, axis=0, mode="clip") for each in group]
-        times = np.array([[each.time] for each in group]) + offsets
-        inside = (times >= 0) & (times < np.array([[len(each.demonstration)] for each in group]))
-        with torch.no_grad():
-            encoded = policy.encode(Observation.concat([each.observation for each in group]))
-        yield Examples(encoded, torch.from_numpy(np.stack(actions)), torch.from_numpy(inside))
+def _groups(moments: Iterable[_Moment], size: int) -> Iterator[list[_Moment]]:
+    waiting = iter(moments)
+    while group := list(islice(waiting, size)):
+        yield group
 
 
-def _join(parts: Iterator[Examples], total: int) -> Examples:
-    first = next(parts)
+def _camera(policy: Policy, role: str) -> Camera:
+    return policy.conventions.cameras.get(role, Camera(role))
+
+
+@torch.no_grad()
+def _encode(policy: Policy, moments: Sequence[_Moment]) -> Batch:
+    def upright(observation: Observation) -> Observation:
+        """Reversed views, which the policy's own flips undo without moving a pixel."""
+        images = {role: turned(frames, _camera(policy, role)) for role, frames in observation.images.items()}
+        return replace(observation, images=images, earlier=tuple(map(upright, observation.earlier)))
+
+    return policy.encode(upright(Observation.concat([each.observation for each in moments])))
+
+
+def _targets(policy: Policy, moments: Sequence[_Moment]) -> tuple[Tensor, Tensor]:
+    """The `actions` and `demonstrated` of `Examples`."""
+    offsets = np.arange(policy.horizon) - policy.lead
+    actions = [each.demonstration.actions.take(each.time + offsets, axis=0, mode="clip") for each in moments]
+    times = np.array([[each.time] for each in moments]) + offsets
+    inside = (times >= 0) & (times < np.array([[len(each.demonstration)] for each in moments]))
+    return torch.from_numpy(np.stack(actions)), torch.from_numpy(inside)
+
+
+def _join(first: _Kept, rest: Iterable[_Kept], total: int) -> _Kept:
     joined, filled = first.allocate(total), 0
-    for part in chain([first], parts):
+    for part in chain([first], rest):
         joined[filled : filled + len(part)] = part
         filled += len(part)
     return joined

@@ -11,9 +11,9 @@ _FIXED_SIZES = {"eef_pos": 3, "eef_quat": 4, AXIS_ANGLE: 3}
 _ROUNDING = 1e-6  # float32 can put a half turn this far on the wrong side of π
 
 
-def upright(frame: np.ndarray, camera: Camera) -> np.ndarray:
-    """A copy of the stored `[H, W, 3]`, with the camera's flips undone."""
-    return frame[:: -1 if camera.upside_down else 1, :: -1 if camera.mirror else 1].copy()
+def turned(frames: np.ndarray, camera: Camera) -> np.ndarray:
+    """A view of `[..., H, W, 3]` with the camera's flips done or, which is the same, undone."""
+    return frames[..., :: -1 if camera.upside_down else 1, :: -1 if camera.mirror else 1, :]
 
 
 def field_sizes(conventions: Conventions, total: int, given: Mapping[str, int], source: str) -> dict[str, int]:

@@ -15,7 +15,7 @@ from vla_rl.data.hdf5.layout import Layout, numbered
 from vla_rl.data.hdf5.libero import Libero
 from vla_rl.data.hdf5.maniskill import ManiSkill
 from vla_rl.data.hdf5.robomimic import Robomimic
-from vla_rl.data.stored import require_action_size, upright
+from vla_rl.data.stored import require_action_size, turned
 
 _FRAMES_AT_ONCE = 64  # a compressed chunk spans many frames
 
@@ -133,13 +133,13 @@ def _episode(
         name,
         Observation({}, {field: state[field][:length] for field in spec.state}, (instruction,) * length),
         actions,
-        {role: partial(_frames, path, group, camera, length, name) for role, camera in cameras.items()},
+        {role: partial(_frames, path, group, camera, name) for role, camera in cameras.items()},
         success,
     )
 
 
-def _frames(path: Path, group: str, camera: Camera, length: int, name: str) -> Iterator[np.ndarray]:
-    for start in range(0, length, _FRAMES_AT_ONCE):
+def _frames(path: Path, group: str, camera: Camera, name: str, times: range) -> Iterator[np.ndarray]:
+    for start in times[::_FRAMES_AT_ONCE]:
         with _reading(path, name) as file:
-            block = file[group]["obs"][camera.key][start : min(start + _FRAMES_AT_ONCE, length)]
-        yield from (upright(frame, camera) for frame in block)
+            block = file[group]["obs"][camera.key][start : min(start + _FRAMES_AT_ONCE, times.stop)]
+        yield from (turned(frame.copy(), camera) for frame in block)  # a view would keep the whole block

@@ -16,7 +16,7 @@ from vla_rl.data.lerobot.contents import Contents, Listed, read_contents
 from vla_rl.data.lerobot.layout import ACTION, CONVENTIONS, INTERVENED, ORIGIN, STATE, SUCCESS, Origin, field_column
 from vla_rl.data.lerobot.tables import Rows, Tables, read_images
 from vla_rl.data.lerobot.videos import last_frame, read_frames
-from vla_rl.data.stored import field_sizes, observed_sizes, require_action_size, split_state, upright
+from vla_rl.data.stored import field_sizes, observed_sizes, require_action_size, split_state, turned
 from vla_rl.policy.conventions import PRESETS
 
 
@@ -159,10 +159,10 @@ class _Reader:
                 raise corrupt(name, f"its part of {path} has fewer frames than its {listed.length} actions")
             stored = partial(read_frames, path, times, fps, name)
 
-        def frames() -> Iterator[np.ndarray]:
-            for frame in stored():
+        def frames(steps: range) -> Iterator[np.ndarray]:
+            for frame in stored(steps):
                 if frame.shape[:2] != size:
                     raise corrupt(name, f"{camera.key} is {frame.shape[:2]} pixels, and meta/ says {size}")
-                yield upright(frame, camera)
+                yield turned(frame, camera)
 
         return frames

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -85,7 +85,8 @@ class Tables:
         return self._homes.get(index)
 
 
-def read_images(rows: Rows, key: str, root: Path, name: str) -> Iterator[np.ndarray]:
+def read_images(rows: Rows, key: str, root: Path, name: str, steps: range) -> Iterator[np.ndarray]:
+    rows = replace(rows, start=rows.start + steps.start, stop=rows.start + steps.stop)
     try:
         metadata, edges = rows.footer.metadata, rows.footer.edges
         with pq.ParquetFile(rows.path, metadata=metadata, buffer_size=_READ_BYTES, pre_buffer=False) as file:
@@ -96,8 +97,9 @@ def read_images(rows: Rows, key: str, root: Path, name: str) -> Iterator[np.ndar
                     if not cell or not (cell["bytes"] or cell["path"]):
                         raise corrupt(name, f"a frame of {key} is missing")
                     with Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else root / cell["path"]) as image:
-                        yield np.asarray(image.convert("RGB"))
-                position += len(batch)
+                        yield np.array(image.convert("RGB"))
+                if (position := position + len(batch)) >= rows.stop:
+                    break
     except (OSError, SyntaxError, pa.ArrowException) as error:  # Pillow calls a broken PNG a SyntaxError
         raise corrupt(name, f"a frame of {key} in {rows.path.name} cannot be decoded ({error})") from error
 

@@ -1,4 +1,4 @@
-"""The MP4 files under `videos/`. An episode is decoded in one pass, after one seek."""
+"""The MP4 files under `videos/`. Consecutive frames are decoded in one pass, after one seek."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -14,12 +14,14 @@ from vla_rl.data.demonstration import corrupt
 _H264 = {"crf": "18", "g": "2", "preset": "veryfast", "threads": "1"}
 
 
-def read_frames(path: Path, times: np.ndarray, fps: float, name: str) -> Iterator[np.ndarray]:
-    """The frames shown at the rising `times`, each within half a frame."""
-    slack = 0.5 / fps
+def read_frames(path: Path, times: np.ndarray, fps: float, name: str, steps: range) -> Iterator[np.ndarray]:
+    """The frames shown at these `steps` of the rising `times`, each within half a frame."""
+    times, slack = times[steps.start : steps.stop], 0.5 / fps
+    # An episode starts at a key frame. Within one, seek early enough to find the frame that reading on would find.
+    start = times[0] - slack if steps.start else times[0] + slack
     try:
         with av.open(str(path.absolute())) as container:
-            frames = _decode_from(container, times[0] + slack)
+            frames = _decode_from(container, start)
             frame = next(frames, None)
             for time in times:
                 while frame is not None and frame.time < time - slack:
@@ -60,5 +62,6 @@ def pixel_format(height: int, width: int) -> str:
 def _decode_from(container: Any, time: float) -> Iterator[av.VideoFrame]:
     """Frames from the last key frame that is not after `time`."""
     stream = container.streams.video[0]
+    stream.thread_count = 1  # a picture is too small to share out, and loaders run side by side
     container.seek(int(time / stream.time_base), stream=stream)
     return container.decode(stream)
