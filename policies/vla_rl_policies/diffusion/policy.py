@@ -39,6 +39,8 @@ class Conditioning(Batch):
 class UNetPolicy(LeRobotPolicy, DiffusionPolicy):
     """ResNets with a spatial softmax, and a U-Net over time that their features modulate."""
 
+    capturable = True
+
     def __init__(
         self, network: Any, processors: Processors, plan: Plan, widths: list[int] | None, trains_encoder: bool
     ) -> None:
@@ -59,7 +61,7 @@ class UNetPolicy(LeRobotPolicy, DiffusionPolicy):
         moments = [*observation.earlier, observation][-self.history :]
         moments = moments[:1] * (self.history - len(moments)) + moments  # as LeRobot fills its queue
         states = np.stack([self.conventions.state_vector(moment) for moment in moments], axis=1)
-        history = History(Frames.of(moments, self.conventions), torch.from_numpy(states)).to(self.device)
+        history = History(Frames.of(moments, self.conventions, self.device), torch.from_numpy(states)).to(self.device)
         return history if self._trains_encoder else self.condition(history)
 
     def condition(self, encoded: History | Conditioning) -> Conditioning:

@@ -19,6 +19,8 @@ _BINS, _BUMPS, _RANGE = 49, 13, 3.0  # tokens span ±3 standard deviations of th
 
 
 class _Denoiser(MiniPolicy):
+    capturable = True
+
     def __init__(self, architecture: Architecture, conventions: Conventions) -> None:
         size = architecture.horizon * conventions.action.size
         super().__init__(architecture, conventions, inputs=size + 2 * _FREQUENCIES, outputs=size)

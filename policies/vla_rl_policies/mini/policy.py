@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vla_rl.contracts import Conventions, Observation
 from vla_rl.policy import Batch, Policy
 from vla_rl.policy.folder import MANIFEST
+from vla_rl.policy.frames import frames_on, upload
 from vla_rl.storage import write_json, write_tensors
 from vla_rl_policies.mini.backbone import LANDMARKS, SIGHT, Backbone
 from vla_rl_policies.mini.words import UNKNOWN, Vocabulary
@@ -88,10 +89,10 @@ class MiniPolicy(Policy):
     def look(self, observation: Observation) -> tuple[Tensor, MiniContext]:
         """The backbone's estimate `[B, LANDMARKS, SIGHT]`, and the context without it."""
         device = self.device
-        frames = [torch.as_tensor(f, device=device) for f in self.conventions.frames(observation).values()]
-        state = torch.from_numpy(self.conventions.state_vector(observation)).to(device)
+        frames = list(frames_on(observation, self.conventions, device).values())
+        state = upload(torch.from_numpy(self.conventions.state_vector(observation)), device)
         state = self.normalise_state(state).clamp(-5, 5)
-        sentences, rows = (part.to(device) for part in self.vocabulary.encode(observation.instructions))
+        sentences, rows = (upload(part, device) for part in self.vocabulary.encode(observation.instructions))
         words = torch.zeros(len(sentences), len(self.vocabulary), device=device).scatter_(1, sentences, 1.0)
         words[:, : UNKNOWN + 1] = 0.0
         return self.backbone(frames, state, sentences, rows), MiniContext(state, words[rows])

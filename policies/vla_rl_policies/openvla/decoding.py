@@ -18,13 +18,13 @@ from vla_rl_policies.openvla.policy import Context, Inputs, OpenVLABase
 
 @dataclass(frozen=True)
 class Prefix(Context):
-    keys: Tensor  # [B, layers, heads, T, head size]
+    keys: Tensor  # [B, heads, layers, T, head size]: so a layer's batch and heads merge without a copy
     values: Tensor  # likewise
     real: Tensor  # [B, T]: false on padding
 
     @property
     def memory(self) -> Memory:
-        return list(zip(self.keys.unbind(1), self.values.unbind(1), strict=True))
+        return list(zip(self.keys.unbind(2), self.values.unbind(2), strict=True))
 
 
 class _Tokens(OpenVLABase, TokenPolicy):
@@ -71,30 +71,29 @@ class SequentialPolicy(_Tokens):
     def _read(self, inputs: Inputs) -> Prefix:
         prefix, real = self._prefix(inputs)
         hidden, memory = self.network(prefix, real, keep=True)
-        keys, values = (torch.stack(layers, dim=1) for layers in zip(*memory, strict=True))
+        keys, values = (torch.stack(layers, dim=2) for layers in zip(*memory, strict=True))
         outputs = hidden[:, -1:].clone()
         return Prefix(outputs, self._summarise(hidden, real, outputs, inputs.state), keys, values, real)
 
     def forward(self, context: Prefix, tokens: Tensor) -> Tensor:
-        outputs, _ = self._follow(context, tokens[:, 0, :-1], [context.memory], seen=0)
+        outputs = self._follow(context, tokens[:, 0, :-1])
         return self.head(torch.cat([context.outputs, outputs], dim=1))[:, None]
 
     def generate(self, context: Prefix, noise: Tensor) -> tuple[Tensor, Tensor]:
-        earlier, outputs = [context.memory], context.outputs
+        outputs = context.outputs
         tokens: list[Tensor] = []
         logits: list[Tensor] = []
         for index in range(self.width):
-            if tokens:
-                outputs, memory = self._follow(context, tokens[-1], earlier, seen=index - 1)
-                earlier.append(memory)
+            if tokens:  # so few tokens take as long as one, so all are read again and the memory never grows
+                outputs = self._follow(context, torch.cat(tokens, dim=1))[:, -1:]
             logits.append(self.head(outputs))
             tokens.append((logits[-1] + noise[:, :, index]).argmax(dim=2))
         return torch.stack(tokens, dim=2), torch.stack(logits, dim=2)
 
-    def _follow(self, context: Prefix, tokens: Tensor, earlier: list[Memory], seen: int) -> tuple[Tensor, Memory]:
-        """Read `tokens` `[B, n]` after the prefix and `seen` action tokens, all of which are in `earlier`."""
-        real = functional.pad(context.real, (0, seen + tokens.shape[1]), value=True)
-        return self.network(self.network.embed(self._ids[-1] - tokens), real, earlier, keep=True)
+    def _follow(self, context: Prefix, tokens: Tensor) -> Tensor:
+        """Llama's outputs for the first `tokens` `[B, n]` of an action."""
+        real = functional.pad(context.real, (0, tokens.shape[1]), value=True)
+        return self.network(self.network.embed(self._ids[-1] - tokens), real, context.memory)[0]
 
 
 class ParallelPolicy(_Parallel, _Tokens):

@@ -1,35 +1,44 @@
-"""Running transformers' Llama layers with any mask, and with keys and values that stay as they are.
+"""Running transformers' Llama layers with any mask, and after a prefix whose keys and values stay as they are.
 
-`LlamaModel.forward` checkpoints only in training mode, where it drops the cache, and its cache grows in place.
+`LlamaModel.forward` checkpoints only in training mode, where it drops the cache, and it copies the whole cache to
+add a token.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from vla_rl_policies.attention import Visibility, attend_to_prefix
+
+ATTENTION = "vla_rl"
+"""The `attn_implementation` of a Llama that these functions run."""
 
 Memory = list[tuple[Tensor, Tensor]]
 """By layer, the keys and values `[B, heads, T, head size]` of a stretch of tokens."""
 
 
 def run_llama(
-    llama: Any, embeddings: Tensor, real: Tensor, earlier: Sequence[Memory], *, causal: bool, keep: bool, thrifty: bool
+    llama: Any, embeddings: Tensor, real: Tensor, prefix: Memory | None, *, causal: bool, keep: bool, thrifty: bool
 ) -> tuple[Tensor, Memory]:
-    """The outputs for `embeddings` `[B, T, D]` that follow the `earlier` tokens, and their memory if `keep`.
+    """The outputs for `embeddings` `[B, T, D]` that follow the `prefix`, if any, and their memory if `keep`.
 
-    `real` `[B, earlier + T]` is false on padding, which takes no position and is seen by no token.
-    `thrifty` recomputes each layer in the backward pass.
+    `real` `[B, prefix + T]` is false on padding, which takes no position and is seen by no token. Nothing after
+    a prefix may be padding. `thrifty` recomputes each layer in the backward pass.
     """
-    count = embeddings.shape[1]
+    count, config = embeddings.shape[1], llama.config
     rotation = llama.rotary_emb(embeddings, real.cumsum(1)[:, -count:] - 1)
-    mask = real[:, None, None, :].expand(-1, 1, count, -1)
-    if causal:
-        mask = mask.tril(real.shape[1] - count)
+    own = real.new_ones(count, count).tril() if causal else real.new_ones(count, count)
+    mask: Tensor | Visibility
+    if prefix is None:
+        mask = real[:, None, None, :] & own
+    else:
+        mask = Visibility.of(real[:, :-count], own, config.num_attention_heads, config.num_key_value_heads)
     hidden, memory = embeddings, []
     for index, layer in enumerate(llama.layers):
-        inputs = (layer, hidden, mask, rotation, [stretch[index] for stretch in earlier])
+        inputs = (layer, hidden, mask, rotation, prefix[index] if prefix else None)
         recompute = thrifty and torch.is_grad_enabled()
         hidden, keys, values = (
             checkpoint(_run_layer, *inputs, use_reentrant=False) if recompute else _run_layer(*inputs)
@@ -40,22 +49,33 @@ def run_llama(
 
 
 def _run_layer(
-    layer: Any, hidden: Tensor, mask: Tensor, rotation: tuple[Tensor, Tensor], earlier: Memory
+    layer: Any,
+    hidden: Tensor,
+    mask: Tensor | Visibility,
+    rotation: tuple[Tensor, Tensor],
+    prefix: tuple[Tensor, Tensor] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    cache = _Cache(earlier)
-    hidden = layer(hidden, attention_mask=mask, position_embeddings=rotation, past_key_values=cache)
-    return hidden, *cache.added
+    own: list[Tensor] = []
+    hidden = layer(hidden, attention_mask=mask, position_embeddings=rotation, prefix=prefix, own=own)
+    return hidden, own[0], own[1]
 
 
-class _Cache:
-    """The one method of transformers' `Cache` that an attention layer calls."""
+def _attend(
+    module: Any,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Any,
+    prefix: tuple[Tensor, Tensor] | None,
+    own: list[Tensor],
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """What a layer calls, with heads `[B, heads, T, head size]`. It leaves these tokens' keys and values in `own`."""
+    keys = keys.to(values.dtype)  # under autocast, rotating the keys widens them
+    own += keys, values
+    if prefix is None:
+        return AttentionInterface()["sdpa"](module, query, keys, values, mask, **options)
+    return attend_to_prefix(query.transpose(1, 2), prefix, (keys.transpose(1, 2), values.transpose(1, 2)), mask), None
 
-    def __init__(self, earlier: Memory) -> None:
-        self._earlier = earlier
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        self.added = keys.to(values.dtype), values  # under autocast, rotating the keys widens them
-        if not self._earlier:
-            return self.added
-        all_keys, all_values = zip(*self._earlier, self.added, strict=True)
-        return torch.cat(all_keys, dim=2), torch.cat(all_values, dim=2)
+AttentionInterface.register(ATTENTION, _attend)

@@ -1,16 +1,16 @@
 """Two vision towers, a projector and Llama, under the published names."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from vla_rl_policies.openvla.architecture import TOWERS, Architecture
-from vla_rl_policies.openvla.language import Memory, run_llama
+from vla_rl_policies.openvla.language import ATTENTION, Memory, run_llama
 
 LORA_TARGETS = r"language_model\.model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 
@@ -21,6 +21,7 @@ class Network(nn.Module):
     """`half_precision` runs the matrix products in bfloat16, on CUDA. The residual streams stay float32."""
 
     half_precision = False
+    colour_statistics: Tensor  # [towers, 2, 3, 1, 1]: the mean and deviation that each tower expects
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -30,7 +31,7 @@ class Network(nn.Module):
         self.vision_backbone = nn.ModuleDict(dict(zip(("featurizer", "fused_featurizer"), self.towers, strict=True)))
         # Run-time choices that a training script left in the config say nothing about the weights.
         text = {key: value for key, value in architecture.text.items() if "attn_implementation" not in key}
-        config = LlamaConfig(**text, attn_implementation="sdpa")
+        config = LlamaConfig(**text, attn_implementation=ATTENTION)
         seen, self.width = sum(tower.embed_dim for tower in self.towers), config.hidden_size
         self.projector = perceptron(seen, 4 * seen, self.width, self.width)
         self.language_model = LlamaForCausalLM(config)
@@ -45,15 +46,17 @@ class Network(nn.Module):
         """Compute what no checkpoint stores, after building on the meta device."""
         llama = self.language_model.model
         llama.rotary_emb = type(llama.rotary_emb)(llama.config).to(device)
+        statistics = torch.from_numpy(np.stack([self.architecture.mean, self.architecture.std], axis=1))
+        self.register_buffer("colour_statistics", statistics[..., None, None].to(device), persistent=False)
 
     def see(self, frames: Tensor) -> Tensor:
         """uint8 `[B, cameras, 3, S, S]` as Llama's inputs `[B, cameras × patches, D]`."""
         pixels, features = frames.flatten(0, 1) / 255, []
         with self._arithmetic():
-            for tower, mean, std in zip(self.towers, self.architecture.mean, self.architecture.std, strict=True):
+            for tower, (mean, std) in zip(self.towers, self.colour_statistics, strict=True):
                 tower.set_grad_checkpointing(self.thrifty and torch.is_grad_enabled())
                 features += tower.forward_intermediates(
-                    (pixels - pixels.new_tensor(mean)[:, None, None]) / pixels.new_tensor(std)[:, None, None],
+                    (pixels - mean) / std,
                     indices=[len(tower.blocks) - 2],
                     stop_early=True,
                     output_fmt="NLC",
@@ -65,12 +68,12 @@ class Network(nn.Module):
         return self.language_model.model.embed_tokens(ids).float()
 
     def forward(
-        self, embeddings: Tensor, real: Tensor, earlier: Sequence[Memory] = (), causal: bool = True, keep: bool = False
+        self, embeddings: Tensor, real: Tensor, prefix: Memory | None = None, causal: bool = True, keep: bool = False
     ) -> tuple[Tensor, Memory]:
         """See `run_llama`."""
         llama = self.language_model.model
         with self._arithmetic():
-            return run_llama(llama, embeddings, real, earlier, causal=causal, keep=keep, thrifty=self.thrifty)
+            return run_llama(llama, embeddings, real, prefix, causal=causal, keep=keep, thrifty=self.thrifty)
 
     def _arithmetic(self) -> torch.autocast:
         return torch.autocast("cuda", torch.bfloat16, enabled=self.half_precision)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, Policy
+from vla_rl.policy.frames import frames_on
 from vla_rl.storage import write_text
 from vla_rl_policies.lora import base_weights, merged_weights, save_adapters
 from vla_rl_policies.openvla import images
@@ -53,11 +53,11 @@ class OpenVLABase(Policy):
 
     @torch.no_grad()
     def encode(self, observation: Observation) -> Batch:
-        plan, frames = self.plan, np.stack(list(self._frames(observation).values()), 1)
+        plan, frames = self.plan, torch.stack(list(self._frames(observation).values()), 1)
         state = torch.zeros(len(observation), 0)
         if plan.state:
             state = plan.state.normalise(torch.from_numpy(self.conventions.state_vector(observation)))
-        inputs = Inputs(torch.from_numpy(frames), state, *plan.prompts(observation.instructions)).to(self.device)
+        inputs = Inputs(frames, state, *plan.prompts(observation.instructions)).to(frames.device)
         if plan.train == "full":
             return inputs
         inputs = replace(inputs, scene=self.network.see(inputs.scene))
@@ -78,7 +78,7 @@ class OpenVLABase(Policy):
         return self.plan.action.normalise(opening_from_env(actions, self.conventions.action))
 
     def pictures(self, observation: Observation) -> dict[str, Tensor]:
-        return {key: torch.from_numpy(frames) / 255 for key, frames in self._frames(observation).items()}
+        return {key: frames / 255 for key, frames in self._frames(observation).items()}
 
     def normalise_state(self, state: Tensor) -> Tensor | None:
         return self.plan.state.unclipped(state) if self.plan.state else None
@@ -94,9 +94,9 @@ class OpenVLABase(Policy):
     def _read(self, inputs: Inputs) -> Context:
         """Run Llama as far as it goes without any action token."""
 
-    def _frames(self, observation: Observation) -> dict[str, np.ndarray]:
+    def _frames(self, observation: Observation) -> dict[str, Tensor]:
         manifest, size = self.plan.manifest, self.network.architecture.image_size
-        views = self.conventions.frames(observation.on_host())  # JPEG is done there
+        views = frames_on(observation, self.conventions, self.device)
         return {key: images.prepare(view, size, manifest.jpeg, manifest.crop) for key, view in views.items()}
 
     def _prefix(self, inputs: Inputs) -> tuple[Tensor, Tensor]:

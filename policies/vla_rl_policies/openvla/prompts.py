@@ -1,8 +1,10 @@
 """Instructions as token ids, by the checkpoint's `tokenizer.json`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from vla_rl_policies.openvla.checkpoint import Checkpoint
 TOKENIZER = "tokenizer.json"
 QUESTION, ANSWER = "In: What action should the robot take to", "?\nOut:"
 START, STOP, SPACE = "<s>", "</s>", "▁"  # Llama's 1, 2 and 29871
+_KEPT = 4096  # prompts: a server may be sent any number of instructions
 
 
 class Prompts:
@@ -30,6 +33,7 @@ class Prompts:
         if None in marks:
             raise damaged(path, f"it is not Llama's: it lacks {START}, {STOP} or {SPACE}")
         self.start, self.stop, self._space = marks
+        self._ids = lru_cache(_KEPT)(self._tokenise)
         prompts = [self._ids(task.instruction) for task in spec.tasks]
         highest, limit = max(max(ids) for ids in (marks, *prompts)), checkpoint.architecture.action_ids.stop
         if highest >= limit:
@@ -38,12 +42,12 @@ class Prompts:
 
     def __call__(self, instructions: Sequence[str]) -> tuple[Tensor, Tensor]:
         """The ids after the start token `[B, T]`, padded on the left to the longest task's, and which are real."""
-        ids = {text: self._ids(text) for text in set(instructions)}
-        length = max(self._length, *map(len, ids.values()))
-        padded = torch.tensor([[-1] * (length - len(ids[text])) + ids[text] for text in instructions])
+        prompts = [self._ids(text) for text in instructions]
+        length = max(self._length, *map(len, prompts))
+        padded = torch.from_numpy(np.array([[-1] * (length - len(ids)) + ids for ids in prompts]))
         return padded.clamp(min=0), padded >= 0
 
-    def _ids(self, instruction: str) -> list[int]:
+    def _tokenise(self, instruction: str) -> list[int]:
         # In training a space followed the colon, and became a token of its own before the first action.
         prompt = f"{QUESTION} {instruction.lower()}{ANSWER}"
         return [*self._tokenizer.encode(prompt, add_special_tokens=False).ids, self._space]

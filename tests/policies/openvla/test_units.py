@@ -1,12 +1,16 @@
+import io
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from tests.policies.openvla.scene import load, motions
 from tests.policies.pi0.scene import CPU, SPEC, edit_json
 from vla_rl.contracts import ActionSpec
 from vla_rl_policies.openvla import OpenVLAConfig, images
 from vla_rl_policies.openvla.actions import from_bins, opening_from_env, opening_to_env, to_bins
+from vla_rl_policies.openvla.jpeg import through_jpeg
 
 pytestmark = [pytest.mark.openvla, pytest.mark.slow]
 
@@ -42,9 +46,20 @@ def test_the_gripper_is_an_opening_from_0_to_1_whatever_the_simulators_signs(clo
 def test_frames_equal_pillows_lanczos_and_scipys_bilinear_crop(stock, shape, crop):
     frames = np.random.default_rng(0).integers(0, 256, (2, *shape, 3), dtype=np.uint8)
     expected = np.stack([stock.picture(frame, 224, crop) for frame in frames])
-    error = np.abs(images.prepare(frames, 224, True, crop).astype(int) - expected)
+    error = np.abs(images.prepare(torch.from_numpy(frames), 224, True, crop).numpy().astype(int) - expected)
     assert error.max() <= 1
     assert error.mean() < 1e-3
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (120, 200), (37, 51), (18, 22), (9, 4), (1, 1)])
+def test_a_frame_loses_exactly_what_it_loses_in_pillows_jpeg(shape):
+    noise = np.random.default_rng(0).integers(0, 256, (*shape, 3), dtype=np.uint8)
+    ramps = (np.indices((*shape, 3)) * np.array([1, 2, 90])[:, None, None, None]).sum(0).astype(np.uint8)
+    frames = np.stack([noise, ramps, noise // 32 + 100, noise // 128 * 255])
+    found = through_jpeg(torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous().double())
+    for frame, ours in zip(frames, found, strict=True):
+        Image.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=95, subsampling="4:2:0")
+        assert np.array_equal(ours.permute(1, 2, 0), Image.open(file))
 
 
 def test_a_constant_action_dimension_stays_bounded_both_ways(folder):
