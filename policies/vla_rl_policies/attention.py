@@ -26,7 +26,7 @@ class Rotation:
         signed = torch.cat([-angles, angles], dim=2)[:, :, None]
         return cls(signed.cos().to(dtype), signed.sin().to(dtype))
 
-    def __call__(self, heads: Tensor) -> Tensor:
+    def rotate(self, heads: Tensor) -> Tensor:
         """Of `[B, T, heads, head size]`."""
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[3] // 2, dims=3), self.sin)
 

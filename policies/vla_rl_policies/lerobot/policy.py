@@ -1,13 +1,15 @@
 """What a policy does alike in LeRobot's families: converting actions, and writing a checkpoint."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vla_rl.contracts import Observation
 from vla_rl.policy import Policy
 from vla_rl.storage import write_tensors
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS
@@ -65,6 +67,15 @@ class LeRobotPolicy(Policy):
         replace(checkpoint, config=checkpoint.config | acting).write_config(folder)
         self.processors.save(folder)
         manifest.write(folder, checkpoint.family.kind)
+
+    def _state_and_prompt(
+        self, observation: Observation, instructions: Sequence[str], length: int
+    ) -> dict[str, Tensor]:
+        """All that a family which reads text prepares on the host. The prompt is padded to `length` tokens."""
+        anchor = torch.from_numpy(self.conventions.state_vector(observation))
+        batch = self.processors.preprocess({STATE: anchor, "task": list(instructions)})
+        tokens, mask = (part.clone() for part in self.processors.text(batch, length))
+        return {"state": batch[STATE], "anchor": anchor, "tokens": tokens, "mask": mask}
 
     def _normalised(self, images: list[Tensor]) -> dict[str, Tensor]:
         """The result of `Frames.images` as the model gets it, by the model's keys."""

@@ -94,7 +94,7 @@ def _project(attention: Any, normed: Tensor, rotation: Rotation) -> tuple[Tensor
     """Queries, keys and values `[B, T, heads, head size]`."""
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     query, key, value = (project(normed).unflatten(2, (-1, attention.head_dim)) for project in projections)
-    return rotation(query), rotation(key), value
+    return rotation.rotate(query), rotation.rotate(key), value
 
 
 def _norm(norm: Any, hidden: Tensor, condition: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

@@ -15,7 +15,6 @@ from vla_rl_policies.attention import TimeEmbedding, by_layer
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.frames import Frames
-from vla_rl_policies.lerobot.pipeline import STATE
 from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
 from vla_rl_policies.lerobot.processors import Processors
 from vla_rl_policies.pi0 import internals
@@ -72,15 +71,11 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
         return {key: (each + 1) / 2 for key, each in zip(self._in_model_order, images, strict=True)}
 
     def _inputs(self, observation: Observation) -> PiInputs:
-        """Only the state and the prompt are prepared on the host."""
         frames, instructions = Frames.of([observation], self.conventions, self.device), list(observation.instructions)
         if self._openpi:
             frames = frames.map(lambda pixels: fit_frames(pixels[:, 0])[:, None])
             instructions = [tidy(text) for text in instructions]
-        anchor = torch.from_numpy(self.conventions.state_vector(observation))
-        batch = self.processors.preprocess({STATE: anchor, "task": instructions})
-        tokens, mask = (part.clone() for part in self.processors.text(batch, self.text_length))
-        return PiInputs(frames, tokens, mask, batch[STATE], anchor).to(self.device)
+        return PiInputs(frames, **self._state_and_prompt(observation, instructions, self.text_length)).to(self.device)
 
     def _images(self, inputs: PiInputs) -> list[Tensor]:
         images = self._normalised([image[:, 0] for image in inputs.frames.images()])

@@ -19,7 +19,6 @@ from vla_rl.policy import Batch, FlowPolicy
 from vla_rl_policies.attention import TimeEmbedding
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.frames import Frames
-from vla_rl_policies.lerobot.pipeline import STATE
 from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
 from vla_rl_policies.lerobot.processors import Processors
 from vla_rl_policies.smolvla import internals
@@ -82,11 +81,7 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
 
     @torch.no_grad()
     def encode(self, observation: Observation) -> Inputs | Embedded | Prefix:
-        anchor = torch.from_numpy(self.conventions.state_vector(observation))
-        batch = self.processors.preprocess({STATE: anchor, "task": list(observation.instructions)})
-        tokens, mask = self.processors.text(batch, self._text_length)
-        frames = Frames.of([observation], self.conventions, self.device)
-        inputs = Inputs(batch[STATE], anchor, mask, tokens, frames).to(self.device)
+        inputs = self._inputs(observation)
         if self._train == "full":
             return inputs
         embedded = self._embed(inputs)
@@ -111,6 +106,11 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
         images = self._normalised([image[:, 0] for image in Frames.of([observation], self.conventions).images()])
         keys = [key for key in self._plan.checkpoint.cameras if key in images]
         return {key: (each + 1) / 2 for key, each in zip(keys, self.network.prepare_images(images)[0], strict=False)}
+
+    def _inputs(self, observation: Observation) -> Inputs:
+        frames = Frames.of([observation], self.conventions, self.device)
+        words = self._state_and_prompt(observation, observation.instructions, self._text_length)
+        return Inputs(frames=frames, **words).to(self.device)
 
     def _embed(self, inputs: Inputs) -> Embedded:
         images = self._normalised([image[:, 0] for image in inputs.frames.images()])

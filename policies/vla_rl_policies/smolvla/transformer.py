@@ -61,10 +61,10 @@ def run_expert(network: Any, mask: Tensor, keys: Tensor, values: Tensor, x: Tens
         attention, normed = layer.self_attn, _norm(layer.input_layernorm, hidden)
         query = _heads(attention.q_proj(normed), size)
         if crosses:
-            heard = attend_to_prefix(from_zero(query), (prefix[0], prefix[1]), None, visible)
+            heard = attend_to_prefix(from_zero.rotate(query), (prefix[0], prefix[1]), None, visible)
         else:
-            own = after_prefix(_heads(attention.k_proj(normed), size)), _heads(attention.v_proj(normed), size)
-            heard = attend_to_prefix(after_prefix(query), (prefix[0], prefix[1]), own, visible)
+            own = after_prefix.rotate(_heads(attention.k_proj(normed), size)), _heads(attention.v_proj(normed), size)
+            heard = attend_to_prefix(after_prefix.rotate(query), (prefix[0], prefix[1]), own, visible)
         hidden = hidden + attention.o_proj(heard)
         hidden = hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden))
     return model.action_out_proj(_norm(both.lm_expert.norm, hidden))
@@ -88,7 +88,7 @@ def _language_layer(
     attention, normed = layer.self_attn, _norm(layer.input_layernorm, hidden)
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     query, keys, values = (_heads(project(normed), attention.head_dim) for project in projections)
-    query, keys = (rotation(each).to(values.dtype) for each in (query, keys))
+    query, keys = (rotation.rotate(each).to(values.dtype) for each in (query, keys))
     keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     if past is not None:
         keys, values = torch.cat([past[0], keys], dim=2), torch.cat([past[1], values], dim=2)
