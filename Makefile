@@ -15,24 +15,28 @@ SIDE := maniskill or warp or isaac or oldest or ros1 or ros2 or franky or ray or
 # Tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-quick test-full test-current test-maniskill sides test-gpu lint format wheel-check install-check base pins
+.PHONY: demo install test test-quick test-full test-current test-maniskill test-cuda sides test-gpu gpu-bundle lint format wheel-check install-check base pins
 
 demo: .venv/.core  ## the main job; pass settings as ARGS="seed=1"
 	$(BIN)/vla-rl train $(ARGS)
 
 install: .venv/.all  ## every extra, and the development tools
 
-test: .venv/.all  ## the core, LeRobot and LIBERO
+test: .venv/.all test-cuda  ## the core, LeRobot and LIBERO
 ifeq ($(filter test-full,$(MAKECMDGOALS)),)  # which runs them too
 	@sh tools/system-packages.sh
-	$(PYTEST) -m "not ($(SIDE))" $(ARGS)
+	$(PYTEST) -m "not (gpu or $(SIDE))" $(ARGS)
 endif
 
 test-quick: .venv/.all
-	$(PYTEST) -m "not (slow or $(SIDE))" $(ARGS)
+	$(PYTEST) -m "not (slow or gpu or $(SIDE))" $(ARGS)
 
-test-full: test-current test-maniskill  ## also what needs another environment
-	$(PYTEST) --ignore tests/sims/tabletop_warp --ignore tests/sims/maniskill $(ARGS)
+test-full: test-cuda test-current test-maniskill  ## also what needs another environment
+	$(PYTEST) -m "not gpu" --ignore tests/sims/tabletop_warp --ignore tests/sims/maniskill $(ARGS)
+
+# Apart, since the pretend GPU cannot be removed from a process. Status 5 says that ARGS chose none of these tests.
+test-cuda: .venv/.all  ## the CUDA paths: on the GPU if there is one, else on the pretend GPU
+	$(BIN)/pytest -p tests.gpu.pretend.plugin -m "gpu and not ($(SIDE))" $(ARGS) || test $$? = 5 -a -n "$(strip $(subst ",,$(ARGS)))"
 
 # Apart, since lavapipe cannot load in a process that has used Debian's OpenGL.
 test-maniskill: sides
@@ -58,6 +62,9 @@ test-gpu: .venv/.all $(CURRENT)/.ready  ## the CUDA paths, and their throughput
 		'$(BIN)/python benchmarks/throughput.py maniskill' \
 		'$(BIN)/vla-rl setup sim=isaac && $(BIN)/pytest -m gpu tests/sims/isaac'; \
 	do echo "$$part"; sh -c "$$part" || status=1; done; exit $$status
+
+gpu-bundle: | $(UV)  ## the wheels that tools/gpu_check.py needs on a GPU machine with no network
+	sh tools/gpu-bundle.sh $(abspath $(UV)) .gpu-bundle
 
 lint: .venv/.all
 	$(BIN)/ruff check .

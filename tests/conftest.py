@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -28,7 +29,11 @@ def why_unavailable(group):
     if group == "gpu":
         import torch
 
-        return None if torch.cuda.is_available() else "needs CUDA; run `make test-gpu` on a machine with a GPU"
+        return None if torch.cuda.is_available() else "needs a GPU, or the pretend one of `make test-cuda`"
+    if group == "pretend":
+        from tests.gpu import pretend
+
+        return None if pretend.installed() else "needs the pretend GPU: `CUDA_VISIBLE_DEVICES= make test-cuda`"
     if group == "lerobot":
         return None if importlib.util.find_spec("lerobot") else "needs Python 3.12 and `make install`"
     if group == "openvla":
@@ -52,6 +57,19 @@ def why_unavailable(group):
     return None
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that hold such tests, since a GPU machine may lack what the others import."""
+    if config.option.markexpr.split()[:1] == ["gpu"] and not marks_gpu(collection_path):
+        return True
+    return None
+
+
+def marks_gpu(path):
+    """A file may take the mark from a fixture beside it."""
+    files = path.rglob("*.py") if path.is_dir() else [path, path.with_name("conftest.py")]
+    return any(file.suffix == ".py" and file.exists() and re.search(r"mark\.gpu\b", file.read_text()) for file in files)
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers():
         if reason := why_unavailable(marker.name):
@@ -67,12 +85,24 @@ def forbid_skip(report):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    return report if any(item.get_closest_marker(group) for group in MAY_SKIP) else forbid_skip(report)
+    excused = [group for group in MAY_SKIP if item.get_closest_marker(group)]
+    if "gpu" in excused and item.config.pluginmanager.has_plugin("tests.gpu.pretend.plugin"):
+        excused = item.get_closest_marker("pretend") and not why_unavailable("gpu")  # only a real GPU displaces it
+    return report if excused else forbid_skip(report)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return forbid_skip((yield))
+
+
+@pytest.fixture(autouse=True)
+def tf32_as_in_a_new_process(request):
+    """A command on CUDA turns it on for good."""
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.fixture(autouse=True)

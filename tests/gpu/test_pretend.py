@@ -17,9 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.pretend]
 
 @pytest.fixture(autouse=True)
 def idle_device():
-    precision = torch.backends.cuda.matmul.fp32_precision
     yield
-    torch.backends.cuda.matmul.fp32_precision = precision
     torch.cuda.set_stream(torch.cuda.default_stream())  # a capture that fails leaves its stream current
     torch.cuda.synchronize()
 
@@ -40,11 +38,11 @@ def test_views_allocations_and_transfers_are_not_kernels(mode):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "precision", "fast"),
-    [(torch.float32, "ieee", False), (torch.float32, "tf32", True), (torch.bfloat16, "ieee", True)],
+    ("dtype", "tf32", "fast"),
+    [(torch.float32, False, False), (torch.float32, True, True), (torch.bfloat16, False, True)],
 )
-def test_tensor_cores_need_16_bits_or_tf32(dtype, precision, fast):
-    torch.backends.cuda.matmul.fp32_precision = precision
+def test_tensor_cores_need_16_bits_or_tf32(dtype, tf32, fast):
+    torch.backends.cuda.matmul.allow_tf32 = tf32
     with counting() as counts:
         product = (ones(2, 3, dtype=dtype) + 2**-12) @ ones(3, 5, dtype=dtype)
     assert (counts.products, counts.flops) == (1, 60)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 
 from vla_rl.contracts import Episode, Video
@@ -28,6 +27,8 @@ def choose_videos(outcomes: Sequence[Outcome], count: int) -> list[Outcome]:
 
 
 def write_video(path: Path, video: Video) -> None:
+    import av  # a run without videos needs none
+
     frames = video.frames[:, : video.frames.shape[1] // 2 * 2, : video.frames.shape[2] // 2 * 2]  # 4:2:0 is even
     held = [*frames, *[frames[-1]] * round(_HOLD_S * video.fps)]
     with replacing(path) as aside, av.open(str(aside.absolute()), "w", format="mp4") as container:

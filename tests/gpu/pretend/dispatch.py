@@ -1,6 +1,5 @@
 """The dispatch mode that takes each CUDA operator, refuses what CUDA refuses, and runs the rest on the host."""
 
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -30,9 +29,11 @@ _WAITS |= {aten._unique2, aten.unique_dim, aten.unique_consecutive, aten._linalg
 class PretendCuda(TorchDispatchMode):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = list(_tensors((*args, *kwargs.values())))
-        if any(type(each) not in (Tensor, torch.nn.Parameter) for each in tensors):
+        if any(each not in (Tensor, torch.nn.Parameter) for each in types):
             return NotImplemented  # a subclass unwraps itself first
+        if _is_view(op) and not _is_composite(op):
+            return op(*args, **kwargs)
+        tensors = _tensors((*args, *kwargs.values()))
         target, from_device = kwargs.get("device"), any(each.is_cuda for each in tensors)
         to_device = from_device if target is None else target.type == "cuda"
         if _is_composite(op) and (from_device or to_device or op.overloadpacket is aten.pin_memory):
@@ -40,8 +41,6 @@ class PretendCuda(TorchDispatchMode):
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if not (from_device or to_device):
             return _on_host(op, args, kwargs)
-        if _is_view(op):
-            return op(*args, **kwargs)
         with streams.lock:
             return _on_device(op, args, kwargs, tensors, to_device)
 
@@ -76,7 +75,8 @@ def _on_device(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[
 
     if name in _INDEXING and args[0].is_cuda:
         args = (args[0], [_index_on_device(index, op, args) for index in args[1]], *args[2:])
-    _require_one_device(op, args, kwargs)
+    if "generator" in kwargs or any(each.is_cpu for each in tensors):
+        _require_one_device(op, args, kwargs)
     if name in _WAITS or (op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
         count("downloads")
         streams.current_stream().synchronize()
@@ -135,7 +135,7 @@ def _require_one_device(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> No
 def _launch(op: OpOverload, args: Any, kwargs: dict[str, Any], to_device: bool) -> Any:
     """Run `op` on host aliases of its CUDA tensors, and give its results as CUDA tensors."""
     stream, kernel = streams.current_stream(), Kernel.launched(op)
-    capture, written = stream.capture, _written(op, args, kwargs)
+    capture, written = stream.capture, set(map(id, _written(op, args, kwargs)))
     touches_memory = op.overloadpacket not in _ALLOCATIONS
     originals: dict[int, Tensor] = {}  # by the id of what the kernel is given
     operands: dict[int, Operand] = {}
@@ -149,8 +149,8 @@ def _launch(op: OpOverload, args: Any, kwargs: dict[str, Any], to_device: bool) 
         alias = value
         if value.is_cuda:
             block, layout = block_of(value), Layout.of(value)
-            writes = any(value is each for each in written)
-            alias = layout.on_host(block.host)
+            writes = id(value) in written
+            alias = layout.on_host(block.host) if writes else block.alias(layout)  # a kernel may resize what it writes
             if capture:
                 operands[id(alias)] = capture.operand(block, layout, writes)
             elif touches_memory:
@@ -169,6 +169,7 @@ def _launch(op: OpOverload, args: Any, kwargs: dict[str, Any], to_device: bool) 
         if not to_device:
             return value
         storage = allocate(value.untyped_storage())
+        storage.block.aliases[layout] = value
         if capture:
             operands[id(value)] = capture.result(storage.block, layout)
         elif touches_memory:
@@ -186,17 +187,19 @@ def _launch(op: OpOverload, args: Any, kwargs: dict[str, Any], to_device: bool) 
     return lifted
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
+def _tensors(values: Any) -> list[Tensor]:
+    found = []
     for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+        if type(value) in (list, tuple):
+            found += _tensors(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
 
 
 def _written(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     places = _written_arguments(op)
-    return list(_tensors(args[place] if place < len(args) else kwargs.get(name) for place, name in places))
+    return _tensors([args[place] if place < len(args) else kwargs.get(name) for place, name in places])
 
 
 @cache

@@ -83,9 +83,9 @@ def _flops(name: Any, left: Tensor, right: Tensor, args: list[Any], result: Any)
 
 
 def _round_to_tf32(tensor: Tensor) -> Tensor:
-    """Keep 10 of the mantissa's 23 bits."""
-    rounded = (tensor.view(torch.int32) + 0x1000).bitwise_and_(~0x1FFF).view(torch.float32)
-    return rounded.where(tensor.isfinite(), tensor) if tensor.sum().isnan() else rounded
+    """Keep 10 of the mantissa's 23 bits, by Veltkamp's splitting. NaN stays NaN."""
+    scaled = tensor * (2**13 + 1)
+    return scaled.sub_(scaled - tensor)
 
 
 def _with_device_generator(draw: Callable[[], Any]) -> Any:

@@ -90,12 +90,12 @@ def _replace_driver() -> None:
 
 
 def _replace_host() -> None:
-    affinity, cpu_count, memory, set_threads = (
-        os.sched_getaffinity,
-        os.cpu_count,
-        psutil.virtual_memory,
-        torch.set_num_threads,
-    )
+    affinity, cpu_count, sysconf = os.sched_getaffinity, os.cpu_count, os.sysconf
+    memory, set_threads = psutil.virtual_memory, torch.set_num_threads
+
+    def configured(name: str | int) -> int:
+        pretended = name == "SC_PHYS_PAGES" and _host.gib is not None
+        return int(_host.gib * GIB) // sysconf("SC_PAGE_SIZE") if pretended else sysconf(name)
 
     def virtual_memory() -> Any:
         real = memory()
@@ -106,7 +106,7 @@ def _replace_host() -> None:
 
     os.sched_getaffinity = lambda pid: set(range(_host.cores)) if _host.cores else affinity(pid)
     os.cpu_count = lambda: _host.cores or cpu_count()
-    psutil.virtual_memory = virtual_memory
+    os.sysconf, psutil.virtual_memory = configured, virtual_memory
     torch.set_num_threads = lambda threads: set_threads(min(threads, len(affinity(0))))
 
 

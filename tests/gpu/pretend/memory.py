@@ -69,6 +69,7 @@ class Block:
         self.number, self.host, self.nbytes = next(self._numbers), host, 0
         self.stream = streams.current_stream()
         self.recorded: set[streams.Stream] = set()  # by `Tensor.record_stream`
+        self.aliases: dict[Layout, Tensor] = {}
         self.last_use: dict[streams.Stream, int] = {}
         self.uses: dict[tuple[streams.Stream, Layout, bool], int] = {}
         if host.nbytes() > (free := usage.total - usage.allocated):
@@ -81,9 +82,16 @@ class Block:
         usage.peak = max(usage.peak, usage.allocated)
         self.stream.check_reuse()
 
+    def alias(self, layout: Layout) -> Tensor:
+        """On the host. They are kept, since making one takes as long as a small kernel."""
+        if (alias := self.aliases.get(layout)) is None:
+            alias = self.aliases[layout] = layout.on_host(self.host)
+        return alias
+
     def use(self, stream: streams.Stream, layout: Layout, writes: bool) -> None:
         """Note a use by `stream`'s latest work. Raise if another stream may be at the same bytes, and either writes."""
-        if not all(stream.follows(other, tick) for other, tick in self.last_use.items()):
+        shared = len(self.last_use) > (stream in self.last_use)
+        if shared and not all(stream.follows(other, tick) for other, tick in self.last_use.items()):
             for (other, theirs, wrote), tick in self.uses.items():
                 if (writes or wrote) and not stream.follows(other, tick) and layout.overlaps(theirs):
                     raise streams.RaceError(f"{stream} uses a tensor without waiting for {other}, which uses it too.")

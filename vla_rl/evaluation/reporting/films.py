@@ -5,8 +5,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import av
-
 from vla_rl.contracts import Task
 from vla_rl.evaluation.results import Played, Results, Suite
 
@@ -24,6 +22,8 @@ class Film:
 
     def poster(self) -> bytes | None:
         """The first frame as JPEG, for print and for a video that has not started. None if the file is damaged."""
+        import av  # a run without videos needs none
+
         try:
             with av.open(str(self.path.absolute())) as container:
                 picture = next(container.decode(video=0)).to_image()
