@@ -38,15 +38,19 @@ def seconds(work: Callable[[], object]) -> float:
 def host_ms(policy: Policy, observation: Observation) -> float:
     """For each observation: all that `encode` does before the backbone, with copies in place of the uploads.
 
-    The meta device stands in for a GPU, so launching the kernels that turn the frames counts, and running them does not.
+    The meta device stands in for a GPU: launching the kernels that turn the frames counts, and running them does not.
     """
-    prepare = lambda: policy._inputs(observation)  # noqa: E731
-    upload = lambda tensor, device: tensor.clone().to(device)  # noqa: E731
+
+    def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return tensor.clone().to(device)
+
     with (
         mock.patch.object(type(policy), "device", torch.device("meta")),
         mock.patch("vla_rl.policy.frames.upload", upload),
     ):
-        return 1000 * statistics.median(seconds(prepare) for _ in range(30)) / len(observation)
+        return (
+            1000 * statistics.median(seconds(lambda: policy._inputs(observation)) for _ in range(30)) / len(observation)
+        )
 
 
 def compare(kind: str, folder: Path, cut: int, repeats: int) -> str:

@@ -26,12 +26,18 @@ from vla_rl.runs.settings import TrainSettings
 from vla_rl_policies.lerobot.processors import lerobot_inputs
 from vla_rl_policies.pi0.stand_ins import write_cut_checkpoint
 
+_STEPS = "algo.epochs=4", "algo.minibatches=4"
+
 
 class PaddedPrefix:
     """In a cache's place: LeRobot's own prefix, with its masked third camera and its padded text."""
 
     def __init__(self, policy: torch.nn.Module, observation: object, kept: object) -> None:
         self.policy, self.observation, self.kept = policy, observation, kept
+        policy.network.model.paligemma_with_expert.paligemma.model.language_model.config._attn_implementation = "eager"
+
+    def announce(self, batches: object) -> None:
+        pass
 
     @torch.no_grad()
     def get(self, rows: torch.Tensor) -> object:
@@ -65,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_cut_checkpoint(Path(folder), cut=options.cut, dtype=torch.float32)
         arguments = ["sim=libero", f"policy.path={folder}", "policy.precision=float32", "algo.target_kl=null"]
-        settings = load_settings(TrainSettings, [*arguments, "policy.denoising_steps=4", "algo.epochs=4"])
+        settings = load_settings(TrainSettings, [*arguments, "policy.denoising_steps=4", *_STEPS])
         policy = settings.policy.load(settings.sim.spec(), torch.device("cpu"))
     sampler, observation = settings.sampler.build(policy), probe_observation(settings.sim.spec(), count)
     kept = policy.encode(observation)

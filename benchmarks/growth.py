@@ -79,7 +79,9 @@ def planned(*arguments: str) -> float:
     settings, cpu = load_settings(TrainSettings, arguments), torch.device("cpu")
     policy = settings.policy.load(spec := settings.sim.spec(), cpu)
     size = measure_footprint(settings.sampler.build(policy), probe_observation(spec, 1))
-    plan = plan_memory(size, settings.algo, chunks_per_episode(spec, policy), settings.sim.slots, Machine.of(cpu))
+    plan = plan_memory(
+        size, settings.algo, chunks_per_episode(spec, policy), settings.sim.fitted().slots, Machine.of(cpu)
+    )
     return plan.host / _MIB - 1.5 * 1024
 
 

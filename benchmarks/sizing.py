@@ -38,12 +38,14 @@ def main() -> None:
             team = Team(0, count, min(count, options.per_node), sharded)
             row = f"| `{train}` | {count}{', FSDP' * sharded} | {math.ceil(algo.episodes / count)} |"
             try:
-                plan = plan_memory(size, algo, chunks_per_episode(spec, policy), settings.sim.slots, machine, team)
+                plan = plan_memory(
+                    size, algo, chunks_per_episode(spec, policy), settings.sim.fitted().slots, machine, team
+                )
             except InputError as error:
                 print(f"{row} Refused: {error} | | | |")
                 continue
             # In units of the trained weights. An all-reduce is 2, and a gather or a scatter 1.
-            passes = math.ceil(plan.chunks / algo.minibatches / algo.micro_batch) * algo.minibatches
+            passes = math.ceil(plan.chunks / algo.minibatches / plan.micro_batch) * algo.minibatches
             volumes = passes * (1 + 3 * algo.epochs) + 2 if sharded else 2 * algo.epochs * algo.minibatches
             sent = volumes * size.trained * (count - 1) / count
             figures = plan.gpu - plan.capacity.device * size.context, plan.gpu, plan.host, sent

@@ -11,6 +11,7 @@ from vla_rl.contracts import Observation
 from vla_rl.policy import Agent, Batch, Memory
 from vla_rl.policy.agent import Overlaps
 from vla_rl.policy.base import Model, require_open
+from vla_rl.policy.batch import concatenate
 from vla_rl.sampling.acting import micro_batches
 from vla_rl.sampling.base import Sampler, SamplerConfig
 from vla_rl.sampling.flow import FlowSampler
@@ -39,7 +40,9 @@ class Sampled(Agent):
 
     @torch.no_grad()
     def look(self, observation: Observation) -> Batch:
-        return self.policy.condition(self.policy.encode(observation))
+        parts = micro_batches(self.sampler, observation)
+        contexts = [self.policy.condition(self.policy.encode(part)) for _, part in parts]
+        return contexts[0] if len(contexts) == 1 else concatenate(contexts)
 
     @torch.no_grad()
     def act_on(self, context: Batch, memories: Sequence[Memory]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Checkpoints in the published layout, with seeded random weights."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from vla_rl.contracts import Conventions
 from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts.machine import usable_cores
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS
 from vla_rl_policies.lerobot.library import write_processors
 from vla_rl_policies.lerobot.statistics import Statistics
@@ -44,12 +46,15 @@ def write_random_weights(
     """`adjust` may change each weight, given its name."""
     if sizes is not None:
         sizes.write(folder)
-    network, weights = internals.build_on_meta(config, sizes), {}
-    for name in network.state_dict():
+    network = internals.build_on_meta(config, sizes)
+
+    def draw(name: str) -> tuple[str, Tensor]:
         generator = torch.Generator().manual_seed(derive_seed("pi0", name))
         weight = _draw(network, name, config.dtype, generator)
-        weights[name] = adjust(name, weight, generator) if adjust else weight
-    write_weights(folder / WEIGHTS, weights.items())
+        return name, adjust(name, weight, generator) if adjust else weight
+
+    with ThreadPoolExecutor(usable_cores()) as threads:  # one draw uses one core
+        write_weights(folder / WEIGHTS, threads.map(draw, network.state_dict()))
 
 
 def _draw(network: nn.Module, name: str, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Agent, PolicyConfig
-from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 
@@ -19,6 +19,9 @@ class OffPolicyResultConfig(PolicyConfig):
     precision: str | None = None  # null: as the base was saved
     url: str | None = None  # of a remote base, as is the next
     timeout_s: float | None = None
+
+    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        return whole_checkpoint(self.path)
 
     def load(self, spec: EnvSpec, device: torch.device) -> Agent:
         from vla_rl.algorithms.off_policy.agent import KIND, WEIGHTS, Blueprint, OffPolicyAgent
