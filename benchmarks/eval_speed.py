@@ -19,7 +19,7 @@ import torch
 
 import vla_rl
 from vla_rl.contracts import Episode
-from vla_rl.contracts.hosted import usable_cores
+from vla_rl.contracts.machine import usable_cores
 from vla_rl_policies.pi0 import Pi0TinyConfig
 from vla_rl_sims.libero import LiberoConfig
 from vla_rl_sims.libero.assets import obtain_assets

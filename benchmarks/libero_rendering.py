@@ -51,18 +51,23 @@ class Pair:
 
 
 class Comparison:
-    """Both renderers on one model. MuJoCo must be imported after a world is made, which chooses its OpenGL."""
+    """Both renderers on one task. MuJoCo must be imported after a world is made, which chooses its OpenGL."""
 
-    def __init__(self, model: Any, size: int) -> None:
+    def __init__(self, simulation: Any, size: int) -> None:
         from vla_rl_sims.osc.cameras import OpenGLCameras
+        from vla_rl_sims.osc.compiler import compile_model
         from vla_rl_sims.rendering.textured import TexturedRenderer
 
-        self.model, self._size = model, size
+        self.model, self._size, model = simulation.model, size, compile_model(simulation.xml)
         self._cameras = [model.camera(name).id for name in CAMERAS.values()]
         self.opengl = OpenGLCameras(model, CAMERAS, size, working_opengl().backend)
         began = time.process_time()
         self.fast = TexturedRenderer(model, groups=(1, 2))
         self.build_s = time.process_time() - began
+        self.fast.follow(self.model)
+
+    def draw_opengl(self, data: Any) -> list[np.ndarray]:
+        return list(self.opengl.draw(self.model, data).values())
 
     def draw_fast(self, data: Any) -> list[np.ndarray]:
         snapshot = self.fast.capture(data)
@@ -73,7 +78,7 @@ class Comparison:
         return [self.fast.segment(snapshot, camera, self._size, self._size) for camera in self._cameras]
 
     def pairs(self, data: Any) -> list[Pair]:
-        drawn = self.opengl.draw(data).values(), self.draw_fast(data)
+        drawn = self.draw_opengl(data), self.draw_fast(data)
         return list(map(Pair, *drawn, self._segment_opengl(data), self.segment_fast(data)))
 
     def _segment_opengl(self, data: Any) -> list[np.ndarray]:
@@ -82,10 +87,10 @@ class Comparison:
         scene, sites = self.opengl._scene, self.opengl._options.sitegroup
         flags, shown = [int(mujoco.mjtRndFlag.mjRND_SEGMENT), int(mujoco.mjtRndFlag.mjRND_IDCOLOR)], sites.copy()
         scene.flags[flags], sites[:] = 1, 0
-        frames = self.opengl.draw(data)
+        frames = self.draw_opengl(data)
         scene.flags[flags], sites[:] = 0, shown
         geoms = np.array([-1, *(geom.objid for geom in scene.geoms[: scene.ngeom])])
-        return [geoms[frame @ [1, 256, 65536]] for frame in frames.values()]
+        return [geoms[frame @ [1, 256, 65536]] for frame in frames]
 
 
 def moments(world: Any) -> Iterator[Any]:
@@ -121,11 +126,11 @@ def measure(task: str, size: int) -> tuple[list[Pair], bool]:
     config.describe()
     world = config.make_world()
     world.reset(Episode(suite, int(index), "test", 0))
-    both = Comparison(world.simulation.model, size)
+    both = Comparison(world.simulation, size)
     pairs, times = [], []
     for data in moments(world):
         pairs += both.pairs(data)
-        times.append((cpu_ms(both.opengl.draw, data, 1), cpu_ms(both.draw_fast, data, 20)))
+        times.append((cpu_ms(both.draw_opengl, data, 1), cpu_ms(both.draw_fast, data, 20)))
     both.opengl.close()
     world.close()
     psnr, (opengl_ms, fast_ms) = [pair.psnr for pair in pairs], np.mean(times, axis=0)

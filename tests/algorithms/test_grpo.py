@@ -31,6 +31,15 @@ def test_a_group_shares_its_start_state_and_nothing_else_does():
     assert len({episode.noise_seed(0) for episode in episodes}) == len(episodes)
 
 
+@pytest.mark.parametrize("curriculum", [None, "exponential"])
+def test_a_group_that_is_left_out_is_replaced_by_one_of_any_task(curriculum):
+    grpo = GRPOConfig(episodes=16, curriculum=curriculum).build(SAMPLERS["gaussian"](0.25), seed=0)
+    spec = LineConfig().spec()
+    pairs = [zip(grpo.plan(spec, n)[::8], grpo.plan(spec, n, attempt=1)[::8], strict=True) for n in range(200)]
+    same = [left_out.task == fresh.task for each in pairs for left_out, fresh in each]
+    assert sum(same) / len(same) == pytest.approx(1 / 2, abs=0.08)
+
+
 def test_a_group_survives_if_it_has_both_outcomes():
     _, (iteration,) = iterate(episodes=8 * 300, sampling_rounds=1, epochs=1)
     p = sum(outcome.success for outcome in iteration.outcomes) / 2400

@@ -4,6 +4,7 @@ import codecs
 
 import pytest
 
+from vla_rl.cli.conform import ConformSettings
 from vla_rl.cli.eval import EvalSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.config.suites import load_suites
@@ -78,7 +79,15 @@ def test_a_mistake_is_named_with_the_nearest_choice(tmp_path, monkeypatch, argum
     assert message in str(refusal.value)
 
 
-@pytest.mark.parametrize("argument", ["sim.suite=[reach,stack]", "sim.shift=[null,vision]"])
-def test_the_other_commands_refuse_a_list(argument):
-    with pytest.raises(InputError, match="only `vla-rl eval` takes several"):
-        load_settings(TrainSettings, [argument])
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [
+        (ConformSettings, "sim.suite=[reach,stack]", "only `vla-rl train` and `eval` take several"),
+        (TrainSettings, "sim.shift=[null,vision]", "only `vla-rl eval` takes several"),
+        (TrainSettings, "sim.suite=[reach,reach]", "lists reach twice"),
+        (TrainSettings, "sim=tabletop_warp sim.suite=[reach,stack]", "cannot share its workers"),
+    ],
+)
+def test_a_list_is_refused_where_it_cannot_be_played(command, arguments, message):
+    with pytest.raises(InputError, match=message):
+        load_settings(command, arguments.split())

@@ -64,6 +64,8 @@ def collect(*arguments: str) -> Path:
     )
     data, (folder, per_task) = settings.data, _wanted(settings.data)
     require_free(folder, "data.path")
+    if isinstance(settings, CollectPolicySettings):
+        choose_device(settings.device)  # first, so that the simulator takes the same GPU
     conventions, display = _conventions(data, settings.sim.spec()), Display()
 
     with _published(folder) as root, settings.sim.open() as env:

@@ -64,6 +64,7 @@ def eval(*arguments: str) -> Summary:
         deploy(policy.model, settings.sampler)  # refuses a sampler that does not suit it
         overlap, doubts = read_exposure(settings.policy).overlap((suite.spec, suite.episodes) for suite in suites)
         conditions = Conditions.of("eval", policy.model, hash_reward(settings.reward), suites)
+        sitting.settle(settings.policy.resolved(joint, policy.model))
         caveats = [*policy.caveats, *doubts, *sitting.begin(conditions, device)]
         caveats += [_SHUFFLED] * wanted.shuffle_instructions + [JUDGES] * (settings.reward.path is not None)
         where = f"{joint.simulator}/{joint.suite} ({device}) in {folder.path}"

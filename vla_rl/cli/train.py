@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+import torch
+
 from vla_rl.config.settings import load_settings, named_groups, split_arguments, to_values
 from vla_rl.config.values import convert
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, WorldBatchConfig
 from vla_rl.contracts.errors import require, require_extra
 from vla_rl.distributed.config import RayRuntime, launched
 from vla_rl.distributed.group import joined, take_own_gpu
@@ -18,6 +20,7 @@ from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.job import work
+from vla_rl.runs.plan import announce
 from vla_rl.runs.players import LocalPlayers, Players
 from vla_rl.runs.progress import Display
 from vla_rl.runs.resuming import require_same_run
@@ -49,14 +52,21 @@ def train(*arguments: str) -> Summary:
     rank = int(os.environ["RANK"]) if launched() > 1 else 0
     if launched() > 1:
         take_own_gpu(settings.device)
+    device = None if isinstance(settings.runtime, RayRuntime) else choose_device(settings.device)  # Ray deals them out
+    if device is None and isinstance(settings.place, WorldBatchConfig):
+        settings.place._describe_apart()  # this process must hold no memory on a learner's GPU
     spec = settings.place.spec()
     settings.logger.check()
     settings.reward.check(spec)
     evaluation_plan(spec, "test", settings.eval.episodes)
+    settings.policy = settings.policy.pinned(spec)  # every process then loads the same commit
     display = Display(bars=spec.group != "robot")  # they would hide the operator's prompts
+    if not rank:
+        announce(settings, spec, folder, display)
     try:
-        if not isinstance(settings.runtime, RayRuntime):
-            return _train_here(settings, folder, rank, display, started)
+        if device is not None:
+            return _train_here(settings, folder, rank, device, display, started)
+        assert isinstance(settings.runtime, RayRuntime)
         require_extra("ray", "runtime=ray", "ray")
         from vla_rl.distributed.cluster.driver import drive
 
@@ -67,8 +77,10 @@ def train(*arguments: str) -> Summary:
         raise
 
 
-def _train_here(settings: Learning, folder: RunFolder, rank: int, display: Display, started: float) -> Summary:
-    device, stop = choose_device(settings.device), Stop()
+def _train_here(
+    settings: Learning, folder: RunFolder, rank: int, device: torch.device, display: Display, started: float
+) -> Summary:
+    stop = Stop()
 
     def open_players() -> Players:
         return LocalPlayers(settings, settings.place.open(), device)

@@ -20,6 +20,7 @@ from vla_rl.config.values import Typed, build, convert
 from vla_rl.contracts import InputError, SimConfig
 from vla_rl.contracts.errors import unknown
 from vla_rl.contracts.joint import JointConfig
+from vla_rl.hub import forget_repositories
 from vla_rl.storage import user_path
 
 T = TypeVar("T")
@@ -44,6 +45,7 @@ def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, A
 
 def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Every layer's values by section, not yet converted."""
+    forget_repositories()  # a command resolves each Hub name once, and anew
     sections = get_type_hints(cls)
     chosen, typed = split_arguments(arguments, list(sections))
     choices, recipe = read_recipe(find_recipe(chosen.pop("recipe"))) if "recipe" in chosen else ({}, {})
@@ -62,6 +64,8 @@ def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any]
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
         defaults = overlay(stored, {group: defaults[group] for group in _REPLACEABLE & choices.keys()})
     values = overlay(defaults, recipe, typed)
+    if stored is not None and isinstance(values.get("policy"), dict) and "policy" in stored:
+        values["policy"] |= _settled(stored["policy"], values["policy"])
     if stored is None and "policy" in sections and "policy" in written_for.keys() - chosen and _is_result(values):
         # It brings its own base and sampler, in place of those that the recipe started from.
         kept = recipe | {"policy": {"path": values["policy"]["path"]}, "sampler": {}}
@@ -152,6 +156,16 @@ def to_values(settings: Any) -> dict[str, Any]:
         if (path := values.get(section, {}).get("path")) and user_path(path).is_dir():
             values[section]["path"] = str(user_path(path).resolve())  # a run may resume from another folder
     return values
+
+
+def _settled(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the run's first job settled, such as a Hub name's commit, holds if its command is typed again."""
+    try:
+        cls: Any = get_class(stored[TARGET])
+    except (ImportError, ValueError):  # `_section` explains it
+        return {}
+    hints = get_type_hints(cls)
+    return cls.resumed(stored, {key: convert(given[key], hints[key], f"policy.{key}") for key in given if key in hints})
 
 
 def _simulators(values: Any) -> SimConfig:

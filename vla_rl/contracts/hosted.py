@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.contracts.env import Env, SimConfig
 from vla_rl.contracts.errors import require
-from vla_rl.contracts.machine import Footprint, Resources, usable_cores  # noqa: F401
+from vla_rl.contracts.machine import Footprint, Resources
 from vla_rl.contracts.side_environment import SideEnvironment, find_python
 from vla_rl.contracts.specs import EnvSpec
 
@@ -90,6 +90,8 @@ class HostedConfig(SimConfig):
 
     def _with(self, **sizes: int) -> Self:
         """A copy that keeps the spec, which no size changes."""
+        if not sizes:
+            return self
         other = replace(self, **sizes)  # type: ignore[arg-type]
         vars(other)["_described"] = repr(other), self.spec()
         return other

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from vla_rl.contracts.gpu import policy_gpu
+
 _ROOT = Path("/")
 
 
@@ -47,9 +49,11 @@ def host_memory(root: Path = _ROOT) -> int:
 
 
 def gpu_memory() -> int:
-    """Bytes of the first visible GPU. 0 without one, and in a process that has not imported PyTorch."""
+    """Bytes of the policy's GPU. 0 without one, and in a process that has not imported PyTorch."""
     torch = sys.modules.get("torch")
-    return torch.cuda.get_device_properties(0).total_memory if torch and torch.cuda.is_available() else 0
+    if torch is None or not torch.cuda.is_available():
+        return 0
+    return torch.cuda.get_device_properties(policy_gpu()).total_memory
 
 
 def memory_limits(root: Path) -> Iterator[int]:

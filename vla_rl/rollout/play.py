@@ -11,6 +11,7 @@ import numpy as np
 from vla_rl.contracts import Env, Episode, Observation, Step, Video
 from vla_rl.contracts.errors import EpisodeLost
 from vla_rl.rollout.history import begin_history, extend_history
+from vla_rl.rollout.pace import count_actions
 from vla_rl.rollout.schedule import Schedule
 
 
@@ -145,6 +146,7 @@ class _Loop:
     def _finish_step(self, group: _Group) -> None:
         if playing := self._real(group.batch):
             step = self.env.wait()
+            count_actions(int(step.steps.sum()))
             step = replace(step, observation=extend_history(group.views[0], step))
             self.actor.witness(step, playing)
             going = [row for row, each in enumerate(playing) if self._goes_on(each, step, row)]

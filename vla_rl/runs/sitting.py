@@ -71,6 +71,10 @@ class Sitting:
                     folder = shlex.quote(str(self.folder.path))
                     Display().say(f"To continue: vla-rl {self._command} run.resume=true run.dir={folder}")
 
+    def settle(self, policy: Values) -> None:
+        """Store what loading has settled of the `policy` section, such as a Hub name's commit."""
+        self._values = self._values | {"policy": self._values["policy"] | policy}
+
     def check(self, conditions: Conditions) -> Conditions | None:
         """Refuse to add episodes to those of other conditions. Returns the stored ones, if there are any."""
         folder = self.folder

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from vla_rl.contracts import InputError
+from vla_rl.contracts.downloads import Download
 from vla_rl.contracts.side_environment import cache_folder
 from vla_rl_sims.libero.install import package_folder
 
@@ -36,6 +37,17 @@ def local_assets(given: str | None) -> Path | None:
 
 def obtain_assets(given: str | None) -> Path:
     return local_assets(given) or download_assets()
+
+
+def asset_downloads() -> tuple[Download, ...]:
+    """What `download_assets` fetches."""
+    from vla_rl.hub import open_repository
+
+    try:
+        nbytes = sum(open_repository(REPOSITORY, kind="dataset").sizes.values())
+    except InputError:  # the download explains it
+        nbytes = None
+    return (Download("LIBERO's assets", REPOSITORY, nbytes),)
 
 
 def download_assets() -> Path:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from vla_rl.contracts import EnvSpec, InputError, World
+from vla_rl.contracts import EnvSpec, InputError, Task, World
+from vla_rl.contracts.downloads import Download
 from vla_rl.contracts.errors import require, require_extra, unknown
 from vla_rl.contracts.side_environment import SideEnvironment
-from vla_rl_sims.libero.assets import REPOSITORY, local_assets, obtain_assets
+from vla_rl_sims.libero.assets import REPOSITORY, asset_downloads, local_assets, obtain_assets
 from vla_rl_sims.libero.protocol import PROTOCOLS
-from vla_rl_sims.libero.suites import suite_tasks
+from vla_rl_sims.libero.suites import scene_of, suite_tasks
 from vla_rl_sims.osc.config import PINS, OscConfig
 from vla_rl_sims.osc.opengl import working_opengl
 
@@ -16,7 +17,6 @@ from vla_rl_sims.osc.opengl import working_opengl
 @dataclass
 class LiberoConfig(OscConfig):
     suite: str = "libero_spatial"
-    slots: int = 4  # and so at most as many workers, each with a copy of its tasks
     assets: str | None = None  # a folder; null: the development wheels, else the official download
     train_on_test_states: bool = False  # train on the official start states, as published RL results do
     shift: str | None = None  # "layout": objects trade places and move
@@ -50,6 +50,9 @@ class LiberoConfig(OscConfig):
         }
         return self._describe("libero", tasks, protocol, self._caveats())
 
+    def downloads(self) -> tuple[Download, ...]:
+        return () if self._ask("_has_assets") else asset_downloads()
+
     def prepare(self) -> dict[str, str]:
         obtain_assets(self.assets)
         return super().prepare()
@@ -59,6 +62,12 @@ class LiberoConfig(OscConfig):
         from vla_rl_sims.libero.world import LiberoWorld
 
         return LiberoWorld(self, optics, obtain_assets(self.assets))
+
+    def _has_assets(self) -> bool:
+        return local_assets(self.assets) is not None
+
+    def _scene_of(self, suite: str, task: Task) -> str:
+        return scene_of(suite, task)
 
     def _limit(self) -> int:
         return PROTOCOLS[self.protocol].step_limits[self.suite]

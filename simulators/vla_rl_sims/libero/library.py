@@ -1,12 +1,13 @@
 """A LIBERO task. This is the only module that touches LIBERO's private attributes."""
 
+import functools
 import sys
+import weakref
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import InputError
 from vla_rl_sims.libero.quiet_import import import_quietly
 from vla_rl_sims.osc.library import Simulation
 
@@ -21,20 +22,14 @@ def import_libero(assets: Path) -> Any:
 class LiberoSimulation(Simulation):
     """What LIBERO's `ControlEnv` builds, without that wrapper, whose reset retries every error forever."""
 
-    def __init__(self, bddl: Path, assets: Path, drawn: bool) -> None:
+    def __init__(self, bddl: Path, assets: Path) -> None:
         envs = import_libero(assets)
         problem = envs.TASK_MAPPING[envs.bddl_utils.get_problem_info(str(bddl))["problem_name"]]
-        try:
-            super().__init__(bddl.stem, problem, drawn, bddl_file_name=str(bddl), initialization_noise=None)
-        except (OSError, ValueError, SyntaxError) as error:  # a file is missing, or MuJoCo or the parser rejects it
-            raise InputError(
-                f"The LIBERO task {bddl.stem} could not be built from the assets in {assets}: {error}. "
-                "Replace that folder with a complete copy, or name one with sim.assets=DIR."
-            ) from error
+        super().__init__(bddl.stem, problem, bddl_file_name=str(bddl), initialization_noise=None)
         env = self._env
         # A hard reset lists the drawer and knob samplers again, and their draws decide where fixtures stand.
         env.object_property_initializers *= 2
-        env.check_contact = self._touch
+        env.check_contact = functools.partial(LiberoSimulation._touch, weakref.proxy(self))
         self._geoms: dict[str, np.ndarray] = {}
         self.problem: dict[str, Any] = env.parsed_problem  # the BDDL file
         self.objects = {name: env.obj_body_id[name] for name in env.objects_dict}  # the free ones, with their bodies

@@ -25,6 +25,8 @@ STEP_LIMITS = {
 
 OFFICIAL_STATES = 50
 
+_SCENE = re.compile(r"^[A-Z_]+SCENE\d+_")
+
 
 @functools.cache
 def suite_tasks(suite: str) -> tuple[Task, ...]:
@@ -41,7 +43,14 @@ def suite_tasks(suite: str) -> tuple[Task, ...]:
 
 def _instruction(name: str) -> str:
     """Published evaluations take the words from the task's name; its BDDL file often words it otherwise."""
-    return re.sub(r"^[A-Z_]+SCENE\d+_", "", name).replace("_", " ")
+    return _SCENE.sub("", name).replace("_", " ")
+
+
+def scene_of(suite: str, task: Task) -> str:
+    """A name that is equal for tasks with the same room and objects."""
+    if named := _SCENE.match(task.name):
+        return named[0]
+    return task.name if suite == "libero_object" else suite
 
 
 def bddl_file(suite: str, task: int) -> Path:

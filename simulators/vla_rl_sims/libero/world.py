@@ -16,6 +16,7 @@ from vla_rl_sims.libero.protocol import PROTOCOLS, SETTLING_ACTION, Start
 from vla_rl_sims.libero.suites import bddl_file, suite_tasks
 from vla_rl_sims.osc.cameras import Optics
 from vla_rl_sims.osc.loop import SUBSTEPS
+from vla_rl_sims.osc.scene import Scene
 from vla_rl_sims.osc.world import OscWorld
 
 _LAYOUT_TRIES = 50
@@ -79,8 +80,17 @@ class LiberoWorld(OscWorld):
             self._expert = Expert(self.simulation, derive_seed("expert", episode.noise_seed(0)))
         return self._expert
 
+    def _load(self, episode: Episode) -> Scene:
+        try:
+            return super()._load(episode)
+        except (OSError, ValueError, SyntaxError) as error:  # a file is missing, or MuJoCo or the parser rejects it
+            raise InputError(
+                f"The LIBERO task {bddl_file(episode.suite, episode.task).stem} could not be built from the assets in "
+                f"{self._assets}: {error}. Replace that folder with a complete copy, or name one with sim.assets=DIR."
+            ) from error
+
     def _key(self, episode: Episode) -> Hashable:
         return bddl_file(episode.suite, episode.task), self._assets
 
-    def _build(self, episode: Episode, drawn: bool) -> LiberoSimulation:
-        return LiberoSimulation(bddl_file(episode.suite, episode.task), self._assets, drawn)
+    def _build(self, episode: Episode) -> LiberoSimulation:
+        return LiberoSimulation(bddl_file(episode.suite, episode.task), self._assets)

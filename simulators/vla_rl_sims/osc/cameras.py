@@ -1,4 +1,4 @@
-"""The cameras of one model, drawn by OpenGL with robosuite's options or by the fast renderer."""
+"""The cameras of one scene, drawn by OpenGL with robosuite's options or by the fast renderer."""
 
 import functools
 import importlib
@@ -26,13 +26,17 @@ class Optics:
 
 
 class FastCameras:
-    def __init__(self, model: Any, names: Mapping[str, str], size: int) -> None:
+    """`model` is compiled from `xml`, and needs no textures."""
+
+    def __init__(self, model: Any, names: Mapping[str, str], size: int, xml: str) -> None:
+        from vla_rl_sims.osc.shared_assets import SharedAssets
         from vla_rl_sims.rendering.textured import TexturedRenderer
 
-        self._renderer, self._size = TexturedRenderer(model, groups=_GROUPS), size
+        self._renderer, self._size = TexturedRenderer(model, _GROUPS, SharedAssets(model, xml)), size
         self._ids = {role: model.camera(name).id for role, name in names.items()}
 
-    def draw(self, data: Any) -> dict[str, np.ndarray]:
+    def draw(self, model: Any, data: Any) -> dict[str, np.ndarray]:
+        self._renderer.follow(model)
         snapshot = self._renderer.capture(data)
         return {role: self._renderer.draw(snapshot, id_, self._size, self._size) for role, id_ in self._ids.items()}
 
@@ -42,7 +46,7 @@ class FastCameras:
 
 class OpenGLCameras:
     def __init__(self, model: Any, names: Mapping[str, str], size: int, backend: str) -> None:
-        self._model, self._size = model, size
+        self._size = size
         self._options = mujoco.MjvOption()
         self._options.geomgroup = np.isin(np.arange(len(self._options.geomgroup)), _GROUPS)
         self._views = {role: _fixed_view(model.camera(name).id) for role, name in names.items()}
@@ -53,17 +57,15 @@ class OpenGLCameras:
         self._gl.make_current()
         self._uploaded = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_150)
 
-    def draw(self, data: Any) -> dict[str, np.ndarray]:
-        """Upright uint8 RGB `[size, size, 3]` by role."""
+    def draw(self, model: Any, data: Any) -> dict[str, np.ndarray]:
+        """Upright uint8 RGB `[size, size, 3]` by role. `model` need not hold the meshes and textures."""
         self._gl.make_current()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._uploaded)
         viewport = mujoco.MjrRect(0, 0, self._size, self._size)
         frames = {}
         for role, view in self._views.items():
             pixels = np.empty((self._size, self._size, 3), np.uint8)
-            mujoco.mjv_updateScene(
-                self._model, data, self._options, None, view, mujoco.mjtCatBit.mjCAT_ALL, self._scene
-            )
+            mujoco.mjv_updateScene(model, data, self._options, None, view, mujoco.mjtCatBit.mjCAT_ALL, self._scene)
             mujoco.mjr_render(viewport, self._scene, self._uploaded)
             mujoco.mjr_readPixels(pixels, None, viewport, self._uploaded)
             frames[role] = pixels[::-1]  # OpenGL's first row is the lowest
@@ -72,12 +74,6 @@ class OpenGLCameras:
     def close(self) -> None:
         self._gl.make_current()
         self._uploaded.free()
-
-
-def make_cameras(model: Any, optics: Optics) -> FastCameras | OpenGLCameras:
-    if optics.backend is None:
-        return FastCameras(model, dict(optics.names), optics.size)
-    return OpenGLCameras(model, dict(optics.names), optics.size, optics.backend)
 
 
 @functools.cache

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from vla_rl.contracts import ActionSpec, EnvSpec, Task, WorldConfig
 from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.machine import Footprint, Resources
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
-from vla_rl_sims.osc.opengl import requested_backend, working_opengl
+from vla_rl_sims.osc.opengl import HARDWARE, requested_backend, working_opengl
 from vla_rl_sims.osc.quiet_import import import_robosuite
+from vla_rl_sims.osc.sizing import COSTS, Needs
 
 if TYPE_CHECKING:
     from vla_rl_sims.osc.cameras import Optics
@@ -31,16 +33,17 @@ STATE = {
 
 @dataclass
 class OscConfig(WorldConfig):
+    slots: int | None = None  # null, as for `workers` and `kept_tasks`: as suits the machine
     groups: int = 2
     image_size: int = 256  # pixels per side, for both cameras
     physics: str = "exact"  # or "lean": faster, and nearly the same
     renderer: str = "opengl"  # or "fast", which needs no OpenGL, or "none": no cameras
-    kept_tasks: int = 12  # loaded ones, over all workers; that of a slot's latest episode is never dropped
+    kept_tasks: int | None = None  # loaded ones, over all workers; those of one scene count as one
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(8 <= self.image_size <= 4096, "sim.image_size", self.image_size, "from 8 to 4096")
-        require(self.kept_tasks > 0, "sim.kept_tasks", self.kept_tasks, "at least 1")
+        require(self.kept_tasks is None or self.kept_tasks > 0, "sim.kept_tasks", self.kept_tasks, "at least 1")
         if self.physics not in PHYSICS:
             raise unknown("sim.physics", self.physics, PHYSICS)
         if self.renderer not in RENDERERS:
@@ -49,8 +52,35 @@ class OscConfig(WorldConfig):
     def prepare(self) -> dict[str, str]:
         return working_opengl().variables() if self.renderer == "opengl" else {}
 
+    def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
+        return self._needs(spec).footprint(slots, workers, self._count_kept())
+
+    def _choose(self, spec: EnvSpec, resources: Resources | None) -> dict[str, int]:
+        if None not in (self.slots, self.workers, self.kept_tasks):
+            return {}
+        resources = resources or Resources.here(gpu=self._draws_on_gpu(spec))
+        return self._needs(spec).choose(resources, self.slots, self.workers, self.kept_tasks)
+
+    def _for_one_pass(self) -> Self:
+        return self._with(kept_tasks=1) if self.kept_tasks is None else self
+
+    def _needs(self, spec: EnvSpec) -> Needs:
+        scenes = {self._scene_of(part.suite, task) for part in spec.parts or [spec] for task in part.tasks}
+        costs = COSTS["opengl on a GPU" if self._draws_on_gpu(spec) else self.renderer]
+        return Needs(costs, len(spec.tasks), len(scenes))
+
+    def _scene_of(self, suite: str, task: Task) -> str:
+        """A name that is equal for tasks that share their meshes and textures."""
+        return task.name
+
+    def _draws_on_gpu(self, spec: EnvSpec) -> bool:
+        return self.renderer == "opengl" and f", {HARDWARE}: " in spec.protocol["renderer"]
+
+    def _count_kept(self) -> int:
+        return self.kept_tasks or self._choose(self.spec(), None)["kept_tasks"]
+
     def _kept_per_process(self) -> int:
-        return math.ceil(self.kept_tasks / max(self._wanted_workers(), 1))
+        return math.ceil(self._count_kept() / max(self._wanted_workers(), 1))
 
     def _require_packages(self) -> None:
         assert self._side is not None

@@ -6,6 +6,7 @@ simulators' `_side` pins the versions, and the tests compare the results with st
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,11 +24,11 @@ _PLACEMENT_TRIES = 20
 class Simulation:
     """robosuite samples the layouts and judges success. `loop` does the stepping."""
 
-    def __init__(self, name: str, problem: Any, drawn: bool, **arguments: Any) -> None:
+    def __init__(self, name: str, problem: Any, **arguments: Any) -> None:
         from robosuite import load_controller_config
 
         with _global_seed((0, 0)):
-            self._env = env = _compiled_once(problem, drawn)(
+            self._env = env = _compiled_once(problem)(
                 robots=["Panda"],
                 controller_configs=load_controller_config(default_controller="OSC_POSE"),
                 use_camera_obs=False,
@@ -35,6 +36,8 @@ class Simulation:
                 **arguments,
             )
         env.deterministic_reset = False
+        weakref.finalize(self, vars(env.sim).clear)  # robosuite's cycles would hold the model until a full collection
+        self.xml: str = env.scene_xml  # `model` lacks its textures and visual meshes
         self.name, self.model, self.data = name, env.sim.model._model, env.sim.data._data
         self.tool, self.hand = env.robots[0].eef_site_id, self.model.body(env.robots[0].robot_model.eef_name).id
         self.loop = Loop(self.model, self.data, self.tool)
@@ -95,13 +98,14 @@ class Simulation:
 
 
 @functools.cache
-def _compiled_once(problem: Any, drawn: bool) -> Any:
+def _compiled_once(problem: Any) -> Any:
     """`problem` with a constructor that places nothing, and resets that look up no names again."""
     from robosuite.environments.base import REGISTERED_ENVS
     from robosuite.utils.binding_utils import MjSim
 
     def initialize_sim(env: Any) -> None:
-        env.sim = MjSim(compile_model(env.model.get_xml(), drawn))
+        env.scene_xml = env.model.get_xml()
+        env.sim = MjSim(compile_model(env.scene_xml, textures=False, visual_meshes=False))
         env.initialize_time(env.control_freq)
         env.deterministic_reset = True
 

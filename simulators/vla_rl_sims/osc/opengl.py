@@ -10,6 +10,7 @@ from pathlib import Path
 from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import require
 
+HARDWARE = "hardware"
 _NAMES = {"egl": "EGL", "osmesa": "OSMesa"}  # in order of preference: only EGL can use a GPU
 _APT_PACKAGES = {"egl": "libegl1 libgl1 libgl1-mesa-dri", "osmesa": "libosmesa6"}
 _SOFTWARE_DEVICES = ("llvmpipe", "softpipe", "swrast", "software")
@@ -20,7 +21,7 @@ _TRIAL_TIMEOUT_S = 60
 class OpenGL:
     backend: str  # a value of MUJOCO_GL
     device: str  # as the driver names it
-    number: str = ""  # EGL's, where it was chosen to be the GPU that CUDA_VISIBLE_DEVICES puts first
+    number: str = ""  # EGL's, where it was chosen to be the GPU of the policy
 
     def variables(self) -> dict[str, str]:
         return backend_variables(self.backend) | ({"MUJOCO_EGL_DEVICE_ID": self.number} if self.number else {})
@@ -30,7 +31,7 @@ class OpenGL:
         return any(word in self.device.lower() for word in _SOFTWARE_DEVICES)
 
     def __str__(self) -> str:
-        return f"{_NAMES[self.backend]}, {'software' if self.software else 'hardware'}: {self.device}"
+        return f"{_NAMES[self.backend]}, {'software' if self.software else HARDWARE}: {self.device}"
 
 
 def requested_backend() -> str | None:

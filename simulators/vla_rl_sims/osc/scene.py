@@ -6,26 +6,22 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vla_rl_sims.osc.cameras import FastCameras, OpenGLCameras, Optics, make_cameras
-from vla_rl_sims.osc.compiler import release_memory
+from vla_rl_sims.osc.cameras import Optics
 from vla_rl_sims.osc.library import Simulation
+from vla_rl_sims.osc.looks import Looks
 
 
 class Scene:
-    """One model, `MjData` and upload for any number of slots. A slot's own state is a few kilobytes."""
+    """One model and `MjData` for any number of slots. A slot's own state is a few kilobytes."""
 
-    def __init__(self, simulation: Simulation) -> None:
-        self._simulation = simulation
+    def __init__(self, simulation: Simulation, looks: Looks) -> None:
+        self._simulation, self.looks = simulation, looks
+        looks.dress(simulation.model)
         data = simulation.data
         self._live = [data.qpos, data.qvel, data.qacc_warmstart, data.ctrl, *simulation.edited]
         self._posed = mujoco.MjData(simulation.model)
-        self._cameras: dict[Optics, FastCameras | OpenGLCameras] = {}
         self._present: object | None = None
         self._absent: dict[object, tuple[float, float, list[np.ndarray]]] = {}
-
-    @property
-    def in_use(self) -> bool:
-        return self._present is not None or bool(self._absent)
 
     def enter(self, slot: object) -> Simulation:
         """The simulation as `slot` left it."""
@@ -53,51 +49,42 @@ class Scene:
             stage(model, self._posed)
         return self._posed
 
-    def cameras(self, optics: Optics) -> FastCameras | OpenGLCameras:
-        if optics not in self._cameras:
-            self._cameras[optics] = make_cameras(self._simulation.model, optics)
-            release_memory()
-        return self._cameras[optics]
-
-    def close(self) -> None:
-        while self._cameras:
-            self._cameras.popitem()[1].close()
-
 
 class Shelf:
-    """The scenes of a process. Those with an episode in them always stay."""
+    """The tasks of a process. Those that share their looks count as one, and stay while an episode runs in them."""
 
     def __init__(self) -> None:
-        self._scenes: dict[Hashable, Scene] = {}  # the least recently used comes first
-        self._slots: set[object] = set()
+        self._scenes: dict[Hashable, Scene] = {}
+        self._looks: dict[tuple[str, Optics], Looks] = {}  # the least recently used comes first
+        self._playing: dict[object, Looks | None] = {}  # by slot
 
-    def __len__(self) -> int:
-        return len(self._scenes)
-
-    def take(self, slot: object, key: Hashable, build: Callable[[], Simulation], kept: int) -> Scene:
-        """The scene called `key`, with idle ones dropped until at most `kept` are loaded."""
-        self._slots.add(slot)
-        scene = self._scenes.pop(key, None)
+    def take(self, slot: object, task: Hashable, optics: Optics, build: Callable[[], Simulation], kept: int) -> Scene:
+        """The scene of `task`, with idle looks and their tasks dropped until at most `kept` looks are loaded."""
+        self.release(slot)
+        scene = self._scenes.get((task, optics))
+        simulation = scene.enter(slot) if scene else build()
+        looks = self._looks.pop((simulation.xml, optics), None) or Looks(simulation.xml, optics)
         self._keep(kept - 1)
-        if scene is None:
-            scene = Scene(build())
-            release_memory()
-        self._scenes[key] = scene
-        scene.enter(slot)
+        self._looks[simulation.xml, optics] = self._playing[slot] = looks
+        self._scenes[task, optics] = scene = scene or Scene(simulation, looks)
         return scene
+
+    def release(self, slot: object) -> None:
+        """Its episode is over."""
+        self._playing[slot] = None
 
     def forget(self, slot: object) -> None:
         """The last slot to close takes every scene with it."""
-        self._slots.discard(slot)
-        if not self._slots:
+        self._playing.pop(slot, None)
+        if not self._playing:
             self._keep(0)
 
     def _keep(self, count: int) -> None:
-        dropped = [key for key, scene in self._scenes.items() if not scene.in_use][: max(len(self) - count, 0)]
-        for key in dropped:
-            self._scenes.pop(key).close()
-        if dropped:
-            release_memory()
+        idle = [key for key, looks in self._looks.items() if looks not in self._playing.values()]
+        for key in idle[: max(len(self._looks) - count, 0)]:
+            dropped = self._looks.pop(key)
+            self._scenes = {task: scene for task, scene in self._scenes.items() if scene.looks is not dropped}
+            dropped.close()
 
 
 SHELF = Shelf()

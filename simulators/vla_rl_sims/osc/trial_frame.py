@@ -8,6 +8,7 @@ import importlib
 import os
 
 _EGL_CUDA_DEVICE_NV = 0x323A  # answers with CUDA's number, among the visible devices
+_GPU = int(os.environ.get("VLA_RL_GPU") or 0)  # as `policy_gpu`, which this script cannot import
 _RED_BALL = """
 <mujoco><worldbody>
   <camera pos="0 0 1"/>
@@ -25,7 +26,7 @@ def own_egl_device() -> str:
     query = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(address)
     for number, device in enumerate(egl_ext.eglQueryDevicesEXT()):
         cuda = ctypes.c_ssize_t(-1)
-        if query(ctypes.cast(device, ctypes.c_void_p), _EGL_CUDA_DEVICE_NV, ctypes.byref(cuda)) and cuda.value == 0:
+        if query(ctypes.cast(device, ctypes.c_void_p), _EGL_CUDA_DEVICE_NV, ctypes.byref(cuda)) and cuda.value == _GPU:
             return str(number)
     return ""
 
@@ -37,7 +38,7 @@ def main() -> None:
     from OpenGL import GL
 
     chooses = os.environ["MUJOCO_GL"] == "egl" and "MUJOCO_EGL_DEVICE_ID" not in os.environ
-    if chosen := own_egl_device() if chooses and os.environ.get("CUDA_VISIBLE_DEVICES") else "":
+    if chosen := own_egl_device() if chooses and (os.environ.get("CUDA_VISIBLE_DEVICES") or _GPU) else "":
         os.environ["MUJOCO_EGL_DEVICE_ID"] = chosen
     model = mujoco.MjModel.from_xml_string(_RED_BALL)
     data = mujoco.MjData(model)

@@ -40,7 +40,7 @@ class OscWorld(World):
         """What tells the episode's model from all others in the process."""
 
     @abstractmethod
-    def _build(self, episode: Episode, drawn: bool) -> Simulation: ...
+    def _build(self, episode: Episode) -> Simulation: ...
 
     @property
     def simulation(self) -> Simulation:
@@ -62,9 +62,7 @@ class OscWorld(World):
     def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         running = self.running
         if running.frames is None:
-            running.frames = (
-                self._current_scene().cameras(self._optics).draw(self.posed()) if self._optics.names else {}
-            )
+            running.frames = self._current_scene().looks.draw(self.simulation.model, self.posed())
         return running.frames, self.robot_state()
 
     def robot_state(self) -> dict[str, np.ndarray]:
@@ -80,6 +78,9 @@ class OscWorld(World):
         """An `MjData` with the poses of the last observation, valid until any slot next asks."""
         return self._current_scene().pose(self, self.running.sample.before)
 
+    def finish(self) -> None:
+        SHELF.release(self)
+
     def close(self) -> None:
         self._leave()
         SHELF.forget(self)
@@ -87,10 +88,11 @@ class OscWorld(World):
     def _sample_layout(self, episode: Episode, seed: Seed) -> np.ndarray:
         """The first part of a reset. Returns the sampled state, which `_begin` takes, or another."""
         self._leave()
-        drawn = bool(self._optics.names)
-        key = (self._key(episode), drawn)
-        self._scene = SHELF.take(self, key, lambda: self._build(episode, drawn), self._kept_tasks)
+        self._scene = self._load(episode)
         return self.simulation.sample_layout(seed, self._exact)
+
+    def _load(self, episode: Episode) -> Scene:
+        return SHELF.take(self, self._key(episode), self._optics, lambda: self._build(episode), self._kept_tasks)
 
     def _begin(self, episode: Episode, state: np.ndarray) -> None:
         simulation = self.simulation

@@ -16,8 +16,8 @@ _DERIVED = ("body_subtreemass", "body_invweight0", "dof_invweight0", "dof_M0")
 class LiftSimulation(Simulation):
     """Resizes the cube in place, to the values that compiling would give."""
 
-    def __init__(self, name: str, problem: Any, drawn: bool) -> None:
-        super().__init__(name, problem, drawn)
+    def __init__(self, name: str, problem: Any) -> None:
+        super().__init__(name, problem)
         model, self._body = self.model, self._env.cube_body_id
         self._bounds = model.bvh_aabb[model.body_bvhadr[self._body] :][: model.body_bvhnum[self._body]]
         self.edited += [self._bounds, *(getattr(model, field) for field in (*_OF_GEOMS, *_OF_BODY, *_DERIVED))]

@@ -17,7 +17,7 @@ class RobosuiteWorld(OscWorld):
     def _key(self, episode: Episode) -> Hashable:
         return ENVIRONMENTS[episode.task]
 
-    def _build(self, episode: Episode, drawn: bool) -> Simulation:
+    def _build(self, episode: Episode) -> Simulation:
         name = ENVIRONMENTS[episode.task]
         problem = import_robosuite(None).environments.base.REGISTERED_ENVS[name]
-        return (LiftSimulation if name == "Lift" else Simulation)(name, problem, drawn)
+        return (LiftSimulation if name == "Lift" else Simulation)(name, problem)

@@ -1,8 +1,8 @@
 """Where props start. Boxes are (lowest, highest) of (x, y), in metres."""
 
-from functools import cache
-
 import numpy as np
+
+from vla_rl_sims.numba_cache import cached_jit
 
 _AREA = np.array([[0.36, -0.19], [0.62, 0.19]])
 _OUTSKIRTS = np.array(  # a centimetre and more outside the area, yet in reach and in the scene camera's view
@@ -15,18 +15,26 @@ _OUTSKIRTS = np.array(  # a centimetre and more outside the area, yet in reach a
 )
 _SPACING = 0.105  # between centres: the open hand fits beside any prop
 _TRIES = 64
-_pairs = cache(np.triu_indices)
 
 
 def scatter(rng: np.random.Generator, count: int, outskirts: bool) -> np.ndarray:
     """`count` spots that keep their spacing, all in the usual area or all around it."""
-    first, second = _pairs(count, 1)
     while True:
-        if outskirts:
-            boxes = _OUTSKIRTS[rng.integers(len(_OUTSKIRTS), size=(_TRIES, count))]
-            layouts = rng.uniform(boxes[:, :, 0], boxes[:, :, 1])
-        else:
-            layouts = rng.uniform(*_AREA, size=(_TRIES, count, 2))
-        spaced = (np.square(layouts[:, first] - layouts[:, second]).sum(axis=2) > _SPACING**2).all(axis=1)
-        if spaced.any():
-            return layouts[spaced.argmax()]
+        boxes = _OUTSKIRTS[rng.integers(len(_OUTSKIRTS), size=(_TRIES, count))] if outskirts else _AREA
+        low, high = boxes[..., 0, :], boxes[..., 1, :]
+        layouts = low + (high - low) * rng.random((_TRIES, count, 2))  # `uniform` is slow with arrays for bounds
+        if (found := _first_spaced(layouts)) >= 0:
+            return layouts[found]
+
+
+@cached_jit()
+def _first_spaced(layouts: np.ndarray) -> int:
+    """The place of the first of `layouts` `[N, count, 2]` that keeps the spacing, or -1."""
+    for number, spots in enumerate(layouts):
+        spaced = True
+        for a in range(len(spots)):
+            for b in range(a):
+                spaced &= (spots[a, 0] - spots[b, 0]) ** 2 + (spots[a, 1] - spots[b, 1]) ** 2 > _SPACING**2
+        if spaced:
+            return number
+    return -1

@@ -24,7 +24,7 @@ TASKS = {
 def task(request, world):
     """Both renderers, their frames along an episode, its last poses, and the name of its object."""
     world.reset(Episode(*request.param, "test", 0))
-    both = Comparison(world.simulation.model, 256)
+    both = Comparison(world.simulation, 256)
     yield both, [pair for data in moments(world) for pair in both.pairs(data)], world.posed(), TASKS[request.param]
     both.opengl.close()
 

@@ -9,7 +9,7 @@ import numpy as np
 from vla_rl_sims.rendering.textured.lighting import Lights
 from vla_rl_sims.rendering.textured.painting import paint
 from vla_rl_sims.rendering.textured.raster import choose_levels, rasterise
-from vla_rl_sims.rendering.textured.scenery import OPAQUE, Items, Scenery
+from vla_rl_sims.rendering.textured.scenery import OPAQUE, Assets, Items, Scenery
 from vla_rl_sims.rendering.textured.shading import COLOUR, backdrop, light_surfaces
 from vla_rl_sims.rendering.textured.snapshot import Snapshot
 from vla_rl_sims.rendering.textured.view import View
@@ -46,12 +46,19 @@ class TexturedRenderer:
     alone, so one renderer serves any number of `MjData`.
     """
 
-    def __init__(self, model: mujoco.MjModel, groups: Collection[int] = (0, 1, 2)) -> None:
+    def __init__(
+        self, model: mujoco.MjModel, groups: Collection[int] = (0, 1, 2), assets: Assets | None = None
+    ) -> None:
         self._model = model
-        self._scenery, self._lights = Scenery(model, groups), Lights(model)
-        self._orthographic = model.cam_projection if hasattr(model, "cam_projection") else model.cam_orthographic
+        self._scenery, self._lights = Scenery(model, groups, assets or Assets(model)), Lights(model)
+        orthographic = model.cam_projection if hasattr(model, "cam_projection") else model.cam_orthographic
+        self._orthographic = orthographic.copy()
         self._near = float(model.vis.map.znear * model.stat.extent)
         self._far = float(model.vis.map.zfar * model.stat.extent)
+
+    def follow(self, model: mujoco.MjModel) -> None:
+        """Let go of the model, and `capture` from one that differs from it only in meshes and textures."""
+        self._model = model
 
     def capture(self, data: mujoco.MjData) -> Snapshot:
         """Poses as `mj_forward` left them, with the model's present colours and sizes."""

@@ -10,7 +10,7 @@ from vla_rl_sims.rendering.textured import tessellation
 from vla_rl_sims.rendering.textured.meshes import Mesh, levels_of, pack
 from vla_rl_sims.rendering.textured.shading import COLOUR, CUBE, EXPLICIT, FINISH, PROJECTED, TEXTURE, TEXTURE_SCALE
 from vla_rl_sims.rendering.textured.snapshot import Snapshot
-from vla_rl_sims.rendering.textured.textures import FURNITURE_SIDE, SIDE, mipmaps
+from vla_rl_sims.rendering.textured.textures import FURNITURE_SIDE, SIDE, Textures, mipmaps, pack_textures
 
 _PLANE, _HFIELD, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH, _SDF = (
     int(getattr(mujoco.mjtGeom, f"mjGEOM_{name}"))
@@ -35,8 +35,21 @@ class Items(NamedTuple):
         return Items(self.ids[which], self.shapes[which], self.poses.take(which, 0), self.materials.take(which, 0))
 
 
+class Assets:
+    """A model's meshes and textures, as the renderer draws them. A subclass may keep them for other models."""
+
+    def __init__(self, model: mujoco.MjModel) -> None:
+        self._model = model
+
+    def mesh(self, number: int, textured: bool) -> list[tuple[float, Mesh]]:
+        return list(levels_of(tessellation.asset(self._model, number, textured)))
+
+    def texture(self, number: int, side: int) -> Textures:
+        return mipmaps(self._model, number, side)
+
+
 class Scenery:
-    def __init__(self, model: mujoco.MjModel, groups: Collection[int]) -> None:
+    def __init__(self, model: mujoco.MjModel, groups: Collection[int], source: Assets) -> None:
         shown = np.isin(model.geom_group.clip(0, 5), list(groups)), np.isin(model.site_group.clip(0, 5), _SITE_GROUPS)
         self._ids = np.flatnonzero(np.concatenate(shown))
         kinds = np.concatenate([model.geom_type, model.site_type])[self._ids].tolist()
@@ -72,8 +85,8 @@ class Scenery:
                     self._materials[i, TEXTURE, :2] = list(sides).index(texture), mapping
                     self._materials[i, TEXTURE_SCALE, :3] = scale
             self._shapes[i] = shapes.setdefault(_shape_key(kind, size, asset, mapping == EXPLICIT), len(shapes))
-        self.shapes = pack([_levels(model, *key) for key in shapes])
-        self.textures = mipmaps(model, sides)
+        self.shapes = pack([source.mesh(*key[1:]) if key[0] == _MESH else _levels(model, *key) for key in shapes])
+        self.textures = pack_textures([source.texture(texture, side) for texture, side in sides.items()])
 
     def items(self, snapshot: Snapshot) -> Items:
         """Those that are not wholly transparent."""
@@ -112,7 +125,6 @@ def _levels(model: mujoco.MjModel, kind: int, *details: float) -> list[tuple[flo
     if kind == _BOX:
         return [(0.0, tessellation.box(model))]
     builders: dict[int, Callable[..., Mesh]] = {
-        _MESH: tessellation.asset,
         _HFIELD: tessellation.terrain,
         _CAPSULE: tessellation.capsule,
         _CYLINDER: tessellation.cylinder,

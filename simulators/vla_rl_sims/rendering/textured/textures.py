@@ -1,6 +1,6 @@
 """Mipmapped textures, and OpenGL's trilinear lookup in them."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -32,26 +32,31 @@ class Textures(NamedTuple):
     levels: np.ndarray  # int32 [T * _LEVELS, 4]: first texel, width, height, texels from one cube face to the next
 
 
-def mipmaps(model: mujoco.MjModel, sides: Mapping[int, int]) -> Textures:
-    """The textures whose ids are the keys of `sides`, in that order, each no larger than its side."""
-    images, levels, total = [np.empty((0, 4), np.uint8)], np.zeros((len(sides), _LEVELS, 4), np.int32), 0
-    for chain, (texture, side) in zip(levels, sides.items(), strict=True):
-        width, height = int(model.tex_width[texture]), int(model.tex_height[texture])
-        channels = int(model.tex_nchannel[texture])
-        flat = int(model.tex_type[texture]) == int(mujoco.mjtTexture.mjTEXTURE_2D)
-        data = model.tex_data[model.tex_adr[texture] :][: width * height * channels]
-        faces = data.reshape(-1, height if flat else width, width, channels)
-        while max(faces.shape[1:3]) > side:
-            faces = _halve(faces)
-        for level in range(_LEVELS):
-            image = _bordered(faces, flat)
-            chain[level:] = total, faces.shape[2], faces.shape[1], image[0].size // 4 if len(faces) > 1 else 0
-            images.append(image.reshape(-1, 4))
-            total += len(images[-1])
-            if max(faces.shape[1:3]) == 1:
-                break
-            faces = _halve(faces)
-    return Textures(np.concatenate(images), levels.reshape(-1, 4))
+def mipmaps(model: mujoco.MjModel, texture: int, side: int) -> Textures:
+    """One texture, no larger than `side`."""
+    width, height = int(model.tex_width[texture]), int(model.tex_height[texture])
+    channels = int(model.tex_nchannel[texture])
+    flat = int(model.tex_type[texture]) == int(mujoco.mjtTexture.mjTEXTURE_2D)
+    data = model.tex_data[model.tex_adr[texture] :][: width * height * channels]
+    faces = data.reshape(-1, height if flat else width, width, channels)
+    while max(faces.shape[1:3]) > side:
+        faces = _halve(faces)
+    images, levels, total = [], np.zeros((_LEVELS, 4), np.int32), 0
+    for level in range(_LEVELS):
+        image = _bordered(faces, flat)
+        levels[level:] = total, faces.shape[2], faces.shape[1], image[0].size // 4 if len(faces) > 1 else 0
+        images.append(image.reshape(-1, 4))
+        total += len(images[-1])
+        if max(faces.shape[1:3]) == 1:
+            break
+        faces = _halve(faces)
+    return Textures(np.concatenate(images), levels)
+
+
+def pack_textures(textures: Sequence[Textures]) -> Textures:
+    levels = np.concatenate([np.empty((0, 4), np.int32), *(each.levels for each in textures)])
+    levels[:, 0] += np.cumsum([0, *(len(each.texels) for each in textures)])[:-1].repeat(_LEVELS)
+    return Textures(np.concatenate([np.empty((0, 4), np.uint8), *(each.texels for each in textures)]), levels)
 
 
 def _bordered(faces: np.ndarray, repeats: bool) -> np.ndarray:
