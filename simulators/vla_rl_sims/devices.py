@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from vla_rl.contracts import EnvSpec, InputError
@@ -63,3 +65,16 @@ def torch_device(name: str) -> str:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cuda = torch.version.cuda or "and a torch that is built for it"
     return choose_device(name, count, "torch", cuda, torch.cuda.current_device() if count else 0)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """For a simulator on torch in the trainer's process: TF32 rounds a product of poses to about a millimetre."""
+    import torch
+
+    matmul = torch.backends.cuda.matmul
+    allowed, matmul.allow_tf32 = matmul.allow_tf32, False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = allowed

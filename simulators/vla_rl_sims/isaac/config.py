@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import importlib.util
+import threading
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from vla_rl.contracts import EnvSpec, InputError, Task, WorldBatch, WorldBatchConfig
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.machine import Footprint
 from vla_rl.contracts.side_environment import SideEnvironment
-from vla_rl_sims.devices import check_device, torch_device
+from vla_rl_sims.devices import GIB, MIB, Appetite, check_device, torch_device
 from vla_rl_sims.isaac.sizes import declared_action, declared_state
 from vla_rl_sims.mapping import ObservationMap
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
@@ -16,6 +19,9 @@ from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
 _LAB = SideEnvironment("isaac", {"isaaclab": "3.0.0"}, python_version="3.12")
 _ONE_SEED = "Isaac Gym resets slots together, from one seed"
 _ON_CPU = "Isaac Lab runs on the CPU, which suits only small tasks. sim.device=cuda refuses to start without a GPU."
+# Estimates. A task's own cameras are taken to be drawn by an RTX renderer.
+_WITH_RTX = Appetite(process=4 * GIB, fixed=4 * GIB, per_slot=4 * MIB, per_pixel=256)
+_WITHOUT_RTX = Appetite(process=2 * GIB, fixed=2 * GIB, per_slot=MIB, per_pixel=16)
 
 
 @dataclass
@@ -88,6 +94,11 @@ class IsaacConfig(WorldBatchConfig):
             caveats=tuple(caveats),
         )
 
+    def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
+        appetite = _WITH_RTX if spec.cameras and self.suite and self.renderer is None else _WITHOUT_RTX
+        on_gpu = self._on_gpu(spec) if self.factory is None else "cuda" in str(self.kwargs.get("sim_device"))
+        return appetite.footprint(self.device, bool(on_gpu), spec, slots, workers)
+
     def make_batch(self, size: int) -> WorldBatch:
         from vla_rl_sims.isaac.batch import IsaacBatch
         from vla_rl_sims.isaac.lab import LabScenes
@@ -106,6 +117,16 @@ class IsaacConfig(WorldBatchConfig):
             return super().exemptions()
         late = "Isaac Gym updates links and cameras only in the step after a reset"
         return {**super().exemptions(), "seeding": _ONE_SEED, "fresh_frame": late}
+
+    def _on_gpu(self, spec: EnvSpec) -> bool | None:
+        return spec.protocol["device"] == "cuda" if self.factory is None else None
+
+    def _wanted_workers(self) -> int:
+        """Isaac Sim starts only in a main thread, and Ray's actors work in another."""
+        aside = self.workers is None and threading.current_thread() is not threading.main_thread()
+        if aside and self.factory is None and importlib.util.find_spec("isaacsim") is not None:
+            return 1
+        return super()._wanted_workers()
 
     def _interpreter(self) -> str | None:
         """Isaac Lab's environment is of no use to Isaac Gym."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from vla_rl.contracts import InputError
 from vla_rl.contracts.arrays import Array, to_numpy
 from vla_rl.contracts.errors import unknown
 from vla_rl_sims.isaac.launch import start_task
-from vla_rl_sims.isaac.randomness import seeded
+from vla_rl_sims.isaac.randomness import draws, seeded
 from vla_rl_sims.isaac.scenes import Scenes
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class LabScenes(Scenes):
         self.rate_hz, self.origins = 1 / env.step_dt, to_numpy(env.scene.env_origins)
         self._due: dict[int, int] = {}
         self._results: dict[str, Any] = {}
+        # Isaac Lab's own manager-based reset begins with the scene's. A task's own may do anything.
+        self._together = type(env)._reset_idx.__module__ == "isaaclab.envs.manager_based_rl_env"
         self._reset_slots, env._reset_idx = env._reset_idx, self._reset_due
 
     def reset(self, seeds: Mapping[int, int]) -> None:
@@ -76,15 +80,29 @@ class LabScenes(Scenes):
         self.env.close()
 
     def _reset_due(self, env_ids: object) -> None:
-        """One slot at a time: a draw for several would make each start depend on the others."""
+        """Events run one slot at a time: a draw for several would make each start depend on the others."""
         import torch
 
         due, self._due = self._due, {}
-        for slot, seed in due.items():
-            with seeded(seed, self.env.device):
-                self._reset_slots(torch.tensor([slot], dtype=torch.int32, device=self.env.device))
-        if due:
-            self._update_frame_sensors()
+        if not due:
+            return
+        slots = torch.tensor(list(due), dtype=torch.int32, device=self.env.device)
+        with self._scene_reset_together(slots):
+            for place, seed in enumerate(due.values()):
+                with seeded(seed, self.env.device):
+                    self._reset_slots(slots[place : place + 1])
+        self._update_frame_sensors()
+
+    def _scene_reset_together(self, slots: Any) -> AbstractContextManager[Any]:
+        """Reset the assets' and sensors' buffers of all `slots`. Within the result, no slot's reset does so again.
+
+        If that draws random numbers, as delayed actuators do, each slot's own reset does it over.
+        """
+        if self._together and len(slots) > 1:
+            self._together = not draws(lambda: self.env.scene.reset(slots), self.env.device)
+            if self._together:
+                return mock.patch.object(self.env.scene, "reset", lambda env_ids: None)
+        return nullcontext()
 
     def _update_frame_sensors(self) -> None:
         """Newton does so only in a step, so a tool's pose would start as the last episode left it."""

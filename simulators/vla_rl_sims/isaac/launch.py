@@ -7,6 +7,7 @@ import importlib.util
 import io
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -36,9 +37,11 @@ def start_task(config: IsaacConfig, size: int) -> Any:
         for name in ("manager_based_env", "direct_rl_env"):  # they warn about seeds and drawing, which are ours
             logging.getLogger(f"isaaclab.envs.{name}").setLevel(logging.ERROR)
         cfg = load_cfg(config, size, device)
-        _check_runtimes(cfg)
+        _check_runtimes(cfg, device)
         check_assets(cfg.scene)
-        _RUNTIMES.enter_context(launch_simulation(cfg, {"device": device, "headless": True, "visualizer": "none"}))
+        # Unless multi_gpu is off, Isaac Sim draws on every GPU, whichever CUDA shows.
+        arguments = {"device": device, "headless": True, "visualizer": "none", "multi_gpu": False}
+        _RUNTIMES.enter_context(launch_simulation(cfg, arguments))
         from isaaclab.sim import SimulationContext  # USD may load only after Isaac Sim
 
         if SimulationContext.instance() is not None:
@@ -48,7 +51,7 @@ def start_task(config: IsaacConfig, size: int) -> Any:
     return env
 
 
-def _check_runtimes(cfg: Any) -> None:
+def _check_runtimes(cfg: Any, device: str) -> None:
     """PhysX and the RTX renderers are NVIDIA's own packages, which Isaac Lab does not bring."""
     import torch
     from isaaclab.app import validate_launch
@@ -69,8 +72,27 @@ def _check_runtimes(cfg: Any) -> None:
                 f"'isaaclab[{package}]' there, as in docs/isaac.md, or name another Python with "
                 f"sim.python=PATH. {newton}"
             )
-    if (scan.has_kit_camera or scan.has_ovrtx) and not torch.cuda.is_available():
+    if kit_reasons and threading.current_thread() is not threading.main_thread():  # it sets signal handlers
+        raise InputError(
+            "Isaac Sim starts only in a process's main thread, and this is another, as in runtime=ray's actors. "
+            "Set sim.workers=1."
+        )
+    if not (scan.has_kit_camera or scan.has_ovrtx):
+        return
+    if not torch.cuda.is_available():
         raise InputError(f"This task's cameras need an RTX GPU, and torch finds none. Install its driver. {newton}")
+    gpu = torch.cuda.get_device_properties(0 if device == "cpu" else device)
+    if not has_ray_tracing(gpu.major, gpu.minor):
+        logging.getLogger("vla_rl").warning(
+            "Note: This task's cameras need an RTX GPU, and the %s has no ray-tracing cores, so they may fail or be "
+            "slow. sim.renderer=newton draws on any GPU.",
+            gpu.name,
+        )
+
+
+def has_ray_tracing(major: int, minor: int) -> bool:
+    """By compute capability. V100 (7.0), A100 (8.0), H100 (9.0) and B200 (10.0) have no such cores."""
+    return (major, minor) >= (7, 5) and (major, minor) != (8, 0) and major not in (9, 10)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.machine import Footprint
 from vla_rl.contracts.side_environment import SideEnvironment
-from vla_rl_sims.devices import check_device, torch_device
+from vla_rl_sims.devices import GIB, MIB, Appetite, check_device, torch_device
 from vla_rl_sims.maniskill import lavapipe
 from vla_rl_sims.maniskill.vulkan import Vulkan, requested_drivers, working_vulkan
 
@@ -30,6 +31,8 @@ _OWN_ARGUMENTS = {
     "reward_mode": "Leave it out: the reward is success.",
     "render_mode": "Leave it out: videos show the policy's cameras.",
 }
+# An estimate: PhysX's heaps and Vulkan, and for each pixel the render targets and CUDA's copies of them.
+_APPETITE = Appetite(process=GIB, fixed=2 * GIB, per_slot=4 * MIB, per_pixel=48)
 
 
 @dataclass
@@ -66,6 +69,9 @@ class ManiSkillConfig(WorldBatchConfig):
     def batched(self) -> bool:
         return torch_device(self.device) != "cpu"
 
+    def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
+        return _APPETITE.footprint(self.device, self._on_gpu(spec), spec, slots, workers)
+
     def make_batch(self, size: int) -> WorldBatch:
         words = None if self.instruction else self.spec().tasks[0].instruction
         simulation = self._simulation(size)
@@ -80,6 +86,9 @@ class ManiSkillConfig(WorldBatchConfig):
         if "robot_base" in protocol:
             exemptions |= dict.fromkeys(("translation", "rotation"), f"the robot's base is {protocol['robot_base']}")
         return exemptions
+
+    def _on_gpu(self, spec: EnvSpec) -> bool:
+        return "cuda" in spec.protocol["physics"]
 
     def _set_up(self, say: Callable[[str], None]) -> None:
         try:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from vla_rl.contracts import InputError
+from vla_rl_sims.devices import without_tf32
 from vla_rl_sims.maniskill.attributes import changing_only
 from vla_rl_sims.maniskill.generators import Generators
 from vla_rl_sims.maniskill.registry import explaining
@@ -43,7 +44,7 @@ class Simulation:
             _enable_gpu_physics()
         fixed = {"num_envs": size, "sim_backend": f"physx_{device}", "render_backend": f"sapien_{device}"}
         self._generators = Generators(torch.device(device))
-        with explaining(entry.uid, arguments), self._generators:
+        with explaining(entry.uid, arguments), self._generators, without_tf32():
             self.env = Task(**copy.deepcopy(entry.default_kwargs | arguments), **fixed, **_modes(entry))
             self.info = self.env.get_info()
         # The default is for `size`, so only a single scene tells whether the task wants new objects in each episode.
@@ -55,7 +56,7 @@ class Simulation:
     def reset(self, seeds: Mapping[int, int]) -> None:
         """Start the sub-scene of each key as a lone one starts from that seed, and leave the others as they are."""
         env = self.env
-        with self._generators:
+        with self._generators, without_tf32():
             if self._rebuilds:
                 self._generators.seed(seeds[0])
                 self.info = env.reset(seed=seeds[0], options={"reconfigure": True})[1]
@@ -70,17 +71,17 @@ class Simulation:
             _put_rows(env.agent.get_controller_state(), others, targets)
 
     def step(self, actions: np.ndarray) -> None:
-        with self._generators:
+        with self._generators, without_tf32():
             self.info = self.env.step(torch.tensor(actions, device=self.env.device))[4]
 
     def draw(self) -> dict[str, torch.Tensor]:
         """uint8 `[size, H, W, 3]` by camera name, in buffers that the next call overwrites."""
-        with self._generators:
+        with self._generators, without_tf32():
             return {name: textures["rgb"] for name, textures in self.env._get_obs_sensor_data().items()}
 
     def extras(self) -> dict[str, Any]:
         """What the task itself gives a policy with cameras, such as a goal."""
-        with self._generators:
+        with self._generators, without_tf32():
             return self.env._get_obs_extra(self.info)
 
     def hidden(self) -> list[str]:
@@ -99,14 +100,17 @@ class Simulation:
                 stock(env_idx)
             self.settles = step.called
             return
+        # `env_idx` lists them in order, on the device, so no slot's turn needs a copy to it.
         slots = list(self._seeds)
-        for group in [slots] if self.settles else [[slot] for slot in slots]:
-            for slot in group:
-                env._episode_seed[slot] = self._seeds[slot]
-                env._batched_episode_rng.rngs[slot] = np.random.RandomState(self._seeds[slot])
+        env._episode_seed[slots] = list(self._seeds.values())
+        for slot, seed in self._seeds.items():
+            env._batched_episode_rng.rngs[slot].seed(seed)  # far faster than making a new one
+        # A task draws `(len(env_idx), ...)` from one stream, so among others a slot would get other numbers.
+        count = len(slots) if self.settles else 1
+        for first in range(0, len(slots), count):
+            group, indices = slots[first : first + count], env_idx[first : first + count]
             env._episode_rng = env._batched_episode_rng.rngs[group[0]]
             self._generators.seed(self._seeds[group[0]])
-            indices = torch.tensor(group, device=env.device)
             env.scene._reset_mask = torch.zeros_like(env.scene._reset_mask).index_fill_(0, indices, True)
             with changing_only(env, group, self.size):
                 stock(indices)

@@ -20,8 +20,8 @@ from vla_rl_sims.tabletop.suites import SUITES
 from vla_rl_sims.tabletop.variation import Variation
 from vla_rl_sims.tabletop.world import TabletopWorld
 from vla_rl_sims.tabletop_warp.cameras import Cameras, looks_of
-from vla_rl_sims.tabletop_warp.device import put_rows
 from vla_rl_sims.tabletop_warp.physics import Physics
+from vla_rl_sims.tabletop_warp.rows import RowWriter
 
 
 @dataclass
@@ -42,21 +42,14 @@ class TabletopBatch(WorldBatch):
         with wp.ScopedDevice(device):
             self.physics = Physics(suite, stage, size)
             self._cameras = Cameras(stage, self.physics.model, self.physics.data, image_size)
+            arrays = [*self.physics.lasting(), self.physics.judge.roles, self._cameras.looks]
+            self._starts = RowWriter(arrays, then=self.physics.launch_poses)
         self._slots: dict[int, _Slot] = {}
         self._actions = np.zeros(size, np.int64)  # since each slot's reset
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode]) -> None:
-        stage, starts = self._stage, []
-        for slot, episode in zip(slots, episodes, strict=True):
-            stage.reset(episode)
-            self._slots[slot], self._actions[slot] = _Slot(episode, stage.variation), 0
-            roles = self.physics.judge.roles, np.array(self._suite.roles[episode.task])
-            starts.append([*self.physics.start_of(stage), roles, (self._cameras.looks, looks_of(stage))])
         with wp.ScopedDevice(self._device):
-            rows = wp.array(np.array(slots, np.int32))
-            for column in zip(*starts, strict=True):
-                put_rows(column[0][0], rows, [value for _, value in column])
-            self.physics.update_poses()
+            self._starts.write(slots, (self._begin(*each) for each in zip(slots, episodes, strict=True)))
 
     def act(self, actions: np.ndarray, running: np.ndarray) -> np.ndarray:
         with wp.ScopedDevice(self._device):
@@ -108,6 +101,13 @@ class TabletopBatch(WorldBatch):
                 getattr(self._stage.data, name)[:] = values[slot]
             found.append(self._suite.landmarks(self._stage.data, self._slots[slot].episode.task))
         return np.stack(found)
+
+    def _begin(self, slot: int, episode: Episode) -> list[np.ndarray]:
+        """The slot's rows at the episode's start."""
+        stage = self._stage
+        stage.reset(episode)
+        self._slots[slot], self._actions[slot] = _Slot(episode, stage.variation), 0
+        return [*self.physics.start_of(stage), np.array(self._suite.roles[episode.task]), looks_of(stage)]
 
     def _noise_seed(self, sensor: str, slot: int) -> int:
         return noise_seed(sensor, self._slots[slot].episode, int(self._actions[slot]))

@@ -5,14 +5,16 @@ from typing import ClassVar
 
 from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.machine import Footprint
 from vla_rl.contracts.side_environment import SideEnvironment
-from vla_rl_sims.devices import check_device
+from vla_rl_sims.devices import GIB, MIB, Appetite, check_device
 from vla_rl_sims.tabletop.settings import TabletopSettings
 
 _ON_CPU = (
     "MuJoCo Warp runs on one CPU core, where sim=tabletop is faster. For the GPU it needs a driver for CUDA 13; "
     "sim.device=cuda refuses to start without one."
 )
+_APPETITE = Appetite(process=GIB // 2, fixed=GIB // 2, per_slot=MIB // 4, per_pixel=6)  # two frames are alive at once
 
 
 @dataclass
@@ -41,11 +43,17 @@ class TabletopWarpConfig(TabletopSettings, WorldBatchConfig):
         caveats = () if on_gpu or self.device == "cpu" else (_ON_CPU,)
         return replace(spec, protocol={**spec.protocol, "physics": physics}, caveats=spec.caveats + caveats)
 
+    def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
+        return _APPETITE.footprint(self.device, self._on_gpu(spec), spec, slots, workers)
+
     def make_batch(self, size: int) -> WorldBatch:
         from vla_rl_sims.tabletop_warp.batch import TabletopBatch
         from vla_rl_sims.tabletop_warp.device import find_device
 
         return TabletopBatch(self.suite, self.image_size, self._vary(), size, find_device(self.device))
+
+    def _on_gpu(self, spec: EnvSpec) -> bool:
+        return spec.protocol["physics"].endswith("CUDA")
 
 
 def unavailable() -> str | None:

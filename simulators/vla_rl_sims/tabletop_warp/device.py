@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 
-import numpy as np
 import warp as wp
 
 from vla_rl.contracts import InputError
@@ -30,13 +29,6 @@ def record(work: Callable[[], None]) -> wp.Graph:
     with wp.ScopedCapture() as capture:
         work()
     return capture.graph
-
-
-def put_rows(array: wp.array, rows: wp.array, values: list[np.ndarray]) -> None:
-    """Overwrite some rows in place: graphs hold the array's address."""
-    if array.size:
-        target = wp.indexedarray(array, [rows] + [None] * (array.ndim - 1))
-        wp.copy(target, wp.array(np.array(values), dtype=array.dtype, device=array.device))
 
 
 def new_frames(shape: tuple[int, ...], device: wp.Device, draw: Callable[[wp.array], None]) -> Array:

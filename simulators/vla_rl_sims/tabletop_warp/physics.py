@@ -1,6 +1,7 @@
 """Many copies of a tabletop scene in MuJoCo Warp, advanced an action at a time by recorded graphs."""
 
 import copy
+from typing import Any
 
 import mujoco
 import mujoco_warp as mjw
@@ -39,19 +40,16 @@ class Physics:
         self.goal_rotations = wp.array(np.tile(stage.goal_rotation, (size, 1, 1)), dtype=wp.mat33)
         self._delays, self._countdown = wp.zeros(size, dtype=int), wp.zeros(size, dtype=int)
         self._actions, self._substeps = wp.zeros((size, panda.ACTION.size), dtype=float), stage.substeps
-        self._step, self._poses, self._finish = map(
-            record, (self._launch_step, self._launch_poses, self._launch_finish)
-        )
+        self._step, self._finish = record(self._launch_step), record(self._launch_finish)
 
-    def start_of(self, stage: TabletopWorld) -> list[tuple[wp.array, np.ndarray]]:
-        """Every array that outlasts an action, and a copy of what its row must hold to start as `stage` does."""
+    def lasting(self) -> list[wp.array]:
+        """Every array that outlasts an action."""
+        return _fields(self.model, self.data, self.goal_rotations, self._delays)
+
+    def start_of(self, stage: TabletopWorld) -> list[np.ndarray]:
+        """What a world's rows of `lasting` must hold to start as `stage` does. They are not copies."""
         require(stage.delay <= self._substeps, "delay_s", stage.variation.delay_s, "at most 0.1 in sim=tabletop_warp")
-        return [
-            *((getattr(self.model, name), np.array(getattr(stage.model, name))) for name in VARIED),
-            *((getattr(self.data, name), np.array(getattr(stage.data, name))) for name in _STATE),
-            (self.goal_rotations, stage.goal_rotation.copy()),
-            (self._delays, np.array(stage.delay)),
-        ]
+        return _fields(stage.model, stage.data, stage.goal_rotation, stage.delay)
 
     def act(self, actions: np.ndarray) -> np.ndarray:
         """Whether each world succeeded. Nothing comes back from the device before that."""
@@ -67,23 +65,25 @@ class Physics:
         """`OverflowType` flags `[N]` of the latest action, which include accelerations that are not finite."""
         return self.data.overflow.numpy() & ~int(_HARMLESS)
 
-    def update_poses(self) -> None:
-        wp.capture_launch(self._poses)
-
     def _launch_step(self) -> None:
         self._launch_control()
         mjw.step(self.model, self.data)
 
     def _launch_finish(self) -> None:
         self._launch_control()  # for a delay of a whole action
-        self._launch_poses()
+        self.launch_poses()
         self.judge.launch()
 
     def _launch_control(self) -> None:
         inputs = [self._actions, self._countdown, self.data.qpos, self.model.jnt_range]
         wp.launch(control, self.data.nworld, inputs, [self.goal_rotations, self.data.ctrl])
 
-    def _launch_poses(self) -> None:
+    def launch_poses(self) -> None:
         """A step leaves the poses behind the joints."""
         mjw.kinematics(self.model, self.data)
         mjw.camlight(self.model, self.data)
+
+
+def _fields(model: Any, data: Any, *others: Any) -> list[Any]:
+    """Of either engine, which name them alike."""
+    return [*(getattr(model, name) for name in VARIED), *(getattr(data, name) for name in _STATE), *others]

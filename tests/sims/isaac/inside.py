@@ -52,6 +52,29 @@ def blocks():
     return (scene["block"].data.root_pos_w.torch - scene.env_origins).cpu().numpy()
 
 
+def starts_by_both_ways(indices, delayed):
+    """The joints and blocks after resetting the slots together, and then singly, and the scene's resets in the first.
+
+    With `delayed`, the scene's reset draws a number, as a delayed actuator's does.
+    """
+    import torch
+
+    scene, scenes, sizes = _task().scene, OPEN["env"]._batch._scenes, []
+    stock, slots = scene.reset, list(range(len(indices)))
+
+    def counted(env_ids):
+        sizes.append(len(env_ids))
+        stock(env_ids)
+        if delayed:
+            torch.rand(len(env_ids), device=env_ids.device)
+
+    with mock.patch.object(scene, "reset", counted), mock.patch.object(scenes, "_together", scenes._together):
+        together, resets = np.hstack([reset(slots, indices).state["joint_pos"], blocks()]), list(sizes)
+        reset(slots, [index + 1000 for index in indices])
+        joints = [reset([slot], [index]).state["joint_pos"][0] for slot, index in enumerate(indices)]
+        return together, np.hstack([joints, blocks()]), resets
+
+
 def raise_cubes(heights):
     cube = _task().scene["object"]
     poses = cube.data.root_pose_w.torch.clone()

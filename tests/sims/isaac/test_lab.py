@@ -36,6 +36,11 @@ class TestGantry:
         assert lab(inside.blocks) == pytest.approx(blocks[[2, 1, 2]], abs=1e-6)
         assert len(set(blocks[:, 1])) == 3
 
+    @pytest.mark.parametrize(("delayed", "resets"), [(False, [3]), (True, [3, 1, 1, 1])])
+    def test_the_scene_is_reset_for_all_slots_at_once_unless_that_draws(self, lab, delayed, resets):
+        together, singly, found = lab(inside.starts_by_both_ways, [5, 6, 7], delayed)
+        assert found == resets and np.array_equal(together, singly)
+
     def test_poses_are_from_the_slots_origin_and_xyzw(self, lab):
         lab(inside.reset, [0, 1, 2], [0, 1, 2])
         state = lab(inside.step, [0, 1, 2], [[[0.3, -0.2, 0.1, 0.2, -0.4, 0.7, 1]] * 3] * 3).observation.state

@@ -34,7 +34,7 @@ class Twins:
         """Give Warp the C engine's positions and velocities."""
         for name in ("qpos", "qvel"):
             getattr(self.data, name).assign(self.reference(name).astype(np.float32))
-        self.batch.physics.update_poses()
+        self.batch.physics.launch_poses()
 
     def expert(self, imperfection=0.0):
         return np.stack([world.expert_action(imperfection) for world in self.worlds])
