@@ -11,7 +11,7 @@ from tests.distributed.launch import assert_close_run
 from tests.distributed.two_nodes import two_nodes
 from tests.runs.toy_runs import assert_same_run, rows, train
 from tests.survival.faulty import NOTES, plant
-from tests.toy_sims import LineConfig
+from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.distributed import RayRuntime
 
 pytestmark = pytest.mark.ray
@@ -127,6 +127,20 @@ def test_separate_simulators_see_the_gpus_that_they_were_given(cluster, gpus, se
         ]
         found, nodes = zip(*ray.get(asked), strict=True)
     assert list(found) == seen and len(set(nodes)) == 2
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "gpus", "message"),
+    [(True, 0, "simulator_gpus=1 or more, or sim.device=cpu"), (False, 1, "finds no GPU")],
+)
+def test_a_separate_simulator_may_not_run_on_another_device_than_it_reports(monkeypatch, on_gpu, gpus, message):
+    from vla_rl.distributed.cluster.simulators import require_described_device
+
+    monkeypatch.setattr(LinesConfig, "_on_gpu", lambda *_: on_gpu)
+    monkeypatch.setattr(LinesConfig, "device", "auto", raising=False)
+    with pytest.raises(vla_rl.InputError, match=message):
+        require_described_device(LinesConfig(), RayRuntime(placement="separate", simulator_gpus=gpus))
+    require_described_device(LinesConfig(), RayRuntime(placement="separate", simulator_gpus=1 - gpus))
 
 
 def test_stale_episodes_from_two_inference_actors_teach_too(cluster, tmp_path):

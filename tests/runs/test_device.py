@@ -51,9 +51,8 @@ def test_tf32_is_on_with_cuda(gpus, name, on):
 
 def test_simulators_follow_the_policy_to_its_gpu_unless_they_name_their_own(gpus):
     assert choose_device("cuda:1") == torch.device("cuda:1") and gpus == [0, 1]
-    assert [simulators_device(name, 2, "Warp", "13") for name in ("auto", "cuda", "cuda:0")] == [
-        *("cuda:1", "cuda:1", "cuda:0")
-    ]
+    found = [simulators_device(name, 2, "Warp", "13") for name in ("auto", "cuda", "cuda:0")]
+    assert found == ["cuda:1", "cuda:1", "cuda:0"]
     assert os.environ["VLA_RL_GPU"] == "1"  # which workers inherit
     choose_device("cuda:0")
     assert simulators_device("auto", 2, "Warp", "13") == "cuda:0"
@@ -132,30 +131,30 @@ def test_torchruns_one_thread_is_told_from_the_users(machine, monkeypatch, launc
 
 
 _WAITING = """
-import json, time, psutil, torch
+import json, os, time, psutil, torch
 from vla_rl.runs.device import choose_device
 
-def awake():
-    '''How often the other OpenMP thread is running, or waiting to, just after its work.'''
-    found, process = 0, psutil.Process()
-    for _ in range(50):
-        values.add_(1)
-        time.sleep(0.001)
-        found += any(psutil.Process(each.id).status() == "running" for each in team if each.id != process.pid)
-    return found
+def rests(patience_s):
+    values.add_(1)
+    deadline = time.monotonic() + patience_s
+    while any(each.status() == "running" for each in team):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
 
 values = torch.ones(10**6)
-team = psutil.Process().threads()
-before = awake()
+team = [psutil.Process(each.id) for each in psutil.Process().threads() if each.id != os.getpid()]
+before = rests(0.1)
+del os.environ["GOMP_SPINCOUNT"]  # OpenMP has read it
 choose_device("cpu")
-print(json.dumps([torch.get_num_threads(), before, awake()]))
+print(json.dumps([torch.get_num_threads(), before, rests(30)]))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux" or threads.usable_cores() < 2, reason="needs GNU OpenMP and two cores")
 def test_waiting_threads_sleep_although_torch_was_imported_first():
     variables = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
-    variables |= {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    variables |= {"OMP_NUM_THREADS": "2", "GOMP_SPINCOUNT": "infinite"}
     result = subprocess.run([sys.executable, "-c", _WAITING], env=variables, capture_output=True, check=True)
-    count, before, after = json.loads(result.stdout)
-    assert count == 2 and after < before / 2
+    assert json.loads(result.stdout) == [2, False, True]
