@@ -48,6 +48,7 @@ def deploy(*arguments: str) -> Summary:
     spec, planned = suite.spec, len(suite.episodes)
     settings.reward.check(spec)
     policy = settings.policy.load(spec, device)
+    sitting.settle(settings.policy.resolved(spec, policy))
     conditions = Conditions.of("eval", policy, hash_reward(settings.reward), [suite])
     overlap, caveats = read_exposure(settings.policy).overlap([(spec, suite.episodes)])
     caveats += [JUDGES] * (settings.reward.path is not None) + [_RESUMED] * sitting.resumes
