@@ -1,5 +1,8 @@
 """`sim=robosuite` against robosuite's own loop, with hard resets."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -38,6 +41,25 @@ def test_frames_and_states_equal_stock_beside_another_slot(worlds, task):
         world.act(action)
         assert stock.differences(steps, *world.observe()) == []
     assert np.abs(world.simulation.data.qpos - stock.states[-1]["qpos"]).max() <= 1e-9
+
+
+def test_the_objects_that_can_sets_aside_move_as_in_stock(tmp_path):
+    """MuJoCo processes a mesh's file once in a process, so each side has a process of its own."""
+    code = """
+import numpy as np
+from vla_rl.contracts import Episode
+from vla_rl_sims.robosuite import RobosuiteConfig
+from vla_rl_sims.robosuite.reference import run_stock
+config, episode = RobosuiteConfig(renderer="none"), Episode("robosuite", 1, "train", 13)
+actions = np.random.default_rng(13).uniform(-1, 1, (12, 7))
+"""
+    ours = (
+        "world = config.make_world(); world.reset(episode); [*map(world.act, actions)]; q = world.simulation.data.qpos"
+    )
+    stock = "q = run_stock(config, episode, actions).states[-1]['qpos']"
+    for name, side in (("ours", ours), ("stock", stock)):
+        subprocess.run([sys.executable, "-c", f"{code}{side}; np.save('{name}', q)"], cwd=tmp_path, check=True)
+    assert np.abs(np.load(tmp_path / "ours.npy") - np.load(tmp_path / "stock.npy")).max() <= 1e-9
 
 
 def test_lifting_the_cube_equals_stock(worlds):
