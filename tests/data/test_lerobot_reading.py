@@ -1,8 +1,6 @@
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
-import huggingface_hub as hub
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +9,7 @@ import yaml
 
 from tests.data import layouts, script
 from tests.data.script import read
+from tests.hub.server import StandInHub
 from vla_rl.contracts import InputError, Observation
 from vla_rl.data.stored import split_state
 from vla_rl.policy.conventions import LIBERO
@@ -157,26 +156,14 @@ def test_rows_are_found_when_the_table_of_contents_names_the_wrong_file(tmp_path
 
 
 def test_a_hub_name_fetches_only_the_chosen_episodes_and_works_offline_afterwards(tmp_path, monkeypatch):
-    """The two calls that need the network are replaced. The offline look-up is the real client's."""
-    remote, cached = layouts.lerobot_v2(tmp_path / "remote", video=True), tmp_path / "cache/datasets--someone--demos"
-    files, fetched = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*") if path.is_file()], []
-
-    def download(name, file, repo_type, revision):
-        assert (name, repo_type) == ("someone/demos", "dataset") and revision == ("a" * 40 if fetched else None)
-        for path, content in ((f"snapshots/{'a' * 40}/{file}", (remote / file).read_bytes()), ("refs/main", b"a" * 40)):
-            (cached / path).parent.mkdir(parents=True, exist_ok=True)
-            (cached / path).write_bytes(content)
-        fetched.append(file)
-        return str(cached / "snapshots" / ("a" * 40) / file)
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    with pytest.raises(InputError, match="Hub did not provide it"):
-        read("someone/demos")
-    with monkeypatch.context() as online:
-        listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])
-        online.setattr(hub.HfApi, "dataset_info", lambda *_, **__: listing)
-        online.setattr(hub, "hf_hub_download", download)
+    with StandInHub(monkeypatch, tmp_path / "cache") as hub:
+        with pytest.raises(InputError, match="Hub did not provide it"):
+            read("someone/demos")
+        first = hub.push("someone/demos", layouts.lerobot_v2(tmp_path / "remote", video=True), kind="dataset")
         read("someone/demos", conventions="libero", episodes_per_task=1)
+        hub.push("someone/demos", {"README.md": b"Moved."}, kind="dataset")
+        assert len(read(f"someone/demos@{first}", conventions="libero", episodes_per_task=1).episodes) == 2
+        fetched = hub.downloaded("someone/demos")
     assert VIDEO in fetched and not any("000002" in file for file in fetched)
     offline = read("someone/demos", conventions="libero", episodes_per_task=1)
     script.assert_follows_the_script(offline.episodes[1], 1, 7, lossy=True)

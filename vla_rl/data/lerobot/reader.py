@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-import av
 import numpy as np
 
 from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError, Observation, Task
@@ -153,7 +152,7 @@ class _Reader:
                 raise corrupt(name, "its timestamps do not rise")
             try:
                 last = self._last_frame(path)
-            except (av.FFmpegError, IndexError, ValueError) as error:
+            except ValueError as error:
                 raise corrupt(name, f"{path} cannot be decoded ({error})") from error
             if times[-1] > min(last + 0.5 / fps, clip.end - 0.5 / fps):
                 raise corrupt(name, f"its part of {path} has fewer frames than its {listed.length} actions")
