@@ -46,7 +46,7 @@ class OpenVLABase(Policy):
         self.network, self.head, self.proprio, self.plan = network, head, proprio, plan
         manifest, small = plan.manifest, bool(network.architecture.tower_sizes)
         self.label = f"{manifest.kind}{'_tiny' if small else ''} ({plan.checkpoint.name})"
-        self.conventions, self.caveats = manifest.conventions, manifest.caveats
+        self.conventions, self.caveats = manifest.conventions, (*manifest.caveats, *plan.caveats)
         self.horizon, self.width, self.chunk = manifest.horizon, manifest.conventions.action.size, manifest.chunk
         self.feature_size = 2 * network.width + (len(plan.state.low) if plan.state else 0)
         self.reduced_precision = any(weight.dtype != torch.float32 for weight in network.parameters())

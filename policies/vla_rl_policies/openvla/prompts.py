@@ -15,7 +15,6 @@ from vla_rl_policies.openvla.checkpoint import Checkpoint
 TOKENIZER = "tokenizer.json"
 QUESTION, ANSWER = "In: What action should the robot take to", "?\nOut:"
 START, STOP, SPACE = "<s>", "</s>", "▁"  # Llama's 1, 2 and 29871
-_KEPT = 4096  # prompts: a server may be sent any number of instructions
 
 
 class Prompts:
@@ -33,7 +32,6 @@ class Prompts:
         if None in marks:
             raise damaged(path, f"it is not Llama's: it lacks {START}, {STOP} or {SPACE}")
         self.start, self.stop, self._space = marks
-        self._ids = lru_cache(_KEPT)(self._tokenise)
         prompts = [self._ids(task.instruction) for task in spec.tasks]
         highest, limit = max(max(ids) for ids in (marks, *prompts)), checkpoint.architecture.action_ids.stop
         if highest >= limit:
@@ -47,7 +45,11 @@ class Prompts:
         padded = torch.from_numpy(np.array([[-1] * (length - len(ids)) + ids for ids in prompts]))
         return padded.clamp(min=0), padded >= 0
 
-    def _tokenise(self, instruction: str) -> list[int]:
+    def _ids(self, instruction: str) -> list[int]:
         # In training a space followed the colon, and became a token of its own before the first action.
-        prompt = f"{QUESTION} {instruction.lower()}{ANSWER}"
-        return [*self._tokenizer.encode(prompt, add_special_tokens=False).ids, self._space]
+        return [*_tokenise(self._tokenizer, instruction), self._space]
+
+
+@lru_cache(maxsize=4096)  # a server may be sent any number of instructions
+def _tokenise(tokenizer: Any, instruction: str) -> list[int]:
+    return tokenizer.encode(f"{QUESTION} {instruction.lower()}{ANSWER}", add_special_tokens=False).ids

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -21,6 +22,8 @@ _CAVEAT = "This OpenVLA started from small random weights. It tries the code; it
 
 @dataclass
 class OpenVLATinyConfig(OpenVLAConfig):
+    tiny: ClassVar[bool] = True
+
     def _default_exposure(self) -> Exposure:
         return Exposure()
 
