@@ -6,6 +6,7 @@ from torch.nn import functional
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
+_BLOCK = 2**22  # weights that are upcast at once. Larger buffers come fresh from the system, page by page.
 _LARGE = 500_000_000  # weights: 2 GB in float32
 
 
@@ -34,5 +35,7 @@ class UpcastLinear(nn.Linear):
     """Stored in 16 bits and computed in 32: most CPUs multiply bfloat16 several times slower."""
 
     def forward(self, input: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.float()
-        return functional.linear(input.float(), self.weight.float(), bias)
+        input, rows = input.float(), max(_BLOCK // self.in_features, 1)
+        parts = [functional.linear(input, block.float()) for block in self.weight.split(rows)]
+        output = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        return output if self.bias is None else output + self.bias
