@@ -10,7 +10,7 @@ _HELP = {
     "train": """Improve a policy by online RL.
 
   sim=tabletop|tabletop_warp|libero|robosuite|maniskill|isaac|isaac_stack|isaac_lift|gymnasium
-  sim.suite=NAME  sim.tasks=[0,1]  sim.workers=N  sim.python=PATH
+  sim.suite=NAME|[A,B]  sim.tasks=[0,1]  sim.workers=N  sim.python=PATH
   policy=mini|pi0|pi05|smolvla|diffusion|openvla|openvla_oft, the large ones also with _tiny
   policy.path=FOLDER  policy.chunk=N  policy.train=expert|lora|full  algo=ppo|dppo|grpo
   algo=residual|dsrl|rlpd  algo.max_actions=N  data.path=FOLDER  reward.path=FOLDER  robot=NAME in place of sim
