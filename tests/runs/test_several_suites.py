@@ -9,10 +9,12 @@ import vla_rl
 from vla_rl.algorithms.curriculum import Curriculum
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Episode, InputError
+from vla_rl.contracts.joint import JointConfig
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.policy.trained_in import read_trained_in
 from vla_rl.rollout.play import Outcome
 from vla_rl.runs.settings import TrainSettings
+from vla_rl_sims.tabletop import TabletopConfig
 
 TABLETOP = "sim.suite=[reach,stack]", "sim.tasks=[1,reach/2]", "sim.workers=0", "sim.slots=2"
 SHORT = "algo.episodes=6", "algo.critic_warmup=0", "val.episodes=1", "eval.episodes=2", "eval.videos=0", "device=cpu"
@@ -44,6 +46,12 @@ def test_a_slot_plays_each_episode_as_its_own_suite_would(arguments):
                     each.reset([0], [episode])
                 ours, theirs = (each.step([0], actions).observation for each in (env, alone))
             np.testing.assert_equal(vars(ours), vars(theirs))
+
+
+def test_suites_with_other_cameras_are_refused():
+    sims = [TabletopConfig(suite="reach"), TabletopConfig(suite="stack", image_size=32)]
+    with pytest.raises(InputError, match="other cameras or state fields"):
+        JointConfig.of(sims, None).spec()
 
 
 def test_the_curriculum_tells_apart_tasks_of_the_same_number():

@@ -13,6 +13,13 @@ H100, RTX, LAPTOP = Resources(16, 128 * GIB, 79 * GIB), Resources(16, 32 * GIB, 
 SUITES = {"spatial": (10, 1), "object": (10, 10), "90": (90, 20), "all": (130, 32)}  # tasks and scenes
 
 
+def machine(root, membership, files):
+    for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
 def choose(suite, resources, renderer="opengl on a GPU", slots=None, workers=None, kept=None):
     needs = Needs(COSTS[renderer], *SUITES[suite])
     sizes = needs.choose(resources, slots, workers, kept)
@@ -70,9 +77,15 @@ def test_the_settings_are_fitted_to_a_learners_share_of_the_machine(monkeypatch)
 )
 def test_a_cpu_quota_limits_the_cores(tmp_path, monkeypatch, membership, files, cores):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96), raising=False)
-    files = {f"sys/fs/cgroup/{name}": text for name, text in (files | {"memory.max": "1000"}).items()}
-    for name, text in (files | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == cores
-    assert (host_memory(tmp_path) == 1000) == membership.startswith("0::")
+    assert usable_cores(machine(tmp_path, membership, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "1000", "memory.max": "2000"}, 1000),
+        ("4:memory:/job\n3:cpu:/other", {"memory/job/memory.limit_in_bytes": "3000", "other/memory.max": "1"}, 3000),
+    ],
+)
+def test_the_lowest_memory_limit_of_a_group_and_its_parents_holds(tmp_path, membership, files, limit):
+    assert host_memory(machine(tmp_path, membership, files)) == limit

@@ -68,6 +68,12 @@ class JointConfig(WorldConfig):
         specs = [sim.spec() for sim in self.sims]
         if len({spec.suite for spec in specs}) < len(specs):
             raise InputError(f"Two entries of sim.suite have the same name: {', '.join(s.suite for s in specs)}.")
+        for spec in specs:
+            if (spec.cameras, spec.state) != (specs[0].cameras, specs[0].state):
+                raise InputError(
+                    f"{specs[0].suite} and {spec.suite} have other cameras or state fields, so their episodes cannot "
+                    "share a batch. Train on them in separate commands."
+                )
         return joint_spec(specs)
 
     def describe(self) -> EnvSpec:

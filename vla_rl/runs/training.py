@@ -29,6 +29,7 @@ from vla_rl.storage import read_json
 from vla_rl.success.config import EXPLOITED, JUDGES, REWARDS_ONLY
 
 _CHECKPOINT_INTERVAL_S = 30.0
+_INTERVAL_PER_SAVE = 30  # times as long as the last one took, where that is longer: a large policy's is gigabytes
 _LITTLE_TO_GAIN = 0.95
 
 
@@ -52,6 +53,7 @@ class Training:
         self._given_overlap = given.overlap(tested)[0]
         self._begun, self._earlier_s = resumed is not None, self.counters.wall_s
         self._caveats: list[str] = []
+        self._saving_s = 0.0
         done, wanted = self.counters.iteration, settings.algo.iterations
         require(wanted >= done, "algo.iterations", wanted, f"at least the {done} done")
 
@@ -142,7 +144,7 @@ class Training:
                     or barren
                     or self._stop.asked
                     or "val_success" in row
-                    or now - saved > _CHECKPOINT_INTERVAL_S
+                    or now - saved > max(_CHECKPOINT_INTERVAL_S, _INTERVAL_PER_SAVE * self._saving_s)
                 ):
                     self._checkpoint()
                     saved = time.monotonic()
@@ -248,7 +250,9 @@ class Training:
         return conditions
 
     def _checkpoint(self) -> None:
+        began = time.monotonic()
         self._checkpoints.save(replace(self.counters, wall_s=self._wall_s()))
+        self._saving_s = time.monotonic() - began
 
     def _report(self, kept: int | None, weights: str | None) -> Summary:
         counters, robot = self.counters, self._member.robot
