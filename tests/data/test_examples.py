@@ -1,7 +1,7 @@
 import threading
 import tracemalloc
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -144,12 +144,12 @@ def test_memory_stays_near_the_budget_on_a_dataset_forty_times_larger(supply):
     unseen = Observation({}, {"eef_pos": np.zeros((400, 3))}, ("",) * 400)
     episodes, budget = [Demonstration("", unseen, np.zeros((400, 7), np.float32), {"scene": frames})] * 4, 2 * 10**6
     tracemalloc.start()  # it sees NumPy's arrays
-    supplied = supply(Regression(), episodes, budget, threads=8)
+    supplied = supply(Regression(), episodes, budget)
     for seed in range(400):
         draw(supplied, 4, seed)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert budget / 2 < peak < 1.3 * budget, "a batch of four, and its joined copy, come on top"
+    assert budget / 2 < peak < 1.5 * budget, "it holds 39 frames; a batch, its copy and those in hand come on top"
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -188,6 +188,18 @@ def test_batches_do_not_depend_on_the_number_of_loaders(supply):
         assert batch.encoded.greys[:, 0].tolist() == [time for _, time in places(batch)]
         results.append(places(batch))
     assert results[0] == results[1] == results[2]
+
+
+def test_a_frames_memory_is_used_again_only_when_nothing_holds_it():
+    loaded = loading.read_ahead([numbered(0, 200)], {"scene": Camera("scene")}, ahead=8, threads=2)
+    held, addresses = [], set()
+    with closing(loaded):
+        for time, moment in enumerate(next(loaded).moments()):
+            addresses.add(moment.images["scene"].ctypes.data)
+            if time % 20 == 0:
+                held.append(moment.images["scene"][0, 3:])
+    assert [set(each.flat) for each in held] == [{time} for time in range(0, 200, 20)]
+    assert len(addresses) <= len(held) + 8 + 4, "those held, those read ahead, and those in hand"
 
 
 def test_one_episode_is_decoded_by_several_threads_at_once_and_ahead_of_the_draws(supply):

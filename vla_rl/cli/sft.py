@@ -59,7 +59,9 @@ def sft(*arguments: str) -> Summary:
     )
     losses = []
     with examples as supply:
-        folder.create(to_values(settings), device)
+        values = to_values(settings)
+        values["policy"] |= settings.policy.resolved(data.spec, policy)
+        folder.create(values, device)
         display.say(f"{sum(map(len, data.episodes))} examples, {supply.how}")
         with display.bar("Fine-tuning", config.steps) as show:
             for step, loss in enumerate(fit(policy, supply, config, settings.seed), start=1):

@@ -4,6 +4,7 @@ FFmpeg, Pillow and NumPy release the interpreter's lock while they work, so thre
 picture between processes. The reader gets pictures and errors in the order of one thread, whatever the timing.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -69,6 +70,7 @@ class _Queue:
         self._pool, self._stop = pool, stop
         self._started: deque[tuple[range, Future[_Decoded]]] = deque()
         self._unread = 0
+        self._unused: deque[np.ndarray] = deque()
 
     def read(self, times: range) -> Iterator[np.ndarray]:
         """The `Frames` of the next episode."""
@@ -98,7 +100,21 @@ class _Queue:
             for frame in frames(times):
                 if self._stop.is_set():
                     break
-                done.append(contiguous(turned(frame, self._camera)))
+                done.append(self._kept(contiguous(turned(frame, self._camera))))
         except Exception as error:  # raised when its frame is reached, so that reading ahead cannot end a run
             return _Decoded(done, error)
         return _Decoded(done)
+
+    def _kept(self, frame: np.ndarray) -> np.ndarray:
+        """A copy in the memory of a frame that nobody holds any more.
+
+        Frames die in random order. Left to `malloc`, the holes that they leave double the memory that they take.
+        """
+        try:
+            memory = self._unused.pop()
+        except IndexError:
+            memory = np.empty(frame.shape, frame.dtype)
+        kept = np.asarray(memory.data)  # through a memoryview, so that views of `kept` hold it and not just `memory`
+        weakref.finalize(kept, self._unused.append, memory)
+        kept[...] = frame
+        return kept

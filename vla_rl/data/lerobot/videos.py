@@ -32,7 +32,8 @@ def read_frames(path: Path, times: np.ndarray, fps: float, name: str, steps: ran
                     frame = next(frames, None)
                 if frame is None or frame.time > time + slack:
                     raise corrupt(name, f"{path} has no frame at {time:.3f} s")
-                yield frame.to_ndarray(format="rgb24")
+                # FFmpeg's aligned buffers fragment the heap if they are kept.
+                yield frame.to_ndarray(format="rgb24").copy()
     except (av.FFmpegError, IndexError) as error:
         raise corrupt(name, f"{path} cannot be decoded ({error})") from error
 
