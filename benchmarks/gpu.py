@@ -4,9 +4,9 @@
     python -m benchmarks.gpu figures.json --small [--device cpu | --pretend]    # tries the code; the times mean nothing
 
 latency    One observation through the agent that `serve` runs, from frames to actions. LeRobot's time is that of
-           `predict_action_chunk` alone, in bfloat16, on a batch that is already prepared and on the device.
+           `predict_action_chunk` alone, in bfloat16, uncompiled, on a batch that is already on the device.
 training   Iterations of `train` with the defaults of sim=libero, of which the last is reported. Without LIBERO, the
-           tabletop stands in, with 256 px frames and LIBERO's episodes and step limit.
+           tabletop stands in, with 256 px frames and LIBERO's episodes, step limit, chunk and denoising steps.
 update     That iteration's whole update, against LeRobot's modules in bfloat16 encoding the prefix in every pass, for
            as many epochs and optimiser steps, at their best micro-batch. A few such passes are timed, and scaled up.
 
@@ -23,10 +23,11 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ from benchmarks.gpu_models import CONVENTIONS, Baseline, policy_arguments, write
 from vla_rl.config.settings import load_settings
 from vla_rl.policy import Memory, Policy
 from vla_rl.policy.probe import probe_observation
+from vla_rl.runs.device import choose_device
 from vla_rl.runs.environment import describe_environment
 from vla_rl.runs.loggers import Log, LoggerConfig
 from vla_rl.runs.settings import TrainSettings
@@ -69,26 +71,26 @@ class Finished(BaseException):
 
 
 @dataclass
-class StopAfter(LoggerConfig):
-    iterations: int = 2
+class Listener(LoggerConfig):
+    """The run's logger. Settings hold no functions, so its `log` is the class's."""
 
-    @contextmanager
-    def open(self, folder: Path, settings: Mapping[str, Any], iteration: int) -> Iterator[Log]:
-        def log(iteration: int, metrics: Mapping[str, float]) -> None:
-            if iteration == self.iterations:
-                raise Finished
+    log: ClassVar[Log]
 
-        yield log
+    def open(self, folder: Path, settings: Mapping[str, Any], iteration: int) -> AbstractContextManager[Log]:
+        return nullcontext(Listener.log)
 
 
 def job_arguments(kind: str, effort: Effort) -> list[str]:
-    """All but the policy's."""
+    """What `sim=libero policy=KIND` would do, on another checkpoint and perhaps in another simulator."""
+    usual = load_settings(TrainSettings, ["sim=libero", f"policy={kind}"])
     if effort is FULL and libero.unavailable() is None:
         arguments = ["sim=libero"]
     else:
-        episodes = load_settings(TrainSettings, ["sim=libero", f"policy={kind}"]).algo.episodes
         arguments = ["sim=tabletop", "sim.image_size=256", f"sim.max_steps={_LIBERO_STEP_LIMIT}"]
-        arguments += [f"algo.episodes={episodes}"]
+        arguments += [f"algo.episodes={usual.algo.episodes}"]
+    if usual.policy.family.defaults:  # a checkpoint that is named keeps its own chunk and steps
+        default = usual.policy.family.default(SimpleNamespace(simulator="libero", suite=usual.sim.suite))
+        arguments += [f"policy.chunk={default.chunk}", f"policy.denoising_steps={default.denoising_steps}"]
     arguments += ["algo.critic_warmup=0", "eval.episodes=1", "eval.videos=0", "val.episodes=0", *effort.shortened]
     return list({each.partition("=")[0]: each for each in arguments}.values())
 
@@ -120,6 +122,7 @@ def measure_latency(settings: TrainSettings, policy: Policy, baseline: Baseline,
         "speed_up": theirs / ours,
         "relative_difference": float((actions - expected).norm() / expected.norm()),
         "denoising_steps": policy.denoising_steps,
+        "tf32": policy.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32,
         "chunk": policy.chunk,
         "caveats": list(policy.caveats),
     }
@@ -148,13 +151,19 @@ def measure_baseline_passes(settings: TrainSettings, policy: Policy, baseline: B
     }
 
 
-def measure_training(arguments: list[str], folder: Path, device: torch.device, iterations: int) -> Figures:
-    """The first iteration also builds scenes and captures graphs."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    stop = [f"logger._target_={__name__}.StopAfter", f"logger.iterations={iterations}"]
+def train(arguments: list[str], iterations: int, after_each: Callable[[], None]) -> None:
+    def log(iteration: int, metrics: Mapping[str, float]) -> None:
+        after_each()
+        if iteration == iterations:
+            raise Finished
+
+    Listener.log = log
     with suppress(Finished):
-        vla_rl.train(*arguments, *stop, f"run.dir={folder}")
+        vla_rl.train(*arguments, f"logger._target_={__name__}.Listener")
+
+
+def read_training(folder: Path, device: torch.device) -> Figures:
+    """Of the run's latest iteration. The first also builds scenes and captures graphs."""
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     actions = np.diff([0, *(row["env_steps"] for row in rows)]).tolist()
     speeds = [count / sum(row[f"{phase}_s"] for phase in PHASES) for count, row in zip(actions, rows, strict=True)]
@@ -186,15 +195,16 @@ def compare_updates(settings: TrainSettings, figures: Figures) -> Figures:
 def measure_model(
     kind: str, options: argparse.Namespace, scratch: Path, figures: Figures, save: Callable[[], None]
 ) -> None:
-    effort, device = SMALL if options.small else FULL, torch.device(options.device)
-    folder, job = (options.checkpoints or scratch).resolve() / kind, job_arguments(kind, effort)
-    figures["settings"] = job
+    effort = SMALL if options.small else FULL
+    job = figures["settings"] = job_arguments(kind, effort)
+    folder = (options.checkpoints or scratch).resolve() / f"{kind}-{effort.size}-{job[0].removeprefix('sim=')}"
     if not (folder / CONVENTIONS).exists():
         write_checkpoint(folder, kind, effort.size, load_settings(TrainSettings, job).sim.spec())
     if options.write_only:
         return
-    arguments = [*job, *policy_arguments(folder, kind), f"device={device}"]
-    settings = load_settings(TrainSettings, arguments)
+    arguments = [*job, *policy_arguments(folder, kind), f"device={options.device}"]
+    settings, run = load_settings(TrainSettings, arguments), scratch / "run"
+    device = choose_device(settings.device)  # as every command does; it turns TF32 on, for the baseline too
 
     def note(name: str, measure: Callable[..., Figures], *given: Any) -> None:
         with noting_failure(figures, name):
@@ -210,10 +220,15 @@ def measure_model(
     with noting_failure(figures, "loading"):
         side_by_side()
     release(device)
-    note("training", measure_training, arguments, scratch / f"{kind}-run", device, options.iterations)
+
+    def after_iteration() -> None:
+        note("training", read_training, run, device)
+        if {"latency", "lerobot_passes", "training"} <= set(figures):
+            note("update", compare_updates, settings, figures)
+
+    with noting_failure(figures, "training"):
+        train([*arguments, f"run.dir={run}"], options.iterations, after_iteration)
     release(device)
-    if {"latency", "lerobot_passes", "training"} <= set(figures):
-        note("update", compare_updates, settings, figures)
 
 
 @contextmanager
@@ -229,6 +244,7 @@ def release(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def describe(kind: str, figures: Figures) -> Iterator[str]:

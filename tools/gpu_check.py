@@ -86,9 +86,9 @@ class Check:
             kind: self._start(kind, [*self._benchmark(kind), "--write-only"], 0.35) for kind in self.options.models
         }
         tests = self._start("tests", self._tests(), 0.35)
-        self._finish("tests", tests, lambda: count_verdicts(tests.log.read_text(errors="replace")))
         for kind, writer in writers.items():
             self._finish(f"{kind} checkpoint", writer)
+        self._finish("tests", tests, lambda: count_verdicts(tests.log.read_text(errors="replace")))
 
         for place, kind in enumerate(self.options.models):
             share = min(1.3 / (len(self.options.models) - place), 1)  # the first models are the largest

@@ -20,6 +20,8 @@ def test_the_benchmark_gives_every_figure_beside_a_baseline_that_acts_alike(tmp_
     figures = json.loads((tmp_path / "figures.json").read_text())["models"][kind]
     latency, training, update = figures["latency"], figures["training"], figures["update"]
     assert latency["relative_difference"] < {"cpu": 0.01, "cuda": 0.05}[device]
+    assert latency["chunk"] == (10 if kind == "smolvla" else 5)
+    assert latency["tf32"] == (device == "cuda")
     assert training["actions"] == 2 * 10 and training["metrics"]["iteration"] == 2
     assert 1 / training["actions_per_s"] == pytest.approx(
         sum(1 / s for s in training["actions_per_s_by_phase"].values()), rel=0.05
@@ -35,10 +37,12 @@ def test_the_benchmark_goes_on_past_a_failure(tmp_path, monkeypatch):
     from benchmarks import gpu
 
     monkeypatch.setattr(gpu, "Baseline", lambda *_: 1 / 0)
-    monkeypatch.setattr(gpu, "measure_training", lambda *_: {})
     assert gpu.main([str(tmp_path / "figures.json"), "--small", "--models", "pi0", "--device", "cpu"]) == 1
     figures = json.loads((tmp_path / "figures.json").read_text())["models"]["pi0"]
-    assert figures["failures"] == {"loading": "ZeroDivisionError: division by zero"} and "training" in figures
+    assert (
+        figures["failures"] == {"loading": "ZeroDivisionError: division by zero"}
+        and figures["training"]["actions"] == 20
+    )
 
 
 @pytest.mark.gpu

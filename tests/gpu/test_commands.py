@@ -108,6 +108,12 @@ def test_an_on_policy_iteration_learns_from_the_likelihoods_that_acted(tmp_path,
     assert_learned(train(tmp_path, arguments))
 
 
+def test_ppo_raises_the_success_rate(tmp_path):
+    job = "recipe=reach device=cuda sim.workers=0 algo.iterations=7 eval.episodes=40 eval.videos=0 val.episodes=0"
+    summary = run(vla_rl.train, tmp_path, f"{job} algo.start_kl_weight=0.01")
+    assert summary.after.success > summary.before.success + 0.1
+
+
 def test_grpo_learns_from_groups_with_both_outcomes(tmp_path):
     groups = "algo=grpo algo.group_size=8 algo.episodes=16 sim.slots=16 sim.max_steps=null"
     assert_learned(train(tmp_path, f"{ON_POLICY} {groups}"))
@@ -136,7 +142,7 @@ def test_contexts_give_the_same_update_from_either_tier_and_can_go_in_blocks(tmp
         *jobs(
             residual="algo=residual", residual_trained_encoder="algo=residual algo.encoder=trained", dsrl="algo=dsrl"
         ),
-        *jobs(lerobot, dsrl_pi0="algo=dsrl policy=pi0_tiny"),
+        *jobs(lerobot, dsrl_pi0="algo=dsrl policy=pi0_tiny policy.chunk=3 algo.update_ratio=0.3"),
     ],
 )
 def test_an_off_policy_run_updates_and_leaves_a_policy_that_evaluates(tmp_path, arguments):
@@ -208,6 +214,7 @@ def test_a_classifier_learns_and_then_judges_a_run(tmp_path):
 
 @pytest.mark.parametrize("policy", [*jobs(mini="mini"), *jobs(lerobot, pi0="pi0_tiny")])
 def test_doctor_finds_the_gpu_and_no_fault(tmp_path, policy):
+    pytest.importorskip("av", reason="doctor films its trial")
     diagnosis = run(vla_rl.doctor, tmp_path, f"{PPO} policy={policy}")
     assert torch.cuda.get_device_name() in " ".join(each.text for each in diagnosis.findings)
     assert not diagnosis.faults
