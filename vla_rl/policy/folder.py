@@ -7,7 +7,6 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from vla_rl.contracts import InputError
-from vla_rl.hub import DEADLINE_S as HUB_DEADLINE_S  # noqa: F401
 from vla_rl.hub import HUB_NAME, Repository, open_repository
 from vla_rl.storage import damaged, user_path
 

@@ -24,7 +24,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
+from vla_rl.policy.frames import upload
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
+from vla_rl_policies.lerobot.normaliser import Normaliser
 from vla_rl_policies.lerobot.pipeline import (
     MOVE,
     NORMALIZE,
@@ -98,6 +100,8 @@ class Processors:
             if isinstance(step, RelativeActionsProcessorStep | NormalizerProcessorStep)
         ]
         relative = next((s for s in self._action_steps if isinstance(s, RelativeActionsProcessorStep)), None)
+        self._relative = relative is not None and relative.enabled
+        self._normaliser = Normaliser(self._steps[NORMALIZE])
         for step in self._postprocess.steps:
             if isinstance(step, AbsoluteActionsProcessorStep):
                 step.relative_step = relative
@@ -121,16 +125,19 @@ class Processors:
 
     def normalise(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
         """The normaliser alone, on any device, for observations that are already under the model's keys."""
-        return self._steps[NORMALIZE](create_transition(features))[TransitionKey.OBSERVATION]
+        return self._normaliser.observation(features)
 
     def to_env(self, actions: Tensor, anchor: Tensor) -> Tensor:
         self._through_action_steps(None, anchor)  # shows the relative step its state
         return self._postprocess(actions.cpu()).to(actions.device)
 
     def from_env(self, actions: Tensor, anchor: Tensor) -> Tensor:
-        normalised = self._through_action_steps(actions.float().cpu(), anchor)
+        if self._relative:
+            normalised = self._through_action_steps(actions.float().cpu(), anchor).to(actions.device)
+        else:
+            normalised = self._normaliser.action(actions.float())
         # LeRobot divides a constant coordinate by 1e-8, so the least deviation would swamp a loss.
-        return torch.where(self._constant, normalised.clamp(-1, 1), normalised).to(actions.device)
+        return torch.where(upload(self._constant, actions.device), normalised.clamp(-1, 1), normalised)
 
     def save(self, folder: Path) -> None:
         """Both pipelines, their statistics and the tokenizer."""

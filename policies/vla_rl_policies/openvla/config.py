@@ -62,7 +62,7 @@ class OpenVLAConfig(PolicyConfig):
 
     def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         self._require_extra()
-        if self.path is None and (self.tiny or "Tiny" in type(self).__name__):
+        if self.path is None and self.tiny:
             return ()
         checkpoint = Checkpoint.find(self.path or published.default_path(self.kind, spec), self.kind, for_sft=True)
         return checkpoint.sources([*shard_names(checkpoint), ADAPTERS])

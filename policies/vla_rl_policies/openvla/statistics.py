@@ -11,6 +11,7 @@ from torch import Tensor
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Motion
+from vla_rl.policy.frames import upload
 from vla_rl_policies.openvla.actions import opening_from_env
 from vla_rl_policies.openvla.checkpoint import STATISTICS, Checkpoint
 
@@ -29,11 +30,11 @@ class Bounds:
         return self.unclipped(values).clamp(-1, 1)
 
     def unclipped(self, values: Tensor) -> Tensor:
-        low, span = self.low.to(values.device), self.span.to(values.device)
+        low, span = upload(self.low, values.device), upload(self.span, values.device)
         return torch.where(span > _EPSILON, 2 * (values - low) / (span + _EPSILON) - 1, 0.0)
 
     def unnormalise(self, values: Tensor) -> Tensor:
-        return (values + 1) / 2 * (self.span.to(values.device) + _EPSILON) + self.low.to(values.device)
+        return (values + 1) / 2 * (upload(self.span, values.device) + _EPSILON) + upload(self.low, values.device)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, key: str, part: str, size: int) -> "Bounds":
