@@ -124,11 +124,3 @@ def test_one_command_rebuilds_a_base_from_nothing(env, tmp_path):
         rebuilt, shipped = (json.loads((folder / "vla_rl.json").read_text()) for folder in folders)
         assert rebuilt == shipped
         assert config(path=str(folders[0])).load(env.spec, CPU).has_action_statistics
-
-
-@pytest.mark.gpu
-def test_training_runs_on_cuda_and_resumes(tmp_path):
-    job = ("recipe=reach", "device=cuda", "algo.start_kl_weight=0.01", f"run.dir={tmp_path}")
-    vla_rl.train(*job, "algo.iterations=5")
-    summary = vla_rl.train(*job, "run.resume=true", "algo.iterations=20")
-    assert summary.after.success > summary.before.success

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.policies.openvla.scene import act, head_output, load
 from tests.policies.pi0.raw import INSTRUCTIONS, raw_observation
@@ -81,3 +82,23 @@ def test_an_instruction_may_have_capitals_or_be_longer_than_any_task(stock, publ
     policy = load("openvla_oft_l1", published["openvla_oft_l1"])
     expected = stock.Model(published["openvla_oft_l1"]).parallel(raw_observation(), 0, text, "bidirectional")
     close(head_output(policy, replace(observation(), instructions=(text, *INSTRUCTIONS[1:])))[0], expected)
+
+
+@torch.no_grad()
+def test_decoding_only_multiplies_the_kept_keys_and_values_and_never_copies_them(published):
+    policy = load("openvla", published["openvla"], train="expert")
+    context = policy.encode(observation())
+    kept, readers = {each.untyped_storage().data_ptr() for each in (context.keys, context.values)}, set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            flat = [each for given in arguments for each in (given if isinstance(given, list) else [given])]
+            if not operator.is_view and any(
+                torch.is_tensor(t) and t.untyped_storage().data_ptr() in kept for t in flat
+            ):
+                readers.add(operator.overloadpacket.__name__)
+            return operator(*arguments, **(options or {}))
+
+    with Watch():
+        policy(context, policy.generate(context, torch.zeros(3, 1, 7, 256))[0])
+    assert readers == {"baddbmm", "bmm"}
