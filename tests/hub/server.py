@@ -49,6 +49,7 @@ class StandInHub:
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{self._server.server_port}"
         self.variables = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(self._cache), "HF_HUB_OFFLINE": "0"}
+        self.variables |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         self._patch.setenv("no_proxy", "127.0.0.1")
         for name, value in {
             "ENDPOINT": url,

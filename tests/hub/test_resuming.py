@@ -7,6 +7,7 @@ import torch
 import yaml
 
 import vla_rl
+from tests.distributed.launch import train_together
 from tests.policies.pi0.scene import edit_tensors
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.runs.settings import TrainSettings
@@ -48,6 +49,20 @@ def test_training_resumes_from_its_commit_after_a_push_and_on_an_empty_cache(hub
     assert (stored_policy(run)["path"], iterations(run)) == (f"{NAME}@{commit}", 2)
     with pytest.raises(vla_rl.InputError, match="other starting weights"):
         vla_rl.train(f"run.dir={run}", "run.resume=true", f"policy.path={NAME}@{newer}")
+
+
+def test_two_learners_load_one_commit_although_the_name_moves_between_them(hub, other_weights, tmp_path, monkeypatch):
+    commits = [hub.push(NAME, folder) for folder in (BASE / "mini", other_weights)]
+
+    class Moving(dict):
+        def get(self, revision, default):
+            return commits.pop() if revision == "main" else default
+
+    hub.repos["model", NAME].refs = Moving()
+    for name, value in hub.variables.items():
+        monkeypatch.setenv(name, value)
+    train_together(2, [[*TRAIN, f"policy.path={NAME}", "algo.iterations=1", f"run.dir={tmp_path / 'run'}"]])
+    assert not commits and iterations(tmp_path / "run") == 1
 
 
 def test_an_evaluation_resumes_from_its_commit_and_a_new_one_sees_the_push(hub, other_weights, tmp_path):
