@@ -36,7 +36,8 @@ test-full: test-cuda test-current test-maniskill  ## also what needs another env
 
 # Apart, since the pretend GPU cannot be removed from a process. Status 5 says that ARGS chose none of these tests.
 test-cuda: .venv/.all  ## the CUDA paths: on the GPU if there is one, else on the pretend GPU
-	$(BIN)/pytest -p tests.gpu.pretend.plugin -m "gpu and not ($(SIDE))" $(ARGS) || test $$? = 5 -a -n "$(strip $(subst ",,$(ARGS)))"
+	$(BIN)/pytest -p tests.gpu.pretend.plugin $(ARGS) -m "gpu and not ($(SIDE))" \
+		|| test $$? = 5 -a -n "$(strip $(subst ",,$(ARGS)))"
 
 # Apart, since lavapipe cannot load in a process that has used Debian's OpenGL.
 test-maniskill: sides

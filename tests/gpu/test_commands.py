@@ -70,7 +70,6 @@ def no_report(monkeypatch):
 
 @pytest.fixture(scope="module")
 def demonstrations(tmp_path_factory):
-    pytest.importorskip("av", reason="recording needs PyAV")
     path = tmp_path_factory.mktemp("data") / "demonstrations"
     return vla_rl.collect("sim.workers=0", "sim.tasks=0", f"data.path={path}", "data.episodes_per_task=2")
 
