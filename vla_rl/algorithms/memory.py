@@ -75,6 +75,7 @@ class MemoryPlan:
 def plan_memory(
     size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, slots: int, machine: Machine, team: Team = ALONE
 ) -> MemoryPlan:
+    """`slots` are those for which the policy acts at once."""
     chunks = math.ceil(config.episodes / team.size) * chunks_per_episode
     machine, shard = replace(machine, host=machine.host // team.on_node), size.trained / team.size
     # A gradient and two moments, and DDP's buckets. Sharded, also the weights' own shard, and one whole unit twice.

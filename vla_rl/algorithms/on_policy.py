@@ -1,5 +1,6 @@
 """What surrounds the learning of PPO and GRPO: the memory plan, the choice of tasks and the resumable state."""
 
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -44,8 +45,8 @@ class OnPolicy(Algorithm):
 
     def prepare(self, env: Env) -> tuple[str, ...]:
         size = measure_footprint(self.sampler, probe_observation(env.spec, 1, self.policy.history))
-        machine = Machine.of(self.policy.device).beside(env)
-        plan = plan_memory(size, self.config, chunks_per_episode(env.spec, self.policy), env.slots, machine, self.team)
+        chunks, machine = chunks_per_episode(env.spec, self.policy), Machine.of(self.policy.device).beside(env)
+        plan = plan_memory(size, self.config, chunks, math.ceil(env.slots / env._groups), machine, self.team)
         self.capacity, self._chosen = plan.capacity, plan.sizes()
         self.policy_update.micro_batch, self.sampler.acting_batch = plan.micro_batch, plan.acting_batch
         return (str(plan),)

@@ -73,9 +73,8 @@ class LeRobotPolicy(Policy):
     ) -> dict[str, Tensor]:
         """All that a family which reads text prepares on the host. The prompt is padded to `length` tokens."""
         anchor = torch.from_numpy(self.conventions.state_vector(observation))
-        batch = self.processors.preprocess({STATE: anchor, "task": list(instructions)})
-        tokens, mask = (part.clone() for part in self.processors.text(batch, length))
-        return {"state": batch[STATE], "anchor": anchor, "tokens": tokens, "mask": mask}
+        state, tokens, mask = self.processors.state_and_prompt(anchor, instructions, length)
+        return {"state": state, "anchor": anchor, "tokens": tokens, "mask": mask}
 
     def _normalised(self, images: list[Tensor]) -> dict[str, Tensor]:
         """The result of `Frames.images` as the model gets it, by the model's keys."""

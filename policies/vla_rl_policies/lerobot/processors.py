@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lerobot.policies.pi05.processor_pi05 import Pi05PrepareStateTokenizerProcessorStep
 from lerobot.processor import (
@@ -19,7 +20,6 @@ from lerobot.processor.converters import (
     policy_action_to_transition,
     transition_to_policy_action,
 )
-from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
 from torch.nn import functional
 
@@ -87,6 +87,9 @@ class Processors:
         names = (step["registry_name"] for step in stored.description["steps"])
         self._steps = dict(zip(names, self.preprocess.steps, strict=True))
         self._prompt_steps = [step for name, step in self._steps.items() if name in family.prompt_steps]
+        self._observation_steps = [
+            step for name, step in self._steps.items() if name in (NORMALIZE, *family.prompt_steps)
+        ]
         self._constant = constant_actions(stored)
         self._postprocess = _build(
             checkpoint.postprocessor,
@@ -116,12 +119,23 @@ class Processors:
         caveats = check_tokenizer(self.tokenizer, prompts, vocabulary, limit, spec)
         return min(limit, max(map(len, prompts))), caveats
 
-    @staticmethod
-    def text(batch: dict[str, Any], length: int) -> tuple[Tensor, Tensor]:
-        """The tokens and mask `[B, length]` of a preprocessed `batch`; wider only if a prompt is longer."""
-        mask = batch[OBS_LANGUAGE_ATTENTION_MASK]
-        length = max(length, int(mask.sum(1).max()))
-        return batch[OBS_LANGUAGE_TOKENS][:, :length], mask[:, :length]
+    def state_and_prompt(
+        self, state: Tensor, instructions: Sequence[str], length: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The normalised `state`, and the prompt's tokens and mask `[B, length]`; wider only if a prompt is longer.
+
+        They equal the preprocessor's, whose padding to its limit takes longer than all else that the host prepares.
+        """
+        transition = create_transition({STATE: state}, complementary_data={"task": list(instructions)})
+        for step in self._observation_steps:
+            transition = step(transition)
+        tokenize = self._steps[TOKENIZE]
+        prompts = self.tokenizer(tokenize.get_task(transition), max_length=tokenize.max_length, truncation=True)
+        lengths = np.array([len(prompt) for prompt in prompts["input_ids"]])
+        mask = np.arange(max(length, lengths.max())) < lengths[:, None]
+        tokens = np.full(mask.shape, self.tokenizer.pad_token_id, np.int64)
+        tokens[mask] = np.concatenate(prompts["input_ids"])
+        return transition[TransitionKey.OBSERVATION][STATE], torch.from_numpy(tokens), torch.from_numpy(mask)
 
     def normalise(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
         """The normaliser alone, on any device, for observations that are already under the model's keys."""

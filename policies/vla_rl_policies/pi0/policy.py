@@ -71,11 +71,12 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
         return {key: (each + 1) / 2 for key, each in zip(self._in_model_order, images, strict=True)}
 
     def _inputs(self, observation: Observation) -> PiInputs:
-        frames, instructions = Frames.of([observation], self.conventions, self.device), list(observation.instructions)
+        device, instructions = self.device, list(observation.instructions)
+        frames = Frames.of([observation], self.conventions, device)
         if self._openpi:
             frames = frames.map(lambda pixels: fit_frames(pixels[:, 0])[:, None])
             instructions = [tidy(text) for text in instructions]
-        return PiInputs(frames, **self._state_and_prompt(observation, instructions, self.text_length)).to(self.device)
+        return PiInputs(frames, **self._state_and_prompt(observation, instructions, self.text_length)).to(device)
 
     def _images(self, inputs: PiInputs) -> list[Tensor]:
         images = self._normalised([image[:, 0] for image in inputs.frames.images()])

@@ -68,9 +68,10 @@ def test_a_meta_policy_runs_at_liberos_shapes(kind, train):
     from vla_rl_policies.pi0.stand_ins import meta_policy
 
     policy = meta_policy(kind, train, SPEC, chunk_size=10)
-    context = policy.condition(policy.encode(observation()))
+    context = policy.condition(encoded := policy.encode(observation()))
+    assert train == "lora" or encoded.keys.dtype == torch.bfloat16
     assert context.keys.shape == (3, 18, 1, 2 * 256 + policy.text_length, 256)
-    assert (context.keys.dtype, context.keys.requires_grad) == (torch.bfloat16, train == "lora")
+    assert (context.keys.dtype, context.keys.requires_grad) == (torch.float32, train == "lora")
     velocity = policy(context, torch.zeros(3, 10, 32, device="meta"), torch.ones(3, device="meta"))
     assert (velocity.shape, velocity.dtype, velocity.requires_grad) == ((3, 10, 32), torch.float32, True)
     assert all(weight.is_meta for weight in policy.parameters())
