@@ -71,8 +71,8 @@ def iterate(iterations: int, warm: bool, arguments: list[str]) -> None:
             outcomes = algorithm.iterate(env, number, lambda outcome: None).outcomes
             wall_s, (cpu_now, gib) = time.monotonic() - began, usage()
             row = {"wall_s": wall_s, "cpu_s": cpu_now - cpu_s, "gib": gib, "actions": sum(o.steps for o in outcomes)}
-            row |= {"loads": len(set(loads.read_text().splitlines())), "episodes": [str(o.episode) for o in outcomes]}
-            print(json.dumps(row), flush=True)
+            row["loads"] = len(set(loads.read_text().splitlines()))
+            print(json.dumps({**row, "episodes": [str(each.episode) for each in outcomes]}), flush=True)
 
 
 def measure(name: str, checkout: Path) -> list[dict[str, Any]]:
