@@ -29,7 +29,7 @@ class Duration:
 
     def __str__(self) -> str:
         return (
-            f"{clock(self.seconds)}: {self.workload.iterations} iterations of {self.iteration_s:.3g} s, and "
+            f"{clock(self.seconds)}: {self.workload.say_iterations()} of {self.iteration_s:.3g} s, and "
             f"{clock(self.workload.evaluation * self.episode_s)} of evaluation. Episodes shorten as the policy improves"
         )
 

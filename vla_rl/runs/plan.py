@@ -75,11 +75,13 @@ class Workload:
     def evaluation(self) -> int:
         return self.before + self.validation + self.after
 
+    def say_iterations(self) -> str:
+        return f"{self.iterations:,} iteration{'' if self.iterations == 1 else 's'}"
+
     def __str__(self) -> str:
-        iterations = f"{self.iterations:,} iteration{'' if self.iterations == 1 else 's'}"
         parts = {
             "to test before training": self.before,
-            f"to train in {iterations}": self.training,
+            f"to train in {self.say_iterations()}": self.training,
             "to validate": self.validation,
             "to test after training": self.after,
         }
