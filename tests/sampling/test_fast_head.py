@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -73,7 +74,7 @@ def test_each_denoising_step_is_one_launch_and_the_host_waits_for_none():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("head", "cause"), [(Waiting, "could not be prepared"), (Forgetful, "away from the plain")])
+@pytest.mark.parametrize(("head", "cause"), [(Waiting, "it waits for the GPU"), (Forgetful, "away from the plain")])
 def test_a_head_that_cannot_be_captured_acts_by_the_plain_path_with_one_note(head, cause):
     fast, plain = samplers(policy := head().cuda())
     for rows in (3, 2):
@@ -88,6 +89,16 @@ def test_a_copy_of_a_sampler_calls_its_own_weights():
     twin = copy.deepcopy(fast)
     fast.policy.mean.data.add_(1)
     torch.testing.assert_close(twin.act(context(2), rngs(2)), before)
+
+
+def test_a_head_that_has_used_up_the_compilers_shapes_goes_on_by_the_plain_path(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    compiled, plain = (FlowSDEConfig(fast_path=path).build(Placed()) for path in ("compile", "plain"))
+    for rows in (1, 2):
+        seen = context(rows, "cpu")
+        torch.testing.assert_close(compiled.act(seen, rngs(rows)), plain.act(seen, rngs(rows)))
+        assert len(compiled.policy.caveats) == rows - 1
 
 
 def test_batches_are_padded_to_few_sizes_with_little_waste():

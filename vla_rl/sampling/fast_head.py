@@ -7,6 +7,7 @@ graph launches them all at once. It is recorded for one call, so every sampler's
 import copy
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,10 @@ class _Inputs(Batch):
 
 class FastHead:
     """Each size is compared with the plain path at its first use. If one differs or fails, only that path is left."""
+
+    _inputs: _Inputs | None
+    _weights: list[tuple[Tensor, int]]  # with their addresses
+    _runs: dict[int, Callable[[], Tensor]]  # by padded size
 
     def __init__(self, policy: Policy, path: str) -> None:
         self._policy, self._path = policy, path
@@ -87,7 +92,7 @@ class FastHead:
             run = self._prepare(inputs[:size])
             self._load(_Inputs(context, x, time))
             output = run()[: len(x)].clone()
-        except RuntimeError as error:  # what CUDA and the compiler raise derives from it
+        except Exception as error:  # the compiler's errors have no common class
             self._give_up(f"could not be prepared ({' '.join(str(error).split())[:200]})")
             return expected
         difference = float((output - expected).abs().max())
@@ -129,9 +134,12 @@ class FastHead:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(inputs.x.device)
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(inputs.x.device)
         self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):  # a capture that fails does not restore the stream itself
+        with torch.cuda.stream(self._stream):
             run()  # cuBLAS and the compiler set themselves up at the first call, which a graph cannot record
+            waits = _waits(run)
             main.wait_stream(self._stream)
+            if waits:  # a capture that fails leaves PyTorch's generator and allocator unusable
+                raise RuntimeError("it waits for the GPU")
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 output = run()
 
@@ -149,9 +157,7 @@ class FastHead:
         self._forget()
 
     def _forget(self) -> None:
-        self._inputs: _Inputs | None = None
-        self._weights: list[tuple[Tensor, int]] = []
-        self._runs: dict[int, Callable[[], Tensor]] = {}  # by padded size
+        self._inputs, self._weights, self._runs = None, [], {}
         self._loaded = False  # whether `_inputs` hold the present loop's context
 
 
@@ -161,8 +167,21 @@ def padded_size(rows: int) -> int:
     return power * 3 // 4 if power > 16 and rows <= power * 3 // 4 else power
 
 
+def _waits(run: Callable[[], Tensor]) -> bool:
+    """Whether `run` makes the host wait for the GPU. The mode holds for all threads, so it must not be "error"."""
+    thread, mode, said = threading.current_thread(), torch.cuda.get_sync_debug_mode(), []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_, **__: said.append((threading.current_thread(), str(message)))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any(where is thread and "called a synchronizing" in message for where, message in said)
+
+
 def _with_rows(rows: int, like: Tensor) -> Tensor:
     """Copies of its first row, with its axes in the same order in memory."""
-    order = sorted(range(like.ndim), key=lambda axis: -like.stride(axis))
+    order = sorted(range(like.ndim), key=lambda axis: -like.stride()[axis])
     room = torch.empty_permuted((rows, *like.shape[1:]), order, dtype=like.dtype, device=like.device)
     return room.copy_(like[:1])

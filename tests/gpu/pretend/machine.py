@@ -74,7 +74,15 @@ def _replace_driver() -> None:
         "get_rng_state": lambda *_: kernels.generator.get_state(),
         "set_rng_state": lambda state, *_: kernels.generator.set_state(state),
     }
-    for name in ("Stream", "Event", "current_stream", "set_stream", "synchronize"):
+    for name in (
+        "Stream",
+        "Event",
+        "current_stream",
+        "set_stream",
+        "synchronize",
+        "get_sync_debug_mode",
+        "set_sync_debug_mode",
+    ):
         replacements[name] = getattr(streams, name)
     for name in ("CUDAGraph", "graph_pool_handle", "is_current_stream_capturing"):
         replacements[name] = getattr(graphs, name)

@@ -3,6 +3,8 @@
 import itertools
 import threading
 import time
+import warnings
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -42,6 +44,7 @@ in_flight: list[Transfer] = []
 lock = threading.RLock()  # one thread at a time drives the device
 _streams: list["Stream"] = []
 _local = threading.local()
+_debug = SimpleNamespace(mode=0)
 
 
 class Stream:
@@ -91,6 +94,8 @@ class Stream:
 
     def synchronize(self) -> None:
         count("waits")
+        if get_sync_debug_mode():
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         self.query()
 
     def query(self) -> bool:
@@ -150,6 +155,14 @@ def set_stream(stream: Stream) -> None:
 def synchronize(device: Any = None) -> None:
     count("waits")
     _observe({stream: stream.tick for stream in _streams}, Capture.active)
+
+
+def get_sync_debug_mode() -> int:
+    return _debug.mode
+
+
+def set_sync_debug_mode(mode: int | str) -> None:
+    _debug.mode = {0: 0, "default": 0, 1: 1, "warn": 1}[mode]
 
 
 def _observe(clock: Clock, captured: Capture | None) -> None:
