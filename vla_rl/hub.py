@@ -1,5 +1,6 @@
 """Repositories on the Hugging Face Hub. A name resolves once to a commit, and every file comes from that commit."""
 
+import logging
 import re
 import sys
 import threading
@@ -27,6 +28,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _QUICK_RETRIES = 2  # where the cache can stand in, or the machine may be offline
 _LONGEST_WAIT_S = 300.0  # the Hub counts requests in windows of five minutes
 
+_log = logging.getLogger("vla_rl")
 _opened: dict[tuple[Path, str], "Repository"] = {}
 
 
@@ -149,6 +151,8 @@ def explain(error: BaseException, name: str, kind: str = "model") -> str:
     status = _status(error)
     if status in (401, 403):
         return f"Access was refused ({status}). Check the name, and run `hf auth login` with a token that may read it."
+    if status == 404:  # a mirror does not say which is missing
+        return "It was not found (404). Check the name and the revision."
     if status == 429:
         return "It limits this machine's requests (429). Run `hf auth login` for a higher limit, or try again later."
     if status is not None:
@@ -158,7 +162,7 @@ def explain(error: BaseException, name: str, kind: str = "model") -> str:
 
 
 def _resolve(name: str, revision: str, kind: str) -> Repository:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, is_offline_mode
 
     storage = _storage(name, kind)
     reference = storage / "refs" / revision
@@ -175,6 +179,8 @@ def _resolve(name: str, revision: str, kind: str) -> Repository:
         folder = storage / "snapshots" / known
         if not folder.is_dir():
             raise
+        if known != revision and not is_offline_mode():
+            _log.warning("The cached commit %s of %s is used. %s", known[:12], name, explain(error, name, kind))
         if listed is None:  # an older client has filled the cache, or someone by hand
             files = (path for path in folder.rglob("*") if path.is_file())
             listed = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}

@@ -79,6 +79,10 @@ def test_contexts_leave_the_gpus_memory_to_whoever_else_needs_it(holder):
         plan(machine=replace(WORKSTATION, **{holder: 20 * GIB}))
 
 
+def test_the_simulators_share_of_the_gpu_comes_on_top_of_other_programs():
+    assert plan(machine=replace(WORKSTATION, simulator_gpu=4 * GIB, gpu_taken=4 * GIB)).gpu <= 16 * GIB
+
+
 def test_contexts_leave_the_hosts_memory_to_the_simulator():
     assert plan(machine=replace(WORKSTATION, simulator_host=30 * GIB), episodes=320).host <= 34 * GIB
     assert plan(episodes=320).host > 34 * GIB

@@ -1,5 +1,7 @@
 """What π0, π0.5 and SmolVLA share: attention to a kept prefix, at fixed shapes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
@@ -56,6 +58,14 @@ def test_several_samples_of_one_context_get_the_velocities_that_each_gets_alone(
     )
     alone = torch.stack([policy(context, x[:, sample], time[:, sample]) for sample in range(2)], dim=1)
     torch.testing.assert_close(policy.velocities(context, x, time), alone, atol=1e-5, rtol=0)
+
+
+def test_a_longer_prompt_changes_no_other_rows_features_and_its_width_is_kept(policy):
+    seen = probe_observation(SPEC, 2)
+    longer = replace(seen, instructions=(seen.instructions[0], "put it on the plate " * 12))
+    usual, beside, afterwards = (policy.condition(policy.encode(each)) for each in (seen, longer, seen))
+    assert usual.mask.shape[1] < beside.mask.shape[1] == afterwards.mask.shape[1]
+    torch.testing.assert_close(policy.features(beside)[0], policy.features(usual)[0], atol=1e-4, rtol=0)
 
 
 def test_only_matrix_products_read_the_kept_keys_and_values(policy):

@@ -3,10 +3,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from tests.toys import GaussianFlow
+from tests.toys import GaussianFlow, Position
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch
 from vla_rl.rollout.contexts import Capacity, ContextCache
+from vla_rl.rollout.pinned import PinnedRows
 
 pytestmark = pytest.mark.gpu
 ROWS = 40
@@ -53,6 +54,17 @@ def test_every_row_comes_back_in_order_from_the_gpu_the_host_or_the_encoder(capa
             found = cache.get(rows)
             assert all(tensor.is_cuda for tensor in found.tensors())
             torch.testing.assert_close([each.cpu() for each in found.tensors()], list(contexts(rows).tensors()))
+
+
+def test_one_number_that_is_a_column_of_others_comes_back():
+    column = Position(torch.arange(6.0, device="cuda").view(2, 3)[1:, 1])
+    rows = PinnedRows(column, 1, column.x.device)
+    rows.write([0], column)
+    assert rows.fetch([0])().x.tolist() == [4.0]
+
+
+def test_a_batch_with_an_expanded_tensor_goes_to_the_gpu():
+    assert Position(torch.ones(1, 2).expand(3, 2)).to(torch.device("cuda")).x.sum() == 6
 
 
 @pytest.mark.pretend

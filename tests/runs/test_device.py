@@ -26,6 +26,8 @@ def gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: current.append(device.index))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (5, 10))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 2)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(torch, "ones", lambda size, device: ones(size))
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn

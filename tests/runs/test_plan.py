@@ -28,6 +28,7 @@ def planned(*arguments):
 def test_the_workload_counts_tests_validations_and_iterations():
     # Validations: at the start, after 4 and 8, and after the last.
     assert Workload.of(*planned()) == Workload(100, 80, 40, 100, iterations=10, actions=3200)
+    assert Workload.of(*planned("algo=grpo", "algo.sampling_rounds=3")).training == 240
     assert Workload.of(*planned(), tested=30).before == 70
     assert Workload.of(*planned(), done=4) == Workload(0, 48, 20, 100, iterations=6, actions=1680)
     assert Workload.of(*planned("algo=residual", "algo.max_actions=500"), done=0, trained=200).actions == 300 + 1300
@@ -98,7 +99,7 @@ def test_the_first_steps_give_one_forecast_without_their_warm_up():
 def test_iterations_refine_it_until_one_has_updated_the_policy():
     timed, _, said = forecasting()
     for number, update_s in enumerate([1, 1, 12, 99], start=1):
-        row = {"success": 0.5, "simulate_s": 5, "infer_s": 3, "update_s": update_s, "validate_s": 77, "wall_s": 999}
+        row = {"episodes": 8, "simulate_s": 5, "infer_s": 3, "update_s": update_s, "validate_s": 77, "wall_s": 999}
         timed.on_iteration(number, row)
     first, second = said  # an episode takes 1 s, and 130 are left to evaluate
     assert "another 0:03:31: 9 iterations of 9 s, and 0:02:10 of evaluation" in first and "algo.critic_warmup" in first

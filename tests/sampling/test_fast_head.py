@@ -55,7 +55,7 @@ def test_graphs_follow_the_batch_the_context_and_the_weights(config):
     for rows in (5, 7, 1, 20, 5, 3):
         policy.mean.data.add_(0.1)
         if rows == 3:
-            policy.mean.data = policy.mean.data + 1  # at another address
+            policy.load_state_dict({"mean": policy.mean.data + 1}, assign=True)  # at another address
         ours, expected = (each.explore(context(rows), rngs(rows), 0.0) for each in (fast, plain))
         torch.testing.assert_close((ours.actions, ours.log_probs), (expected.actions, expected.log_probs))
     assert fast.head.enabled and not policy.caveats

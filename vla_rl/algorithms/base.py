@@ -106,6 +106,10 @@ class AlgorithmConfig(ABC):
     def __post_init__(self) -> None:
         self.require_positive("iterations", "episodes", "patience")
 
+    def most_episodes(self) -> int:
+        """That one iteration can play."""
+        return self.episodes
+
     @classmethod
     def foreign_keys(cls, other: type) -> tuple[str, ...]:
         """Keys that this class has too, but whose values do not suit it if they were chosen for `other`."""

@@ -48,6 +48,9 @@ class GRPOConfig(OnPolicyConfig):
         expected = f"far enough above algo.min_group_success that a group of {size} can lie between them"
         require(possible, "algo.max_group_success", self.max_group_success, expected)
 
+    def most_episodes(self) -> int:
+        return self.episodes * self.sampling_rounds
+
     def keeps(self, success: float) -> bool:
         return self.min_group_success <= success <= self.max_group_success
 

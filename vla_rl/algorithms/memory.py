@@ -8,6 +8,7 @@ import torch
 from vla_rl.algorithms.footprint import Footprint
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.contracts import Env, InputError
+from vla_rl.distributed.cuda import taken_by_others
 from vla_rl.distributed.team import ALONE, Team
 from vla_rl.policy.room import GIB, pass_size, total_memory
 from vla_rl.rollout.contexts import Capacity
@@ -28,16 +29,15 @@ class Machine:
     gpu: int | None = None  # None: the policy runs on the host
     simulator_host: int = 0  # of those, what the simulator may take
     simulator_gpu: int = 0
-    gpu_taken: int = 0  # at present, by other processes: the simulator's, or other programs
+    gpu_taken: int = 0  # by other programs
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
         host = total_memory(torch.device("cpu"))
         if device.type != "cuda":
             return cls(host)
-        free, total = torch.cuda.mem_get_info(device)
-        taken = total - free - torch.cuda.memory_reserved(device)
-        return cls(host, total_memory(device), gpu_taken=max(taken, 0) // GIB * GIB)  # rounded, so that plans repeat
+        # Rounding drops this process's own CUDA context, and lets plans repeat.
+        return cls(host, total_memory(device), gpu_taken=taken_by_others(device) // GIB * GIB)
 
     def beside(self, env: Env) -> "Machine":
         return replace(self, simulator_host=env.host_bytes, simulator_gpu=env.gpu_bytes)
@@ -45,7 +45,7 @@ class Machine:
     @property
     def own_gpu(self) -> int:
         """What is left of it for the learner."""
-        return (self.gpu or 0) - max(self.simulator_gpu, self.gpu_taken)
+        return (self.gpu or 0) - self.simulator_gpu - self.gpu_taken
 
 
 @dataclass(frozen=True)

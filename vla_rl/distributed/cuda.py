@@ -13,6 +13,14 @@ ADVICE = (
 )
 
 
+_taken: dict[int, int] = {}  # by GPU
+
+
+def taken_by_others(device: torch.device) -> int:
+    """Bytes that other programs held when `use_gpu` was called, and so before any simulator of ours started."""
+    return _taken.get(torch.cuda.current_device() if device.index is None else device.index, 0)
+
+
 def cuda_fault() -> str | None:
     """Why CUDA does not start although there is a GPU. None if it starts, or if there is none."""
     with warnings.catch_warnings(record=True) as said:
@@ -36,6 +44,8 @@ def use_gpu(device: torch.device) -> None:
         cause = str(error).splitlines()[0].rstrip(".")
         raise InputError(f"{device} cannot compute: {cause}. {ADVICE} Or set device=cpu.") from error
     set_policy_gpu(torch.cuda.current_device())
+    free, total = torch.cuda.mem_get_info()
+    _taken[torch.cuda.current_device()] = max(total - free - torch.cuda.memory_reserved(), 0)
     # Not `fp32_precision`: torch 2.7 lacks it, and once it is set, code that reads these flags raises.
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.backends.cudnn.allow_tf32 = True

@@ -11,7 +11,7 @@ from vla_rl.contracts.arrays import Array
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, but a copy to a GPU goes through pinned memory, so that the host need not wait for it."""
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

@@ -60,4 +60,6 @@ class PinnedRows:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return (
+        tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    )  # one number may have any stride

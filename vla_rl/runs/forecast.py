@@ -88,7 +88,7 @@ class Forecast:
             return
         phases = {name: spent for name, spent in row.items() if name.endswith("_s")}
         iteration_s = sum(spent for name, spent in phases.items() if name not in ("wall_s", "validate_s"))
-        episode_s = (iteration_s - phases.get("update_s", 0.0)) / algo.episodes
+        episode_s = (iteration_s - phases.get("update_s", 0.0)) / row["episodes"]
         left = Duration(Workload.of(self._settings, self._spec, number, last), iteration_s, episode_s)
         omitted = f" That leaves out the policy's updates, which begin after {warm_up}." if warm_up else ""
         self._say(f"Forecast from iteration {number}: another {left}.{omitted}", left.seconds)

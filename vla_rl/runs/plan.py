@@ -49,7 +49,7 @@ class Workload:
             validations += 1  # of the starting policy
         if last % val.every:
             validations += 1  # of the last one
-        validation, training = validations * val.episodes * len(limits), (last - first) * algo.episodes
+        validation, training = validations * val.episodes * len(limits), (last - first) * algo.most_episodes()
 
         training_actions = training * max(limits)  # a curriculum may choose any task
         if isinstance(algo, OffPolicyConfig):

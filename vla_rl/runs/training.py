@@ -179,6 +179,7 @@ class Training:
         row: Row = {
             "iteration": counters.iteration,
             "env_steps": counters.env_steps,
+            "episodes": len(result.outcomes),
             "success": fmean(outcome.success for outcome in result.outcomes),
             "reward": result.reward / len(result.outcomes),
             "episode_steps": steps / len(result.outcomes),

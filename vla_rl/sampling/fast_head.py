@@ -41,13 +41,14 @@ class FastHead:
     """Each size is compared with the plain path at its first use. If one differs or fails, only that path is left."""
 
     _inputs: _Inputs | None
-    _weights: list[tuple[Tensor, int]]  # with their addresses
+    _addresses: list[int]  # of the weights that the graphs read
     _runs: dict[int, Callable[[], Tensor]]  # by padded size
 
     def __init__(self, policy: Policy, path: str) -> None:
         self._policy, self._path = policy, path
         self._captures = policy.capturable and policy.device.type == "cuda"
         self.enabled = path == "compile" or (path == "auto" and self._captures)
+        self._tables = [table for each in policy.modules() for table in (each._parameters, each._buffers) if table]
         self._lock = threading.Lock()
         self._forward: Callable[..., Tensor] = policy
         if path == "compile":
@@ -107,7 +108,7 @@ class FastHead:
         if not self._loaded and not self._can_hold(given):
             self._forget()
             self._inputs = given.map(partial(_with_rows, padded_size(len(given))))
-            self._weights = [(weight, weight.data_ptr()) for weight in self._policy.parameters()]
+            self._addresses = self._present_addresses()
         assert self._inputs is not None
         rows = self._inputs[: len(given)]
         if not self._loaded:
@@ -123,7 +124,12 @@ class FastHead:
             return False
         pairs = zip(given.tensors(), self._inputs.tensors(), strict=True)
         alike = all(new.shape[1:] == old.shape[1:] and new.dtype == old.dtype for new, old in pairs)
-        return alike and all(weight.data_ptr() == address for weight, address in self._weights)
+        return alike and self._addresses == self._present_addresses()
+
+    def _present_addresses(self) -> list[int]:
+        """From the tables of the modules, since walking those again would take milliseconds."""
+        tensors = (tensor for table in self._tables for tensor in table.values())
+        return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
     def _prepare(self, inputs: _Inputs) -> Callable[[], Tensor]:
         run = partial(self._forward, inputs.context, inputs.x, inputs.time)
@@ -157,7 +163,7 @@ class FastHead:
         self._forget()
 
     def _forget(self) -> None:
-        self._inputs, self._weights, self._runs = None, [], {}
+        self._inputs, self._addresses, self._runs = None, [], {}
         self._loaded = False  # whether `_inputs` hold the present loop's context
 
 

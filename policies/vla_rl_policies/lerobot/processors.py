@@ -1,5 +1,6 @@
 """LeRobot's pre- and postprocessor, made independent of the order of calls."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,7 @@ from vla_rl_policies.lerobot.pipeline import (
 from vla_rl_policies.lerobot.statistics import constant_actions
 from vla_rl_policies.lerobot.tokenizer import check_tokenizer, load_tokenizer
 
+_WIDER_BY = 16  # tokens
 _STATE_BINS = 256  # π0.5 writes each normalised state coordinate into its prompt as one of so many numbers
 
 
@@ -90,6 +92,7 @@ class Processors:
         self._observation_steps = [
             step for name, step in self._steps.items() if name in (NORMALIZE, *family.prompt_steps)
         ]
+        self._widest = 0
         self._constant = constant_actions(stored)
         self._postprocess = _build(
             checkpoint.postprocessor,
@@ -122,8 +125,9 @@ class Processors:
     def state_and_prompt(
         self, state: Tensor, instructions: Sequence[str], length: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The normalised `state`, and the prompt's tokens and mask `[B, length]`; wider only if a prompt is longer.
+        """The normalised `state`, and the prompt's tokens and mask `[B, length]`.
 
+        Once a prompt has been longer they stay wider, since each new width costs a new CUDA graph.
         They equal the preprocessor's, whose padding to its limit takes longer than all else that the host prepares.
         """
         transition = create_transition({STATE: state}, complementary_data={"task": list(instructions)})
@@ -132,7 +136,9 @@ class Processors:
         tokenize = self._steps[TOKENIZE]
         prompts = self.tokenizer(tokenize.get_task(transition), max_length=tokenize.max_length, truncation=True)
         lengths = np.array([len(prompt) for prompt in prompts["input_ids"]])
-        mask = np.arange(max(length, lengths.max())) < lengths[:, None]
+        if lengths.max() > max(length, self._widest):
+            self._widest = min(_WIDER_BY * math.ceil(lengths.max() / _WIDER_BY), tokenize.max_length)
+        mask = np.arange(max(length, self._widest)) < lengths[:, None]
         tokens = np.full(mask.shape, self.tokenizer.pad_token_id, np.int64)
         tokens[mask] = np.concatenate(prompts["input_ids"])
         return transition[TransitionKey.OBSERVATION][STATE], torch.from_numpy(tokens), torch.from_numpy(mask)

@@ -42,6 +42,7 @@ class Inputs(Seen):
 @dataclass(frozen=True)
 class Embedded(Seen):
     embeddings: Tensor  # [B, T, width]: the patches of each camera that has frames, then the text
+    text_mask: Tensor  # [B, text length]: the end of `mask`
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
         images = self._normalised([image[:, 0] for image in inputs.frames.images()])
         with self._autocast():
             embeddings, mask = internals.embed(self.network, images, inputs.tokens, inputs.mask)
-        return Embedded(inputs.state, inputs.anchor, mask, embeddings.to(self._dtype))
+        return Embedded(inputs.state, inputs.anchor, mask, embeddings.to(self._dtype), inputs.mask)
 
     def _read(self, embedded: Embedded) -> Prefix:
         mask = embedded.mask
@@ -124,7 +125,7 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
             outputs, by_layer = run_language(self.network, embedded.embeddings.float(), mask)
         keys, values = (torch.stack(part, dim=1).to(self._dtype) for part in zip(*by_layer, strict=True))
         heard = outputs.detach().float() * mask[..., None]
-        totals = (part.sum(1) for part in heard.tensor_split([-self._text_length], dim=1))
+        totals = (part.sum(1) for part in heard.tensor_split([-embedded.text_mask.shape[1]], dim=1))
         summary = torch.cat([functional.layer_norm(total, total.shape[1:]) for total in totals], dim=1)
         return Prefix(embedded.state, embedded.anchor, mask, keys, values, summary)
 

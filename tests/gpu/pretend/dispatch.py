@@ -49,7 +49,7 @@ def _on_host(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.overloadpacket is aten.is_pinned:
         return is_pinned(args[0])
     if op.overloadpacket is aten._pin_memory:
-        return pin(args[0].clone())
+        return pin(torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype).copy_(args[0]))
     if kwargs.get("pin_memory"):
         return pin(op(*args, **kwargs | {"pin_memory": False}))
     return op(*args, **kwargs)
