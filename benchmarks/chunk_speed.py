@@ -53,7 +53,7 @@ def host_ms(policy: Policy, observation: Observation) -> float:
         )
 
 
-def compare(kind: str, folder: Path, cut: int, repeats: int) -> str:
+def compare(kind: str, folder: Path, cut: int, repeats: int, precision: str) -> str:
     spec = load_settings(TrainSettings, _SIM).sim.spec()
     if kind == "smolvla":
         write_checkpoint(folder, kind, "full", spec)
@@ -61,7 +61,9 @@ def compare(kind: str, folder: Path, cut: int, repeats: int) -> str:
     else:
         write_cut_checkpoint(folder, kind, cut)
         arguments = [f"policy.path={folder}"]
-    settings = load_settings(TrainSettings, [*_SIM, *arguments, "policy.denoising_steps=10"])
+    settings = load_settings(
+        TrainSettings, [*_SIM, *arguments, "policy.denoising_steps=10", f"policy.precision={precision}"]
+    )
     policy = settings.policy.load(spec, torch.device("cpu"))
     agent, baseline, observation = (
         deploy(policy, settings.sampler),
@@ -81,12 +83,13 @@ def main() -> None:
     parser.add_argument("--cut", type=int, default=3, help="divides the depth of every tower of π0 and π0.5")
     parser.add_argument("--models", nargs="+", default=["pi0", "pi05", "smolvla"])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--precision", default="auto", help="ours; auto stores a large backbone in bfloat16")
     options = parser.parse_args()
     print("| Model | LeRobot, s | Ours, s | Speed-up | Host ms an observation, alone | In a batch of 32 |")
     print("|---|---|---|---|---|---|")
     for kind in options.models:
         with tempfile.TemporaryDirectory() as folder:
-            print(compare(kind, Path(folder), options.cut, options.repeats), flush=True)
+            print(compare(kind, Path(folder), options.cut, options.repeats, options.precision), flush=True)
 
 
 if __name__ == "__main__":

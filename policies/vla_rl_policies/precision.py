@@ -35,7 +35,12 @@ class UpcastLinear(nn.Linear):
     """Stored in 16 bits and computed in 32: most CPUs multiply bfloat16 several times slower."""
 
     def forward(self, input: Tensor) -> Tensor:
-        input, rows = input.float(), max(_BLOCK // self.in_features, 1)
-        parts = [functional.linear(input, block.float()) for block in self.weight.split(rows)]
-        output = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
-        return output if self.bias is None else output + self.bias
+        if self.weight.numel() <= _BLOCK or (input.requires_grad and torch.is_grad_enabled()):
+            return functional.linear(
+                input.float(), self.weight.float(), None if self.bias is None else self.bias.float()
+            )
+        rows, step = input.float().flatten(0, -2), max(_BLOCK // self.in_features, 1)
+        output = rows.new_empty(len(rows), self.out_features)
+        for block, columns in zip(self.weight.split(step), output.split(step, dim=1), strict=True):
+            torch.mm(rows, block.float().T, out=columns)
+        return (output if self.bias is None else output.add_(self.bias)).view(*input.shape[:-1], -1)
