@@ -7,6 +7,7 @@ from torch.nn import functional
 PRECISIONS = ("auto", "float32", "bfloat16")
 
 _BLOCK = 2**22  # weights that are upcast at once. Larger buffers come fresh from the system, page by page.
+_WIDE = 2**19  # weights of a matrix that is worth oneDNN's set-up
 _LARGE = 500_000_000  # weights: 2 GB in float32
 
 
@@ -29,6 +30,25 @@ def freeze(backbone: nn.Module, dtype: torch.dtype, device: torch.device) -> Non
         elif isinstance(module, nn.Linear) or name.endswith("embed_tokens"):
             module.to(dtype)
     backbone.requires_grad_(False)
+
+
+def suit_to_few_rows(expert: nn.Module, device: torch.device) -> None:
+    """On a CPU, make the wide matrices of an `expert` that is still on the meta device `FewRowsLinear`s."""
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return
+    for name, module in list(expert.named_modules()):
+        if isinstance(module, nn.Linear) and module.weight.numel() >= _WIDE:
+            shape = (module.in_features, module.out_features)
+            expert.set_submodule(name, FewRowsLinear(*shape, module.bias is not None, "meta"))
+
+
+class FewRowsLinear(nn.Linear):
+    """Acts through oneDNN, which takes a third less time than MKL over a chunk's few rows on an EPYC."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not input.is_cpu:
+            return super().forward(input)
+        return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
 
 
 class UpcastLinear(nn.Linear):

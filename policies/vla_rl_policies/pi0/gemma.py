@@ -72,7 +72,12 @@ def _prefix_layer(layer: Any, hidden: Tensor, mask: Tensor, rotation: Rotation) 
     query, key, value = _project(layer.self_attn, _norm(layer.input_layernorm, hidden)[0], rotation)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
     hidden = hidden + layer.self_attn.o_proj(attend(query, key, value, mask))
-    return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden)[0]), key, value
+    normed, mlp = _norm(layer.post_attention_layernorm, hidden)[0], layer.mlp
+    if torch.is_grad_enabled():
+        return hidden + mlp(normed), key, value
+    # These are the largest activations of all, so two buffers stand in for four.
+    gate = torch.ops.aten.gelu_(mlp.gate_proj(normed), approximate="tanh")
+    return hidden + mlp.down_proj(gate.mul_(mlp.up_proj(normed))), key, value
 
 
 def _embed_suffix(model: Any, state: Tensor, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -19,7 +19,7 @@ from vla_rl_policies.pi0 import internals
 from vla_rl_policies.pi0.gemma import cast_inputs
 from vla_rl_policies.pi0.policy import PiPolicy
 from vla_rl_policies.pi0.sizes import Sizes
-from vla_rl_policies.precision import choose_dtype, freeze
+from vla_rl_policies.precision import choose_dtype, freeze, suit_to_few_rows
 
 
 def load_policy(
@@ -36,6 +36,7 @@ def load_policy(
     arithmetic = dtype if device.type == "cuda" else torch.float32
     if train != "full":
         freeze(backbone, dtype, device)
+    suit_to_few_rows(network.model.paligemma_with_expert.gemma_expert, device)
     if arithmetic != torch.float32:
         cast_inputs(backbone, arithmetic)
     for module in internals.beyond_the_cache(network):

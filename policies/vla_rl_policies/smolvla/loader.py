@@ -15,7 +15,7 @@ from vla_rl_policies.lerobot.processors import Processors
 from vla_rl_policies.lerobot.seeded import fill_seeded
 from vla_rl_policies.lerobot.weights import WeightsFile
 from vla_rl_policies.lora import attach_lora
-from vla_rl_policies.precision import choose_dtype, freeze
+from vla_rl_policies.precision import choose_dtype, freeze, suit_to_few_rows
 from vla_rl_policies.smolvla import internals
 from vla_rl_policies.smolvla.policy import SmolVLAPolicy
 from vla_rl_policies.smolvla.vlm import VLM
@@ -44,6 +44,7 @@ def load_policy(plan: Plan, sources: Sources, train: str, lora_rank: int | None,
 
     backbone = internals.backbone(network)
     freeze(backbone, choose_dtype(plan.manifest.precision, backbone, device), device)
+    suit_to_few_rows(network.model.vlm_with_expert.lm_expert, device)
     if train == "full":
         internals.train_backbone(network)
     if sources.vlm_weights is not None:
