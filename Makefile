@@ -46,7 +46,7 @@ test-maniskill: sides
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python -c "import mujoco; print('MuJoCo', mujoco.mj_versionString())"
 	$(CURRENT)/bin/pytest tests/sims/tabletop tests/sims/tabletop_warp tests/sims/test_*.py tests/policies/mini \
-		-m "warp or not slow"
+		-m "warp or not (slow or libero)"
 
 sides: .venv/.all $(OLDEST)/.ready $(ROS2)/.ready
 	@sh tools/system-packages.sh ros browser
