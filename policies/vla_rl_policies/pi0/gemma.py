@@ -73,7 +73,7 @@ def _prefix_layer(layer: Any, hidden: Tensor, mask: Tensor, rotation: Rotation) 
     key, value = key.transpose(1, 2), value.transpose(1, 2)
     hidden = hidden + layer.self_attn.o_proj(attend(query, key, value, mask))
     normed, mlp = _norm(layer.post_attention_layernorm, hidden)[0], layer.mlp
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or any(weight.requires_grad for weight in mlp.parameters()):  # FSDP may hook its call
         return hidden + mlp(normed), key, value
     # These are the largest activations of all, so two buffers stand in for four.
     gate = torch.ops.aten.gelu_(mlp.gate_proj(normed), approximate="tanh")
