@@ -24,7 +24,7 @@ JOBS = {
     "flow_noise": ("sampler=flow_noise", WARM, "algo.value_head=hl_gauss", "algo.curriculum=frontier"),
     "dppo": (HEAD, "policy.head=diffusion", "algo=dppo", "sampler=diffusion", WARM),
     "tokens": (HEAD, "policy.head=tokens", "sampler=tokens", WARM),
-    "grpo": (HEAD, "policy.head=regression", "sampler=gaussian", "algo=grpo", "algo.group_size=4"),
+    "grpo": (HEAD, "policy.head=regression", "sampler=gaussian", "algo=grpo", "algo.group_size=4", "sim.goal=2.65"),
 }
 
 
