@@ -1,6 +1,5 @@
-"""Resizing frames on any device, to the very bytes that Pillow gives."""
+"""Resizing frames on any device, to the very bytes that Pillow's bilinear filter gives."""
 
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -10,32 +9,17 @@ from torch import Tensor
 _BITS = 22  # Pillow's weights are fixed-point numbers with so many bits after the point
 
 
-def _cubic(distance: np.ndarray) -> np.ndarray:
-    """Keys's kernel, with a = -0.5."""
-    near = (1.5 * distance - 2.5) * distance**2 + 1
-    far = -0.5 * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance < 1, near, far)
-
-
-_KERNELS: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
-    "bilinear": (1, lambda distance: 1 - distance),
-    "bicubic": (2, _cubic),
-    "lanczos": (3, lambda distance: np.sinc(distance) * np.sinc(distance / 3)),
-}
-"""Each kernel's radius, and its value within that."""
-
-
-def resize_like_pillow(frames: Tensor, height: int, width: int, kernel: str = "bilinear") -> Tensor:
+def resize_like_pillow(frames: Tensor, height: int, width: int) -> Tensor:
     """uint8 `[B, H, W, 3]` at another size. Unlike PyTorch's, the kernel widens as the frame shrinks."""
     for axis, size in ((2, width), (1, height)):  # Pillow rounds to bytes after each, so the order matters
         if frames.shape[axis] != size:
-            frames = _resize_axis(frames, axis, size, kernel)
+            frames = _resize_axis(frames, axis, size)
     return frames
 
 
-def _resize_axis(frames: Tensor, axis: int, size: int, kernel: str) -> Tensor:
+def _resize_axis(frames: Tensor, axis: int, size: int) -> Tensor:
     lines = frames.movedim(axis, 0).contiguous()
-    sources, weights = _taps(len(lines), size, kernel, frames.device)
+    sources, weights = _taps(len(lines), size, frames.device)
     total = torch.full((size, *lines.shape[1:]), 1 << (_BITS - 1), dtype=torch.int32, device=frames.device)
     for source, weight in zip(sources, weights, strict=True):
         total.addcmul_(lines.index_select(0, source).int(), weight.view(-1, 1, 1, 1))
@@ -43,16 +27,15 @@ def _resize_axis(frames: Tensor, axis: int, size: int, kernel: str) -> Tensor:
 
 
 @lru_cache(maxsize=32)
-def _taps(old: int, new: int, kernel: str, device: torch.device) -> tuple[Tensor, Tensor]:
+def _taps(old: int, new: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """`[taps, new]`: the lines that each new one is made of, and their weights."""
-    radius, value = _KERNELS[kernel]
     stretch = max(old / new, 1.0)
     centres = (np.arange(new) + 0.5) * (old / new)
-    first = np.maximum((centres - radius * stretch + 0.5).astype(int), 0)
-    beyond = np.minimum((centres + radius * stretch + 0.5).astype(int), old)
+    first = np.maximum((centres - stretch + 0.5).astype(int), 0)
+    beyond = np.minimum((centres + stretch + 0.5).astype(int), old)
     sources = first + np.arange((beyond - first).max())[:, None]
     distances = np.abs(sources - centres + 0.5) / stretch
-    weights = np.where((sources < beyond) & (distances < radius), value(distances), 0.0)
+    weights = np.where((sources < beyond) & (distances < 1), 1 - distances, 0.0)
     weights = weights / weights.sum(axis=0) * 2**_BITS
     rounded = (weights + np.copysign(0.5, weights)).astype(np.int32)
     return torch.from_numpy(np.minimum(sources, old - 1)).to(device), torch.from_numpy(rounded).to(device)

@@ -60,6 +60,5 @@ class PinnedRows:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    return (
-        tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    )  # one number may have any stride
+    """Through a copy, since a single number counts as contiguous at any stride, and `view` needs a stride of 1."""
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
