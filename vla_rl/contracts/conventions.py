@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from vla_rl.contracts.action import ActionSpec, Conversion
 from vla_rl.contracts.arrays import Array, flipped
 from vla_rl.contracts.errors import InputError, unknown
 from vla_rl.contracts.observation import Observation
-from vla_rl.contracts.specs import ActionSpec, EnvSpec
+from vla_rl.contracts.specs import EnvSpec
 
 AXIS_ANGLE = "eef_axis_angle"
 """A state field that is derived from `eef_quat`."""
 
+RESCALE_ADVICE = (
+    "Set sim.rescale=false if they are in the units of the environment's Box, as recorded demonstrations usually are, "
+    "or sim.rescale=true if -1 and 1 stand for the Box's ends."
+)
+
 _BRANCHES = ("keep_sign", "positive_x", "shortest")
+_OTHER_COLUMNS = ("action", "success")
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,22 @@ class Conventions:
 
     A gripper that points down is half a turn from the identity, where q and -q give opposite rotation
     vectors. `axis_angle` picks one: the simulator's own sign, x >= 0, or w >= 0.
+
+    `columns` is for datasets. It names where a state field, the `action` or the episode's `success` is stored.
     """
 
     action: ActionSpec
-    cameras: Mapping[str, Camera]
+    cameras: Mapping[str, Camera] = field(default_factory=dict)
     state: tuple[str, ...] = ("eef_pos", AXIS_ANGLE, "finger_pos")
     axis_angle: str = "keep_sign"
+    columns: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.axis_angle not in _BRANCHES:
             raise unknown("axis_angle branch", self.axis_angle, _BRANCHES)
+        for name in self.columns:
+            if name not in (*self.state, *_OTHER_COLUMNS):
+                raise unknown("entry of `columns`", name, (*self.state, *_OTHER_COLUMNS))
 
     def misfits(self, spec: EnvSpec, subject: str = "the policy") -> list[str]:
         """In words, where an environment's actions, cameras or state do not mean what `subject` expects."""
@@ -63,7 +76,23 @@ class Conventions:
             ]
         return problems
 
+    def conversion(self, spec: EnvSpec) -> Conversion:
+        """As `check`, but actions may differ where they convert exactly. The caller must apply what it returns."""
+        conversion = self.action.conversion(spec.action)
+        if self.action.rescaled and scaling_in_doubt(self.action, spec) and conversion == Conversion():
+            middle, half = spec.action.scale
+            conversion = Conversion(tuple(range(len(half))), tuple(half.tolist()), tuple(middle.tolist()))
+            converted = spec.action
+        else:
+            converted = replace(spec.action, rescaled=self.action.rescaled)
+        (self if conversion is None else replace(self, action=converted)).check(spec)
+        assert conversion is not None
+        return conversion
+
     def check(self, spec: EnvSpec) -> None:
+        """Refuse an environment unless these numbers mean the same there, and it has these cameras and this state."""
+        if scaling_in_doubt(self.action, spec):
+            raise InputError(f"{spec.choice} cannot tell how the policy's actions are meant. {RESCALE_ADVICE}")
         if problems := self.misfits(spec):
             advice = "robot, or correct robot.action.* and robot.cameras" if spec.group == "robot" else "simulator"
             raise InputError(
@@ -97,9 +126,13 @@ class Conventions:
     def from_dict(cls, values: Mapping[str, Any], source: str) -> Conventions:
         """The inverse of `to_dict`. `source` names the file in errors."""
         try:
+            action = ActionSpec.from_dict(values["action"])
+            if action.absolute and "rescaled" not in values["action"] and "axis_angle" in values:
+                # Stored without the key, a policy's targets are shares of a Gymnasium environment's Box.
+                action = replace(action, rescaled=True)
             parsed = {
                 **values,
-                "action": ActionSpec(**values["action"]),
+                "action": action,
                 "cameras": {role: Camera(**camera) for role, camera in values["cameras"].items()},
                 "state": tuple(values.get("state", cls.state)),
             }
@@ -107,8 +140,14 @@ class Conventions:
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(
-                f"{source} does not hold valid conventions: {cause}. See docs/pi0.md for the keys."
+                f"{source} does not hold valid conventions: {cause}. See docs/conventions.md for the keys."
             ) from error
+
+
+def scaling_in_doubt(action: ActionSpec, spec: EnvSpec) -> bool:
+    """Whether a Gymnasium environment has chosen by itself to rescale actions or not, and `action` says otherwise."""
+    chosen = spec.simulator == "gymnasium" and "rescale" not in spec.protocol
+    return chosen and {action.rescaled, spec.action.rescaled} == {True, False}
 
 
 def axis_angle(quat: np.ndarray, branch: str) -> np.ndarray:

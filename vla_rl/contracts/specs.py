@@ -3,31 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
+from vla_rl.contracts.action import ActionSpec
 from vla_rl.contracts.episode import Episode
-
-
-@dataclass(frozen=True)
-class ActionSpec:
-    """The meaning of an action. The defaults are LIBERO's: (x, y, z, rx, ry, rz, gripper) in [-1, 1]."""
-
-    size: int = 7
-    space: str = "cartesian"  # or "joint"
-    frame: str = "base"  # the axes of a Cartesian action
-    mode: str = "delta"  # or "absolute", "velocity"
-    rotation: str = "axis_angle"
-    metres_per_unit: float = 0.05
-    radians_per_unit: float = 0.5
-    rate_hz: float = 20.0
-    gripper_close: float = 1.0  # the last coordinate's value that closes the gripper
-    gripper_open: float = -1.0
-
-    def differences(self, other: ActionSpec) -> dict[str, tuple[object, object]]:
-        """The fields that differ, as (ours, theirs)."""
-        pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 @dataclass(frozen=True)
@@ -98,7 +78,7 @@ class EnvSpec:
         parsed: dict[str, Any] = {
             "tasks": tuple(Task(**task) for task in values["tasks"]),
             "cameras": {role: tuple(size) for role, size in values["cameras"].items()},
-            "action": ActionSpec(**values["action"]),
+            "action": ActionSpec.from_dict(values["action"]),
             "caveats": tuple(values["caveats"]),
             "parts": tuple(cls.from_dict(part) for part in values.get("parts", ())),
         }

@@ -1,0 +1,402 @@
+"""What the numbers of an action mean, and how to convert them where two sides differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from vla_rl.contracts.arrays import Array
+from vla_rl.contracts.errors import InputError, require, unknown
+from vla_rl.contracts.ranges import MAX_WIDTH
+
+_ROTATION_SIZES = {
+    "axis_angle": 3,
+    "euler_xyz": 3,
+    "euler_zyx": 3,
+    "quaternion_xyzw": 4,
+    "quaternion_wxyz": 4,
+    "rotation_6d": 6,
+}
+_CHOICES = {
+    "space": ("cartesian", "joint", "other"),
+    "kind": ("position", "rotation", "joints", "gripper", "other"),
+    "mode": ("delta", "target_delta", "absolute", "velocity", "other"),
+    "frame": ("base", "world", "tool", "camera", "none", "other"),
+    "rotation": (*_ROTATION_SIZES, "none", "other"),
+}
+_PART_KEYS = {
+    "position": ("mode", "frame", "unit"),
+    "rotation": ("mode", "frame", "rotation", "unit"),
+    "joints": ("mode", "unit"),
+    "gripper": ("close", "open"),
+    "other": ("mode", "frame", "unit"),
+}
+_LIBERO_GRIPPER = (1.0, -1.0)
+_SLACK = 1e-4  # of a range, for rounding
+
+
+@dataclass(frozen=True)
+class ActionPart:
+    """Neighbouring coordinates of one kind, such as an arm's joints or a gripper. None takes the action's value."""
+
+    name: str
+    kind: str  # position, rotation, joints, gripper or other
+    size: int = 1
+    mode: str | None = None
+    frame: str | None = None
+    rotation: str | None = None
+    unit: float | None = None  # metres or radians that a value of 1 stands for; 0: not known
+    close: float | None = None  # the value that closes a gripper
+    open: float | None = None
+    low: float | tuple[float | None, ...] | None = None  # see `ActionSpec`
+    high: float | tuple[float | None, ...] | None = None
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.name, str) and bool(self.name.strip()), "An action part's name", self.name, "a word")
+        prefix = f"action.parts.{self.name}"
+        _check_size(self, prefix)
+        _check_words(self, prefix, ["kind"])
+        given = [key for key in ("mode", "frame", "rotation", "unit", "close", "open") if vars(self)[key] is not None]
+        for key in given:
+            if key not in _PART_KEYS[self.kind]:
+                raise InputError(f"{prefix}.{key} has no meaning for a part of kind {self.kind}. Leave it out.")
+        _check_words(self, prefix, [key for key in given if key in _CHOICES])
+        _check_numbers(self, prefix, [key for key in given if key not in _CHOICES])
+        if self.kind == "gripper" and (self.close is None or self.open is None or self.close == self.open):
+            raise InputError(f"{prefix} is a gripper, so it needs two different values as `close` and `open`.")
+        _check_ends(self, prefix)
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """The meaning of an action. The defaults are LIBERO's: (x, y, z, rx, ry, rz, gripper) in [-1, 1].
+
+    Without `parts` it is one arm, and then a gripper unless `gripper_close` equals `gripper_open`. `layout` gives the
+    parts in either case.
+
+    `low` and `high` are one number, or one for each coordinate; an infinite end is kept as a None in a tuple. Where
+    none is given, absolute targets are unbounded and all else runs from -1 to 1. A range is no part of the meaning.
+
+    `rescaled` matters to an environment that stretches [-1, 1] over a range of its own. It is True for numbers that
+    are to be stretched, False for those that are not, and None where either will do.
+    """
+
+    size: int = 7  # follows from `parts`, if there are any
+    space: str = "cartesian"
+    frame: str = "base"  # the axes of a Cartesian action
+    mode: str = "delta"
+    rotation: str = "axis_angle"
+    metres_per_unit: float = 0.05  # 0: not known
+    radians_per_unit: float = 0.5
+    rate_hz: float = 20.0
+    gripper_close: float = 1.0
+    gripper_open: float = -1.0
+    low: float | tuple[float | None, ...] | None = field(default=None, compare=False)
+    high: float | tuple[float | None, ...] | None = field(default=None, compare=False)
+    parts: tuple[ActionPart, ...] = ()
+    rescaled: bool | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        _check_size(self, "action")
+        _check_words(self, "action", ["space", "frame", "mode", "rotation"])
+        numbers = ["metres_per_unit", "radians_per_unit", "rate_hz", "gripper_close", "gripper_open"]
+        _check_numbers(self, "action", numbers)
+        require(self.rate_hz > 0, "action.rate_hz", self.rate_hz, "positive")
+        require(self.rescaled in (None, True, False), "action.rescaled", self.rescaled, "true, false or null")
+        self._take_parts()
+        _check_ends(self, "action")
+        for name, low, high in zip(self.names, *self.limits):
+            require(low <= high, f"action.low of {name}", float(low), f"at most its action.high, {high:g}")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> ActionSpec:
+        """The inverse of `dataclasses.asdict`, through JSON."""
+        if "parts" in values:
+            return cls(**values)
+        # Files without `parts` may hold any text as a word.
+        words = {key: str(values[key]).strip().lower() for key in _CHOICES if key in values}
+        known = {key: word if word in _CHOICES[key] else "other" for key, word in words.items()}
+        return cls(**{**values, **known})
+
+    @cached_property
+    def layout(self) -> tuple[ActionPart, ...]:
+        """The parts in order, each with every key that its kind has."""
+        filled = []
+        for part in self.parts or self._implied_parts():
+            units = {"position": self.metres_per_unit, "other": 0.0}
+            shared = {**vars(self), "unit": units.get(part.kind, self.radians_per_unit)}
+            lacking = [key for key in _PART_KEYS[part.kind] if vars(part)[key] is None]
+            filled.append(replace(part, **{key: shared[key] for key in lacking}))
+        return tuple(filled)
+
+    @cached_property
+    def coordinates(self) -> tuple[ActionPart, ...]:
+        """The part that each coordinate belongs to."""
+        return tuple(part for part in self.layout for _ in range(part.size))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the coordinates, such as `position.x`, `arm.3` and `gripper`."""
+        names = []
+        for part in self.layout:
+            spatial = part.kind in ("position", "rotation") and part.size <= 3
+            labels = "xyz"[: part.size] if spatial and part.rotation != "euler_zyx" else map(str, range(part.size))
+            names += [part.name] if part.size == 1 else [f"{part.name}.{label}" for label in labels]
+        return tuple(names)
+
+    def indices(self, *kinds: str) -> list[int]:
+        """The coordinates of the parts of these kinds."""
+        return [index for index, part in enumerate(self.coordinates) if part.kind in kinds]
+
+    @property
+    def grippers(self) -> dict[int, tuple[float, float]]:
+        """(open, close) by coordinate. It may be empty."""
+        ends = enumerate((part.open, part.close) for part in self.coordinates)
+        return {index: (opens, closes) for index, (opens, closes) in ends if opens is not None and closes is not None}
+
+    @property
+    def absolute(self) -> bool:
+        """Whether any coordinate is a target, for which zero does not mean rest."""
+        return any(part.mode == "absolute" for part in self.layout)
+
+    @cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest value `[D]` of each coordinate, which may be infinite."""
+        low, high = self._declared("low"), self._declared("high")
+        for index, part in enumerate(self.coordinates):
+            reach = math.inf if (part.mode or self.mode) == "absolute" else 1.0
+            ends = (-reach, reach, *self.grippers.get(index, ()))
+            low[index] = min(ends) if np.isnan(low[index]) else low[index]
+            high[index] = max(ends) if np.isnan(high[index]) else high[index]
+        return low, high
+
+    @property
+    def scale(self) -> tuple[np.ndarray, np.ndarray]:
+        """The middle and half the width `[D]` of each range, for whatever works in [-1, 1]. 0 and 1 if unbounded."""
+        low, high = self.limits
+        finite = np.isfinite(low) & np.isfinite(high) & (low < high)
+        low, high = np.where(finite, low, -1.0), np.where(finite, high, 1.0)
+        return (low + high) / 2, (high - low) / 2
+
+    def clip(self, actions: Array) -> Array:
+        """`[..., D]` within the limits: an array or a tensor of floats, of the same type."""
+        low, high = self.limits
+        return actions.clip(_like(low, actions), _like(high, actions))
+
+    def demonstrated(self, actions: np.ndarray, source: str) -> ActionSpec:
+        """This, for someone's demonstrations `[N, D]`. Their numbers are the ones that the environment was given.
+
+        A range that was only implied gives way where they exceed it. One that was declared and is exceeded is refused.
+        """
+        low, high = self.limits
+        least, most = actions.min(axis=0), actions.max(axis=0)
+        slack = _SLACK * self.scale[1]
+        below, above = least < low - slack, most > high + slack
+        free_low, free_high = np.isnan(self._declared("low")), np.isnan(self._declared("high"))
+        for index in np.flatnonzero((below & ~free_low) | (above & ~free_high)):
+            raise InputError(
+                f"In {source}, {self.names[index]} of the action runs from {least[index]:g} to {most[index]:g}, but "
+                f"its declared range is {low[index]:g} to {high[index]:g}. Correct `low` and `high` in the conventions."
+            )
+        spec = self if self.rescaled is not None else replace(self, rescaled=False)
+        if not (below | above).any():
+            return spec
+        # One coordinate beyond 1 shows that these are not shares of a range, so no other is held to it either.
+        return spec.within(np.where(free_low, -np.inf, low), np.where(free_high, np.inf, high))
+
+    def within(self, low: np.ndarray, high: np.ndarray) -> ActionSpec:
+        """The same meaning, with these limits `[D]`."""
+        parts = tuple(replace(part, low=None, high=None) for part in self.parts)
+        return replace(self, parts=parts, low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+    def differences(self, other: ActionSpec) -> dict[str, tuple[object, object]]:
+        """Where the same numbers would mean something else, as (ours, theirs) by key."""
+        if self.size != other.size or not (self.parts or other.parts):
+            used = self._keys_used() | other._keys_used()
+            pairs = {f.name: (vars(self)[f.name], vars(other)[f.name]) for f in fields(self) if f.name in used}
+        else:
+            pairs = {"rate_hz": (self.rate_hz, other.rate_hz)}
+            for ours, theirs in zip(self.coordinates, other.coordinates):
+                keys = _PART_KEYS[ours.kind] if ours.kind == theirs.kind else ("kind",)
+                found = {key: (vars(ours)[key], vars(theirs)[key]) for key in keys}
+                pairs.update({f"{ours.name}.{key}": pair for key, pair in found.items() if pair[0] != pair[1]})
+            if self._order_for(other) != list(range(self.size)):
+                pairs["order"] = tuple(", ".join(part.name for part in each.parts) for each in (self, other))
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+    def conversion(self, target: ActionSpec) -> Conversion | None:
+        """From these actions to the same motion in `target`'s numbers. None where that cannot be done exactly.
+
+        Grippers' ends, units and the order of named parts convert. Rates, modes, frames and forms of rotation do not.
+        """
+        if not self.differences(target):
+            return Conversion()
+        if (self.size, self.rate_hz) != (target.size, target.rate_hz):
+            return None
+        flat = not (self.parts or target.parts)
+        if flat and self.indices("other") and self.differences(target).keys() - {"gripper_close", "gripper_open"}:
+            return None  # nothing says which of the flat keys such a coordinate follows
+        order, gains, offsets = self._order_for(target), [], []
+        for index, source in enumerate(order):
+            line = _line(self.coordinates[source], target.coordinates[index])
+            if line is None:
+                return None
+            gain, offset = line
+            if gain != 1 and index not in target.grippers:  # what the target would clip is not the same motion
+                low, high = sorted(gain * end[source] for end in self.limits)
+                finite = math.isfinite(low) and math.isfinite(high)
+                if finite and (low < target.limits[0][index] - _SLACK or high > target.limits[1][index] + _SLACK):
+                    return None
+            gains.append(gain)
+            offsets.append(offset)
+        return Conversion(tuple(order), tuple(gains), tuple(offsets))
+
+    def _take_parts(self) -> None:
+        require(isinstance(self.parts, (list, tuple)), "action.parts", self.parts, "a list")
+        parts = tuple(part if isinstance(part, ActionPart) else _read_part(part) for part in self.parts)
+        object.__setattr__(self, "parts", parts)
+        if not parts:
+            return
+        names, size = [part.name for part in parts], sum(part.size for part in parts)
+        require(len(set(names)) == len(names), "The list of action.parts", names, "free of repeated names")
+        require(self.size in (size, ActionSpec.size), "action.size", self.size, f"{size}, the sum of its parts")
+        if (self.gripper_close, self.gripper_open) not in (_LIBERO_GRIPPER, (0, 0)):
+            raise InputError("With action.parts, each gripper has its own `close` and `open`. Leave out gripper_*.")
+        for key, value in (("size", size), ("gripper_close", 0.0), ("gripper_open", 0.0)):
+            object.__setattr__(self, key, value)
+        for part in self.layout:
+            wanted = _ROTATION_SIZES.get(str(part.rotation), part.size)
+            require(part.size == wanted, f"action.parts.{part.name}.size", part.size, f"{wanted} for {part.rotation}")
+
+    def _implied_parts(self) -> list[ActionPart]:
+        ends = (self.gripper_close, self.gripper_open)
+        # The default ends say nothing of a point that moves in a plane or in space.
+        grips = ends[0] != ends[1] and (self.size > 3 or ends != _LIBERO_GRIPPER)
+        left, parts = self.size - 1 if grips else self.size, []
+        if self.space == "cartesian" and left:
+            parts.append(ActionPart("position", "position", min(left, 3)))
+            turn = _ROTATION_SIZES.get(self.rotation, 0)
+            if 0 < turn <= left - 3:
+                parts.append(ActionPart("rotation", "rotation", turn))
+        elif self.space == "joint" and left:
+            parts.append(ActionPart("arm", "joints", left))
+        if rest := left - sum(part.size for part in parts):
+            parts.append(ActionPart("other" if parts else "action", "other", rest))
+        return [*parts, ActionPart("gripper", "gripper", close=ends[0], open=ends[1])] if grips else parts
+
+    def _keys_used(self) -> set[str]:
+        """The flat keys that bear on some coordinate."""
+        by_kind = {
+            "position": {"frame", "metres_per_unit"},
+            "rotation": {"frame", "rotation", "radians_per_unit"},
+            "joints": {"radians_per_unit"},
+            "gripper": {"gripper_close", "gripper_open"},
+            "other": {"frame", "rotation", "metres_per_unit", "radians_per_unit"},
+        }
+        if self.parts:
+            return {"size", "rate_hz"}
+        return {"size", "rate_hz", "space", "mode"}.union(*(by_kind[part.kind] for part in self.layout))
+
+    def _declared(self, end: str) -> np.ndarray:
+        """`low` or `high` of each coordinate, and NaN where neither its part nor the action gives it."""
+        own = np.concatenate([_spread(vars(part)[end], part.size, end) for part in self.layout])
+        return np.where(np.isnan(own), _spread(vars(self)[end], self.size, end), own)
+
+    def _order_for(self, target: ActionSpec) -> list[int]:
+        """Our coordinate for each of `target`'s: by name where both have the same parts, and else by place."""
+        if self.parts and target.parts and sorted(self.names) == sorted(target.names):
+            return [self.names.index(name) for name in target.names]
+        return list(range(self.size))
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """`converted[i] = gains[i] * action[order[i]] + offsets[i]`, for arrays and tensors. Empty: nothing changes."""
+
+    order: tuple[int, ...] = ()
+    gains: tuple[float, ...] = ()
+    offsets: tuple[float, ...] = ()
+
+    def __call__(self, actions: Array) -> Array:
+        if not self.order:
+            return actions
+        return actions[..., list(self.order)] * _like(self.gains, actions) + _like(self.offsets, actions)
+
+    @property
+    def inverse(self) -> Conversion:
+        order = [self.order.index(index) for index in range(len(self.order))]
+        gains = tuple(1 / self.gains[index] for index in order)
+        return Conversion(tuple(order), gains, tuple(-self.offsets[index] / self.gains[index] for index in order))
+
+
+def _line(ours: Any, theirs: Any) -> tuple[float, float] | None:
+    """The gain and the offset from a coordinate of one filled part to that of another."""
+    if any(vars(ours)[key] != vars(theirs)[key] for key in ("kind", "mode", "frame", "rotation")):
+        return None
+    if ours.kind == "gripper":
+        gain = (theirs.close - theirs.open) / (ours.close - ours.open)
+        return gain, theirs.open - gain * ours.open
+    if ours.unit == theirs.unit:
+        return 1.0, 0.0
+    in_angles = ours.kind != "rotation" or ours.size == 3
+    return (ours.unit / theirs.unit, 0.0) if ours.unit and theirs.unit and in_angles else None
+
+
+def _like(values: Any, array: Array) -> Array:
+    return np.asarray(values, array.dtype) if isinstance(array, np.ndarray) else array.new_tensor(values)
+
+
+def _read_part(values: Any) -> ActionPart:
+    keys = [each.name for each in fields(ActionPart)]
+    whole = isinstance(values, Mapping) and "name" in values and "kind" in values
+    require(whole, "An entry of action.parts", values, "a table with `name` and `kind`")
+    for key in values:
+        if key not in keys:
+            raise unknown("key of an action part", key, keys)
+    return ActionPart(**values)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
+
+
+def _check_size(owner: Any, prefix: str) -> None:
+    fits = _is_number(owner.size) and isinstance(owner.size, Integral) and 1 <= int(owner.size) <= MAX_WIDTH
+    require(fits, f"{prefix}.size", owner.size, f"a whole number from 1 to {MAX_WIDTH}")
+    object.__setattr__(owner, "size", int(owner.size))
+
+
+def _check_words(owner: Any, prefix: str, keys: list[str]) -> None:
+    for key in keys:
+        if vars(owner)[key] not in _CHOICES[key]:
+            raise unknown(f"{prefix}.{key}", vars(owner)[key], _CHOICES[key])
+
+
+def _check_numbers(owner: Any, prefix: str, keys: list[str]) -> None:
+    for key in keys:
+        value = vars(owner)[key]
+        require(_is_number(value) and math.isfinite(value), f"{prefix}.{key}", value, "a number")
+        object.__setattr__(owner, key, float(value))
+
+
+def _check_ends(owner: Any, prefix: str) -> None:
+    """Also writes an infinite end as None in a tuple, which JSON can hold."""
+    for key, far in (("low", -math.inf), ("high", math.inf)):
+        given = vars(owner)[key]
+        if given is None:
+            continue
+        ends = list(given) if isinstance(given, (list, tuple, np.ndarray)) else [given]
+        fits = len(ends) in (1, owner.size) and all(end is None or (_is_number(end) and end != -far) for end in ends)
+        require(fits, f"{prefix}.{key}", given, f"a number, or a list of {owner.size}")
+        object.__setattr__(owner, key, tuple(None if end in (None, far) else float(end) for end in ends))
+
+
+def _spread(ends: Any, size: int, key: str) -> np.ndarray:
+    far = -math.inf if key == "low" else math.inf
+    return np.full(size, math.nan if ends is None else [far if end is None else end for end in ends])
