@@ -1,4 +1,4 @@
-"""Being asked to stop, by Ctrl-C, by a scheduler's SIGTERM or by Ray's driver."""
+"""Being asked to stop, by Ctrl-C, by a scheduler's SIGTERM, by a hang-up or by Ray's driver."""
 
 import signal
 import threading
@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 WAITING = "Stopping at the next checkpoint, if runtime.grace_s is enough for it. Ctrl-C again stops at once."
+
+TERMINATING = signal.SIGTERM, signal.SIGHUP
+"""The signals that stop a command as Ctrl-C does."""
 
 
 class Stop:
@@ -27,11 +30,11 @@ class Stop:
 
     @contextmanager
     def on_signals(self, grace_s: float, say: Callable[[str], None] | None = None) -> Iterator[None]:
-        """A second SIGTERM does not hurry it, since a scheduler and torchrun each send one."""
+        """Only a second Ctrl-C hurries it: a scheduler and torchrun each send a SIGTERM, and a hang-up comes twice."""
         first, main = True, threading.get_ident()
         over, expired = threading.Event(), threading.Event()
 
-        def count_down() -> None:
+        def count_down(heard: int) -> None:
             if say is not None:
                 say(WAITING)  # not in the handler, which may have interrupted a write
             over.wait(grace_s)
@@ -39,19 +42,19 @@ class Stop:
                 pass
             if not over.is_set():
                 expired.set()
-                signal.pthread_kill(main, signal.SIGTERM)
+                signal.pthread_kill(main, heard)
 
         def handle(number: int, _: object) -> None:
             nonlocal first
             was_first, first = first, False
             if was_first and self.ask():
-                threading.Thread(target=count_down, daemon=True).start()
+                threading.Thread(target=count_down, args=(number,), daemon=True).start()
             elif was_first or number == signal.SIGINT or expired.is_set():
                 over.set()
                 expired.clear()
                 raise KeyboardInterrupt
 
-        with handling(handle, signal.SIGINT, signal.SIGTERM):
+        with handling(handle, signal.SIGINT, *TERMINATING):
             try:
                 yield
             finally:

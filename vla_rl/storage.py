@@ -1,10 +1,11 @@
-"""Stored files: JSON and safetensors with a format version, written aside and renamed."""
+"""Stored files: JSON and safetensors with a format version and a checksum, written aside and renamed."""
 
 import codecs
 import errno
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT_VERSION = 1
+
+_CHECKSUM = "vla_rl_crc32"  # in a safetensors file's metadata
+_COPY_AGAIN = " Copy or download it again."
+_FULL = errno.ENOSPC, errno.EDQUOT
+_UNWRITABLE = errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT, errno.ESTALE, errno.EIO
 
 
 def user_path(text: object) -> Path:
@@ -34,14 +40,17 @@ def user_path(text: object) -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Says so if the disk is full."""
+    """Says so if the disk is full, or the folder is gone or read-only."""
     try:
         yield
     except (OSError, SafetensorError) as error:
-        for code in (errno.ENOSPC, errno.EDQUOT):
+        for code in (*_FULL, *_UNWRITABLE):
             if getattr(error, "errno", None) == code or f"(os error {code})" in str(error):
+                file = getattr(error, "filename", None)
+                other = f" ({file})" if file and path.name not in str(file) else ""
+                advice = "Free some space" if code in _FULL else "Check that its folder exists and can be written"
                 raise RunError(
-                    f"Cannot write {path}: {os.strerror(code)}. What was saved earlier is whole. Free some space; "
+                    f"Cannot write {path}: {os.strerror(code)}{other}. What was saved earlier is whole. {advice}; "
                     "run.resume=true then continues a training run or an evaluation."
                 ) from error
         raise
@@ -66,9 +75,10 @@ def replacing(path: Path) -> Iterator[Path]:
             _flush(path.parent)
         remove(old)
     finally:
-        if old.is_dir() and not path.exists():  # stopped between the two renames
-            old.rename(path)
-        remove(aside)
+        with suppress(OSError):  # `mend` does it later
+            if old.is_dir() and not path.exists():  # stopped between the two renames
+                old.rename(path)
+            remove(aside)
 
 
 def mend(folder: Path) -> None:
@@ -86,6 +96,15 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     elif os.path.lexists(path):
         path.unlink(missing_ok=True)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder so that a kill leaves all of it under its name, or nothing."""
+    aside = folder.with_name(f".{folder.name}.partial")
+    with writing(folder):
+        remove(aside)
+        folder.rename(aside)
+        remove(aside)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -127,17 +146,23 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
 
     with replacing(path) as aside:
         on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(on_host, aside, metadata={"format": "pt", "format_version": str(FORMAT_VERSION)})
+        metadata = {"format": "pt", "format_version": str(FORMAT_VERSION), _CHECKSUM: _checksum(on_host)}
+        save_file(on_host, aside, metadata=metadata)
         aside.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private to its owner
 
 
-def read_tensors(path: Path) -> dict[str, "Tensor"]:
+def read_tensors(path: Path, verify: bool = True) -> dict[str, "Tensor"]:
+    """The tensors are mapped, so without `verify` only those parts are read that are used."""
     try:
         with safe_open(path, "pt") as file:
-            _require_version(path, (file.metadata() or {}).get("format_version", FORMAT_VERSION))
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+            metadata = file.metadata() or {}
+            _require_version(path, metadata.get("format_version", FORMAT_VERSION))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
     except (OSError, SafetensorError) as error:
         raise damaged(path, error) from error
+    if verify and _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
+        raise damaged(path, "its checksum differs from the one that it was saved with")
+    return tensors
 
 
 def check_tensors(path: Path, found: Mapping[str, "Tensor"], expected: Mapping[str, "Tensor"]) -> None:
@@ -165,7 +190,23 @@ def check_shapes(path: Path, found: Mapping[str, tuple[int, ...]], expected: Map
 
 
 def damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is missing, truncated or damaged ({cause}). Copy or download it again.")
+    return InputError(f"{path} is missing, truncated or damaged ({cause}).{_COPY_AGAIN}")
+
+
+def without_advice(error: InputError) -> str:
+    """What `damaged` found, for a caller that has another way on."""
+    return str(error).removesuffix(_COPY_AGAIN)
+
+
+def _checksum(tensors: Mapping[str, "Tensor"]) -> str:
+    """Of contiguous tensors on the host, with their names."""
+    import torch
+
+    crc = 0
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
 
 
 def _require_version(path: Path, version: object) -> None:

@@ -52,6 +52,8 @@ class GuardedAdam:
             index = self._names.index(weight)
             if tensor.ndim:  # fused Adam pairs numbers by their place in memory, and files forget channels_last
                 tensor = torch.empty_like(self._weights[index]).copy_(tensor)
+            else:
+                tensor = tensor.clone()  # which lets go of the mapped file, so that deleting it frees its space
             state.setdefault(index, {})[key] = tensor
         self._adam.load_state_dict({**self._adam.state_dict(), "state": state})
 

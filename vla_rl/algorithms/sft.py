@@ -9,6 +9,7 @@ import torch
 from vla_rl.algorithms.imitation import draw_noise, imitation_errors
 from vla_rl.algorithms.losses import masked_share
 from vla_rl.algorithms.optimizer import GuardedAdam
+from vla_rl.algorithms.parts import Parts
 from vla_rl.contracts import RunError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.contracts.errors import require
@@ -39,14 +40,23 @@ class SFTConfig:
             require(getattr(self, key) >= 0, f"sft.{key}", getattr(self, key), "0 or more")
 
 
-def fit(policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> Iterator[float]:
-    """Train what the policy lets train, yielding each step's loss. The rate warms up, then decays as a cosine."""
-    generator = torch.Generator().manual_seed(derive_seed("sft", seed))
-    optimizer = GuardedAdam(policy.trainable(), max_grad_norm=1.0, weight_decay=config.weight_decay)
-    micro_batch, device = config.micro_batch or config.batch_size, policy.device
-    for step in range(config.steps):
+class FineTuning:
+    """Trains what the policy lets train. The rate warms up, then decays as a cosine."""
+
+    def __init__(self, policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> None:
+        self._policy, self._supply, self._config = policy, supply, config
+        self._generator = torch.Generator().manual_seed(derive_seed("sft", seed))
+        # A stream's buffer follows from all earlier draws. With a generator of their own, they can be made again.
+        streams = getattr(supply, "streams", False)
+        self._order = torch.Generator().manual_seed(derive_seed("sft order", seed)) if streams else self._generator
+        self._optimizer = GuardedAdam(policy.trainable(), max_grad_norm=1.0, weight_decay=config.weight_decay)
+
+    def step(self, number: int) -> float:
+        """Returns the loss. The first step is number 0."""
+        policy, config, generator = self._policy, self._config, self._generator
+        micro_batch, device = config.micro_batch or config.batch_size, policy.device
         # Everything random is drawn for the whole batch, so that how it is split cannot matter.
-        batch = _augmented(policy, supply.draw(config.batch_size, generator), generator)
+        batch = _augmented(policy, self._supply.draw(config.batch_size, self._order), generator)
         draws, count = draw_noise(policy, config.batch_size, generator).to(device), int(batch.demonstrated.sum())
         targets, demonstrated, shares = upload(batch.actions, device), upload(batch.demonstrated, device), []
         for start in range(0, config.batch_size, micro_batch):
@@ -59,11 +69,30 @@ def fit(policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> Iterato
             share.backward()
             shares.append(share.detach())
         loss = sum(torch.stack(shares).tolist())  # the host waits here, and for no micro-batch
-        progress = (step + 0.5) / config.steps
+        progress = (number + 0.5) / config.steps
         rate = config.learning_rate * min(progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
-        if optimizer.step(loss, rate) is None:
-            raise RunError(f"The loss of step {step} is not finite. Lower sft.learning_rate.")
-        yield loss
+        if self._optimizer.step(loss, rate) is None:
+            raise RunError(f"The loss of step {number} is not finite. Lower sft.learning_rate.")
+        return loss
+
+    def state(self) -> Parts:
+        random = {"generator": self._generator.get_state()}
+        return {"weights": dict(self._policy.trainable()), "optimizer": self._optimizer.state(), "random": random}
+
+    @torch.no_grad()
+    def load_state(self, state: Parts, done: int) -> None:
+        for name, weight in self._policy.trainable().items():
+            weight.copy_(state["weights"][name])
+        self._optimizer.load_state(state["optimizer"])
+        self._generator.set_state(state["random"]["generator"].clone())
+        if self._order is not self._generator and done < self._config.steps:
+            for _ in range(done):
+                self._supply.draw(self._config.batch_size, self._order)
+
+
+def fit(policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> Iterator[float]:
+    """Each step's loss, with no checkpoint."""
+    return map(FineTuning(policy, supply, config, seed).step, range(config.steps))
 
 
 def _augmented(policy: Policy, batch: Examples, generator: torch.Generator) -> Examples:

@@ -1,14 +1,15 @@
 """`vla-rl sft`."""
 
-import time
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
-from vla_rl.algorithms.sft import SFTConfig, fit
-from vla_rl.config.sections import RunConfig
+from vla_rl.algorithms.sft import FineTuning, SFTConfig
+from vla_rl.config.sections import ResumableRunConfig
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts.machine import usable_cores
 from vla_rl.data.config import DataConfig
+from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.examples import supply_examples
 from vla_rl.data.exposure import demonstrated
 from vla_rl.data.reading import read_demonstrations
@@ -18,12 +19,13 @@ from vla_rl.policy import Motion, PolicyConfig
 from vla_rl.policy.room import GIB
 from vla_rl.policy.trained_in import read_exposure
 from vla_rl.runs.device import choose_device
-from vla_rl.runs.folder import RunFolder
-from vla_rl.runs.hashes import hash_checkpoint
+from vla_rl.runs.fitting import Fitting
+from vla_rl.runs.hashes import hash_checkpoint, hash_policy
 from vla_rl.runs.progress import Display
+from vla_rl.runs.sitting import Sitting, Values, open_run
 from vla_rl.runs.summary import Summary
 
-_LOG_EVERY = 100
+_MAY_CHANGE = "data.path", "sft.micro_batch", "sft.host_cache_gib"
 _ENCODE_BATCH = 16
 
 
@@ -32,18 +34,30 @@ class SFTSettings:
     policy: PolicyConfig
     data: DataConfig
     sft: SFTConfig
-    run: RunConfig
+    run: ResumableRunConfig
     seed: int = 0
     device: str = "auto"
 
 
 def sft(*arguments: str) -> Summary:
     """Fine-tune a policy on demonstrations. Takes the command line's `key=value` arguments."""
-    started = time.monotonic()
-    settings = load_settings(SFTSettings, arguments)
-    folder, device, config = RunFolder.new(settings.run.dir, "sft"), choose_device(settings.device), settings.sft
+    settings, sitting = open_run("sft", arguments, _load, _MAY_CHANGE)
+    with sitting:
+        fitting = Fitting(sitting, sitting.folder.policy)
+        return fitting.finished() or _fine_tune(settings, sitting, fitting)
+
+
+def _load(arguments: Sequence[str], stored: Values | None) -> tuple[SFTSettings, Values]:
+    settings = load_settings(SFTSettings, arguments, stored)
+    return settings, to_values(settings)
+
+
+def _fine_tune(settings: SFTSettings, sitting: Sitting, fitting: Fitting) -> Summary:
+    folder, device, config = sitting.folder, choose_device(settings.device), settings.sft
     data = read_demonstrations(settings.data, to_imitate=True)
     policy = settings.policy.load_for_sft(data.spec, device, [Motion(e.unseen, e.actions) for e in data.episodes])
+    fitting.check({"demonstrations": _fingerprint(data.episodes), "starting weights": hash_policy(policy)})
+    sitting.settle(settings.policy.resolved(data.spec, policy))
     exposure, display = read_exposure(settings.policy) | demonstrated(settings.data, data), Display()
     display.say(f"Fine-tuning {policy.label} on {len(data.episodes)} demonstrations in {folder.path}", "bold")
     display.note(*policy.caveats, *data.notes)
@@ -57,22 +71,24 @@ def sft(*arguments: str) -> Summary:
         seed=settings.seed,
         threads=usable_cores(),
     )
-    losses = []
     with examples as supply:
-        values = to_values(settings)
-        values["policy"] |= settings.policy.resolved(data.spec, policy)
-        folder.create(values, device)
         display.say(f"{sum(map(len, data.episodes))} examples, {supply.how}")
-        with display.bar("Fine-tuning", config.steps) as show:
-            for step, loss in enumerate(fit(policy, supply, config, settings.seed), start=1):
-                losses.append(loss)
-                recent = fmean(losses[-_LOG_EVERY:])
-                show(step, f"loss {recent:.3f}")
-                if step % _LOG_EVERY == 0 or step == config.steps:
-                    folder.append(folder.metrics, [{"step": step, "loss": recent}])
+        tuning = FineTuning(policy, supply, config, settings.seed)
+        loss = fitting.run(tuning, config.steps, device, display, "Fine-tuning")
     folder.save_policy(policy, data.spec, exposure)
-    display.say(f"Final loss {recent:.3f}\nPolicy: {folder.policy}")
-    weights, facts = hash_checkpoint(policy), {"demonstrations": len(data.episodes), "caveats": data.notes}
-    summary = folder.summarise([SuitePlan(data.spec)], policy, time.monotonic() - started, 0, weights, **facts)
+    display.say(f"Final loss {loss:.3f}\nPolicy: {folder.policy}")
+    facts = {"demonstrations": len(data.episodes), "caveats": [*data.notes, *fitting.caveats]}
+    summary = folder.summarise([SuitePlan(data.spec)], policy, sitting.wall_s(), 0, hash_checkpoint(policy), **facts)
     write_report(folder)
+    fitting.close()
     return summary
+
+
+def _fingerprint(episodes: Sequence[Demonstration]) -> str:
+    """Of all but the pictures, which stay on disk."""
+    digest = hashlib.sha256()
+    for episode in episodes:
+        digest.update(episode.unseen.instructions[0].encode())
+        for numbers in (episode.actions, *episode.unseen.state.values()):
+            digest.update(numbers.tobytes())
+    return digest.hexdigest()

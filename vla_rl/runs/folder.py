@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -15,11 +16,11 @@ import torch
 import yaml
 
 from vla_rl.config.groups import read_recipe
-from vla_rl.contracts import EnvSpec, InputError
+from vla_rl.contracts import EnvSpec, InputError, RunError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.data.reading import RECORDED
 from vla_rl.evaluation.plans import SuitePlan
-from vla_rl.evaluation.statistics import score
+from vla_rl.evaluation.statistics import Score, score
 from vla_rl.policy.base import Model
 from vla_rl.policy.exposure import Exposure
 from vla_rl.policy.trained_in import write_trained_in
@@ -31,6 +32,7 @@ from vla_rl.storage import (
     FORMAT_VERSION,
     damaged,
     mend,
+    read_json,
     read_text,
     replacing,
     user_path,
@@ -41,20 +43,45 @@ from vla_rl.storage import (
 
 Row = dict[str, Any]
 
+DIAGNOSIS = "doctor"
+"""The folder that `doctor` makes in `run.dir`."""
+
 _DEBRIS = re.compile(rf"\{LOCK}|\.(config\.yaml|vla-rl-\w+)\.partial")  # of a run that was killed before it began
+# What a file manager, a file system, git, a shell, a scheduler or `doctor` leaves in a folder that is meant for a run.
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.git(keep|ignore)|\.ipynb_checkpoints"
+    rf"|.*\.(log|out|err)|(log|out|output|stdout|stderr)(\.txt)?|{DIAGNOSIS}(-\d+)?"
+)
+_RESUMABLE = "train", "eval", "deploy", "sft", "classifier"
+_STAGES = "before", "after", "eval"
 
 
 def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
+    return next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
 
 
-def require_free(folder: Path, key: str, advice: str = "") -> None:
-    """Refuse a folder that holds anything, or that cannot be made."""
-    if folder.exists() and (not folder.is_dir() or any(not _DEBRIS.fullmatch(each.name) for each in folder.iterdir())):
-        raise InputError(f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}.")
+def require_free(folder: Path, key: str, advice: str = "", beside_litter: bool = False) -> None:
+    """Refuse a folder that holds anything, or that cannot be made.
+
+    `beside_litter` allows logs and the like, for a caller that writes into the folder and does not replace it.
+    """
     nearest = nearest_existing(folder)
+    if not nearest.exists():
+        raise InputError(
+            f"{key}={folder} cannot be made: {nearest} is a link to {nearest.readlink()}, which does not exist. "
+            "Make or mount that folder, or choose another."
+        )
+    if folder.exists() and not (folder.is_dir() and _is_empty(folder, beside_litter)):
+        raise InputError(f"{key}={folder} is in use, and nothing is ever overwritten. Choose another{advice}.")
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{key}={folder} cannot be made: {nearest} is not a writable folder. Choose another.")
+
+
+def _is_empty(folder: Path, beside_litter: bool) -> bool:
+    if not os.access(folder, os.R_OK):
+        return False
+    names = (each.name for each in folder.iterdir())
+    return all(_DEBRIS.fullmatch(name) or (beside_litter and _LITTER.fullmatch(name)) for name in names)
 
 
 class RunFolder:
@@ -66,6 +93,7 @@ class RunFolder:
         self.policy, self.checkpoints, self.replay = path / "policy", path / "checkpoints", path / "replay"
         self.recorded, self.videos = path / RECORDED, path / "videos"
         self.conditions, self.tables = path / "evaluation.json", path / "tables"
+        self._opened = False
 
     @classmethod
     def new(cls, wanted: str | None, command: str) -> "RunFolder":
@@ -75,9 +103,9 @@ class RunFolder:
             paths = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
             wanted = str(next(path for path in paths if not path.exists()))
         folder = cls(user_path(wanted))
-        begun = folder.conditions.exists() or folder.checkpoints.is_dir()
-        resumable = begun and command in ("train", "eval", "deploy")
-        require_free(folder.path, "run.dir", ", or add run.resume=true to continue it" if resumable else "")
+        resumable = command in _RESUMABLE and os.path.isfile(folder.config)  # noqa: PTH113 - pathlib may raise
+        advice = ", or add run.resume=true to continue it" if resumable else ""
+        require_free(folder.path, "run.dir", advice, beside_litter=command != "export")
         return folder
 
     def create(self, settings: Mapping[str, Any], device: torch.device) -> None:
@@ -90,12 +118,38 @@ class RunFolder:
 
     def reopen(self, settings: Mapping[str, Any], device: torch.device) -> None:
         """Also mend what a kill has left half done. Hold the lock."""
-        for folder in (self.path, self.checkpoints, self.videos):
-            mend(folder)
+        self.mend()
         values = {"format_version": FORMAT_VERSION, **settings}
         write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
         if not self.environment.exists():
             write_json(self.environment, describe_environment(device))
+        self._opened = True
+
+    def mend(self) -> None:
+        with writing(self.path):
+            for folder in (self.path, self.checkpoints, self.videos):
+                mend(folder)
+
+    def require_there(self) -> None:
+        """Before a write, which would else make the folder anew, with nothing that a resumed run needs."""
+        if self._opened and not self.config.exists():
+            raise RunError(
+                f"run.dir={self.path} was deleted, moved or unmounted while the command ran. "
+                "If it is somewhere else, run.resume=true continues it there."
+            )
+
+    def finished(self) -> Summary | None:
+        """What `summary.json` says, if it can be read and `episodes.jsonl` still has all that it counts."""
+        try:
+            values = read_json(self.summary, "wall_s")
+            scores = {stage: values[stage] for stage in _STAGES if stage in values}
+            counted = {stage: each["episodes"] for stage, each in scores.items()}
+            if counted != Counter(row["stage"] for row in self.rows(self.episodes)):
+                return None
+            found = {stage: Score(**each | {"ci95": tuple(each["ci95"])}) for stage, each in scores.items()}
+        except (InputError, KeyError, TypeError):
+            return None
+        return Summary(self.path, values["wall_s"], values.get("env_steps", 0), **found)
 
     def locked(self) -> AbstractContextManager[None]:
         return locked(self.path)
@@ -114,6 +168,7 @@ class RunFolder:
 
     def append(self, file: Path, rows: Iterable[Row]) -> None:
         """The lines are on disk when this returns."""
+        self.require_there()
         with writing(file), file.open("a", encoding="utf-8") as stream:
             stream.write(_lines(rows))
             stream.flush()
@@ -130,6 +185,7 @@ class RunFolder:
         self.write_rows(file, filter(keep, self.rows(file)))
 
     def write_rows(self, file: Path, rows: Iterable[Row]) -> None:
+        self.require_there()
         write_text(file, _lines(rows))
 
     def drop_stage(self, stage: str) -> None:
@@ -144,6 +200,7 @@ class RunFolder:
         return self.videos / f"{'-'.join([row['stage'], *names])}-task{row['task']}-{row['index']}.mp4"
 
     def save_policy(self, policy: Model, spec: EnvSpec, exposure: Exposure) -> None:
+        self.require_there()
         with replacing(self.policy) as aside:
             aside.mkdir()
             policy.save(aside)
@@ -159,6 +216,7 @@ class RunFolder:
         **facts: Any,
     ) -> Summary:
         """Write `summary.json`, with a score for every stage that has episodes. `weights` is their hash."""
+        self.require_there()
         rows = self.rows(self.episodes)
         stages = dict.fromkeys(row["stage"] for row in rows)
         scores = {stage: score(row["success"] for row in rows if row["stage"] == stage) for stage in stages}

@@ -31,7 +31,8 @@ def locked(folder: Path) -> Iterator[None]:
                 try:
                     yield
                 finally:
-                    path.unlink(missing_ok=True)
+                    with suppress(OSError):  # the folder may be gone, or read-only
+                        path.unlink()
                 return
 
 

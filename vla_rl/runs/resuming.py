@@ -10,6 +10,7 @@ _MAY_CHANGE = (
     *("run", "device", "policy.path", "policy.url", "policy.timeout_s", "reward.path"),
     *("sim.workers", "sim.slots", "sim.groups", "sim.timeout_s", "sim.restarts", "sim.max_growth_gib"),
     *("sim.assets", "sim.python", "sim.kept_tasks", "sampler.fast_path"),
+    *("robot.python", "robot.host", "robot.cameras", "robot.connect_s"),
 )
 
 

@@ -1,14 +1,13 @@
-"""Starting or resuming the folder of `eval` or `deploy`."""
+"""Starting or resuming a run's folder."""
 
 import shlex
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, Self, TypeVar
 
 import torch
 
-from vla_rl.config.sections import ResumableRunConfig
 from vla_rl.config.values import Typed, convert
 from vla_rl.contracts import InputError, RunError
 from vla_rl.runs.conditions import Conditions
@@ -16,47 +15,64 @@ from vla_rl.runs.environment import device_name, installed_versions
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display
 from vla_rl.runs.resuming import require_same_run
+from vla_rl.runs.summary import Summary
 from vla_rl.storage import read_json, user_path
 
 Values = dict[str, Any]
 T = TypeVar("T")
+Load = Callable[[Sequence[str], Values | None], tuple[T, Values]]
+"""Gives the settings and their plain values, from arguments over stored values."""
 
-_MAY_CHANGE = "robot.python", "robot.host", "robot.cameras", "robot.connect_s"
+# The first of these sections that a stored configuration has tells which command wrote it.
+_COMMANDS = {"algo": "train", "sft": "sft", "classifier": "classifier", "robot": "deploy", "eval": "eval"}
 _CLOCK_INTERVAL_S = 10.0
 _UNCHECKED = "The evaluation was resumed, and its policy has no weights here by which to check that it is the same."
 
 
-def open_sitting(
-    command: str, place: str, arguments: Sequence[str], load: Callable[[Sequence[str], Values | None], tuple[T, Values]]
+def open_sitting(command: str, place: str, arguments: Sequence[str], load: Load[T]) -> tuple[T, "Sitting"]:
+    return open_run(command, arguments, load)
+
+
+def open_run(
+    command: str, arguments: Sequence[str], load: Load[T], may_change: Collection[str] = ()
 ) -> tuple[T, "Sitting"]:
-    """`load` gives the settings and their plain values, from arguments over stored values. `place` is sim or robot."""
+    """The settings and the folder of a new run or a resumed one. It writes nothing.
+
+    `may_change` names the command's own keys or sections that a resumed run may be given anew.
+    """
     started = time.monotonic()
     typed = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
-    wanted = convert(Typed(typed.get("run.dir", "")), str | None, "run.dir")
+    wanted = convert(Typed(typed["run.dir"]), str | None, "run.dir") if "run.dir" in typed else None
     if wanted is None or not convert(Typed(typed.get("run.resume", "false")), bool, "run.resume"):
         settings, values = load(arguments, None)
-        run = ResumableRunConfig(**values["run"])
-        if not run.resume:
-            return settings, Sitting(command, RunFolder.new(run.dir, command), values, False, started)
-        wanted = str(run.dir)
+        if not values["run"]["resume"]:
+            return settings, Sitting(command, RunFolder.new(values["run"]["dir"], command), values, False, started)
+        wanted = values["run"]["dir"]
 
     folder = RunFolder(user_path(wanted))
     stored = folder.read_config() if folder.config.is_file() else {}
-    if "algo" in stored or not {place, "eval"} <= stored.keys():
-        raise InputError(f"run.dir={wanted} holds no `{command}` run to resume. Leave out run.resume to start one.")
-    settings, values = load([*arguments, "run.resume=true", f"run.dir='{wanted}'"], stored)
-    require_same_run(wanted, stored, values, _MAY_CHANGE)
+    if (found := next((name for section, name in _COMMANDS.items() if section in stored), None)) != command:
+        advice = f"Resume it with `vla-rl {found}`." if found else "Leave out run.resume to start one."
+        raise InputError(f"run.dir={wanted} holds no `{command}` run to resume. {advice}")
+    stored["run"] = stored.get("run", {}) | {"dir": wanted, "resume": True}
+    settings, values = load(arguments, stored)
+    require_same_run(wanted, load([], stored)[1], values, may_change)
     return settings, Sitting(command, folder, values, True, started)
 
 
+def how_to_continue(command: str, folder: RunFolder) -> str:
+    return f"To continue: vla-rl {command} run.resume=true run.dir={shlex.quote(str(folder.path))}"
+
+
 class Sitting:
-    """Within it the folder is locked, and an interruption says how to go on. Only `begin` writes anything."""
+    """Within it the folder is locked, and an interruption says how to go on. `open` or `begin` is its first write."""
 
     def __init__(self, command: str, folder: RunFolder, values: Values, resumes: bool, started: float) -> None:
         self.folder, self.resumes = folder, resumes
         self._command, self._values, self._started = command, values, started
         self._stack, self._earlier_s, self._noted = ExitStack(), 0.0, started
         self._conditions: Conditions | None = None
+        self._opened = False
 
     def __enter__(self) -> Self:
         if self.resumes:
@@ -65,11 +81,20 @@ class Sitting:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._stack:
+            if not self._opened or not self.folder.config.exists():
+                return
             if self._conditions is not None:
-                self._conditions.write(self.folder, self.wall_s())
-                if isinstance(error, KeyboardInterrupt | RunError | torch.OutOfMemoryError):
-                    folder = shlex.quote(str(self.folder.path))
-                    Display().say(f"To continue: vla-rl {self._command} run.resume=true run.dir={folder}")
+                with suppress(RunError):  # the disk may be what stopped it, and only the clock is lost
+                    self._conditions.write(self.folder, self.wall_s())
+            if isinstance(error, KeyboardInterrupt | RunError | torch.OutOfMemoryError):
+                Display().say(how_to_continue(self._command, self.folder))
+
+    def finished(self) -> Summary | None:
+        """The result of a resumed run that has written one, which is then said. Ask once no work is left."""
+        if not self.resumes or (summary := self.folder.finished()) is None:
+            return None
+        Display().say(f"The run in {self.folder.path} is finished, and stays as it is.")
+        return summary
 
     def settle(self, policy: Values) -> None:
         """Store what loading has settled of the `policy` section, such as a Hub name's commit."""
@@ -85,24 +110,30 @@ class Sitting:
             raise InputError(f"The run in {folder.path} began with {change}. Restore that, or start a new run.")
         return earlier
 
-    def begin(self, conditions: Conditions, device: torch.device) -> list[str]:
-        """Make the folder, or `check` it. Returns caveats."""
-        folder, caveats = self.folder, []
+    def open(self, device: torch.device, earlier_s: float = 0.0) -> None:
+        """Make the folder, or mend that of a resumed run, which has taken `earlier_s` so far."""
         values = self._values | {"run": self._values["run"] | {"resume": False}}
-        if not self.resumes:
-            folder.create(values, device)
-            self._stack.enter_context(folder.locked())
-        elif earlier := self.check(conditions):
-            self._earlier_s = earlier.wall_s
-            caveats = [_UNCHECKED] * (conditions.weights is None) + _other_environment(folder, device)
-        folder.reopen(values, device)
-        conditions.write(folder, self.wall_s())
+        if self.resumes:
+            self.folder.reopen(values, device)
+        else:
+            self.folder.create(values, device)
+            self._stack.enter_context(self.folder.locked())
+        self._opened, self._earlier_s = True, earlier_s
+
+    def begin(self, conditions: Conditions, device: torch.device) -> list[str]:
+        """`check` an evaluation's folder, and `open` it. Returns caveats."""
+        caveats = []
+        if earlier := self.check(conditions):
+            caveats = [_UNCHECKED] * (conditions.weights is None) + _other_environment(self.folder, device)
+        self.open(device, earlier.wall_s if earlier else 0.0)
+        conditions.write(self.folder, self.wall_s())
         self._conditions = conditions
         return caveats
 
     def tick(self) -> None:
         """Note the time now and then, so that a sitting that is killed still counts."""
         if self._conditions is not None and time.monotonic() - self._noted > _CLOCK_INTERVAL_S:
+            self.folder.require_there()
             self._conditions.write(self.folder, self.wall_s())
             self._noted = time.monotonic()
 
