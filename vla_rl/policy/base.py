@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,10 @@ class Model(nn.Module, ABC):
     def given(self) -> Mapping[str, Tensor]:
         """The weights that a run is given to start from, while it has not changed them."""
         return self.state_dict()
+
+    def processing(self) -> Mapping[str, object]:
+        """As JSON, all else that decides its actions, such as statistics outside `state_dict`. It joins its hash."""
+        return {}
 
     def learned(self) -> Mapping[str, Tensor]:
         """All that training changes, and so all that a checkpoint holds of it."""
@@ -83,6 +88,10 @@ class Policy(Model):
     def export(self, folder: Path) -> None:
         """Fill the empty `folder` so that the model's home library loads it too, with any adapters merged."""
         self.save(folder)
+
+    def without_adapters(self) -> AbstractContextManager[None] | None:
+        """A context in which it acts without the adapters that `export` merges. None: it has none."""
+        return None
 
     def augment(self, encoded: Any, generator: torch.Generator) -> Batch:
         """`encoded` (on the host) with whatever noise helps this head to learn from few demonstrations."""

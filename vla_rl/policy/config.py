@@ -3,18 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from vla_rl.contracts import EnvSpec, Observation
+from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
 from vla_rl.contracts.downloads import Download
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import MAX_STEPS, bounded
 from vla_rl.hub import is_pinned, split_reference
 from vla_rl.policy.base import Model, Policy, require_open
 from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl.policy.folder import Source
+
+_MAX_DENOISING_STEPS = 10_000
+
+
+class MissingConventions(InputError):
+    """Another library's checkpoint does not say what its inputs and actions mean, and nothing can be assumed."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Motion:
 
     observation: Observation
     actions: np.ndarray
+    conventions: Conventions | None = None  # how its dataset stores frames and state
 
 
 @dataclass(frozen=True)
@@ -38,19 +47,18 @@ class PolicyConfig(ABC):
     """The `policy.*` settings. A kind of policy is a subclass, named by `policy._target_`."""
 
     path: str | None = None  # a folder, or OWNER/NAME[@REVISION] on the Hub; null: this kind's default
-    chunk: int | None = None  # actions executed per observation; null: the checkpoint's
-    denoising_steps: int | None = None  # null: the checkpoint's
+    chunk: int | None = bounded(None, ge=1, le=MAX_STEPS)  # actions executed per observation; null: the checkpoint's
+    denoising_steps: int | None = bounded(None, ge=1, le=_MAX_DENOISING_STEPS)  # null: the checkpoint's
 
-    def __post_init__(self) -> None:
-        for key, value in (("chunk", self.chunk), ("denoising_steps", self.denoising_steps)):
-            require(value is None or value > 0, f"policy.{key}", value, "at least 1")
+    def __post_init__(self) -> None:  # noqa: B027 - a subclass's own may call it
+        """Refuse settings that contradict each other."""
 
     @abstractmethod
     def load(self, spec: EnvSpec, device: torch.device) -> Model:
         """The policy on `device`, in eval mode. Refuses a checkpoint that does not fit `spec`."""
 
     def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
-        """As `load`, but a checkpoint that has no normalisation statistics yet takes those of `motions`."""
+        """As `load`, but statistics that are absent or do not fit `motions` are measured. It is deterministic."""
         return require_open(self.load(spec, device), "sft")
 
     def downloads(self, spec: EnvSpec) -> tuple[Download, ...]:
@@ -86,6 +94,13 @@ class PolicyConfig(ABC):
             if is_open:
                 kept[key] = was
         return kept
+
+    def for_export(self) -> Self:
+        """The settings under which `export` loads the policy."""
+        return self
+
+    def place_export(self, written: Path, destination: Path) -> None:  # noqa: B027 - few formats name their own folder
+        """Prepare the export in `written` for being moved to `destination`."""
 
     def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
         """How the checkpoint at `path` would act otherwise in `spec`, if its own library loaded it."""

@@ -50,21 +50,21 @@ def find_repository(path: str, advice: str = "") -> Repository | None:
 def find_folder(path: str, files: Sequence[str] | None = None, advice: str = "") -> Path:
     """The folder `path`, or the Hub repository of that name (only `files`, if given), downloaded."""
     repository = find_repository(path, advice)
-    return user_path(path) if repository is None else repository.fetch(files, advice)
+    return _local_folder(path) if repository is None else repository.fetch(files, advice)
 
 
 def list_files(path: str) -> list[str]:
     """The files of a folder or a Hub repository, as relative paths, without downloading any."""
     if (repository := find_repository(path)) is not None:
         return list(repository.sizes)
-    folder = user_path(path)
+    folder = _local_folder(path)
     return [file.relative_to(folder).as_posix() for depth in range(1, 5) for file in folder.glob("/".join("*" * depth))]
 
 
 def tensor_types(path: str, file: str) -> dict[str, str]:
     """The dtype, such as "BF16", of each tensor in the safetensors `file` of `path`, without downloading it."""
     repository = find_repository(path)
-    stored = (user_path(path) if repository is None else repository.folder) / file
+    stored = (_local_folder(path) if repository is None else repository.folder) / file
     if repository is not None and not stored.is_file():
         return repository.tensor_types(file)
     try:
@@ -73,3 +73,10 @@ def tensor_types(path: str, file: str) -> dict[str, str]:
             return {name: tensors.get_slice(name).get_dtype() for name in names}
     except (OSError, SafetensorError) as error:
         raise damaged(stored, error) from error
+
+
+def _local_folder(path: str) -> Path:
+    """LeRobot's trainer puts the policy one level down in each of its checkpoints, beside the optimiser's state."""
+    folder = user_path(path)
+    inner = folder / "pretrained_model"
+    return inner if inner.is_dir() and not any((folder / name).exists() for name in (MANIFEST, "config.json")) else folder

@@ -38,7 +38,8 @@ def policy_kind(path: str) -> str:
         )
     if config:
         raise damaged(folder / _CONFIG, "it lacks type, and is neither OpenVLA's nor openpi's")
-    inner = f" Did you mean {folder / 'policy'}?" if (folder / "policy").is_dir() else ""
+    nearby = [folder / name for name in ("policy", "checkpoints/last") if (folder / name).is_dir()]
+    inner = f" Did you mean {nearby[0]}?" if nearby else ""
     raise InputError(f"{path} is not a checkpoint: it has neither {MANIFEST} nor {_CONFIG}.{inner}")
 
 
