@@ -27,7 +27,12 @@ def assert_same_run(found, expected, exactly=True):
     assert rows(found / "episodes.jsonl") == rows(expected / "episodes.jsonl")
     for ours, theirs in zip(rows(found / "metrics.jsonl"), rows(expected / "metrics.jsonl"), strict=True):
         assert ours == (theirs if exactly else pytest.approx(theirs, rel=1e-3, abs=1e-4))
-    files = [path.relative_to(expected) for path in expected.rglob("*.safetensors")]
+    # Which earlier checkpoints are kept, and so which episodes, follows from where a run stopped.
+    newest = max(expected.glob("checkpoints/[0-9]*"))
+    parts = [expected / "policy", expected / "replay" / "demonstrations", newest]
+    files = [path.relative_to(expected) for part in parts for path in part.rglob("*.safetensors")]
+    if (held := load_file(newest / "algorithm.safetensors").get("replay:episodes")) is not None:
+        files += [f"replay/episodes/{number:08d}.safetensors" for number in range(*held.tolist())]
     assert len(files) >= 3
     for file in files:
         tolerance = 0 if exactly else 1e-3

@@ -13,7 +13,7 @@ import vla_rl
 from tests.distributed.launch import ROOT, torchrun
 from tests.runs.toy_runs import SMALL, assert_same_run, rows, train
 from tests.toys import ARGUMENTS
-from vla_rl.runs.checkpoints import saved_iterations
+from vla_rl.runs.checkpoint_folder import saved_numbers
 from vla_rl.stop import Stop
 
 JOB = "sim.workers=2", "val.every=10000", "eval.videos=0", "algo.episodes=8", "algo.patience=null", "runtime.grace_s=50"
@@ -51,7 +51,7 @@ def interrupt(command, folder, send):
     assert not [path for path in shared if path.exists()]
     assert "To continue: vla-rl train run.resume=true" in output and process.returncode == 1, output
     done = rows(folder / "metrics.jsonl")[-1]["iteration"]
-    assert max(saved_iterations(folder / "checkpoints")) == done >= 4, output
+    assert max(saved_numbers(folder / "checkpoints")) == done >= 4, output
     return output, done
 
 

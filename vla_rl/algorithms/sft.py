@@ -12,7 +12,7 @@ from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.parts import Parts
 from vla_rl.contracts import RunError
 from vla_rl.contracts.episode import derive_seed
-from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import MAX_BATCH, bounded
 from vla_rl.data.examples import Examples, Supply
 from vla_rl.policy import Policy
 from vla_rl.policy.frames import upload
@@ -24,20 +24,14 @@ _WARM_UP = 0.03  # of the steps
 class SFTConfig:
     """The `sft.*` settings."""
 
-    steps: int = 3000
-    batch_size: int = 256
-    micro_batch: int | None = None  # examples per forward pass, which changes memory only; null: the whole batch
-    learning_rate: float = 2e-3
-    weight_decay: float = 0.1
-    token_spread: float = 0.0  # how far a token head's targets spread over the neighbouring bins
-    host_cache_gib: float = 2.0  # for the encoded examples or, if they do not fit, for pictures
-
-    def __post_init__(self) -> None:
-        for key in ("steps", "batch_size", "micro_batch", "learning_rate", "host_cache_gib"):
-            value = getattr(self, key)
-            require(value is None or value > 0, f"sft.{key}", value, "positive")
-        for key in ("weight_decay", "token_spread"):
-            require(getattr(self, key) >= 0, f"sft.{key}", getattr(self, key), "0 or more")
+    steps: int = bounded(3000, ge=1, le=100_000_000)
+    batch_size: int = bounded(256, ge=1, le=MAX_BATCH)
+    # Examples per forward pass, which changes memory only; null: the whole batch.
+    micro_batch: int | None = bounded(None, ge=1, le=MAX_BATCH)
+    learning_rate: float = bounded(2e-3, gt=0)
+    weight_decay: float = bounded(0.1, ge=0)
+    token_spread: float = bounded(0.0, ge=0)  # how far a token head's targets spread over the neighbouring bins
+    host_cache_gib: float = bounded(2.0, gt=0)  # for the encoded examples or, if they do not fit, for pictures
 
 
 class FineTuning:

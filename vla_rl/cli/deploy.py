@@ -19,7 +19,7 @@ from vla_rl.runs.device import choose_device
 from vla_rl.runs.hashes import hash_reward
 from vla_rl.runs.progress import Display
 from vla_rl.runs.scoring import Scoring
-from vla_rl.runs.sitting import open_sitting
+from vla_rl.runs.sitting import open_run
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling import deployment
 from vla_rl.sampling.base import SamplerConfig
@@ -42,7 +42,7 @@ class DeploySettings:
 
 def deploy(*arguments: str) -> Summary:
     """Run a policy on a robot, record its episodes and score them. Takes the command line's `key=value` arguments."""
-    settings, sitting = open_sitting("deploy", "robot", arguments, _load)
+    settings, sitting = open_run("deploy", arguments, _load)
     folder, device, wanted, display = sitting.folder, choose_device(settings.device), settings.eval, Display()
     (suite,) = plan_suites([settings.robot], wanted.split, wanted.episodes)
     spec, planned = suite.spec, len(suite.episodes)
@@ -62,6 +62,8 @@ def deploy(*arguments: str) -> Summary:
     with sitting:
         scoring, begun = Scoring(folder, "eval", [suite], settings.seed, wanted.videos), False
         sitting.check(conditions)  # before anything connects to the arm
+        if scoring.is_complete() and folder.report.exists() and (earlier := sitting.finished()):
+            return earlier
         try:
             with settings.robot.open() as robot:
                 agent = robot.pace(deployment.deploy(policy, settings.sampler))

@@ -1,8 +1,6 @@
 """`vla-rl train`."""
 
 import os
-import re
-import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import fields
@@ -10,27 +8,24 @@ from typing import Any
 
 import torch
 
-from vla_rl.config.settings import load_settings, named_groups, split_arguments, to_values
-from vla_rl.config.values import convert
-from vla_rl.contracts import InputError, WorldBatchConfig
+from vla_rl.config.arguments import split_arguments
+from vla_rl.config.settings import load_settings, named_groups, to_values
+from vla_rl.contracts import WorldBatchConfig
 from vla_rl.contracts.errors import require, require_extra
 from vla_rl.distributed.config import RayRuntime, launched
 from vla_rl.distributed.group import joined, take_own_gpu
 from vla_rl.evaluation.plans import evaluation_plan
+from vla_rl.runs.checkpoints import require_checkpoint
 from vla_rl.runs.device import choose_device
-from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.folder import DIAGNOSIS, RunFolder  # noqa: F401
 from vla_rl.runs.job import work
 from vla_rl.runs.plan import announce
 from vla_rl.runs.players import LocalPlayers, Players
 from vla_rl.runs.progress import Display
-from vla_rl.runs.resuming import require_same_run
 from vla_rl.runs.settings import Learning, RobotTrainSettings, TrainSettings
+from vla_rl.runs.sitting import Values, how_to_continue, open_run
 from vla_rl.runs.summary import Summary
 from vla_rl.stop import Stop
-from vla_rl.storage import user_path
-
-DIAGNOSIS = "doctor"
-"""The folder that `doctor` makes in `run.dir`."""
 
 # A resumed run may change how long it goes and where it runs, but not the algorithm. Demonstrations are read once.
 _MAY_CHANGE = (
@@ -49,6 +44,7 @@ def train(*arguments: str) -> Summary:
         expected = "null, since only algo=residual and algo=rlpd learn from demonstrations. Run `sft` on them first"
         require(settings.algo.takes_demonstrations, "data.path", settings.data.path, expected)
     settings.check_runtime()
+    require_checkpoint(folder)
     rank = int(os.environ["RANK"]) if launched() > 1 else 0
     if launched() > 1:
         take_own_gpu(settings.device)
@@ -73,7 +69,7 @@ def train(*arguments: str) -> Summary:
         return drive(settings, settings.runtime, folder, display, started)
     except KeyboardInterrupt:
         if not rank and folder.config.exists():
-            display.say(f"To continue: vla-rl train run.resume=true run.dir={shlex.quote(str(folder.path))}")
+            display.say(how_to_continue("train", folder))
         raise
 
 
@@ -92,37 +88,18 @@ def _train_here(
 
 def settings_and_folder(arguments: Sequence[str], command: str) -> tuple[TrainSettings | RobotTrainSettings, RunFolder]:
     """Of a new run or a resumed one. `doctor` takes the same."""
-    run = typed_keys(arguments, "run")
-    wanted = convert(run.get("dir"), str | None, "run.dir")
-    if wanted is None or not convert(run.get("resume", False), bool, "run.resume"):
-        settings: TrainSettings | RobotTrainSettings
-        if "robot" in (named := named_groups(arguments)):
-            settings = load_settings(RobotTrainSettings, [*["algo=residual"] * ("algo" not in named), *arguments])
-        else:
-            settings = load_settings(TrainSettings, arguments)
-        if not settings.run.resume:
-            return settings, _new_folder(settings.run.dir, command)
-        wanted = str(settings.run.dir)
-
-    folder = RunFolder(user_path(wanted))
-    stored = folder.read_config() if folder.config.is_file() else {}
-    if "algo" not in stored:
-        raise InputError(f"run.dir={wanted} holds no training run to resume. Leave out run.resume to start one.")
-    kind: Any = RobotTrainSettings if "robot" in stored else TrainSettings
-    settings = load_settings(kind, [*arguments, "run.resume=true", f"run.dir={wanted}"], stored)
-    require_same_run(wanted, to_values(load_settings(kind, [], stored)), to_values(settings), _MAY_CHANGE)
-    return settings, folder
+    settings, sitting = open_run("train", arguments, _load, _MAY_CHANGE, command)
+    return settings, sitting.folder
 
 
-def _new_folder(wanted: str | None, command: str) -> RunFolder:
-    """One that holds only what `doctor` wrote is free."""
-    if wanted is None:
-        return RunFolder.new(None, command)
-    path = user_path(wanted)
-    held = list(path.iterdir()) if path.is_dir() and os.access(path, os.R_OK | os.W_OK) else []
-    if held and all(re.fullmatch(rf"{DIAGNOSIS}(-\d+)?", each.name) and each.is_dir() for each in held):
-        return RunFolder(path)
-    return RunFolder.new(wanted, "train")
+def _load(arguments: Sequence[str], stored: Values | None) -> tuple[TrainSettings | RobotTrainSettings, Values]:
+    kind: Any = TrainSettings
+    if stored is not None:
+        kind = RobotTrainSettings if "robot" in stored else TrainSettings
+    elif "robot" in (named := named_groups(arguments)):
+        kind, arguments = RobotTrainSettings, [*["algo=residual"] * ("algo" not in named), *arguments]
+    settings = load_settings(kind, arguments, stored)
+    return settings, to_values(settings)
 
 
 def typed_keys(arguments: Sequence[str], section: str) -> dict[str, Any]:

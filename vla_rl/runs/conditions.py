@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from vla_rl.evaluation.plans import SuitePlan
 from vla_rl.policy.base import Model
 from vla_rl.runs.folder import Row, RunFolder
-from vla_rl.runs.hashes import hash_checkpoint, how_it_acts
+from vla_rl.runs.hashes import hash_checkpoint, how_it_acts, same_acting, same_hash
 from vla_rl.storage import damaged, read_json, write_json
 
 
@@ -41,9 +41,9 @@ class Conditions:
         """The first difference, in words that follow "It began with"."""
         if self.stage != earlier.stage:
             return f"the stage {earlier.stage}"
-        if self.weights != earlier.weights:
-            return f"other weights (hash {str(earlier.weights)[:12]}, now {str(self.weights)[:12]})"
-        if self.acting != earlier.acting:
+        if not same_hash(earlier.weights, self.weights):
+            return f"other weights or statistics (hash {str(earlier.weights)[:12]}, now {str(self.weights)[:12]})"
+        if not same_acting(earlier.acting, self.acting):
             return "a policy of another chunk, other denoising steps or other conventions"
         if self.reward != earlier.reward:
             return "another success classifier"

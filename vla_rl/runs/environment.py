@@ -61,12 +61,17 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     return {"started": started, "versions": installed_versions(), "commit": _commit(), "hardware": hardware}
 
 
+def earlier_jobs(file: Path) -> list[Any]:
+    jobs = read_json(file).get("jobs", []) if file.exists() else []
+    if not isinstance(jobs, list):
+        raise damaged(file, "its jobs are no list")
+    return jobs
+
+
 def record_job(file: Path, device: torch.device, chosen: Mapping[str, int]) -> None:
     """Add this job to the environment's `file`: a run may be resumed on another machine, with other sizes."""
-    stored = read_json(file)
-    if not isinstance(earlier := stored.get("jobs", []), list):
-        raise damaged(file, "its jobs are no list")
-    write_json(file, stored | {"jobs": [*earlier, describe_environment(device) | {"chosen": dict(chosen)}]})
+    job = describe_environment(device) | {"chosen": dict(chosen)}
+    write_json(file, read_json(file) | {"jobs": [*earlier_jobs(file), job]})
 
 
 def _processor() -> str:

@@ -89,8 +89,8 @@ class Fitting:
         display.note(*self.caveats)
         if self._sitting.resumes:
             display.say(f"Resuming after {len(losses)} of {steps} steps.")
-        logged = {*range(_LOG_EVERY, steps, _LOG_EVERY), steps}
-        folder.write_rows(folder.metrics, [_row(losses, step) for step in sorted(logged) if step <= len(losses)])
+        logged = (step for step in range(1, len(losses) + 1) if _is_logged(step, steps))
+        folder.write_rows(folder.metrics, [_row(losses, step) for step in logged])
 
         stop, previous = Stop(), len(losses)
         with stop.on_signals(_GRACE_S, display.say), display.bar(title, steps) as show:
@@ -99,7 +99,7 @@ class Fitting:
                 losses.append(fit.step(len(losses)))
                 row = _row(losses, done := len(losses))
                 show(done, f"loss {row['loss']:.3f}")
-                if done in logged:
+                if _is_logged(done, steps):
                     folder.append(folder.metrics, [row])
                 if stop.asked or done == steps or self._checkpoints.due():
                     stop.saving = True
@@ -137,6 +137,10 @@ def _read(checkpoint: Path) -> _Saved:
     counters = read_json(checkpoint / _COUNTERS, "identity", "wall_s")
     state = split_parts(read_tensors(checkpoint / _STATE))
     return _Saved(state, state.pop("fitting")["losses"].tolist(), counters["identity"], counters["wall_s"])
+
+
+def _is_logged(step: int, steps: int) -> bool:
+    return step % _LOG_EVERY == 0 or step == steps
 
 
 def _row(losses: list[float], step: int) -> dict[str, float]:

@@ -4,8 +4,8 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from datetime import datetime
 from itertools import count
@@ -15,12 +15,13 @@ from typing import Any
 import torch
 import yaml
 
-from vla_rl.config.groups import read_recipe
+from vla_rl.config.recipes import read_stored
 from vla_rl.contracts import EnvSpec, InputError, RunError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.data.reading import RECORDED
+from vla_rl.evaluation.clusters import score_rows
 from vla_rl.evaluation.plans import SuitePlan
-from vla_rl.evaluation.statistics import Score, score
+from vla_rl.evaluation.statistics import Score
 from vla_rl.policy.base import Model
 from vla_rl.policy.exposure import Exposure
 from vla_rl.policy.trained_in import write_trained_in
@@ -96,10 +97,10 @@ class RunFolder:
         self._opened = False
 
     @classmethod
-    def new(cls, wanted: str | None, command: str) -> "RunFolder":
+    def new(cls, wanted: str | None, command: str, label: str | None = None) -> "RunFolder":
         """A free folder. Nothing is written until `create`, so a refused command leaves no trace."""
         if wanted is None:
-            stem = f"{datetime.now():%Y-%m-%d-%H%M%S}-{command}"
+            stem = f"{datetime.now():%Y-%m-%d-%H%M%S}-{label or command}"
             paths = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
             wanted = str(next(path for path in paths if not path.exists()))
         folder = cls(user_path(wanted))
@@ -154,17 +155,19 @@ class RunFolder:
     def locked(self) -> AbstractContextManager[None]:
         return locked(self.path)
 
-    def set_aside(self, iteration: int, with_policy: bool) -> None:
-        """Move the results of the ending at `iteration` under `earlier/`."""
+    def set_aside(self, iteration: int, with_policy: bool) -> Path:
+        """Move the results of the ending at `iteration` into a folder under `earlier/`, and return that."""
         earlier = self.path / "earlier" / f"{iteration:06d}"
         with writing(earlier):
             earlier.mkdir(parents=True, exist_ok=True)
         for path in [self.policy] * with_policy + [self.tables, self.report, self.summary]:
             if path.exists() and not (earlier / path.name).is_dir():
-                path.replace(earlier / path.name)
+                with writing(earlier):
+                    path.replace(earlier / path.name)
+        return earlier
 
     def read_config(self) -> dict[str, Any]:
-        return read_recipe(self.config)[1]
+        return read_stored(self.config)
 
     def append(self, file: Path, rows: Iterable[Row]) -> None:
         """The lines are on disk when this returns."""
@@ -181,16 +184,13 @@ class RunFolder:
         except json.JSONDecodeError as error:
             raise damaged(file, error) from error
 
-    def keep_rows(self, file: Path, keep: Callable[[Row], bool]) -> None:
-        self.write_rows(file, filter(keep, self.rows(file)))
-
     def write_rows(self, file: Path, rows: Iterable[Row]) -> None:
         self.require_there()
         write_text(file, _lines(rows))
 
     def drop_stage(self, stage: str) -> None:
         """Delete its episodes and their videos."""
-        self.keep_rows(self.episodes, lambda row: row["stage"] != stage)
+        self.write_rows(self.episodes, [row for row in self.rows(self.episodes) if row["stage"] != stage])
         for video in self.videos.glob(f"{stage}-*.mp4"):
             video.unlink()
 
@@ -204,7 +204,7 @@ class RunFolder:
         with replacing(self.policy) as aside:
             aside.mkdir()
             policy.save(aside)
-            write_trained_in(aside, spec, exposure)
+            write_trained_in(aside, spec, exposure, self.read_config().get("sim") if self.config.exists() else None)
 
     def summarise(
         self,
@@ -219,12 +219,13 @@ class RunFolder:
         self.require_there()
         rows = self.rows(self.episodes)
         stages = dict.fromkeys(row["stage"] for row in rows)
-        scores = {stage: score(row["success"] for row in rows if row["stage"] == stage) for stage in stages}
+        scores = {stage: score_rows([row for row in rows if row["stage"] == stage]) for stage in stages}
         caveats = [*policy.caveats, *(text for each in suites for text in each.spec.caveats), *facts.get("caveats", ())]
         values = {
             "wall_s": round(wall_s, 1),
             "env_steps": env_steps,
             **{stage: asdict(each) for stage, each in scores.items()},
+            "diverged": sum(bool(row.get("diverged")) for row in rows),
             **facts,
             "caveats": list(dict.fromkeys(caveats)),
             "policy": {"label": policy.label, "chunk": policy.chunk, "hash": weights},
@@ -234,10 +235,20 @@ class RunFolder:
         return Summary(self.path, wall_s, env_steps, **scores)
 
 
+def readable_rows(file: Path) -> list[Row]:
+    """The lines of a `metrics.jsonl` that are whole, for a caller that can do without the others."""
+    rows = []
+    for line in file.read_bytes().splitlines() if file.is_file() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "iteration" in row]
+
+
 def episode_row(stage: str, outcome: Outcome, shift: str | None) -> Row:
     episode = outcome.episode
-    row = {"stage": stage, "suite": episode.suite, "shift": shift, "task": episode.task, "split": episode.split}
-    return row | {"index": episode.index, "success": outcome.success, "steps": outcome.steps}
+    row: Row = {"stage": stage, "suite": episode.suite, "shift": shift, "task": episode.task, "split": episode.split}
+    row |= {"index": episode.index, "success": outcome.success, "steps": outcome.steps}
+    return row | ({"diverged": True} if outcome.diverged else {})
 
 
 def _file_name(name: str) -> str:

@@ -12,9 +12,10 @@ from vla_rl.contracts.machine import usable_cores
 from vla_rl.distributed.team import Team
 from vla_rl.hub import is_pinned
 from vla_rl.rollout.pace import on_actions
-from vla_rl.runs.environment import record_job
+from vla_rl.runs.environment import earlier_jobs, record_job
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.forecast import Forecast
+from vla_rl.runs.loggers import open_guarded
 from vla_rl.runs.member import Member
 from vla_rl.runs.plan import Workload
 from vla_rl.runs.players import Players
@@ -80,16 +81,21 @@ def _lead(
     held: ExitStack,
 ) -> Summary:
     training = Training(settings, member, folder, display, stop, started)
+    if summary := training.finished():
+        display.say(f"The run in {folder.path} is finished, and stays as it is. {training.how_to_extend()}")
+        return summary
     policy, spec, values = member.policy, member.players.env.spec, to_values(settings)
     policy.caveats += member.players.preflight(policy)
     values["policy"] |= settings.policy.resolved(spec, policy)
     values["run"] |= {"resume": False, "max_hours": None}  # these belong to one sitting
     if settings.run.resume:
+        member.require_shared(folder.config)  # whatever may refuse comes before the first write
+        earlier_jobs(folder.environment)
         folder.reopen(values, device)
     else:
         folder.create(values, device)
         held.enter_context(folder.locked())
-    member.require_shared(folder.config)
+        member.require_shared(folder.config)
     record_job(folder.environment, device, chosen := _chosen(member))
     where = f"{device}, {member.team.size} learners" if member.team.size > 1 else device
     display.say(f"Training {policy.label} on {spec.simulator}/{spec.suite} ({where}) in {folder.path}", "bold")
@@ -97,7 +103,8 @@ def _lead(
     display.say(f"Sizes: {', '.join(f'{name} {size:,}' for name, size in chosen.items())}.")
     workload = Workload.left_in(folder, settings, spec)
     forecast = Forecast(settings, spec, workload, member.algorithm, member.team.size, display)
-    with settings.logger.open(folder.path, values, training.counters.iteration) as log, on_actions(forecast.on_actions):
+    logger = open_guarded(settings.logger, folder.path, values, training.counters.iteration, training.warn)
+    with logger as log, on_actions(forecast.on_actions):
 
         def on_iteration(number: int, row: Mapping[str, float]) -> None:
             log(number, row)

@@ -23,7 +23,7 @@ from vla_rl.runs.summary import Summary
 from vla_rl.stop import Stop
 from vla_rl.storage import check_tensors, damaged, read_tensors, write_tensors
 
-_STATE, _WEIGHTS = "algorithm.safetensors", "weights.safetensors"
+_STATE, WEIGHTS = "algorithm.safetensors", "weights.safetensors"
 
 
 class Member:
@@ -100,13 +100,25 @@ class Member:
             self.team.agree(lambda: self._write(folder))
             self._stop.saving = not self.team.rank  # the first has more to write
 
+    def verify(self, folder: Path) -> tuple[list[str], int]:
+        """Refuse a checkpoint with a missing or damaged file, and return the algorithm's `missing`. It is local."""
+        for file in sorted({folder / WEIGHTS, *folder.glob("*.safetensors")} - {folder / _STATE}):
+            read_tensors(file)
+        if shards := self.algorithm.shards:
+            read_rows(folder, 0, shards)
+        state = read_tensors(folder / _STATE)
+        try:
+            return getattr(self.algorithm, "missing", lambda _: ([], 0))(state)
+        except (KeyError, ValueError) as error:
+            raise damaged(folder / _STATE, "its tensors are not this algorithm's") from error
+
     def load_state(self, folder: Path) -> None:
         with self._all("load_state", folder):
             self.team.agree(lambda: self._read_state(folder))
 
     def load_weights(self, folder: Path) -> None:
         with self._all("load_weights", folder):
-            self.team.agree(lambda: self._read_weights(folder / _WEIGHTS))
+            self.team.agree(lambda: self._read_weights(folder / WEIGHTS))
 
     def _write(self, folder: Path) -> None:
         algorithm, rank = self.algorithm, self.team.rank
@@ -116,13 +128,13 @@ class Member:
             write_rows(folder, divided, rank, algorithm.shards)
         if not rank:
             write_tensors(folder / _STATE, state)
-            write_tensors(folder / _WEIGHTS, self.policy.learned())
+            write_tensors(folder / WEIGHTS, self.policy.learned())
 
     def _read_state(self, folder: Path) -> None:
         shards = self.algorithm.shards
         try:
             divided = read_rows(folder, self.team.rank % shards, shards) if shards else {}
-            self.algorithm.load_state(read_tensors(folder / _STATE) | divided)
+            self.algorithm.load_state(read_tensors(folder / _STATE, verify=False) | divided)
         except (KeyError, ValueError, RuntimeError) as error:
             raise damaged(folder / _STATE, "its tensors, or a shard's, are not this algorithm's") from error
 

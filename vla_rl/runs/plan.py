@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.contracts import EnvSpec
 from vla_rl.contracts.downloads import Download
-from vla_rl.runs.checkpoints import saved_iterations
-from vla_rl.runs.folder import RunFolder
+from vla_rl.runs.checkpoint_folder import saved_numbers
+from vla_rl.runs.folder import RunFolder, readable_rows
 from vla_rl.runs.progress import Display
 from vla_rl.runs.settings import Learning
 
@@ -62,12 +62,12 @@ class Workload:
         """Without what a resumed run has done."""
         if not settings.run.resume:
             return cls.of(settings, spec)
-        done = max(saved_iterations(folder.checkpoints), default=None)
+        done = max(saved_numbers(folder.checkpoints), default=None)
         stages = [row.get("stage") for row in folder.rows(folder.episodes) if isinstance(row, dict)]
         if done is None:
             return cls.of(settings, spec, tested=stages.count("before"))
         testing = done >= settings.algo.iterations and not folder.summary.exists()
-        rows = [row for row in folder.rows(folder.metrics) if isinstance(row, dict) and row.get("iteration") == done]
+        rows = [row for row in readable_rows(folder.metrics) if row["iteration"] == done]
         trained = rows[0].get("env_steps", 0) if rows else 0
         return cls.of(settings, spec, done, tested=stages.count("after") if testing else 0, trained=trained)
 

@@ -1,5 +1,6 @@
 """What a person sees while a command runs."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -7,13 +8,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from vla_rl.rollout.play import Outcome
+from vla_rl.streams import forgiving
 
 
 class Display:
     """Lines of news and, on a terminal, live bars beneath them. Text is never read as markup."""
 
     def __init__(self, bars: bool = True) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(file=forgiving(sys.stdout), markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.live = bars and self._console.is_terminal
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),

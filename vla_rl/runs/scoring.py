@@ -36,7 +36,8 @@ class Scoring:
                 key = row.get("shift"), Episode(row["suite"], row["task"], row["split"], row["index"])
                 if key not in planned or key in self._done:
                     raise damaged(folder.episodes, f"line {number} repeats an episode, or is of none that is planned")
-                self._done[key] = Outcome(key[1], bool(row["success"]), int(row["steps"]))
+                diverged = bool(row.get("diverged"))
+                self._done[key] = Outcome(key[1], bool(row["success"]), int(row["steps"]), diverged=diverged)
             except (KeyError, TypeError, ValueError) as error:
                 raise damaged(folder.episodes, f"line {number} is no episode") from error
 
@@ -46,6 +47,9 @@ class Scoring:
 
     def score(self, suite: SuitePlan) -> Score:
         return score(outcome.success for outcome in self.outcomes(suite))
+
+    def is_complete(self) -> bool:
+        return len(self._done) == sum(len(suite.episodes) for suite in self._suites)
 
     def has_work(self, suite: SuitePlan) -> bool:
         return len(self.outcomes(suite)) < len(suite.episodes) or bool(self._unfilmed(suite))

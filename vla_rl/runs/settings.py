@@ -8,6 +8,7 @@ from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.config.sections import EvalConfig, TrainRunConfig, ValidationConfig
 from vla_rl.contracts import InputError, SimConfig
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.contracts.robot import RobotConfig
 from vla_rl.data.config import DataConfig, OptionalDataConfig
 from vla_rl.distributed.config import RayRuntime, RuntimeConfig
@@ -29,11 +30,8 @@ class Learning(ABC):
     logger: LoggerConfig
     runtime: RuntimeConfig
     run: TrainRunConfig
-    seed: int = 0
+    seed: int = bounded(0, ge=0, lt=2**32)
     device: str = "auto"
-
-    def __post_init__(self) -> None:
-        require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 2^32 - 1")
 
     def check_runtime(self) -> None:
         runtime, algo, learners = self.runtime, self.algo, self.runtime.count_learners()
@@ -77,7 +75,6 @@ class TrainSettings(Learning, _InSimulator):
 @dataclass(kw_only=True)
 class RobotTrainSettings(Learning, _OnRobot):
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not isinstance(self.algo, OffPolicyConfig):
             raise InputError(
                 "On-policy RL needs more episodes than a robot can play. Choose algo=residual, rlpd or dsrl."

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from vla_rl.config.values import Typed, convert
+from vla_rl.config.settings import folder_to_resume
 from vla_rl.contracts import InputError, RunError
 from vla_rl.runs.conditions import Conditions
 from vla_rl.runs.environment import device_name, installed_versions
@@ -29,24 +29,20 @@ _CLOCK_INTERVAL_S = 10.0
 _UNCHECKED = "The evaluation was resumed, and its policy has no weights here by which to check that it is the same."
 
 
-def open_sitting(command: str, place: str, arguments: Sequence[str], load: Load[T]) -> tuple[T, "Sitting"]:
-    return open_run(command, arguments, load)
-
-
 def open_run(
-    command: str, arguments: Sequence[str], load: Load[T], may_change: Collection[str] = ()
+    command: str, arguments: Sequence[str], load: Load[T], may_change: Collection[str] = (), label: str | None = None
 ) -> tuple[T, "Sitting"]:
     """The settings and the folder of a new run or a resumed one. It writes nothing.
 
-    `may_change` names the command's own keys or sections that a resumed run may be given anew.
+    `may_change` names the command's own keys or sections that a resumed run may be given anew. A folder that is
+    named by the clock ends in `label`, or else in the command.
     """
     started = time.monotonic()
-    typed = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
-    wanted = convert(Typed(typed["run.dir"]), str | None, "run.dir") if "run.dir" in typed else None
-    if wanted is None or not convert(Typed(typed.get("run.resume", "false")), bool, "run.resume"):
+    if (wanted := folder_to_resume(arguments)) is None:
         settings, values = load(arguments, None)
         if not values["run"]["resume"]:
-            return settings, Sitting(command, RunFolder.new(values["run"]["dir"], command), values, False, started)
+            folder = RunFolder.new(values["run"]["dir"], command, label)
+            return settings, Sitting(command, folder, values, False, started)
         wanted = values["run"]["dir"]
 
     folder = RunFolder(user_path(wanted))

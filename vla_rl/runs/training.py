@@ -1,36 +1,39 @@
 """A training run, for any algorithm and any runtime: evaluate, iterate, validate, checkpoint, evaluate again."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from statistics import fmean
 
-from vla_rl.contracts import RunError
+from vla_rl.contracts import InputError, RunError
 from vla_rl.contracts.errors import require
 from vla_rl.distributed.team import TeamLost
 from vla_rl.evaluation.evaluate import Trial
 from vla_rl.evaluation.plans import evaluation_plan, plan_suites
 from vla_rl.evaluation.report import write_report
+from vla_rl.evaluation.results import diverged_caveats
 from vla_rl.evaluation.statistics import score
 from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl.runs.checkpoints import Checkpoints, Counters
 from vla_rl.runs.conditions import Conditions
-from vla_rl.runs.folder import Row, RunFolder
+from vla_rl.runs.folder import Row, RunFolder, readable_rows
+from vla_rl.runs.harm import Fall, describe_harm, fall_on_test, find_fall
 from vla_rl.runs.hashes import hash_checkpoint, hash_reward
 from vla_rl.runs.loggers import Log
 from vla_rl.runs.member import Member
-from vla_rl.runs.met import given_exposure, own_exposure
+from vla_rl.runs.met import given_exposure, own_exposure, tested_overlap
 from vla_rl.runs.progress import Display, clock
 from vla_rl.runs.scoring import Scoring
 from vla_rl.runs.settings import Learning
 from vla_rl.runs.summary import Summary
 from vla_rl.stop import Stop
-from vla_rl.storage import read_json
+from vla_rl.storage import read_json, read_tensors
 from vla_rl.success.config import EXPLOITED, JUDGES, REWARDS_ONLY
 
-_CHECKPOINT_INTERVAL_S = 30.0
-_INTERVAL_PER_SAVE = 30  # times as long as the last one took, where that is longer: a large policy's is gigabytes
 _LITTLE_TO_GAIN = 0.95
+_SPENT = "algo.max_actions is spent. Raise it to train further."
 
 
 class Training:
@@ -41,30 +44,49 @@ class Training:
     ) -> None:
         self._settings, self._member, self._algorithm, self.policy = settings, member, member.algorithm, member.policy
         self._folder, self._display, self._stop, self._started = folder, display, stop, started
-        self._spec, self._checkpoints = member.players.env.spec, Checkpoints(folder.checkpoints, member)
+        self._spec, self._checkpoints = member.players.env.spec, Checkpoints(folder, member)
         start = Counters(member.base_hash(), hash_reward(settings.reward))
-        resumed = self._checkpoints.resume(start)
+        self._suites = plan_suites(settings.place.by_suite(), "test", settings.eval.episodes)
+        self._scoring("after")  # which refuses a damaged line now, and not when training is over
+        self._before_is_cut = not self._scoring("before").is_complete()
+        resumed = self._checkpoints.resume(start, needs_start=self._before_is_cut or not settings.val.episodes)
         given = UNKNOWN if resumed else given_exposure(settings)
         self.counters = resumed or replace(start, exposure=asdict(given | own_exposure(settings)))
         self._exposure = Exposure.from_dict(self.counters.exposure) if self.counters.exposure else UNKNOWN
-        self._suites = plan_suites(settings.place.by_suite(), "test", settings.eval.episodes)
-        tested = [(suite.spec, suite.episodes) for suite in self._suites]
-        self._overlap, self._doubts = self._exposure.overlap(tested)
-        self._given_overlap = given.overlap(tested)[0]
+        self._overlap, self._doubts = tested_overlap(self._exposure, settings, self._suites, member.players)
+        self._given_overlap = tested_overlap(given, settings, self._suites, member.players)[0]
         self._begun, self._earlier_s = resumed is not None, self.counters.wall_s
         self._caveats: list[str] = []
-        self._saving_s = 0.0
         done, wanted = self.counters.iteration, settings.algo.iterations
         require(wanted >= done, "algo.iterations", wanted, f"at least the {done} done")
+        logged = {row["iteration"]: row for row in readable_rows(folder.metrics) + self._checkpoints.metrics(done)}
+        self._metrics = [logged[each] for each in range(1, done + 1) if each in logged]
+
+    def finished(self) -> Summary | None:
+        """The summary of a resumed run that has nothing left to do, and whose results are all whole."""
+        folder, ending = self._folder, self._ending()
+        if ending.get("kept_iteration") is None or not (folder.report.exists() and _is_whole(folder.policy)):
+            return None
+        done, rows = ending.get("iterations"), readable_rows(folder.metrics)
+        at_end = self.counters.iteration == self._last_iteration() or self._lost_reward()
+        ends = done == self._settings.algo.iterations or (done == self.counters.iteration and at_end)
+        return folder.finished() if ends and len(rows) == done else None
+
+    def how_to_extend(self) -> str:
+        if self._lost_reward():
+            return "algo.patience=null trains further."
+        if self._last_iteration() == self.counters.iteration < self._settings.algo.iterations:
+            return _SPENT
+        return "Raise algo.iterations to train further."
 
     def run(self, log: Log) -> Summary:
         folder = self._folder
         for line in self._member.plan:
             self._display.say(line)
         if self._settings.reward.path is not None:
-            self._warn(JUDGES if self._settings.reward.evaluates else REWARDS_ONLY)
+            self.warn(JUDGES if self._settings.reward.evaluates else REWARDS_ONLY)
         for doubt in self._doubts:
-            self._warn(doubt)
+            self.warn(doubt)
         self._rewind()
         if not self._begun:
             found = self._test("before")
@@ -73,12 +95,14 @@ class Training:
             self.counters = replace(self.counters, before=tested, start_val=start, best_val=start)
             self._checkpoint()
             self._stop.release()
-        elif self.counters.before:
-            self._warn_of_protocol(self.counters.before["protocol"])
+        else:
+            self._make_up_for_losses()
+            if self.counters.before:
+                self._warn_of_protocol(self.counters.before["protocol"])
         before = score(row["success"] for row in folder.rows(folder.episodes) if row["stage"] == "before")
         self._display.say(f"Before: {before}")
         if before.success > _LITTLE_TO_GAIN:
-            self._warn(f"The policy starts at {before.success:.0%}, so little is left to gain. Try harder tasks.")
+            self.warn(f"The policy starts at {before.success:.0%}, so little is left to gain. Try harder tasks.")
 
         try:
             self._learn(log)
@@ -89,65 +113,104 @@ class Training:
                     self._report(None, hash_checkpoint(self.policy))
             raise
 
-        kept = self._keep_best()
+        kept, is_start, fall = self._keep_best()
         self._algorithm.close()  # a learner that died now would halt the robot for nothing
-        return self._report(kept, self._test("after").weights)
+        weights, episodes = self._test("after").weights, folder.rows(folder.episodes)
+        if fall := fall or fall_on_test(episodes):
+            self.warn(describe_harm(fall, kept, is_start, self._metrics, self._settings.algo))
+        for caveat in diverged_caveats(episodes):
+            self.warn(caveat)
+        return self._report(kept, weights, harmed=fall is not None, kept_start=is_start)
 
     def _warn_of_protocol(self, then: dict[str, str]) -> None:
         """A run may go on with another OpenGL driver, but its two tests are then not played alike."""
         now = dict(self._suites[0].spec.protocol)
         for key in then | now:
             if then.get(key) != now.get(key):
-                self._warn(
+                self.warn(
                     f"The {key} was '{then.get(key)}' in the test before training, and is '{now.get(key)}' since the "
                     "run was resumed, so the change in success may not come from training alone."
                 )
 
+    def _ending(self) -> Row:
+        """The summary of an earlier ending. It is empty if there is none, or it is damaged."""
+        try:
+            return read_json(self._folder.summary)
+        except InputError:
+            return {}
+
     def _rewind(self) -> None:
         """Make the folder say what the checkpoint says. Results of an earlier ending are set aside."""
-        folder, counters = self._folder, self.counters
-        if folder.summary.exists() or counters.iteration < self._last_iteration():
+        folder, counters, checkpoints = self._folder, self.counters, self._checkpoints
+        for note in checkpoints.notes:
+            self.warn(note)
+        checkpoints.repair()
+        ended, ending, logged = folder.summary.exists(), self._ending(), readable_rows(folder.metrics)
+        if ended or counters.iteration < self._last_iteration():
             folder.drop_stage("after")
-        if folder.summary.exists():
-            # A policy that won between two validations is no candidate from here on, but is not lost.
-            unlisted = read_json(folder.summary)["kept_iteration"] not in (None, counters.best_iteration)
-            folder.set_aside(counters.iteration, with_policy=unlisted)
+
+        # `policy/` may be of an iteration that the checkpoint does not list as its best: one that won between two
+        # validations, or whose own checkpoint is gone. It is no candidate from here on, but is not lost.
+        later_winners = [
+            row["iteration"]
+            for row in logged
+            if row["iteration"] > counters.iteration
+            and "val_success" in row
+            and _at_least(row["val_success"], counters.best_val)
+        ]
+        other_ending = ended and ending.get("kept_iteration", -1) not in (None, counters.best_iteration)
+        unlisted = folder.policy.exists() and bool(
+            other_ending or later_winners or checkpoints.went_back or checkpoints.lost_best
+        )
+        if ended or unlisted:
+            reached = max(checkpoints.newest(), ending.get("iterations", 0), *later_winners)
+            earlier = folder.set_aside(reached, with_policy=unlisted)
             if unlisted:
-                self._checkpoints.load_weights(counters.best_iteration)
-                self._save_policy()
-                self._checkpoints.load_weights(counters.iteration)
-        folder.keep_rows(folder.metrics, lambda row: row["iteration"] <= counters.iteration)
+                self._display.say(f"The policy that the run had saved is kept in {earlier}.")
+                with self._weights_of(counters.best_iteration):
+                    self._save_policy()
+
+        folder.write_rows(folder.metrics, self._metrics)
+        if lost := counters.iteration - len(self._metrics):
+            self.warn(f"metrics.jsonl was cut, and lacks {lost} of the first {counters.iteration} iterations.")
+
+    def _make_up_for_losses(self) -> None:
+        """Play again what `episodes.jsonl` has lost of the first test, and find a new best if that was lost."""
+        if self._before_is_cut:
+            self._display.note("episodes.jsonl was cut, so the starting policy plays the missing episodes again.")
+            with self._weights_of(0):
+                self._play("before")
+        if self._checkpoints.lost_best and _at_least(success := self._validate(), self.counters.best_val):
+            self.counters = replace(self.counters, best_iteration=self.counters.iteration, best_val=success)
+
+    @contextmanager
+    def _weights_of(self, iteration: int) -> Iterator[None]:
+        """For a while, before a resumed run has trained."""
+        self._checkpoints.load_weights(iteration)
+        yield
+        self._checkpoints.load_weights(self.counters.iteration)
 
     def _learn(self, log: Log) -> None:
         hours = self._settings.run.max_hours
-        rewards = [row["reward"] for row in self._folder.rows(self._folder.metrics)]
         first, began = self.counters.iteration, time.monotonic()
-        saved, last = began, self._last_iteration()
+        last = self._last_iteration()
         if first == last < self._settings.algo.iterations:
-            self._display.note("algo.max_actions is spent. Raise it to train further.")
+            self._display.note(_SPENT)
         with self._display.bar("Training", last) as show:
             show(first, "")
-            while self.counters.iteration < last:
+            while self.counters.iteration < last and not self._lost_reward():
                 row = self._iterate()
                 number, last = self.counters.iteration, self._last_iteration()
                 log(number, {name: value for name, value in row.items() if name != "iteration"})
-                rewards.append(row["reward"])
                 now = time.monotonic()
                 left = (now - began) / (number - first) * (last - number)
                 if hours is not None:
                     left = min(left, hours * 3600 - (now - self._started))
-                barren = self._is_barren(rewards)
+                barren = self._is_barren()
                 if left <= 0:
                     self._algorithm.settle()
-                if (
-                    left <= 0
-                    or barren
-                    or self._stop.asked
-                    or "val_success" in row
-                    or now - saved > max(_CHECKPOINT_INTERVAL_S, _INTERVAL_PER_SAVE * self._saving_s)
-                ):
+                if left <= 0 or barren or self._stop.asked or "val_success" in row or self._checkpoints.due():
                     self._checkpoint()
-                    saved = time.monotonic()
                     if self.counters.best_iteration == number and left > 0:
                         self._save_policy()  # for an interrupted run
                     self._stop.release()
@@ -158,11 +221,14 @@ class Training:
                 show(number, status, last)
                 if "val_success" in row or not self._display.live:
                     self._display.say(f"Iteration {number}/{last}: {status}")
-                if barren:
+                if barren and not self._lost_reward():
                     raise self._no_reward()
                 if left <= 0 and number < last:
-                    self._warn(f"run.max_hours ended training at iteration {number}; run.resume=true continues.")
+                    self.warn(f"run.max_hours ended training at iteration {number}; run.resume=true continues.")
                     return
+        if self._lost_reward():
+            number = self.counters.iteration
+            self.warn(f"The run ended at iteration {number}, since its episodes no longer earn a reward.")
 
     def _last_iteration(self) -> int:
         wanted, left = self._settings.algo.iterations, self._algorithm.iterations_left()
@@ -173,7 +239,7 @@ class Training:
         with self._display.episodes("Exploring", self._settings.algo.episodes) as count:
             result, tally = self._member.iterate(counters.iteration, count)
         if result.caveat and result.caveat not in self._caveats:
-            self._warn(result.caveat)
+            self.warn(result.caveat)
         steps = sum(outcome.steps for outcome in result.outcomes)
         counters = replace(counters, iteration=counters.iteration + 1, env_steps=counters.env_steps + steps)
         row: Row = {
@@ -186,15 +252,18 @@ class Training:
             **result.metrics,
             **tally.metrics(),
         }
+        if diverged := sum(outcome.diverged for outcome in result.outcomes):
+            row["diverged"] = diverged
+        self._metrics.append(row)
         if tally.exploited and not self._settings.reward.evaluates and EXPLOITED not in self._caveats:
-            self._warn(EXPLOITED)
+            self.warn(EXPLOITED)
         validating = time.monotonic()
         if not val.episodes:
-            counters = replace(counters, best_iteration=counters.iteration)
+            counters = replace(counters, best_iteration=0 if self._fall(None) else counters.iteration)
         elif counters.iteration % val.every == 0:
             self._algorithm.settle()
             row["val_success"] = success = self._validate()
-            if _at_least(success, counters.best_val):
+            if _at_least(success, counters.best_val) and not self._fall(success):
                 counters = replace(counters, best_iteration=counters.iteration, best_val=success)
         seconds = {**result.seconds, "validate": time.monotonic() - validating, "wall": self._wall_s()}
         row |= {f"{phase}_s": round(spent, 3) for phase, spent in seconds.items()}
@@ -202,25 +271,36 @@ class Training:
         self._folder.append(self._folder.metrics, [row])
         return row
 
-    def _keep_best(self) -> int:
-        """Put the best policy in `policy/` and in memory, and return its iteration.
+    def _keep_best(self) -> tuple[int, bool, Fall | None]:
+        """Put the best policy in `policy/` and in memory.
+
+        Returns its iteration, whether it is still the starting policy, and how the last iteration fell below that.
 
         A last iteration between two validations competes too, but the counters do not remember it: an
         extended run must equal one that never stopped.
         """
-        counters = self.counters
-        kept = counters.best_iteration
+        counters, val = self.counters, self._settings.val
         self._algorithm.settle()
-        if counters.iteration % self._settings.val.every and _at_least(self._validate(), counters.best_val):
+        between = bool(val.episodes and counters.iteration % val.every)
+        last = self._metrics[-1] if self._metrics else {}
+        success = self._validate() if between else last.get("val_success")
+        fall, kept = self._fall(success), counters.best_iteration
+        if between and not fall and _at_least(success, counters.best_val):
             kept = counters.iteration
+        idle = self._algorithm.warming_up(counters.iteration)
         if kept != counters.iteration:
             self._checkpoints.load_weights(kept)
-        if kept == 0:
-            self._warn("No iteration did as well on val as the starting policy, so that is the one kept.")
-        if key := self._algorithm.warming_up(counters.iteration):
-            self._warn(f"The run ended within {key}, so the policy has not changed.")
+        is_start = kept == 0 or self._algorithm.warming_up(kept) is not None
+        if idle:
+            self.warn(f"The run ended within {idle}, so the policy has not changed.")
+        elif is_start and not fall:
+            self.warn("No iteration did as well on val as the starting policy, so that is the one kept.")
         self._save_policy()
-        return kept
+        return kept, is_start, fall
+
+    def _fall(self, val: float | None) -> Fall | None:
+        episodes = self._settings.val.episodes * len(self._spec.tasks)
+        return find_fall(self._metrics, self._settings.algo, self.counters.start_val, val, episodes)
 
     def _save_policy(self) -> None:
         self._folder.save_policy(self.policy, self._spec, self._exposure)
@@ -233,29 +313,33 @@ class Training:
 
     def _test(self, stage: str) -> Conditions:
         """Episodes of an interrupted test count if nothing has changed since."""
-        settings, folder, suites = self._settings, self._folder, self._suites
-        conditions, earlier = (
-            Conditions.of(stage, self.policy, self.counters.reward_hash, suites),
-            Conditions.read(folder),
-        )
+        folder, conditions = self._folder, Conditions.of(stage, self.policy, self.counters.reward_hash, self._suites)
+        try:
+            earlier = Conditions.read(folder)
+        except InputError:
+            earlier = None
         if earlier is None or conditions.change_from(earlier):
             folder.drop_stage(stage)
             conditions.write(folder)
-        scoring = Scoring(folder, stage, suites, settings.seed, settings.eval.videos)
+        self._play(stage)
+        return conditions
+
+    def _scoring(self, stage: str) -> Scoring:
+        return Scoring(self._folder, stage, self._suites, self._settings.seed, self._settings.eval.videos)
+
+    def _play(self, stage: str) -> None:
+        suites, scoring = self._suites, self._scoring(stage)
         self._display.say(f"Evaluating {sum(len(suite.episodes) for suite in suites)} test episodes {stage} training.")
         for suite in suites:
             with self._display.episodes("Evaluating", len(suite.episodes), scoring.outcomes(suite)) as count:
                 scoring.play(suite, self._member.evaluate, count)
             if len(suites) > 1:
                 self._display.say(f"{suite.title}: {scoring.score(suite)}")
-        return conditions
 
     def _checkpoint(self) -> None:
-        began = time.monotonic()
-        self._checkpoints.save(replace(self.counters, wall_s=self._wall_s()))
-        self._saving_s = time.monotonic() - began
+        self._checkpoints.save(replace(self.counters, wall_s=self._wall_s()), self._metrics)
 
-    def _report(self, kept: int | None, weights: str | None) -> Summary:
+    def _report(self, kept: int | None, weights: str | None, **verdicts: bool) -> Summary:
         counters, robot = self.counters, self._member.robot
         facts = robot.facts() if robot else {"caveats": []}
         summary = self._folder.summarise(
@@ -270,14 +354,19 @@ class Training:
             start_val=counters.start_val,
             base_hash=(counters.before or {}).get("hash"),
             base_overlap=(counters.before or {}).get("overlap", self._overlap),
+            **verdicts,
             **facts | {"caveats": self._caveats + facts["caveats"]},
         )
         write_report(self._folder)
         return summary
 
-    def _is_barren(self, rewards: list[float]) -> bool:
-        patience = self._settings.algo.patience
+    def _is_barren(self) -> bool:
+        patience, rewards = self._settings.algo.patience, [row["reward"] for row in self._metrics]
         return patience is not None and len(rewards) >= patience and not any(rewards[-patience:])
+
+    def _lost_reward(self) -> bool:
+        """Whether the policy earned rewards at first, and training has ended that."""
+        return self._is_barren() and self._fall(self._metrics[-1].get("val_success")) is not None
 
     def _no_reward(self) -> RunError:
         return RunError(
@@ -288,12 +377,21 @@ class Training:
             "is not too high. algo.patience=null goes on."
         )
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         self._caveats.append(text)
         self._display.note(text)
 
     def _wall_s(self) -> float:
         return self._earlier_s + time.monotonic() - self._started
+
+
+def _is_whole(policy: Path) -> bool:
+    try:
+        for file in policy.rglob("*.safetensors"):
+            read_tensors(file)
+    except InputError:
+        return False
+    return policy.is_dir()
 
 
 def _at_least(success: float | None, best: float | None) -> bool:

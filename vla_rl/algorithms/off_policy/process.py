@@ -13,10 +13,11 @@ from vla_rl.algorithms.off_policy.messages import Begin, Channel, Failure, Heart
 from vla_rl.algorithms.off_policy.study import Tally
 from vla_rl.contracts import RunError
 
-# Ctrl-C is the acting process's to handle, also during the seconds that importing torch takes.
+# Ctrl-C and a hang-up are the acting process's to handle, also during the seconds that importing torch takes.
 _BOOT = """
 import json, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
 sys.path[:], *arguments = json.loads(sys.argv[1])
 from vla_rl.algorithms.off_policy.learner_main import main
 main(*arguments)

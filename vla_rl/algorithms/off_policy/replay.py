@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from vla_rl.algorithms.off_policy.experience import Experience, frames_offset, n_step
 from vla_rl.algorithms.off_policy.senses import Percept
+from vla_rl.contracts import InputError
 from vla_rl.policy import Batch
-from vla_rl.storage import damaged, remove
+from vla_rl.storage import damaged, remove, without_advice
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,10 @@ class Replay:
         self.folder, self._capacity, self._gamma, self._n, self._on_disk = folder, capacity, gamma, n, on_disk
         self.oldest = self.next = 0  # episode numbers
         self.steps = 0  # that can be drawn
-        self._lengths: deque[int] = deque()
+        self._lengths: deque[int] = deque()  # 0 for an episode that was lost
         self._tail = self._head = 0  # rows ever dropped and admitted: one's place in the ring is this modulo capacity
         self._guided = torch.zeros(0, dtype=torch.long)  # likewise, the rows of steps in which a person intervened
-        self._pruned = 0
+        self._pruned = self._needed = 0  # episode numbers: the files before the first are gone
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number:08d}.safetensors"
@@ -65,8 +67,9 @@ class Replay:
             self._frames = torch.empty((0 if self._on_disk else self._capacity, *self._frame_shape), dtype=torch.uint8)
 
         while self._head + count - self._tail > self._capacity:
-            dropped = self._lengths.popleft()
-            self._tail, self.steps, self.oldest = self._tail + dropped + 1, self.steps - dropped, self.oldest + 1
+            if dropped := self._lengths.popleft():
+                self._tail, self.steps = self._tail + dropped + 1, self.steps - dropped
+            self.oldest += 1
         numbers = self._head + torch.arange(count)
         self._rows[numbers % self._capacity] = rows
         if not self._on_disk:
@@ -77,17 +80,39 @@ class Replay:
         return episode
 
     def restore(self, oldest: int, next_number: int) -> None:
-        """Admit the episodes that a replay of this folder once held."""
-        self.oldest = self.next = oldest
+        """Admit the episodes that a replay of this folder once held, but for those that are damaged."""
+        self.oldest = self.next = self._needed = oldest
         while self.next < next_number:
-            self.admit()
+            try:
+                self.admit()
+            except InputError:  # `faults` has named it
+                self._lengths.append(0)
+                self.next += 1
+
+    def faults(self, numbers: Iterable[int]) -> list[str]:
+        """What is wrong with each of these episodes that is missing or damaged."""
+        found = []
+        for number in numbers:
+            try:
+                Experience.read(self.path(number))
+            except InputError as error:
+                found.append(without_advice(error))
+        return found
+
+    def discard_damaged(self, numbers: Iterable[int]) -> None:
+        """So that those of them that an interrupted run left damaged are played again."""
+        for number in numbers:
+            if self.path(number).exists() and self.faults([number]):
+                remove(self.path(number))
 
     def prune(self, oldest: int | None = None) -> None:
-        """Delete the files of dropped episodes, or of those before the `oldest` of another replay of this folder."""
-        oldest = self.oldest if oldest is None else oldest
-        for number in range(self._pruned, oldest):
+        """Delete the episodes that were dropped before the last call: the previous checkpoint needs the others.
+
+        `oldest` is that of another replay of this folder.
+        """
+        for number in range(self._pruned, self._needed):
             remove(self.path(number))
-        self._pruned = oldest
+        self._pruned, self._needed = self._needed, self.oldest if oldest is None else oldest
 
     @property
     def guided(self) -> int:

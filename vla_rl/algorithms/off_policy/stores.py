@@ -1,5 +1,6 @@
 """A run's two replays, its own episodes and the demonstrations, and batches that mix them."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from torch import Tensor
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.algorithms.off_policy.replay import Replay, Transitions
+from vla_rl.contracts import InputError
 from vla_rl.policy.batch import concatenate
-from vla_rl.storage import read_json, replacing, write_json
+from vla_rl.storage import read_json, replacing, without_advice, write_json
 
 _INDEX = "index.json"
 
@@ -25,8 +27,18 @@ class Stores:
         self._folder = folder / "demonstrations"
 
     def demonstrated_rows(self) -> int | None:
-        """How many observations the stored demonstrations have, if any are stored."""
-        return read_json(self._folder / _INDEX, "rows")["rows"] if self._folder.is_dir() else None
+        """How many observations the stored demonstrations have, if they are stored and whole."""
+        if not self._folder.is_dir():
+            return None
+        try:
+            index = read_json(self._folder / _INDEX, "episodes", "rows")
+            faults = self._replay_of(self._folder, 0).faults(range(index["episodes"]))
+        except InputError as error:
+            faults = [without_advice(error)]
+        if faults:
+            logging.getLogger("vla_rl").warning("Note: %s The demonstrations are read from data.path again.", faults[0])
+            return None
+        return index["rows"]
 
     def store_demonstrations(self, episodes: Iterable[Experience], rows: int) -> None:
         with replacing(self._folder) as aside:
@@ -60,4 +72,4 @@ class Stores:
         return torch.cat(vectors), torch.cat(bases)
 
     def _replay_of(self, folder: Path, rows: int) -> Replay:
-        return Replay(folder, rows, self._config.gamma, self._config.n_step, self._config.replay_on_disk)
+        return Replay(folder, rows, self._config.discount, self._config.n_step, self._config.replay_on_disk)
