@@ -59,9 +59,12 @@ class FrankaEnv(ChunkEnv, Robot):
 
         config, person, made = self._config, self.station.person, []
 
+        def steered() -> bool:
+            return person.motion is not None
+
         def ahead(inner: Agent) -> Agent:
             timing = config.period_s, config.safety.policy_timeout, self._wait
-            made.append(Ahead(inner, *timing, config.anchor, config.rtc, steered=lambda: person.motion is not None))
+            made.append(Ahead(inner, *timing, config.anchor, config.rtc, steered=steered, action=self.spec.action))
             return made[-1]
 
         paced = agent._running_ahead(ahead)
@@ -128,9 +131,6 @@ class FrankaEnv(ChunkEnv, Robot):
         if not np.isfinite(actions).all():
             self.station.bridge.tell("stop", "an action that is not finite")
         super().submit(slots, actions, frames)
-
-    def _bounded(self, actions: np.ndarray) -> np.ndarray:
-        return actions if self.spec.action.mode == "absolute" else super()._bounded(actions)
 
     def _execute(
         self, slots: list[int], actions: np.ndarray, frames: int

@@ -14,18 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, InputError
+from vla_rl.contracts import ActionSpec, InputError, RunError
 from vla_rl.contracts.arrays import Array, flipped, to_numpy
 from vla_rl.contracts.errors import require, unknown
 
 _SOURCE = re.compile(r"(?P<path>[^\[\]:]+)(\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\])?(:(?P<option>\w+))?")
 _CHANNELS = {1: [0, 0, 0], 3: [0, 1, 2], 4: [0, 1, 2]}
 _STATE_SIZES = {"eef_pos": 3, "eef_quat": 4}
-_ACTION_WORDS = {"space": ("cartesian", "joint", "other"), "mode": ("delta", "absolute", "velocity", "other")}
 
 
 def leaves(observation: Any, prefix: str = "") -> dict[str, Array]:
     """Every array of a nested observation, by path. A bare array is called `observation`."""
+    if isinstance(observation, tuple) and observation and all(isinstance(each, str) for each in observation):
+        observation = np.array(observation, object)  # how a vector environment batches text
     if isinstance(observation, (Mapping, tuple)):
         children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
         return {path: leaf for name, child in children for path, leaf in leaves(child, f"{prefix}{name}/").items()}
@@ -117,8 +118,12 @@ class ObservationMap:
     def read(self, observation: Any, rows: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
         """Copies of these rows: frames on their device, and float32 state `[B, n]` on the host."""
         arrays, index = leaves(observation), list(rows)
-        images = {role: to_frames(source.find(arrays)[index], source.option) for role, source in self._cameras.items()}
-        state = {}
+        images, state = {}, {}
+        for role, source in self._cameras.items():
+            pictures = source.find(arrays)[index]
+            if _is_float(pictures) and not math.isfinite(pictures.max() - pictures.min()):
+                raise RunError(f"The simulator's camera '{role}' ({source.path}) holds NaN or infinite pixels.")
+            images[role] = to_frames(pictures, source.option)
         for name, source in self._state.items():
             values = to_numpy(source.find(arrays)[index]).reshape(len(index), -1)[:, source.columns]
             state[name] = (to_xyzw(values) if source.option else values).astype(np.float32)
@@ -138,9 +143,16 @@ class ObservationMap:
 
 def as_flags(values: np.ndarray, path: str) -> np.ndarray:
     """The truth values at `path`. Other numbers are refused: a distance or a count would pass for success."""
-    if not np.isin(values, (0, 1)).all():
-        raise InputError(f"sim.success names '{path}', whose values are not just 0 and 1. Name a flag.")
+    for value in values[~np.isin(values, (0, 1))]:
+        raise not_a_flag(path, value.item())
     return values.astype(bool)
+
+
+def not_a_flag(path: str, value: object) -> InputError:
+    return InputError(
+        f"sim.success names '{path}', whose values are not just 0 and 1: it holds {value!r}. Name a flag, or make "
+        "the environment report True or False there."
+    )
 
 
 def unknown_action(size: int, rate_hz: float) -> ActionSpec:
@@ -150,24 +162,20 @@ def unknown_action(size: int, rate_hz: float) -> ActionSpec:
 
 def action_spec(settings: Mapping[str, Any], base: ActionSpec) -> ActionSpec:
     """`base`, which has the environment's size, with the fields that `sim.action` gives."""
-    names, changes = [field.name for field in fields(base)], {}
-    for name, value in settings.items():
-        key = f"sim.action.{name}"
+    names = [field.name for field in fields(base) if field.name != "rescaled"]
+    for name in settings:
         if name not in names:
-            raise unknown("key", key, [f"sim.action.{each}" for each in names])
-        if name == "size":
-            require(value == base.size, key, value, f"{base.size}, the size of the environment's actions")
-        elif isinstance(getattr(base, name), str):
-            words = _ACTION_WORDS.get(name)
-            fits = isinstance(value, str) and (words is None or value in words)
-            require(fits, key, value, " or ".join(words or ["text"]))
-            changes[name] = value
-        else:
-            require(type(value) in (int, float) and math.isfinite(value), key, value, "a number")
-            require(name != "rate_hz" or value > 0, key, value, "positive")
-            require(not name.startswith("gripper") or abs(value) <= 1, key, value, "from -1 to 1")
-            changes[name] = float(value)
-    return replace(base, **changes)
+            raise unknown("key", f"sim.action.{name}", [f"sim.action.{each}" for each in names])
+    expected = f"{base.size}, the size of the environment's actions"
+    require(settings.get("size", base.size) == base.size, "sim.action.size", settings.get("size"), expected)
+    # Whole numbers become floats, so that 10 and 10.0 are stored alike.
+    changes = {name: float(value) if type(value) is int else value for name, value in settings.items()}
+    try:
+        action = replace(base, **{**changes, "size": ActionSpec.size if changes.get("parts") else base.size})
+    except InputError as error:
+        raise InputError(re.sub(r"\baction\.(?=\w)", "sim.action.", str(error))) from error
+    require(action.size == base.size, "The size of all sim.action.parts together", action.size, expected)
+    return action
 
 
 def _is_float(array: Array) -> bool:
@@ -194,6 +202,8 @@ def _check_frames(source: _Source, array: Array) -> None:
 
 
 def _check_columns(source: _Source, array: Array, expected: int | None) -> None:
+    if getattr(array.dtype, "kind", "f") not in "biuf":
+        raise InputError(f"{source.key} names '{source.path}', which holds no numbers.")
     width = int(np.prod(array.shape[1:]))
     size = len(range(width)[source.columns])
     if size == 0 or any(abs(end or 0) > width for end in (source.columns.start, source.columns.stop)):

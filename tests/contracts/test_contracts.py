@@ -39,8 +39,8 @@ def test_axis_angle_branches_are_the_same_rotation_and_continuous_where_they_say
 def test_equal_sizes_with_unequal_meanings_are_refused():
     spec = LineConfig().spec()
     GaussianFlow.conventions.check(spec)
-    with pytest.raises(InputError, match=r"gripper_close is 1\.0 for the policy and -1\.0 for the simulator"):
-        GaussianFlow.conventions.check(replace(spec, action=replace(spec.action, gripper_close=-1.0)))
+    with pytest.raises(InputError, match=r"gripper_close is 1\.0 for the policy and 0\.0 for the simulator"):
+        GaussianFlow.conventions.check(replace(spec, action=replace(spec.action, gripper_close=0.0)))
     with pytest.raises(InputError, match="needs the camera 'scene'"):
         GaussianFlow.conventions.check(replace(spec, cameras={"wrist": (4, 6)}))
 

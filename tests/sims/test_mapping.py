@@ -78,8 +78,9 @@ def test_settings_change_only_the_fields_that_they_name():
         ({"rate_hz": "fast"}, "a number"),
         ({"rate_hz": 0}, "positive"),
         ({"size": 4}, "must be 7"),
-        ({"mode": "relative"}, "delta or absolute"),
-        ({"gripper_close": 255}, "from -1 to 1"),
+        ({"mode": "relative"}, "Unknown sim.action.mode 'relative'.*delta"),
+        ({"space": "CARTESIAN"}, "Unknown sim.action.space"),
+        ({"parts": [{"name": "arm", "kind": "joints", "size": 6}]}, "parts together is 6, but it must be 7"),
     ],
 )
 def test_a_bad_action_setting_is_named(settings, message):

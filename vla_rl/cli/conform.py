@@ -49,6 +49,8 @@ def conform(*arguments: str) -> dict[str, str]:
                 if isinstance(fault, RunError) and name != "shapes":
                     raise
                 outcomes[name] = "FAILED"
+                if name == "seeding":  # the checks that play an episode twice would only repeat the news
+                    probe.repeatable = False
                 failures.append(f"{name}: {str(fault).rstrip('.')}.")
             display.say(f"{name:18}{outcomes[name]}")
             if outcomes["shapes"] == "FAILED":  # the other checks rely on them

@@ -27,37 +27,41 @@ def upright_images(probe: Probe) -> None:
 
 def translation(probe: Probe) -> None:
     need(probe.steerable and "eef_pos" in probe.spec.state, "Cartesian motion and eef_pos")
-    need(probe.spec.action.frame == "base", "actions in the base frame")
+    part, half = probe.spec.action.coordinates[probe.position[0]], probe.spec.action.scale[1][probe.position]
+    need(part.frame == "base", "actions in the base frame")
     for axis, unit in enumerate(np.eye(3)):
         before = probe.start().state["eef_pos"][0]
         moved = probe.run(probe.actions(3, (0.5 * unit).tolist())).state["eef_pos"][0] - before
-        along = np.sign(probe.spec.action.metres_per_unit) * moved[axis]
+        along = np.sign(part.unit or 0) * moved[axis]
         expect(_mostly(along, moved), f"+{_AXES[axis]} moves eef_pos by {moved.round(4).tolist()} m")
-        reach = 1.5 * abs(probe.spec.action.metres_per_unit)
+        reach = 1.5 * abs(part.unit or 0) * half[axis]
         expect(along < 1.5 * reach, f"+{_AXES[axis]} moves eef_pos {along:.3f} m where the spec allows {reach:.3f}")
 
 
 def rotation(probe: Probe) -> None:
-    action = probe.spec.action
-    need(probe.steerable and action.size >= 6 and "eef_quat" in probe.spec.state, "Cartesian turns and eef_quat")
-    need(action.frame == "base", "actions in the base frame")
+    need(
+        probe.steerable and len(probe.rotation) == 3 and "eef_quat" in probe.spec.state, "Cartesian turns and eef_quat"
+    )
+    part = probe.spec.action.coordinates[probe.rotation[0]]
+    need(part.frame == "base" and part.rotation != "euler_zyx", "turns about x, y and z of the base frame")
     for axis, unit in enumerate(np.eye(3)):
         before = Rotation.from_quat(probe.start().state["eef_quat"][0])
         after = Rotation.from_quat(probe.run(probe.actions(3, (0, 0, 0, *0.3 * unit))).state["eef_quat"][0])
         turned = (after * before.inv()).as_rotvec()
         expect(
-            _mostly(np.sign(action.radians_per_unit) * turned[axis], turned),
+            _mostly(np.sign(part.unit or 0) * turned[axis], turned),
             f"a turn about +{_AXES[axis]} turns eef_quat by {turned.round(3).tolist()} rad; its order must be xyzw",
         )
 
 
 def gripper(probe: Probe) -> None:
-    need(probe.has_gripper, "finger_pos")
+    need(probe.has_gripper, "a gripper and finger_pos")
     widths, count = [], int(np.ceil(probe.spec.action.rate_hz / 2))
-    for command in (probe.spec.action.gripper_open, probe.spec.action.gripper_close):
+    grippers = probe.spec.action.grippers
+    for commands in zip(*grippers.values(), strict=True):
         probe.start()
         actions = probe.actions(count)
-        actions[:, -1] = command
+        actions[:, list(grippers)] = commands
         widths.append(float(np.abs(probe.run(actions).state["finger_pos"]).sum()))
     expect(
         widths[1] < widths[0] - 1e-3,

@@ -35,8 +35,10 @@ class Probe:
     def __init__(self, env: Env, repeatable: bool) -> None:
         self.env, self.spec, self.repeatable = env, env.spec, repeatable
         action = self.spec.action
-        self.steerable = action.space == "cartesian" and action.mode in ("delta", "velocity") and action.size >= 3
-        self.has_gripper = "finger_pos" in self.spec.state
+        self.position, self.rotation = action.indices("position"), action.indices("rotation")
+        # With two arms, nothing says whose tool the state describes.
+        self.steerable = len(self.position) == 3 and action.coordinates[self.position[0]].mode in ("delta", "velocity")
+        self.has_gripper = "finger_pos" in self.spec.state and bool(action.grippers)
 
     def episode(self, index: int) -> Episode:
         return self.spec.episode(self.spec.tasks[0].index, "val", index)
@@ -45,12 +47,20 @@ class Probe:
         return self.env.reset([slot], [self.episode(index)]).on_host()
 
     def actions(self, count: int, motion: Sequence[float] = ()) -> np.ndarray:
-        """`[count, D]`: `motion` in the first coordinates, with the gripper open."""
-        actions = np.zeros((count, self.spec.action.size), np.float32)
-        actions[:, : len(motion)] = motion[: self.spec.action.size]
-        if self.has_gripper:
-            actions[:, -1] = self.spec.action.gripper_open
-        return actions
+        """`[count, D]`, with the grippers open. `motion` is in shares of half the range: position, rotation, the rest.
+
+        It starts from zero, or for a target from the middle of its range.
+        """
+        spec = self.spec.action
+        middle, half = spec.scale
+        action = np.where([part.mode == "absolute" for part in spec.coordinates], middle, 0.0)
+        for index, share in zip(
+            [*self.position, *self.rotation, *spec.indices("joints", "other")], motion, strict=False
+        ):
+            action[index] += share * half[index]
+        for index, (opens, _) in spec.grippers.items():
+            action[index] = opens
+        return np.tile(action.astype(np.float32), (count, 1))
 
     def away(self, count: int, side: float = 1.0) -> np.ndarray:
         """Actions that leave the start visibly, and upwards, where there is nothing to hit."""

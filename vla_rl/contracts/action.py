@@ -119,7 +119,7 @@ class ActionSpec:
         """The inverse of `dataclasses.asdict`, through JSON."""
         if "parts" in values:
             return cls(**values)
-        # Files without `parts` may hold any text as a word.
+        # A file without `parts` may hold any text as a word.
         words = {key: str(values[key]).strip().lower() for key in _CHOICES if key in values}
         known = {key: word if word in _CHOICES[key] else "other" for key, word in words.items()}
         return cls(**{**values, **known})
@@ -160,7 +160,7 @@ class ActionSpec:
         ends = enumerate((part.open, part.close) for part in self.coordinates)
         return {index: (opens, closes) for index, (opens, closes) in ends if opens is not None and closes is not None}
 
-    @property
+    @cached_property
     def absolute(self) -> bool:
         """Whether any coordinate is a target, for which zero does not mean rest."""
         return any(part.mode == "absolute" for part in self.layout)
@@ -168,13 +168,17 @@ class ActionSpec:
     @cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest value `[D]` of each coordinate, which may be infinite."""
-        low, high = self._declared("low"), self._declared("high")
-        for index, part in enumerate(self.coordinates):
-            reach = math.inf if (part.mode or self.mode) == "absolute" else 1.0
-            ends = (-reach, reach, *self.grippers.get(index, ()))
-            low[index] = min(ends) if np.isnan(low[index]) else low[index]
-            high[index] = max(ends) if np.isnan(high[index]) else high[index]
-        return low, high
+        ends = []
+        for part in self.coordinates:
+            # A gripper has no mode, and follows the arms.
+            reach = math.inf if (part.mode == "absolute" if part.mode else self.absolute) else 1.0
+            ends.append((-reach, reach, part.open or 0.0, part.close or 0.0))
+        return self.limits_or(np.min(ends, axis=1), np.max(ends, axis=1))
+
+    def limits_or(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The declared limits, and these `[D]` where there are none."""
+        own_low, own_high = self._declared("low"), self._declared("high")
+        return np.where(np.isnan(own_low), low, own_low), np.where(np.isnan(own_high), high, own_high)
 
     @property
     def scale(self) -> tuple[np.ndarray, np.ndarray]:
@@ -208,7 +212,13 @@ class ActionSpec:
         if not (below | above).any():
             return spec
         # One coordinate beyond 1 shows that these are not shares of a range, so no other is held to it either.
-        return spec.within(np.where(free_low, -np.inf, low), np.where(free_high, np.inf, high))
+        return spec.within(*self.limits_or(np.full(self.size, -np.inf), np.full(self.size, np.inf)))
+
+    def exceeds(self, other: ActionSpec) -> bool:
+        """Whether these actions are known to leave a range that `other` only implies, and so would be clipped there."""
+        low, high = self._declared("low"), self._declared("high")
+        below = (low < other.limits[0]) & np.isnan(other._declared("low"))
+        return bool((below | (high > other.limits[1]) & np.isnan(other._declared("high"))).any())
 
     def within(self, low: np.ndarray, high: np.ndarray) -> ActionSpec:
         """The same meaning, with these limits `[D]`."""
@@ -276,12 +286,13 @@ class ActionSpec:
 
     def _implied_parts(self) -> list[ActionPart]:
         ends = (self.gripper_close, self.gripper_open)
-        # The default ends say nothing of a point that moves in a plane or in space.
-        grips = ends[0] != ends[1] and (self.size > 3 or ends != _LIBERO_GRIPPER)
+        turn = _ROTATION_SIZES.get(self.rotation, 0)
+        # The default ends may never have been meant, so they count only where an arm leaves a coordinate over.
+        spare = self.size > 3 and self.space != "other" and (self.space, self.size) != ("cartesian", 3 + turn)
+        grips = ends[0] != ends[1] and (spare or ends != _LIBERO_GRIPPER)
         left, parts = self.size - 1 if grips else self.size, []
         if self.space == "cartesian" and left:
             parts.append(ActionPart("position", "position", min(left, 3)))
-            turn = _ROTATION_SIZES.get(self.rotation, 0)
             if 0 < turn <= left - 3:
                 parts.append(ActionPart("rotation", "rotation", turn))
         elif self.space == "joint" and left:
@@ -382,7 +393,7 @@ def _check_numbers(owner: Any, prefix: str, keys: list[str]) -> None:
     for key in keys:
         value = vars(owner)[key]
         require(_is_number(value) and math.isfinite(value), f"{prefix}.{key}", value, "a number")
-        object.__setattr__(owner, key, float(value))
+        object.__setattr__(owner, key, value.item() if isinstance(value, np.generic) else value)
 
 
 def _check_ends(owner: Any, prefix: str) -> None:

@@ -23,7 +23,6 @@ RESCALE_ADVICE = (
 )
 
 _BRANCHES = ("keep_sign", "positive_x", "shortest")
-_OTHER_COLUMNS = ("action", "success")
 
 
 @dataclass(frozen=True)
@@ -42,21 +41,18 @@ class Conventions:
     A gripper that points down is half a turn from the identity, where q and -q give opposite rotation
     vectors. `axis_angle` picks one: the simulator's own sign, x >= 0, or w >= 0.
 
-    `columns` is for datasets. It names where a state field, the `action` or the episode's `success` is stored.
+    `columns` is for datasets only: where a state field, `state` (the vector), `action` or `success` is stored.
     """
 
     action: ActionSpec
     cameras: Mapping[str, Camera] = field(default_factory=dict)
     state: tuple[str, ...] = ("eef_pos", AXIS_ANGLE, "finger_pos")
     axis_angle: str = "keep_sign"
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         if self.axis_angle not in _BRANCHES:
             raise unknown("axis_angle branch", self.axis_angle, _BRANCHES)
-        for name in self.columns:
-            if name not in (*self.state, *_OTHER_COLUMNS):
-                raise unknown("entry of `columns`", name, (*self.state, *_OTHER_COLUMNS))
 
     def misfits(self, spec: EnvSpec, subject: str = "the policy") -> list[str]:
         """In words, where an environment's actions, cameras or state do not mean what `subject` expects."""
@@ -83,9 +79,11 @@ class Conventions:
             middle, half = spec.action.scale
             conversion = Conversion(tuple(range(len(half))), tuple(half.tolist()), tuple(middle.tolist()))
             converted = spec.action
+        elif conversion in (None, Conversion()):
+            converted = self.action
         else:
             converted = replace(spec.action, rescaled=self.action.rescaled)
-        (self if conversion is None else replace(self, action=converted)).check(spec)
+        replace(self, action=converted).check(spec)
         assert conversion is not None
         return conversion
 
@@ -93,6 +91,11 @@ class Conventions:
         """Refuse an environment unless these numbers mean the same there, and it has these cameras and this state."""
         if scaling_in_doubt(self.action, spec):
             raise InputError(f"{spec.choice} cannot tell how the policy's actions are meant. {RESCALE_ADVICE}")
+        if spec.simulator == "gymnasium" and not self.misfits(spec) and self.action.exceeds(spec.action):
+            raise InputError(
+                f"The policy was taught actions beyond -1 and 1, which {spec.choice} would clip. If the environment "
+                "takes them, give their range as sim.action.low and sim.action.high. To clip them, give -1 and 1."
+            )
         if problems := self.misfits(spec):
             advice = "robot, or correct robot.action.* and robot.cameras" if spec.group == "robot" else "simulator"
             raise InputError(
@@ -120,14 +123,14 @@ class Conventions:
         return turned
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "columns" or value}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], source: str) -> Conventions:
         """The inverse of `to_dict`. `source` names the file in errors."""
         try:
             action = ActionSpec.from_dict(values["action"])
-            if action.absolute and "rescaled" not in values["action"] and "axis_angle" in values:
+            if action.absolute and "rescaled" not in values["action"]:
                 # Stored without the key, a policy's targets are shares of a Gymnasium environment's Box.
                 action = replace(action, rescaled=True)
             parsed = {

@@ -12,6 +12,7 @@ from vla_rl.contracts.downloads import Download
 from vla_rl.contracts.episode import Episode
 from vla_rl.contracts.errors import InputError, require, unknown
 from vla_rl.contracts.observation import Observation
+from vla_rl.contracts.ranges import MAX_STEPS, bounded
 from vla_rl.contracts.specs import EnvSpec, Task
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Step:
     trails: tuple[Observation, ...] = ()  # if `frames` > 1: per slot, oldest first, time as the batch axis
     intervened: Array | None = None  # [B, C]: where a person's action replaced the policy's; None: nobody can
     ages: Mapping[str, float] | None = None  # on a robot: seconds since each camera and the "state" were captured
+    diverged: Array | None = None  # [B]: terminated because the physics broke down; None: nowhere
 
 
 @dataclass(frozen=True)
@@ -113,13 +115,14 @@ class SimConfig(ABC):
     """The `sim.*` settings. A simulator is a subclass, named by `sim._target_`."""
 
     _group: ClassVar[str] = "sim"
+    _distinct_starts: ClassVar[bool] = False  # each episode is known to have its own start; if not, runs compare some
 
     suite: str = ""
     tasks: Any = None  # an index, a name, SUITE/either, or a list of them; null: the whole suite
-    max_steps: int | None = None  # null: the suite's own limit
+    max_steps: int | None = bounded(None, ge=1, le=MAX_STEPS)  # null: the suite's own limit
 
-    def __post_init__(self) -> None:
-        require(self.max_steps is None or self.max_steps > 0, f"{self._group}.max_steps", self.max_steps, "at least 1")
+    def __post_init__(self) -> None:  # noqa: B027 - optional
+        """Refuse settings that do not go together."""
 
     @abstractmethod
     def spec(self) -> EnvSpec:
@@ -157,8 +160,15 @@ class SimConfig(ABC):
 
     def _find_task(self, suite: Sequence[Task], name: str) -> Task:
         plain = name[len(self.suite) + 1 :] if name.startswith(f"{self.suite}/") else name
-        for task in suite:
-            if name == task.name or plain in (str(task.index), task.name):
-                return task
+        found = [task for task in suite if name == task.name or plain in (str(task.index), task.name)]
+        found = [task for task in found if plain == str(task.index)] or found
+        if len(found) > 1:
+            indices = ",".join(str(task.index) for task in found)
+            raise InputError(
+                f"{len(found)} tasks of {self.suite} are named '{plain}'. Choose by index: "
+                f"{self._group}.tasks={found[0].index} for the first, or {self._group}.tasks=[{indices}] for all."
+            )
+        if found:
+            return found[0]
         error = unknown(f"{self.suite} task", plain, [task.name for task in suite])
         raise InputError(f"{error} Or give an index from 0 to {len(suite) - 1}.")

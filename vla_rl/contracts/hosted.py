@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from vla_rl.contracts.env import Env, SimConfig
 from vla_rl.contracts.errors import require
 from vla_rl.contracts.machine import Footprint, Resources
+from vla_rl.contracts.ranges import MAX_BATCH, bounded
 from vla_rl.contracts.side_environment import SideEnvironment, find_python
 from vla_rl.contracts.specs import EnvSpec
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Self
 
 _SLOTS = 8
+_MOST_WORKERS = 4_096
 _WORKER_BYTES = 2**28  # Python, NumPy and a small simulator
 
 
@@ -28,24 +30,23 @@ class HostedConfig(SimConfig):
     the module that defines them imports the simulator only inside methods.
     """
 
-    workers: int | None = None  # processes; 0: this process; null: as suits the simulator
-    slots: int | None = _SLOTS  # episodes that run at once, over all workers; null: as suits the simulator
-    timeout_s: float = 600.0  # a worker that is silent for longer is restarted
-    restarts: int = 3  # of a worker that finishes no episode in between; one more death stops the run
-    max_growth_gib: float | None = 4.0  # of a worker's memory after its first episode; then it is replaced
+    workers: int | None = bounded(None, ge=0, le=_MOST_WORKERS)  # processes; 0: this one; null: as suits the simulator
+    slots: int | None = bounded(_SLOTS, ge=1, le=MAX_BATCH)  # episodes at once, over all workers; null: as suits it
+    timeout_s: float = bounded(600.0, gt=0)  # a worker that is silent for longer is restarted
+    restarts: int = bounded(3, ge=0)  # of a worker that finishes no episode in between; one more death stops the run
+    max_growth_gib: float | None = bounded(4.0, gt=0)  # of a worker after its first episode; then it is replaced
     python: str | None = None  # the workers' interpreter, or its environment; null: see `_interpreter`
 
     _side: ClassVar[SideEnvironment | None] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.workers is None or self.workers >= 0, "sim.workers", self.workers, "0 or more")
-        require(self.slots is None or self.slots > 0, "sim.slots", self.slots, "at least 1")
-        require(self.timeout_s > 0, "sim.timeout_s", self.timeout_s, "positive")
-        require(self.restarts >= 0, "sim.restarts", self.restarts, "0 or more")
-        growth = self.max_growth_gib
-        require(growth is None or growth > 0, "sim.max_growth_gib", growth, "positive, or null")
         require(self.python is None or self.workers != 0, "sim.workers", 0, "at least 1 with sim.python")
+
+    def unused_keys(self) -> dict[str, str]:
+        """The settings that would have no effect, each with the reason."""
+        reason = "the simulator runs in the command's own process, unless sim.workers is at least 1"
+        return dict.fromkeys(("timeout_s", "restarts", "max_growth_gib"), reason) if self._stays_in_process() else {}
 
     @abstractmethod
     def describe(self) -> EnvSpec:
@@ -144,4 +145,13 @@ class HostedConfig(SimConfig):
         from vla_rl.rollout.process import ask_once
 
         python = self._interpreter()
-        return getattr(self, method)() if python is None else ask_once(self, method, python)
+        apart = python is not None or (method == "describe" and self._describes_in_worker())
+        return ask_once(self, method, python) if apart else getattr(self, method)()
+
+    def _stays_in_process(self) -> bool:
+        """Whether the settings alone show that there will be no worker."""
+        return self.workers == 0
+
+    def _describes_in_worker(self) -> bool:
+        """Whether `describe` plays the simulator, and so needs a worker's deadline."""
+        return False

@@ -10,8 +10,9 @@ import numpy as np
 
 from vla_rl.contracts.env import Env
 from vla_rl.contracts.episode import Episode
-from vla_rl.contracts.errors import InputError, require
+from vla_rl.contracts.errors import InputError
 from vla_rl.contracts.hosted import HostedConfig
+from vla_rl.contracts.ranges import MAX_BATCH, bounded
 
 
 class Verdict(IntEnum):
@@ -21,6 +22,7 @@ class Verdict(IntEnum):
     SUCCESS = 1
     FAILURE = 2  # nothing more can be gained
     TIMEOUT = 3  # the simulator's own limit, where it comes before the task's `max_steps`
+    DIVERGED = 4  # the physics broke down: a failure, which the run also counts by itself
 
 
 class World(ABC):
@@ -35,7 +37,7 @@ class World(ABC):
 
     @abstractmethod
     def act(self, action: np.ndarray) -> bool | Verdict:
-        """Execute one action `[D]` in [-1, 1] without drawing. True means success, which ends the episode."""
+        """Execute one action `[D]`, within the spec's limits, without drawing. True is a success, and ends it."""
 
     @abstractmethod
     def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -64,11 +66,8 @@ class World(ABC):
 class WorldConfig(HostedConfig):
     """Settings of a simulator made of `World`s."""
 
-    groups: int = 1  # of slots, each with a batch of its own; one is simulated while the policy acts for another
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.groups > 0, "sim.groups", self.groups, "at least 1")
+    # Of slots, each with a batch of its own. One is simulated while the policy acts for another.
+    groups: int = bounded(1, ge=1, le=MAX_BATCH)
 
     @abstractmethod
     def make_world(self) -> World:

@@ -30,7 +30,7 @@ class WorldBatch(ABC):
 
     @abstractmethod
     def act(self, actions: np.ndarray, running: np.ndarray) -> Array:
-        """Execute `actions` `[N, D]` in [-1, 1] without drawing, and return a `Verdict` `[N]` for each slot.
+        """Execute `actions` `[N, D]`, within the spec's limits, without drawing. Return each slot's `Verdict`.
 
         Where `running` `[N]` is false, the action is zero and nothing that happens is looked at.
         """

@@ -11,30 +11,33 @@ from vla_rl.policy import Policy
 LIKE = 0.5  # the correlation from which two sets of actions count as the same behaviour
 
 _RESTORE = f"Give the checkpoint the action statistics of data in the simulator's units. {RETRAIN}"
-_TOO_SMALL, _TOO_LARGE = 0.08, 2.0  # of actions that the simulator takes from -1 to 1
+_TOO_SMALL, _TOO_LARGE = 0.08, 2.0  # as shares of half the range
 _USUAL_METRES, _USUAL_RADIANS = 0.05, 0.1  # in a unit of a tool's action, and of a joint's
 _NEAR = 0.45  # an action's distance from the tool's position, over that position's length
 _SCALE = 2.5  # a careful and a hasty demonstrator differ by less
 _MOVING = 0.05  # the least deviation of a demonstrated coordinate that is compared
 
 
-def motion(action: ActionSpec, has_gripper: bool) -> slice:
+def motion(action: ActionSpec) -> list[int]:
     """The coordinates that are compared. Demonstrators differ too much in how they turn a tool."""
-    return slice(min(3, action.size) if action.space == "cartesian" else action.size - has_gripper)
+    return action.indices("position", "joints") or action.indices("other", "rotation") or action.indices("gripper")
 
 
 def has_gripper(spec: EnvSpec) -> bool:
-    declared = spec.action.gripper_open != spec.action.gripper_close and spec.action.size > 3
-    return declared and bool({"finger_pos", "gripper_pos"} & spec.state.keys())
+    """One that `parts` names, or that the state confirms."""
+    return bool(spec.action.grippers and (spec.action.parts or {"finger_pos", "gripper_pos"} & spec.state.keys()))
 
 
-def closing(actions: np.ndarray, action: ActionSpec) -> np.ndarray:
-    """The gripper commands `[N]`, from -1 (open) to 1 (closed)."""
-    return 2 * (actions[:, -1] - action.gripper_open) / (action.gripper_close - action.gripper_open) - 1
+def closing(actions: np.ndarray, action: ActionSpec, gripper: int | None = None) -> np.ndarray:
+    """The commands `[N]` of the gripper at that coordinate, or of the first, from -1 (open) to 1 (closed)."""
+    gripper = min(action.grippers) if gripper is None else gripper
+    opens, closes = action.grippers[gripper]
+    return 2 * (actions[:, gripper] - opens) / (closes - opens) - 1
 
 
-def gripper_meaning(action: ActionSpec) -> str:
-    return f"In the simulator, {action.gripper_open:g} opens and {action.gripper_close:g} closes."
+def gripper_meaning(action: ActionSpec, gripper: int | None = None) -> str:
+    opens, closes = action.grippers[min(action.grippers) if gripper is None else gripper]
+    return f"In the simulator, {opens:g} opens and {closes:g} closes."
 
 
 def correlations(one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -47,24 +50,26 @@ def check_range(spec: EnvSpec, actions: np.ndarray, positions: np.ndarray | None
     """Faults so gross that they show without a demonstrator. The tool was at `positions` `[N, 3]`."""
     if not np.isfinite(actions).all():
         return Finding("action scale", "fault", "The policy gives actions that are not finite.", _RESTORE)
-    if spec.action.mode == "absolute":
+    action, moving = spec.action, motion(spec.action)
+    moves, mode = actions[:, moving], action.coordinates[moving[0]].mode
+    low, high = (end[moving] for end in action.limits)
+    if action.absolute or not np.isfinite([low, high]).all():
         return None
-    moves = actions[:, motion(spec.action, has_gripper(spec))]
-    if positions is not None and moves.shape == positions.shape and spec.action.space == "cartesian":
+    if positions is not None and moves.shape == positions.shape and moving == action.indices("position"):
         size = np.linalg.norm(positions, axis=1)
         if np.median(np.linalg.norm(moves - positions, axis=1) / np.maximum(size, 1e-9)) < _NEAR:
             text = (
                 f"The policy gives positions, such as {_numbers(moves[0])} for a tool at {_numbers(positions[0])}. "
-                f"The simulator takes {spec.action.mode} actions."
+                f"The simulator takes {mode} actions."
             )
-            fix = f"Use a checkpoint that was trained on {spec.action.mode} actions. {RETRAIN}"
+            fix = f"Use a checkpoint that was trained on {mode} actions. {RETRAIN}"
             return Finding("action mode", "fault", text, fix)
-    largest = np.abs(moves).max(axis=1)
-    if largest.max() < _TOO_SMALL * _usual_size(spec.action):
-        text = f"No motion exceeds {largest.max():.2g}, where the simulator takes -1 to 1{_unit(spec.action)}."
+    largest, takes = np.abs(moves).max(axis=1), f"where the simulator takes {low.min():g} to {high.max():g}"
+    if (np.abs(moves) < _TOO_SMALL * _usual_sizes(action)).all():
+        text = f"No motion exceeds {largest.max():.2g}, {takes}{_unit(action)}."
         return Finding("action scale", "fault", text, _RESTORE)
-    if np.median(largest) > _TOO_LARGE:
-        text = f"A usual motion is {np.median(largest):.3g}, where the simulator takes -1 to 1{_unit(spec.action)}."
+    if np.median((np.abs(moves) / action.scale[1][moving]).max(axis=1)) > _TOO_LARGE:
+        text = f"A usual motion is {np.median(largest):.3g}, {takes}{_unit(action)}."
         return Finding("action scale", "fault", text, _RESTORE)
     return None
 
@@ -80,10 +85,11 @@ def check_allowed_range(policy: Policy, spec: EnvSpec, first: Observation) -> Fi
 
 def compare_motion(spec: EnvSpec, given: np.ndarray, shown: np.ndarray, source: str) -> list[Finding]:
     """The policy's actions `given` `[N, D]` are known to follow those `shown`, but for signs and scale."""
-    part = motion(spec.action, has_gripper(spec))
-    names = list("xyz") if spec.action.space == "cartesian" else [f"joint {n + 1}" for n in range(spec.action.size)]
-    likeness = correlations(given[:, part], shown[:, part])
-    used = np.flatnonzero((np.abs(likeness) > LIKE) & (shown[:, part].std(0) > _MOVING * _usual_size(spec.action)))
+    part = motion(spec.action)
+    names = [spec.action.names[index].removeprefix("position.") for index in part]
+    given, shown = given[:, part], shown[:, part]
+    likeness = correlations(given, shown)
+    used = np.flatnonzero((np.abs(likeness) > LIKE) & (shown.std(0) > _MOVING * _usual_sizes(spec.action)))
     if not len(used):
         why = f"The actions of {source} vary too little along any axis that the policy follows."
         return unknown(("action axes", "action scale"), why)
@@ -105,12 +111,21 @@ def compare_motion(spec: EnvSpec, given: np.ndarray, shown: np.ndarray, source: 
 
 
 def compare_gripper(action: ActionSpec, given: np.ndarray, shown: np.ndarray, source: str) -> Finding:
-    ours, theirs = closing(given, action), closing(shown, action) > 0
+    """The gravest finding of all the grippers."""
+    findings = [_compare_one_gripper(action, gripper, given, shown, source) for gripper in action.grippers]
+    return min(findings, key=lambda finding: ("fault", "warning", "unknown", "ok").index(finding.status))
+
+
+def _compare_one_gripper(
+    action: ActionSpec, gripper: int, given: np.ndarray, shown: np.ndarray, source: str
+) -> Finding:
+    name = action.names[gripper]
+    ours, theirs = closing(given, action, gripper), closing(shown, action, gripper) > 0
     sides = {"opens": ~theirs, "closes": theirs}
     sides = {verb: rows for verb, rows in sides.items() if rows.sum() >= 5}
     usual = {verb: float(np.median(ours[rows])) * (1 if verb == "closes" else -1) for verb, rows in sides.items()}
-    listed = " and ".join(f"{np.median(given[rows, -1]):.2f} where it {verb}" for verb, rows in sides.items())
-    text = f"Beside {source}, the policy commands {listed}. {gripper_meaning(action)}"
+    listed = " and ".join(f"{np.median(given[rows, gripper]):.2f} where it {verb}" for verb, rows in sides.items())
+    text = f"Beside {source}, the policy commands {listed}. {gripper_meaning(action, gripper)}"
     if not usual:
         return Finding("gripper", "unknown", f"There are too few actions of {source}.")
     if min(usual.values()) > 0.3:
@@ -118,35 +133,39 @@ def compare_gripper(action: ActionSpec, given: np.ndarray, shown: np.ndarray, so
     if np.mean(list(usual.values())) < -0.3:
         if len(usual) == 1:  # reaching and pushing work with either hand
             how = "Only demonstrations that both open and close can tell: give data.path=."
-            return Finding("gripper", "warning", f"The gripper may be inverted. {text}", how)
-        return Finding("gripper", "fault", f"The gripper is inverted. {text}", _gripper_fix("Reverse"))
+            return Finding("gripper", "warning", f"The {name} may be inverted. {text}", how)
+        return Finding("gripper", "fault", f"The {name} is inverted. {text}", _gripper_fix("Reverse", gripper))
     # A policy that is merely unsure gives either command, and never one steadily between them.
     between = [verb for verb, rows in sides.items() if np.quantile(np.abs(ours[rows]), 0.75) < 0.3]
     if between and max(usual.values()) > 0.6:
-        return Finding("gripper", "fault", f"The gripper has another range. {text}", _gripper_fix("Rescale"))
-    return Finding("gripper", "unknown", f"The gripper follows in part only. {text}")
+        return Finding("gripper", "fault", f"The {name} has another range. {text}", _gripper_fix("Rescale", gripper))
+    return Finding("gripper", "unknown", f"The {name} follows in part only. {text}")
 
 
 def check_first_grip(action: ActionSpec, first: np.ndarray) -> Finding | None:
     """The `first` actions of episodes whose fingers start open. Some policies do push with a closed hand."""
-    if closing(first, action).min() < 0.5:
+    if any(closing(first, action, gripper).min() < 0.5 for gripper in action.grippers):
         return None
     text = "The policy closes the open gripper at the start of every episode, as one with the opposite sign would."
     return Finding("gripper", "warning", text, "Only demonstrations can tell: give data.path=.")
 
 
-def _usual_size(action: ActionSpec) -> float:
-    """At most 1. Where a unit is a long way, such as half a metre, healthy actions are small numbers."""
-    units = {"cartesian": action.metres_per_unit / _USUAL_METRES, "joint": action.radians_per_unit / _USUAL_RADIANS}
-    return 1 / max(abs(units.get(action.space, 1.0)), 1.0)
+def _usual_sizes(action: ActionSpec) -> np.ndarray:
+    """Of the `motion` coordinates: half the range, or less where that is a long way, such as half a metre."""
+    usual, sizes = {"position": _USUAL_METRES, "joints": _USUAL_RADIANS}, []
+    for index in motion(action):
+        part, half = action.coordinates[index], action.scale[1][index]
+        sizes.append(min(half, usual[part.kind] / abs(part.unit)) if part.unit and part.kind in usual else half)
+    return np.array(sizes)
 
 
-def _gripper_fix(verb: str) -> str:
-    return f"{verb} the last coordinate in the checkpoint's action statistics. {RETRAIN}"
+def _gripper_fix(verb: str, gripper: int) -> str:
+    return f"{verb} coordinate {gripper} in the checkpoint's action statistics. {RETRAIN}"
 
 
 def _unit(action: ActionSpec) -> str:
-    return f", and 1 is {action.metres_per_unit:g} m" if action.space == "cartesian" else ""
+    part = action.coordinates[motion(action)[0]]
+    return f", and 1 is {part.unit:g} m" if part.kind == "position" else ""
 
 
 def _numbers(values: np.ndarray) -> str:

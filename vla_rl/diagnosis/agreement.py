@@ -36,7 +36,7 @@ def checks_for(agent: Agent, spec: EnvSpec) -> tuple[str, ...]:
 
 def check_agreement(agent: Agent, spec: EnvSpec, moments: Moments, at_once: int) -> Agreement:
     """The likeness ignores each coordinate's sign and a common scale, so a second fault does not hide the first."""
-    part, source = actions.motion(spec.action, actions.has_gripper(spec)), moments.source
+    part, source = actions.motion(spec.action), moments.source
     shown, checks = moments.actions.astype(np.float64), checks_for(agent, spec)
 
     @cache

@@ -1,12 +1,12 @@
 """Replaying demonstrations through the simulator, without a policy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
-from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Video
+from vla_rl.contracts import Conversion, Env, EnvSpec, Episode, Observation, Video
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.diagnosis.dataset import CONVERT
 from vla_rl.diagnosis.findings import Finding
@@ -21,6 +21,7 @@ class Replay:
     demonstration: Demonstration
     episode: Episode
     own_start: bool  # whether `episode` is the one that was recorded
+    moving: list[int] = field(default_factory=list)  # the coordinates that move the tool
     success: bool = False
     executed: list[np.ndarray] = field(default_factory=list)  # each chunk's actions
     seen: list[Observation] = field(default_factory=list)  # at the start, and after each of the first chunks
@@ -36,13 +37,14 @@ def replay(env: Env, data: EnvSpec, demonstrations: Sequence[Demonstration]) -> 
     spec, replays = env.spec, []
     by_instruction = {task.instruction: task.index for task in spec.tasks}
     chosen = {(part.suite, task.index) for part in spec.parts or [spec] for task in part.tasks}
-    for number, each in enumerate(demonstrations):
-        own = each.episode
+    conversion, moving = data.action.conversion(spec.action) or Conversion(), spec.action.indices("position")
+    for number, recorded in enumerate(demonstrations):
+        own, each = recorded.episode, replace(recorded, actions=conversion(recorded.actions))
         if own and data.simulator == spec.simulator and (own.suite, own.task) in chosen:
-            replays.append(Replay(each, own, own_start=True))
+            replays.append(Replay(each, own, own_start=True, moving=moving))
         else:
             task = by_instruction.get(each.unseen.instructions[0], spec.tasks[0].index)
-            replays.append(Replay(each, spec.episode(task, "val", number), own_start=False))
+            replays.append(Replay(each, spec.episode(task, "val", number), own_start=False, moving=moving))
     for first in range(0, len(replays), env.slots):
         _play(env, replays[first : first + env.slots], film=[0] * (first == 0))
     return replays
@@ -53,13 +55,13 @@ def check_scale(replays: Sequence[Replay]) -> Finding:
     recorded, replayed = [], []
     for each in replays:
         actions, positions = each.demonstration.actions, each.demonstration.unseen.state.get("eef_pos")
-        if positions is None or "eef_pos" not in each.seen[0].state:
+        if positions is None or len(each.moving) != positions.shape[1] or "eef_pos" not in each.seen[0].state:
             break
         for n in range(min(len(each.seen) - 1, (len(actions) - 1) // _CHUNK)):
             start, end = n * _CHUNK, (n + 1) * _CHUNK
-            recorded.append((actions[start:end, :3].sum(0), positions[end] - positions[start]))
+            recorded.append((actions[start:end, each.moving].sum(0), positions[end] - positions[start]))
             before, after = (moment.state["eef_pos"][0] for moment in each.seen[n : n + 2])
-            replayed.append((each.executed[n][:, :3].sum(0), after - before))
+            replayed.append((each.executed[n][:, each.moving].sum(0), after - before))
     theirs, ours = _slope(recorded), _slope(replayed)
     if not theirs * ours > 0:
         return Finding("data action scale", "unknown", "It needs eef_pos, and demonstrations that move the tool.")

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from vla_rl.contracts.arrays import Array, to_numpy
 
 if TYPE_CHECKING:
     Observe = Callable[[Sequence[int]], Observation]
+
+_LARGEST_STATE = 1e19  # the square of more overflows float32
 
 
 @dataclass
@@ -28,8 +30,9 @@ class Running:
     verdict: int = Verdict.GOING
     drawn_at_end: bool = True
 
-    def count(self, verdict: int) -> None:
-        """Note an action and what it led to."""
+    def count(self, returned: object) -> None:
+        """Note an action, and what `act` returned for it."""
+        verdict = as_verdict(returned)
         self.steps += 1
         self.verdict = verdict or (Verdict.TIMEOUT if self.steps >= self.task.max_steps else Verdict.GOING)
 
@@ -41,6 +44,17 @@ class Running:
     def unobserved(self, chunk: int, frames: int) -> int:
         """How many of a chunk's actions come before the last `frames`."""
         return max(min(chunk, self.task.max_steps - self.steps) - frames, 0)
+
+
+def as_verdict(returned: Any) -> Verdict:
+    """Any other number is refused: a reward or a distance would pass for a verdict."""
+    value = returned.item() if hasattr(returned, "item") and np.prod(returned.shape) == 1 else returned
+    if not isinstance(value, int) or not 0 <= value <= Verdict.DIVERGED:
+        raise RunError(
+            f"The simulator's `act` returned {returned!r}, but it must return True for success, False, or a Verdict. "
+            "It gives no reward: compare yours with a threshold."
+        )
+    return Verdict(value)
 
 
 class ChunkEnv(Env):
@@ -65,7 +79,7 @@ class ChunkEnv(Env):
             raise RunError("The policy produced a non-finite action. Check its weights and statistics.")
         if idle := [slot for slot in slots if slot not in self._running or self._running[slot].verdict]:
             raise ValueError(f"Slots {idle} have no running episode; reset them first.")
-        self._submitted.append((list(slots), self._bounded(actions).astype(np.float32), frames))
+        self._submitted.append((list(slots), self.spec.action.clip(actions.astype(np.float32)), frames))
         for slot in slots:
             self._running[slot].drawn_at_end = True
 
@@ -82,6 +96,7 @@ class ChunkEnv(Env):
         steps = np.array([each.steps for each in running], dtype=np.int64) - before
         verdicts = np.array([each.verdict for each in running], dtype=np.int64)
         success, position = verdicts == Verdict.SUCCESS, np.arange(actions.shape[1])
+        diverged = verdicts == Verdict.DIVERGED
         actions[position >= steps[:, None]] = 0.0
         return Step(
             observation,
@@ -89,8 +104,9 @@ class ChunkEnv(Env):
             actions=actions,
             steps=steps,
             success=success,
-            terminated=success | (verdicts == Verdict.FAILURE),
+            terminated=success | diverged | (verdicts == Verdict.FAILURE),
             truncated=verdicts == Verdict.TIMEOUT,
+            diverged=diverged,
             trails=tuple(
                 Observation.concat([*trail, observation.take([row])])
                 for row, trail in enumerate(trails if frames > 1 else ())
@@ -124,13 +140,33 @@ class ChunkEnv(Env):
     def _instructions(self, slots: Sequence[int]) -> tuple[str, ...]:
         return tuple(self._running[slot].task.instruction for slot in slots)
 
-    def _bounded(self, actions: np.ndarray) -> np.ndarray:
-        return np.clip(actions, -1.0, 1.0)
-
     def _observation(
         self, slots: Sequence[int], images: Mapping[str, Array], state: Mapping[str, Array]
     ) -> Observation:
-        """What the spec lists, if it is as promised. Shared memory would silently cast or broadcast anything else."""
+        """What the spec lists, if it is as promised."""
+        self._check_shapes(images, state)
+        return Observation(
+            {role: images[role] for role in self.spec.cameras},
+            {name: self._sound(slots, name, to_numpy(state[name])) for name in self.spec.state},
+            self._instructions(slots),
+        )
+
+    def _sound(self, slots: Sequence[int], name: str, values: np.ndarray) -> np.ndarray:
+        """A policy would turn anything else into a non-finite action and take the blame, or be scored on it."""
+        sound = np.abs(values) < _LARGEST_STATE
+        if sound.all():
+            return values
+        for row, column in np.argwhere(~sound):
+            running = self._running[slots[row]]
+            if running.verdict != Verdict.DIVERGED:
+                raise RunError(
+                    f"The simulator's state field '{name}' holds {values[row, column]:g} after {running.steps} "
+                    f"actions of the task '{running.task.name}'. Correct the simulator, or leave that field out."
+                )
+        return np.where(sound, values, 0)
+
+    def _check_shapes(self, images: Mapping[str, Array], state: Mapping[str, Array]) -> None:
+        """Shared memory would silently cast or broadcast anything else."""
         for what, found, shapes in (
             ("camera", images, {role: (*size, 3) for role, size in self.spec.cameras.items()}),
             ("state field", state, {name: (size,) for name, size in self.spec.state.items()}),
@@ -142,8 +178,3 @@ class ChunkEnv(Env):
                 if size != list(shape) or (what == "camera" and dtype != "uint8"):
                     wanted = f"{'uint8 ' if what == 'camera' else ''}{list(shape)}"
                     raise RunError(f"The simulator's {what} '{name}' is {dtype} {size}, and its spec needs {wanted}.")
-        return Observation(
-            {role: images[role] for role in self.spec.cameras},
-            {name: to_numpy(state[name]) for name in self.spec.state},
-            self._instructions(slots),
-        )

@@ -46,7 +46,7 @@ class LocalEnv(ChunkEnv):
             for time, action in enumerate(actions[row]):
                 if time > unobserved:
                     trails[row].append(self._observe([slot]))
-                running.count(int(world.act(action)))
+                running.count(world.act(action))
                 running.film(world.picture)
                 if running.verdict:
                     break
@@ -58,7 +58,8 @@ class LocalEnv(ChunkEnv):
 
     def _observe(self, slots: Sequence[int]) -> Observation:
         seen = [self._worlds[slot].observe() for slot in slots]
-        images, state = (
-            {name: np.array([each[part][name] for each in seen]) for name in seen[0][part]} for part in (0, 1)
-        )
+        for each in seen:  # one by one, since unequal shapes cannot be stacked
+            self._check_shapes(*({name: np.asarray(values)[None] for name, values in part.items()} for part in each))
+        images = {role: np.array([each[0][role] for each in seen]) for role in self.spec.cameras}
+        state = {name: np.array([each[1][name] for each in seen]) for name in self.spec.state}
         return self._observation(slots, images, state)

@@ -9,7 +9,7 @@ import numpy as np
 
 from vla_rl.contracts import EnvSpec, Episode, Observation, Verdict, World, WorldBatch
 from vla_rl.contracts.arrays import to_numpy
-from vla_rl.rollout.chunks import ChunkEnv, Running
+from vla_rl.rollout.chunks import ChunkEnv, Running, as_verdict
 
 
 class LockstepEnv(ChunkEnv):
@@ -49,7 +49,7 @@ class LockstepEnv(ChunkEnv):
         for time in range(chunk):
             verdicts = self._act([slots[row] for row in going], actions[going, time])
             for row in going:
-                running[row].count(int(verdicts[slots[row]]))
+                running[row].count(verdicts[slots[row]])
                 running[row].film(partial(self._batch.picture, slots[row]))
             # A slot goes on moving after its end, so its last observation is taken now or never.
             stopping = [row for row in going if running[row].verdict or time == chunk - 1]
@@ -84,7 +84,7 @@ class BatchOfOne(World):
         self._batch.reset([0], [episode])
 
     def act(self, action: np.ndarray) -> Verdict:
-        return Verdict(int(self._batch.act(action[None], np.ones(1, bool))[0]))
+        return as_verdict(self._batch.act(action[None], np.ones(1, bool))[0])
 
     def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         images, state = ({name: to_numpy(rows[0]) for name, rows in part.items()} for part in self._batch.observe([0]))

@@ -35,6 +35,7 @@ class Outcome:
     success: bool
     steps: int
     video: Video | None = None
+    diverged: bool = False  # the physics broke down, which counts as a failure
 
 
 OnFinish = Callable[[Outcome], None]
@@ -166,7 +167,8 @@ class _Loop:
             return True
         video = self.env.video(each.slot) if each.episode in self.film else None
         success = bool(step.success[row]) and not each.helped
-        self._outcomes[each.number] = Outcome(each.episode, success, each.steps, video)
+        diverged = step.diverged is not None and bool(step.diverged[row])
+        self._outcomes[each.number] = Outcome(each.episode, success and not diverged, each.steps, video, diverged)
         self.on_finish(self._outcomes[each.number])
         return False
 

@@ -156,7 +156,7 @@ class WorkerPool(Env):
             joined = Observation.concat(replies).take(call.order)
             return replace(joined, images=self._shared.get(call.slots)) if self._shared else joined
         if isinstance(replies[0], Step):
-            names = "observation", "rewards", "actions", "steps", "success", "terminated", "truncated"
+            names = "observation", "rewards", "actions", "steps", "success", "terminated", "truncated", "diverged"
             parts = {name: self._join(call, [getattr(step, name) for step in replies]) for name in names}
             trails = [trail for step in replies for trail in step.trails]
             return Step(trails=tuple(trails[row] for row in call.order) if trails else (), **parts)

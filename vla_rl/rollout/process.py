@@ -112,8 +112,8 @@ class Worker(Link):
         return WorkerLost(f"{name} died with status {status}.", advice)
 
 
-def ask_once(config: HostedConfig, method: str, python: str) -> Any:
-    """What a method of `config` returns under another interpreter."""
+def ask_once(config: HostedConfig, method: str, python: str | None) -> Any:
+    """What a method of `config` returns in another process, within `timeout_s`. None: under this interpreter."""
     worker = Worker(0, config, python, {})
     try:
         worker.send("ask", config, method)

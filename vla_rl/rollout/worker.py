@@ -23,6 +23,7 @@ import numpy as np
 from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, RunError, Step
 from vla_rl.contracts.hosted import HostedConfig
 from vla_rl.rollout.messages import decode, encode
+from vla_rl.streams import outliving_readers
 
 _GRACE_S = 5.0  # to end by itself once the trainer has gone
 
@@ -96,11 +97,12 @@ class _Host:
 
 def serve(descriptor: int, frames: int) -> None:
     """Answer `(method, arguments)` with `(error, result, resident bytes)` until the trainer hangs up."""
-    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to all, and the trainer needs us a little longer
+    for number in (signal.SIGTERM, signal.SIGHUP):  # they are sent to all, and the trainer needs us a little longer
+        signal.signal(number, lambda *_: None)
     connection = Connection(descriptor)
     requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
-    with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
+    with outliving_readers(), contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
         host = _Host(frames, stack)
         for request in iter(requests.get, None):
             connection.send_bytes(_answer(host, request))

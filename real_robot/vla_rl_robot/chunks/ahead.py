@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vla_rl.contracts import InputError, Observation
+from vla_rl.contracts import ActionSpec, InputError, Observation
 from vla_rl.policy import Agent, Memory, Overlap
 from vla_rl_robot.chunks.anchors import path_for
 from vla_rl_robot.chunks.background import Background
@@ -64,6 +64,7 @@ class Ahead(Agent):
         rtc: bool = False,
         background: Background | None = None,
         steered: Callable[[], bool] = lambda: False,
+        action: ActionSpec | None = None,  # the robot's, where the agent converts its own to it
     ) -> None:
         super().__init__()
         if rtc and not agent.takes_overlaps:
@@ -75,7 +76,7 @@ class Ahead(Agent):
         for name in ("label", "conventions", "history", "caveats"):
             setattr(self, name, getattr(agent, name))
         self._period_s, self._deadline_s, self._on_late, self._rtc = period_s, deadline_s, on_late, rtc
-        self._path = path_for(anchor, agent.conventions.action)
+        self._path = path_for(anchor, action or agent.conventions.action)
         self._background, self._steered = background or Background(), steered
         self._latencies: deque[float] = deque(maxlen=_RECENT)
 

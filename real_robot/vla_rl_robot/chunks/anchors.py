@@ -34,10 +34,9 @@ def path_for(anchor: str, action: ActionSpec) -> Path | None:
     """None for "step", where the robot adds each delta to the pose of its own step."""
     if anchor == "step":
         return None
-    if action.mode == "delta" and action.space == "joint":
-        return Path("joint_pos", action.size - 1, action.radians_per_unit)
-    if action.mode == "delta" and action.frame == "base":
-        return Path("eef_pos", 3, action.metres_per_unit)
+    arm = action.layout[0]
+    if arm.mode == "delta" and arm.unit and (arm.kind == "joints" or (arm.kind, arm.frame) == ("position", "base")):
+        return Path("joint_pos" if arm.kind == "joints" else "eef_pos", arm.size, arm.unit)
     raise InputError(
         "robot.anchor=chunk needs deltas of the joints or in the base's frame, and the policy's actions have "
         f"mode={action.mode}, space={action.space} and frame={action.frame}. Set robot.anchor=step."

@@ -3,34 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import Episode, Verdict, WorldBatch
+from vla_rl.contracts import EnvSpec, Episode, RunError, Verdict, WorldBatch
 from vla_rl.contracts.arrays import Array
+from vla_rl.contracts.episode import derive_seed
+from vla_rl_sims.gymnasium.actions import for_box
 from vla_rl_sims.gymnasium.copies import Copies
-from vla_rl_sims.gymnasium.observations import Observer
-from vla_rl_sims.mapping import as_flags
+from vla_rl_sims.gymnasium.observations import Observer, texts
 
 TERMINATED = "terminated"
 """As `sim.success`: every termination is a success."""
 
+_SEEDS = 2**31  # many environments hand the seed on to generators that take 32 bits, signed or not
+_MOST_DRAWS = 20_000
+
 
 class GymnasiumBatch(WorldBatch):
-    def __init__(self, copies: Copies, observer: Observer, success: str) -> None:
-        self._copies, self._observer, self._success = copies, observer, success
+    def __init__(self, copies: Copies, observer: Observer, spec: EnvSpec, words: str | None) -> None:
+        """`words` is the path of the instruction in the observation, if it is there."""
+        self._copies, self._observer, self._spec, self._words = copies, observer, spec, words
+        self._success = spec.protocol["success"]
+        self._told: dict[int, str] = {}  # by slot
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode]) -> None:
-        # Many environments hand the seed on to generators that take 32 bits, signed or not.
-        self._copies.reset({slot: episodes[row].start_seed % 2**31 for row, slot in enumerate(slots)})
+        """Where the environment draws its own instruction, an episode takes the first of its seeds to draw its task."""
+        starting = dict(zip(slots, episodes))
+        self._copies.reset({slot: episode.start_seed % _SEEDS for slot, episode in starting.items()})
+        if self._words is None:
+            return
+        self._told.update({slot: self._spec.task_of(episode).instruction for slot, episode in starting.items()})
+        for draw in range(_MOST_DRAWS):
+            said = texts(self._copies, self._words)
+            if not (others := [slot for slot in slots if said[slot] != self._told[slot]]):
+                return
+            self._copies.reset({slot: derive_seed(starting[slot].start_seed, draw) % _SEEDS for slot in others})
+        raise RunError(
+            f"In {_MOST_DRAWS} resets, {self._spec.suite} did not give the instruction '{self._told[others[0]]}' "
+            "again. Draw instructions from np_random, or choose others with sim.tasks."
+        )
 
     def act(self, actions: np.ndarray, running: np.ndarray) -> Array:
-        outcome = self._copies.step(rescaled(actions, self._copies.action_space))
-        absent = np.zeros(len(actions), bool)
-        success = outcome.terminated if self._success == TERMINATED else outcome.info.get(self._success, absent)
-        endings = [as_flags(success, self._success), outcome.terminated, outcome.truncated]
-        return np.select(endings, [Verdict.SUCCESS, Verdict.FAILURE, Verdict.TIMEOUT], Verdict.GOING)
+        outcome = self._copies.step(for_box(actions, self._spec.action, self._copies.action_space))
+        success = outcome.terminated if self._success == TERMINATED else outcome.flags(self._success)
+        ended = success | outcome.terminated | outcome.truncated
+        if self._words is not None:
+            self._refuse_new_words(self._words, running & ~ended)
+        diverged = ended & self._observer.not_finite() if ended.any() else ended
+        verdicts = [Verdict.DIVERGED, Verdict.SUCCESS, Verdict.FAILURE, Verdict.TIMEOUT]
+        return np.select([diverged, success, outcome.terminated, outcome.truncated], verdicts, Verdict.GOING)
 
     def observe(self, slots: Sequence[int]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
         return self._observer.read(slots)
@@ -38,9 +60,11 @@ class GymnasiumBatch(WorldBatch):
     def close(self) -> None:
         self._copies.close()
 
-
-def rescaled(actions: np.ndarray, box: Any) -> np.ndarray:
-    """`[N, D]` in [-1, 1] as `[N, *box.shape]` within the box."""
-    low, high = box.low.astype(np.float64), box.high.astype(np.float64)
-    scaled = (low + high) / 2 + actions.reshape(-1, *box.shape) * (high - low) / 2
-    return np.clip(scaled, low, high).astype(box.dtype)
+    def _refuse_new_words(self, path: str, going: np.ndarray) -> None:
+        said = texts(self._copies, path)
+        for slot in np.flatnonzero(going).tolist():
+            if said[slot] != self._told[slot]:
+                raise RunError(
+                    f"The instruction of {self._spec.suite} changed from '{self._told[slot]}' to '{said[slot]}' within "
+                    "an episode, and a policy is told only one. Set sim.instruction to words for the whole episode."
+                )

@@ -16,11 +16,12 @@ class GymnasiumConfig(WorldBatchConfig):
     suite: str = ""  # one task: a registered id, module:id, or module:factory
     kwargs: dict[str, Any] = field(default_factory=dict)  # for gym.make, gym.make_vec or the factory
     vector: bool = False  # one vector environment of `slots`, in place of a single one per slot
-    instruction: str | None = None
+    instruction: str | None = None  # the words, or observation:PATH for the environment's own
     success: str | None = None  # a path in `info`, or terminated; null: success or is_success
     cameras: dict[str, Any] | None = None  # role: path in the observation, or render; null: every RGB picture
     state: dict[str, Any] | None = None  # field: path in the observation; null: every vector
     action: dict[str, Any] = field(default_factory=dict)  # fields of `ActionSpec`
+    rescale: bool | None = None  # whether -1 and 1 stand for the Box's ends; null: see `describe_action`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,8 +35,6 @@ class GymnasiumConfig(WorldBatchConfig):
 
         if not self.suite:
             raise InputError("sim=gymnasium needs sim.suite: a registered id, MODULE:ID or MODULE:FACTORY.")
-        if not self.instruction:
-            raise InputError(f"sim=gymnasium needs words for {self.suite}. Set sim.instruction='what to do'.")
         with closing(make_copies(self, 2)) as copies:
             return describe(self, copies)
 
@@ -47,5 +46,17 @@ class GymnasiumConfig(WorldBatchConfig):
         from vla_rl_sims.gymnasium.making import make_copies
         from vla_rl_sims.gymnasium.observations import Observer
 
-        success, copies = self.spec().protocol["success"], make_copies(self, size)
-        return GymnasiumBatch(copies, Observer(copies, self.cameras, self.state), success)
+        spec, copies = self.spec(), make_copies(self, size)
+        return GymnasiumBatch(copies, Observer(copies, self.cameras, self.state), spec, self.instruction_path)
+
+    @property
+    def instruction_path(self) -> str | None:
+        """Where the observation holds the instruction. None: the settings give the words."""
+        prefix, _, path = (self.instruction or "").partition(":")
+        return path.strip() if prefix == "observation" and path else None
+
+    def _describes_in_worker(self) -> bool:
+        return not self._stays_in_process()
+
+    def _stays_in_process(self) -> bool:
+        return self.workers == 0 or (self.workers is None and self.vector and self.python is None)

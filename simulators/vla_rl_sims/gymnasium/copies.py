@@ -12,7 +12,7 @@ import numpy as np
 
 from vla_rl.contracts import InputError
 from vla_rl.contracts.arrays import Array, to_numpy
-from vla_rl_sims.mapping import leaves
+from vla_rl_sims.mapping import as_flags, leaves, not_a_flag
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class Outcome:
     terminated: np.ndarray  # [N]
     truncated: np.ndarray  # [N]
     info: dict[str, np.ndarray]  # by path: the number that each copy reported there, else 0, [N]
+    others: dict[str, object]  # by path: what a copy reported that is no single number
+
+    def flags(self, path: str) -> np.ndarray:
+        """`[N]`, and false where nothing was reported."""
+        if path in self.others:
+            raise not_a_flag(path, self.others[path])
+        return as_flags(self.info.get(path, np.zeros(len(self.terminated), bool)), path)
 
 
 class Copies(ABC):
@@ -60,7 +67,8 @@ class Single(Copies):
     def step(self, actions: np.ndarray) -> Outcome:
         observation, _, terminated, truncated, info = self.env.step(actions[0])
         self.observation = _batch_of_one(observation)
-        return Outcome(np.array([bool(terminated)]), np.array([bool(truncated)]), _numbers(info, 1))
+        others: dict[str, object] = {}
+        return Outcome(np.array([bool(terminated)]), np.array([bool(truncated)]), _numbers(info, 1, others), others)
 
     def render(self) -> list[Any]:
         return [self.env.render()]
@@ -92,7 +100,8 @@ class Vector(Copies):
         terminated, truncated = to_numpy(terminated).astype(bool), to_numpy(truncated).astype(bool)
         self.observation, self._ended = leaves(observation), terminated | truncated
         latest = {key: value for key, value in info.items() if key not in ("final_obs", "final_info")}
-        numbers = _numbers(latest, self.size)
+        others: dict[str, object] = {}
+        numbers = _numbers(latest, self.size, others)
         if self._ended.any() and (self.mode == "SameStep" or "final_obs" in info):
             if "final_obs" not in info or "final_info" not in info:
                 raise InputError(
@@ -100,11 +109,11 @@ class Vector(Copies):
                     "info['final_info']. Add them, or use another autoreset mode."
                 )
             self._show_endings(info["final_obs"])
-            final = _numbers(info["final_info"], self.size)
+            final = _numbers(info["final_info"], self.size, others)
             numbers = {
                 path: np.where(self._ended, final.get(path, 0), numbers.get(path, 0)) for path in {**numbers, **final}
             }
-        return Outcome(terminated, truncated, numbers)
+        return Outcome(terminated, truncated, numbers, others)
 
     def render(self) -> list[Any]:
         frames = self.env.render()
@@ -133,22 +142,32 @@ def _batch_of_one(observation: Any) -> dict[str, Array]:
     return leaves(lifted(observation))
 
 
-def _numbers(info: Any, size: int, prefix: str = "") -> dict[str, np.ndarray]:
-    """The entries of `info` that hold one truth value or number for each copy."""
+def _numbers(info: Any, size: int, others: dict[str, object], prefix: str = "") -> dict[str, np.ndarray]:
+    """The entries of `info` that hold one truth value or number for each copy. The rest go into `others`."""
     numbers = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
+        path = f"{prefix}{key}"
         if isinstance(value, Mapping):
-            numbers.update(_numbers(value, size, f"{prefix}{key}/"))
-        elif not str(key).startswith("_") and (isinstance(value, (int, float)) or hasattr(value, "shape")):
-            if int(np.prod(np.shape(value))) != size:
-                continue
-            values = (to_numpy(value) if hasattr(value, "detach") else np.asarray(value)).reshape(size)
-            if values.dtype == object:  # how vector environments keep NumPy's booleans, with None for absent
-                kinds = (int, float, np.bool_, np.number)
-                values = np.array([each if isinstance(each, kinds) else 0 for each in values])
-            if values.dtype.kind in "biuf":
-                numbers[f"{prefix}{key}"] = np.where(np.asarray(info.get(f"_{key}", True), bool), values, 0)
+            numbers.update(_numbers(value, size, others, f"{path}/"))
+        elif not str(key).startswith("_") and value is not None:
+            values = _one_each(value, size)
+            if values is None:
+                others[path] = value
+            else:
+                numbers[path] = np.where(np.asarray(info.get(f"_{key}", True), bool), values, 0)
     return numbers
+
+
+def _one_each(value: Any, size: int) -> np.ndarray | None:
+    if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
+        # Vector environments keep NumPy's booleans as objects, with None for absent.
+        each = [_one_each(0 if entry is None else entry, 1) for entry in value] if len(value) == size else [None]
+        found = [entry for entry in each if entry is not None]
+        return np.concatenate(found) if len(found) == size else None
+    if not (isinstance(value, (int, float)) or hasattr(value, "shape")) or int(np.prod(np.shape(value))) != size:
+        return None
+    values = (to_numpy(value) if hasattr(value, "detach") else np.asarray(value)).reshape(size)
+    return values if values.dtype.kind in "biuf" else None
 
 
 def forgets_resets(env: Any) -> bool:

@@ -10,22 +10,25 @@ import numpy as np
 
 from vla_rl.contracts import EnvSpec, InputError, Task
 from vla_rl.contracts.arrays import to_numpy
-from vla_rl_sims.gymnasium.batch import TERMINATED, rescaled
+from vla_rl_sims.gymnasium.actions import describe_action, rescaled
+from vla_rl_sims.gymnasium.batch import TERMINATED
 from vla_rl_sims.gymnasium.copies import Copies, Outcome, Vector, forgets_resets
-from vla_rl_sims.gymnasium.observations import Observer
-from vla_rl_sims.mapping import action_spec, as_flags, unknown_action
+from vla_rl_sims.gymnasium.observations import Observer, text_paths, texts
 
 if TYPE_CHECKING:
     from vla_rl_sims.gymnasium.config import GymnasiumConfig
 
 _SUCCESS_KEYS = ("success", "is_success")
 _USUAL_RATE_HZ = 20
+_MOST_INSTRUCTIONS = 100
+_DRAWS_EACH = 20  # for each instruction found: so many resets in a row must bring no new one
 
 
 def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
     env, box, name = copies.env, copies.action_space, config.suite
-    if not (isinstance(box, gym.spaces.Box) and box.is_bounded() and box.dtype.kind == "f"):
-        raise InputError(f"The actions of {name} are {box}. Wrap it so that they are a Box of floats with bounds.")
+    if not (isinstance(box, gym.spaces.Box) and box.dtype.kind == "f"):
+        raise InputError(f"The actions of {name} are {box}. Wrap it so that they are a Box of floats.")
+    action = describe_action(config.action, config.rescale, box, env.metadata.get("render_fps") or _USUAL_RATE_HZ)
     if (limit := config.max_steps or _stated_limit(copies)) is None:
         raise InputError(f"{name} is not registered with max_episode_steps. Set sim.max_steps.")
     if isinstance(copies, Vector):
@@ -37,7 +40,9 @@ def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
             f"A policy would see nothing of {name}, whose observation holds: {', '.join(copies.observation)}. "
             "Name its parts as sim.cameras.scene=PATH or sim.state.NAME=PATH."
         )
-    caveats = []
+    tasks, caveats = _tasks(config, copies, limit), []
+    if left_out := [path for path in observer.left_out if path != config.instruction_path]:
+        caveats.append(_unseen(name, left_out, text_paths(copies)))
     if not (seeded := _follows_seeds(copies)):
         caveats.append(
             f"{name} starts otherwise when it is given the same seed again, so splits are not held out, GRPO's "
@@ -50,20 +55,52 @@ def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
         protocol["start_states"] = "not seeded"
     if config.kwargs:
         protocol["kwargs"] = json.dumps(config.kwargs, sort_keys=True, default=str)
-    if observer.left_out:
-        protocol["unobserved"] = ", ".join(observer.left_out)
-    rate = env.metadata.get("render_fps") or _USUAL_RATE_HZ
-    task = name.rpartition(":")[2]
+    if left_out:
+        protocol["unobserved"] = ", ".join(left_out)
+    if config.rescale is not None:
+        protocol["rescale"] = str(config.rescale).lower()
     return EnvSpec(
         simulator="gymnasium",
-        suite=task,
-        tasks=config.choose_tasks([Task(0, task, str(config.instruction), limit)]),
+        suite=name.rpartition(":")[2],
+        tasks=config.choose_tasks(tasks),
         cameras=cameras,
         state=state,
-        action=action_spec(config.action, unknown_action(box.low.size, rate)),
+        action=action,
         protocol=protocol,
         caveats=tuple(caveats),
     )
+
+
+def _tasks(config: GymnasiumConfig, copies: Copies, limit: int) -> list[Task]:
+    """One, or one for each instruction that the environment draws: a policy must know them all when it is loaded."""
+    name, path = config.suite, config.instruction_path
+    if not config.instruction:
+        own = "".join(f", or sim.instruction=observation:{each} for its own" for each in text_paths(copies))
+        raise InputError(f"sim=gymnasium needs words for {name}. Set sim.instruction='what to do'{own}.")
+    if path is None:
+        return [Task(0, name.rpartition(":")[2], config.instruction, limit)]
+    found: set[str] = set()
+    seed = latest = 0
+    while seed - latest < _DRAWS_EACH * (len(found) + 1):
+        copies.reset({0: seed})
+        if (text := texts(copies, path)[0]) not in found:
+            found.add(text)
+            latest = seed
+        seed += 1
+        if len(found) > _MOST_INSTRUCTIONS:
+            raise InputError(
+                f"{name} gives more than {_MOST_INSTRUCTIONS} instructions at '{path}', such as '{text}', and each "
+                "would be a task. Make it draw from fewer, and put what varies freely into the state."
+            )
+    return [Task(index, text, text, limit) for index, text in enumerate(sorted(found))]
+
+
+def _unseen(name: str, paths: list[str], text: list[str]) -> str:
+    ways = [f"sim.instruction=observation:{path}" for path in paths if path in text]
+    if len(ways) < len(paths):
+        ways += ["sim.state.NAME=PATH", "sim.cameras.ROLE=PATH"]
+    listed = ", ".join(paths)
+    return f"The policy is not shown {listed} of {name}'s observation. To show it, set {' or '.join(ways)}."
 
 
 def _play(copies: Copies, seed: int, limit: int) -> list[Outcome]:
@@ -105,8 +142,9 @@ def _success(config: GymnasiumConfig, episode: list[Outcome]) -> str:
     wanted = _SUCCESS_KEYS if config.success is None else (config.success,)
     seen = dict.fromkeys(key for outcome in episode for key in outcome.info)
     for key in wanted:
-        if key in seen:
-            as_flags(np.concatenate([outcome.info[key] for outcome in episode if key in outcome.info]), key)
+        if key in seen or any(key in outcome.others for outcome in episode):
+            for outcome in episode:
+                outcome.flags(key)
             return key
     raise InputError(
         f"The reward is success, but in a whole episode {config.suite} gave no {' or '.join(wanted)} in its info, "
@@ -148,7 +186,11 @@ def _follows_seeds(copies: Copies) -> bool:
 
 
 def _actions(copies: Copies, value: float) -> np.ndarray:
-    return rescaled(np.full((copies.size, copies.action_space.low.size), value), copies.action_space)
+    """So far from the middle of the Box to its upper end. An end that it lacks is taken to be 2 from the other."""
+    box = copies.action_space
+    low = np.where(box.bounded_below, box.low, np.where(box.bounded_above, box.high - 2, -1)).astype(box.dtype)
+    high = np.where(box.bounded_above, box.high, low + 2).astype(box.dtype)
+    return rescaled(np.full((copies.size, low.size), value), gym.spaces.Box(low, high, dtype=box.dtype))
 
 
 def _seen(copies: Copies, copy: int) -> list[np.ndarray]:

@@ -36,6 +36,12 @@ def make_copies(config: GymnasiumConfig, size: int) -> Copies:
         return Single(env)
     if isinstance(env, (gym.Env, gym.vector.VectorEnv)):
         env.close()
+    if isinstance(env, gym.vector.VectorEnv) and config.vector:
+        raise InputError(
+            f"sim.suite={config.suite} always gives {env.num_envs} environments, whatever num_envs it is called with "
+            f"({size}, as a trial). Such copies are often different tasks, as in MetaWorld's MT10, and any slot must "
+            "be able to play any episode. Name one of its tasks, and set sim.vector=false."
+        )
     wanted = f"a VectorEnv of num_envs={size}" if config.vector else "a gymnasium.Env"
     raise InputError(
         f"sim.suite={config.suite} gave {env!r}, but sim.vector={str(config.vector).lower()} needs {wanted}. "

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.arrays import Array
+from vla_rl.contracts import InputError, RunError
+from vla_rl.contracts.arrays import Array, to_numpy
 from vla_rl_sims.mapping import ObservationMap, camera_roles, looks_like_frames, may_be_stacked
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class Observer:
             state = {path.replace("/", "_"): path for path, array in arrays.items() if _is_vector(array)}
         self._copies, self._map = copies, ObservationMap(cameras, state)
         self._renders = RENDER in self._map.paths and RENDER not in arrays
+        self._shapes = {path: tuple(arrays[path].shape[1:]) for path in self._map.paths if path in arrays}
         self.left_out = [path for path in arrays if path not in self._map.paths]
         if self._renders and not copies.renders_endings:
             raise InputError(
@@ -51,7 +52,23 @@ class Observer:
         return self._map.sizes(arrays)
 
     def read(self, slots: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
+        for path, shape in self._shapes.items():
+            array = self._copies.observation.get(path)
+            if array is None or tuple(array.shape[1:]) != shape:
+                now = "is missing" if array is None else f"has the shape {list(array.shape[1:])}"
+                raise RunError(
+                    f"'{path}' of the environment's observation {now}, and after a reset it had the shape "
+                    f"{list(shape)}. Correct the environment: every observation must be laid out alike."
+                )
         return self._map.read(self._arrays(), slots)
+
+    def not_finite(self) -> np.ndarray:
+        """`[N]`: where a vector that the policy reads holds NaN or an infinity."""
+        found = np.zeros(self._copies.size, bool)
+        for path, array in self._copies.observation.items():
+            if path in self._shapes and _is_vector(array):
+                found |= ~np.isfinite(to_numpy(array).reshape(len(found), -1)).all(axis=1)
+        return found
 
     def _arrays(self) -> dict[str, Array]:
         if not self._renders:
@@ -63,6 +80,21 @@ class Observer:
                 "It must do so with render_mode='rgb_array'."
             )
         return {**self._copies.observation, RENDER: np.stack(frames)}
+
+
+def text_paths(copies: Copies) -> list[str]:
+    arrays = {path: array for path, array in copies.observation.items() if isinstance(array, np.ndarray)}
+    return [path for path, array in arrays.items() if array.ndim == 1 and isinstance(array[0], str)]
+
+
+def texts(copies: Copies, path: str) -> list[str]:
+    """What each copy says at `path` of its observation."""
+    if path not in (found := text_paths(copies)):
+        raise InputError(
+            f"sim.instruction names '{path}', but the observation's texts are: {', '.join(found) or 'none'}. "
+            "Name one of them, or give the words themselves."
+        )
+    return [str(text) for text in copies.observation[path]]
 
 
 def _is_picture(array: Array) -> bool:

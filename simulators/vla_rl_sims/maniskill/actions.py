@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mani_skill.agents import controllers
 
-from vla_rl.contracts import ActionSpec, InputError
+from vla_rl.contracts import ActionSpec
 from vla_rl_sims.maniskill.observations import PANDAS
 from vla_rl_sims.mapping import unknown_action
 
@@ -17,13 +17,9 @@ _BASE_FRAMES = ("root_translation", "root_translation:root_aligned_body_rotation
 
 def action_spec(env: Any) -> ActionSpec:
     space, agent = env.single_action_space, env.agent
-    if not (np.all(space.low == -1) and np.all(space.high == 1)):
-        deltas = [mode for mode in agent.supported_control_modes if "delta" in mode]
-        raise InputError(
-            f"sim.control_mode={agent.control_mode} takes actions that do not run from -1 to 1. Choose a normalised "
-            f"one{': ' + ', '.join(deltas) if deltas else ''}."
-        )
     spec = unknown_action(space.shape[0], env.control_freq)
+    if not (np.all(space.low == -1) and np.all(space.high == 1)):
+        spec = spec.within(space.low, space.high)
     if agent.uid in PANDAS:
         spec = replace(spec, gripper_close=-1.0, gripper_open=1.0)
     parts = getattr(agent.controller, "controllers", {"arm": agent.controller})
@@ -35,6 +31,9 @@ def action_spec(env: Any) -> ActionSpec:
 
 def _meaning(arm: Any) -> dict[str, Any]:
     config = arm.config
+    if not getattr(config, "normalize_action", False):
+        plain = type(arm) is controllers.PDJointPosController and not config.use_delta
+        return {"space": "joint", "frame": "base", "mode": "absolute", "radians_per_unit": 1.0} if plain else {}
     if type(arm) is controllers.PDJointVelController:
         scale = _scale(config.lower, config.upper)
         return {"space": "joint", "frame": "base", "mode": "velocity", "radians_per_unit": scale}
@@ -47,7 +46,7 @@ def _meaning(arm: Any) -> dict[str, Any]:
         return {}
     meaning = {
         "space": "cartesian",
-        "frame": "base" if config.frame in _BASE_FRAMES else config.frame,
+        "frame": "base" if config.frame in _BASE_FRAMES else "other",
         "mode": mode,
         "metres_per_unit": _scale(config.pos_lower, config.pos_upper),
     }

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
-from vla_rl.contracts.errors import require
 from vla_rl.contracts.machine import Footprint
+from vla_rl.contracts.ranges import MAX_PIXELS, bounded
 from vla_rl.contracts.side_environment import SideEnvironment
 from vla_rl_sims.devices import GIB, MIB, Appetite, check_device, torch_device
 from vla_rl_sims.maniskill import lavapipe
@@ -42,7 +42,7 @@ class ManiSkillConfig(WorldBatchConfig):
     device: str = "auto"  # cpu, cuda or cuda:N; auto: cuda if there is any
     control_mode: str | None = "pd_ee_delta_pose"  # null: the robot's first
     robot: str | None = None  # null: the task's own
-    image_size: int | None = None  # pixels per side, for every camera; null: the task's own
+    image_size: int | None = bounded(None, ge=8, le=MAX_PIXELS)  # a side of every camera; null: the task's own
     instruction: str | None = None  # null: ours for a stock task, else the task's own
     kwargs: dict[str, Any] = field(default_factory=dict)  # further arguments of gym.make
 
@@ -51,7 +51,6 @@ class ManiSkillConfig(WorldBatchConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_device(self.device)
-        require(self.image_size is None or 8 <= self.image_size <= 4096, "sim.image_size", self.image_size, "8 to 4096")
         for name in sorted(self.kwargs.keys() & _OWN_ARGUMENTS.keys()):
             raise InputError(f"sim.kwargs.{name} cannot be given. {_OWN_ARGUMENTS[name]}")
 
@@ -81,7 +80,7 @@ class ManiSkillConfig(WorldBatchConfig):
 
     def exemptions(self) -> dict[str, str]:
         protocol, exemptions = self.spec().protocol, super().exemptions()
-        if "start_states" in protocol:
+        if protocol.get("start_states", "not seeded") != "not seeded":  # that is the task's fault, and can be mended
             exemptions["seeding"] = f"start states are {protocol['start_states']}"
         if "robot_base" in protocol:
             exemptions |= dict.fromkeys(("translation", "rotation"), f"the robot's base is {protocol['robot_base']}")

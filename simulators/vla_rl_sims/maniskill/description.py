@@ -6,12 +6,16 @@ import importlib.metadata
 import json
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from vla_rl.contracts import EnvSpec, InputError, Task
+from vla_rl.contracts.arrays import to_numpy
 from vla_rl_sims.maniskill.actions import action_spec
 from vla_rl_sims.maniskill.instructions import INSTRUCTIONS, own_words, refuse_other_words
 from vla_rl_sims.maniskill.internals import Simulation
 from vla_rl_sims.maniskill.observations import camera_roles, read_state
 from vla_rl_sims.maniskill.vulkan import Vulkan
+from vla_rl_sims.mapping import leaves
 
 if TYPE_CHECKING:
     from vla_rl_sims.maniskill.config import ManiSkillConfig
@@ -50,6 +54,12 @@ def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) ->
             f"On a GPU, the start states of {name} are {protocol['start_states']}, so an episode's start does not "
             "follow from its identity alone: splits are not held out, and GRPO's groups do not share a start."
         )
+    elif not _follows_seeds(simulation):
+        protocol["start_states"] = "not seeded"
+        caveats.append(
+            f"{name} starts otherwise when it is given the same seed again, so splits are not held out, GRPO's groups "
+            "do not share a start, and runs do not repeat. Draw its starts with torch or its _batched_episode_rng."
+        )
     if config.robot is not None and env.SUPPORTED_ROBOTS and config.robot not in env.SUPPORTED_ROBOTS:
         caveats.append(f"{name} was not written for the robot {config.robot}. Check its pose in a video.")
     if standard not in (None, limit):
@@ -71,6 +81,15 @@ def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) ->
         protocol=protocol,
         caveats=tuple(caveats),
     )
+
+
+def _follows_seeds(simulation: Simulation) -> bool:
+    starts = []
+    for _ in range(2):
+        simulation.reset({0: 1})
+        arrays = [*leaves(simulation.env.get_state_dict()).values(), *read_state(simulation).values()]
+        starts.append([to_numpy(array).copy() for array in arrays])
+    return all(np.allclose(one, other, atol=1e-4) for one, other in zip(*starts, strict=False))
 
 
 def _instruction(simulation: Simulation) -> str:

@@ -1,6 +1,5 @@
 """One slot of a robosuite task."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -55,8 +54,7 @@ class OscWorld(World):
 
     def act(self, action: np.ndarray) -> Verdict:
         if not self._advance(action):
-            warnings.warn(f"The physics diverged in {self.running.episode}, which counts as a failure.", stacklevel=1)
-            return Verdict.FAILURE
+            return Verdict.DIVERGED
         return Verdict(self.simulation.solved())
 
     def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:

@@ -1,5 +1,8 @@
 """Environments as a user would write them. They import nothing of vla-rl."""
 
+import string
+import time
+from pathlib import Path
 from typing import ClassVar
 
 import gymnasium as gym
@@ -114,3 +117,86 @@ def make_cart_poles(num_envs):
     env = gym.make_vec("CartPole-v1", num_envs, vectorization_mode="vector_entry_point")
     env.single_action_space = spaces.Box(0, 1, (1,))
     return env
+
+
+class Faulty(gym.Env):
+    """Trial episodes, whose seeds are small, go well. The others meet `fault` at their second action."""
+
+    def __init__(self, fault=None):
+        self.fault = fault
+        self.action_space, self.observation_space = spaces.Box(-1, 1, (2,)), spaces.Box(-np.inf, np.inf, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.tried = 0, seed < 10
+        return self.np_random.random(2, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.fault == "hang":
+            time.sleep(1e6)
+        fault = self.fault if self.steps > 1 and not self.tried else None
+        seen = {"nan": [np.nan, 0], "inf": [np.inf, 0], "nan_end": [np.nan, 0], "shape": [0, 0, 0]}.get(fault, [0, 0])
+        said = {"text": "False", "nan_success": np.nan, "list": [True], "pair": [True, False]}.get(fault, False)
+        return np.float32(seen), 0.0, fault == "nan_end", False, {"success": said}
+
+
+def make_faulty(num_envs=None, **kwargs):
+    return Faulty(**kwargs) if num_envs is None else gym.vector.SyncVectorEnv([lambda: Faulty(**kwargs)] * num_envs)
+
+
+def make_ten(num_envs):
+    return make_faulty(10)
+
+
+class Sides(gym.Env):
+    """It draws its own instruction, and success is a step to the side that this names."""
+
+    def __init__(self, wording="fixed"):
+        self.wording, self.action_space = wording, spaces.Box(-1, 1, (1,))
+        self.observation_space = spaces.Dict(
+            x=spaces.Box(-9, 9, (1,)), table=spaces.Box(0, 1, (2, 2)), words=spaces.Text(40, charset=string.printable)
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.side = self.np_random.uniform(-0.1, 0.1, 1).astype(np.float32), self.np_random.choice([-1, 1])
+        self.words = f"go to {self.x[0]}" if self.wording == "endless" else "go left" if self.side < 0 else "go right"
+        return self._observe(), {}
+
+    def step(self, action):
+        self.x = self.x + action
+        self.words = "now stop" if self.wording == "changing" else self.words
+        return self._observe(), 0.0, False, False, {"success": bool(self.x[0] * self.side > 0.5)}
+
+    def _observe(self):
+        return {"x": self.x, "table": np.zeros((2, 2), np.float32), "words": self.words}
+
+
+def make_sides(num_envs=None, **kwargs):
+    return Sides(**kwargs) if num_envs is None else gym.vector.SyncVectorEnv([lambda: Sides(**kwargs)] * num_envs)
+
+
+class Echo(gym.Env):
+    """It shows the action that it was given."""
+
+    def __init__(self, low, high):
+        self.action_space = spaces.Box(float(low), float(high), (2,))
+        self.observation_space = spaces.Dict(received=spaces.Box(-np.inf, np.inf, (2,)))
+
+    def reset(self, *, seed=None, options=None):
+        return {"received": np.zeros(2, np.float32)}, {}
+
+    def step(self, action):
+        return {"received": action}, 0.0, False, False, {"success": False}
+
+
+def make_logged(name, log, **kwargs):
+    """A registered environment, which appends each action that it is given to the file `log`."""
+
+    def write(action):
+        with Path(log).open("a") as file:
+            print(*action, file=file)
+        return action
+
+    return gym.wrappers.TransformAction(gym.make(name, **kwargs), write, None)

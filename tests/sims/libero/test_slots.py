@@ -108,7 +108,6 @@ def test_divergence_fails_the_episode_and_spares_the_others(blind, physics, monk
         each.reset(Episode("libero_object", 0, "val", 0))
     before = broken.robot_state()
     broken.simulation.data.qvel[0] = 1e11
-    with pytest.warns(UserWarning, match="diverged"):
-        assert broken.act(np.ones(7)) == Verdict.FAILURE
+    assert broken.act(np.ones(7)) == Verdict.DIVERGED
     np.testing.assert_equal(broken.robot_state(), before)
     assert sound.act(np.ones(7)) == Verdict.GOING

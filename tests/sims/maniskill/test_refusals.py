@@ -22,7 +22,6 @@ SETTLING = "tests.sims.maniskill.user_tasks:UserSettling-v0"
         ({"suite": SETTLING, "max_steps": 5}, "Set sim.instruction"),
         ({"suite": "tests.sims.maniskill.user_tasks:UserDrawn-v0"}, "changed from 'push to .*set sim.instruction"),
         ({"suite": "PickCubeSO100-v1"}, "Unknown sim.control_mode 'pd_ee_delta_pose'.*pd_joint_delta_pos"),
-        ({"control_mode": "pd_joint_pos"}, "do not run from -1 to 1.*pd_joint_delta_pos"),
         ({"robot": "pandas"}, "Did you mean 'panda'"),
         ({"kwargs": {"noise": 0}}, "unexpected keyword argument 'noise'"),
         ({"kwargs": {"num_envs": 4}}, "Set sim.slots"),

@@ -1,12 +1,14 @@
 """Demonstrations as episodes for replay."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
 from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.contracts import EnvSpec, InputError
-from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.contracts.conventions import AXIS_ANGLE, RESCALE_ADVICE, scaling_in_doubt
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
@@ -20,11 +22,16 @@ def usable_demonstrations(
 ) -> tuple[list[Demonstration], list[str]]:
     """Those of the tasks in `spec`, and what the user should know. Refuses data of another robot."""
     found, where = read_demonstrations(data), f"The demonstrations in {', '.join(map(str, data.paths))}"
-    if problems := _misfits(found.spec, spec, agent):
+    if scaling_in_doubt(found.spec.action, spec):
+        raise InputError(f"{where} do not say how their actions are meant. {RESCALE_ADVICE}")
+    conversion = found.spec.action.conversion(spec.action)
+    described = found.spec if conversion is None else replace(found.spec, action=spec.action)
+    if problems := _misfits(described, spec, agent):
         raise InputError(
             f"{where} do not fit {spec.choice}: {'; '.join(problems)}. Record them with these {spec.group}.* settings, "
             "or give data.conventions= if it is only their description that is wrong."
         )
+    assert conversion is not None
     wanted = {task.instruction for task in spec.tasks}
     chosen = [each for each in found.episodes if each.unseen.instructions[0] in wanted]
     chosen = [each for each in chosen if each.success is not False or len(each) > 1 or each.after]
@@ -38,6 +45,9 @@ def usable_demonstrations(
         notes.append(f"{len(found.episodes) - len(chosen)} demonstrations are of other tasks, and are left out.")
     if unsaid := sum(each.success is None for each in chosen):
         notes.append(f"{unsaid} demonstrations do not say how they ended, and count as successes.")
+    chosen = [replace(each, actions=conversion(each.actions)) for each in chosen]
+    if clipped := sum(not np.allclose(spec.action.clip(each.actions), each.actions, atol=1e-4) for each in chosen):
+        notes.append(f"{clipped} demonstrations have actions beyond the range of {spec.choice}, which are clipped.")
     return chosen, notes
 
 
@@ -68,7 +78,7 @@ def as_experience(demonstration: Demonstration, agent: OffPolicyAgent, seed: int
     memory, success = Memory(np.random.default_rng(seed)), demonstration.success is not False
     percepts = [agent.look(each, [memory]).percept for each in demonstration.with_history(agent.history, to_end=True)]
     seen = concatenate([*percepts, percepts[-1]] if success and demonstration.after is None else percepts)
-    actions = torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32).clamp(-1, 1)
+    actions = agent.conventions.action.clip(torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32))
     flags = np.ones(len(demonstration), bool) if demonstration.intervened is None else demonstration.intervened
     by_person, choices = torch.tensor(flags[: len(actions)]), agent.chosen(actions, actions[:, None])
     return Experience(seen, choices, actions[:, None].clone(), by_person, len(actions), success, terminated=success)

@@ -17,7 +17,7 @@ from vla_rl.algorithms.off_policy.config import ResidualConfig
 from vla_rl.algorithms.off_policy.learner import Learner
 from vla_rl.algorithms.off_policy.loop import OffPolicy
 from vla_rl.algorithms.off_policy.senses import Percept
-from vla_rl.contracts import EnvSpec, Observation
+from vla_rl.contracts import ActionSpec, Conversion, EnvSpec, Observation
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Agent, Memory
 from vla_rl.sampling.deployment import Sampled
@@ -42,22 +42,33 @@ def shares(network: Network, features: Tensor, base: Tensor) -> tuple[Tensor, Te
 
 
 def combine(network: Network, base: Tensor, share: Tensor) -> Tensor:
-    return (base + network.get_buffer("bounds") * share.clamp(-1, 1)).clamp(-1, 1)
+    return (base + network.get_buffer("bounds") * share.clamp(-1, 1)).clamp(*network.get_buffer("limits"))
 
 
 class Corrected(OffPolicyAgent):
-    """action = clip(base + bounds·share), where the network gives the share in [-1, 1]."""
+    """action = clip(base + bounds·share), where the network gives the share in [-1, 1].
+
+    Choices, bounds and the base's part of a percept are normalised, so that each bounded range runs from -1 to 1.
+    """
 
     algorithm = "residual"
+    queues_actions = True
     noise = 0.0  # while exploring
 
     def __init__(self, blueprint: Blueprint, base: Base) -> None:
-        size = blueprint.conventions.action.size
-        super().__init__(blueprint, base, choices=size, outputs=size, base_size=size)
-        self.network.register_buffer("bounds", torch.tensor(blueprint.acting["bounds"]).float(), persistent=False)
+        action = blueprint.conventions.action
+        super().__init__(blueprint, base, choices=action.size, outputs=action.size, base_size=action.size)
+        middle, half = action.scale
+        self._to_env = Conversion(tuple(range(action.size)), tuple(half.tolist()), tuple(middle.tolist()))
+        self._from_env = self._to_env.inverse
+        buffers = {"bounds": blueprint.acting["bounds"], "limits": self._from_env(np.stack(action.limits))}
         if gain_bound := blueprint.acting.get("gain_bound"):
-            self.network.register_buffer("gain_bound", torch.tensor(float(gain_bound)), persistent=False)
-            self.network.head.register_parameter("gain", nn.Parameter(torch.zeros(size)))
+            # Enlarging a target would move it away from an arbitrary origin.
+            targets = [part.mode == "absolute" and not action.rescaled for part in action.coordinates]
+            buffers["gain_bound"] = np.where(targets, 0.0, gain_bound)
+            self.network.head.register_parameter("gain", nn.Parameter(torch.zeros(action.size)))
+        for name, values in buffers.items():
+            self.network.register_buffer(name, torch.tensor(values).float(), persistent=False)
         self._ask = self.base.act  # a method, so that an agent which stands in for the base is no submodule
 
     @torch.no_grad()
@@ -73,16 +84,21 @@ class Corrected(OffPolicyAgent):
                 chunks = self.open_base.act_on(look.context[torch.tensor(empty)], theirs)
             for row, chunk in zip(empty, chunks, strict=True):
                 queues[row].extend(chunk)
-        base = torch.from_numpy(np.stack([queue.popleft() for queue in queues])).float().to(self.device)
+        proposed = self._from_env(np.stack([queue.popleft() for queue in queues]).astype(np.float32))
+        base = torch.from_numpy(proposed).to(self.device)
         # Clipping would hide an infinite action from the environment, which refuses it.
-        return replace(look, percept=replace(look.percept, base=base.where(base.isinf(), base.clamp(-1, 1))))
+        base = base.where(base.isinf(), base.clamp(*self.network.get_buffer("limits")))
+        return replace(look, percept=replace(look.percept, base=base))
 
     def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
         share, _ = shares(self.network, self.network.encoder(percept), percept.base)
         return combine(self.network, percept.base, share if noise is None else share + self.noise * noise)
 
     def execute(self, look: Look, choice: Tensor) -> np.ndarray:
-        return choice[:, None].cpu().numpy()
+        return self._to_env(choice[:, None].cpu().numpy())
+
+    def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
+        return self._from_env(executed[:, 0])
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -129,17 +145,17 @@ class ResidualLearner(Learner):
 
 
 def bounds_for(config: ResidualConfig, spec: EnvSpec) -> list[float]:
-    """An action spec does not say whether there is a gripper. Fingers in the state, or a seventh coordinate, do."""
-    action, cartesian = spec.action, spec.action.space == "cartesian"
+    """As shares of half each coordinate's range."""
+    action = spec.action
     if config.bounds is not None:
         require(len(config.bounds) == action.size, "algo.bounds", config.bounds, f"{action.size} numbers: one for each")
         return [float(each) for each in config.bounds]
-    gripper = action.size > 1 and ("finger_pos" in spec.state or (cartesian and action.size == 7))
-    arm = [
-        config.rotation_bound if cartesian and 3 <= n < 6 <= action.size else config.bound
-        for n in range(action.size - gripper)
-    ]
-    return arm + [config.gripper_bound] * gripper
+    by_kind = {"rotation": config.rotation_bound, "gripper": config.gripper_bound}
+    # Joints with the default `gripper_*` keys may end in a joint, for which a gripper's bound is too wide.
+    unstated = (action.gripper_close, action.gripper_open) == (ActionSpec.gripper_close, ActionSpec.gripper_open)
+    if unstated and action.space == "joint" and not {"finger_pos", "gripper_pos"} & spec.state.keys():
+        del by_kind["gripper"]
+    return [by_kind.get(part.kind, config.bound) for part in action.coordinates]
 
 
 def start(config: ResidualConfig, setup: Setup) -> OffPolicy:

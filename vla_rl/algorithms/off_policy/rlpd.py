@@ -16,7 +16,7 @@ from vla_rl.algorithms.off_policy.soft import SoftAgent, SoftLearner
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Agent
 
-_SMALLEST_REACH = 0.05  # each way from the middle of a range
+_SMALLEST_REACH = 0.05  # each way from the middle of what was demonstrated, as a share of half the range
 
 
 class Standalone(SoftAgent):
@@ -26,19 +26,23 @@ class Standalone(SoftAgent):
     range_scale: float | None = None
 
     def __init__(self, blueprint: Blueprint, base: Base | None) -> None:
-        size = blueprint.conventions.action.size
-        super().__init__(blueprint, base, choices=size, outputs=2 * size)
-        self.network.register_buffer("range", torch.tensor([[-1.0], [1.0]]).repeat(1, size))
+        action = blueprint.conventions.action
+        super().__init__(blueprint, base, choices=action.size, outputs=2 * action.size)
+        middle, half = action.scale
+        self.network.register_buffer("range", torch.tensor(np.stack([middle - half, middle + half])).float())
         if base is not None:
             self.label = f"rlpd on the features of {self.base.label}"
 
     def adapt_to(self, demonstrated: Tensor) -> None:
         """Exploring what no demonstration comes near, such as dropping what is held, wastes most episodes."""
-        if self.range_scale is not None:
-            low, high = demonstrated.clamp(-1, 1).aminmax(dim=0)
-            reach = (self.range_scale * (high - low) / 2).clamp(min=_SMALLEST_REACH)
-            ends = (low + high) / 2 + torch.stack([-reach, reach])
-            self.network.get_buffer("range").copy_(ends.clamp(-1, 1))
+        action = self.conventions.action
+        if self.range_scale is None:
+            expected = "a number, since the actions are unbounded and only demonstrations can say what to explore"
+            require(bool(np.isfinite(action.limits).all()), "algo.range_scale", None, expected)
+            return
+        low, high = action.clip(demonstrated).aminmax(dim=0)
+        reach = (self.range_scale * (high - low) / 2).clamp(min=_SMALLEST_REACH * low.new_tensor(action.scale[1]))
+        self.network.get_buffer("range").copy_(action.clip((low + high) / 2 + torch.stack([-reach, reach])))
 
     def execute(self, look: Look, choice: Tensor) -> np.ndarray:
         low, high = self.network.get_buffer("range")
@@ -46,7 +50,7 @@ class Standalone(SoftAgent):
 
     def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
         low, high = self.network.get_buffer("range").cpu()
-        return 2 * (executed[:, 0] - low) / (high - low) - 1
+        return 2 * (executed[:, 0] - low) / (high - low).clamp(min=1e-12) - 1
 
     def _running_ahead(self, wrap: Callable[[Agent], Agent]) -> Agent:
         """Each action is chosen from the present observation."""

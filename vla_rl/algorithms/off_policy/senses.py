@@ -12,6 +12,8 @@ from vla_rl.contracts import Camera, Conventions, EnvSpec, Observation
 from vla_rl.contracts.arrays import Array
 from vla_rl.policy import Batch
 
+_TOOL = {"eef_pos", "eef_quat", "finger_pos"}
+
 
 @dataclass(frozen=True)
 class Percept(Batch):
@@ -69,7 +71,8 @@ def seen_by_base(features: Tensor) -> Percept:
 
 
 def own_conventions(spec: EnvSpec) -> Conventions:
-    """Every camera, and the tool's pose and fingers. A simulator that lacks those gives all its state."""
-    usual = {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state)
-    cameras = {role: Camera(role) for role in spec.cameras}
-    return Conventions(spec.action, cameras, Conventions.state if usual else tuple(spec.state), "positive_x")
+    """Every camera and all the state, but for the arm's joints where the tool's pose and fingers are given."""
+    cameras, state = {role: Camera(role) for role in spec.cameras}, tuple(spec.state)
+    if set(state) >= _TOOL:
+        state = (*Conventions.state, *(name for name in state if name not in {*_TOOL, "joint_pos", "gripper_pos"}))
+    return Conventions(spec.action, cameras, state, "positive_x")
