@@ -1,4 +1,4 @@
-"""Held-out precision and recall of the success classifier, from the scripted expert's episodes on tabletop.
+"""Held-out precision and recall of the success classifier, from the shipped policies' episodes on tabletop.
 
 python benchmarks/classifier.py runs/classifiers [--suites insert pick_place] [--seeds 0 1 2] [--state all none]
 
@@ -13,6 +13,7 @@ from typing import Any
 
 from measure import run
 
+_POLICIES = {"insert": "mini_insert"}
 _STATE = {"all": "null", "none": "[]"}
 _COLUMNS = {
     "precision": "Precision, %",
@@ -43,7 +44,13 @@ def main() -> None:
     print(f"| Suite | State | Seed | {' | '.join(_COLUMNS.values())} | CPU s | Peak GiB |")
     print("|---" * (len(_COLUMNS) + 5) + "|")
     for suite, state, seed in product(options.suites, options.state, options.seeds):
-        arguments = (f"sim.suite={suite}", f"classifier.state={_STATE[state]}", f"seed={seed}", "sim.workers=0")
+        arguments: tuple[str, ...] = (
+            f"sim.suite={suite}",
+            f"classifier.state={_STATE[state]}",
+            f"seed={seed}",
+            "sim.workers=0",
+        )
+        arguments += (f"policy={_POLICIES.get(suite, 'mini')}",)
         measured = run("classifier", options.folder / f"{suite}-{state}-{seed}", *arguments)
         cells = " | ".join(_cell(name, measured.summary[name]) for name in _COLUMNS)
         print(

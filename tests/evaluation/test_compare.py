@@ -137,7 +137,7 @@ def test_pairs_that_need_not_start_alike_are_noted():
         ([], "No runs are named"),
         (["rusn=[a,b]"], "Did you mean 'runs'"),
         (["runs=[a,b]", "run.dri=x"], "Did you mean 'run.dir'"),
-        (["runs=[a,", "b]"], "Quote a list with spaces"),
+        (["runs=[a,", "b]"], "quotes around an argument that has spaces"),
         *(
             ([f"runs={text}"], "not a list of folders")
             for text in ("a", "[]", "[a,[]]", "[a,b", "[[[a]],b]", "[{a: b}]")
@@ -163,3 +163,61 @@ def test_bad_input_gets_one_message_and_leaves_no_folder(arguments, said, capsys
     run("shifted", suite("s", "10", shift="vision"))
     assert main(["compare", *arguments]) == 2
     assert said in capsys.readouterr().err and not Path("runs").exists()
+
+
+PADS = {"_target_": "pads.PadsConfig", "suite": "s", "radius": 0.2, "workers": 0, "slots": 8, "kwargs": {"size": 1}}
+
+
+@pytest.mark.parametrize(
+    ("group", "change", "said"),
+    [
+        ("sim", {"radius": 0.6}, "sim.radius is '0.2' in a and '0.6' in b"),
+        ("sim", {"_target_": "easy.Pads"}, "sim._target_ is 'pads.PadsConfig' in a and 'easy.Pads' in b"),
+        ("sim", {"suite": "easy:s"}, "sim.suite is 's' in a and 'easy:s' in b"),
+        ("sim", {"suite": ["other", "easy:s"]}, "sim.suite is 's' in a and 'easy:s' in b"),
+        ("sim", {"kwargs": {"size": 1, "help": True}}, "sim.kwargs.help is 'not stated' in a and 'true' in b"),
+        ("robot", {"radius": 0.6}, "robot.radius is '0.2' in a and '0.6' in b"),
+    ],
+)
+def test_a_side_in_another_environment_is_flagged_and_not_called_better(group, change, said, capsys):
+    run("a", suite("s", "0" * 20), settings={group: PADS})
+    run("b", suite("s", "1" * 20), settings={group: PADS | change})
+    found = vla_rl.compare("runs=[a,b]")
+    assert found.flags == (f"In s, {said}.",) and found.differences == ()
+    assert said in (out := " ".join(capsys.readouterr().out.split())) and "better" not in out + page(found)
+
+
+def test_sizes_chosen_tasks_and_keys_of_another_release_are_no_other_environment():
+    run("a", suite("s", "0" * 20), settings={"sim": PADS})
+    sizes = {"workers": 4, "slots": 2, "suite": ["s", "t"], "tasks": [0], "added_later": None}
+    run("b", suite("s", "1" * 20), settings={"sim": PADS | sizes})
+    assert vla_rl.compare("runs=[a,b]").differences[0].difference == 1
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "sampler", "flagged"), [("1" * 20, 0.5, True), ("1" + "0" * 19, 0.5, False), ("1" * 20, 0.1, False)]
+)
+def test_one_policy_that_scores_differently_is_flagged_unless_it_is_sampled_otherwise(outcomes, sampler, flagged):
+    policy = {"label": "toy", "chunk": 2, "hash": "same"}
+    run("a", suite("s", "0" * 20), policy=policy, settings={"sampler": {"noise": 0.5}, "policy": {"path": "x"}})
+    run("b", suite("s", outcomes), policy=policy, settings={"sampler": {"noise": sampler}, "policy": {"path": "y"}})
+    found = vla_rl.compare("runs=[a,b]")
+    assert ("have the same weights and settings" in "".join(found.flags)) == flagged == (not found.differences)
+
+
+def test_real_runs_in_an_easier_world_are_flagged():
+    for name, goal in (("a", 2.5), ("b", 0.5)):
+        vla_rl.eval(*ARGUMENTS, "eval.episodes=10", "eval.videos=0", f"sim.goal={goal}", f"run.dir={name}")
+    assert vla_rl.compare("runs=[a,b]").flags == ("In line, sim.goal is '2.5' in a and '0.5' in b.",)
+
+
+def test_shifts_that_repeat_each_other_add_no_evidence():
+    shifts = [None, "vision", "language", "layout"]
+    for name, outcomes in {"a": "1100000000", "b": "1111110000", "c": "1111100000"}.items():
+        run(name, *(suite("s", outcomes, shift=shift) for shift in shifts))
+        run(f"{name}1", suite("s", outcomes))
+    for runs, single in {"[a,b]": "[a1,b1]", "[a,[b,c]]": "[a1,[b1,c1]]"}.items():
+        many, one = vla_rl.compare(f"runs={runs}"), vla_rl.compare(f"runs={single}")
+        for ours, theirs in zip(many.scores + many.differences, one.scores + one.differences, strict=True):
+            assert ours.ci95 == pytest.approx(theirs.ci95)
+        assert many.differences[0].p == one.differences[0].p

@@ -44,14 +44,23 @@ def awkward(tmp_path_factory):
     return report(tmp_path_factory.mktemp("awkward"), tasks, caveats=AWKWARD, policy=policy)
 
 
-@pytest.mark.parametrize(("second", "noted"), [("a", True), ("b", False)])
-def test_a_total_over_shifts_of_one_suite_says_that_they_share_start_states(tmp_path, second, noted):
-    folder = report(tmp_path, suite("a", "10"), suite(second, "11", shift="vision"))
-    assert ("share start states" in table(folder, "suites.md")) == noted
+@pytest.mark.parametrize(("second", "independent"), [("a", 10), ("b", 20)])
+def test_a_total_counts_a_start_once_where_its_shifts_end_alike(tmp_path, second, independent):
+    folder = report(tmp_path, suite("a", "1110000000"), suite(second, "1110000000", shift="vision"))
+    total, expected = results(folder.path)["total"], binomtest(3 * independent // 10, independent)
+    assert (total["eval_low"], total["eval_high"]) == pytest.approx(expected.proportion_ci(method="wilson"))
+
+
+@pytest.mark.parametrize(
+    ("before", "protocol", "claimed"), [("10", {}, True), ("1", {}, False), ("10", {"start_states": "loose"}, False)]
+)
+def test_both_stages_are_said_to_play_the_same_episodes_only_if_they_did(tmp_path, before, protocol, claimed):
+    folder = report(tmp_path, suite("a", {"before": before, "after": "11"}, **protocol))
+    assert ("Both stages played the same episodes" in words(folder)) == claimed
 
 
 def test_every_format_gives_each_suite_shift_and_task_its_wilson_interval(tmp_path):
-    folder = report(tmp_path, suite("a", "1111111000", "1000000000"), suite("a", "1100000000", shift="vision"))
+    folder = report(tmp_path, suite("a", "1111111000", "1000000000"), suite("b", "1100000000", shift="vision"))
     found, counts = results(folder.path), [(7, 10), (1, 10), (2, 10), (8, 20), (2, 10), (10, 30)]
     rows = csv_rows(folder, "tasks.csv") + csv_rows(folder, "suites.csv")
     readable = words(folder), table(folder, "tasks.md") + table(folder, "suites.md")

@@ -5,7 +5,8 @@ import pytest
 from scipy import optimize, stats
 
 from vla_rl.evaluation.bootstrap import difference_over_seeds, score_over_seeds
-from vla_rl.evaluation.statistics import holm, paired_difference, score
+from vla_rl.evaluation.clusters import clustered_difference, clustered_score
+from vla_rl.evaluation.statistics import chance_of_fall, holm, paired_difference, score
 
 TASKS = np.arange(4).repeat(50)
 SKILL = np.array([-0.3, 0.4, 0.9, 1.5])[TASKS]
@@ -124,3 +125,25 @@ def test_intervals_over_seeds_cover_about_95_percent(seeds, spread):
     one, difference, plain = covered / trials
     print(f"\n{seeds} seeds, spread {spread}: score {one:.1%}, difference {difference:.1%}; seeds by task {plain:.1%}")
     assert min(one, difference) > 0.925 and max(one, difference) < (0.98 if spread else 0.995)
+
+
+def test_the_test_over_shared_starts_is_scipys_exact_permutation_test_of_their_sums():
+    first, second = np.random.default_rng(3).random((2, 30)) < [[0.3], [0.7]]
+    clusters = np.arange(10).repeat(3)
+    sums = np.bincount(clusters, second.astype(int) - first)
+    expected = stats.permutation_test((sums,), np.sum, permutation_type="samples", n_resamples=np.inf)
+    assert clustered_difference(first, second, clusters).p == pytest.approx(expected.pvalue)
+
+
+def test_a_total_over_shifts_covers_the_truth_where_independence_would_not():
+    rng, clusters, held = np.random.default_rng(0), np.arange(50).repeat(4), np.zeros(2)
+    for _ in range(1000):
+        successes = rng.random(200) < rng.beta(0.3, 0.3, 50)[clusters]  # some starts are hard under every shift
+        intervals = clustered_score(successes, clusters).ci95, score(successes).ci95
+        held += [low <= 0.5 <= high for low, high in intervals]
+    assert held[0] > 930 and held[1] < 800
+
+
+def test_a_fall_is_judged_by_fishers_exact_test():
+    expected = stats.fisher_exact([[4, 26], [9, 11]], alternative="less").pvalue
+    assert chance_of_fall(9 / 20, 20, 4 / 30, 30) == pytest.approx(expected)

@@ -3,6 +3,11 @@ import pytest
 import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
+from tests.off_policy.toys import numbered_episode, start
+from tests.toy_sims import LineConfig
+from vla_rl.algorithms import DSRLConfig, ResidualConfig
+from vla_rl.algorithms.critic import Critic
+from vla_rl.algorithms.hl_gauss import HLGauss
 from vla_rl.algorithms.off_policy.networks import Critics, random_shift, seeded
 from vla_rl.algorithms.off_policy.senses import Senses, own_conventions
 from vla_rl.algorithms.off_policy.soft import squashed
@@ -57,3 +62,28 @@ def test_large_frames_are_averaged_down_and_the_instruction_is_told_apart():
     percept = Senses.own(spec, image_size=2).read(observation, own_conventions(spec), torch.device("cpu"))
     assert percept.frames[0, 0, ..., 0].tolist() == [[5, 9], [21, 25]] and percept.frames.dtype == torch.uint8
     assert percept.vector.tolist() == [[0.25, 0, 1]]
+
+
+@pytest.mark.parametrize("histogram", [None, HLGauss(0.0, 1.0), HLGauss(-1.0, 3.0)])
+def test_new_critics_value_everything_near_zero(histogram):
+    with seeded(0):
+        x = torch.randn(100, 5)
+        values = Critics(2, 5, 128, histogram)(x[:, :3], x[:, 3:]), Critic(4, 0, histogram)(x[:, :4], x[:, 4])
+    assert all(each.abs().max() < 0.06 for each in values)
+
+
+@pytest.mark.parametrize(
+    ("config", "limit", "expected"),
+    [
+        (ResidualConfig(), 6, 0.95),
+        (ResidualConfig(), 250, 0.99),
+        (DSRLConfig(), 250, 0.98),  # the toy's chunk is 2
+        (ResidualConfig(gamma=0.5), 250, 0.5),
+    ],
+)
+def test_the_discount_follows_the_steps_of_an_episode_unless_it_is_given(tmp_path, config, limit, expected):
+    algorithm = start(config, LineConfig(max_steps=limit).spec(), tmp_path)
+    algorithm.stores.online.store(0, numbered_episode(0, 5))
+    algorithm.stores.online.admit()
+    discounts = algorithm.stores.draw(100, torch.Generator().manual_seed(0)).discount
+    assert discounts.max().item() == pytest.approx(expected)  # of the last step, which looks one step on

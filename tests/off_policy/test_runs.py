@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 import torch
+import yaml
+from safetensors.torch import load_file
 
 import vla_rl
 from tests.off_policy.toys import COUNTING, DARTS, FLOW, LINE, CountingConfig, DartsConfig, start
@@ -80,10 +82,12 @@ def test_updates_keep_to_the_ratio_once_the_warm_up_is_over(finished):
         assert row["updates"] == 60 + (row["env_steps"] - metrics[0]["env_steps"]) // 2
 
 
-def test_a_full_replay_keeps_no_more_on_disk_than_it_holds(finished):
+def test_a_full_replay_keeps_no_more_on_disk_than_its_last_two_checkpoints_hold(finished):
     folder = finished("black box").dir
-    metrics, files = rows(folder / "metrics.jsonl"), list((folder / "replay" / "episodes").iterdir())
-    assert 250 - 7 < metrics[-1]["replay_steps"] + len(files) <= 250
+    states = sorted(folder.glob("checkpoints/*/algorithm.safetensors"))[-2:]
+    (earlier, _), (oldest, following) = (load_file(state)["replay:episodes"].tolist() for state in states)
+    assert 250 - 7 < rows(folder / "metrics.jsonl")[-1]["replay_steps"] + following - oldest <= 250
+    assert earlier > 0 and len(list((folder / "replay" / "episodes").iterdir())) == following - earlier
 
 
 @pytest.mark.parametrize(("job", "episodes"), [("residual", 20), ("black box", 85), ("gain", 85), ("dsrl", 70)])
@@ -235,3 +239,19 @@ def test_a_damaged_result_is_named(finished, tmp_path, lost):
         (folder / lost).unlink()
     with pytest.raises(InputError, match="is missing, truncated or damaged"):
         vla_rl.eval(LINE, f"policy.path={folder}", f"run.dir={tmp_path / 'run'}")
+
+
+def test_a_result_is_evaluated_with_the_sampler_that_it_was_trained_with_and_refuses_another(tmp_path):
+    trained = train(tmp_path / "run", f"{JOBS['residual']} algo.iterations=1 sampler.noise=0.123")
+    given = LINE, f"policy.path={trained.dir / 'policy'}", "eval.episodes=1", "eval.videos=0"
+    with pytest.raises(InputError, match="sampler would have no effect, since an off-policy result acts with"):
+        vla_rl.eval(*given, "sampler=tokens", f"run.dir={tmp_path / 'refused'}")
+    scored = vla_rl.eval(*given, f"run.dir={tmp_path / 'scored'}")
+    assert yaml.safe_load((scored.dir / "config.yaml").read_text())["sampler"]["noise"] == 0.123
+    assert "noise: 0.123" in (scored.dir / "report.html").read_text()
+    assert vla_rl.eval("run.resume=true", f"run.dir={scored.dir}").eval == scored.eval
+
+
+def test_a_run_stores_the_discount_that_it_chose(tmp_path):
+    train(tmp_path, f"{JOBS['residual']} algo.iterations=1 algo.episodes=2 sim.max_steps=250")
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["algo"]["gamma"] == 0.99

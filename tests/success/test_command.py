@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import yaml
 from PIL import Image
 
 import vla_rl
+from tests.off_policy.toys import COUNTING, DARTS
 from tests.success.made import picture
 from tests.toys import ARGUMENTS
 from vla_rl.cli.classifier import ClassifierSettings
@@ -20,6 +23,7 @@ from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.rollout.play import play
 from vla_rl.success.classifier import Classifier
 from vla_rl.success.config import ClassifierConfig, RewardConfig
+from vla_rl.success.fit import ClassifierFit
 from vla_rl.success.labels import split
 from vla_rl.success.pictures import read_pictures
 from vla_rl_sims.tabletop import TabletopConfig
@@ -55,6 +59,7 @@ def test_pictures_train_a_classifier_that_heeds_the_instruction_on_frames_of_any
     assert found["parts"]["test"] == {"episodes": 4, "frames": 12, "successes": 4}
     counts = [(found[name]["count"], found[name]["of"]) for name in ("precision", "recall", "other_task_accepted")]
     assert counts == [(4, 4), (4, 4), (0, 4)]
+    assert (run.rates["recall"].value, run.rates["other_task_accepted"].of) == (1.0, 4)
     assert Image.open(run.dir / "mistakes.png").format == "PNG"
 
     frames = np.array([np.full((30, 50, 3), colour, np.uint8) for colour in (*LAMPS.values(), (0, 0, 0))])
@@ -90,7 +95,7 @@ def test_a_policy_can_play_the_labelled_episodes(tmp_path):
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("sim.suite=insert", "sim has no use"),
+        ("sim.suite=insert", "sim.suite would have no effect"),
         ("classifier.cameras=wrist", "Unknown classifier.cameras entry 'wrist'"),
         ("classifier.state=eef_pos", "these labels have none"),
         ("classifier.batch_size=7", "must be even"),
@@ -114,7 +119,13 @@ def test_the_manual_gives_every_key_with_its_default():
 @pytest.mark.slow
 def test_a_classifier_from_the_experts_episodes_rewards_new_insertions(tmp_path):
     keys = ("sim.suite=insert", "sim.tasks=0", "sim.workers=0", "sim.image_size=32", "classifier.image_size=32")
-    brief = ("labels.episodes=60", "labels.disturbed=0", "classifier.steps=200", "classifier.batch_size=32")
+    brief = (
+        "labels.actor=expert",
+        "labels.episodes=60",
+        "labels.disturbed=0",
+        "classifier.steps=200",
+        "classifier.batch_size=32",
+    )
     vla_rl.classifier(*keys, *brief, "device=cpu", f"run.dir={tmp_path}")
     with TabletopConfig(suite="insert", tasks=0, workers=0, image_size=32).open() as env:
         judged = RewardConfig(str(tmp_path)).wrap(env, CPU)
@@ -122,3 +133,47 @@ def test_a_classifier_from_the_experts_episodes_rewards_new_insertions(tmp_path)
         own, said = (play(each, plan, Expert(each, 0.5), seed=0) for each in (env, judged))
     timely = [a.success and b.success and a.steps - b.steps <= 1 for a, b in zip(own, said, strict=True)]
     assert sum(timely) > 10  # accepting every frame, or none, is never timely
+
+
+def test_the_recipes_policy_plays_and_scarce_successes_are_noted(tmp_path):
+    recipe = tmp_path / "line.yaml"
+    sections = {"sim": {"_target_": "tests.toy_sims.LineConfig"}, "policy": {"_target_": "tests.toys.ToyConfig"}}
+    recipe.write_text(yaml.safe_dump(sections))
+    rare = "labels.episodes=90", "sim.goal=3.2"
+    run = vla_rl.classifier(f"recipe={recipe}", *SMALL, *rare, f"run.dir={tmp_path / 'run'}")
+    assert re.match(r"toy succeeded in only \d+ of 90 episodes\. ", summary(run)["caveats"][0])  # it has no expert
+
+
+def test_the_expert_supplies_the_successes_that_a_policy_lacks(tmp_path):
+    missing = COUNTING, "policy.speed=1", "labels.disturbed=0"  # beyond most dots
+    found = summary(vla_rl.classifier(DARTS, *missing, *SMALL, "labels.episodes=40", f"run.dir={tmp_path}"))
+    assert "0 of 40 episodes, so the scripted expert played 10 more" in found["caveats"][0]
+    assert [sum(part[key] for part in found["parts"].values()) for key in ("episodes", "successes")] == [50, 10]
+
+
+@pytest.mark.parametrize("chosen", [(), ("labels.actor=expert",)], ids=["no policy fits", "chosen"])
+def test_labels_from_the_expert_alone_come_with_a_caveat(tmp_path, chosen):
+    run = vla_rl.classifier(DARTS, *chosen, *SMALL, "labels.episodes=40", f"run.dir={tmp_path}")
+    assert summary(run)["caveats"][0].startswith("Only the scripted expert played")
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "crash"])
+def test_an_interrupted_fit_resumes_to_the_same_classifier(lamps, monkeypatch, ending):
+    whole, step, taken = train(lamps, "whole", "classifier.steps=130"), ClassifierFit.step, []
+
+    def step_until_stopped(self, number):
+        taken.append(number)
+        if len(taken) == 110 and ending == "SIGTERM":  # after the first mining of hard failures
+            os.kill(os.getpid(), signal.SIGTERM)
+        if len(taken) == 110 and ending == "crash":  # before any checkpoint, and with no chance to write one
+            raise KeyboardInterrupt
+        return step(self, number)
+
+    monkeypatch.setattr(ClassifierFit, "step", step_until_stopped)
+    with pytest.raises(KeyboardInterrupt):
+        train(lamps, "stopped", "classifier.steps=130")
+    resumed = vla_rl.classifier("run.resume=true", f"run.dir={lamps[0].parent / 'stopped'}")
+    assert taken[110] == (110 if ending == "SIGTERM" else 0)
+    ours, theirs = (Classifier.load(str(run.dir), CPU).network.state_dict() for run in (resumed, whole))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert vla_rl.classifier("run.resume=true", f"run.dir={resumed.dir}") == resumed and resumed.rates == whole.rates

@@ -8,10 +8,10 @@ from tests.success.made import LINE, beyond, labelled
 from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.contracts import InputError
 from vla_rl.rollout.play import Actor
-from vla_rl.success.config import ClassifierConfig, LabelsConfig
+from vla_rl.success.config import ClassifierConfig
 from vla_rl.success.fit import Batches, shifted
 from vla_rl.success.labels import split
-from vla_rl.success.played import play_labels
+from vla_rl.success.played import labelling_plan, play_labels
 
 
 class Steady(Actor):
@@ -27,7 +27,7 @@ class Steady(Actor):
 @pytest.mark.parametrize("sim", [LineConfig(slots=3), LinesConfig(slots=3, tensors=True)], ids=["local", "lockstep"])
 @pytest.mark.parametrize("chunk", [1, 4])
 def test_a_simulator_labels_every_frame_once_and_failed_episodes_are_kept(sim, chunk):
-    played = play_labels(sim.open(), Steady(chunk), chunk, LINE, LabelsConfig(episodes=4, disturbed=0), seed=0).episodes
+    played = play_labels(sim.open(), Steady(chunk), chunk, LINE, labelling_plan(sim.spec(), 4, 0), 0.0, seed=0)
     assert [each.instruction for each in played] == ["go right", "go on"] * 2
     assert [each.success.tolist() for each in played] == [[False] * 3 + [True]] * 2 + [[False] * 7] * 2
     counted = [each.frames.images["scene"][:, 0, 0, 0].tolist() for each in played]
@@ -36,8 +36,9 @@ def test_a_simulator_labels_every_frame_once_and_failed_episodes_are_kept(sim, c
 
 def test_slips_upset_their_share_of_episodes_whatever_the_chunk():
     def paths(chunk):
-        labels = play_labels(LineConfig().open(), Steady(chunk), chunk, LINE, LabelsConfig(None, 200, 0.3), seed=0)
-        return [each.frames.state["x"][:, 0].tolist() for each in labels.episodes]
+        plan = labelling_plan(LineConfig().spec(), 200, 0)
+        labels = play_labels(LineConfig().open(), Steady(chunk), chunk, LINE, plan, 0.3, seed=0)
+        return [each.frames.state["x"][:, 0].tolist() for each in labels]
 
     single = paths(1)
     still = [path for number, path in enumerate(single) if number // 2 % 2]
@@ -66,9 +67,9 @@ def test_three_episodes_of_each_label_are_the_least():
 @pytest.mark.parametrize(("exclusive", "mistold_share"), [(True, 0.25), (False, 0.0)])
 def test_half_a_batch_shows_success_and_the_rest_favours_hard_failures(exclusive, mistold_share):
     """The hardest sixteenth of 32 failures are the last two. The pool of all failures holds them too."""
-    batches = Batches([labelled([0] * 32 + [1])], LINE, ClassifierConfig(batch_size=4000, exclusive_tasks=exclusive), 0)
-    batches.mine(beyond(20))
-    batch, labels = batches.draw(torch.device("cpu"))
+    batches = Batches([labelled([0] * 32 + [1])], LINE, ClassifierConfig(batch_size=4000, exclusive_tasks=exclusive))
+    batches.mine(beyond(20), rng := np.random.default_rng(0))
+    batch, labels = batches.draw(torch.device("cpu"), rng)
     x, mistold = batch.state[:, 0].numpy(), batch.tasks.numpy() == 1
     assert labels.sum() == 2000 and np.array_equal(labels == 1, (x == 132) & ~mistold)
     found, pool = [(x < 30).sum(), np.isin(x, [30, 31]).sum(), (mistold & (x == 132)).sum()], (1 - mistold_share) / 2

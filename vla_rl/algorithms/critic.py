@@ -26,7 +26,7 @@ class Critic(nn.Module):
             )
             self.value = nn.Linear(_HIDDEN, histogram.bins if histogram else 1)
             nn.init.normal_(self.value.weight, std=0.01 / _HIDDEN**0.5)  # far below any reward
-        nn.init.zeros_(self.value.bias)
+        self.value.bias.data.copy_(histogram.logits_near_zero() if histogram else torch.zeros(1))
 
     def forward(self, features: Tensor, time_left: Tensor) -> Tensor:
         """Values `[B]`."""

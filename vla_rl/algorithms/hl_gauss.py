@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 _SIGMA = 0.75  # bin widths
 _MARGIN = 3  # bins, or four σ, beyond each end: a target on the range's edge would otherwise decode inward
+_FLOOR = 1e-3  # the mass that a new head leaves in every bin, so that any value can soon be learnt
 
 
 class HLGauss(nn.Module):
@@ -20,6 +21,10 @@ class HLGauss(nn.Module):
         """`[..., bins]`: the mass that a Gaussian around each target puts in each bin."""
         below = torch.special.ndtr((self.edges - targets.clamp(self.low, self.high)[..., None]) / (_SIGMA * self.width))
         return below.diff() / (below[..., -1:] - below[..., :1])
+
+    def logits_near_zero(self) -> Tensor:
+        """`[bins]`: the bias of a new head. Equal logits would value every state at the middle of the range."""
+        return (self.probabilities(torch.tensor(0.0)) + _FLOOR).log()
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return -(self.probabilities(targets) * logits.log_softmax(dim=-1)).sum(dim=-1)

@@ -20,6 +20,8 @@ from vla_rl.policy import Batch
 from vla_rl.policy.frames import upload
 from vla_rl.rollout.collector import Rollout
 
+_LARGEST_KL = 1e30  # that is logged: JSON has no infinity
+
 
 @dataclass(frozen=True)
 class Targets(Batch):
@@ -40,64 +42,53 @@ class PolicyUpdate:
         self._start = scorer.copy_weights() if config.start_kl_weight else {}
 
     def check(self, rollout: Rollout, shuffler: torch.Generator) -> dict[str, float]:
-        """Compare the learner's likelihoods with the rollout's on one block, and change nothing."""
-        block = next(rollout.contexts.blocks(rollout.rows, self.team.own(shuffler), self._shares(rollout)))
+        """Compare the learner's likelihoods with the rollout's on one minibatch's worth, and change nothing."""
+        chunks = torch.arange(len(rollout.rows))
+        if rollout.contexts.needs_observations:
+            chunks = chunks[: -(-len(chunks) // self.config.minibatches)]
         with self.scorer.learning():
-            return self._gap(rollout, block, self.scorer.rescore(rollout, block, self.micro_batch, {}))
+            return self._gap(rollout, chunks, self.scorer.rescore(rollout, chunks, self.micro_batch, {}))
 
     def run(self, rollout: Rollout, advantages: Tensor, annealed: float, shuffler: torch.Generator) -> dict[str, float]:
-        """Spend all epochs on one block of contexts, then on the next. Usually there is only one.
-
-        Blocks change the order of the optimiser's steps, but neither their number, their size nor their rate.
-        """
+        """Contexts that are not kept are encoded again in each pass, so memory changes only how long this takes."""
         config, chunks = self.config, rollout.chunks
         rate = config.learning_rate * (1 - annealed * (1 - config.final_learning_rate_scale))
         mask = losses.ratio_mask(chunks.log_probs, chunks.steps, config.ratio)
         weights = losses.episode_weights(mask, rollout.episode) if config.normalise_length else mask.float()
-        shares, gaps, steps = self._shares(rollout), [], []
+        per_epoch = min(config.minibatches, self.team.sum(len(rollout.rows)))
         with self.scorer.learning(), self._moments_at_hand():
-            before = self.scorer.copy_weights() if len(shares) > 1 else {}
-            blocks = rollout.contexts.blocks(rollout.rows, self.team.own(shuffler), shares)
-            for block, minibatches in zip(blocks, shares, strict=True):
-                targets = self._targets(rollout, block, advantages[block], weights[block], before)
-                gaps.append(self._gap(rollout, block, targets.log_probs))
-                taken = list(self._steps(rollout, targets, minibatches, rate, shuffler))
-                steps += taken
-                if not taken:  # the policy is beyond `target_kl` even on chunks that it has not learned from
-                    break
+            kept = min(self.team.gather(rollout.contexts.fill(rollout.rows)))
+            targets = self._targets(rollout, advantages, weights)
+            gap = self._gap(rollout, targets.index, targets.log_probs)
+            steps, stopping_kl = self._steps(rollout, targets, per_epoch, rate, shuffler)
 
         applied = [step for step in steps if step is not None]
         if steps and not applied:
             raise not_finite("policy")
+        means = _means(applied)
+        if stopping_kl is not None:  # without it, one ruinous step would log the KL of 0 that precedes it
+            means |= {"kl": fmean([*(step["kl"] for step in applied), stopping_kl]), "stopping_kl": stopping_kl}
         return {
-            **_means(gaps),
-            **_means(applied),
+            **gap,
+            **means,
             "policy_steps": len(applied),
             "skipped_steps": len(steps) - len(applied),
             "learning_rate": rate,
-            "blocks": len(shares),
+            "kept_contexts": kept,
         }
 
-    def _shares(self, rollout: Rollout) -> list[int]:
-        """How many of an epoch's minibatches each block has."""
-        total = min(self.config.minibatches, self.team.sum(len(rollout.rows)))
-        blocks = max(self.team.gather(rollout.contexts.count_blocks(rollout.rows, total)))
-        return [len(range(block, total, blocks)) for block in range(blocks)]
-
-    def _targets(
-        self, rollout: Rollout, block: Tensor, advantages: Tensor, weights: Tensor, before: Mapping[str, Tensor]
-    ) -> Targets:
+    def _targets(self, rollout: Rollout, advantages: Tensor, weights: Tensor) -> Targets:
         """The learner's own scores are the old likelihoods, so the first ratio is 1 whatever rounding did."""
-        config, advantages = self.config, advantages[:, None]
-        log_probs = self.scorer.rescore(rollout, block, self.micro_batch, before)
-        start = self.scorer.rescore(rollout, block, self.micro_batch, self._start) if self._start else log_probs
+        config, advantages, index = self.config, advantages[:, None], torch.arange(len(rollout.rows))
+        log_probs = self.scorer.rescore(rollout, index, self.micro_batch, {})
+        start = self.scorer.rescore(rollout, index, self.micro_batch, self._start) if self._start else log_probs
         if rollout.stale:
-            drift = losses.sum_per_ratio(log_probs - rollout.chunks.log_probs[block], config.ratio)  # never averaged
+            drift = losses.sum_per_ratio(log_probs - rollout.chunks.log_probs[index], config.ratio)  # never averaged
             advantages = advantages * losses.behaviour_weights(drift)
-        return Targets(block, advantages, weights, log_probs, start)
+        return Targets(index, advantages, weights, log_probs, start)
 
-    def _gap(self, rollout: Rollout, block: Tensor, log_probs: Tensor) -> dict[str, float]:
-        difference = log_probs - rollout.chunks.log_probs[block]
+    def _gap(self, rollout: Rollout, index: Tensor, log_probs: Tensor) -> dict[str, float]:
+        difference = log_probs - rollout.chunks.log_probs[index]
         if rollout.stale:  # the weights have moved on, so the difference is real
             drift = losses.sum_per_ratio(difference, self.config.ratio)
             return {"behaviour_kl": self._mean(losses.kl_estimate(drift))}
@@ -109,12 +100,13 @@ class PolicyUpdate:
 
     def _steps(
         self, rollout: Rollout, targets: Targets, per_epoch: int, rate: float, shuffler: torch.Generator
-    ) -> Iterator[dict[str, float] | None]:
-        """Take optimiser steps, yielding the statistics of each, or None if it was not finite."""
+    ) -> tuple[list[dict[str, float] | None], float | None]:
+        """Take optimiser steps. Returns each one's statistics (None: not finite), and the KL that ended them early."""
         config, team = self.config, self.team
         minibatches = list(team.minibatches(rollout.episode[targets.index], config.epochs, per_epoch, shuffler))
         rows = rollout.rows[targets.index]
         rollout.contexts.announce(part for each in minibatches for part in rows[each].split(self.micro_batch))
+        steps: list[dict[str, float] | None] = []
         for minibatch in minibatches:
             sums: dict[str, Any] = defaultdict(float)  # they stay on the device, so that no pass waits for it
             total_weight = team.sum(float(targets.weight[minibatch].sum()))
@@ -130,9 +122,10 @@ class PolicyUpdate:
             totals = {name: sum(each[name] for each in shares) for name in own}
             if config.target_kl is not None and totals["kl"] > config.target_kl:
                 self.optimizer.discard()
-                return
+                return steps, min(totals["kl"], _LARGEST_KL)
             norm = self.optimizer.step(totals["policy_loss"], rate, self.scorer.whole_norm)
-            yield None if norm is None else {**totals, "grad_norm": norm}
+            steps.append(None if norm is None else {**totals, "grad_norm": norm})
+        return steps, None
 
     @contextmanager
     def _moments_at_hand(self) -> Iterator[None]:

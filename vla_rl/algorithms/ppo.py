@@ -39,15 +39,17 @@ class PPO(OnPolicy):
         exploration, outcomes = self.explore(env, number, on_finish)
         self.curriculum.observe(outcomes)
         rollout, collected = exploration.rollout(), time.perf_counter()
-        metrics = self.update(rollout, number)
+        early = [each.steps < env.spec.task_of(each.episode).max_steps for each in rollout.outcomes]
+        metrics = self.update(rollout, number, torch.tensor(early)[rollout.episode])
         return Iteration(outcomes, exploration.reward, metrics, phases(started, collected, exploration.inference_s))
 
     def warming_up(self, done: int) -> str | None:
         return "algo.critic_warmup" if done <= self.config.critic_warmup else None
 
-    def update(self, rollout: Rollout, number: int) -> dict[str, float]:
+    def update(self, rollout: Rollout, number: int, early: Tensor | None = None) -> dict[str, float]:
+        """`early` `[N]`: whether each chunk's episode ended before its step limit."""
         config, shuffler = self.config, self.shuffler(number)
-        values, advantages = self._estimate(rollout.chunks)
+        values, advantages = self._estimate(rollout.chunks, early)
         metrics = self._update_critic(rollout, values, values + advantages, shuffler)
         if number < config.critic_warmup:
             return metrics | self.policy_update.check(rollout, shuffler)
@@ -56,14 +58,19 @@ class PPO(OnPolicy):
         return metrics | self.policy_update.run(rollout, advantages, config.annealed(number), shuffler)
 
     @torch.no_grad()
-    def _estimate(self, chunks: Chunks) -> tuple[Tensor, Tensor]:
-        """Values and advantages `[N]`. To a critic that sees the clock, a timeout is a true ending."""
+    def _estimate(self, chunks: Chunks, early: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Values and advantages `[N]`. To a critic that sees the clock, a timeout is a true ending.
+
+        An episode that was cut off `early`, as at a success that a classifier missed, has not failed. Its last
+        observation is not encoded, so the value before its last chunk stands in.
+        """
         config = self.config
         values = self.critic(*self._inputs(chunks.features, chunks.time_left)).cpu()
         if config.timeout == "bootstrap":
             final, terminated = self.critic(*self._inputs(chunks.final_features, chunks.time_left)), chunks.terminated
         else:
-            final, terminated = torch.zeros_like(values), chunks.terminated | chunks.truncated
+            timed_out = chunks.truncated if early is None else chunks.truncated & ~early
+            final, terminated = values, chunks.terminated | timed_out
         gamma, lam = config.gamma, config.gae_lambda
         return values, gae(chunks.reward, values, final.cpu(), terminated, chunks.truncated, gamma, lam)
 

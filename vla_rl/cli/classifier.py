@@ -1,39 +1,40 @@
 """`vla-rl classifier`."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from statistics import fmean
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 import torch
 
-from vla_rl.config.sections import RunConfig
+from vla_rl.config.groups import compose_groups
+from vla_rl.config.sections import ResumableRunConfig
 from vla_rl.config.settings import load_settings, to_values
-from vla_rl.contracts import InputError, SimConfig
+from vla_rl.contracts import Env, Episode, InputError, SimConfig
 from vla_rl.data.config import ExpertConfig
 from vla_rl.data.recording import Expert
 from vla_rl.evaluation.evaluate import Deployed
-from vla_rl.policy import PolicyConfig
+from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.rollout.play import Actor
 from vla_rl.runs.device import choose_device
+from vla_rl.runs.fitting import Fitting
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display
+from vla_rl.runs.sitting import Sitting, Values, open_run
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
-from vla_rl.storage import write_json
+from vla_rl.storage import read_json, write_json
 from vla_rl.success.classifier import FOLDER, Classifier
 from vla_rl.success.config import ClassifierConfig, LabelsConfig
-from vla_rl.success.fit import fit
+from vla_rl.success.fit import ClassifierFit
 from vla_rl.success.labels import Labelled, Labels, choose_inputs, split
 from vla_rl.success.mistakes import draw_mistakes
 from vla_rl.success.network import Network
-from vla_rl.success.played import play_labels
-from vla_rl.success.quality import best_threshold, other_task_rate, rates
+from vla_rl.success.played import labelling_plan, plan_for_scarce, play_labels
+from vla_rl.success.quality import Rate, best_threshold, other_task_rate, rates
 from vla_rl.success.recorded import read_labels
 
-_LOG_EVERY = 100
 _SHOWN = {
     "precision": "Precision",
     "recall": "Recall",
@@ -42,56 +43,86 @@ _SHOWN = {
     "rewarded_failures": "Failed episodes with such a frame",
     "other_task_accepted": "Successes accepted for another task",
 }
+_PLAYING = ("sim", "expert", "policy", "sampler")
+_EXPERT_ALONE = (
+    "Only the scripted expert played, so the classifier has not seen a policy's near misses, and RL may learn to make "
+    "them. Before it rewards a policy, train it again with that policy= or policy.path=."
+)
+_SCARCE = (
+    "{label} succeeded in only {solved} of {played} episodes{help}. If that is not the policy to improve, name that "
+    "one with policy= or policy.path=: RL exploits the near misses that a classifier has not seen."
+)
 
 
 @dataclass(kw_only=True)
 class ClassifierSettings:
     labels: LabelsConfig
     classifier: ClassifierConfig
-    run: RunConfig
+    run: ResumableRunConfig
     seed: int = 0
     device: str = "auto"
 
 
 @dataclass(kw_only=True)
-class ExpertLabelSettings(ClassifierSettings):
-    sim: SimConfig
-    expert: ExpertConfig
-
-
-@dataclass(kw_only=True)
-class PolicyLabelSettings(ClassifierSettings):
+class PlayedLabelSettings(ClassifierSettings):
     sim: SimConfig
     policy: PolicyConfig
     sampler: SamplerConfig
+    expert: ExpertConfig
+
+    def unused_keys(self) -> dict[str, str]:
+        if self.labels.path is not None:
+            return dict.fromkeys(_PLAYING, "the labels come from labels.path")
+        return dict.fromkeys(("policy", "sampler"), "labels.actor is expert") if self.labels.actor == "expert" else {}
 
 
-def classifier(*arguments: str) -> Summary:
+@dataclass(frozen=True)
+class ClassifierSummary(Summary):
+    """`rates` are those of `summary.json`, such as `precision`. One with nothing to count is None."""
+
+    rates: Mapping[str, Rate | None] = field(default_factory=dict)
+
+
+def classifier(*arguments: str) -> ClassifierSummary:
     """Train a success classifier, and score it on held-out episodes. Takes the command line's `key=value` arguments.
 
-    The labels are the recordings or pictures in `labels.path`, or else a simulator's verdicts on its scripted
-    expert or, if an argument names one, on a policy.
+    The labels are the recordings or pictures in `labels.path`, or else a simulator's verdicts on a policy's episodes.
     """
-    started, settings = time.monotonic(), _settings(arguments)
-    folder, device = RunFolder.new(settings.run.dir, "classifier"), choose_device(settings.device)
+    settings, sitting = open_run("classifier", arguments, _load, ("labels.path",))
+    with sitting:
+        fitting = Fitting(sitting, sitting.folder.path / FOLDER)
+        if not fitting.finished():
+            _train(settings, sitting, fitting)
+        return _summary(sitting.folder)
+
+
+def _load(arguments: Sequence[str], stored: Values | None) -> tuple[ClassifierSettings, Values]:
+    playing = {name: values for name, values in compose_groups({}).items() if name in _PLAYING}
+    settings: ClassifierSettings = load_settings(PlayedLabelSettings, arguments, stored and playing | stored)
+    values = to_values(settings)
+    if settings.labels.path is not None:
+        values = {name: each for name, each in values.items() if name not in _PLAYING}
+    return settings, values
+
+
+def _train(settings: ClassifierSettings, sitting: Sitting, fitting: Fitting) -> None:
+    folder, device = sitting.folder, choose_device(settings.device)
     display, config = Display(), settings.classifier
-    labels = _labels(settings, device, display)
+    if settings.labels.path is None and isinstance(settings, PlayedLabelSettings):
+        labels = _play(settings, device, display)
+    else:
+        labels = read_labels(settings.labels, config)
     parts = split(labels.episodes, config, settings.seed)
-    folder.create(to_values(settings), device)
+    fitting.check({"labels": _fingerprint(labels.episodes, with_frames=settings.labels.path is not None)})
     sizes = {name: _size(part) for name, part in parts.items()}
     display.say(f"Training a success classifier on {', '.join(labels.inputs.cameras)} in {folder.path}", "bold")
     for name, size in sizes.items():
         display.say("{}: {episodes} episodes, {frames} frames, {successes} of them successes".format(name, **size))
     display.note(*labels.notes)
 
-    network, losses = Network(labels.inputs, settings.seed).to(device), []
-    with display.bar("Training", config.steps) as show:
-        for step, loss in enumerate(fit(network, parts["train"], labels.inputs, config, settings.seed), start=1):
-            losses.append(loss)
-            recent = fmean(losses[-_LOG_EVERY:])
-            show(step, f"loss {recent:.3f}")
-            if step % _LOG_EVERY == 0 or step == config.steps:
-                folder.append(folder.metrics, [{"step": step, "loss": recent}])
+    network = Network(labels.inputs, settings.seed).to(device)
+    fit = ClassifierFit(network, parts["train"], labels.inputs, config, settings.seed)
+    fitting.run(fit, config.steps, device, display, "Training")
 
     trained, val, test = Classifier(labels.inputs, network), parts["val"], parts["test"]
     threshold = best_threshold(
@@ -111,38 +142,75 @@ def classifier(*arguments: str) -> Summary:
             display.say(f"  {_SHOWN[name]}: {rate or 'no frame was accepted'}")
     display.say(f"Mistakes: {folder.path / 'mistakes.png'}\nUse it with reward.path={folder.path}")
 
-    wall_s, scores = time.monotonic() - started, {name: rate and asdict(rate) for name, rate in found.items()}
-    facts = {"threshold": threshold, "parts": sizes, "caveats": labels.notes}
-    write_json(folder.summary, {"wall_s": round(wall_s, 1), **scores, **facts})
-    return Summary(folder.path, wall_s)
+    scores = {name: rate and asdict(rate) for name, rate in found.items()}
+    facts = {"threshold": threshold, "parts": sizes, "caveats": [*labels.notes, *fitting.caveats]}
+    write_json(folder.summary, {"wall_s": round(sitting.wall_s(), 1), **scores, **facts})
+    fitting.close()
 
 
-def _settings(arguments: Sequence[str]) -> ClassifierSettings:
-    sections = {argument.lstrip("+").partition("=")[0].partition(".")[0] for argument in arguments}
-    kind: type[ClassifierSettings] = PolicyLabelSettings if "policy" in sections else ExpertLabelSettings
-    if (settings := load_settings(kind, arguments)).labels.path is None:
-        return settings
-    if unused := sorted(sections & {"sim", "expert", "policy", "sampler"}):
-        raise InputError(f"The labels come from labels.path, so {unused[0]} has no use. Leave out one of the two.")
-    return load_settings(ClassifierSettings, arguments)
-
-
-def _labels(settings: ClassifierSettings, device: torch.device, display: Display) -> Labels:
-    if not isinstance(settings, ExpertLabelSettings | PolicyLabelSettings):
-        return read_labels(settings.labels, settings.classifier)
-    spec, config = settings.sim.spec(), settings.labels
+def _play(settings: PlayedLabelSettings, device: torch.device, display: Display) -> Labels:
+    """RL finds the near misses of the policy that it improves, so that policy plays."""
+    spec, config, seed = settings.sim.spec(), settings.labels, settings.seed
     instructions = [task.instruction for task in spec.tasks]
     inputs = choose_inputs(settings.classifier, spec.cameras, dict(spec.state), instructions)
+    plan = labelling_plan(spec, config.episodes, seed)
     with settings.sim.open() as env:
-        actor: Actor
-        if isinstance(settings, ExpertLabelSettings):
-            actor, chunk = Expert(env, settings.expert.imperfection), 1
-        else:
-            policy = settings.policy.load(spec, device)
-            actor, chunk = Deployed(deploy(policy, settings.sampler)), policy.chunk
-            display.note(*policy.caveats)
-        with display.episodes("Labelling", config.episodes) as count:
-            return play_labels(env, actor, chunk, inputs, config, settings.seed, count)
+
+        def label(actor: Actor, chunk: int, episodes: Sequence[Episode], disturbed: float) -> list[Labelled]:
+            with display.episodes("Labelling", len(episodes)) as count:
+                return play_labels(env, actor, chunk, inputs, episodes, disturbed, seed, count)
+
+        expert = Expert(env, settings.expert.imperfection)
+        if (agent := _agent(settings, env, device)) is None:
+            return Labels(inputs, label(expert, 1, plan, config.disturbed), (*spec.caveats, _EXPERT_ALONE))
+        display.say(f"Labelling {len(plan)} episodes of {agent.label}.")
+        display.note(*agent.caveats)
+        episodes = label(Deployed(agent), agent.chunk, plan, config.disturbed)
+        if not (further := plan_for_scarce(plan, episodes)):
+            return Labels(inputs, episodes, spec.caveats)
+        added = label(expert, 1, further, 0.0) if _has_expert(env, further[0]) else []
+
+    solved = sum(bool(each.success.any()) for each in episodes)
+    helped = f", so the scripted expert played {len(added)} more" if added else ""
+    note = _SCARCE.format(label=agent.label, solved=solved, played=len(plan), help=helped)
+    return Labels(inputs, episodes + added, (*spec.caveats, note))
+
+
+def _agent(settings: PlayedLabelSettings, env: Env, device: torch.device) -> Agent | None:
+    """None: the expert is to play, as it does where no policy is named and the default one does not fit."""
+    if settings.labels.actor == "expert":
+        return None
+    try:
+        return deploy(settings.policy.load(env.spec, device), settings.sampler)
+    except InputError:
+        if settings.policy != load_settings(PlayedLabelSettings, []).policy:
+            raise
+        return None
+
+
+def _has_expert(env: Env, episode: Episode) -> bool:
+    env.reset([0], [episode])
+    try:
+        env.expert_actions([0], 0.0)
+    except InputError:
+        return False
+    return True
+
+
+def _fingerprint(episodes: Sequence[Labelled], with_frames: bool) -> str:
+    """A simulator's frames are left out: played again in other batches, they may round otherwise."""
+    digest = hashlib.sha256()
+    for episode in episodes:
+        digest.update(episode.instruction.encode() + episode.success.tobytes())
+        for frames in episode.frames.images.values() if with_frames else ():
+            digest.update(np.ascontiguousarray(frames).data)
+    return digest.hexdigest()
+
+
+def _summary(folder: RunFolder) -> ClassifierSummary:
+    stored = read_json(folder.summary, "wall_s", *_SHOWN)
+    found = {name: stored[name] and Rate(**stored[name] | {"ci95": tuple(stored[name]["ci95"])}) for name in _SHOWN}
+    return ClassifierSummary(folder.path, stored["wall_s"], rates=found)
 
 
 def _size(episodes: Sequence[Labelled]) -> dict[str, int]:

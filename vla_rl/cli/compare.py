@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-import yaml
-
+from vla_rl.config.arguments import by_key
 from vla_rl.config.values import Typed, convert
 from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
@@ -41,26 +40,22 @@ def compare(*arguments: str) -> Comparison:
 
 
 def _settings(arguments: Sequence[str]) -> CompareSettings:
-    typed = {}
-    for argument in arguments:
-        key, equals, text = argument.lstrip("+").partition("=")
-        if not equals:
-            raise InputError(f"'{argument}' is not of the form key=value. Quote a list with spaces: 'runs=[A, B]'.")
+    typed = by_key(arguments)
+    for key in typed:
         if key not in _KEYS:
             raise unknown("key", key, _KEYS)
-        typed[key] = text
     if "runs" not in typed:
         raise InputError(f"No runs are named. {_FORM}")
-    return CompareSettings(_sides(typed["runs"]), convert(Typed(typed.get("run.dir", "")), str | None, "run.dir"))
+    return CompareSettings(_sides(typed["runs"]), convert(Typed(typed.get("run.dir", "null")), str | None, "run.dir"))
 
 
 def _sides(text: str) -> list[list[str]]:
     try:
-        entries = yaml.load(text, yaml.BaseLoader)  # all is text, so that a folder named 010 or `no` keeps its name
-    except yaml.YAMLError:
-        entries = None
-    sides = [entry if isinstance(entry, list) else [entry] for entry in entries] if isinstance(entries, list) else []
-    if not sides or not all(side and all(name and isinstance(name, str) for name in side) for side in sides):
+        entries = convert(Typed(text), list[str | list[str]], "runs") if text.lstrip().startswith("[") else []
+    except InputError:
+        entries = []
+    sides = [entry if isinstance(entry, list) else [entry] for entry in entries]
+    if not sides or not all(side and all(side) for side in sides):
         raise InputError(f"runs={text} is not a list of folders. {_FORM}")
     if sum(map(len, sides)) == 1:
         raise InputError(

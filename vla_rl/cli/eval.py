@@ -1,20 +1,25 @@
 """`vla-rl eval`."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from vla_rl.algorithms.off_policy.loader import OffPolicyResultConfig, trained_sampler
+from vla_rl.config.groups import compose_groups
 from vla_rl.config.sections import ResumableRunConfig, StandaloneEvalConfig
 from vla_rl.config.suites import load_suites
-from vla_rl.contracts import Env, SimConfig, WorldConfig
+from vla_rl.contracts import Env, Episode, SimConfig, WorldConfig
 from vla_rl.contracts.joint import joint_spec
 from vla_rl.evaluation.evaluate import player
 from vla_rl.evaluation.joint import JointPolicy
 from vla_rl.evaluation.plans import SuitePlan, plan_suites
 from vla_rl.evaluation.report import write_report
+from vla_rl.evaluation.results import diverged_caveats
+from vla_rl.evaluation.starts import checked_overlap, start_digests, worst
 from vla_rl.policy import Agent, PolicyConfig
-from vla_rl.policy.trained_in import read_exposure
+from vla_rl.policy.trained_in import default_sim, read_exposure
 from vla_rl.rollout.play import Outcome
 from vla_rl.rollout.pool import WorkerPool
 from vla_rl.runs.conditions import Conditions
@@ -22,7 +27,7 @@ from vla_rl.runs.device import choose_device
 from vla_rl.runs.hashes import hash_reward
 from vla_rl.runs.progress import Display
 from vla_rl.runs.scoring import Scoring
-from vla_rl.runs.sitting import Sitting, open_sitting
+from vla_rl.runs.sitting import Sitting, open_run
 from vla_rl.runs.summary import Summary
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
@@ -42,10 +47,14 @@ class EvalSettings:
     seed: int = 0
     device: str = "auto"
 
+    @classmethod
+    def default_sim(cls, policy_path: str) -> dict[str, Any] | None:
+        return default_sim(policy_path)
+
 
 def eval(*arguments: str) -> Summary:
     """Score a policy on one or more suites. Takes the command line's `key=value` arguments."""
-    (settings, sims), sitting = open_sitting("eval", "sim", arguments, _load)
+    (settings, sims), sitting = open_run("eval", arguments, _load)
     folder, device, wanted, display = sitting.folder, choose_device(settings.device), settings.eval, Display()
     suites = plan_suites(sims, wanted.split, wanted.episodes)
     specs = [suite.spec for suite in suites]
@@ -56,14 +65,18 @@ def eval(*arguments: str) -> Summary:
     with sitting, ExitStack() as running:
         scoring = Scoring(folder, "eval", suites, settings.seed, wanted.videos, wanted.shuffle_instructions)
         left = [place for place, suite in enumerate(suites) if scoring.has_work(suite)]
-        # A simulator that cannot start says so before any weights load. Only one is open at a time.
-        env = running.enter_context(sims[left[0]]._for_one_pass().open()) if left else None
+        simulators = running.enter_context(closing(_OneAtATime(sims)))
+        env = simulators.open(left[0]) if left else None  # one that cannot start says so before any weights load
         if isinstance(env, WorkerPool) and isinstance(settings.sim, WorldConfig) and not sitting.resumes:
             env.warm_up(suites[0].episodes)
         policy = JointPolicy(settings.policy, specs, device)
         deploy(policy.model, settings.sampler)  # refuses a sampler that does not suit it
-        overlap, doubts = read_exposure(settings.policy).overlap((suite.spec, suite.episodes) for suite in suites)
+        exposure = read_exposure(settings.policy)
+        doubts = exposure.overlap((suite.spec, suite.episodes) for suite in suites)[1]
         conditions = Conditions.of("eval", policy.model, hash_reward(settings.reward), suites)
+        sitting.check(conditions)
+        if not left and folder.report.exists() and (finished := sitting.finished()):
+            return finished
         sitting.settle(settings.policy.resolved(joint, policy.model))
         caveats = [*policy.caveats, *doubts, *sitting.begin(conditions, device)]
         caveats += [_SHUFFLED] * wanted.shuffle_instructions + [JUDGES] * (settings.reward.path is not None)
@@ -74,15 +87,20 @@ def eval(*arguments: str) -> Summary:
             done, planned = sum(len(scoring.outcomes(s)) for s in suites), sum(len(s.episodes) for s in suites)
             display.say(f"Resuming after {done} of {planned} episodes.")
 
+        overlaps = []
         for place, suite in enumerate(suites):
             if place in left:
-                judge = settings.reward.wrap(env or running.enter_context(sims[place]._for_one_pass().open()), device)
+                judge = settings.reward.wrap(simulators.open(place), device)
                 _play(scoring, suite, judge, deploy(policy.of(suite.spec), settings.sampler), sitting, display)
-                env = None
-                running.close()
+            overlaps.append(checked_overlap(exposure, sims[place], suite, partial(simulators.digests, place)))
             if len(suites) > 1:
                 display.say(f"{suite.title}: {scoring.score(suite)}")
+        simulators.close()
         scoring.tidy()
+        overlap, observed = worst(overlaps)
+        late = [text for text in (*observed, *diverged_caveats(folder.rows(folder.episodes))) if text not in caveats]
+        display.note(*late)
+        caveats += late
         summary = folder.summarise(
             suites, policy.model, sitting.wall_s(), weights=conditions.weights, overlap=overlap, caveats=caveats
         )
@@ -95,8 +113,33 @@ def eval(*arguments: str) -> Summary:
 def _load(
     arguments: Sequence[str], stored: dict[str, Any] | None
 ) -> tuple[tuple[EvalSettings, list[SimConfig]], dict[str, Any]]:
+    if stored is not None and "sampler" not in stored:
+        stored = stored | {"sampler": compose_groups({})["sampler"]}
     settings, sims, values = load_suites(EvalSettings, arguments, stored)
-    return (settings, sims), values
+    if isinstance(settings.policy, OffPolicyResultConfig) and settings.policy.path is not None:
+        values["sampler"] = trained_sampler(settings.policy.path)
+    return (settings, sims), {name: value for name, value in values.items() if value is not None}
+
+
+class _OneAtATime:
+    """The suites' simulators. Opening one closes the last."""
+
+    def __init__(self, sims: Sequence[SimConfig]) -> None:
+        self._sims = sims
+        self._open: dict[int, Env] = {}
+
+    def open(self, place: int) -> Env:
+        if place not in self._open:
+            self.close()
+            self._open[place] = self._sims[place]._for_one_pass().open()
+        return self._open[place]
+
+    def digests(self, place: int, episodes: Sequence[Episode]) -> list[str]:
+        return start_digests(self.open(place), episodes)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
 
 
 def _play(scoring: Scoring, suite: SuitePlan, env: Env, agent: Agent, sitting: Sitting, display: Display) -> None:

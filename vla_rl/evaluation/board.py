@@ -8,14 +8,11 @@ import numpy as np
 
 from vla_rl.contracts import Task
 from vla_rl.evaluation.bootstrap import difference_over_seeds, score_over_seeds
+from vla_rl.evaluation.clusters import cluster_means, clustered_difference, clustered_score, number_clusters
 from vla_rl.evaluation.results import Start, Suite
-from vla_rl.evaluation.statistics import Difference, Score, holm, paired_difference, score
+from vla_rl.evaluation.statistics import Difference, Score, holm
 
 Outcomes = Mapping[Start, bool]
-
-SHARED_STARTS = (
-    "Shifts of one suite share start states, which the total's interval ignores. Prefer each shift's own line."
-)
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,9 @@ def tabulate(
 
     def line(suite: Suite | None, task: Task | None, chosen: list[int]) -> Line:
         parts, tasks = [side[:, chosen] for side in outcomes], strata[chosen]
-        scores = tuple(score(part[0].tolist()) if len(part) == 1 else score_over_seeds(part, tasks) for part in parts)
-        differences = tuple(_difference(parts[0], part, tasks) for part in parts[1:])
+        clusters = number_clusters(starts[place]._replace(shift=None) for place in chosen)
+        scores = tuple(_score(part, tasks, clusters) for part in parts)
+        differences = tuple(_difference(parts[0], part, tasks, clusters) for part in parts[1:])
         return Line(suite, task, len(chosen), scores, differences, suite is not None and suite.key in flagged)
 
     suite_lines, task_lines, counted = [], [], []
@@ -89,10 +87,22 @@ def shared_starts(runs: Sequence[Outcomes]) -> list[Start]:
     return sorted(shared, key=lambda start: start._replace(shift=start.shift or ""))
 
 
-def _difference(first: np.ndarray, second: np.ndarray, tasks: np.ndarray) -> Difference:
-    if len(first) > 1 or len(second) > 1:
-        return difference_over_seeds(first, second, tasks)
-    return paired_difference(int((second & ~first).sum()), int((first & ~second).sum()), len(tasks))
+def _score(runs: np.ndarray, tasks: np.ndarray, clusters: np.ndarray) -> Score:
+    if len(runs) == 1:
+        return clustered_score(runs[0], clusters)
+    return replace(score_over_seeds(cluster_means(runs, clusters), _strata(tasks, clusters)), episodes=runs.size)
+
+
+def _difference(first: np.ndarray, second: np.ndarray, tasks: np.ndarray, clusters: np.ndarray) -> Difference:
+    if len(first) == len(second) == 1:
+        return clustered_difference(first[0], second[0], clusters)
+    means = cluster_means(first, clusters), cluster_means(second, clusters)
+    return difference_over_seeds(*means, _strata(tasks, clusters))
+
+
+def _strata(tasks: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+    """The task of each cluster."""
+    return tasks[np.unique(clusters, return_index=True)[1]]
 
 
 def _adjusted(lines: Sequence[Line], count: int) -> tuple[Line, ...]:

@@ -6,9 +6,9 @@ from itertools import combinations
 from pathlib import Path
 
 from vla_rl.contracts import InputError
-from vla_rl.evaluation.board import SHARED_STARTS, Board, shared_starts, tabulate
+from vla_rl.evaluation.board import Board, shared_starts, tabulate
 from vla_rl.evaluation.entrants import Entrant, Side
-from vla_rl.evaluation.protocols import mismatches
+from vla_rl.evaluation.protocols import mismatches, unexplained
 from vla_rl.evaluation.results import Start
 from vla_rl.evaluation.statistics import Difference, Score
 
@@ -53,6 +53,11 @@ def hold_contest(sides: Mapping[str, Side]) -> Contest:
     for side in sides.values():
         _require_seeds(side)
     differing = mismatches(runs)
+    first, *others = sides.values()
+    for side in others:
+        if len(first) == len(side) == 1:
+            alike = [start for start in shared if (start.suite, start.shift) not in differing]
+            differing |= unexplained(first[0], side[0], alike) if alike else {}
     outcomes = {letter: [run.outcomes for run in side] for letter, side in sides.items()}
     board = tabulate(runs[0].results.suites, outcomes, differing)
     flags = tuple(sentence for sentences in differing.values() for sentence in sentences)
@@ -103,7 +108,5 @@ def _notes(sides: Mapping[str, Side], runs: Sequence[Entrant], shared: Sequence[
     for suite in (suite for run in runs for suite in run.results.suites):
         if suite.key in suites and (how := suite.protocol.get("start_states")):
             yield f"The start states of {suite.name} are {how}, so paired episodes need not have started alike."
-    if len({name for name, _ in suites}) < len(suites):
-        yield SHARED_STARTS
     if len(sides) > 2:
         yield "Each side is compared with A. Intervals and p-values are not adjusted for the number of sides."

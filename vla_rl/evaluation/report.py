@@ -1,23 +1,23 @@
 """A run's `report.html` and `tables/`, built from its folder's files alone."""
 
-from dataclasses import asdict
+import yaml
 
-from vla_rl.evaluation.board import SHARED_STARTS, Board, tabulate
+from vla_rl.evaluation.board import Board, tabulate
 from vla_rl.evaluation.reporting import learning, provenance
 from vla_rl.evaluation.reporting.figure import learning_curve
 from vla_rl.evaluation.reporting.films import choose_films
 from vla_rl.evaluation.reporting.lengths import lengths
 from vla_rl.evaluation.reporting.page import write_page
+from vla_rl.evaluation.reporting.private import public_text, public_values
 from vla_rl.evaluation.reporting.tables import side_title, table_files
-from vla_rl.evaluation.results import Results, read_results
+from vla_rl.evaluation.results import Results, Suite, read_results
 from vla_rl.evaluation.statistics import Score, score
 from vla_rl.runs.folder import RunFolder
-from vla_rl.storage import read_text
 
 
 def write_report(folder: RunFolder) -> None:
     results = read_results(folder)
-    summary, metrics = results.summary, results.metrics
+    summary, metrics = provenance.public_summary(results), results.metrics
     board = tabulate(results.suites, {stage: [results.outcomes(stage)] for stage in results.stages})
     films, left_out = choose_films(results)
     write_page(
@@ -31,6 +31,7 @@ def write_report(folder: RunFolder) -> None:
         board=board,
         headlines=_headlines(results, board),
         overlap=provenance.overlap(results),
+        played_alike=len(results.stages) > 1 and provenance.played_alike(results),
         films=films,
         left_out=left_out,
         lengths=lengths(results),
@@ -40,7 +41,7 @@ def write_report(folder: RunFolder) -> None:
         skipped=sum(row.get("skipped_steps", 0) for row in metrics),
         phases=learning.phases(results),
         facts=provenance.facts(results),
-        settings=read_text(folder.config),
+        settings=yaml.safe_dump(public_values(results.settings), sort_keys=False, allow_unicode=True),
     )
 
 
@@ -66,17 +67,21 @@ def _headlines(results: Results, board: Board) -> list[tuple[str, Score]]:
 
 
 def _files(results: Results, board: Board) -> dict[str, str]:
-    summary, overlap, files = results.summary, provenance.overlap(results), {}
+    summary, overlap, files = provenance.public_summary(results), provenance.overlap(results), {}
     if board.total:
         notes = [
             "Brackets hold 95% Wilson intervals" + ", and Tango's for a change" * (len(board.sides) > 1) + ".",
             *([] if overlap == "none" else [f"Overlap with training: {overlap}."]),
-            *[SHARED_STARTS] * (len({suite.name for suite in results.suites}) < len(results.suites)),
             *summary.get("caveats", ()),
         ]
-        protocols = [{key: value for key, value in asdict(suite).items() if key != "tasks"} for suite in results.suites]
+        protocols = [_protocol(suite, results) for suite in results.suites]
         facts = {"policy": summary["policy"], "overlap": overlap, "protocols": protocols}
         files = table_files(board, notes, facts | {"environment": results.environment})
     if any("success" in row for row in results.metrics):
         files["learning_curve.svg"] = learning_curve(results.metrics, summary.get("start_val")).decode()
     return files
+
+
+def _protocol(suite: Suite, results: Results) -> dict[str, object]:
+    stated = {key: public_text(str(value), results.settings) for key, value in suite.protocol.items()}
+    return {"simulator": suite.simulator, "name": suite.name, "shift": suite.shift, "protocol": stated}

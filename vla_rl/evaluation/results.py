@@ -1,6 +1,6 @@
 """What a finished run measured, read from its folder's files alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -78,6 +78,20 @@ class Results:
     def setting(self, section: str, name: str) -> Any:
         """None where the command has no such key."""
         return (self.settings.get(section) or {}).get(name)
+
+
+def diverged_caveats(rows: Sequence[Row]) -> list[str]:
+    """For the lines of `episodes.jsonl` whose simulation blew up, by stage."""
+    caveats = []
+    for stage in STAGES:
+        flags = [bool(row.get("diverged")) for row in rows if row["stage"] == stage]
+        if any(flags):
+            when = "" if stage == "eval" else f" {stage} training"
+            caveats.append(
+                f"The simulation diverged in {sum(flags)} of the {len(flags)} episodes{when}. They count as failures, "
+                "so the score may be too low."
+            )
+    return caveats
 
 
 def read_results(folder: RunFolder) -> Results:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
-Z = NormalDist().inv_cdf(0.975)
+LEVEL = 0.05  # of every test
+Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,35 @@ class Difference:
 
 
 def score(successes: Iterable[bool]) -> Score:
-    from scipy.stats import binomtest
-
     flags = list(successes)
-    interval = binomtest(sum(flags), len(flags)).proportion_ci(method="wilson")
-    return Score(sum(flags) / len(flags), len(flags), (float(interval.low), float(interval.high)))
+    success = sum(flags) / len(flags)
+    return Score(success, len(flags), wilson_interval(success, len(flags)))
+
+
+def wilson_interval(success: float, episodes: float) -> tuple[float, float]:
+    """`episodes` may be an effective number, and so no whole one, which SciPy's does not take."""
+    spread = Z * math.sqrt(Z**2 + 4 * episodes * success * (1 - success))
+    low, high = ((2 * episodes * success + Z**2 + sign * spread) / (2 * (episodes + Z**2)) for sign in (-1, 1))
+    return 0.0 if success == 0 else float(low), 1.0 if success == 1 else float(high)
 
 
 def paired_difference(gained: int, lost: int, episodes: int) -> Difference:
     from scipy.stats import binom
 
     p = min(1.0, 2 * float(binom.cdf(min(gained, lost), gained + lost, 0.5)))
-    interval = (-_upper_bound(lost, gained, episodes), _upper_bound(gained, lost, episodes))
-    return Difference((gained - lost) / episodes, interval, gained, lost, p)
+    return Difference((gained - lost) / episodes, tango_interval(gained, lost, episodes), gained, lost, p)
+
+
+def tango_interval(gained: float, lost: float, episodes: float) -> tuple[float, float]:
+    return -_upper_bound(lost, gained, episodes), _upper_bound(gained, lost, episodes)
+
+
+def chance_of_fall(first: float, first_episodes: int, second: float, second_episodes: int) -> float:
+    """Fisher's exact one-sided test that the second success rate is lower, on separate episodes."""
+    from scipy.stats import hypergeom
+
+    earlier, later = round(first * first_episodes), round(second * second_episodes)
+    return float(hypergeom.cdf(later, first_episodes + second_episodes, earlier + later, second_episodes))
 
 
 def holm(ps: Sequence[float]) -> list[float]:
@@ -60,7 +77,7 @@ def holm(ps: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def _upper_bound(gained: int, lost: int, episodes: int) -> float:
+def _upper_bound(gained: float, lost: float, episodes: float) -> float:
     """Of Tango's score interval (Statistics in Medicine 17, 1998), which is Wilson's idea applied to pairs."""
     from scipy.optimize import brentq
 

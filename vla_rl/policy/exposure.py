@@ -8,6 +8,7 @@ from vla_rl.contracts import EnvSpec, Episode
 from vla_rl.contracts.episode import SPLITS
 
 Place = tuple[str, int, str]  # suite, task, split
+Overlap = tuple[str, list[str]]  # the verdict (none, some or unknown), and caveats for the last two
 
 _ON_TEST_STATES = "official test states"
 _SOME = (
@@ -18,7 +19,7 @@ _UNRECORDED = (
     "Not all the start states that the policy has learnt from are on record, so some of those evaluated here may be "
     "among them."
 )
-_UNTIED = "Start states here do not follow from an episode's number, so some may repeat those of training."
+UNTIED = "Start states here do not follow from an episode's number, so some may repeat those of training."
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Exposure:
         met = tuple((str(suite), int(task), str(split), int(index)) for suite, task, split, index in values["met"])
         return cls(met, tuple(values["unrecorded"]))
 
-    def overlap(self, plans: Iterable[tuple[EnvSpec, Sequence[Episode]]]) -> tuple[str, list[str]]:
-        """The verdict (none, some or unknown), and a caveat for the last two."""
+    def overlap(self, plans: Iterable[tuple[EnvSpec, Sequence[Episode]]]) -> Overlap:
+        """As far as the episodes' numbers tell."""
         lowest = {(suite, task, split): index for suite, task, split, index in self.met}
         shared: dict[tuple[str, str], bool] = {}
         doubts: list[str] = []
@@ -55,10 +56,10 @@ class Exposure:
             places = {_place(spec, each): each.index for each in sorted(episodes, key=lambda each: each.index)}
             shared |= {(place[0], place[2]): True for place, last in places.items() if lowest.get(place, 2**63) <= last}
             doubts += [_UNRECORDED] * any(split in self.unrecorded for _, _, split in places)
-            doubts += [_UNTIED] * (spec.group == "robot" or "start_states" in spec.protocol)
+            doubts += [UNTIED] * (spec.group == "robot" or "start_states" in spec.protocol)
         if shared:
             return "some", [_SOME.format(", ".join(f"{split} of {suite}" for suite, split in shared))]
-        return "unknown" if doubts else "none", doubts[:1]
+        return "unknown" if doubts else "none", list(dict.fromkeys(doubts))
 
 
 UNKNOWN = Exposure(unrecorded=SPLITS)

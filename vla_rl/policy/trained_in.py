@@ -1,21 +1,37 @@
 """The environment that a saved policy was trained in, and the start states that it has met."""
 
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+from vla_rl.config.arguments import TARGET, escaped
+from vla_rl.config.groups import compose_groups
+from vla_rl.config.recipes import options, read_stored
 from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.policy.config import PolicyConfig
 from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl.policy.folder import find_folder
+from vla_rl.policy.task_settings import task_settings
 from vla_rl.storage import damaged, read_json, write_json
 
 TRAINED_IN = "vla_rl_env.json"
 
-_EXPOSURE = "start_states"
+_EXPOSURE, _SIM = "start_states", "sim"
+_RUN_CONFIG, _RUN_POLICY = "config.yaml", "policy"
+_OPENED_BY_SUITE = ("tabletop", "tabletop_warp", "libero", "robosuite")  # the others need more than a spec tells
+_MODULE_OR_URL = re.compile(r"[^\[]*:")  # a colon within brackets is a slice of an observation
 
 
-def write_trained_in(folder: Path, spec: EnvSpec, exposure: Exposure = UNKNOWN) -> None:
-    write_json(folder / TRAINED_IN, asdict(spec) | {_EXPOSURE: asdict(exposure)})
+def write_trained_in(
+    folder: Path, spec: EnvSpec, exposure: Exposure = UNKNOWN, sim: Mapping[str, Any] | None = None
+) -> None:
+    """`sim` is that section of the run's settings, if it played in a simulator."""
+    settings = {_SIM: task_settings(sim)} if sim else {}
+    write_json(folder / TRAINED_IN, asdict(spec) | {_EXPOSURE: asdict(exposure)} | settings)
 
 
 def read_trained_in(folder: Path) -> EnvSpec | None:
@@ -24,7 +40,7 @@ def read_trained_in(folder: Path) -> EnvSpec | None:
         return None
     values = read_json(folder / TRAINED_IN)
     try:
-        return EnvSpec.from_dict({key: value for key, value in values.items() if key != _EXPOSURE})
+        return EnvSpec.from_dict({key: value for key, value in values.items() if key not in (_EXPOSURE, _SIM)})
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder / TRAINED_IN, error) from error
 
@@ -33,12 +49,101 @@ def read_exposure(config: PolicyConfig) -> Exposure:
     """Of a policy that has been loaded. Only our own checkpoints and random weights can say."""
     if config.path is None:
         return config._default_exposure()
-    try:
-        file = find_folder(config.path, files=[TRAINED_IN]) / TRAINED_IN
-    except InputError:  # a user's own class may take any text as its path
+    if (file := _find(config.path)) is None:
         return UNKNOWN
-    stored = read_json(file).get(_EXPOSURE) if file.exists() else None
+    stored = read_json(file).get(_EXPOSURE)
     try:
         return UNKNOWN if stored is None else Exposure.from_dict(stored)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(file, error) from error
+
+
+def read_sim(path: str) -> dict[str, Any] | None:
+    """The `sim` settings that make the task of the policy at `path`, if its files tell. Nothing in them is trusted."""
+    if (file := _find(path)) is None:
+        return None
+    sim = read_json(file).get(_SIM) or _sim_of_run(file.parent) or _sim_of_spec(read_trained_in(file.parent))
+    if sim is not None and not (isinstance(sim, dict) and isinstance(sim.get(TARGET), str)):
+        raise damaged(file, "its sim names no class")
+    return sim and task_settings(sim)
+
+
+def default_sim(path: str) -> dict[str, Any] | None:
+    """The `sim` section with which `eval` plays the policy at `path`, unless it is told another.
+
+    A policy may be a stranger's, so settings that name code are refused, and the error lists them for the user to give.
+    """
+    if (sim := read_sim(path)) is None:
+        return None
+    values = {key: value for key, value in sim.items() if key != TARGET}
+    choices = [name for name in options("sim") if compose_groups({"sim": name})["sim"][TARGET] == sim[TARGET]]
+    choice = min(choices, key=len, default=None)  # the others are presets over it
+    if code := next(_code_in(values), None) if choice else sim[TARGET]:
+        arguments = [f"sim={choice}" if choice else f"sim.{TARGET}={sim[TARGET]}"]
+        arguments += [f"sim.{key}={_typed(value)}" for key, value in values.items() if value not in (None, {})]
+        raise InputError(
+            f"{path} was trained in an environment that names {code!r}, and code is imported only if you ask for it. "
+            f"Give the recipe that trained it, another environment, or these arguments: {shlex.join(arguments)}"
+        )
+    return sim
+
+
+def _find(path: str) -> Path | None:
+    try:
+        file = find_folder(path, files=[TRAINED_IN]) / TRAINED_IN
+    except InputError:  # a user's own class may take any text as its path
+        return None
+    return file if file.exists() else None
+
+
+def _sim_of_run(folder: Path) -> Any:
+    """Of the training run in which the policy still lies."""
+    config = folder.resolve().parent / _RUN_CONFIG
+    if folder.resolve().name != _RUN_POLICY or not config.is_file():
+        return None
+    return read_stored(config).get("sim")
+
+
+def _sim_of_spec(spec: EnvSpec | None) -> dict[str, Any] | None:
+    # A dataset from elsewhere may borrow a simulator's name. It has no protocol, and its suite is a folder's name.
+    if spec is None or spec.simulator not in _OPENED_BY_SUITE or not spec.protocol:
+        return None
+    parts = spec.parts or (spec,)
+    sim = {
+        TARGET: compose_groups({"sim": spec.simulator})["sim"][TARGET],
+        "suite": [part.suite for part in parts] if spec.parts else spec.suite,
+        "tasks": [f"{part.suite}/{task.index}" for part in parts for task in part.tasks],
+    }
+    if len(limits := {task.max_steps for task in spec.tasks}) == 1:
+        sim["max_steps"] = limits.pop()
+    if len(sides := {side for size in spec.cameras.values() for side in size}) == 1:
+        sim["image_size"] = sides.pop()
+    if (kinds := spec.protocol.get("randomise", "none")) != "none" and spec.simulator.startswith("tabletop"):
+        sim["randomise"] = kinds.split(", ")
+    if (shift := spec.protocol.get("shift", "none")) != "none":
+        sim["shift"] = shift
+    if "layout shift" in spec.protocol.get("name", ""):
+        sim["shift"] = "layout"
+    if spec.protocol.get("renderer") in ("fast", "none"):
+        sim["renderer"] = spec.protocol["renderer"]
+    if spec.protocol.get("physics") == "lean":
+        sim["physics"] = "lean"
+    return sim
+
+
+def _code_in(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _code_in(each, str(name))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _code_in(each, key)
+    elif isinstance(value, str):
+        imports = key in (TARGET, "factory") or (key != "instruction" and _MODULE_OR_URL.match(value))
+        if imports or "${" in value:
+            yield value
+
+
+def _typed(value: Any) -> str:
+    is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w.:/-]*", value)
+    return value if is_word else escaped(json.dumps(value, ensure_ascii=False))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from vla_rl.contracts import Env
+from vla_rl.contracts import Env, Episode
 from vla_rl.diagnosis.preflight import preflight
 from vla_rl.evaluation.evaluate import Trial
+from vla_rl.evaluation.starts import start_digests
 from vla_rl.policy import Agent
 from vla_rl.policy.base import Model
 from vla_rl.rollout.play import OnFinish, Outcome
@@ -41,6 +42,10 @@ class Players(ABC):
 
     @abstractmethod
     def preflight(self, policy: Model) -> tuple[str, ...]: ...
+
+    def start_digests(self, episodes: Sequence[Episode]) -> list[str]:
+        """A hash of each episode's first observation."""
+        return start_digests(self.env, episodes)
 
     @abstractmethod
     def evaluate(self, trial: Trial, agent: Agent, on_finish: OnFinish) -> list[Outcome]: ...

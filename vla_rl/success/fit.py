@@ -1,7 +1,7 @@
 """Training a classifier as HIL-SERL does (Luo et al. 2024): balanced batches, random shifts, cross-entropy."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vla_rl.algorithms.optimizer import GuardedAdam
+from vla_rl.algorithms.parts import Parts
 from vla_rl.contracts import Observation, RunError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.success.classifier import Classifier
@@ -30,25 +32,24 @@ class Batches:
     failures and from the hard ones, since most frames of an episode are too far from success to teach anything.
     """
 
-    def __init__(self, episodes: Sequence[Labelled], inputs: Inputs, config: ClassifierConfig, seed: int) -> None:
+    def __init__(self, episodes: Sequence[Labelled], inputs: Inputs, config: ClassifierConfig) -> None:
         self._episodes, self._inputs, self._half = episodes, inputs, config.batch_size // 2
-        self._rng = np.random.default_rng(derive_seed("batches", seed))
         self._successes = _places([episode.success for episode in episodes])
-        self._hard = self._failures = _places([~episode.success for episode in episodes])
+        self.hard = self._failures = _places([~episode.success for episode in episodes])
         self._mistold = _MISTOLD if config.exclusive_tasks and len(inputs.instructions) > 1 else 0.0
 
-    def mine(self, classifier: Classifier) -> None:
+    def mine(self, classifier: Classifier, rng: np.random.Generator) -> None:
         """The hard failures become those of a random sample that `classifier` takes most for successes."""
-        sample = self._rng.permutation(self._failures)[:_MINED_FROM]
+        sample = rng.permutation(self._failures)[:_MINED_FROM]
         parts = np.array_split(sample, -(-len(sample) // (2 * self._half)))
         order = np.argsort(-np.concatenate([classifier.probabilities(self._frames(part)) for part in parts]))
-        self._hard = sample[order[: math.ceil(_HARD * len(sample))]]
+        self.hard = sample[order[: math.ceil(_HARD * len(sample))]]
 
-    def draw(self, device: torch.device) -> tuple[Batch, Tensor]:
+    def draw(self, device: torch.device, rng: np.random.Generator) -> tuple[Batch, Tensor]:
         """A batch, and its labels `[B]`."""
-        rng, half, tasks = self._rng, self._half, len(self._inputs.instructions)
+        half, tasks = self._half, len(self._inputs.instructions)
         mistold, plain, hard = rng.multinomial(half, [self._mistold, *[(1 - self._mistold) / 2] * 2])
-        drawn = ((self._successes, half + mistold), (self._failures, plain), (self._hard, hard))
+        drawn = ((self._successes, half + mistold), (self._failures, plain), (self.hard, hard))
         batch = self._inputs.batch(self._frames(np.concatenate([rng.choice(*each) for each in drawn])), device)
         onward = np.zeros(2 * half, np.int64)
         onward[half : half + mistold] = 1 + rng.choice(tasks - 1, mistold)
@@ -71,31 +72,41 @@ def shifted(frames: Tensor, rng: np.random.Generator) -> Tensor:
     return torch.stack(crops).view(frames.shape)
 
 
-def fit(
-    network: Network, episodes: Sequence[Labelled], inputs: Inputs, config: ClassifierConfig, seed: int
-) -> Iterator[float]:
-    """Yields each step's loss, and leaves `network` in evaluation mode."""
-    device, batches = network.state_mean.device, Batches(episodes, inputs, config, seed)
-    if inputs.state:
-        fields = [np.concatenate([episode.frames.state[name] for episode in episodes]) for name in inputs.state]
-        network.standardise(torch.tensor(np.concatenate(fields, axis=1), dtype=torch.float32, device=device))
-    optimizer = torch.optim.AdamW(network.parameters(), config.learning_rate, weight_decay=_WEIGHT_DECAY)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, config.steps)
-    network.train()
-    for step in range(config.steps):
-        if step and step % _MINE_EVERY == 0:
-            batches.mine(Classifier(inputs, network.eval()))
-            network.train()
-        batch, labels = batches.draw(device)
-        loss = functional.binary_cross_entropy_with_logits(network(batch), labels)
-        if not loss.isfinite():
-            raise RunError("The classifier's loss is not finite. Lower classifier.learning_rate, or check the state.")
-        optimizer.zero_grad()
+class ClassifierFit:
+    """Trains `network` step by step, and leaves it in evaluation mode after each."""
+
+    def __init__(
+        self, network: Network, episodes: Sequence[Labelled], inputs: Inputs, config: ClassifierConfig, seed: int
+    ) -> None:
+        self._network, self._inputs, self._config, self._seed = network, inputs, config, seed
+        self._device, self._batches = network.state_mean.device, Batches(episodes, inputs, config)
+        if inputs.state:
+            fields = [np.concatenate([episode.frames.state[name] for episode in episodes]) for name in inputs.state]
+            network.standardise(torch.tensor(np.concatenate(fields, axis=1), dtype=torch.float32, device=self._device))
+        self._optimizer = GuardedAdam(dict(network.named_parameters()), math.inf, _WEIGHT_DECAY)
+        network.eval()
+
+    def step(self, number: int) -> float:
+        config, rng = self._config, np.random.default_rng(derive_seed("batches", self._seed, number))
+        if number and number % _MINE_EVERY == 0:
+            self._batches.mine(Classifier(self._inputs, self._network), rng)
+        batch, labels = self._batches.draw(self._device, rng)
+        loss = functional.binary_cross_entropy_with_logits(self._network.train()(batch), labels)
+        self._network.eval()
         loss.backward()
-        optimizer.step()
-        schedule.step()
-        yield loss.item()
-    network.eval()
+        rate = config.learning_rate * (1 + math.cos(math.pi * number / config.steps)) / 2
+        if self._optimizer.step(loss.item(), rate) is None:
+            raise RunError("The classifier's loss is not finite. Lower classifier.learning_rate, or check the state.")
+        return loss.item()
+
+    def state(self) -> Parts:
+        mined = {"hard": torch.tensor(self._batches.hard)}
+        return {"network": self._network.state_dict(), "optimizer": self._optimizer.state(), "batches": mined}
+
+    def load_state(self, state: Parts, done: int) -> None:
+        self._network.load_state_dict(state["network"])
+        self._optimizer.load_state(state["optimizer"])
+        self._batches.hard = state["batches"]["hard"].numpy().copy()
 
 
 def _places(flags: Sequence[np.ndarray]) -> np.ndarray:

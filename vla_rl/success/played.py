@@ -1,17 +1,21 @@
 """Labels from a simulator: every frame of some episodes, with the simulator's own verdict."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, Env, Episode, Observation, Step
+from vla_rl.contracts import ActionSpec, Env, EnvSpec, Episode, Observation, Step
 from vla_rl.contracts.episode import derive_seed
-from vla_rl.rollout.play import Actor, Outcome, Playing, play
-from vla_rl.success.config import LabelsConfig
+from vla_rl.rollout.play import Actor, OnFinish, Playing, play, unheeded
 from vla_rl.success.inputs import Inputs
-from vla_rl.success.labels import Labelled, Labels
+from vla_rl.success.labels import Labelled
 
 _SLIPS, _SLIP_ACTIONS, _SLIP_SIZE = 4, (2, 6), (0.1, 0.8)  # per step limit; actions; of the action's range
+_SLIP_OF_TARGET = 0.1
+_LEAST_SUCCESSES = 0.25  # of a task's episodes
 
 
 class _Slipping(Actor):
@@ -38,8 +42,12 @@ class _Slipping(Actor):
 
 def _slip(chunk: np.ndarray, during: np.ndarray, rng: np.random.Generator, action: ActionSpec) -> None:
     if rng.random() < 0.5:
-        chunk[during, -1] = action.gripper_open + action.gripper_close - chunk[during, -1]
-    chunk[during] += rng.uniform(*_SLIP_SIZE) * rng.uniform(-1, 1, action.size)
+        for index, ends in action.grippers.items():
+            chunk[during, index] = sum(ends) - chunk[during, index]
+    push = rng.uniform(*_SLIP_SIZE) * rng.uniform(-1, 1, action.size) * action.scale[1]
+    # A target lies anywhere in its range, so a share of that would be a leap.
+    targets = np.array([part.mode == "absolute" for part in action.coordinates])
+    chunk[during] = action.clip(chunk[during] + np.where(targets, _SLIP_OF_TARGET * push, push))
 
 
 class _Labeller(Actor):
@@ -73,14 +81,29 @@ def play_labels(
     actor: Actor,
     chunk: int,
     inputs: Inputs,
-    config: LabelsConfig,
+    plan: Sequence[Episode],
+    disturbed: float,
     seed: int,
-    on_finish: Callable[[Outcome], None] = lambda outcome: None,
-) -> Labels:
-    """`actor` gives `chunk` actions at a time. The tasks take turns, on start states that no evaluation uses."""
-    spec = env.spec
-    turns = (divmod(number, len(spec.tasks)) for number in range(config.episodes))
-    plan = [Episode(spec.suite, spec.tasks[task].index, "train", index, draw=seed) for index, task in turns]
-    labeller = _Labeller(_Slipping(actor, env, config.disturbed, seed), chunk, inputs)
+    on_finish: OnFinish = unheeded,
+) -> list[Labelled]:
+    """`actor` gives `chunk` actions at a time, and its hand slips in the share `disturbed` of the episodes."""
+    labeller = _Labeller(_Slipping(actor, env, disturbed, seed), chunk, inputs)
     play(env, plan, labeller, seed, on_finish=on_finish)
-    return Labels(inputs, [labeller.finished[number] for number in range(len(plan))], spec.caveats)
+    return [labeller.finished[number] for number in range(len(plan))]
+
+
+def labelling_plan(spec: EnvSpec, episodes: int, seed: int) -> list[Episode]:
+    """The tasks take turns, on start states that no evaluation uses."""
+    turns = (divmod(number, len(spec.tasks)) for number in range(episodes))
+    return [Episode(spec.suite, spec.tasks[task].index, "train", index, draw=seed) for index, task in turns]
+
+
+def plan_for_scarce(plan: Sequence[Episode], labelled: Sequence[Labelled]) -> list[Episode]:
+    """As many further episodes of each task as it lacks successes."""
+    played = Counter(episode.task for episode in plan)
+    solved = Counter(episode.task for episode, each in zip(plan, labelled, strict=True) if each.success.any())
+    return [
+        replace(plan[0], task=task, index=count + number)
+        for task, count in played.items()
+        for number in range(math.ceil(_LEAST_SUCCESSES * count) - solved[task])
+    ]

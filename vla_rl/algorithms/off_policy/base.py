@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vla_rl.config.groups import TARGET
+from vla_rl.config.arguments import TARGET, as_argument
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import EnvSpec
 from vla_rl.policy import Agent, PolicyConfig
@@ -46,8 +46,8 @@ class Base:
         cls, folder: Path, settings: dict[str, Any], outer: PolicyConfig, spec: EnvSpec, device: torch.device
     ) -> "Base":
         """`outer` are the settings of the agent above it, which are meant for the base."""
-        given = {key: value for key, value in asdict(outer).items() if value is not None} | {"path": f"'{folder}'"}
-        arguments = [f"policy.{key}={value}" for key, value in given.items()]
+        given = {key: value for key, value in asdict(outer).items() if value is not None and key != "path"}
+        arguments = [as_argument("policy.path", folder), *(f"policy.{key}={value}" for key, value in given.items())]
         by_kind = {} if "policy" in settings else to_values(load_settings(_Path, arguments))
         stored = load_settings(_Settings, arguments, settings | by_kind)
         return cls.load(stored.policy, stored.sampler, spec, device)

@@ -1,5 +1,6 @@
 """What every algorithm settles at its start: who does the seeing, and where the learning happens."""
 
+from dataclasses import replace
 from typing import Any
 
 from vla_rl.algorithms.base import Setup
@@ -28,7 +29,8 @@ def new_agent(
         agent = base and base.agent
         require(isinstance(agent, Sampled), "algo.encoder", "frozen", "trained, since a black box shows no features")
         assert isinstance(agent, Sampled)
-        conventions, senses = agent.conventions, Senses(True, agent.policy.feature_size)
+        conventions = replace(agent.conventions, action=setup.spec.action)  # the base converts its own to these
+        senses = Senses(True, agent.policy.feature_size)
     else:
         conventions, senses = own_conventions(setup.spec), Senses.own(setup.spec, config.image_size)
     with seeded(derive_seed("actor", setup.seed)):

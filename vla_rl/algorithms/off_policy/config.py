@@ -1,10 +1,15 @@
 """The settings of `algo=residual`, `algo=dsrl` and `algo=rlpd`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import MAX_BATCH, MAX_PIXELS, MAX_STEPS, MAX_WIDTH, bounded
+
+_MAX_ACTIONS = 10**10
+_LOWEST_GAMMA = 0.95
+_HORIZONS_PER_EPISODE = 2.5  # a success at the step limit is then worth about exp(-2.5) = 0.08: four bins of a critic
 
 
 @dataclass
@@ -16,45 +21,49 @@ class OffPolicyConfig(AlgorithmConfig):
     iterations: int = 100_000
     episodes: int = 16
     patience: int | None = 15
-    max_actions: int = 60_000  # the run ends before an iteration that could pass it
-    warmup_actions: int = 3_000  # played before the first update
-    critic_only_updates: int = 1_000  # come first
-    update_ratio: float = 0.5  # critic updates per step
-    actor_every: int = 2  # critic updates per actor update
-    batch_size: int = 128
-    learner_timeout_s: float = 2.0  # on a robot: the silence of the learner's process after which the robot is halted
+    max_actions: int = bounded(60_000, ge=1, le=_MAX_ACTIONS)  # the run ends before an iteration that could pass it
+    warmup_actions: int = bounded(3_000, ge=0, le=_MAX_ACTIONS)  # played before the first update
+    critic_only_updates: int = bounded(1_000, ge=0, le=_MAX_ACTIONS)  # come first
+    update_ratio: float = bounded(0.5, gt=0, le=1000)  # critic updates per step
+    actor_every: int = bounded(2, ge=1)  # critic updates per actor update
+    batch_size: int = bounded(128, ge=2, le=MAX_BATCH)
+    learner_timeout_s: float = bounded(2.0, gt=0)  # the silence of the learner's process that halts a robot
 
-    replay_steps: int = 100_000
+    replay_steps: int = bounded(100_000, ge=1, le=_MAX_ACTIONS)
     replay_on_disk: bool = False  # frames are read from the run folder as they are drawn
-    gamma: float = 0.95  # per step
-    n_step: int = 3
+    gamma: float | None = bounded(None, ge=0, le=1)  # per step; null: follows the step limit
+    n_step: int = bounded(3, ge=1, le=MAX_STEPS)
 
-    encoder: str | None = None  # "frozen": the policy's features; "trained": our own, on pixels; null: as suits
-    image_size: int = 96  # the trained encoder's frames are shrunk to at most so many pixels a side
-    random_shift: int = 2  # pixels
+    encoder: Literal["frozen", "trained"] | None = None  # the policy's features, or our own on pixels; null: as suits
+    image_size: int = bounded(96, ge=8, le=MAX_PIXELS)  # the most pixels a side for the trained encoder
+    random_shift: int = bounded(2, ge=0, le=MAX_PIXELS)  # pixels
 
-    hidden: int = 128
-    critics: int = 2
-    critic_subset: int = 2  # a target is the least of so many, drawn at random
-    value_head: str = "hl_gauss"  # or "scalar", with a squared error
-    target_rate: float = 0.01
-    actor_learning_rate: float = 3e-4
-    critic_learning_rate: float = 1e-3
-    max_grad_norm: float = 10.0
+    hidden: int = bounded(128, ge=1, le=MAX_WIDTH)
+    critics: int = bounded(2, ge=1, le=100)
+    critic_subset: int = bounded(2, ge=1)  # a target is the least of so many, drawn at random
+    value_head: Literal["hl_gauss", "scalar"] = "hl_gauss"  # the scalar head has a squared error
+    target_rate: float = bounded(0.01, gt=0, le=1)
+    actor_learning_rate: float = bounded(3e-4, gt=0)
+    critic_learning_rate: float = bounded(1e-3, gt=0)
+    max_grad_norm: float = bounded(10.0, gt=0)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_positive("max_actions", "update_ratio", "actor_every", "replay_steps", "n_step", "hidden")
-        self.require_positive("critics", "critic_subset", "target_rate", "max_grad_norm")
-        self.require_positive("actor_learning_rate", "critic_learning_rate", "learner_timeout_s")
-        self.require_not_negative("warmup_actions", "critic_only_updates", "random_shift")
-        self.require_fraction("gamma", "target_rate")
-        self.require_choice("encoder", ("frozen", "trained"))
-        self.require_choice("value_head", ("scalar", "hl_gauss"))
-        require(self.image_size >= 8, "algo.image_size", self.image_size, "at least 8")
-        require(self.batch_size > 1, "algo.batch_size", self.batch_size, "at least 2")
         subset = self.critic_subset
         require(subset <= self.critics, "algo.critic_subset", subset, f"at most the {self.critics} of algo.critics")
+
+    def unused_keys(self) -> dict[str, str]:
+        blind = ("image_size", "random_shift") if self.encoder == "frozen" else ()
+        return dict.fromkeys(blind, "algo.encoder is frozen")
+
+    @property
+    def discount(self) -> float:
+        """`gamma`, once it is resolved."""
+        return _LOWEST_GAMMA if self.gamma is None else self.gamma
+
+    def resolve_gamma(self, steps: int) -> None:
+        """Fit a `gamma` of null to episodes of up to `steps` steps. The run stores the result, and resumes with it."""
+        if self.gamma is None:
+            self.gamma = max(_LOWEST_GAMMA, 1 - _HORIZONS_PER_EPISODE / steps)
 
     @classmethod
     def foreign_keys(cls, other: type) -> tuple[str, ...]:
@@ -65,23 +74,25 @@ class OffPolicyConfig(AlgorithmConfig):
 
 @dataclass
 class ResidualConfig(OffPolicyConfig):
-    bound: float = 0.3  # on each coordinate of the correction, in the environment's units
-    rotation_bound: float = 0.1
-    gripper_bound: float = 0.0
+    bound: float = bounded(0.3, gt=0)  # on each coordinate of the correction, as a share of half its range
+    rotation_bound: float = bounded(0.1, ge=0)
+    gripper_bound: float = bounded(0.0, ge=0)
     bounds: Any = None  # a list with one for each coordinate, in place of the three above
-    gain_bound: float = 0.0  # on a learnt multiple of the base's action, which is part of the correction
-    noise: float = 0.4  # the deviation while exploring, as a share of the bound
-    target_noise: float = 0.1  # the same in the critic's target
-    penalty: float = 0.03  # on the mean square of the correction's share of its bound, leaving out the gain
+    gain_bound: float = bounded(0.0, ge=0)  # on a learnt multiple of the base's action, which is part of the correction
+    noise: float = bounded(0.4, ge=0)  # the deviation while exploring, as a share of the bound
+    target_noise: float = bounded(0.1, ge=0)  # the same in the critic's target
+    penalty: float = bounded(0.03, ge=0)  # on the correction's mean squared share of its bound, without the gain
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("bound")
-        self.require_not_negative("rotation_bound", "gripper_bound", "gain_bound", "noise", "target_noise", "penalty")
         if self.bounds is not None:
             numbers = isinstance(self.bounds, list) and all(isinstance(each, int | float) for each in self.bounds)
             valid = numbers and any(self.bounds) and all(0 <= each <= 2 for each in self.bounds)
             require(valid, "algo.bounds", self.bounds, "a list of numbers from 0 to 2, not all of them 0")
+
+    def unused_keys(self) -> dict[str, str]:
+        replaced = () if self.bounds is None else ("bound", "rotation_bound", "gripper_bound")
+        return super().unused_keys() | dict.fromkeys(replaced, "algo.bounds sets every bound")
 
     def start(self, setup: Setup) -> Algorithm:
         from vla_rl.algorithms.off_policy.residual import start
@@ -93,13 +104,8 @@ class ResidualConfig(OffPolicyConfig):
 class SoftConfig(OffPolicyConfig):
     """Of soft actor-critic."""
 
-    temperature: float = 0.01  # the weight of entropy, at first
-    target_entropy: float = -0.5  # nats per coordinate, to which the temperature is tuned
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_positive("temperature")
-        require(self.target_entropy < 0.69, "algo.target_entropy", self.target_entropy, "below ln 2, the most there is")
+    temperature: float = bounded(0.01, gt=0)  # the weight of entropy, at first
+    target_entropy: float = bounded(-0.5, lt=0.69)  # nats per coordinate, for the temperature; ln 2 is the most
 
 
 @dataclass
@@ -108,12 +114,8 @@ class DSRLConfig(SoftConfig):
 
     max_actions: int = 200_000
     episodes: int = 32
-    noise_bound: float = 2.0
+    noise_bound: float = bounded(2.0, gt=0)
     tied_noise: bool = True  # one vector serves every action of the horizon
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_positive("noise_bound")
 
     def start(self, setup: Setup) -> Algorithm:
         from vla_rl.algorithms.off_policy.dsrl import start
@@ -126,13 +128,7 @@ class RLPDConfig(SoftConfig):
     patience: int | None = None  # it starts from nothing, and learns from the demonstrations meanwhile
     warmup_actions: int = 1_000
     critic_only_updates: int = 0
-    range_scale: float | None = 1.25  # actions stay within the demonstrated range, widened so; null: all of [-1, 1]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            (self.range_scale or 1) >= 1 and self.range_scale != 0, "algo.range_scale", self.range_scale, "at least 1"
-        )
+    range_scale: float | None = bounded(1.25, ge=1)  # widens the demonstrated range of actions; null: all of it
 
     def start(self, setup: Setup) -> Algorithm:
         from vla_rl.algorithms.off_policy.rlpd import start

@@ -1,6 +1,7 @@
 """Loading what an off-policy run left in `policy/`."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,9 +13,23 @@ from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 
 
+def trained_sampler(path: str) -> dict[str, Any] | None:
+    """The `sampler` settings of the policy at the bottom of the result at `path`. None: it has no base."""
+    from vla_rl.algorithms.off_policy.agent import KIND
+    from vla_rl.algorithms.off_policy.base import BASE
+
+    folder, sampler = find_folder(path), None
+    while (folder / MANIFEST).is_file() and (manifest := read_json(folder / MANIFEST)).get("kind") == KIND:
+        base = manifest.get("base")
+        folder, sampler = folder / BASE, base.get("sampler") if isinstance(base, dict) else None
+    return sampler
+
+
 @dataclass
 class OffPolicyResultConfig(PolicyConfig):
     """All keys but `path` are the base's. Its sampler is the one that it was trained with."""
+
+    why_no_sampler: ClassVar[str] = "an off-policy result acts with the sampler that it was trained with"
 
     precision: str | None = None  # null: as the base was saved
     url: str | None = None  # of a remote base, as is the next

@@ -1,5 +1,6 @@
 """An off-policy iteration: play a few episodes into replay, then update in proportion to their steps."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 
@@ -30,7 +31,9 @@ class OffPolicy(Algorithm):
     def __init__(self, agent: OffPolicyAgent, learner: Learner, setup: Setup, remark: str) -> None:
         self.policy = self.agent = agent
         self.learner, self.config, self._seed, self._remark = learner, learner.config, setup.seed, remark
-        self._longest = self.config.episodes * max(task.max_steps for task in setup.spec.tasks)
+        step_limit = max(task.max_steps for task in setup.spec.tasks)
+        self.config.resolve_gamma(math.ceil(step_limit / agent.chunk))
+        self._longest = self.config.episodes * step_limit
         expected = f"at least the {self._longest} actions that algo.episodes={self.config.episodes} episodes may take"
         require(self.config.max_actions >= self._longest, "algo.max_actions", self.config.max_actions, expected)
         self.stores = Stores(self.config, setup.replay, agent.learns_from_people)
@@ -39,12 +42,14 @@ class OffPolicy(Algorithm):
 
     def prepare(self, env: Env) -> tuple[str, ...]:
         seeing = "the policy's frozen features" if self.agent.blueprint.senses.frozen else "an encoder of its own"
-        return f"It learns on {seeing}. {self._remark}".strip(), *self._intake.plan
+        learning = f"It learns on {seeing}, with a discount of {self.config.discount:.4g} per step."
+        return f"{learning} {self._remark}".strip(), *self._intake.plan
 
     def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
         config, replay, started = self.config, self.stores.online, time.perf_counter()
         numbers = range(number * config.episodes, (number + 1) * config.episodes)
         plan = dict(zip(numbers, training_plan(env.spec, self._seed, numbers), strict=True))
+        replay.discard_damaged(numbers)
         # What an interrupted run had finished is not played again.
         missing = [each for each in numbers if not replay.path(each).exists()]
 
@@ -56,13 +61,19 @@ class OffPolicy(Algorithm):
         self._begin()
         self._offer(numbers.stop)
         explorer = Explorer(self.agent, keep, self._refresh)
-        play(env, [plan[each] for each in missing], explorer, self._seed, on_finish=on_finish)
+        fresh = play(env, [plan[each] for each in missing], explorer, self._seed, on_finish=on_finish)
+        by_number = dict(zip(missing, fresh, strict=True))
 
-        outcomes, steps, guided = [], 0, 0
+        outcomes, steps, guided, rewards = [], 0, 0, 0
         for each, episode in plan.items():
             stored = Experience.read(replay.path(each))
-            outcomes.append(Outcome(episode, stored.success, stored.actions))
-            steps, guided = steps + len(stored), guided + int(stored.intervened.sum())
+            unaided = stored.success and not stored.intervened.any()
+            outcomes.append(by_number.get(each) or Outcome(episode, unaided, stored.actions))
+            steps, guided, rewards = (
+                steps + len(stored),
+                guided + int(stored.intervened.sum()),
+                rewards + stored.success,
+            )
         played = time.perf_counter()
 
         metrics = self._learn(number, numbers.stop)
@@ -75,7 +86,7 @@ class OffPolicy(Algorithm):
             "infer": inference_s,
             "update": time.perf_counter() - played,
         }
-        return Iteration(outcomes, sum(each.success for each in outcomes), metrics, seconds)
+        return Iteration(outcomes, rewards, metrics, seconds)
 
     def iterations_left(self) -> int:
         room = self.config.max_actions - self._played - self._longest
@@ -83,7 +94,7 @@ class OffPolicy(Algorithm):
         return 0 if room < 0 else 1 + int(room / pace)
 
     def warming_up(self, done: int) -> str | None:
-        return None if self._updates() > self.config.critic_only_updates else "algo.warmup_actions"
+        return None if self.agent.network.trained else "algo.warmup_actions"
 
     def checkpointed(self) -> None:
         self.stores.online.prune()
@@ -99,6 +110,10 @@ class OffPolicy(Algorithm):
         self._iterations, self._played = int(counts["iterations"]), int(counts.get("played", counts["actions"]))
         self._study.load_parts(parts)
         self._restore(parts)
+
+    def missing(self, state: Mapping[str, Tensor]) -> tuple[list[str], int]:
+        held = range(*held_episodes(split_parts(state)))
+        return self.stores.online.faults(held), len(held)
 
     def _begin(self) -> None:
         """Be ready to learn. The demonstrations are stored."""

@@ -110,6 +110,8 @@ class Critics(nn.Module):
         )
         self.biases = nn.ParameterList(torch.zeros(members, 1, after) for _, after in sizes)
         self.weights[-1].data.mul_(0.01)
+        if histogram:
+            self.biases[-1].data.copy_(histogram.logits_near_zero())
 
     def forward(self, features: Tensor, actions: Tensor, members: Tensor | None = None) -> Tensor:
         """Values `[E, B]`, or those of the `members` alone."""

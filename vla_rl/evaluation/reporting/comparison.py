@@ -1,12 +1,13 @@
 """The page and tables of `compare`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from vla_rl.evaluation.board import shared_starts
 from vla_rl.evaluation.comparison import Contest
 from vla_rl.evaluation.entrants import Entrant
 from vla_rl.evaluation.reporting.page import write_page
-from vla_rl.evaluation.reporting.provenance import facts
+from vla_rl.evaluation.reporting.private import public_text, public_values
+from vla_rl.evaluation.reporting.provenance import facts, public_summary
 from vla_rl.evaluation.reporting.tables import Record, table_files
 from vla_rl.evaluation.results import Start
 from vla_rl.evaluation.statistics import score
@@ -19,23 +20,27 @@ def write_comparison(folder: RunFolder, contest: Contest) -> None:
     shared = shared_starts([run.outcomes for side in sides.values() for run in side])
     starts = [start for start in shared if (start.suite, start.shift) in counted]
     runs = {letter: [_describe(run, starts) for run in side] for letter, side in sides.items()}
+    quoted = [[run.name, run.results.settings] for side in sides.values() for run in side]
+    flags, remarks = (
+        [public_text(text, quoted) for text in texts] for texts in (contest.flags, [*contest.notes, *contest.caveats()])
+    )
     seeded = any(len(side) > 1 for side in sides.values())
     notes = [
-        *(f"{letter} is {', '.join(run.name for run in side)}." for letter, side in sides.items()),
+        *(f"{letter} is {', '.join(run['name'] for run in side)}." for letter, side in runs.items()),
         "Brackets hold 95% Wilson intervals, and Tango's for a difference."
         + " Over seeds they come from a stratified bootstrap." * seeded,
-        *(f"Protocols differ. {flag}" for flag in contest.flags),
-        *contest.notes,
-        *contest.caveats(),
+        *(f"Protocols differ. {flag}" for flag in flags),
+        *remarks,
     ]
-    files = table_files(board, notes, {"runs": runs, "flags": contest.flags})
-    write_page(folder, "comparison.html", files, contest=contest, board=board, runs=runs, seeded=seeded, facts=facts)
+    files = table_files(board, notes, {"runs": runs, "flags": flags})
+    public = replace(contest, flags=tuple(flags), notes=tuple(remarks))
+    write_page(folder, "comparison.html", files, contest=public, board=board, runs=runs, seeded=seeded, facts=facts)
 
 
 def _describe(run: Entrant, starts: list[Start]) -> Record:
-    summary = run.results.summary
+    summary = public_summary(run.results)
     return {
-        "name": run.name,
+        "name": public_values(run.name),
         "stage": run.stage,
         "policy": summary["policy"].get("label"),
         "hash": run.weights,

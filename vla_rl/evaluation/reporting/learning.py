@@ -9,6 +9,7 @@ _ACTIONS = "Actions spent on learning"
 # A metric's title, how to read it, and whether it is a share. A run shows those that it logged.
 _HEALTH = {
     "kl": ("KL per update", "From the policy that explored. A spike means too large a step.", False),
+    "stopping_kl": ("KL that ended an update", "Of the minibatch that passed algo.target_kl.", False),
     "clipped": ("Ratios clipped", "A large share wastes the batch.", True),
     "start_kl": ("KL from the start", "How far the policy has moved in all.", False),
     "entropy": ("Entropy", "A collapse ends exploration.", False),
@@ -23,6 +24,7 @@ _HEALTH = {
     "temperature": ("Temperature", "The weight of entropy.", False),
     "updates_behind": ("Updates behind", "How far the learner lags the robot.", False),
     "intervened": ("Steps by a person", "It should fall as the policy improves.", True),
+    "diverged": ("Diverged episodes", "The simulation blew up, which counts as a failure.", False),
     "reward_precision": ("Reward's precision", "A fall means that the policy fools the classifier.", True),
     "reward_recall": ("Reward's recall", "The share of true successes that were rewarded.", True),
 }

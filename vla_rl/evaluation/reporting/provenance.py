@@ -3,7 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
+from vla_rl.evaluation.reporting.private import public_text, public_values
 from vla_rl.evaluation.results import Results
+from vla_rl.policy.exposure import UNTIED
 
 Facts = dict[str, str | list[tuple[str, str]]]  # a value, or each value with the suites that have it
 
@@ -19,24 +21,42 @@ def overlap(results: Results) -> str:
     return found if (found := results.summary.get("overlap")) in _OVERLAP else "unknown"
 
 
+def played_alike(results: Results) -> bool:
+    """Whether all stages played the same episodes, from starts that follow from their numbers."""
+    first, *others = (results.outcomes(stage).keys() for stage in results.stages)
+    return (
+        all(each == first for each in others)
+        and UNTIED not in results.summary.get("caveats", ())
+        and not ("robot" in results.settings or any("start_states" in suite.protocol for suite in results.suites))
+    )
+
+
+def public_summary(results: Results) -> dict[str, Any]:
+    """The policy's label and the caveats may quote paths and addresses."""
+    summary, quoted = results.summary, [str(results.folder.path), results.settings]
+    label = public_text(str(summary["policy"].get("label")), quoted)
+    caveats = [public_text(caveat, quoted) for caveat in summary.get("caveats", ())]
+    return {**summary, "policy": {**summary["policy"], "label": label}, "caveats": caveats}
+
+
 def algorithm(results: Results) -> str | None:
-    if target := results.setting("algo", "_target_"):
-        name = target.rpartition(".")[2].removesuffix("Config")
+    if name := _class_name(results, "algo"):
         return _ALGORITHMS.get(name, name)
     return "supervised fine-tuning" if "sft" in results.settings else None
 
 
 def facts(results: Results) -> dict[str, Facts]:
     """By heading."""
-    summary, policy, environment = results.summary, results.summary["policy"], results.environment
+    summary, policy, environment = results.summary, public_summary(results)["policy"], results.environment
     hardware = environment.get("hardware", {})
     groups: dict[str, dict[str, Any]] = {
         "Policy": {
             "name": policy.get("label"),
-            "loaded from": results.setting("policy", "path"),
+            "loaded from": public_values(results.setting("policy", "path")),
             "weights' hash": policy.get("hash") or "unknown",
             "starting policy's hash": summary.get("base_hash"),
             "actions per observation": policy.get("chunk"),
+            "sampler": _class_name(results, "sampler"),
             "seed": results.settings.get("seed"),
             "overlap with training": _OVERLAP[overlap(results)] if results.stages else None,
         },
@@ -59,6 +79,10 @@ def facts(results: Results) -> dict[str, Facts]:
     }
 
 
+def _class_name(results: Results, section: str) -> str:
+    return str(results.setting(section, "_target_") or "").rpartition(".")[2].removesuffix("Config")
+
+
 def _protocol(results: Results) -> dict[str, Any]:
     """A value that all suites share is stated once."""
     values: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -66,7 +90,7 @@ def _protocol(results: Results) -> dict[str, Any]:
         stated = {"environment": suite.simulator, **{k.replace("_", " "): v for k, v in suite.protocol.items()}}
         stated["step limit"] = ", ".join(map(str, sorted({task.max_steps for task in suite.tasks})))
         for name, value in stated.items():
-            values[name][str(value)].append(suite.title)
+            values[name][public_text(str(value), results.settings)].append(suite.title)
     shown: dict[str, Any] = {"split": ", ".join(sorted({each.split for each in results.episodes}))}
     for name, found in values.items():
         listed = [(value, "; ".join(titles)) for value, titles in found.items()]

@@ -1,8 +1,6 @@
 """Figures as people read them."""
 
-from vla_rl.evaluation.statistics import Difference, Score
-
-LEVEL = 0.05
+from vla_rl.evaluation.statistics import LEVEL, Difference, Score
 
 
 def percent(fraction: float) -> str:

@@ -1,0 +1,86 @@
+"""Whether training made the policy worse, and what the run then tells its user."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vla_rl.algorithms.base import AlgorithmConfig
+from vla_rl.evaluation.statistics import LEVEL, chance_of_fall, paired_difference
+from vla_rl.runs.folder import Row
+
+_WINDOWS = (1, 2, 4, 8)  # of the latest iterations: a collapse shows in one, and a slow decline in several
+_RATES = ("actor_learning_rate", "learning_rate")
+
+
+@dataclass(frozen=True)
+class Fall:
+    """A fall in success from the starting policy's, which chance does not explain."""
+
+    where: str
+    start: float
+    end: float
+
+
+def find_fall(
+    metrics: Sequence[Row], algo: AlgorithmConfig, start_val: float | None, val: float | None, val_episodes: int
+) -> Fall | None:
+    """Of the policy after the iterations in `metrics`, whose score is `val` if it was validated."""
+    if start_val is not None and val is not None:
+        if val > start_val:
+            return None
+        if chance_of_fall(start_val, val_episodes, val, val_episodes) < LEVEL:
+            return Fall("on val", start_val, val)
+    return _fall_while_exploring(metrics, algo)
+
+
+def _fall_while_exploring(metrics: Sequence[Row], algo: AlgorithmConfig) -> Fall | None:
+    """From the `train` episodes of the iterations in `metrics`."""
+    if getattr(algo, "curriculum", None):  # it moves on to harder tasks, which lowers success by itself
+        return None
+    # An iteration plays before it updates, so the starting policy also played the first one that has a loss.
+    unchanged = 1 + next((number for number, row in enumerate(metrics) if "policy_loss" in row), 0)
+    if not (later := metrics[unchanged:]):
+        return None
+    group = getattr(algo, "group_size", 1)  # a group shares its start, so it counts as one episode
+    start, windows = _pooled(metrics[:unchanged], group), {min(size, len(later)) for size in _WINDOWS}
+    for size in sorted(windows):
+        end = _pooled(later[-size:], group)
+        if later[-1]["success"] < start[0] and chance_of_fall(*start, *end) < LEVEL / len(windows):
+            return Fall("while exploring", start[0], end[0])
+    return None
+
+
+def fall_on_test(episodes: Sequence[Row]) -> Fall | None:
+    """From the lines of `episodes.jsonl`. It is reported, and never chooses a policy."""
+    before, after = (
+        {(row["suite"], row["task"], row["index"]): row["success"] for row in episodes if row["stage"] == stage}
+        for stage in ("before", "after")
+    )
+    if not (pairs := [(before[start], after[start]) for start in before.keys() & after.keys()]):
+        return None
+    change = paired_difference(pairs.count((False, True)), pairs.count((True, False)), len(pairs))
+    if change.difference >= 0 or change.p is None or change.p >= LEVEL:
+        return None
+    start = sum(first for first, _ in pairs) / len(pairs)
+    return Fall("on test", start, start + change.difference)
+
+
+def describe_harm(fall: Fall, kept: int, is_start: bool, metrics: Sequence[Row], algo: AlgorithmConfig) -> str:
+    """`kept` is the iteration whose policy the run hands back, and `is_start` whether that one is still unchanged."""
+    sentences = [f"Training did harm: success {fall.where} fell from {fall.start:.0%} to {max(fall.end, 0):.0%}."]
+    if is_start:
+        sentences.append("The policy kept is the starting policy, unchanged.")
+    elif fall.where == "on test":
+        sentences.append(f"The policy kept is still that of iteration {kept}, since test episodes never choose.")
+    else:
+        sentences.append(f"The policy kept is that of iteration {kept}.")
+    if divergences := [row["stopping_kl"] for row in metrics if "stopping_kl" in row]:
+        sentences.append(f"An update ended at a KL of {max(divergences):.3g}, beyond algo.target_kl.")
+    if key := next((key for key in _RATES if hasattr(algo, key)), None):
+        sentences.append(f"Lower algo.{key}, which is {getattr(algo, key):g}.")
+    return " ".join(sentences)
+
+
+def _pooled(metrics: Sequence[Row], group: int) -> tuple[float, int]:
+    """The success rate, and how many independent episodes it is of."""
+    episodes = sum(row["episodes"] for row in metrics)
+    return sum(row["success"] * row["episodes"] for row in metrics) / episodes, max(episodes // group, 1)
