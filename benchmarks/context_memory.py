@@ -44,11 +44,12 @@ def main() -> None:
     folder = parser.parse_args().folder
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     common = ("policy._target_=context_memory.PaddedConfig", *_ONE_ITERATION, *_SMALL)
-    print("| Episodes | Budget, GiB | Blocks | Peak memory, GiB |\n|---|---|---|---|")
+    print("| Episodes | Budget, GiB | Contexts kept | Peak memory, GiB |\n|---|---|---|---|")
     for episodes, budget in ((24, _BUDGET_GIB), (240, _BUDGET_GIB), (240, 5)):
         settings = f"algo.episodes={episodes}", f"algo.host_cache_gib={budget}"
         result = run("train", folder / f"{episodes}-{budget}", *common, *settings)
-        print(f"| {episodes} | {budget} | {result.metrics[0]['blocks']} | {result.peak_gib:.2f} |", flush=True)
+        kept = result.metrics[0]["kept_contexts"]
+        print(f"| {episodes} | {budget} | {kept:.0%} | {result.peak_gib:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

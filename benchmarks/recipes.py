@@ -16,10 +16,6 @@ from measure import run
 _ROWS = {
     **{name: (f"recipe={name}",) for name in ("mini_flow_noise", "mini_dppo", "mini_token_ppo", "mini_grpo")},
     "default_40": ("algo.iterations=40",),
-    "default_40_blocks": (
-        "algo.iterations=40",
-        "algo.host_cache_gib=6e-5",
-    ),  # about a quarter of an iteration's contexts
 }
 
 

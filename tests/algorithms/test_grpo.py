@@ -7,6 +7,7 @@ from tests.toy_heads import SAMPLERS
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import GRPOConfig
 from vla_rl.algorithms.advantages import group_advantages
+from vla_rl.config.values import build
 from vla_rl.contracts import InputError
 from vla_rl.rollout.contexts import Capacity
 
@@ -57,8 +58,8 @@ def test_replaced_groups_leave_nothing_behind(capacity, monkeypatch):
     assert wins.view(6, 8).std(dim=1).min() > 0
     assert rollout.episode.bincount(rollout.chunks.reward).tolist() == wins.tolist()
     assert rollout.episode.bincount(rollout.chunks.steps.float()).tolist() == [each.steps for each in rollout.outcomes]
-    for block in rollout.contexts.blocks(rollout.rows, torch.Generator()):
-        assert torch.equal(rollout.contexts.get(rollout.rows[block]).x, rollout.chunks.features[block])
+    rollout.contexts.fill(rollout.rows)
+    assert torch.equal(rollout.contexts.get(rollout.rows).x, rollout.chunks.features)
 
 
 @pytest.mark.parametrize("goal", [100.0, -100.0])
@@ -84,4 +85,4 @@ def test_identical_rewards_give_no_gradient():
 )
 def test_impossible_groups_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        GRPOConfig(**settings)
+        build(GRPOConfig, settings, "algo.")

@@ -60,7 +60,7 @@ def test_contexts_fill_the_gpu_then_the_host_then_go_by_blocks():
     assert 0 < medium.capacity.device < medium.capacity.total == 1600
     assert large.capacity.device == medium.capacity.device and large.capacity.total < 16_000
     assert large.gpu == medium.gpu < WORKSTATION.gpu and large.host < WORKSTATION.host
-    assert "block by block" in str(large) and "block by block" not in str(medium)
+    assert "encoded again" in str(large) and "encoded again" not in str(medium)
 
 
 @pytest.mark.parametrize(("gpu_gib", "least", "most"), [(14, 1, 4), (24, 16, 32), (80, 128, 128)])

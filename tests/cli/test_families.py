@@ -1,4 +1,4 @@
-"""The whole way of the large families, at their tiny sizes: demonstrations, `sft`, RL in blocks, and `export`."""
+"""The whole way of the large families, at their tiny sizes: demonstrations, `sft`, RL short of room, and `export`."""
 
 import json
 
@@ -33,7 +33,7 @@ def test_a_path_alone_carries_a_policy_from_command_to_command(policy, train, da
     monkeypatch.setattr("vla_rl.algorithms.memory.Capacity.total", 15)
     vla_rl.train("policy.path=sft/policy", f"policy.train={train}", *RL, "val.episodes=0", "run.dir=rl")
     metrics = json.loads((tmp_path / "rl/metrics.jsonl").read_text())
-    assert metrics["blocks"] > 1 and metrics["policy_steps"] > 0 and metrics["likelihood_gap"] < 1e-3
+    assert metrics["kept_contexts"] < 1 and metrics["policy_steps"] > 0 and metrics["likelihood_gap"] < 1e-3
 
     before, after = (vla_rl.export(f"policy.path={run}/policy", f"run.dir={run}-export") for run in ("sft", "rl"))
     assert not list(after.glob("*adapters*")) and weights(before).keys() == weights(after).keys()

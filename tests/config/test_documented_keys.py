@@ -9,7 +9,7 @@ from vla_rl.cli.collect import CollectSettings
 from vla_rl.cli.eval import EvalSettings
 from vla_rl.cli.serve import ServeSettings
 from vla_rl.cli.sft import SFTSettings
-from vla_rl.config.groups import options
+from vla_rl.config.recipes import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.runs.settings import TrainSettings
 

@@ -3,7 +3,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 
 from vla_rl.cli.eval import EvalSettings
-from vla_rl.config.groups import options
+from vla_rl.config.recipes import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError
 from vla_rl.runs.settings import TrainSettings
@@ -26,7 +26,7 @@ def test_a_policy_brings_its_sampler_and_arguments_win():
     assert load("recipe=reach", "algo.iterations=3").algo.iterations == 3
 
 
-@pytest.mark.parametrize("text", ["runs/my run é", "a=b,c", "${HOME}", "0123", "[x]", "1e3", "yes"])
+@pytest.mark.parametrize("text", ["runs/my run é", "a=b,c", "$HOME", "0123", "[x]", "1e3", "yes"])
 def test_text_stays_as_typed(text):
     assert load(f"run.dir={text}").run.dir == text
 
@@ -44,7 +44,7 @@ def test_values_are_read_by_their_type():
         ("polcy.path=x", "Did you mean 'policy'?"),
         ("sim=libro", "Did you mean 'libero'?"),
         ("algo.episodes=2.5", "algo.episodes is '2.5', but it must be a whole number"),
-        ("algo.episodes=0", "algo.episodes is 0, but it must be positive"),
+        ("algo.episodes=0", "algo.episodes is 0, but it must be at least 1 and at most 100,000"),
         ("algo.gamma=nan", "algo.gamma is 'nan', but it must be a number"),
         ("algo.clip=null", "algo.clip is null"),
         ("algo.ratio=word", "Unknown algo.ratio 'word'"),

@@ -36,7 +36,7 @@ def test_an_entry_of_a_table_is_read_by_its_look(text, expected):
 
 
 def test_entries_go_on_top_of_a_recipes_table_and_leave_the_recipe_as_it_was():
-    recipe = {"physics": {"rate": 20, "gap": "1e-3"}, "robot": "panda"}
+    recipe = {"physics": {"rate": 20, "gap": Typed("1e-3")}, "robot": "panda"}
     values = {"kwargs.physics.rate": Typed("10"), "kwargs": recipe, "state.a": Typed("b")}
     assert build(Settings, values, "sim.") == Settings(
         {"physics": {"rate": 10, "gap": 0.001}, "robot": "panda"}, {"a": "b"}

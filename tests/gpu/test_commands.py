@@ -119,7 +119,7 @@ def test_grpo_learns_from_groups_with_both_outcomes(tmp_path):
 
 
 @lerobot
-def test_contexts_give_the_same_update_from_either_tier_and_can_go_in_blocks(tmp_path):
+def test_contexts_give_the_same_update_from_either_tier_or_encoded_again(tmp_path):
     def with_room(name, device, host):
         room = f"algo.device_cache_gib={device} algo.host_cache_gib={host}"
         return train(tmp_path / name, f"{PPO} policy=pi0_tiny policy.chunk=3 algo.micro_batch=2 {room}")
@@ -128,11 +128,10 @@ def test_contexts_give_the_same_update_from_either_tier_and_can_go_in_blocks(tmp
     spec = settings.sim.spec()
     one = settings.policy.load(spec, torch.device("cuda")).encode(probe_observation(spec, 1)).nbytes / 2**30
     on_device, split = with_room("device", 1, 0), with_room("split", 3.5 * one, 1)
-    assert on_device["blocks"] == split["blocks"] == 1
-    assert split["grad_norm"] == pytest.approx(on_device["grad_norm"], rel=0.02)
-    in_blocks = with_room("blocks", 2.5 * one, 2.5 * one)
-    assert in_blocks["blocks"] > 1
-    assert_learned(in_blocks)
+    short = with_room("short", 2.5 * one, 2.5 * one)
+    assert on_device["kept_contexts"] == split["kept_contexts"] == 1 > short["kept_contexts"]
+    assert [split["grad_norm"], short["grad_norm"]] == pytest.approx([on_device["grad_norm"]] * 2, rel=0.02)
+    assert_learned(short)
 
 
 @pytest.mark.parametrize(

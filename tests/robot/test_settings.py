@@ -8,7 +8,7 @@ import yaml
 import vla_rl
 from tests.robot.lockstep import robot_config
 from vla_rl.cli.deploy import DeploySettings
-from vla_rl.config.groups import options
+from vla_rl.config.recipes import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError
 from vla_rl_robot.config import FrankaConfig
@@ -23,10 +23,10 @@ CAMERAS = "robot.cameras.scene=/a", "robot.cameras.wrist=/b"
         (["robot.safety.max_forse=3"], "Did you mean 'robot.safety.max_force'"),
         (["robot.safety=3"], "robot.safety.NAME=VALUE"),
         (["robot.safety.box_low=0.3"], "a list such as"),
-        (["robot.safety.box_low=[0.3,a,0]"], "each a number"),
+        (["robot.safety.box_low=[0.3,a,0]"], r"box_low\[1\] is 'a'"),
         (["robot.safety.box_low=[0.3,0]"], "three finite numbers"),
         (["robot.safety.translation_speed=2"], "at most 1.7"),
-        (["robot.safety.dry_run=yes"], "true or false"),
+        (["robot.safety.dry_run=maybe"], "true or false"),
         (["robot.action.mode=velocity"], "for cartesian actions"),
         (["robot.slowdown=4"], "policy_timeout.*at least 1.5 actions"),
         (["robot.gripper.force=100"], "at most 70"),
@@ -98,12 +98,12 @@ def robot_config_of(recipe, *arguments):
     return load_settings(DeploySettings, [f"recipe={recipe}", *arguments]).robot
 
 
-@pytest.mark.parametrize("other", ["robot=franka_ros2", "robot._target_=vla_rl_robot.ros2.FrankaRos2Config"])
-def test_choosing_another_robot_never_drops_a_recipes_limits(other, tmp_path):
+def test_choosing_another_robot_never_drops_a_recipes_limits(tmp_path):
     recipe = tmp_path / "config.yaml"
     recipe.write_text("robot: {_target_: vla_rl_robot.ros1.FrankaRos1Config, safety: {max_force: 10}}")
     with pytest.raises(InputError, match=r"robot\.safety\.max_force would be dropped"):
-        robot_config_of(recipe, other)
+        robot_config_of(recipe, "robot=franka_ros2")
+    assert robot_config_of(recipe, "robot._target_=vla_rl_robot.ros2.FrankaRos2Config").safety.max_force == 10
 
 
 def test_a_labs_recipe_can_be_rehearsed_as_it_is(tmp_path):

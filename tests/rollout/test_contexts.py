@@ -31,8 +31,8 @@ def collect(capacity, episodes=32, acting_batch=7, **settings):
 
 def gradients(capacity):
     ppo, rollout = collect(capacity)
-    for block in rollout.contexts.blocks(rollout.rows, torch.Generator().manual_seed(0)):
-        (ppo.policy_update.scorer.score(rollout, block).log_probs.sum(dim=(1, 2, 3)) * block).sum().backward()
+    index = torch.randperm(len(rollout.rows), generator=torch.Generator().manual_seed(0))
+    (ppo.policy_update.scorer.score(rollout, index).log_probs.sum(dim=(1, 2, 3)) * index).sum().backward()
     return [weight.grad for weight in ppo.policy.parameters()]
 
 
@@ -41,16 +41,16 @@ def test_gradients_are_the_same_wherever_contexts_are_kept_or_encoded_again(capa
     torch.testing.assert_close(gradients(capacity), gradients(None), rtol=1e-4, atol=1e-2)
 
 
-@pytest.mark.parametrize(("room", "minibatches", "blocks"), [(50, 4, 2), (25, 4, 4), (25, 11, 4), (10, 4, 4)])
-def test_memory_changes_neither_the_rate_nor_the_number_of_steps(room, minibatches, blocks):
+@pytest.mark.parametrize(("room", "minibatches"), [(50, 4), (25, 11), (1, 4)])
+def test_memory_changes_nothing_of_what_an_update_learns(room, minibatches):
     settings = {"epochs": 4, "minibatches": minibatches, "target_kl": None, "start_kl_weight": 0.1}
-    ppo, rollout = collect(Capacity(0, room), **settings)
-    metrics = ppo.update(rollout, 0)
-    assert rollout.contexts._near.nbytes == room * 4 and metrics["blocks"] == blocks
-    assert (metrics["learning_rate"], metrics["policy_steps"]) == (0.01, 4 * minibatches)
-    assert metrics["likelihood_gap"] < 1e-5, "later blocks are compared with the weights from before the update"
-    if len(rollout.chunks) <= room * minibatches:
-        assert len(rollout.chunks) - room <= ppo.policy.encoded <= len(rollout.chunks), "none is encoded twice"
+    (ppo, rollout), (roomy, same) = collect(Capacity(0, room), **settings), collect(None, **settings)
+    metrics, expected = ppo.update(rollout, 0), roomy.update(same, 0)
+    assert rollout.contexts._near.nbytes == room * 4
+    assert (metrics.pop("kept_contexts"), expected.pop("kept_contexts")) == (room / len(rollout.chunks), 1)
+    assert metrics == pytest.approx(expected, abs=1e-6) and metrics["policy_steps"] == 4 * minibatches
+    torch.testing.assert_close(list(ppo.policy.parameters()), list(roomy.policy.parameters()))
+    assert ppo.policy.encoded == (4 + 2) * (len(rollout.chunks) - room), "each epoch, and two scorings"
 
 
 def test_acting_in_micro_batches_plays_the_same_episodes():
@@ -60,13 +60,7 @@ def test_acting_in_micro_batches_plays_the_same_episodes():
     torch.testing.assert_close(split.contexts.get(split.rows).x, whole.contexts.get(whole.rows).x)
 
 
-def test_episodes_that_end_early_need_no_blocks_if_they_happen_to_fit():
+def test_episodes_that_end_early_are_encoded_once_if_they_happen_to_fit():
     count = len(collect(None)[1].chunks)
     (ppo, rollout), (roomy, same) = collect(Capacity(0, count)), collect(None)
     assert count < 32 * 3 and ppo.update(rollout, 0) == roomy.update(same, 0) and ppo.policy.encoded == 0
-
-
-def test_a_large_kl_on_a_fresh_block_ends_the_update():
-    ppo, rollout = collect(Capacity(0, 25), 320, target_kl=1e-5, minibatches=40)
-    metrics = ppo.update(rollout, 0)
-    assert metrics["blocks"] > 20 and metrics["policy_steps"] == 1 and ppo.policy.encoded <= 50

@@ -47,8 +47,10 @@ def filled(capacity):
 def test_every_row_comes_back_in_order_from_the_gpu_the_host_or_the_encoder(capacity, announced, monkeypatch):
     monkeypatch.setattr("vla_rl.rollout.pinned._SLAB_BYTES", 256)
     cache, shuffler = filled(capacity), torch.Generator().manual_seed(0)
-    for block in cache.blocks(torch.arange(ROWS), shuffler, (3, 1)):
-        batches = block[torch.randperm(len(block), generator=shuffler)].split(9)
+    for wanted in (ROWS, ROWS // 2):
+        chosen = torch.randperm(ROWS, generator=shuffler)[:wanted]
+        assert cache.fill(chosen) == min(capacity.total / wanted, 1)
+        batches = chosen.split(9)
         cache.announce(batches if announced else ())
         for rows in batches:
             found = cache.get(rows)

@@ -7,6 +7,7 @@ import torch
 
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow, Position, rngs
+from vla_rl.config.values import build
 from vla_rl.contracts import InputError
 from vla_rl.policy import Memory, Overlap
 from vla_rl.policy.probe import probe_observation
@@ -109,7 +110,7 @@ def test_batches_are_padded_to_few_sizes_with_little_waste():
 
 def test_an_unknown_path_is_refused():
     with pytest.raises(InputError, match=r"sampler\.fast_path 'graph'"):
-        FlowSDEConfig(fast_path="graph")
+        build(FlowSDEConfig, {"fast_path": "graph"}, "sampler.")
 
 
 @pytest.mark.parametrize("method", ["act", "plan"])

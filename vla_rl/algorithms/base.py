@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vla_rl.contracts import Env, EnvSpec
 from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.ranges import MAX_EPISODES, bounded
 from vla_rl.data.config import DataConfig
 from vla_rl.distributed.team import ALONE, Team
 from vla_rl.policy import Agent, PolicyConfig
@@ -68,11 +69,15 @@ class Algorithm(ABC):
         return None
 
     def warming_up(self, done: int) -> str | None:
-        """The key that has kept the policy as it was for the `done` iterations, if one has."""
+        """The key that has kept the loaded policy, that of `done` iterations, as it began, if one has."""
         return None
 
     def checkpointed(self) -> None:  # noqa: B027 - optional
-        """The last `state` is on disk, so what only earlier ones need can go."""
+        """The last `state` is on disk, so what neither it nor the one before needs can go."""
+
+    def missing(self, state: Mapping[str, Tensor]) -> tuple[list[str], int]:
+        """The faults of those files of its own that `state` refers to, and how many it refers to. Changes nothing."""
+        return [], 0
 
     def settle(self) -> None:  # noqa: B027 - optional
         """Wait for the updates that are due, and give `policy` their result."""
@@ -99,12 +104,12 @@ class AlgorithmConfig(ABC):
     takes_demonstrations: ClassVar[bool] = False
     distributes: ClassVar[bool] = False  # whether it heeds `Setup.team`, and can explore through inference actors
 
-    iterations: int = 180
-    episodes: int = 128  # per iteration
-    patience: int | None = 5  # iterations in a row with no reward that stop the run; null: never
+    iterations: int = bounded(180, ge=1)
+    episodes: int = bounded(128, ge=1, le=MAX_EPISODES)  # per iteration
+    patience: int | None = bounded(5, ge=1)  # iterations in a row with no reward that stop the run; null: never
 
-    def __post_init__(self) -> None:
-        self.require_positive("iterations", "episodes", "patience")
+    def __post_init__(self) -> None:  # noqa: B027 - optional
+        """Refuse keys that do not go together."""
 
     def most_episodes(self) -> int:
         """That one iteration can play."""

@@ -17,6 +17,7 @@ from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.scorer import Scorer
 from vla_rl.contracts import Env, EnvSpec, Episode
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.rollout.collector import Rollout
 from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.sampling.base import Sampler
@@ -31,19 +32,15 @@ _NO_GROUP = (
 @dataclass
 class GRPOConfig(OnPolicyConfig):
     normalise_length: bool = True
-    group_size: int = 8
-    min_group_success: float = 0.1  # a group outside these bounds teaches little, and is left out
-    max_group_success: float = 0.9
-    sampling_rounds: int = 3  # the later ones replace groups that were left out; 1: none is replaced
+    group_size: int = bounded(8, ge=2)
+    min_group_success: float = bounded(0.1, ge=0, le=1)  # a group outside these teaches little, and is left out
+    max_group_success: float = bounded(0.9, ge=0, le=1)
+    sampling_rounds: int = bounded(3, ge=1, le=_MOST_ROUNDS)  # the later ones replace groups that were left out
 
     def __post_init__(self) -> None:
         super().__post_init__()
         size = self.group_size
-        require(size > 1, "algo.group_size", size, "at least 2")
         require(self.episodes % size == 0, "algo.episodes", self.episodes, f"a multiple of algo.group_size={size}")
-        rounds = self.sampling_rounds
-        require(0 < rounds <= _MOST_ROUNDS, "algo.sampling_rounds", rounds, f"from 1 to {_MOST_ROUNDS}")
-        self.require_fraction("min_group_success", "max_group_success")
         possible = any(self.keeps(wins / size) for wins in range(size + 1))
         expected = f"far enough above algo.min_group_success that a group of {size} can lie between them"
         require(possible, "algo.max_group_success", self.max_group_success, expected)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-RATIO_LEVELS = ("chunk", "action", "token", "denoising_step")
 _HUBER_THRESHOLD = 10.0
 _LARGEST_WEIGHT = 2.0
 _LARGEST_LOG_RATIO = 20.0  # exp of more would overflow the gradient of a term that is clipped anyway

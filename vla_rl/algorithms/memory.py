@@ -63,7 +63,7 @@ class MemoryPlan:
         on_gpu = f"{self.gpu / GIB:.1f} GiB on the GPU and " if self.gpu else ""
         text = f"Memory: up to about {on_gpu}{self.host / GIB:.1f} GiB on the host, besides the simulator."
         if self.capacity.total < self.chunks:
-            text += f" Of up to {self.chunks} contexts {self.capacity.total} fit, so updates may go block by block."
+            text += f" Of up to {self.chunks} contexts {self.capacity.total} fit, and others are encoded again."
         return text
 
     def sizes(self) -> dict[str, int]:
@@ -94,14 +94,13 @@ def plan_memory(
             left = max(left - machine.simulator_host, left / 4)
         return _budget("host_cache_gib", config.host_cache_gib, left, _HOST_SHARE)
 
-    # Copies of the trained weights: from the start, and from before an update in blocks. While either stands in, the
-    # present ones too. From a GPU come Adam's, for a checkpoint or while they are offloaded.
+    # Copies of the trained weights: those from the start, and the present ones while those stand in. From a GPU come
+    # Adam's too, for a checkpoint or while they are offloaded.
     copy, keeps_start = shard if team.sharded else size.trained, bool(config.start_kl_weight)
     host = _RESERVE + copy * (3 + keeps_start) if machine.gpu else learner + 2 * copy * keeps_start
     records = 2 * chunks * size.record  # the collector's, and the rollout's copy
     if on_gpu + host_room(host + records) // size.context < chunks:
         records += chunks * size.observation
-        host += 0 if machine.gpu else copy * (2 - keeps_start)
     capacity = Capacity(on_gpu, min(int(host_room(host + records) // size.context), chunks - on_gpu))
 
     if host + records > machine.host or (capacity.total < 1 and config.host_cache_gib is None):

@@ -2,13 +2,12 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
-from vla_rl.algorithms.curriculum import CURRICULA
-from vla_rl.algorithms.losses import RATIO_LEVELS
 from vla_rl.algorithms.scorer import Scorer
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import MAX_BATCH, bounded
 from vla_rl.policy.base import require_open
 from vla_rl.policy.probe import probe_observation
 from vla_rl.sampling.base import Sampler
@@ -18,47 +17,41 @@ from vla_rl.sampling.base import Sampler
 class OnPolicyConfig(AlgorithmConfig):
     distributes: ClassVar[bool] = True
 
-    ratio: str = "denoising_step"  # one per "chunk", "action", "token" or "denoising_step"
+    ratio: Literal["chunk", "action", "token", "denoising_step"] = "denoising_step"  # what one ratio covers
     average_coordinates: bool = False  # a ratio is their geometric mean, not their product; it needs a smaller clip
-    clip: float = 0.3
-    clip_high: float | None = None  # the clip above 1; null: `clip`
-    dual_clip: float | None = 3.0
-    first_step_clip: float | None = None  # of the noisiest denoising step, from which it widens to `clip`
-    denoising_discount: float = 1.0
+    clip: float = bounded(0.3, gt=0)
+    clip_high: float | None = bounded(None, gt=0)  # the clip above 1; null: `clip`
+    dual_clip: float | None = bounded(3.0, gt=1)
+    first_step_clip: float | None = bounded(None, gt=0)  # of the noisiest step; it widens to `clip`
+    denoising_discount: float = bounded(1.0, ge=0, le=1)
     normalise_length: bool = False  # every episode weighs the same, not every chunk
-    entropy_weight: float = 0.0
-    target_kl: float | None = 0.2  # per ratio; a minibatch beyond it ends the iteration's policy update
-    start_kl_weight: float = 0.0  # of the KL divergence from the starting policy
-    max_likelihood_gap: float | None = None  # nats per coordinate; null: by the policy's precision
+    entropy_weight: float = bounded(0.0, ge=0)
+    target_kl: float | None = bounded(0.2, gt=0)  # per ratio; a minibatch beyond it ends the policy update
+    start_kl_weight: float = bounded(0.0, ge=0)  # of the KL divergence from the starting policy
+    max_likelihood_gap: float | None = bounded(None, gt=0)  # nats per coordinate; null: by the policy's precision
 
-    epochs: int = 3
-    minibatches: int = 4  # optimiser steps per epoch
-    micro_batch: int | None = None  # chunks per forward pass, whose gradients add up; null: as the memory allows
-    learning_rate: float = 2.5e-4
-    anneal_iterations: int = 180  # apart from `iterations`, so that a run can be extended
-    final_learning_rate_scale: float = 0.3
-    max_grad_norm: float = 1.0
+    epochs: int = bounded(3, ge=1, le=1000)
+    minibatches: int = bounded(4, ge=1, le=MAX_BATCH)  # optimiser steps per epoch
+    micro_batch: int | None = bounded(None, ge=1, le=MAX_BATCH)  # chunks per pass; null: as the memory allows
+    learning_rate: float = bounded(2.5e-4, gt=0)
+    anneal_iterations: int = bounded(180, ge=1)  # apart from `iterations`, so that a run can be extended
+    final_learning_rate_scale: float = bounded(0.3, ge=0, le=1)
+    max_grad_norm: float = bounded(1.0, gt=0)
 
-    device_cache_gib: float | None = None  # for frozen contexts; null: a share of what the estimate leaves
-    host_cache_gib: float | None = None
-    curriculum: str | None = None  # how success rates weight the tasks; null: they take turns
-    curriculum_temperature: float = 1.0
+    device_cache_gib: float | None = bounded(None, ge=0)  # for contexts; null: a share of what is left
+    host_cache_gib: float | None = bounded(None, ge=0)
+    # How success rates weight the tasks; null: they take turns.
+    curriculum: Literal["exponential", "failure", "frontier"] | None = None
+    curriculum_temperature: float = bounded(1.0, gt=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive(
-            "clip", "clip_high", "first_step_clip", "target_kl", "max_likelihood_gap", "epochs", "minibatches"
-        )
-        self.require_positive("micro_batch", "learning_rate", "anneal_iterations", "max_grad_norm")
-        self.require_positive("curriculum_temperature")
-        self.require_fraction("final_learning_rate_scale", "denoising_discount")
-        self.require_not_negative("entropy_weight", "start_kl_weight", "device_cache_gib", "host_cache_gib")
-        require(self.dual_clip is None or self.dual_clip > 1, "algo.dual_clip", self.dual_clip, "above 1, or null")
-        self.require_choice("ratio", RATIO_LEVELS)
-        self.require_choice("curriculum", CURRICULA)
         if self.first_step_clip is not None or self.denoising_discount < 1:
             expected = "denoising_step while algo.first_step_clip or algo.denoising_discount is set, as in algo=dppo"
             require(self.ratio == "denoising_step", "algo.ratio", self.ratio, expected)
+
+    def unused_keys(self) -> dict[str, str]:
+        return {} if self.curriculum else {"curriculum_temperature": "algo.curriculum is null"}
 
     @classmethod
     def foreign_keys(cls, other: type) -> tuple[str, ...]:

@@ -1,37 +1,38 @@
 """The settings of `algo=ppo` and `algo=dppo`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.scorer import Scorer
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.sampling.base import Sampler
 
 
 @dataclass
 class PPOConfig(OnPolicyConfig):
-    gamma: float = 0.98  # per chunk
-    gae_lambda: float = 0.7
-    timeout: str = "terminal"  # the critic sees the time left; or "bootstrap": it does not
+    gamma: float = bounded(0.98, ge=0, le=1)  # per chunk
+    gae_lambda: float = bounded(0.7, ge=0, le=1)
+    timeout: Literal["terminal", "bootstrap"] = "terminal"  # only with the first does the critic see the time left
     standardise_advantages: bool = True
 
-    critic_warmup: int = 3  # iterations that train the critic alone
-    critic_epochs: int = 10
-    critic_learning_rate: float = 2e-3
-    value_head: str = "scalar"  # or "hl_gauss"
-    value_clip: float | None = None  # of the scalar head
+    critic_warmup: int = bounded(3, ge=0)  # iterations that train the critic alone
+    critic_epochs: int = bounded(10, ge=1, le=1000)
+    critic_learning_rate: float = bounded(2e-3, gt=0)
+    value_head: Literal["scalar", "hl_gauss"] = "scalar"
+    value_clip: float | None = bounded(None, gt=0)  # of the scalar head
     value_min: float = 0.0  # the returns that the HL-Gauss head can tell apart
     value_max: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("critic_epochs", "critic_learning_rate", "value_clip")
-        self.require_fraction("gamma", "gae_lambda")
-        require(self.critic_warmup >= 0, "algo.critic_warmup", self.critic_warmup, "0 or more")
         require(self.value_max > self.value_min, "algo.value_max", self.value_max, "above algo.value_min")
-        self.require_choice("timeout", ("terminal", "bootstrap"))
-        self.require_choice("value_head", ("scalar", "hl_gauss"))
+
+    def unused_keys(self) -> dict[str, str]:
+        keys = ("value_min", "value_max") if self.value_head == "scalar" else ("value_clip",)
+        return super().unused_keys() | dict.fromkeys(keys, f"algo.value_head is {self.value_head}")
 
     def build(self, sampler: Sampler, seed: int, scorer: Scorer | None = None) -> Algorithm:
         from vla_rl.algorithms.ppo import PPO

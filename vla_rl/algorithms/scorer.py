@@ -66,13 +66,13 @@ class Scorer:
         return norm
 
     @torch.no_grad()
-    def rescore(self, rollout: Rollout, block: Tensor, micro_batch: int, weights: Mapping[str, Tensor]) -> Tensor:
+    def rescore(self, rollout: Rollout, chunks: Tensor, micro_batch: int, weights: Mapping[str, Tensor]) -> Tensor:
         """The log-likelihoods `[N, S, C, D]` on the host, under earlier `weights` or, with none, the present ones."""
         present = self.copy_weights() if weights else {}
         try:
             self._put(weights)
-            rollout.contexts.announce(rollout.rows[block].split(micro_batch))
-            return torch.cat([self.score(rollout, index).log_probs for index in self.passes(block, micro_batch)]).cpu()
+            rollout.contexts.announce(rollout.rows[chunks].split(micro_batch))
+            return torch.cat([self.score(rollout, index).log_probs for index in self.passes(chunks, micro_batch)]).cpu()
         finally:
             self._put(present)
 

@@ -4,7 +4,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-import vla_rl
+from vla_rl.streams import outliving_readers
+
+_FLAGS = """`vla-rl COMMAND --help` lists its main keys, and with a choice such as sim=libero all of that choice's.
+`--cfg job` prints a command's settings and runs nothing. `-m seed=0,1,2` runs one job for each value."""
 
 _HELP = {
     "train": """Improve a policy by online RL.
@@ -50,14 +53,14 @@ Example: vla-rl collect sim.suite=insert data.path=data/insert""",
 
   data.path=FOLDER|FILE.hdf5|[A,B]  data.episodes_per_task=N  data.conventions=libero|FILE
   policy.path=FOLDER  policy.train=expert|lora|full
-  sft.steps=N  sft.batch_size=N  sft.learning_rate=X  run.dir=FOLDER
+  sft.steps=N  sft.batch_size=N  sft.learning_rate=X  run.dir=FOLDER  run.resume=true
 
 Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",
     "classifier": """Train a success classifier for reward.path, and report its held-out precision and recall.
 
   labels.path=FOLDER|[A,B], which holds [CAMERA/]success|failure/[EPISODE/]FRAME.png
   or sim=NAME  sim.suite=NAME  labels.episodes=N, and expert.imperfection=X or policy.path=FOLDER
-  classifier.cameras=[ROLE]  classifier.state=[FIELD]  classifier.steps=N  run.dir=FOLDER  seed=N
+  classifier.cameras=[ROLE]  classifier.state=[FIELD]  classifier.steps=N  run.dir=FOLDER  run.resume=true
 
 Example: vla-rl classifier sim.suite=insert policy=mini_insert run.dir=runs/inserted""",
     "export": """Write a policy as its home library stores it, with adapters merged, and check it.
@@ -96,36 +99,49 @@ Example: vla-rl conform sim=tabletop sim.suite=stack""",
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 0 done, 2 refused input, 1 anything else."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if command in ("-h", "--help"):
-        listed = "\n".join(f"  {name:12}{text.splitlines()[0]}" for name, text in _HELP.items())
-        print(f"Usage: vla-rl COMMAND [key=value ...]\n\n{listed}\n\n`vla-rl COMMAND --help` lists its main keys.")
-    elif command == "--version":
-        from importlib import metadata
+    with outliving_readers():
+        if command in ("-h", "--help"):
+            listed = "\n".join(f"  {name:12}{text.splitlines()[0]}" for name, text in _HELP.items())
+            print(f"Usage: vla-rl COMMAND [key=value ...]\n\n{listed}\n\n{_FLAGS}")
+        elif command == "--version":
+            from importlib import metadata
 
-        print(metadata.version("vla-rl"))
-    elif command in _HELP and {"-h", "--help"} & set(rest):
-        print(f"Usage: vla-rl {command} [key=value ...]\n\n{_HELP[command]}\nAll keys: docs/configuration.md")
-    else:
-        return _run(command, rest)
+            print(metadata.version("vla-rl"))
+        elif command in _HELP and {"-h", "--help"} & set(rest):
+            print(f"Usage: vla-rl {command} [key=value ...]\n\n{_HELP[command]}\nAll keys: docs/configuration.md")
+            _list_keys(command, [each for each in rest if "=" in each])
+        else:
+            return _run(command, rest)
     return 0
 
 
+def _list_keys(command: str, arguments: Sequence[str]) -> None:
+    if not arguments:
+        return
+    from textwrap import fill
+
+    from vla_rl.config.key_index import chosen_keys
+
+    for choice, keys in chosen_keys(command, arguments).items():
+        print(f"\n{choice} has these keys:\n{fill(' '.join(keys), 120, initial_indent='  ', subsequent_indent='  ')}")
+
+
 def _run(command: str, arguments: Sequence[str]) -> int:
+    from vla_rl.cli.jobs import run_jobs
     from vla_rl.contracts.errors import InputError, RunError, unknown  # the contracts bring NumPy
     from vla_rl.distributed.config import launched
-    from vla_rl.stop import handling
+    from vla_rl.stop import TERMINATING, handling
 
     try:
         if command not in _HELP:
             raise unknown("command", command, _HELP)
         if command != "train" and launched() > 1:
             raise InputError(f"Only `train` has several learners. Start `{command}` without torchrun.")
-        with handling(signal.default_int_handler, signal.SIGTERM):
-            result = getattr(vla_rl, command)(*arguments)
+        with handling(signal.default_int_handler, *TERMINATING):
+            return 0 if run_jobs(command, arguments) else 1
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1
-    return 0 if getattr(result, "ok", True) else 1

@@ -3,12 +3,14 @@
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from vla_rl.config.settings import load_settings
+from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError, RunError, SimConfig
 from vla_rl.contracts.hosted import HostedConfig
 from vla_rl.contracts.side_environment import SideEnvironment
@@ -20,9 +22,14 @@ class SetupSettings:
     sim: SimConfig
 
 
+def load(arguments: Sequence[str], stored: dict[str, Any] | None = None) -> tuple[SetupSettings, dict[str, Any]]:
+    settings = load_settings(SetupSettings, arguments, stored)
+    return settings, to_values(settings)
+
+
 def setup(*arguments: str) -> Path:
     """Give a simulator what it needs and this environment lacks. Returns the Python under which it will run."""
-    sim, display = load_settings(SetupSettings, arguments).sim, Display()
+    sim, display = load(arguments)[0].sim, Display()
     if not isinstance(sim, HostedConfig):
         raise InputError(f"{type(sim).__name__} starts its simulator by itself, so there is nothing to set up.")
     side = sim._side

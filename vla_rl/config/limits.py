@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vla_rl.config.values import convert
+from vla_rl.config.values import convert, unpack
 from vla_rl.contracts import InputError
 
 
@@ -16,12 +16,17 @@ def check_limits(chosen: Any, recipe: Any, final: Any) -> None:
             "These settings hold safety limits that were written for the virtual Franka, and must not drive a real "
             "arm. Choose robot=franka_ros1, franka_ros2 or franka_direct, with a recipe that has no `virtual: true`."
         )
-    kept = {*convert(final.get("safety"), dict, "robot.safety"), *(key.removeprefix("safety.") for key in final)}
-    if dropped := [key for key in convert(recipe.get("safety"), dict, "robot.safety") if key not in kept]:
+    kept = {*_limits(final), *(key.removeprefix("safety.") for key in final)}
+    if dropped := [key for key in _limits(recipe) if key not in kept]:
         raise InputError(
             f"The recipe's robot is of another class, so its robot.safety.{dropped[0]} would be dropped. "
             "Name the robot in the recipe instead of on the command line."
         )
+
+
+def _limits(section: dict[str, Any]) -> dict[str, Any]:
+    limits = unpack(section.get("safety"), "robot.safety")
+    return limits if isinstance(limits, dict) else {}
 
 
 def _is_virtual(section: dict[str, Any]) -> bool:

@@ -1,9 +1,10 @@
 """The settings that belong to no simulator, policy or algorithm."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from vla_rl.contracts.episode import SPLITS
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import MAX_EPISODES, bounded
 
 
 @dataclass
@@ -21,31 +22,18 @@ class ResumableRunConfig(RunConfig):
 
 @dataclass
 class TrainRunConfig(ResumableRunConfig):
-    max_hours: float | None = None  # of this sitting; the final evaluation comes on top
-
-    def __post_init__(self) -> None:
-        require(self.max_hours is None or self.max_hours > 0, "run.max_hours", self.max_hours, "positive")
-        super().__post_init__()
+    max_hours: float | None = bounded(None, gt=0)  # of this job; the final evaluation comes on top
 
 
 @dataclass
 class EvalConfig:
-    episodes: int = 50  # per task
-    videos: int = 4  # per suite, shift and stage
-
-    def __post_init__(self) -> None:
-        require(self.episodes > 0, "eval.episodes", self.episodes, "at least 1")
-        require(0 <= self.videos <= 100, "eval.videos", self.videos, "from 0 to 100")
+    episodes: int = bounded(50, ge=1, le=MAX_EPISODES)  # per task
+    videos: int = bounded(4, ge=0, le=100)  # per suite, shift and stage
 
 
 @dataclass
 class SplitEvalConfig(EvalConfig):
-    split: str = "test"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.split not in SPLITS:
-            raise unknown("eval.split", self.split, SPLITS)
+    split: Literal["test", "val", "train"] = "test"
 
 
 @dataclass
@@ -55,9 +43,5 @@ class StandaloneEvalConfig(SplitEvalConfig):
 
 @dataclass
 class ValidationConfig:
-    episodes: int = 50  # per task; 0: no validation, and the last policy is kept
-    every: int = 20  # iterations
-
-    def __post_init__(self) -> None:
-        require(self.episodes >= 0, "val.episodes", self.episodes, "0 or more")
-        require(self.every > 0, "val.every", self.every, "at least 1")
+    episodes: int = bounded(50, ge=0, le=MAX_EPISODES)  # per task; 0: no validation
+    every: int = bounded(20, ge=1)  # iterations

@@ -6,19 +6,23 @@ Later wins: the dataclasses' defaults, then the algo, sampler, sim, policy, robo
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from typing import Any, TypeVar, get_type_hints
 
-from hydra.utils import get_class
+from hydra.utils import get_object
 
-from vla_rl.config.groups import GROUPS, TARGET, compose_groups, find_recipe, options, overlay, read_recipe
+from vla_rl.config.arguments import GROUPS, TARGET, by_key, split_arguments
+from vla_rl.config.groups import compose_groups, overlay
+from vla_rl.config.interpolation import interpolate
 from vla_rl.config.limits import check_limits
+from vla_rl.config.recipes import Recipe, load_recipe, options
 from vla_rl.config.sections import StandaloneEvalConfig, TrainRunConfig
 from vla_rl.config.task_lists import deal_tasks, distinct_entries, with_task_list
 from vla_rl.config.tuning import TUNED, carry_over, compose_policy
-from vla_rl.config.values import Typed, build, convert
+from vla_rl.config.unused import refuse_unused
+from vla_rl.config.values import Typed, build, convert, unpack
 from vla_rl.contracts import InputError, SimConfig
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts.errors import require, unknown
 from vla_rl.contracts.joint import JointConfig
 from vla_rl.hub import forget_repositories
 from vla_rl.storage import user_path
@@ -40,41 +44,52 @@ _WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
 
 def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> T:
     """The dataclass `cls`, whose fields are a command's sections. `stored` stands in for the defaults."""
-    return build_settings(cls, gather_values(cls, arguments, stored))
+    settings = build_settings(cls, gather_values(cls, arguments, stored))
+    if stored is None:
+        refuse_unused(settings, arguments)
+    return settings
 
 
 def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Every layer's values by section, not yet converted."""
+    """Every layer's values by section, with interpolations resolved, but not yet converted."""
     forget_repositories()  # a command resolves each Hub name once, and anew
     sections = get_type_hints(cls)
     chosen, typed = split_arguments(arguments, list(sections))
-    choices, recipe = read_recipe(find_recipe(chosen.pop("recipe"))) if "recipe" in chosen else ({}, {})
-    written_for, choices = choices, choices | chosen
-    defaults, written = compose_policy(choices), dict(recipe)
-    for group in chosen.keys() & recipe.keys():  # a choice on the command line displaces the recipe's class
-        if isinstance(recipe[group], dict) and recipe[group].get(TARGET) not in (None, defaults[group][TARGET]):
-            del recipe[group]
-        elif isinstance(recipe[group], dict) and group in TUNED:
-            recipe[group] = carry_over(recipe[group], compose_groups(written_for)[group], defaults[group])
-    recipe = _for_command(recipe, sections)
+    recipe = load_recipe(chosen.pop("recipe", None))
+    choices = recipe.choices | chosen
+    defaults = compose_policy(choices)
+    written = _for_command(_under_choices(recipe, chosen, defaults), sections)
+
+    def layered(below: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+        above = overlay(written, typed)
+        values = overlay(_for_classes(below, above, sections), above)
+        used = {name: values[name] for name in values if name in sections or not _interpolates(values[name])}
+        return values | interpolate(used, lambda: _class_defaults(cls, values))
 
     if stored is not None:
         for group in (choices.keys() & stored.keys()) - _REPLACEABLE:
             if defaults[group][TARGET] != stored[group][TARGET]:
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
-        defaults = overlay(stored, {group: defaults[group] for group in _REPLACEABLE & choices.keys()})
-    values = overlay(defaults, recipe, typed)
+        defaults = {**stored, **{group: defaults[group] for group in _replaced(stored, defaults, choices)}}
+    values = layered(defaults, written)
     if stored is not None and isinstance(values.get("policy"), dict) and "policy" in stored:
         values["policy"] |= _settled(stored["policy"], values["policy"])
-    if stored is None and "policy" in sections and "policy" in written_for.keys() - chosen and _is_result(values):
-        # It brings its own base and sampler, in place of those that the recipe started from.
-        kept = recipe | {"policy": {"path": values["policy"]["path"]}, "sampler": {}}
-        values = overlay(compose_policy(choices | {"policy": _RESULT}), kept, typed)
-    elif stored is None and "policy" in sections and (kind := _kind_at(values["policy"], choices.get("policy"))):
-        values = overlay(compose_policy(choices | {"policy": kind}), recipe, typed)
+    if stored is None and "policy" in sections:
+        if "policy" in recipe.choices.keys() - chosen and _is_result(values):
+            # It brings its own base and sampler, in place of those that the recipe started from.
+            written |= {"policy": {"path": values["policy"]["path"]}, "sampler": {}}
+            choices["policy"] = _RESULT
+        elif kind := _kind_at(values["policy"], choices.get("policy")):
+            choices["policy"] = kind
+        defaults = compose_policy(choices)
+        if sim := _trained_in(cls, values, choices, overlay(written, typed)):
+            alike = [name for name in options("sim") if _class_of("sim", name) == sim[TARGET]]
+            choices |= {"sim": alike[0]} if alike else {}
+            defaults = compose_policy(choices) | {"sim": sim}
+        values = layered(defaults, written)
 
     if "robot" in sections:
-        check_limits(defaults.get("robot"), written.get("robot"), values.get("robot"))
+        check_limits(defaults.get("robot"), recipe.values.get("robot"), values.get("robot"))
     return values
 
 
@@ -90,18 +105,92 @@ def build_settings(cls: type[T], values: Mapping[str, Any]) -> T:
 
 def listed(value: Any, key: str) -> list[Any] | None:
     """The entries, if `value` is a list."""
-    if isinstance(value, Typed) and value.text.startswith("["):
-        value = convert(value, Any, key)
-    return value if isinstance(value, list) else None
+    return convert(value, Any, key) if isinstance(unpack(value, key), list) else None
 
 
 def named_groups(arguments: Sequence[str]) -> set[str]:
     """The groups that the arguments or their recipe choose from. Any key of a robot counts, so that none is ignored."""
-    keys = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
-    choices, values = read_recipe(find_recipe(keys["recipe"])) if "recipe" in keys else ({}, {})
-    classes = {group for group, section in values.items() if isinstance(section, dict) and TARGET in section}
-    named = {key.removesuffix(f".{TARGET}") for key in keys} | choices.keys() | classes
+    keys = by_key(arguments)
+    recipe = load_recipe(keys.get("recipe"))
+    classes = {group for group, section in recipe.values.items() if isinstance(section, dict) and TARGET in section}
+    named = {key.removesuffix(f".{TARGET}") for key in keys} | recipe.choices.keys() | classes
     return named & set(GROUPS) | {"robot" for key in keys if key.startswith("robot.")}
+
+
+def folder_to_resume(arguments: Sequence[str]) -> str | None:
+    """`run.dir`, if the arguments alone say that it is to be resumed. None: only the whole settings can tell."""
+    given = by_key(arguments)
+    folder, resume = given.get("run.dir", "null"), given.get("run.resume", "false")
+    if "${" in folder + resume or not convert(Typed(resume), bool, "run.resume"):
+        return None
+    wanted: str | None = convert(Typed(folder), str | None, "run.dir")
+    return wanted
+
+
+def _under_choices(recipe: Recipe, chosen: Mapping[str, str], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe's values. A choice on the command line displaces its class, and what was tuned only for that."""
+    values = dict(recipe.values)
+    for group in chosen.keys() & values.keys():
+        if not isinstance(values[group], dict):
+            continue
+        if values[group].get(TARGET) not in (None, defaults[group][TARGET]):
+            del values[group]
+        elif group in TUNED:
+            values[group] = carry_over(values[group], compose_groups(recipe.choices)[group], defaults[group])
+    return values
+
+
+def _for_classes(below: Mapping[str, Any], above: Mapping[str, Any], sections: Mapping[str, Any]) -> dict[str, Any]:
+    """The shipped values `below`, without those that a class which is named `above` has no use for."""
+    kept = dict(below)
+    for name in GROUPS:
+        if name in sections and name in below and isinstance(above.get(name), dict) and TARGET in above[name]:
+            _import_class(above[name][TARGET], sections[name], name)
+            if above[name][TARGET] != below[name][TARGET]:
+                kept[name] = carry_over(below[name], below[name], above[name])
+    return kept
+
+
+def _replaced(stored: Mapping[str, Any], defaults: Mapping[str, Any], choices: Mapping[str, str]) -> list[str]:
+    """The groups in which a resumed run takes another class."""
+    named = _REPLACEABLE & choices.keys()
+    return [group for group in named if stored.get(group, {}).get(TARGET) != defaults[group][TARGET]]
+
+
+def _interpolates(section: Any) -> bool:
+    return "$" in repr(section)
+
+
+def _class_defaults(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """What the dataclasses give for keys that no layer sets."""
+
+    def defaults_of(each: Any) -> dict[str, Any]:
+        return {field.name: field.default for field in fields(each) if field.default is not MISSING}
+
+    found = defaults_of(cls)
+    for name, hint in get_type_hints(cls).items():
+        if not inspect.isabstract(hint):
+            found |= {name: defaults_of(hint)} if is_dataclass(hint) else {}
+        elif isinstance(values.get(name), dict) and TARGET in values[name]:
+            found[name] = defaults_of(_import_class(values[name][TARGET], hint, name))
+    return found
+
+
+def _trained_in(cls: Any, values: Mapping[str, Any], choices: Mapping[str, str], given: Mapping[str, Any]) -> Any:
+    """The `sim` section in which the policy was trained, for a command that defaults to it, if none is chosen."""
+    sim, policy = given.get("sim", {}), values["policy"]
+    if not hasattr(cls, "default_sim") or "sim" in choices or not isinstance(sim, dict) or TARGET in sim:
+        return None
+    path = convert(policy.get("path"), str | None, "policy.path") if isinstance(policy, dict) else None
+    if path is None or "suite" not in sim:
+        return path and cls.default_sim(path)
+    with suppress(InputError):  # whoever names a suite takes over no more than the simulator
+        return (found := cls.default_sim(path)) and {TARGET: found[TARGET]}
+    return None
+
+
+def _class_of(group: str, choice: str) -> str:
+    return str(compose_groups({group: choice})[group][TARGET])
 
 
 def _for_command(recipe: Mapping[str, Any], sections: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,26 +203,6 @@ def _for_command(recipe: Mapping[str, Any], sections: Mapping[str, Any]) -> dict
             foreign = {f.name for f in fields(_WIDEST[name])} - {f.name for f in fields(sections[name])}
             kept[name] = {key: value for key, value in values.items() if key not in foreign}
     return kept
-
-
-def split_arguments(arguments: Sequence[str], sections: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
-    """The group choices, and the other values by section."""
-    choices: dict[str, str] = {}
-    typed: dict[str, Any] = {}
-    for argument in arguments:
-        key, equals, text = argument.lstrip("+").partition("=")
-        section, _, name = key.partition(".")
-        if not equals or key.startswith("-"):
-            raise InputError(f"'{argument}' is not of the form key=value, such as seed=1. See --help.")
-        if section not in (*sections, "recipe") or (section == "recipe" and name):
-            raise unknown("key", section if name else key, [*sections, "recipe"])
-        if key in (*GROUPS, "recipe"):
-            choices[key] = text
-        elif not name:
-            typed[key] = Typed(text)
-        elif isinstance(typed.setdefault(section, {}), dict):
-            typed[section][name] = text if name == TARGET else Typed(text)
-    return choices, typed
 
 
 def is_section(hint: Any) -> bool:
@@ -161,7 +230,7 @@ def to_values(settings: Any) -> dict[str, Any]:
 def _settled(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What the run's first job settled, such as a Hub name's commit, holds if its command is typed again."""
     try:
-        cls: Any = get_class(stored[TARGET])
+        cls: Any = get_object(stored[TARGET])
     except (ImportError, ValueError):  # `_section` explains it
         return {}
     hints = get_type_hints(cls)
@@ -184,12 +253,7 @@ def _section(hint: type, values: Any, name: str) -> Any:
     if inspect.isabstract(hint):
         if (target := values.pop(TARGET, None)) is None:
             raise InputError(f"Choose a {name}: {name}={'|'.join(options(name))}.")
-        try:
-            cls = get_class(target)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"{name}._target_={target} cannot be imported. Is it on PYTHONPATH?") from error
-        if not issubclass(cls, hint) or not is_dataclass(cls):
-            raise InputError(f"{name}._target_={target} must be a dataclass derived from {hint.__name__}.")
+        cls = _import_class(target, hint, name)
     if issubclass(cls, SimConfig):
         for key in SWEPT:
             if key in {field.name for field in fields(cls)} and listed(values.get(key), f"{name}.{key}") is not None:
@@ -197,6 +261,19 @@ def _section(hint: type, values: Any, name: str) -> Any:
                 raise InputError(f"{name}.{key} is a list, and only {takers} several. Name one, without brackets.")
         values = with_task_list(values, name)
     return build(cls, values, f"{name}.")
+
+
+def _import_class(target: Any, base: type, name: str) -> type:
+    is_name = isinstance(target, str) and "." in target and all(part.isidentifier() for part in target.split("."))
+    require(is_name, f"{name}.{TARGET}", target, "the import path of a class, such as my_module.MyConfig")
+    try:
+        cls = get_object(target)
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        raise InputError(f"{name}.{TARGET}={target} cannot be imported ({cause}). Is it on PYTHONPATH?") from error
+    if not isinstance(cls, type) or not issubclass(cls, base) or not is_dataclass(cls):
+        raise InputError(f"{name}.{TARGET}={target} must be a dataclass derived from {base.__name__}.")
+    return cls
 
 
 def _is_result(values: Mapping[str, Any]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from vla_rl.config.settings import SWEPT, build_settings, gather_values, listed, to_values
 from vla_rl.config.task_lists import deal_tasks, distinct_entries, with_task_list
+from vla_rl.config.unused import refuse_unused
 from vla_rl.contracts import SimConfig
 
 T = TypeVar("T")
@@ -26,6 +27,8 @@ def load_suites(
         build_settings(cls, values | {"sim": sim | dict(zip(lists, choice, strict=True))})
         for choice in product(*lists.values())
     ]
+    if stored is None:
+        refuse_unused(each[0], arguments)
     sims, plain = [settings.sim for settings in each], to_values(each[0])
     plain["sim"] |= {key: entries for key, entries in lists.items() if len(entries) > 1}
     return each[0], deal_tasks(sims) if len(lists.get("suite", ())) > 1 else sims, plain

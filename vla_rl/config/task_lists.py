@@ -4,29 +4,38 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from vla_rl.config.values import Typed, convert
+from vla_rl.config.text import read_small
+from vla_rl.config.values import convert
 from vla_rl.contracts import InputError, SimConfig
 from vla_rl.contracts.errors import require, unknown
-from vla_rl.storage import read_text, user_path
+from vla_rl.storage import user_path
 
 _SUFFIX = ".txt"
+_MAX_TASKS = 10_000
+_MAX_SUITES = 200
 
 
 def with_task_list(section: dict[str, Any], name: str) -> dict[str, Any]:
     """The file is read once, here. The run stores its entries, so it outlives the file."""
-    given = section.get("tasks")
-    text = convert(given, str | None, f"{name}.tasks") if isinstance(given, Typed) else given
-    if not isinstance(text, str) or not text.lower().endswith(_SUFFIX):
-        return section
-    path = user_path(text)
-    lines = (line.strip() for line in read_text(path).splitlines())
-    if not (entries := [line for line in lines if line and not line.startswith("#")]):
-        raise InputError(f"{name}.tasks={path} lists no task. Write an index or a name on each line.")
-    return section | {"tasks": [int(entry) if entry.isdecimal() else entry for entry in entries]}
+    given = convert(section.get("tasks"), Any, f"{name}.tasks")
+    if isinstance(given, str) and given.lower().endswith(_SUFFIX):
+        path = user_path(given)
+        lines = (line.strip() for line in read_small(path).splitlines())
+        if not (given := [line for line in lines if line and not line.startswith("#")]):
+            raise InputError(f"{name}.tasks={path} lists no task. Write an index or a name on each line.")
+    if isinstance(given, list):
+        require(len(given) <= _MAX_TASKS, f"The length of {name}.tasks", len(given), f"at most {_MAX_TASKS:,}")
+        return section | {"tasks": [int(entry) if _is_index(entry) else entry for entry in given]}
+    return section | {"tasks": str(int(given))} if isinstance(given, str) and _is_index(given) else section
+
+
+def _is_index(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.isdecimal() and len(entry) < 10
 
 
 def distinct_entries(key: str, found: Sequence[Any]) -> list[Any]:
-    entries = [None if entry == "None" else entry for entry in found]
+    entries = list(found)
+    require(len(entries) <= _MAX_SUITES, f"The length of sim.{key}", len(entries), f"at most {_MAX_SUITES}")
     require(len(entries) > 0, f"sim.{key}", entries, "one name, or a list of at least one")
     if twice := [entry for place, entry in enumerate(entries) if entry in entries[:place]]:
         raise InputError(f"sim.{key} lists {twice[0] or 'null'} twice, which would count its episodes twice.")

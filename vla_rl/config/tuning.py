@@ -6,7 +6,8 @@ from typing import Any
 
 from hydra.utils import get_class
 
-from vla_rl.config.groups import TARGET, compose_groups
+from vla_rl.config.arguments import TARGET
+from vla_rl.config.groups import compose_groups
 
 TUNED = ("algo", "sampler")
 _BY_SAMPLER = "algo_by_sampler"  # in a policy's file: the `algo` keys that another sampler needs with that policy

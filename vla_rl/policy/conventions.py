@@ -1,9 +1,9 @@
 """`policy.conventions=`: what published checkpoints expect but do not store."""
 
-import yaml
-
+from vla_rl.config.text import read_yaml
+from vla_rl.config.values import build
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError
-from vla_rl.storage import read_json, read_text, user_path
+from vla_rl.storage import read_json, user_path
 
 # LIBERO draws upside down and its datasets turn that by 180°, which leaves an upright mirror image.
 LIBERO = Conventions(
@@ -34,17 +34,12 @@ def load_conventions(name: str) -> Conventions:
     if not path.is_file():
         raise InputError(
             f"policy.conventions is '{name}', which is neither a preset ({', '.join(PRESETS)}) nor a file. "
-            "docs/pi0.md shows how to write one."
+            "docs/conventions.md shows how to write one."
         )
+    values = read_yaml(path)
+    is_stored = values.pop("format_version", None) is not None and path.suffix == ".json"
     try:
-        values = read_json(path) if path.suffix == ".json" else yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold a mapping with `action` and `cameras`. See docs/pi0.md.")
-    conventions = Conventions.from_dict(values, str(path))
-    for role, camera in conventions.cameras.items():
-        # A quoted "false" is true to Python, and would flip every frame.
-        if not (isinstance(camera.mirror, bool) and isinstance(camera.upside_down, bool)):
-            raise InputError(f"{path}: `mirror` and `upside_down` of camera '{role}' must be true or false.")
-    return conventions
+        conventions = build(Conventions, values, "")
+    except InputError as error:
+        raise InputError(f"{path} does not hold valid conventions: {error} See docs/conventions.md.") from error
+    return Conventions.from_dict(read_json(path), str(path)) if is_stored else conventions

@@ -1,11 +1,9 @@
 """Keeping what `Policy.encode` gave during a rollout, within a budget."""
 
 import heapq
-import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -101,19 +99,14 @@ class ContextCache:
         places = (far + 2 * missing).argsort(stable=True).argsort()
         return concatenate(parts)[upload(places, self._device)]
 
-    def count_blocks(self, rows: Tensor, minibatches: int) -> int:
-        """The fewest blocks of whole minibatches that fit. One minibatch is a block even if it does not."""
-        if len(rows) <= self._size:
-            return 1
-        return math.ceil(minibatches / max(self._size // math.ceil(len(rows) / minibatches), 1))
-
-    def blocks(self, rows: Tensor, shuffler: torch.Generator, shares: Sequence[int] = (1,)) -> Iterator[Tensor]:
-        """Places in `rows`, dealt at random in proportion to `shares`. Each is kept, as far as it fits, in its turn."""
-        order = torch.arange(len(rows)) if len(shares) == 1 else torch.randperm(len(rows), generator=shuffler)
-        waiting = rows[order].tolist()
-        for start, stop in pairwise(len(rows) * share // sum(shares) for share in accumulate(shares, initial=0)):
-            self._load(waiting[start:stop], waiting[stop:])
-            yield order[start:stop]
+    def fill(self, rows: Tensor) -> float:
+        """Keep as many of `rows` as fit, in place of any others. Returns the share of them that is kept."""
+        wanted = rows.tolist()
+        if missing := [row for row in wanted if row not in self._slots]:
+            self.forget(self._slots.keys() - set(wanted))
+            for part, encoded in self._encode(missing[: len(self._free)]):
+                self._write(part, encoded)
+        return len(self._slots) / len(wanted) if missing else 1.0
 
     def _slots_of(self, rows: Tensor) -> Tensor:
         """-1 for one that is not kept."""
@@ -124,16 +117,6 @@ class ContextCache:
             return None
         places = self._slots_of(rows) - self._on_device
         return self._far.fetch(places[places >= 0].tolist()) if (places >= 0).any() else None
-
-    def _load(self, wanted: list[int], later: list[int]) -> None:
-        missing = [row for row in wanted if row not in self._slots]
-        if not missing:
-            return
-        # Give up first what is not needed again, then what is needed last.
-        spare = sorted(self._slots.keys() - {*wanted, *later}) + [row for row in later[::-1] if row in self._slots]
-        self.forget(spare[: max(len(missing) - len(self._free), 0)])
-        for rows, encoded in self._encode(missing[: len(self._free)]):
-            self._write(rows, encoded)
 
     @torch.no_grad()
     def _encode(self, rows: list[int]) -> Iterator[tuple[list[int], Batch]]:

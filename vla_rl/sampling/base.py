@@ -3,15 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
 from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, Policy, RegressionPolicy, TokenPolicy
-from vla_rl.sampling.fast_head import FAST_PATHS, FastHead
+from vla_rl.sampling.fast_head import FastHead
 
 P = TypeVar("P", bound=Policy)
 Rngs = Sequence[np.random.Generator]
@@ -77,6 +76,8 @@ class Sampler(ABC):
 class SamplerConfig(ABC):
     """The `sampler.*` settings, as a dataclass named by `sampler._target_`."""
 
+    exploring_keys: ClassVar[tuple[str, ...]] = ()  # those that have no effect where a policy only acts
+
     @abstractmethod
     def build(self, policy: Policy) -> Sampler:
         """Refuses a policy whose head this sampler cannot drive."""
@@ -86,11 +87,8 @@ class SamplerConfig(ABC):
 class DenoisingConfig(SamplerConfig):
     """Of a sampler that calls the head once for each denoising step."""
 
-    fast_path: str = "auto"  # a CUDA graph where the head allows it; "compile": also `torch.compile`; or "plain"
-
-    def __post_init__(self) -> None:
-        if self.fast_path not in FAST_PATHS:
-            raise unknown("sampler.fast_path", self.fast_path, FAST_PATHS)
+    # "auto": a CUDA graph where the head allows it; "compile": also `torch.compile`.
+    fast_path: Literal["auto", "compile", "plain"] = "auto"
 
 
 def require_head(policy: Policy, head: type[P], sampler: str) -> P:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.policy import Batch, DiffusionPolicy, NoiseSchedule, Policy
 from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Sampler, Scores, require_head
 from vla_rl.sampling.fast_head import FastHead, Head
@@ -23,14 +24,10 @@ _LOWEST_LOG_DENSITY = -5.0
 class DiffusionSamplerConfig(DenoisingConfig, NoiseConfig):
     """`noise` is the least standard deviation of a step, both in sampling and in scoring."""
 
-    eta: float = 1.0  # DDIM's η while exploring: 1 is DDPM
-    tuned_steps: int | None = None  # how many of the last denoising steps are scored; null: all
+    exploring_keys = "noise", "final_noise", "eta", "tuned_steps"
 
-    def __post_init__(self) -> None:
-        NoiseConfig.__post_init__(self)
-        DenoisingConfig.__post_init__(self)
-        require(0 <= self.eta <= 1, "sampler.eta", self.eta, "from 0 to 1")
-        require(self.tuned_steps is None or self.tuned_steps > 0, "sampler.tuned_steps", self.tuned_steps, "positive")
+    eta: float = bounded(1.0, ge=0, le=1)  # DDIM's η while exploring: 1 is DDPM
+    tuned_steps: int | None = bounded(None, ge=1)  # how many of the last denoising steps are scored; null: all
 
     def build(self, policy: Policy) -> "Diffusion":
         head = require_head(policy, DiffusionPolicy, "diffusion")

@@ -19,8 +19,6 @@ from torch import Tensor
 
 from vla_rl.policy import Batch, Policy
 
-FAST_PATHS = ("auto", "compile", "plain")
-
 Head = Callable[[Tensor, Tensor], Tensor]
 """A policy's `forward` on one context: from `x` `[B, H, W]` and the time or level `[B]`."""
 

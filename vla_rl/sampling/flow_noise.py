@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.policy import Batch, FlowPolicy, Policy
 from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Scores, require_head
 from vla_rl.sampling.fast_head import FastHead
@@ -16,12 +17,12 @@ from vla_rl.sampling.normal import draw_normal, normal_scores
 
 @dataclass
 class FlowNoiseConfig(DenoisingConfig):
-    min_std: float = 0.08
+    exploring_keys = "min_std", "max_std"
+
+    min_std: float = bounded(0.08, gt=0)
     max_std: float = 0.16
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.min_std > 0, "sampler.min_std", self.min_std, "positive")
         require(self.max_std >= self.min_std, "sampler.max_std", self.max_std, "at least sampler.min_std")
 
     def build(self, policy: Policy) -> "FlowNoise":

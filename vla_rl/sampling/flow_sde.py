@@ -1,11 +1,11 @@
 """Flow-SDE (πRL): Euler steps of an SDE with the flow's marginals, so that each step has a likelihood."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Batch, FlowPolicy, Policy
 from vla_rl.policy.frames import upload
 from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Scores, require_head
@@ -16,14 +16,10 @@ from vla_rl.sampling.normal import NoiseConfig, draw_normal, normal_scores
 
 @dataclass
 class FlowSDEConfig(DenoisingConfig, NoiseConfig):
-    noise: float = 0.6
-    stochastic: str = "all"  # "all" denoising steps, or "one" that is drawn for each chunk
+    exploring_keys = "noise", "final_noise", "stochastic"
 
-    def __post_init__(self) -> None:
-        NoiseConfig.__post_init__(self)
-        DenoisingConfig.__post_init__(self)
-        if self.stochastic not in ("one", "all"):
-            raise unknown("sampler.stochastic", self.stochastic, ("one", "all"))
+    noise: float = 0.6
+    stochastic: Literal["all", "one"] = "all"  # of the denoising steps; the one is drawn for each chunk
 
     def build(self, policy: Policy) -> "FlowSDE":
         return FlowSDE(self, require_head(policy, FlowPolicy, "flow_sde"))

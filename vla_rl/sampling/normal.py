@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.policy import Policy
 from vla_rl.policy.frames import upload
 from vla_rl.sampling.base import Rngs, SamplerConfig, Scores
@@ -19,12 +20,10 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 class NoiseConfig(SamplerConfig):
     """Of a sampler whose exploration has one level."""
 
-    noise: float = 0.1
-    final_noise: float | None = None  # reached at `algo.anneal_iterations`; null: no annealing
+    exploring_keys: ClassVar[tuple[str, ...]] = "noise", "final_noise"
 
-    def __post_init__(self) -> None:
-        for key, level in (("noise", self.noise), ("final_noise", self.final_noise)):
-            require(level is None or level > 0, f"sampler.{key}", level, "positive")
+    noise: float = bounded(0.1, gt=0)
+    final_noise: float | None = bounded(None, gt=0)  # reached at `algo.anneal_iterations`; null: no annealing
 
     def levels(self, annealed: float, count: int, device: torch.device) -> Tensor:
         """`[count]`. A trace keeps them, so that annealing cannot change a likelihood afterwards."""

@@ -6,19 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.policy import Batch, Policy, TokenPolicy
 from vla_rl.sampling.base import Rngs, Sample, Sampler, SamplerConfig, Scores, require_head
 
 
 @dataclass
 class TokensConfig(SamplerConfig):
-    temperature: float = 1.0  # while exploring, and so in every likelihood
-    eval_temperature: float = 0.0  # 0: the likeliest token
+    exploring_keys = ("temperature",)
 
-    def __post_init__(self) -> None:
-        require(self.temperature > 0, "sampler.temperature", self.temperature, "positive")
-        require(self.eval_temperature >= 0, "sampler.eval_temperature", self.eval_temperature, "0 or more")
+    temperature: float = bounded(1.0, gt=0)  # while exploring, and so in every likelihood
+    eval_temperature: float = bounded(0.0, ge=0)  # 0: the likeliest token
 
     def build(self, policy: Policy) -> "Tokens":
         return Tokens(self, require_head(policy, TokenPolicy, "tokens"))

@@ -1,11 +1,11 @@
 """The `sim=libero` settings."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from vla_rl.contracts import EnvSpec, InputError, Task, World
 from vla_rl.contracts.downloads import Download
-from vla_rl.contracts.errors import require, require_extra, unknown
+from vla_rl.contracts.errors import require_extra
 from vla_rl.contracts.side_environment import SideEnvironment
 from vla_rl_sims.libero.assets import REPOSITORY, asset_downloads, local_assets, obtain_assets
 from vla_rl_sims.libero.protocol import PROTOCOLS
@@ -19,20 +19,12 @@ class LiberoConfig(OscConfig):
     suite: str = "libero_spatial"
     assets: str | None = None  # a folder; null: the development wheels, else the official download
     train_on_test_states: bool = False  # train on the official start states, as published RL results do
-    shift: str | None = None  # "layout": objects trade places and move
-    protocol: str = "standard"  # or "lerobot", "rlinf": whose step limits and settling steps
+    shift: Literal["layout"] | None = None  # objects trade places and move
+    protocol: Literal["standard", "lerobot", "rlinf"] = "standard"  # whose step limits and settling steps
 
     _side: ClassVar[SideEnvironment] = SideEnvironment(
         "libero", {**PINS, "hf-libero": "0.1.6"}, ("numba>=0.61", "filelock>=3.12", "huggingface-hub>=1.0"), "libero"
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.assets != "", "sim.assets", self.assets, "a folder, or null")
-        if self.shift not in (None, "layout"):
-            raise unknown("sim.shift of sim=libero", self.shift, ["layout", "null"])
-        if self.protocol not in PROTOCOLS:
-            raise unknown("sim.protocol", self.protocol, PROTOCOLS)
 
     def describe(self) -> EnvSpec:
         self._require_packages()

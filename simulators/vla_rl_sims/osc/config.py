@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from vla_rl.contracts import ActionSpec, EnvSpec, Task, WorldConfig
-from vla_rl.contracts.errors import require, unknown
 from vla_rl.contracts.machine import Footprint, Resources
+from vla_rl.contracts.ranges import MAX_PIXELS, bounded
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
 from vla_rl_sims.osc.opengl import HARDWARE, requested_backend, working_opengl
 from vla_rl_sims.osc.quiet_import import import_robosuite
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from vla_rl_sims.osc.cameras import Optics
 
 PINS = {"mujoco": "3.3.2", "robosuite": "1.4.0"}
-PHYSICS = ("exact", "lean")
-RENDERERS = ("opengl", "fast", "none")
 
 CAMERAS = {"scene": "agentview", "wrist": "robot0_eye_in_hand"}
 """robosuite's camera for each role."""
@@ -33,21 +31,17 @@ STATE = {
 
 @dataclass
 class OscConfig(WorldConfig):
+    _distinct_starts: ClassVar[bool] = True
+
     slots: int | None = None  # null, as for `workers` and `kept_tasks`: as suits the machine
     groups: int = 2
-    image_size: int = 256  # pixels per side, for both cameras
-    physics: str = "exact"  # or "lean": faster, and nearly the same
-    renderer: str = "opengl"  # or "fast", which needs no OpenGL, or "none": no cameras
-    kept_tasks: int | None = None  # loaded ones, over all workers; those of one scene count as one
+    image_size: int = bounded(256, ge=8, le=MAX_PIXELS)  # pixels per side, for both cameras
+    physics: Literal["exact", "lean"] = "exact"  # the second is faster, and nearly the same
+    renderer: Literal["opengl", "fast", "none"] = "opengl"  # "fast" needs no OpenGL, and "none" has no cameras
+    kept_tasks: int | None = bounded(None, ge=1)  # loaded ones, over all workers; those of one scene count as one
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(8 <= self.image_size <= 4096, "sim.image_size", self.image_size, "from 8 to 4096")
-        require(self.kept_tasks is None or self.kept_tasks > 0, "sim.kept_tasks", self.kept_tasks, "at least 1")
-        if self.physics not in PHYSICS:
-            raise unknown("sim.physics", self.physics, PHYSICS)
-        if self.renderer not in RENDERERS:
-            raise unknown("sim.renderer", self.renderer, RENDERERS)
+    def unused_keys(self) -> dict[str, str]:
+        return {"image_size": "sim.renderer is none"} if self.renderer == "none" else {}
 
     def prepare(self) -> dict[str, str]:
         return working_opengl().variables() if self.renderer == "opengl" else {}

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from vla_rl.contracts import EnvSpec, Episode, InputError, Task
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.errors import unknown
 from vla_rl.contracts.hosted import HostedConfig
+from vla_rl.contracts.ranges import bounded
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
 from vla_rl_sims.tabletop.variation import Variation
 
@@ -22,20 +23,23 @@ SHIFTS = {
 
 @dataclass
 class TabletopSettings(HostedConfig):
+    _distinct_starts: ClassVar[bool] = True
+
     suite: str = "pick_place"
     slots: int = 128
-    image_size: int = 64
+    image_size: int = bounded(64, ge=16, le=1024)
     randomise: Any = False  # true, or any of KINDS
-    max_delay_s: float = 0.1  # of the kind "delay"
+    max_delay_s: float = bounded(0.1, ge=0, le=1)  # of the kind "delay"
     shift: str | None = None  # one of SHIFTS
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(16 <= self.image_size <= 1024, "sim.image_size", self.image_size, "from 16 to 1024")
-        require(0 <= self.max_delay_s <= 1, "sim.max_delay_s", self.max_delay_s, "from 0 to 1")
         self.randomise = _kinds(self.randomise) or False  # one spelling, so that a resumed run sees no change
         if self.shift is not None and self.shift not in SHIFTS:
             raise unknown("sim.shift", self.shift, SHIFTS)
+
+    def unused_keys(self) -> dict[str, str]:
+        return {} if "delay" in _kinds(self.randomise) else {"max_delay_s": "sim.randomise has no delay"}
 
     def _describe(self, simulator: str) -> EnvSpec:
         refuse_mixed_mujoco()

@@ -1,0 +1,78 @@
+"""The keys of every shipped command and class, known without importing any: PyTorch alone takes over a second.
+
+`configs/keys.json` lists them, and `make format` writes it from the dataclasses. It serves only to refuse a mistyped
+key at once and to list keys in help. What passes here is checked again as the settings are built.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from vla_rl.config.arguments import GROUPS, TARGET, split_arguments
+from vla_rl.config.recipes import FOLDER, load_recipe
+from vla_rl.contracts.errors import unknown
+
+INDEX = FOLDER / "keys.json"
+
+
+def check_keys(command: str, arguments: Sequence[str]) -> None:
+    """Refuse a key that no shipped class has, unless its section may be of a user's class."""
+    index = json.loads(INDEX.read_text(encoding="utf-8"))
+    if (sections := index["commands"].get(command)) is None:
+        return
+    choices, typed = split_arguments(arguments, list(sections))
+    recipe = load_recipe(choices.pop("recipe", None))
+    choices = recipe.choices | choices
+    layers = [
+        {name: each for name, each in layer.items() if isinstance(each, dict)} for layer in (typed, recipe.values)
+    ]
+    resumes = any("resume" in layer.get("run", ()) for layer in layers)
+    for name in sections:
+        keys = [key for layer in layers for key in _flat(layer.get(name, {}))]
+        if name in GROUPS:
+            if name in choices and choices[name] not in index["groups"][name]:
+                raise unknown(name, choices[name], sorted(index["groups"][name]))
+            if resumes or TARGET in keys:
+                continue
+            every = [each.split() for each in index["groups"][name].values()]
+            offered = _of_group(index, name, choices, "path" in layers[0].get("policy", ()))
+        else:  # a recipe may hold the keys that another command has in this section
+            every = [each.get(name, "").split() for each in index["commands"].values()]
+            offered = sections[name].split()
+        for key in keys if offered else ():
+            if not any(_is_among(key, each) for each in every):
+                table = key.partition(".")[0]
+                nested = [each for each in offered if each.startswith(f"{table}.")]
+                names = nested or dict.fromkeys(each.partition(".")[0] for each in offered)
+                raise unknown("key", f"{name}.{key if nested else table}", [f"{name}.{each}" for each in names])
+
+
+def chosen_keys(command: str, arguments: Sequence[str]) -> dict[str, list[str]]:
+    """The keys that each choice among the arguments brings, by that choice, such as `sim=libero`."""
+    index = json.loads(INDEX.read_text(encoding="utf-8"))
+    pairs = (argument.partition("=")[::2] for argument in arguments)
+    return {
+        f"{group}={choice}": [f"{group}.{key}" for key in index["groups"][group][choice].split()]
+        for group, choice in pairs
+        if group in index["commands"].get(command, ()) and choice in index["groups"].get(group, ())
+    }
+
+
+def _of_group(index: Mapping[str, Any], group: str, choices: Mapping[str, str], has_path: bool) -> list[str]:
+    """The keys of the chosen class, or of every class where a policy or a robot may bring another than the default."""
+    classes = index["groups"][group]
+    if group in choices:
+        return list(classes[choices[group]].split())
+    if group != "robot" and not has_path and not choices.keys() & {"policy", "robot"}:
+        return list(next(iter(classes.values())).split())  # the default is listed first
+    return list(dict.fromkeys(" ".join(classes.values()).split()))
+
+
+def _flat(section: Mapping[Any, Any]) -> Iterator[str]:
+    for key, value in section.items():
+        yield from (f"{key}.{entry}" for entry in value) if value and isinstance(value, dict) else [str(key)]
+
+
+def _is_among(key: str, known: Sequence[str]) -> bool:
+    """Also as a whole part, such as `safety`, or as an entry of a table, such as `kwargs.size`."""
+    return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in known)

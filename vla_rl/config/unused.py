@@ -1,0 +1,53 @@
+"""A setting is used or refused, never ignored.
+
+A settings class may define `unused_keys()`, which gives the reason for each key that its values leave unused.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from vla_rl.config.arguments import by_key
+from vla_rl.config.recipes import load_recipe
+from vla_rl.contracts import InputError, SimConfig
+
+
+def refuse_unused(settings: Any, arguments: Sequence[str]) -> None:
+    """Refuse a key without effect that the user typed, or changed in a recipe of their own."""
+    given = by_key(arguments)
+    sections = {
+        name: section.by_suite()[0] if isinstance(section, SimConfig) else section
+        for name, section in vars(settings).items()
+    }
+    own = {f"{name}.{key}": why for name, section in sections.items() for key, why in _unused(section).items()}
+    _refuse([key for key, text in given.items() if text != "null"], own | _unused_by_command(settings))
+    _refuse(list(_changed_by_recipe(sections, given)), own)  # another command may need the rest
+
+
+def _unused(settings: Any) -> dict[str, str]:
+    return dict(settings.unused_keys()) if hasattr(settings, "unused_keys") else {}
+
+
+def _unused_by_command(settings: Any) -> dict[str, str]:
+    reasons = _unused(settings)
+    if why := getattr(getattr(settings, "policy", None), "why_no_sampler", None):
+        reasons["sampler"] = why
+    elif hasattr(settings, "sampler") and not hasattr(settings, "algo"):
+        reasons |= {f"sampler.{key}": "only `train` explores" for key in settings.sampler.exploring_keys}
+    return reasons
+
+
+def _changed_by_recipe(sections: Mapping[str, Any], given: Mapping[str, str]) -> Iterator[str]:
+    """Its keys that depart from their defaults, unless an argument for their section may have switched them off."""
+    recipe, typed = load_recipe(given.get("recipe")), {key.partition(".")[0] for key in given}
+    for name, values in recipe.values.items() if recipe.is_own else ():
+        if name in sections.keys() - typed and isinstance(values, dict):
+            for key in map(str, values):
+                if getattr(sections[name], key, None) != getattr(type(sections[name]), key, None):
+                    yield f"{name}.{key}"
+
+
+def _refuse(keys: Sequence[str], reasons: Mapping[str, str]) -> None:
+    for key in keys:
+        for unused, why in reasons.items():
+            if f"{key}.".startswith(f"{unused}."):
+                raise InputError(f"{key} would have no effect, since {why}. Leave it out.")
