@@ -50,8 +50,8 @@ def test_one_batch_holds_plain_planning_and_guided_requests():
     batcher.run()
     alone = [agent.act(seen, memories(1)), agent.plan(seen, memories(1)), agent.plan(seen, memories(1), [OVERLAP])]
     for request, expected in zip(requests, alone, strict=True):
-        assert request.answer.result()["server_timing"]["batch"] == 3
-        np.testing.assert_allclose(request.answer.result()["actions"], expected[0].clip(-1, 1), atol=1e-6)
+        assert request.answer.result().batch == 3
+        np.testing.assert_allclose(request.answer.result().actions, expected[0], atol=1e-6)
 
 
 def test_a_bad_overlap_gets_its_cause():
@@ -85,10 +85,17 @@ def test_the_whole_answer_of_openpis_server_is_the_plan():
         assert agent.plan(probe_observation(spec, 1), memories(1)).shape == (1, 10, 7) and not agent.takes_overlaps
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("absolute", 2.5), ("delta", 1.0), ("velocity", 1.0)])
-def test_only_absolute_actions_may_leave_the_unit_range(mode, expected):
-    agent = flow(mean=2.5, spread=1e-4)
-    agent.conventions = replace(agent.conventions, action=replace(agent.conventions.action, mode=mode))
-    with served(agent) as url, closing(Client(url, 60)) as client:
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"mode": "absolute"}, [2.5, 2.5]),
+        ({"mode": "absolute", "low": 0, "high": (2, 512)}, [2, 2.5]),
+        ({"mode": "delta"}, [1, 1]),
+        ({"mode": "velocity", "low": -3, "high": 3}, [2.5, 2.5]),
+    ],
+)
+def test_actions_are_clipped_only_to_their_own_range(keys, expected):
+    agent, spec = flow(mean=2.5, spread=1e-4), LineConfig().spec()
+    with served(agent, replace(spec, action=replace(spec.action, **keys))) as url, closing(Client(url, 60)) as client:
         client.send(at())
-        np.testing.assert_allclose(client.receive()["actions"], expected, atol=1e-2)
+        np.testing.assert_allclose(client.receive()["actions"], [expected] * 2, atol=1e-2)

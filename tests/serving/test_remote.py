@@ -1,4 +1,5 @@
 import json
+import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from vla_rl.algorithms import ResidualConfig
 from vla_rl.contracts import ActionSpec, InputError, RunError
 from vla_rl.policy import Memory
 from vla_rl.policy.probe import probe_observation
+from vla_rl.runs.hashes import hash_policy, same_hash
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.mini import MiniConfig
@@ -119,14 +121,14 @@ def test_what_does_not_fit_the_server_is_refused_at_loading():
     [
         ({"actions": np.ones((10, 7))}, None),
         ({"actions": np.ones((10, 8))}, r"shape \(10, 8\)"),
-        (None, "silent for 5 s"),
+        (None, r"silent for 3 s.*raise policy\.timeout_s"),
     ],
 )
 def test_a_server_of_openpis_kind_gets_its_own_keys_and_is_held_to_a_deadline(answer, error):
     spec, received = replace(TabletopConfig().spec(), action=ActionSpec()), []
     seen, memories = probe_observation(spec, 1), [Memory(np.random.default_rng(0))]
     with plain_server(lambda message: received.append(message) or answer) as url:
-        agent = remote(url, spec, conventions="libero", timeout_s=30 if answer else 5)
+        agent = remote(url, spec, conventions="libero", timeout_s=30 if answer else 0.3)
         if error:
             with pytest.raises(RunError, match=error):
                 agent.act(seen, memories)
@@ -144,3 +146,41 @@ def test_a_server_that_goes_away_stops_the_run_with_the_cause():
         agent.act(seen, memories)
     with pytest.raises(RunError, match="is lost"):
         agent.act(seen, memories)
+
+
+def test_only_the_first_request_is_given_time_for_a_compilation():
+    spec, answers = replace(TabletopConfig().spec(), action=ActionSpec()), [None, {"actions": np.ones((10, 7))}]
+    seen, memories = probe_observation(spec, 1), [Memory(np.random.default_rng(0))]
+
+    def slowly(_):
+        threading.Event().wait(0.6)
+        return answers.pop()
+
+    with plain_server(slowly) as url:
+        agent = remote(url, spec, conventions="libero", timeout_s=0.5)
+        assert agent.act(seen, memories).shape == (1, 5, 7)
+        with pytest.raises(RunError, match=r"silent for 0\.5 s"):
+            agent.act(seen, memories)
+
+
+def test_a_server_too_busy_to_shake_hands_is_not_said_to_be_missing():
+    with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(InputError, match=r"raise policy\.timeout_s"):
+        remote(f"ws://127.0.0.1:{busy.getsockname()[1]}", timeout_s=0.02)
+
+
+def test_a_server_with_other_weights_is_refused_when_stored_resumed_or_swapped(tmp_path):
+    first, second = (deploy(GaussianFlow(), FlowSDEConfig()) for _ in range(2))
+    with torch.no_grad():
+        next(second.parameters()).add_(0.1)
+    with served(first) as url, served(first) as moved, served(second) as other:
+        agent = remote(url)
+        agent.save(tmp_path)
+        assert hash_policy(remote(moved, path=str(tmp_path))) == hash_policy(agent)
+        with pytest.raises(InputError, match="has other weights"):
+            remote(other, path=str(tmp_path))
+        assert not same_hash(hash_policy(agent), hash_policy(remote(other)))
+        stored = json.loads((tmp_path / "vla_rl.json").read_text())
+        (tmp_path / "vla_rl.json").write_text(json.dumps({key: stored[key] for key in stored.keys() - {"hash"}}))
+        assert remote(other, path=str(tmp_path)).chunk == agent.chunk
+    with served(second, port=int(url.rpartition(":")[2])), pytest.raises(RunError, match="now has other weights"):
+        agent.act(probe_observation(LineConfig().spec(), 1), [Memory(np.random.default_rng(0))])

@@ -1,4 +1,3 @@
-import http.client
 import pickle
 import re
 import signal
@@ -18,12 +17,13 @@ from websockets.sync.client import connect
 
 import vla_rl
 from tests.off_policy.toys import Counting, CountingConfig, start
-from tests.serving.served import at, served
+from tests.serving.served import at, health, served
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.contracts import Episode, InputError, RunError
 from vla_rl.policy import Memory
+from vla_rl.runs.hashes import hash_checkpoint
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl.serving.batching import Batcher
@@ -85,7 +85,7 @@ def test_the_command_serves_openpis_stock_client_in_both_layouts_and_ends_at_ctr
             client = WebsocketClientPolicy("127.0.0.1", int(re.search(r":(\d+)$", process.stdout.readline())[1]))
             assert client.get_server_metadata()["vla_rl"]["cameras"] == {"scene": [64, 64], "wrist": [64, 64]}
             for message in (ours, theirs):
-                np.testing.assert_allclose(client.infer(message | common)["actions"], expected, atol=1e-4)
+                np.testing.assert_allclose(client.infer(message | common)["actions"][:2], expected, atol=1e-4)
             with pytest.raises(RuntimeError, match="lacks the key 'images/scene'"):
                 client.infer(common)
             process.send_signal(signal.SIGINT)
@@ -159,13 +159,13 @@ def test_what_arrives_meanwhile_is_one_batch_in_which_a_failure_harms_only_its_c
 
 
 def test_the_greeting_keeps_the_keys_that_clients_read():
-    with served(deploy(GaussianFlow(), FlowSDEConfig())) as url, closing(Client(url, 30)) as client:
+    with served(agent := deploy(GaussianFlow(), FlowSDEConfig())) as url, closing(Client(url, 30)) as client:
         action = client.metadata["vla_rl"].pop("action")
     inputs = {"cameras": {"scene": [4, 6]}, "state": {"x": 1}, "history": 1}
-    offers = {"plans": True, "takes_overlaps": True}
+    offers = {"plans": True, "takes_overlaps": True, "hash": hash_checkpoint(agent)}
     assert client.metadata == {"vla_rl": {"protocol": 1, "label": "toy", "chunk": 2, "caveats": [], **inputs, **offers}}
     names = "size space frame mode rotation metres_per_unit radians_per_unit rate_hz gripper_close gripper_open"
-    assert list(action) == names.split()
+    assert set(action) >= set(names.split())
 
 
 def test_the_limit_on_open_files_is_raised_or_else_limits_the_clients():
@@ -204,7 +204,9 @@ BAD = {
     "no prompt": (encode(at(prompt=None)), "must hold the instruction"),
     "long prompt": (encode(at(prompt="go " * 400)), "1 to 1000 characters"),
     "seed": (encode(at(seed=-1)), "whole number"),
-    "libero": (encode(at(**{"observation/state": np.zeros(7)})), "must have [8]"),
+    "ragged": (encode(at(**{"state/x": [[1], [1, 2]]})), "array of numbers"),
+    "no pixels": (encode(at(**{"images/scene": np.zeros((0, 6, 3), np.uint8)})), "must have [4, 6, 3]"),
+    "one vector": (encode({"observation/state": np.zeros(8)}), "must have [1]: x (1)"),
 }
 
 
@@ -238,13 +240,11 @@ def test_a_key_guards_all_but_the_health_check(monkeypatch):
         for wrong in (None, KEY[:-1]):
             with pytest.raises(InvalidStatus, match="401"):
                 WebsocketClientPolicy(url, api_key=wrong)
-        with closing(http.client.HTTPConnection(url.removeprefix("ws://"), timeout=30)) as web:
-            web.request("GET", "/healthz")
-            assert web.getresponse().status == 200
+        assert health(url)[0] == 200
 
 
 def test_web_pages_and_clients_beyond_the_limit_are_turned_away():
-    with served(Counting(0.5), clients=1) as url:
+    with served(Counting(0.5), clients=1, idle_s=3600) as url:
         with pytest.raises(InvalidStatus, match="403"):
             connect(url, origin="http://localhost", proxy=None)
         with closing(Client(url, 30)), pytest.raises(RunError, match=r"503.*serve\.clients"):

@@ -1,10 +1,11 @@
 """`vla-rl serve`."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from vla_rl.config.settings import load_settings
-from vla_rl.contracts import EnvSpec, InputError, RunError, SimConfig
+from vla_rl.contracts import EnvSpec, InputError, SimConfig
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.folder import find_folder
 from vla_rl.policy.trained_in import TRAINED_IN, read_trained_in
@@ -14,6 +15,8 @@ from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl.serving.config import ServeConfig
 from vla_rl.serving.server import Server, bound
+
+_STDOUT = 1
 
 
 @dataclass
@@ -38,12 +41,16 @@ def serve(*arguments: str) -> None:
         except InputError as error:
             raise InputError(str(error).replace(f"{spec.group}.image_size", "serve.image_size")) from error
         display.note(*agent.caveats)
-        server = Server(agent, spec, config, settings.seed, display.say)
+        server = Server(agent, spec, config, settings.seed, _write_line)
         host = f"[{config.host}]" if ":" in config.host else config.host
-        with suppress(KeyboardInterrupt), server.serving(listener) as accepting:
+        with suppress(KeyboardInterrupt), server.serving(listener) as answering:
             display.say(f"Serving {agent.label} ({device}) at ws://{host}:{listener.getsockname()[1]}", "bold")
-            accepting.join()
-            raise RunError("The server can no longer accept clients. Raise `ulimit -n`, and start it again.")
+            answering.result()
+
+
+def _write_line(text: str) -> None:
+    """Not through `sys.stdout`: a thread that waits in it for a reader would keep the process from ending."""
+    os.write(_STDOUT, f"{text}\n".encode(errors="replace"))
 
 
 def _spec(settings: ServeSettings, arguments: tuple[str, ...], display: Display) -> EnvSpec:

@@ -34,6 +34,7 @@ class Agent(Model):
     """A black box. It can be evaluated, and can be the base of `algo=residual`."""
 
     takes_overlaps: bool = False  # whether `plan` heeds them
+    queues_actions: bool = False  # whether it keeps only actions for later calls, and plans anew without them
 
     @abstractmethod
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:

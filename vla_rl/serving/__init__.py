@@ -1,1 +1,1 @@
-"""Policies over openpi's websocket protocol. `wire`, `messages` and `client` need no torch."""
+"""Policies over openpi's websocket protocol. `wire`, `messages`, `openpi` and `client` need no torch."""

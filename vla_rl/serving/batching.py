@@ -2,11 +2,10 @@
 
 import queue
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -15,18 +14,31 @@ from vla_rl.policy import Agent, Memory, Overlap
 
 
 @dataclass(frozen=True)
+class Answer:
+    actions: np.ndarray  # [N, D], finite
+    infer_ms: float
+    batch: int
+
+
+@dataclass(frozen=True)
 class Request:
     observation: Observation  # a batch of one
     memory: Memory
     plans: bool = False  # whether it wants every predicted action, and not only a chunk
     overlap: Overlap | None = None
-    answer: Future[dict[str, Any]] = field(default_factory=Future)
+    length: int | None = None  # it wants this many in place of a chunk, or all that are predicted if those are fewer
+    made_up: bool = False  # whether it comes from the server itself
+    answer: Future[Answer] = field(default_factory=Future)
 
 
 class Batcher:
-    def __init__(self, agent: Agent, largest: int) -> None:
-        self._agent, self._largest = agent, largest
+    """`check` sees the clients' observations before the policy does."""
+
+    def __init__(self, agent: Agent, largest: int, check: Callable[[Observation], None] | None = None) -> None:
+        self._agent, self._largest, self._check = agent, largest, check
         self._waiting: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self.busy_since: float | None = None  # by `time.monotonic`
+        self.failed = False  # whether the last request did
 
     def submit(self, request: Request) -> None:
         self._waiting.put(request)
@@ -36,14 +48,23 @@ class Batcher:
 
     def run(self) -> None:
         """Until `stop`. It never waits for a batch to fill, so a lone client pays nothing for batching."""
-        while True:
-            batch = [self._waiting.get()]
-            while len(batch) < self._largest and not self._waiting.empty():
-                batch.append(self._waiting.get())
-            if requests := [each for each in batch if each is not None]:
-                self._answer(requests)
-            if len(requests) < len(batch):
-                return
+        while self._answer_waiting():
+            pass
+
+    def _answer_waiting(self) -> bool:
+        """Whether to go on."""
+        batch = [self._waiting.get()]
+        while len(batch) < self._largest and not self._waiting.empty():
+            batch.append(self._waiting.get())
+        by_size = defaultdict(list)
+        for each in batch:
+            if each is not None and each.answer.set_running_or_notify_cancel():
+                by_size[tuple(frames.shape for frames in each.observation.images.values())].append(each)
+        for requests in by_size.values():
+            self.busy_since = time.monotonic()
+            self._answer(requests)
+        self.busy_since = None
+        return all(each is not None for each in batch)
 
     def _answer(self, requests: Sequence[Request]) -> None:
         began, undoing = time.perf_counter(), [_undoer(each.memory) for each in requests]
@@ -51,31 +72,39 @@ class Batcher:
             chunks = self._infer(requests)
         except Exception as error:  # whatever one observation causes must not reach the others
             if len(requests) == 1:
+                self.failed = True
                 requests[0].answer.set_exception(error)
                 return
             for each, undo in zip(requests, undoing, strict=True):
                 undo()
                 self._answer([each])
             return
-        timing = {"infer_ms": 1000 * (time.perf_counter() - began), "batch": len(requests)}
+        infer_ms = 1000 * (time.perf_counter() - began)
         for each, chunk in zip(requests, chunks, strict=True):
-            if np.isfinite(chunk).all():
-                each.answer.set_result({"actions": self._bounded(chunk), "server_timing": timing})
-            else:
+            self.failed = not np.isfinite(chunk).all()
+            if self.failed:
                 each.answer.set_exception(RunError("The policy produced a non-finite action."))
+            else:
+                each.answer.set_result(Answer(chunk, infer_ms, len(requests)))
 
     def _infer(self, requests: Sequence[Request]) -> list[np.ndarray]:
         observation = Observation.concat([each.observation for each in requests])
         memories = [each.memory for each in requests]
-        if not any(each.plans or each.overlap for each in requests):
-            return list(self._agent.act(observation, memories))
-        plans = self._agent.plan(observation, memories, [each.overlap for each in requests])
-        return [plan if each.plans else plan[: self._agent.chunk] for each, plan in zip(requests, plans, strict=True)]
+        if self._check is not None and not any(each.made_up for each in requests):
+            self._check(observation)
+        if any(each.plans or each.overlap or each.length for each in requests):
+            plans = self._agent.plan(observation, memories, [each.overlap for each in requests])
+        else:
+            plans = self._agent.act(observation, memories)
+        return [self._wanted(each, plan) for each, plan in zip(requests, np.asarray(plans, np.float32), strict=True)]
 
-    def _bounded(self, actions: np.ndarray) -> np.ndarray:
-        """Absolute actions are metres or radians, which [-1, 1] does not bound."""
-        absolute = self._agent.conventions.action.mode == "absolute"
-        return (actions if absolute else actions.clip(-1, 1)).astype(np.float32)
+    def _wanted(self, request: Request, plan: np.ndarray) -> np.ndarray:
+        if request.length is None:
+            return plan if request.plans else plan[: self._agent.chunk]
+        kept = request.memory.kept
+        while len(plan) < request.length and any(agent.queues_actions and queued for agent, queued in kept.items()):
+            plan = np.concatenate([plan, self._agent.act(request.observation, [request.memory])[0]])
+        return plan[: request.length]
 
 
 def _undoer(memory: Memory) -> Callable[[], None]:

@@ -64,6 +64,8 @@ class Client:
         except InvalidStatus as error:
             reason = (error.response.body or b"").decode(errors="replace").strip()[:200]
             raise RunError(f"The policy server at {url} refused the connection ({error}). {reason}") from error
+        except TimeoutError as error:
+            raise self._silent(timeout_s) from error
         except (OSError, WebSocketException) as error:
             raise RunError(f"No policy server answers at {url} ({error}). Start one with `vla-rl serve`.") from error
         self.metadata = self.receive()
@@ -74,20 +76,28 @@ class Client:
         except (OSError, WebSocketException) as error:
             raise self._lost(error) from error
 
-    def receive(self) -> dict[Any, Any]:
+    def receive(self, timeout_s: float | None = None) -> dict[Any, Any]:
+        """Without `timeout_s`, the connection's holds."""
+        timeout_s = timeout_s or self._timeout_s
         try:
-            answer = self._socket.recv(self._timeout_s)
+            answer = self._socket.recv(timeout_s)
             if isinstance(answer, str):
                 raise RunError(f"The policy server at {self._url} answered with an error: {answer[-2000:]}")
             return decode(answer)
         except TimeoutError as error:
             self.close()  # a late answer would be taken for the next one
-            raise self._lost(f"it was silent for {self._timeout_s:g} s") from error
+            raise self._silent(timeout_s) from error
         except (OSError, WebSocketException, InputError) as error:
             raise self._lost(error) from error
 
     def close(self) -> None:
         self._stack.close()
+
+    def _silent(self, waited_s: float) -> RunError:
+        return RunError(
+            f"The policy server at {self._url} was silent for {waited_s:g} s. If it is only slow, or is compiling its "
+            "policy, raise policy.timeout_s. Otherwise look at its output, and check the address."
+        )
 
     def _lost(self, cause: object) -> RunError:
         return RunError(f"The policy server at {self._url} is lost: {cause}. Look at its output, and start it again.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import MAX_BATCH, MAX_PIXELS, bounded
 from vla_rl.serving.client import KEY_VARIABLE, api_key, is_loopback
 
 _SHORTEST_KEY = 16
@@ -12,18 +12,12 @@ _SHORTEST_KEY = 16
 @dataclass
 class ServeConfig:
     host: str = "127.0.0.1"
-    port: int = 8000  # 0: any that is free
-    batch: int = 16  # the most observations in one call of the policy
-    clients: int = 256  # the most connections
-    message_mib: float = 16.0  # the largest message
-    image_size: int | None = None  # of the square frames that clients send; null: as the policy was trained
-
-    def __post_init__(self) -> None:
-        require(0 <= self.port < 2**16, "serve.port", self.port, "from 0 to 65535")
-        for key in ("batch", "clients", "message_mib"):
-            require(getattr(self, key) > 0, f"serve.{key}", getattr(self, key), "positive")
-        size = self.image_size
-        require(size is None or 8 <= size <= 4096, "serve.image_size", size, "from 8 to 4096, or null")
+    port: int = bounded(8000, ge=0, lt=2**16)  # 0: any that is free
+    batch: int = bounded(16, ge=1, le=4096)  # the most observations in one call of the policy
+    clients: int = bounded(256, ge=1, le=MAX_BATCH)  # the most connections
+    idle_s: float = bounded(10.0, ge=0)  # the silence after which a client may lose its place, if there is no other
+    message_mib: float = bounded(64.0, gt=0, le=4096)  # the largest message
+    image_size: int | None = bounded(None, ge=8, le=MAX_PIXELS)  # of the policy's cameras; null: as in training
 
     def key(self) -> str:
         """Empty if clients need none."""

@@ -1,38 +1,37 @@
-"""The policy server: a thread for each connection, which holds that client's episode."""
+"""The policy server: one thread for all connections, each of which holds its client's episode."""
 
+import asyncio
 import hmac
 import logging
 import socket
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from functools import partial
 from http import HTTPStatus
-from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
+from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request as HttpRequest
 from websockets.http11 import Response
-from websockets.sync.server import ServerConnection, serve
 
 from vla_rl.contracts import EnvSpec, InputError, RunError
-from vla_rl.contracts.conventions import AXIS_ANGLE
-from vla_rl.contracts.episode import derive_seed
 from vla_rl.policy import Agent, Memory
-from vla_rl.policy.base import Model
 from vla_rl.policy.probe import probe_observation
-from vla_rl.serving.batching import Batcher, Request
+from vla_rl.serving.answering import Answering, Conversation
+from vla_rl.serving.batching import Answer, Batcher, Request
 from vla_rl.serving.client import KEY_VARIABLE, allow_connections
+from vla_rl.serving.clients import Clients
 from vla_rl.serving.config import ServeConfig
-from vla_rl.serving.messages import Inputs, read_flag
-from vla_rl.serving.overlaps import read_overlap
-from vla_rl.serving.wire import PROTOCOL, decode, encode
+from vla_rl.serving.log import Log
 
-_MOST_PROMPTS = 1000  # that are remarked on
+_STUCK_S = 60.0  # in one call of the policy
+_FULL = "It has as many clients as serve.clients and `ulimit -n` allow."
+_LARGE_MESSAGE = 2**20
 _QUIET = logging.getLogger("vla_rl.serving")  # the library would print a traceback for every port scan
 _QUIET.addHandler(logging.NullHandler())
 _QUIET.propagate = False
@@ -53,26 +52,32 @@ def bound(config: ServeConfig) -> Iterator[socket.socket]:
 
 
 class Server:
-    def __init__(self, agent: Agent, spec: EnvSpec, config: ServeConfig, seed: int, say: Callable[[str], None]) -> None:
-        self._config, self._key, self._seed, self._say = config, config.key(), seed, say
-        self.inputs, self._batcher = _inputs(agent, spec), Batcher(agent, config.batch)
-        self._connections: set[ServerConnection] = set()
-        self._agent, self._spec, self._episodes = agent, spec, count()
-        self._most_clients, self._prompts = allow_connections(config.clients), {task.instruction for task in spec.tasks}
-        described = {"protocol": PROTOCOL, "label": agent.label, "chunk": agent.chunk, "caveats": agent.caveats}
-        described |= {"plans": True, "takes_overlaps": agent.takes_overlaps}
-        self._greeting = encode({"vla_rl": described | asdict(self.inputs) | {"action": asdict(spec.action)}})
+    def __init__(
+        self, agent: Agent, spec: EnvSpec, config: ServeConfig, seed: int, say: Callable[[str], object]
+    ) -> None:
+        self._agent, self._spec, self._config, self._key, self._log = agent, spec, config, config.key(), Log(say)
+        self._answering = Answering(agent, spec, seed, self._log)
+        self._greeting = self._answering.greeting()
+        self._batcher = Batcher(agent, config.batch, self._answering.check_state)
+        self._clients = Clients(allow_connections(config.clients), config.idle_s)
+        self._probe = probe_observation(spec, 1, agent.history)
 
     @contextmanager
-    def serving(self, listener: socket.socket) -> Iterator[threading.Thread]:
-        """Yields the thread that accepts clients, which ends early only if the system fails it."""
-        with ThreadPoolExecutor(1) as policy_thread:  # CUDA keeps its handles and plans by thread
+    def serving(self, listener: socket.socket) -> Iterator[Future[None]]:
+        """Yields the work of answering clients, which ends early only if the system fails it."""
+        stop: Future[None] = Future()
+        # CUDA keeps its handles and plans by thread, so the policy has one of its own.
+        with self._log, ThreadPoolExecutor(1) as policy_thread, ThreadPoolExecutor(1) as network_thread:
             policy_thread.submit(self._warm_up).result()
-            policy_thread.submit(self._batcher.run)
             try:
-                with self._accepting(listener) as thread:
-                    yield thread
+                listener.listen(self._config.clients)
+            except OSError as error:
+                raise _cannot_listen(self._config, error) from error
+            try:
+                policy_thread.submit(self._batcher.run)
+                yield network_thread.submit(asyncio.run, self._serve(listener, stop))
             finally:
+                stop.set_result(None)
                 self._batcher.stop()
 
     def _warm_up(self) -> None:
@@ -80,19 +85,18 @@ class Server:
             memories = [Memory(np.random.default_rng(row)) for row in range(size)]
             try:
                 self._agent.act(probe_observation(self._spec, size, self._agent.history), memories)
-            except torch.OutOfMemoryError as error:
-                raise InputError(f"The GPU has no room for {size} observations. Lower serve.batch.") from error
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise InputError(f"There is no memory for {size} observations. Lower serve.batch.") from error
 
-    @contextmanager
-    def _accepting(self, listener: socket.socket) -> Iterator[threading.Thread]:
-        try:
-            listener.listen(self._config.clients)
-        except OSError as error:
-            raise _cannot_listen(self._config, error) from error
-        server = serve(
+    async def _serve(self, listener: socket.socket, stop: Future[None]) -> None:
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: self._log.say(context["message"]))
+        server = await serve(
             self._converse,
             sock=listener,
-            process_request=self._admit,
+            backlog=min(self._config.clients + 100, socket.SOMAXCONN),
+            create_connection=partial(_Connection, self._clients),  # type: ignore[arg-type]
+            process_request=self._authorise,
+            process_response=self._admit,
             origins=[None],  # a web page in a browser on this machine must not reach the robot's policy
             compression=None,
             max_size=int(self._config.message_mib * 2**20),
@@ -101,70 +105,82 @@ class Server:
             close_timeout=1,
             logger=_QUIET,
         )
-        thread = threading.Thread(target=server.serve_forever, daemon=True)
-        thread.start()
-        try:
-            yield thread
-        finally:
-            for connection in list(self._connections):
-                connection.close_socket()
-            server.shutdown()
-            thread.join()
+        await asyncio.wrap_future(stop)
+        server.close(close_connections=False)
+        self._clients.drop_all()
 
-    def _admit(self, connection: ServerConnection, request: HttpRequest) -> Response | None:
+    async def _authorise(self, connection: ServerConnection, request: HttpRequest) -> Response | None:
         if request.path == "/healthz":
-            return connection.respond(HTTPStatus.OK, "OK\n")
+            trouble = await self._trouble()
+            return connection.respond(
+                HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK, f"{trouble or 'OK'}\n"
+            )
         offered = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
         if self._key and not hmac.compare_digest(offered, f"Api-Key {self._key}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, f"Set {KEY_VARIABLE} to the server's key.\n")
-        if len(self._connections) >= self._most_clients:
-            return connection.respond(
-                HTTPStatus.SERVICE_UNAVAILABLE, "It has as many as serve.clients and `ulimit -n` allow.\n"
-            )
         return None
 
-    def _converse(self, connection: ServerConnection) -> None:
-        self._connections.add(connection)
-        try:
-            with suppress(ConnectionClosed):
-                connection.send(self._greeting)
-                self._answer_all(connection)
-        finally:
-            self._connections.discard(connection)
+    def _admit(self, connection: ServerConnection, _: HttpRequest, response: Response) -> Response | None:
+        """Last of all, so that a request which is refused anyway takes nobody's place."""
+        if response.status_code == HTTPStatus.SWITCHING_PROTOCOLS and not self._clients.admit(connection):
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{_FULL}\n")
+        return None
 
-    def _answer_all(self, connection: ServerConnection) -> None:
-        """An error is answered in text. It ends the episode, and leaves the connection open."""
-        memory, prompt = None, ""
-        for data in connection:
+    async def _trouble(self) -> str | None:
+        """Why a new client would get no actions."""
+        busy_since = self._batcher.busy_since
+        if not self._clients.has_room():
+            return _FULL
+        if busy_since is not None and time.monotonic() - busy_since > _STUCK_S:
+            return f"The policy has not returned for over {_STUCK_S:g} s."
+        if self._batcher.failed:  # perhaps only on one client's observation
             try:
-                message = decode(data)
-                observation = self.inputs.read(message)
-                plans, overlap = read_flag(message, "plan"), read_overlap(message, self._agent)
-                if memory is None or read_flag(message, "reset") or observation.instructions[0] != prompt:
-                    memory = self._new_memory(message, prompt := observation.instructions[0])
-                self._batcher.submit(request := Request(observation, memory, plans, overlap))
-                answer: bytes | str = encode(request.answer.result())
-            except Exception as error:
-                memory, answer = None, str(error) if isinstance(error, InputError | RunError) else repr(error)
-                self._say(f"Refused a message: {answer!r:.400}")
-            connection.send(answer)
+                await self._ask(Request(self._probe, Memory(np.random.default_rng(0)), made_up=True))
+            except Exception:
+                return "The policy fails on a made-up observation too. The server's output has the cause."
+        return None
 
-    def _new_memory(self, message: Mapping[Any, Any], prompt: str) -> Memory:
-        if prompt not in self._prompts and len(self._prompts) < _MOST_PROMPTS:
-            self._prompts.add(prompt)
-            self._say(f"Note: the prompt {prompt!r} is not among the instructions of {self._spec.suite}.")
-        seed = message.get("seed", derive_seed("served", self._seed, next(self._episodes)))
-        if not isinstance(seed, int) or seed < 0:
-            raise InputError("The key 'seed' must hold a whole number, 0 or more.")
-        return Memory(np.random.default_rng(seed))
+    async def _converse(self, connection: ServerConnection) -> None:
+        conversation = Conversation()
+        with suppress(ConnectionClosed):
+            await connection.send(self._greeting)
+            while True:
+                await self._answer_next(connection, conversation)
+
+    async def _answer_next(self, connection: ServerConnection, conversation: Conversation) -> None:
+        """An error is answered in text. It ends the episode, and leaves the connection open."""
+        data = await connection.recv()
+        self._clients.asked(connection)
+        try:
+            request, example = await asyncio.to_thread(self._answering.read, data, conversation)
+            answer: bytes | str = self._answering.write(await self._ask(request), example)
+        except Exception as error:
+            conversation.memory, answer = None, str(error) if isinstance(error, InputError | RunError) else repr(error)
+            self._log.say(f"Refused a message: {answer!r:.400}")
+        self._clients.answered(connection)
+        await connection.send(answer)
+        if len(data) > _LARGE_MESSAGE:  # the library keeps a connection's last frame, which the pong replaces
+            await connection.ping()
+
+    async def _ask(self, request: Request) -> Answer:
+        self._batcher.submit(request)
+        return await asyncio.wrap_future(request.answer)
 
 
-def _inputs(agent: Agent, spec: EnvSpec) -> Inputs:
-    """What the agent or any policy beneath it reads."""
-    read = [part.conventions for part in agent.modules() if isinstance(part, Model)]
-    cameras = {role: spec.cameras[role] for each in read for role in each.cameras}
-    fields = ("eef_quat" if name == AXIS_ANGLE else name for each in read for name in each.state)
-    return Inputs(cameras, {name: spec.state[name] for name in fields}, agent.history)
+class _Connection(ServerConnection):
+    """Tells `clients` of its life before the handshake too."""
+
+    def __init__(self, clients: Clients, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._clients = clients
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._clients.opened(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._clients.closed(self)
 
 
 def _cannot_listen(config: ServeConfig, error: Exception) -> InputError:

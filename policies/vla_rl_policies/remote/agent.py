@@ -1,15 +1,15 @@
 """The client side of a policy server, with a connection for each episode."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import Conventions, Observation, RunError
-from vla_rl.policy import Agent, Memory
+from vla_rl.contracts import Conventions, Conversion, Observation, RunError
+from vla_rl.policy import Agent, Memory, Overlap
 from vla_rl.policy.agent import Overlaps
 from vla_rl.policy.folder import MANIFEST
 from vla_rl.serving.client import Client
@@ -17,6 +17,7 @@ from vla_rl.serving.overlaps import write_overlap
 from vla_rl.storage import write_json
 
 KIND = "remote"
+FIRST_PATIENCE = 10  # times `policy.timeout_s`: openpi's server compiles its policy at the first request
 
 
 @dataclass
@@ -32,6 +33,9 @@ class _Line:
 
 
 class Remote(Agent):
+    served_hash: str | None = None  # of the weights behind the server, if it tells
+    conversion = Conversion()  # from the server's actions to the environment's
+
     def __init__(
         self,
         url: str,
@@ -44,6 +48,7 @@ class Remote(Agent):
         super().__init__()
         self.label, self.conventions, self.chunk = f"the policy at {url}", conventions, chunk
         self._url, self._timeout_s, self._write, self._preset = url, timeout_s, write, preset
+        self._has_answered = False
 
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
         return self._ask(observation, memories, [{}] * len(memories))[:, : self.chunk]
@@ -53,18 +58,25 @@ class Remote(Agent):
     ) -> np.ndarray:
         wanted = {} if self._preset else {"plan": True}  # openpi's server always gives its whole horizon
         heeded = overlaps if overlaps and self.takes_overlaps else [None] * len(memories)
-        return self._ask(observation, memories, [wanted | write_overlap(each) for each in heeded])
+        return self._ask(observation, memories, [wanted | write_overlap(self._as_served(each)) for each in heeded])
+
+    def processing(self) -> Mapping[str, object]:
+        return {"served": self.served_hash} if self.served_hash else {}
+
+    def _as_served(self, overlap: Overlap | None) -> Overlap | None:
+        return overlap and Overlap(self.conversion.inverse(overlap.actions), overlap.executed)
 
     def _ask(
         self, observation: Observation, memories: Sequence[Memory], extras: Sequence[dict[str, Any]]
     ) -> np.ndarray:
         """As many actions as every row was given. `extras` are each row's further keys."""
         observation, lines = observation.on_host(), []
+        timeout_s = self._timeout_s * (1 if self._has_answered else FIRST_PATIENCE)
         for row, memory in enumerate(memories):
             message = self._write(observation, row) | extras[row]
             if self not in memory.kept:
-                memory.kept[self] = _Line(Client(self._url, self._timeout_s))
-                message |= {} if self._preset else {"seed": _seed(memory.rng)}
+                memory.kept[self] = _Line(self._connect(timeout_s))
+                message |= {} if self._preset else {"reset": True, "seed": _seed(memory.rng)}
             lines.append(line := memory.kept[self])
             if not line.asked:
                 line.client.send(message)
@@ -73,12 +85,22 @@ class Remote(Agent):
         for line in lines:
             if line.chunk is None:
                 line.asked = False  # an error is an answer too
-                line.chunk, line.asked = self._chunk(line.client.receive()), True
+                line.chunk, line.asked = self._chunk(line.client.receive(timeout_s)), True
             chunks.append(line.chunk)
         for line in lines:
             line.asked, line.chunk = False, None
-        shortest = min(map(len, chunks))
-        return np.stack([chunk[:shortest] for chunk in chunks])
+        self._has_answered, shortest = True, min(map(len, chunks))
+        return self.conversion(np.stack([chunk[:shortest] for chunk in chunks]))
+
+    def _connect(self, timeout_s: float) -> Client:
+        client = Client(self._url, timeout_s)
+        if self.served_hash and served_hash(client.metadata) != self.served_hash:
+            client.close()
+            raise RunError(
+                f"The server at {self._url} now has other weights than when this run started. Serve the first ones "
+                "again, and resume the run."
+            )
+        return client
 
     def _chunk(self, answer: dict[Any, Any]) -> np.ndarray:
         actions, size = answer.get("actions", ()), self.conventions.action.size
@@ -90,9 +112,13 @@ class Remote(Agent):
         return actions.astype(np.float32)
 
     def save(self, folder: Path) -> None:
-        write_json(
-            folder / MANIFEST, {"kind": KIND, "url": self._url, "chunk": self.chunk, "conventions": self._preset}
-        )
+        stored = {"url": self._url, "chunk": self.chunk, "conventions": self._preset, "hash": self.served_hash}
+        write_json(folder / MANIFEST, {"kind": KIND, **stored})
+
+
+def served_hash(greeting: Mapping[Any, Any]) -> str | None:
+    described = greeting.get("vla_rl")
+    return described.get("hash") if isinstance(described, dict) else None
 
 
 def _seed(rng: np.random.Generator) -> int:

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from websockets.exceptions import InvalidURI
@@ -10,14 +10,16 @@ from websockets.uri import parse_uri
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, RunError
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
 from vla_rl.serving.client import Client, allow_connections, is_loopback
-from vla_rl.serving.messages import OPENPI_LIBERO, Inputs, as_libero
+from vla_rl.serving.messages import Inputs
+from vla_rl.serving.openpi import OPENPI_LIBERO, as_libero
 from vla_rl.serving.wire import PROTOCOL
 from vla_rl.storage import read_json
-from vla_rl_policies.remote.agent import KIND, Remote
+from vla_rl_policies.remote.agent import FIRST_PATIENCE, KIND, Remote, served_hash
 
 _LOCAL = "ws://127.0.0.1:8000"
 _MOST_EPISODES = 4096  # at once
@@ -27,30 +29,32 @@ _OPENPI_CHUNK = 5  # what its LIBERO example executes
 @dataclass
 class RemoteConfig(PolicyConfig):
     url: str | None = None  # null: the one that `path` stores, else port 8000 of this machine
-    conventions: str | None = None  # "libero" for openpi's own server, which does not say what it expects
-    timeout_s: float = 60.0
+    conventions: Literal["libero"] | None = None  # for openpi's own server, which does not say what it expects
+    timeout_s: float = bounded(60.0, gt=0, le=10**6)  # the first request may take ten times as long
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.conventions in (None, "libero"), "policy.conventions", self.conventions, "libero or null")
         require(self.denoising_steps is None, "policy.denoising_steps", self.denoising_steps, "set on the server")
-        require(self.timeout_s > 0, "policy.timeout_s", self.timeout_s, "positive")
 
     def load(self, spec: EnvSpec, device: torch.device) -> Remote:
         if self.path is not None:
-            return self._as_stored().load(spec, device)
+            return self._load_stored(spec, device)
         url = self.url or _LOCAL
         _host(url)
         allow_connections(_MOST_EPISODES)
         try:
-            with closing(Client(url, self.timeout_s)) as client:
-                described = client.metadata.get("vla_rl")
+            with closing(Client(url, FIRST_PATIENCE * self.timeout_s)) as client:
+                greeting = client.metadata
         except RunError as error:
             raise InputError(str(error)) from error
         if self.conventions == "libero":
             agent = Remote(url, self.timeout_s, OPENPI_LIBERO, self.chunk or _OPENPI_CHUNK, as_libero, self.conventions)
-            agent.conventions.check(spec)
-            return agent
+        else:
+            agent = self._described(url, greeting.get("vla_rl"), spec)
+        agent.conversion, agent.served_hash = agent.conventions.conversion(spec), served_hash(greeting)
+        return agent
+
+    def _described(self, url: str, described: object, spec: EnvSpec) -> Remote:
         if not isinstance(described, dict):
             raise InputError(
                 f"The server at {url} is not ours. For openpi's LIBERO one, set policy.conventions=libero."
@@ -69,22 +73,20 @@ class RemoteConfig(PolicyConfig):
         cameras = {role: (height, width) for role, (height, width) in described["cameras"].items()}
         inputs = Inputs(cameras, described["state"], described["history"])
         keys = {role: Camera(f"images/{role}") for role in cameras}
-        conventions = Conventions(ActionSpec(**described["action"]), keys, tuple(inputs.state))
-        conventions.check(spec)
-        for role, size in cameras.items():
-            if size != spec.cameras[role]:
-                raise InputError(
-                    f"The {role} camera gives {spec.cameras[role]} pixels, and the server at {url} takes {size}. "
-                    f"Set {spec.group}.image_size= here, or serve.image_size= there."
-                )
+        conventions = Conventions(ActionSpec.from_dict(described["action"]), keys, tuple(inputs.state))
         agent = Remote(
             url, self.timeout_s, conventions, self.choose_chunk(described["chunk"], described["chunk"]), inputs.write
         )
         agent.label, agent.history = f"{described['label']} at {url}", inputs.history
         agent.caveats, agent.takes_overlaps = tuple(described["caveats"]), bool(described.get("takes_overlaps"))
+        agent.caveats += tuple(
+            f"The {role} camera gives {spec.cameras[role]} pixels, and the served policy's gave {size}."
+            for role, size in cameras.items()
+            if size != spec.cameras.get(role, size)
+        )
         return agent
 
-    def _as_stored(self) -> "RemoteConfig":
+    def _load_stored(self, spec: EnvSpec, device: torch.device) -> Remote:
         folder = find_folder(str(self.path))
         require_kind(str(folder), KIND)
         stored = read_json(folder / MANIFEST, "url", "chunk", "conventions")
@@ -94,7 +96,14 @@ class RemoteConfig(PolicyConfig):
                 "its pictures and its key elsewhere, so name the server with policy.url=."
             )
         url, chunk = self.url or stored["url"], self.chunk or stored["chunk"]
-        return replace(self, path=None, url=url, chunk=chunk, conventions=self.conventions or stored["conventions"])
+        conventions = self.conventions or stored["conventions"]
+        agent = replace(self, path=None, url=url, chunk=chunk, conventions=conventions).load(spec, device)
+        if stored.get("hash") and agent.served_hash != stored["hash"]:
+            raise InputError(
+                f"The server at {url} has other weights than those that {folder} was trained on. Serve those, with the "
+                f"same policy.precision. To use these all the same, delete `hash` from its {MANIFEST}."
+            )
+        return agent
 
 
 def _host(url: str) -> str:
