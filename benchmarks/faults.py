@@ -1,117 +1,110 @@
-"""Strike training runs with seeded faults, and check that each ends exactly as one that met none.
+"""Strike `train`, `sft`, `eval` and `collect` with seeded faults, and check that each ends as if it had met none.
 
-python -m benchmarks.faults runs/faults [--only workers saves disk ray] [--seed 0] [--small-disk FOLDER]
+python -m benchmarks.faults runs/faults [--faults 300] [--jobs 2] [--seed 0] [--only ppo sft] [--small-disk FOLDER]
 
-`--small-disk` is an empty file system of about 20 MB, which is really filled. Without it, the writes are refused
-inside the process. A hang, a run that does not load, or any difference in episodes, metrics or weights ends the script.
+The jobs are tiny, on the tests' toy simulator and policy. Each takes every kind of fault that applies to it in turn,
+at a seeded moment. `--small-disk` is an empty file system of about 20 MB, which is really filled; without it the
+writes are refused inside the process. `--ray` adds two lost nodes. A hang, a traceback, a process that is left, saved
+work that is done again, or any difference in episodes, metrics, weights or demonstrations is a failure.
 """
 
 import argparse
 import os
 import random
-import shutil
+import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
 from pathlib import Path
 
-import torch
-
-from tests.distributed.launch import assert_close_run
-from tests.distributed.two_nodes import two_nodes
 from tests.runs.toy_runs import assert_same_run
-from tests.survival.faulty import NOTES, Faulty, plant
-from tests.survival.sittings import sit, survive
-from vla_rl.config.settings import load_settings
-from vla_rl.runs.settings import TrainSettings
-from vla_rl_sims.tabletop import TabletopConfig
+from tests.survival.faulty import NOTES
+from tests.survival.sittings import sit
+from tests.survival.trials import FAULTS, JOBS, Job, Trial, faults_of
 
-JOB = ("sim._target_=benchmarks.faults.FaultyTabletop", "sim.suite=reach", "sim.slots=6", "sim.max_steps=12")
-JOB += ("algo.episodes=6", "algo.iterations=3", "algo.critic_warmup=1", "algo.patience=null", "device=cpu")
-JOB += ("eval.episodes=2", "eval.videos=0", "val.episodes=1", "val.every=1", "sim.timeout_s=15", "sim.workers=0")
-_LAST_CALL = {"start": 1, "reset": 12, "step": 120}  # each worker makes more than these in a run
-Result = tuple[str, int]
+_PER_TRIAL = 5  # faults in a row, which one run meets unless it ends first
 
 
-@dataclass
-class FaultyTabletop(Faulty, TabletopConfig):
-    pass
+def deal(names: Sequence[str], total: int, rng: random.Random) -> Iterator[tuple[str, list[str]]]:
+    """Each trial's job and faults. The jobs get equal shares, and so do the kinds of fault within a job."""
+    for place, name in enumerate(names):
+        kinds = rng.sample(faults_of(name), len(faults_of(name)))
+        faults = list(islice(cycle(kinds), len(range(place, total, len(names)))))
+        rng.shuffle(faults)
+        for start in range(0, len(faults), _PER_TRIAL):
+            yield name, faults[start : start + _PER_TRIAL]
 
 
-def workers(folder: Path, whole: Path, rng: random.Random) -> Iterator[Result]:
-    notes = Path(os.environ[NOTES])
-    for how, where in product(("killed", "frozen"), _LAST_CALL):
-        count = 4 if how == "killed" else 2
-        for number in range(count // 2):
-            plant(notes, [(how, where, rng.randint(1, _LAST_CALL[where])) for _ in range(2)])
-            status, output, _ = sit([*JOB, "sim.workers=2"], run := folder / f"{how}-{where}-{number}")
-            assert status == 0 and not list(notes.iterdir()), output
-            assert_same_run(run, whole)
-        yield f"A worker {how} in {where}", count
+def lose_nodes(job: Job, folder: Path, rng: random.Random) -> Iterator[str]:
+    from tests.distributed.launch import assert_close_run
+    from tests.distributed.two_nodes import two_nodes
 
-
-def saves(folder: Path, whole: Path, changes: list[str]) -> Iterator[Result]:
-    """Before every change that the second checkpoint makes, its pruning and the saved policy included."""
-    first, last = (changes.index(f"os.mkdir /checkpoints/.00000{number}.partial") for number in (2, 3))
-    for at in range(first, last):
-        survive(JOB, folder / f"kill-{at}", whole, "killed", at, loads=loads)
-    yield "`kill -9` at each step of a save", last - first
-
-
-def disk(folder: Path, whole: Path, changes: list[str], rng: random.Random, small: Path | None) -> Iterator[Result]:
-    writes = [at for at, change in enumerate(changes) if change.startswith(("open", "os.mkdir"))]
-    for at in (places := rng.sample(writes, 8)):
-        run = (small or folder) / f"full-{at}"
-        survive(JOB, run, whole, "full", at, small and small / "filler", loads)
-        shutil.rmtree(run)
-    yield "A full disk" + " (refused writes)" * (small is None), len(places)
-
-
-def ray(folder: Path, whole: Path, rng: random.Random) -> Iterator[Result]:
     lost = {
         "an inference actor and a simulator": ("runtime.placement=separate", "sim.workers=2"),
         "one of two learners": ("runtime.learners=2", "sim.workers=1"),
     }
+    os.environ[NOTES] = str(notes := folder / "notes")
     with two_nodes() as cluster:
         for number, (name, arguments) in enumerate(lost.items()):
-            job = *JOB, "runtime=ray", f"runtime.address={cluster.address}", "sim.timeout_s=120", *arguments
-            with cluster.losing_the_second(Path(os.environ[NOTES]), rng.randint(60, _LAST_CALL["step"])):
-                status, output, _ = sit(job, run := folder / f"node-{number}")
-            assert status == 0, output
-            assert_close_run(run, whole, tolerance=1e-2) if number else assert_same_run(run, whole)
-            yield f"A Ray node lost, with {name}", 1
-
-
-def loads(policy: Path) -> None:
-    settings = load_settings(TrainSettings, ["sim.suite=reach", f"policy.path={policy}"])
-    settings.policy.load(settings.sim.spec(), torch.device("cpu"))
+            run, cluster_words = folder / f"node-{number}", ("runtime=ray", f"runtime.address={cluster.address}")
+            words = {word.partition("=")[0]: word for word in (*job.command(run), *cluster_words, *arguments)}
+            with cluster.losing_the_second(notes, rng.randint(60, 100)):
+                sitting = sit((words | {"sim.timeout_s": "sim.timeout_s=120"}).values(), run, notes=notes)
+            assert sitting.status == 0, sitting.output
+            if number:
+                assert_close_run(run, job.whole, tolerance=1e-2)
+            else:
+                assert_same_run(run, job.whole)
+            yield name
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", default=["workers", "saves", "disk", "ray"])
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--jobs", type=int, default=2, help="trials at once")
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small-disk", type=Path)
+    parser.add_argument("--ray", action="store_true")
     options = parser.parse_args()
-    folder, rng = options.folder.absolute(), random.Random(options.seed)
+    if options.small_disk and options.jobs > 1:
+        parser.error("--small-disk needs --jobs 1, since all trials would find it full.")
+    folder, rng, began = options.folder.absolute(), random.Random(options.seed), time.monotonic()
     folder.mkdir(parents=True)
-    os.environ |= {NOTES: str(folder / "notes"), "OMP_NUM_THREADS": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    status, output, changes = sit(JOB, whole := folder / "whole")
-    assert status == 0, output
-    parts = {
-        "workers": workers(folder, whole, rng),
-        "saves": saves(folder, whole, changes),
-        "disk": disk(folder, whole, changes, rng, options.small_disk),
-        "ray": ray(folder, whole, rng),
-    }
-    print("| Fault | Survived | Time, s |\n|---|---|---|")
-    began, total = time.monotonic(), 0
-    for name, count in (result for part in options.only for result in parts[part]):
-        print(f"| {name} | {count} | {time.monotonic() - began:.0f} |", flush=True)
-        began, total = time.monotonic(), total + count
-    print(f"{total} faults")
+    os.environ |= {"OMP_NUM_THREADS": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    needed = dict.fromkeys(["collect", *options.only, *["ppo"] * options.ray])
+    jobs = {name: Job.unbroken(name, folder / "whole") for name in needed}
+    plans = list(deal(options.only, options.faults, rng))
+
+    def attempt(number: int) -> tuple[bool, float]:
+        (name, faults), home = plans[number], (options.small_disk or folder).absolute() / f"trial-{number}"
+        trial = Trial(jobs[name], home, random.Random(f"{options.seed} {number}"), bool(options.small_disk))
+        try:
+            trial.survive(faults)
+        except AssertionError as error:
+            print(f"FAILED: {error}", flush=True)
+            return False, trial.cpu_s
+        print(f"{number + 1}/{len(plans)} {name}: {'; '.join(trial.story)}", file=sys.stderr, flush=True)
+        return True, trial.cpu_s
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        passed, cpu_s = zip(*pool.map(attempt, range(len(plans))), strict=True)
+    survived = Counter(
+        (name, fault) for (name, faults), ok in zip(plans, passed, strict=True) if ok for fault in faults
+    )
+    print(f"| Fault | {' | '.join(options.only)} |\n|---|{'---|' * len(options.only)}")
+    for fault in FAULTS:
+        print(f"| {fault} | {' | '.join(str(survived[name, fault] or '') for name in options.only)} |")
+    print(
+        f"{survived.total()} of {options.faults} faults survived, in {time.monotonic() - began:.0f} s. "
+        f"The struck commands took {sum(cpu_s):.0f} s of CPU time."
+    )
+    for name in lose_nodes(jobs["ppo"], folder, rng) if options.ray else ():
+        print(f"A Ray node lost, with {name}: survived")
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

@@ -56,10 +56,22 @@ def test_files_outlive_their_episodes_until_pruned_and_restore_the_same_draws(tm
     replay = filled(tmp_path, [(6,), (6,), (1,), (9,), (3,)], capacity=20)
     assert len(list(tmp_path.iterdir())) == 5
     replay.prune()
+    assert len(list(tmp_path.iterdir())) == 5, "the checkpoint before this one may need them"
+    replay.prune()
     assert len(list(tmp_path.iterdir())) == 3
     again = Replay(tmp_path, 20, GAMMA, 3, on_disk=True)
     again.restore(replay.oldest, replay.next)
     assert all(map(torch.equal, draw(again, 50).tensors(), draw(replay, 50).tensors()))
+
+
+def test_a_lost_episode_is_left_out_and_the_others_go_in_their_turn(tmp_path):
+    filled(tmp_path, [(6,), (6,), (1,), (9,), (3,)], capacity=20).path(1).unlink()
+    replay = Replay(tmp_path, 20, GAMMA, 3, on_disk=True)
+    assert len(replay.faults(range(5))) == 1
+    replay.restore(0, 3)
+    assert replay.steps == 7 and set(draw(replay, 200).percept.vector[:, 0].tolist()) == {0, 2}
+    replay.admit(), replay.admit()
+    assert replay.steps == 13 and set(draw(replay, 500).percept.vector[:, 0].tolist()) == {2, 3, 4}
 
 
 def test_a_stored_episode_takes_little_more_than_each_of_its_frames_once(tmp_path):
@@ -77,6 +89,6 @@ def test_interventions_can_be_drawn_alone_until_their_episode_goes(tmp_path):
 def test_a_lost_or_cut_file_is_named(tmp_path, harm):
     replay = filled(tmp_path, [(5,)], on_disk=True)
     harm(replay.path(0))
-    for use in (lambda: draw(replay, 20), lambda: Replay(tmp_path, 20, GAMMA, 3, False).restore(0, 1)):
-        with pytest.raises(InputError, match=r"00000000\.safetensors is missing, truncated or damaged"):
-            use()
+    with pytest.raises(InputError, match=r"00000000\.safetensors is missing, truncated or damaged"):
+        draw(replay, 20)
+    assert "00000000.safetensors is missing, truncated or damaged" in replay.faults([0])[0]

@@ -72,7 +72,7 @@ def test_a_resumed_run_plans_what_is_left_and_each_job_is_recorded(tmp_path, mon
     vla_rl.train(f"run.dir={folder}", "run.resume=true", "algo.iterations=4", "sim.workers=1")
     plan = capsys.readouterr().out.splitlines()[0]
     assert "32 to train in 1 iteration," in plan and "before" not in plan
-    vla_rl.train(f"run.dir={folder}", "run.resume=true", "sim.workers=0")
+    vla_rl.train(f"run.dir={folder}", "run.resume=true", "algo.iterations=5", "sim.workers=0")
     now = json.loads(file.read_text())
     assert [job["chosen"]["workers"] for job in now.pop("jobs")] == [1, 0] and now == stored
 

@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.toy_sims import LineConfig
+import numpy as np
+
+from tests.toy_sims import Line, LineConfig
 
 NOTES = "VLA_RL_TEST_FAULTS"  # a variable, so that the run's settings are those of one without faults
 SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}
@@ -50,4 +52,20 @@ class Faulty:
 
 @dataclass
 class FaultyLine(Faulty, LineConfig):
+    pass
+
+
+class _ShownLine(Line):
+    def expert_action(self, imperfection):
+        return np.array([0.6 + self.x / 10, 0.0], np.float32)
+
+
+@dataclass
+class _ShownLineConfig(LineConfig):
+    def make_world(self):
+        return _ShownLine(self)
+
+
+@dataclass
+class FaultyLineWithExpert(Faulty, _ShownLineConfig):
     pass

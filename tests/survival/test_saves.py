@@ -1,32 +1,43 @@
 """The short form of `benchmarks/faults.py`, for what strikes while a run is written."""
 
 import random
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 import vla_rl
-from tests.runs.toy_runs import train
-from tests.survival.sittings import sit, survive
+from tests.runs.toy_runs import assert_same_run, train
+from tests.survival.sittings import sit
 from tests.toys import ARGUMENTS
 from vla_rl.runs.folder import RunFolder
 from vla_rl.storage import mend, read_tensors, writing
 
-JOB = (*ARGUMENTS, "algo.episodes=8", "algo.iterations=4", "algo.critic_warmup=1", "algo.learning_rate=0.01")
+JOB = (*ARGUMENTS, "algo.episodes=8", "algo.iterations=6", "algo.critic_warmup=1", "algo.learning_rate=0.01")
 JOB += ("eval.episodes=3", "eval.videos=1", "val.episodes=4", "val.every=2")
 
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole") / "run"
-    status, output, changes = sit(JOB, folder)
-    assert status == 0, output
-    return folder, changes
+    sitting = sit(["train", *JOB, f"run.dir={folder}"], folder)
+    assert sitting.status == 0, sitting.output
+    return folder, sitting.moments
 
 
-def loads(policy):
-    assert read_tensors(policy / "toy.safetensors")["mean"].shape == (3, 3)
+def survive(folder, whole, fault, at):
+    """Strike a run, and check that it goes on to equal `whole`. Returns the moment that was struck."""
+    command = "train", *JOB, f"run.dir={folder}"
+    struck = sit(command, folder, fault, at)
+    assert struck.status == {"killed": -signal.SIGKILL, "full disk": 1}[fault], struck.output
+    if (folder / "policy").exists():
+        assert read_tensors(folder / "policy" / "toy.safetensors")["mean"].shape == (3, 3)
+    resumed = sit([*command, f"run.resume={(folder / 'config.yaml').exists()}"], folder)
+    assert resumed.status == 0, resumed.output
+    assert_same_run(folder, whole)
+    assert not list(folder.rglob(".*")), "something was left half done"
+    return struck.moments[at]
 
 
 @pytest.mark.slow
@@ -35,22 +46,22 @@ def loads(policy):
     [
         ("killed", "os.rename /.config.yaml.partial"),
         ("killed", "os.rename /checkpoints/.000002.partial/.weights.safetensors.partial"),
-        ("killed", "os.remove counters.json"),
+        ("killed", "os.remove weights.safetensors"),
         ("killed", "os.rename /.policy.partial"),
-        ("full", "os.mkdir /checkpoints/.000004.partial"),
+        ("full disk", "os.mkdir /checkpoints/.000004.partial"),
     ],
 )
 def test_a_run_that_is_struck_in_a_save_goes_on_to_the_same_end(whole, tmp_path, fault, change):
     folder, changes = whole
     at = len(changes) - 1 - changes[::-1].index(change) if "policy" in change else changes.index(change)
-    assert survive(JOB, tmp_path / "run", folder, fault, at, loads=loads) == change
+    assert survive(tmp_path / "run", folder, fault, at) == change
 
 
 @pytest.mark.slow
 def test_a_run_that_is_killed_anywhere_goes_on_to_the_same_end(whole, tmp_path):
     folder, changes = whole
     for at in random.Random(0).sample(range(len(changes)), 2):
-        survive(JOB, tmp_path / str(at), folder, "killed", at, loads=loads)
+        survive(tmp_path / str(at), folder, "killed", at)
 
 
 def test_a_full_device_is_named_as_such(tmp_path):

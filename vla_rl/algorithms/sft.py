@@ -41,8 +41,8 @@ class FineTuning:
         self._policy, self._supply, self._config = policy, supply, config
         self._generator = torch.Generator().manual_seed(derive_seed("sft", seed))
         # A stream's buffer follows from all earlier draws. With a generator of their own, they can be made again.
-        streams = getattr(supply, "streams", False)
-        self._order = torch.Generator().manual_seed(derive_seed("sft order", seed)) if streams else self._generator
+        own = torch.Generator().manual_seed(derive_seed("sft order", seed))
+        self._order = own if supply.streams else self._generator
         self._optimizer = GuardedAdam(policy.trainable(), max_grad_norm=1.0, weight_decay=config.weight_decay)
 
     def step(self, number: int) -> float:

@@ -42,7 +42,7 @@ class DeploySettings:
 
 def deploy(*arguments: str) -> Summary:
     """Run a policy on a robot, record its episodes and score them. Takes the command line's `key=value` arguments."""
-    settings, sitting = open_run("deploy", arguments, _load)
+    settings, sitting = open_run("deploy", arguments, load)
     folder, device, wanted, display = sitting.folder, choose_device(settings.device), settings.eval, Display()
     (suite,) = plan_suites([settings.robot], wanted.split, wanted.episodes)
     spec, planned = suite.spec, len(suite.episodes)
@@ -86,6 +86,6 @@ def deploy(*arguments: str) -> Summary:
     return summary
 
 
-def _load(arguments: Sequence[str], stored: dict[str, Any] | None) -> tuple[DeploySettings, dict[str, Any]]:
+def load(arguments: Sequence[str], stored: dict[str, Any] | None = None) -> tuple[DeploySettings, dict[str, Any]]:
     settings = load_settings(DeploySettings, arguments, stored)
     return settings, to_values(settings)

@@ -41,13 +41,13 @@ class SFTSettings:
 
 def sft(*arguments: str) -> Summary:
     """Fine-tune a policy on demonstrations. Takes the command line's `key=value` arguments."""
-    settings, sitting = open_run("sft", arguments, _load, _MAY_CHANGE)
+    settings, sitting = open_run("sft", arguments, load, _MAY_CHANGE)
     with sitting:
         fitting = Fitting(sitting, sitting.folder.policy)
         return fitting.finished() or _fine_tune(settings, sitting, fitting)
 
 
-def _load(arguments: Sequence[str], stored: Values | None) -> tuple[SFTSettings, Values]:
+def load(arguments: Sequence[str], stored: Values | None = None) -> tuple[SFTSettings, Values]:
     settings = load_settings(SFTSettings, arguments, stored)
     return settings, to_values(settings)
 
@@ -55,7 +55,8 @@ def _load(arguments: Sequence[str], stored: Values | None) -> tuple[SFTSettings,
 def _fine_tune(settings: SFTSettings, sitting: Sitting, fitting: Fitting) -> Summary:
     folder, device, config = sitting.folder, choose_device(settings.device), settings.sft
     data = read_demonstrations(settings.data, to_imitate=True)
-    policy = settings.policy.load_for_sft(data.spec, device, [Motion(e.unseen, e.actions) for e in data.episodes])
+    motions = [Motion(episode.unseen, episode.actions, data.conventions) for episode in data.episodes]
+    policy = settings.policy.load_for_sft(data.spec, device, motions)
     fitting.check({"demonstrations": _fingerprint(data.episodes), "starting weights": hash_policy(policy)})
     sitting.settle(settings.policy.resolved(data.spec, policy))
     exposure, display = read_exposure(settings.policy) | demonstrated(settings.data, data), Display()

@@ -88,11 +88,11 @@ def _train_here(
 
 def settings_and_folder(arguments: Sequence[str], command: str) -> tuple[TrainSettings | RobotTrainSettings, RunFolder]:
     """Of a new run or a resumed one. `doctor` takes the same."""
-    settings, sitting = open_run("train", arguments, _load, _MAY_CHANGE, command)
+    settings, sitting = open_run("train", arguments, load, _MAY_CHANGE, command)
     return settings, sitting.folder
 
 
-def _load(arguments: Sequence[str], stored: Values | None) -> tuple[TrainSettings | RobotTrainSettings, Values]:
+def load(arguments: Sequence[str], stored: Values | None = None) -> tuple[TrainSettings | RobotTrainSettings, Values]:
     kind: Any = TrainSettings
     if stored is not None:
         kind = RobotTrainSettings if "robot" in stored else TrainSettings

@@ -10,13 +10,11 @@ from torch import Tensor
 from vla_rl.contracts import InputError
 from vla_rl.runs.checkpoint_folder import CheckpointFolder, saved_numbers
 from vla_rl.runs.folder import Row, RunFolder, readable_rows
-from vla_rl.runs.hashes import same_hash
+from vla_rl.runs.hashes import began_with, same_hash
 from vla_rl.runs.member import WEIGHTS, Member
 from vla_rl.storage import damaged, read_json, read_tensors, without_advice, write_json, write_tensors
 
 _COUNTERS = "counters.json"
-
-saved_iterations = saved_numbers
 
 
 @dataclass(frozen=True)
@@ -149,7 +147,7 @@ class Checkpoints:
 
     def _require_same_start(self, counters: Counters, start: Counters) -> None:
         path = self._folder.path(counters.iteration)
-        if not same_hash(counters.base_hash, start.base_hash):
+        if not (same_hash(counters.base_hash, start.base_hash) or began_with(counters.base_hash, self._member.policy)):
             raise InputError(
                 f"{path} was trained from other starting weights, statistics or conventions than "
                 f"{self._member.policy.label} has now. Give policy.path= the checkpoint that the run started from."

@@ -106,7 +106,7 @@ class RunFolder:
         folder = cls(user_path(wanted))
         resumable = command in _RESUMABLE and os.path.isfile(folder.config)  # noqa: PTH113 - pathlib may raise
         advice = ", or add run.resume=true to continue it" if resumable else ""
-        require_free(folder.path, "run.dir", advice, beside_litter=command != "export")
+        require_free(folder.path, "run.dir", advice, beside_litter=True)
         return folder
 
     def create(self, settings: Mapping[str, Any], device: torch.device) -> None:

@@ -108,7 +108,7 @@ class Member:
             read_rows(folder, 0, shards)
         state = read_tensors(folder / _STATE)
         try:
-            return getattr(self.algorithm, "missing", lambda _: ([], 0))(state)
+            return self.algorithm.missing(state)
         except (KeyError, ValueError) as error:
             raise damaged(folder / _STATE, "its tensors are not this algorithm's") from error
 

@@ -67,6 +67,8 @@ class Workload:
         if done is None:
             return cls.of(settings, spec, tested=stages.count("before"))
         testing = done >= settings.algo.iterations and not folder.summary.exists()
+        if done >= settings.algo.iterations and (ending := folder.finished()) and ending.after:
+            return cls(0, 0, 0, 0, 0, 0)
         rows = [row for row in readable_rows(folder.metrics) if row["iteration"] == done]
         trained = rows[0].get("env_steps", 0) if rows else 0
         return cls.of(settings, spec, done, tested=stages.count("after") if testing else 0, trained=trained)

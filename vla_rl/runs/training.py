@@ -33,6 +33,7 @@ from vla_rl.storage import read_json, read_tensors
 from vla_rl.success.config import EXPLOITED, JUDGES, REWARDS_ONLY
 
 _LITTLE_TO_GAIN = 0.95
+_DIVERGED = "The physics diverged in episodes of training, which count as failures. metrics.jsonl says how many."
 _SPENT = "algo.max_actions is spent. Raise it to train further."
 
 
@@ -254,6 +255,8 @@ class Training:
         }
         if diverged := sum(outcome.diverged for outcome in result.outcomes):
             row["diverged"] = diverged
+            if _DIVERGED not in self._caveats:
+                self.warn(_DIVERGED)
         self._metrics.append(row)
         if tally.exploited and not self._settings.reward.evaluates and EXPLOITED not in self._caveats:
             self.warn(EXPLOITED)
