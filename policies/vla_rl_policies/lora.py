@@ -1,13 +1,18 @@
 """Low-rank adapters through peft: adding, storing and merging them."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from vla_rl.contracts.errors import require
+from vla_rl.policy.folder import list_files
 from vla_rl.storage import check_shapes, damaged, read_tensors, write_tensors
+
+Trained = Literal["expert", "lora", "full"]
 
 ADAPTERS = "vla_rl_adapters.safetensors"
 """Beside the unchanged base weights in a saved policy: a small update would not survive merging into bfloat16."""
@@ -65,6 +70,21 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         yield name, (tensor.float() + layers[name].get_delta_weight("default") if name in layers else tensor).cpu()
 
 
+def has_adapters(path: str | None) -> bool:
+    """Of a folder or a Hub repository."""
+    return path is not None and ADAPTERS in list_files(path)
+
+
+def merges(model: nn.Module) -> bool:
+    """Whether `merged_weights` differ from `base_weights`."""
+    return bool(_adapters(model))
+
+
+def adapters_off(model: nn.Module) -> AbstractContextManager[None] | None:
+    """See `Policy.without_adapters`."""
+    return _zeroed([each for name, each in _adapters(model).items() if ".lora_B." in name]) if merges(model) else None
+
+
 def save_adapters(model: nn.Module, folder: Path) -> None:
     """Write `ADAPTERS`, if the model has any."""
     if adapters := _adapters(model):
@@ -87,6 +107,18 @@ def load_adapters(model: nn.Module, folder: Path) -> None:
     shapes = ({name: tuple(tensor.shape) for name, tensor in part.items()} for part in (stored, _adapters(model)))
     check_shapes(folder / ADAPTERS, *shapes)
     model.load_state_dict(stored, strict=False)
+
+
+@contextmanager
+def _zeroed(tensors: list[Tensor]) -> Iterator[None]:
+    kept = [tensor.clone() for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.zero_()
+        yield
+    finally:
+        for tensor, values in zip(tensors, kept, strict=True):
+            tensor.copy_(values)
 
 
 def _adapters(model: nn.Module) -> dict[str, Tensor]:

@@ -1,10 +1,13 @@
 """Which weights are trained, and how the frozen ones are stored and computed."""
 
+from typing import Any, Literal, get_args
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-PRECISIONS = ("auto", "float32", "bfloat16")
+Precision = Literal["auto", "float32", "bfloat16"]
+PRECISIONS = get_args(Precision)
 
 _BLOCK = 2**22  # weights that are upcast at once. Larger buffers come fresh from the system, page by page.
 _WIDE = 2**19  # weights of a matrix that is worth oneDNN's set-up
@@ -16,6 +19,12 @@ def choose_dtype(precision: str, backbone: nn.Module, device: torch.device) -> t
         return torch.bfloat16 if precision == "bfloat16" else torch.float32
     large = sum(weight.numel() for weight in backbone.parameters()) > _LARGE
     return torch.bfloat16 if large or device.type == "cuda" else torch.float32
+
+
+def config_in_float32(config: dict[str, Any]) -> dict[str, Any]:
+    """A config of transformers that makes it build float32 weights."""
+    nested = {key: config_in_float32(value) for key, value in config.items() if isinstance(value, dict)}
+    return config | nested | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
 
 
 def freeze(backbone: nn.Module, dtype: torch.dtype, device: torch.device) -> None:

@@ -20,6 +20,7 @@ class Model(nn.Module, ABC):
     conventions: Conventions
     chunk: int  # C: actions executed per observation
     history: int = 1  # observations that it sees: the present one, and `Observation.earlier`
+    resizes_frames: bool = False  # whether it takes frames of any size, whatever size it was loaded for
     caveats: tuple[str, ...] = ()  # sentences that a run prints and its report shows
 
     @abstractmethod

@@ -79,4 +79,6 @@ def _local_folder(path: str) -> Path:
     """LeRobot's trainer puts the policy one level down in each of its checkpoints, beside the optimiser's state."""
     folder = user_path(path)
     inner = folder / "pretrained_model"
-    return inner if inner.is_dir() and not any((folder / name).exists() for name in (MANIFEST, "config.json")) else folder
+    return (
+        inner if inner.is_dir() and not any((folder / name).exists() for name in (MANIFEST, "config.json")) else folder
+    )

@@ -20,7 +20,7 @@ def policy_kind(path: str) -> str:
     if "type" in config:  # LeRobot's
         return str(config["type"])
     files = list_files(path)
-    if config.get("model_type") == "openvla":
+    if config.get("model_type") == "openvla" or (not config and _any(files, "lora_adapter/*")):
         return _openvla_kind(folder, files)
     could_be_openpi = _WEIGHTS in files and (
         "paligemma_variant" in config or not config or _any(files, "*norm_stats.json")
@@ -57,12 +57,6 @@ def require_weights(path: str, advice: str) -> None:
         return
     if _any(files, _SHARDS):
         raise _sharded(path)
-    if "adapter_model.safetensors" in files:
-        raise InputError(
-            f"{path} holds a PEFT adapter, not a whole model. Load the base model that its adapter_config.json names "
-            "as `base`, run `peft.PeftModel.from_pretrained(base, FOLDER).merge_and_unload().save_pretrained(OUT)`, "
-            f"and copy the {_WEIGHTS} of OUT into the adapter's FOLDER."
-        )
     raise InputError(f"{path} has no {_WEIGHTS}. {advice}")
 
 

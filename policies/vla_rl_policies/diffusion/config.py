@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Policy
-from vla_rl_policies.diffusion.fit import check_inputs, check_steps
+from vla_rl_policies.diffusion.fit import check_inputs, check_steps, resizing
 from vla_rl_policies.diffusion.tiny import read_widths, write_tiny_checkpoint
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
-from vla_rl_policies.lerobot.weights import WeightsFile, model_name
+from vla_rl_policies.lerobot.weights import WeightsFile
 
 DIFFUSION = Family(
     "diffusion",
@@ -23,6 +23,8 @@ DIFFUSION = Family(
     history_key="n_obs_steps",
     padded=False,
     masks_cameras=False,
+    clips=True,
+    resizable=r"\.unet\.(down_modules\.0\.0\.|final_conv\.1\.|.*\.cond_encoder\.)",
 )
 
 
@@ -32,13 +34,19 @@ class DiffusionPolicyConfig(LeRobotConfig):
 
     family: ClassVar[Family] = DIFFUSION
 
-    solver: str | None = None  # ddpm or ddim; null: the checkpoint's
+    solver: Literal["ddpm", "ddim"] | None = None  # null: the checkpoint's
 
     def __post_init__(self) -> None:
         require(self.train in ("expert", "full"), "policy.train", self.train, "expert or full for a Diffusion Policy")
         super().__post_init__()
         require(self.precision != "bfloat16", "policy.precision", self.precision, "auto or float32 for a ResNet")
-        require(self.solver in (None, "ddpm", "ddim"), "policy.solver", self.solver, "ddpm or ddim")
+
+    def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
+        checkpoint = Checkpoint.find(str(self.path), self.family)
+        assert checkpoint.manifest is not None
+        if len({spec.cameras[role] for role in checkpoint.manifest.conventions.cameras}) == 1:
+            return ()
+        return (f"LeRobot needs frames of one size. Resize each to {checkpoint.config['resize_shape']} first.",)
 
     def _build(self, plan: Plan, device: torch.device) -> Policy:
         checkpoint = plan.checkpoint
@@ -47,10 +55,14 @@ class DiffusionPolicyConfig(LeRobotConfig):
         config = checkpoint.config | {"pretrained_backbone_weights": None, "compile_model": False}
         if self.solver is not None:
             config["noise_scheduler_type"] = self.solver.upper()
-        plan = replace(plan, checkpoint=replace(checkpoint, config=config), caveats=plan.caveats + check_inputs(plan))
+        if plan.new_robot:
+            config |= resizing(plan)
+        plan = replace(plan, checkpoint=replace(checkpoint, config=config))
+        with self._fitting(plan.in_sft):
+            plan = replace(plan, caveats=plan.caveats + check_inputs(plan))
         widths, weights = read_widths(checkpoint.folder), None
         if checkpoint.source is not None:
-            weights = WeightsFile(checkpoint.find_weights(), model_name)
+            weights = WeightsFile.of(plan)
 
         from vla_rl_policies.diffusion.loader import load_policy
 

@@ -31,10 +31,15 @@ def encoder(network: DiffusionPolicy) -> nn.Module:
     return network.diffusion.rgb_encoder
 
 
+def resize(network: DiffusionPolicy, frames: Tensor) -> Tensor:
+    """`[B, 3, H, W]` at the checkpoint's `resize_shape`, if it has one. Every camera's encoder does the same."""
+    first = _first_encoder(network)
+    return frames if first.resize is None else first.resize(frames)
+
+
 def resize_and_crop(network: DiffusionPolicy, frames: Tensor) -> Tensor:
-    """`[B, 3, H, W]` as they reach the ResNet. Every camera's encoder does the same."""
-    first: Any = next(module for module in encoder(network).modules() if hasattr(module, "do_crop"))
-    frames = frames if first.resize is None else first.resize(frames)
+    """`[B, 3, H, W]` as they reach the ResNet."""
+    first, frames = _first_encoder(network), resize(network, frames)
     return first.center_crop(frames) if first.do_crop else frames
 
 
@@ -60,6 +65,10 @@ def conditioning_size(network: DiffusionPolicy) -> int:
 
 def run_unet(network: DiffusionPolicy, conditioning: Tensor, x: Tensor, level: Tensor) -> Tensor:
     return network.diffusion.unet(x, level, global_cond=conditioning)
+
+
+def _first_encoder(network: DiffusionPolicy) -> Any:
+    return next(module for module in encoder(network).modules() if hasattr(module, "do_crop"))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from vla_rl.policy import Batch, DiffusionPolicy
 from vla_rl_policies.diffusion import internals
 from vla_rl_policies.diffusion.schedule import noise_schedule
 from vla_rl_policies.diffusion.tiny import write_widths
+from vla_rl_policies.lerobot.checkpoint import Manifest
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.frames import Frames
 from vla_rl_policies.lerobot.pipeline import STATE
@@ -68,7 +69,10 @@ class UNetPolicy(LeRobotPolicy, DiffusionPolicy):
         if isinstance(encoded, Conditioning):
             return encoded
         images = self._normalised(encoded.frames.images())
-        frames = torch.stack([images[key] for key in self._plan.checkpoint.cameras], dim=2)
+        views = [images[key] for key in self._plan.checkpoint.cameras]
+        if len({view.shape for view in views}) > 1:  # LeRobot stacks them before it resizes them
+            views = [internals.resize(self.network, view.flatten(0, 1)).unflatten(0, view.shape[:2]) for view in views]
+        frames = torch.stack(views, dim=2)
         states = self.processors.normalise({STATE: encoded.states})[STATE]
         return Conditioning(internals.run_encoder(self.network, frames, states), encoded.anchor)
 
@@ -83,7 +87,7 @@ class UNetPolicy(LeRobotPolicy, DiffusionPolicy):
         images = zip(self._cameras, Frames.of([observation], self.conventions).images(), strict=True)
         return {key: internals.resize_and_crop(self.network, each[:, 0]) for key, each in images}
 
-    def _write_small_files(self, folder: Path) -> None:
-        super()._write_small_files(folder)
+    def _write_small_files(self, folder: Path, manifest: Manifest, entries: dict[str, Any]) -> None:
+        super()._write_small_files(folder, manifest, entries)
         if self._widths is not None:
             write_widths(folder, self._widths)

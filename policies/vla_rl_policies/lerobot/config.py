@@ -9,29 +9,31 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec
-from vla_rl.contracts.errors import require, require_extra
-from vla_rl.policy import Motion, Policy, PolicyConfig
+from vla_rl.contracts.errors import require_extra
+from vla_rl.contracts.ranges import MAX_WIDTH, bounded
+from vla_rl.policy import Motion, Policy
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
 from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl.policy.folder import Source
+from vla_rl_policies.fine_tuning import FamilyConfig, unread_inputs, with_demonstrated_range
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest
 from vla_rl_policies.lerobot.family import Family
-from vla_rl_policies.lerobot.fit import check_fit
+from vla_rl_policies.lerobot.fit import check_fit, no_cameras
+from vla_rl_policies.lerobot.new_robot import dataset_conventions, widened, without_robot
 from vla_rl_policies.lerobot.pipeline import ACTION, NORMALIZE, STATE
 from vla_rl_policies.lerobot.settle import ASSUMED_LIBERO, foreign_conventions, own_conventions, unseen_suites
-from vla_rl_policies.lerobot.statistics import centred, is_base, measure, with_statistics
-from vla_rl_policies.precision import PRECISIONS
-
-TRAINED = ("expert", "lora", "full")
+from vla_rl_policies.lerobot.statistics import centred, demonstrated, is_base, measure, refitted, with_statistics
+from vla_rl_policies.lora import Trained, has_adapters
+from vla_rl_policies.precision import Precision
 
 _LONGEST_DEFAULT_CHUNK = 10  # checkpoints often say 50, which is seconds of acting blind
-_RANDOM_ACTION_SPREAD = 0.3  # keeps most random actions inside [-1, 1]
+_RANDOM_SPREAD = 0.3  # of half the range, which keeps most random actions inside it
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Plan:
     manifest: Manifest
     spec: EnvSpec
     caveats: tuple[str, ...]
+    in_sft: bool = False
+    new_robot: bool = False  # the checkpoint's weights may have another robot's sizes
 
     @property
     def state_size(self) -> int:
@@ -49,41 +53,44 @@ class Plan:
 
 
 @dataclass
-class LeRobotConfig(PolicyConfig):
+class LeRobotConfig(FamilyConfig):
     """A family sets `family` and writes `_build`. Its `_tiny` choice also sets `tiny` and writes `_write_tiny`."""
 
     family: ClassVar[Family]
     tiny: ClassVar[bool] = False
 
     conventions: str | None = None  # "libero", "droid", or a YAML or JSON file; null: the checkpoint's
-    precision: str = "auto"  # of the frozen backbone: auto, float32 or bfloat16
-    train: str = "expert"  # the head alone, the head and adapters in the backbone (lora), or everything (full)
-    lora_rank: int | None = None  # null: that of the checkpoint's adapters, else 32
+    precision: Precision = "auto"  # of the frozen backbone
+    train: Trained = "expert"  # the head alone, the head and adapters in the backbone (lora), or everything (full)
+    lora_rank: int | None = bounded(None, ge=1, le=MAX_WIDTH)  # null: that of the checkpoint's adapters, else 32
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.precision in PRECISIONS, "policy.precision", self.precision, " or ".join(PRECISIONS))
-        require(self.train in TRAINED, "policy.train", self.train, " or ".join(TRAINED))
-        require(self.lora_rank is None or self.lora_rank > 0, "policy.lora_rank", self.lora_rank, "at least 1")
+    def unused_keys(self) -> dict[str, str]:
+        return {} if self.train == "lora" else {"lora_rank": "policy.train is not lora"}
 
-    def load(self, spec: EnvSpec, device: torch.device) -> Policy:
-        return self.load_for_sft(spec, device, ())
+    def for_export(self) -> Self:
+        """Adapters are merged in float32, so that is the arithmetic in which the export is compared with them."""
+        precision = "float32" if has_adapters(self.path) else self.precision
+        return replace(self, precision=precision, train="expert" if self.train == "lora" else self.train)
 
-    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
-        family = self.family
+    def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         self._require_extra()
         if defaults := self._defaults(spec):
-            return replace(self, **defaults).load_for_sft(spec, device, motions)
+            return replace(self, **defaults)._load(spec, device, motions)
         given = None if self.conventions is None else load_conventions(self.conventions)
         if given is not None:
-            given.check(spec)
-        if self.path is None:
-            with tempfile.TemporaryDirectory() as folder:
-                conventions = given or own_conventions(spec)
-                self._write_tiny(Path(folder), conventions, spec)
-                checkpoint = replace(Checkpoint.find(folder, family), source=None)
-                return self._build(self._plan(checkpoint, conventions, spec, motions), device)
-        return self._build(self._plan(self._find(self.path, spec), given, spec, motions), device)
+            given.conversion(spec)
+        if self.path is not None:
+            return self._build(self._plan(self._find_to_load(self.path, spec, motions), given, spec, motions), device)
+        conventions = given or (dataset_conventions(spec, motions) if motions else own_conventions(spec))
+        if not conventions.cameras:
+            raise no_cameras(f"policy={self.family.kind}{'_tiny' * self.tiny}")
+        with tempfile.TemporaryDirectory() as folder:
+            self._write_tiny(Path(folder), conventions, spec)
+            checkpoint = replace(Checkpoint.find(folder, self.family), source=None)
+            plan = self._plan(checkpoint, conventions, spec, motions)
+            if not (motions or given):
+                plan = replace(plan, caveats=plan.caveats + unread_inputs(conventions, spec))
+            return self._build(plan, device)
 
     @abstractmethod
     def _build(self, plan: Plan, device: torch.device) -> Policy:
@@ -119,8 +126,7 @@ class LeRobotConfig(PolicyConfig):
         if self.path is None or (checkpoint := Checkpoint.find(self.path, self.family)).manifest:
             return None
         # A fine-tune keeps its base's shape of the state, and only its statistics show the true size.
-        measured = checkpoint.preprocessor.tensors.get(NORMALIZE, {})
-        sizes = [values.numel() for name, values in measured.items() if name.rpartition(".")[0] == STATE]
+        sizes = [values.numel() for values in checkpoint.preprocessor.statistics(NORMALIZE, STATE).values()]
         return Unstated(tuple(checkpoint.cameras), max(sizes, default=None))
 
     def _default_exposure(self) -> Exposure:
@@ -133,6 +139,9 @@ class LeRobotConfig(PolicyConfig):
     def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
         return Checkpoint.find(source, self.family)
 
+    def _find_to_load(self, source: str, spec: EnvSpec, motions: Sequence[Motion]) -> Checkpoint:
+        return self._find(source, spec)
+
     def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
         """Fill `folder` with a small random checkpoint that has no statistics."""
         raise NotImplementedError
@@ -140,19 +149,39 @@ class LeRobotConfig(PolicyConfig):
     def _plan(
         self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec, motions: Sequence[Motion]
     ) -> Plan:
-        manifest = self._settle(checkpoint, given, spec)
-        conventions = manifest.conventions
-        conventions.check(spec)
-        if is_base(checkpoint) and motions:
-            checkpoint = with_statistics(checkpoint, conventions, measure(checkpoint, conventions, motions))
-        elif is_base(checkpoint) and checkpoint.source is None:
-            sizes = {STATE: (conventions.state_size(spec), 1.0), ACTION: (spec.action.size, _RANDOM_ACTION_SPREAD)}
-            invented = {key: centred([0.0] * size, [spread] * size) for key, (size, spread) in sizes.items()}
-            checkpoint = with_statistics(checkpoint, conventions, invented)
-        caveats = check_fit(checkpoint, conventions, spec) + unseen_suites(checkpoint, spec)
-        if self.chunk is None and checkpoint.manifest is None and manifest.chunk == 1:
-            caveats += _single_actions(checkpoint)
-        return Plan(checkpoint, manifest, spec, caveats)
+        if motions and (self.new_robot or is_base(checkpoint)):
+            return self._plan_new_robot(checkpoint, given, spec, motions)
+        with self._fitting(bool(motions)):
+            manifest = self._settle(checkpoint, given, spec)
+            conventions = manifest.conventions
+            conventions.conversion(spec)
+            if is_base(checkpoint) and checkpoint.source is None:
+                (middle, half), size = conventions.action.scale, conventions.state_size(spec)
+                invented = {STATE: centred([0] * size, [1] * size), ACTION: centred(middle, _RANDOM_SPREAD * half)}
+                checkpoint = with_statistics(checkpoint, conventions, invented)
+            caveats = check_fit(checkpoint, conventions, spec) + unseen_suites(checkpoint, spec)
+        if motions:
+            manifest = replace(manifest, conventions=with_demonstrated_range(conventions, spec))
+            checkpoint, changes = refitted(checkpoint, demonstrated(checkpoint, conventions, spec, motions))
+            caveats += changes
+        return Plan(checkpoint, manifest, spec, caveats + self._single_actions(checkpoint, manifest), bool(motions))
+
+    def _plan_new_robot(
+        self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec, motions: Sequence[Motion]
+    ) -> Plan:
+        """Of the checkpoint, only the weights and the way of normalising are kept."""
+        conventions = given or dataset_conventions(
+            spec, motions, checkpoint.cameras if checkpoint.fixed_cameras else ()
+        )
+        conventions = with_demonstrated_range(conventions, spec)
+        manifest = self._settle(checkpoint, conventions, spec)
+        if not is_base(checkpoint):
+            checkpoint = without_robot(checkpoint)
+        checkpoint, caveats = widened(checkpoint, conventions.state_size(spec), conventions.action.size)
+        shown = demonstrated(checkpoint, conventions, spec, motions)
+        checkpoint = with_statistics(checkpoint, conventions, {key: measure(each) for key, each in shown.items()})
+        caveats += check_fit(checkpoint, conventions, spec) + shown[STATE].outliers() + shown[ACTION].outliers()
+        return Plan(checkpoint, manifest, spec, caveats + self._single_actions(checkpoint, manifest), True, True)
 
     def _settle(self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec) -> Manifest:
         """Each value from the settings, else from our manifest, else from LeRobot's config."""
@@ -170,15 +199,16 @@ class LeRobotConfig(PolicyConfig):
             precision="float32" if self.train == "full" else precision,
             caveats=tuple(text for text in stored.caveats if not (given and text == ASSUMED_LIBERO)),
             old_lerobot=stored.old_lerobot,
+            rounded_rotary=stored.rounded_rotary,
         )
 
-
-def _single_actions(checkpoint: Checkpoint) -> tuple[str, ...]:
-    """A caveat for a checkpoint that was saved to execute one of the many actions that it predicts."""
-    usual = min(checkpoint.horizon - checkpoint.family.lead(checkpoint.config), _LONGEST_DEFAULT_CHUNK)
-    if usual == 1:
-        return ()
-    return (
-        "The checkpoint's n_action_steps is 1, so every action costs an inference and is discounted by algo.gamma. "
-        f"policy.chunk={usual} needs 1/{usual} of the time and memory; policy.chunk=1 confirms the present choice.",
-    )
+    def _single_actions(self, checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, ...]:
+        """A caveat for a checkpoint that was saved to execute one of the many actions that it predicts."""
+        usual = min(checkpoint.horizon - checkpoint.family.lead(checkpoint.config), _LONGEST_DEFAULT_CHUNK)
+        if self.chunk is not None or checkpoint.manifest is not None or manifest.chunk > 1 or usual == 1:
+            return ()
+        return (
+            "The checkpoint's n_action_steps is 1, so every action costs an inference and is discounted by "
+            f"algo.gamma. policy.chunk={usual} needs 1/{usual} of the time and memory; policy.chunk=1 confirms the "
+            "present choice.",
+        )

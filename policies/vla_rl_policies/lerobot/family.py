@@ -1,5 +1,6 @@
 """What sets one of LeRobot's policy types apart, as far as its small files go."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,8 @@ class Family:
     history_key: str | None = None  # with n observations, the first n - 1 actions lie in the past
     padded: bool = True  # states and actions are padded to `max_state_dim` and `max_action_dim`
     masks_cameras: bool = True  # it can act while a camera gets no frames
+    clips: bool = False  # its `clip_sample` bounds the actions that it can give
+    resizable: str = r"\.(state|action_in|action_out)_proj\."  # the weights whose shapes follow from the robot
     prompt_steps: tuple[str, ...] = ()  # the processor steps that may write its prompt; none: it reads no text
     tokenizer_advice: str = "Give policy.tokenizer= a folder that holds the checkpoint's tokenizer."
     published: Mapping[str, Published] = field(default_factory=dict)  # by Hub name
@@ -61,6 +64,10 @@ class Family:
 
     def steps_key(self, config: Mapping[str, Any]) -> str:
         return next((key for key in self.steps_keys if config.get(key) is not None), self.steps_keys[0])
+
+    def action_bound(self, config: Mapping[str, Any]) -> float:
+        """On normalised actions. The defaults are LeRobot's."""
+        return config.get("clip_sample_range", 1.0) if self.clips and config.get("clip_sample", True) else math.inf
 
     def lead(self, config: Mapping[str, Any]) -> int:
         return config[self.history_key] - 1 if self.history_key else 0

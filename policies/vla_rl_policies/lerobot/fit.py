@@ -17,7 +17,7 @@ from vla_rl_policies.lerobot.statistics import is_base
 
 def check_fit(checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec) -> tuple[str, ...]:
     """Refuse what cannot work, and return caveats about what can."""
-    conventions.check(spec)
+    conventions.conversion(spec)
     state_size, action_size = conventions.state_size(spec), conventions.action.size
     if is_base(checkpoint):  # its cameras and sizes are placeholders too, but this is the cause
         _check_statistics(checkpoint.preprocessor, NORMALIZE, STATE, "STATE", state_size)
@@ -30,25 +30,33 @@ def check_fit(checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec) -
         _check_statistics(checkpoint.preprocessor, NORMALIZE, key, "VISUAL", 3)
     _check_statistics(checkpoint.preprocessor, NORMALIZE, ACTION, "ACTION", action_size)
     _check_statistics(checkpoint.postprocessor, UNNORMALIZE, ACTION, "ACTION", action_size)
+    if checkpoint.fixed_cameras:  # openpi always has three, and masks those that a robot lacks
+        return ()
     return tuple(
         f"The checkpoint's camera {key} gets no frames and is masked. It must have been trained so." for key in masked
     )
 
 
+def no_cameras(name: str) -> InputError:
+    return InputError(f"{name} needs a camera, and is given none. policy=mini_blind learns from the state alone.")
+
+
 def _match_cameras(checkpoint: Checkpoint, conventions: Conventions) -> tuple[list[str], list[str]]:
     """The model's cameras that get frames, and those that do not although they are not declared empty."""
     real, fed = checkpoint.cameras, checkpoint.fed_cameras(conventions)
-    if not fed or len(set(fed)) < len(fed) or not set(fed) <= set(real):
+    if not fed:
+        raise no_cameras(checkpoint.name)
+    if len(set(fed)) < len(fed) or not set(fed) <= set(real):
         raise InputError(
-            f"The conventions feed the cameras {', '.join(fed) or '(none)'}, but {checkpoint.name} has "
+            f"The conventions feed the cameras {', '.join(fed)}, but {checkpoint.name} has "
             f"{', '.join(real) or 'none'}. Give policy.conventions= a file in which each camera's `key` is a "
-            "different one of those; see docs/pi0.md."
+            "different one of those; see docs/conventions.md."
         )
     masked = [key for key in real if key not in fed]
     if masked and not checkpoint.family.masks_cameras:
         raise InputError(
             f"{checkpoint.name} needs frames for {', '.join(masked)}, and the conventions feed only "
-            f"{', '.join(fed)}. Give policy.conventions= a file with every camera; see docs/pi0.md."
+            f"{', '.join(fed)}. Give policy.conventions= a file with every camera; see docs/conventions.md."
         )
     return fed, masked
 
@@ -60,14 +68,16 @@ def _check_sizes(checkpoint: Checkpoint, state_size: int, action_size: int) -> N
     action = config["output_features"].get(ACTION, {}).get("shape")
     state = config["input_features"].get(STATE, {}).get("shape", [padded])
     advice = "Choose a policy.path= that was trained for this simulator, or correct policy.conventions=."
-    if action != [action_size] or action_size > padded_action:
+    for key, size, limit in (("max_state_dim", state_size, padded), ("max_action_dim", action_size, padded_action)):
+        if size > limit:
+            raise InputError(f"{checkpoint.name} holds at most {limit} numbers ({key}), and {size} are given. {advice}")
+    if action != [action_size]:
         raise InputError(
             f"{checkpoint.name} has actions of shape {action}; the simulator takes {action_size} numbers. " + advice
         )
     # A fine-tune of a base model keeps the base's shape, padded or not; its statistics show the true size.
-    statistics = checkpoint.preprocessor.tensors.get(NORMALIZE, {})
-    measured = {values.numel() for name, values in statistics.items() if name.rpartition(".")[0] == STATE}
-    if not (state in ([state_size], [padded]) or (sizes and state_size in measured - {1})) or state_size > padded:
+    measured = {values.numel() for values in checkpoint.preprocessor.statistics(NORMALIZE, STATE).values()}
+    if not (state in ([state_size], [padded]) or (sizes and state_size in measured - {1})):
         raise InputError(
             f"{checkpoint.name} has a state of shape {state}, and the conventions give {state_size} numbers. " + advice
         )

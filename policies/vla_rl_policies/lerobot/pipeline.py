@@ -24,6 +24,7 @@ RELATIVE = "relative_actions_processor"
 NORMALIZE = "normalizer_processor"
 UNNORMALIZE = "unnormalizer_processor"
 ABSOLUTE = "absolute_actions_processor"
+STATE_PROMPT = "pi05_prepare_state_tokenizer_processor_step"
 _RELATIVE_IN_0_5_1 = "delta_actions_processor"
 
 STATISTICS = {
@@ -46,15 +47,16 @@ class StoredPipeline:
     tensors: dict[str, dict[str, Tensor]]  # by step
 
     @classmethod
+    def of(cls, path: Path, steps: dict[str, Any], normaliser: str, statistics: dict[str, Tensor]) -> "StoredPipeline":
+        """As if `path` listed these `steps` with their settings. Errors about it will name `path`."""
+        listed = [{"registry_name": name, "config": settings} for name, settings in steps.items()]
+        index = list(steps).index(normaliser)
+        listed[index]["state_file"] = f"{path.stem}_step_{index}_{normaliser}.safetensors"
+        return cls(path, {"name": path.stem, "steps": listed}, {normaliser: statistics})
+
+    @classmethod
     def read(cls, folder: Path, name: str, family: Family) -> "StoredPipeline":
         path = folder / name
-        if not path.exists():
-            raise InputError(
-                f"{folder} has no {name}, so its normalisation is unknown. If it is from before LeRobot 0.4, run "
-                f"`python -m lerobot.processor.migrate_policy_normalization --pretrained-path {folder} --output-dir "
-                'OUT`, which may end with "Couldn\'t encode" once it has written the processors. Then copy the old '
-                "config.json and model.safetensors into OUT, and give policy.path=OUT."
-            )
         description = read_json(path, "steps")
         steps = description["steps"]
         if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
@@ -86,6 +88,11 @@ class StoredPipeline:
     def settings(self, step: str) -> dict[str, Any]:
         """The step's own config; empty if there is no such step."""
         return self.steps.get(step, {}).get("config", {})
+
+    def statistics(self, step: str, feature: str) -> dict[str, Tensor]:
+        """By name, such as `mean`."""
+        split = {name.rpartition("."): tensor for name, tensor in self.tensors.get(step, {}).items()}
+        return {name: tensor for (key, _, name), tensor in split.items() if key == feature}
 
     def mode(self, step: str, kind: str) -> str:
         """How `step` normalises features of the type `kind`."""

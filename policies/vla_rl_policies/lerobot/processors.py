@@ -39,8 +39,10 @@ from vla_rl_policies.lerobot.pipeline import (
 )
 from vla_rl_policies.lerobot.statistics import constant_actions
 from vla_rl_policies.lerobot.tokenizer import check_tokenizer, load_tokenizer
+from vla_rl_policies.statistics import FARTHEST
 
 _WIDER_BY = 16  # tokens
+_MOST_TOKENS = 2048  # of a prompt: ten times π0.5's, and still within every language model's positions
 _STATE_BINS = 256  # π0.5 writes each normalised state coordinate into its prompt as one of so many numbers
 
 
@@ -112,15 +114,31 @@ class Processors:
             if isinstance(step, AbsoluteActionsProcessorStep):
                 step.relative_step = relative
 
+    @property
+    def token_limit(self) -> int:
+        """Where LeRobot cuts a prompt. Here none is cut."""
+        return self._steps[TOKENIZE].max_length
+
+    def sample_prompt(self, state_size: int) -> list[int]:
+        """The tokens of one fixed instruction and state, by which tokenizers and forms of prompt can be told apart."""
+        if TOKENIZE not in self._steps:
+            return []
+        return self._prompts(["put the red cube on the plate"], torch.zeros(1, state_size))[0]
+
     def fit_text(self, spec: EnvSpec, state_size: int, vocabulary: int) -> tuple[int, tuple[str, ...]]:
-        """The most tokens that a prompt of `spec` can have, and caveats. The model embeds `vocabulary` tokens."""
-        instructions, limit = [task.instruction for task in spec.tasks], self._steps[TOKENIZE].max_length
+        """The most tokens that a prompt of `spec` can have, and caveats. The model embeds `vocabulary` tokens.
+
+        `token_limit` rises to that, so that LeRobot gives a saved policy its whole instructions too.
+        """
+        instructions, limit = [task.instruction for task in spec.tasks], self.token_limit
         centres = (torch.arange(-1, _STATE_BINS) + 0.5) * 2 / _STATE_BINS - 1
         states = centres[:, None].expand(-1, state_size)
         lengths = [len(prompt) for prompt in self._prompts(instructions[:1] * len(states), states)]
         prompts = self._prompts(instructions, states[[lengths.index(max(lengths))] * len(instructions)])
         caveats = check_tokenizer(self.tokenizer, prompts, vocabulary, limit, spec)
-        return min(limit, max(map(len, prompts))), caveats
+        longest = _longest(prompts, instructions)
+        self._steps[TOKENIZE].max_length = max(limit, longest)
+        return longest, caveats
 
     def state_and_prompt(
         self, state: Tensor, instructions: Sequence[str], length: int
@@ -133,14 +151,13 @@ class Processors:
         transition = create_transition({STATE: state}, complementary_data={"task": list(instructions)})
         for step in self._observation_steps:
             transition = step(transition)
-        tokenize = self._steps[TOKENIZE]
-        prompts = self.tokenizer(tokenize.get_task(transition), max_length=tokenize.max_length, truncation=True)
-        lengths = np.array([len(prompt) for prompt in prompts["input_ids"]])
-        if lengths.max() > max(length, self._widest):
-            self._widest = min(_WIDER_BY * math.ceil(lengths.max() / _WIDER_BY), tokenize.max_length)
+        prompts = self.tokenizer(self._steps[TOKENIZE].get_task(transition))["input_ids"]
+        lengths = np.array([len(prompt) for prompt in prompts])
+        if (longest := _longest(prompts, instructions)) > max(length, self._widest):
+            self._widest = _WIDER_BY * math.ceil(longest / _WIDER_BY)
         mask = np.arange(max(length, self._widest)) < lengths[:, None]
         tokens = np.full(mask.shape, self.tokenizer.pad_token_id, np.int64)
-        tokens[mask] = np.concatenate(prompts["input_ids"])
+        tokens[mask] = np.concatenate(prompts)
         return transition[TransitionKey.OBSERVATION][STATE], torch.from_numpy(tokens), torch.from_numpy(mask)
 
     def normalise(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -157,7 +174,7 @@ class Processors:
         else:
             normalised = self._normaliser.action(actions.float())
         # LeRobot divides a constant coordinate by 1e-8, so the least deviation would swamp a loss.
-        return torch.where(upload(self._constant, actions.device), normalised.clamp(-1, 1), normalised)
+        return torch.where(upload(self._constant, actions.device), normalised.clamp(-FARTHEST, FARTHEST), normalised)
 
     def save(self, folder: Path) -> None:
         """Both pipelines, their statistics and the tokenizer."""
@@ -178,6 +195,16 @@ class Processors:
         for step in self._action_steps:
             transition = step(transition)
         return transition_to_policy_action(transition) if actions is not None else None
+
+
+def _longest(prompts: Sequence[Sequence[int]], instructions: Sequence[str]) -> int:
+    length, instruction = max(zip(map(len, prompts), instructions, strict=True))
+    if length > _MOST_TOKENS:
+        raise InputError(
+            f"The instruction '{instruction[:40]}...' makes a prompt of {length} tokens, and the policy reads at most "
+            f"{_MOST_TOKENS}. Shorten it."
+        )
+    return length
 
 
 def _build(stored: StoredPipeline, overrides: dict[str, dict[str, Any]], **converters: Any) -> Any:

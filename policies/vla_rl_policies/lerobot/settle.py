@@ -1,9 +1,9 @@
 """What is known or assumed of a checkpoint that does not state its conventions."""
 
-from dataclasses import replace
-
-from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
+from vla_rl.contracts import Camera, Conventions, EnvSpec
+from vla_rl.policy.config import MissingConventions
 from vla_rl.policy.conventions import LIBERO
+from vla_rl_policies.fine_tuning import arm_state
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.statistics import is_base
 
@@ -14,12 +14,9 @@ ASSUMED_LIBERO = (
 
 
 def own_conventions(spec: EnvSpec) -> Conventions:
-    """The environment's own actions and cameras, with LIBERO's mirroring and, if it has them, its state."""
+    """For random weights: the environment's own actions, cameras and state, with LIBERO's mirroring."""
     cameras = {role: Camera(f"observation.images.{role}", mirror=True) for role in spec.cameras}
-    conventions = Conventions(spec.action, cameras)
-    if {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state):
-        return conventions
-    return replace(conventions, state=tuple(spec.state))
+    return Conventions(spec.action, cameras, arm_state(spec))
 
 
 def foreign_conventions(checkpoint: Checkpoint, spec: EnvSpec) -> tuple[Conventions, tuple[str, ...]]:
@@ -46,9 +43,9 @@ def unseen_suites(checkpoint: Checkpoint, spec: EnvSpec) -> tuple[str, ...]:
     return (f"The checkpoint was not trained on {', '.join(unseen)}.{advice}",)
 
 
-def no_conventions(source: str, spec: EnvSpec) -> InputError:
-    return InputError(
+def no_conventions(source: str, spec: EnvSpec) -> MissingConventions:
+    return MissingConventions(
         f"{source} does not say what its cameras, state and actions mean, and there is no usual "
-        f"answer for {spec.choice}. Give policy.conventions=FILE or a preset; docs/pi0.md has both. "
+        f"answer for {spec.choice}. Give policy.conventions=FILE or a preset; docs/conventions.md has both. "
         "`vla-rl doctor` with the same settings drafts a file."
     )

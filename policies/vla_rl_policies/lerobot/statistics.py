@@ -1,83 +1,158 @@
-"""Normalisation statistics: giving them to a base model, and finding constant coordinates."""
+"""A checkpoint's normalisation statistics: giving them to a base model, and measuring again what does not fit."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from vla_rl.contracts import Conventions
+from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.policy import Motion
 from vla_rl_policies.lerobot.checkpoint import EMPTY_CAMERA, Checkpoint
-from vla_rl_policies.lerobot.pipeline import ACTION, NORMALIZE, RELATIVE, STATE, STATISTICS, UNNORMALIZE, StoredPipeline
+from vla_rl_policies.lerobot.pipeline import (
+    ACTION,
+    NORMALIZE,
+    RELATIVE,
+    STATE,
+    STATE_PROMPT,
+    STATISTICS,
+    UNNORMALIZE,
+    StoredPipeline,
+)
+from vla_rl_policies.statistics import LEAST_ACTION_SPREAD, QUANTILES, Samples
 
 Statistics = Mapping[str, Tensor]
 """Of one feature, by the names in `STATISTICS`."""
 
-_QUANTILES = {"min": 0.0, "q01": 0.01, "q10": 0.1, "q90": 0.9, "q99": 0.99, "max": 1.0}
-_LEAST_ACTION_SPREAD = 1e-4  # a constant action stays at its value, whatever the head gives
-_LEAST_STATE_SPREAD = 1e-2  # a centimetre or half a degree: a state that was constant may move later
+_KINDS = {STATE: "STATE", ACTION: "ACTION"}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}  # LeRobot's trainer uses these too
 
 
 def is_base(checkpoint: Checkpoint) -> bool:
     """Whether it normalises states or actions, but has no statistics of either."""
     stored = checkpoint.preprocessor
-    normalises = any(stored.mode(NORMALIZE, kind) != "IDENTITY" for kind in ("STATE", "ACTION"))
-    return normalises and not {name.rpartition(".")[0] for name in stored.tensors.get(NORMALIZE, {})} & {STATE, ACTION}
+    normalises = any(stored.mode(NORMALIZE, kind) != "IDENTITY" for kind in _KINDS.values())
+    return normalises and not (stored.statistics(NORMALIZE, STATE) or stored.statistics(NORMALIZE, ACTION))
 
 
 def constant_actions(preprocessor: StoredPipeline) -> Tensor:
     """bool `[D]`: the action coordinates that hardly varied in the training data."""
-    names = STATISTICS.get(preprocessor.mode(NORMALIZE, "ACTION"))
-    if names is None:
-        return torch.tensor(False)
-    first, second = (preprocessor.tensors[NORMALIZE][f"{ACTION}.{name}"].flatten() for name in names)
-    return (second if names[1] == "std" else (second - first) / 2) < 2 * _LEAST_ACTION_SPREAD
+    scaling = _scaling(preprocessor, ACTION)
+    return torch.tensor(False) if scaling is None else torch.from_numpy(scaling[1] < 2 * LEAST_ACTION_SPREAD)
 
 
-def centred(mean: Sequence[float], spread: Sequence[float]) -> Statistics:
+def centred(mean: ArrayLike, spread: ArrayLike) -> Statistics:
     """Statistics that map `mean` ± `spread` to ±1, however they are used."""
     centre, scale = torch.tensor(mean, dtype=torch.float32), torch.tensor(spread, dtype=torch.float32)
-    ends = {name: centre + (scale if level > 0.5 else -scale) for name, level in _QUANTILES.items()}
+    ends = {name: centre + (scale if level > 0.5 else -scale) for name, level in QUANTILES.items()}
     return {"mean": centre, "std": scale, **ends}
 
 
-def measure(checkpoint: Checkpoint, conventions: Conventions, motions: Sequence[Motion]) -> dict[str, Statistics]:
-    """The statistics of `STATE` and `ACTION` as the normaliser meets them."""
-    states = [conventions.state_vector(motion.observation) for motion in motions]
-    actions = [motion.actions for motion in motions]
-    relative = checkpoint.preprocessor.settings(RELATIVE)
-    if relative.get("enabled") and states[0].shape[1] >= conventions.action.size:
-        mask = _relative_mask(relative, conventions.action.size)
-        actions = [
-            moves[ahead:] - mask * state[: len(moves) - ahead, : len(mask)]
-            for state, moves in zip(states, actions, strict=True)
-            for ahead in range(min(checkpoint.horizon, len(moves)))
-        ]
-    return {STATE: _describe(states, _LEAST_STATE_SPREAD), ACTION: _describe(actions, _LEAST_ACTION_SPREAD)}
+def demonstrated(
+    checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec, motions: Sequence[Motion]
+) -> dict[str, Samples]:
+    """`STATE` and `ACTION` as the normaliser meets them."""
+    to_policy = conventions.conversion(spec).inverse
+    actions = [to_policy(motion.actions) for motion in motions]
+    if conventions.state_size(spec) >= conventions.action.size:
+        mask = relative_mask(checkpoint.preprocessor, conventions.action.size)
+        if mask.any():
+            states = [conventions.state_vector(motion.observation) for motion in motions]
+            actions = [
+                moves[ahead:] - mask * state[: len(moves) - ahead, : len(mask)]
+                for state, moves in zip(states, actions, strict=True)
+                for ahead in range(min(checkpoint.horizon, len(moves)))
+            ]
+    state_bound = 1.0 if STATE_PROMPT in checkpoint.preprocessor.steps else math.inf  # the ends of π0.5's bins
+    return {
+        STATE: Samples.of_states(motions, conventions, spec, state_bound),
+        ACTION: Samples.of_actions(actions, conventions, checkpoint.family.action_bound(checkpoint.config)),
+    }
+
+
+def measure(samples: Samples) -> Statistics:
+    return {name: torch.from_numpy(numbers).float() for name, numbers in samples.measure().items()}
 
 
 def with_statistics(checkpoint: Checkpoint, conventions: Conventions, measured: Mapping[str, Statistics]) -> Checkpoint:
     """A base model made over for one robot, as LeRobot's trainer does: its cameras, sizes and statistics."""
     fed, inputs = checkpoint.fed_cameras(conventions), dict(checkpoint.config["input_features"])
-    if checkpoint.cameras and checkpoint.family.masks_cameras and not set(fed) <= set(checkpoint.cameras):
+    has_slots = checkpoint.family.masks_cameras and set(fed) <= set(checkpoint.cameras)
+    if checkpoint.cameras and fed and not (has_slots or checkpoint.fixed_cameras):
         empty = {key: feature for key, feature in inputs.items() if key.startswith(EMPTY_CAMERA)}
         inputs = dict.fromkeys(fed, inputs[checkpoint.cameras[0]]) | empty
     inputs[STATE] = {"type": "STATE", "shape": [len(measured[STATE]["mean"])]}
     outputs = {ACTION: {"type": "ACTION", "shape": [len(measured[ACTION]["mean"])]}}
 
-    image = {**centred([0.5] * 3, [0.5] * 3), **{name: torch.tensor(values) for name, values in _IMAGENET.items()}}
-    images = {key: {name: values.view(3, 1, 1) for name, values in image.items()} for key in fed}
+    usual = {**centred([0.5] * 3, [0.5] * 3), **{name: torch.tensor(values) for name, values in _IMAGENET.items()}}
+    trained = (checkpoint.preprocessor.statistics(NORMALIZE, key) for key in checkpoint.cameras)
+    image = next(filter(None, trained), {name: values.view(3, 1, 1) for name, values in usual.items()})
+    images = {key: checkpoint.preprocessor.statistics(NORMALIZE, key) or image for key in fed}
     return replace(
         checkpoint,
         config={**checkpoint.config, "input_features": inputs, "output_features": outputs},
         preprocessor=_fill(checkpoint.preprocessor, NORMALIZE, inputs | outputs, {**images, **measured}),
         postprocessor=_fill(checkpoint.postprocessor, UNNORMALIZE, outputs, {ACTION: measured[ACTION]}),
     )
+
+
+def refitted(checkpoint: Checkpoint, shown: Mapping[str, Samples]) -> tuple[Checkpoint, tuple[str, ...]]:
+    """With new statistics for the coordinates whose own do not fit what is `shown`, and caveats that name them."""
+    caveats: tuple[str, ...] = ()
+    changed: dict[str, Tensor] = {}
+    for key, samples in shown.items():
+        if (scaling := _scaling(checkpoint.preprocessor, key)) is None:
+            continue
+        caveats += samples.caveats(*scaling)
+        if (misfits := torch.from_numpy(samples.misfits(*scaling))).any():
+            stored = checkpoint.preprocessor.statistics(NORMALIZE, key)
+            for name, new in measure(samples).items():
+                changed[f"{key}.{name}"] = torch.where(misfits, new, stored.get(name, new).float().view_as(new))
+    if not changed:
+        return checkpoint, caveats
+
+    def updated(stored: StoredPipeline, step: str) -> StoredPipeline:
+        tensors = stored.tensors[step] | {name: tensor.clone() for name, tensor in changed.items()}
+        return replace(stored, tensors=stored.tensors | {step: tensors})
+
+    before, after = updated(checkpoint.preprocessor, NORMALIZE), updated(checkpoint.postprocessor, UNNORMALIZE)
+    return replace(checkpoint, preprocessor=before, postprocessor=after), caveats
+
+
+def statistics_in_use(checkpoint: Checkpoint, cameras: Sequence[str]) -> list[object]:
+    """As JSON: how each input and the actions are normalised, and how the actions are restored."""
+    before, after = checkpoint.preprocessor, checkpoint.postprocessor
+    uses = [(before, NORMALIZE, key, _KINDS.get(key, "VISUAL")) for key in (*cameras, STATE, ACTION)]
+    found: list[object] = []
+    for stored, step, key, kind in (*uses, (after, UNNORMALIZE, ACTION, "ACTION")):
+        names, tensors = STATISTICS.get(stored.mode(step, kind), ()), stored.statistics(step, key)
+        found.append({name: tensors[name].float().flatten().tolist() for name in names})
+    return found
+
+
+def relative_mask(preprocessor: StoredPipeline, size: int) -> np.ndarray:
+    """bool `[size]`: the action coordinates from which the state is subtracted."""
+    settings = preprocessor.settings(RELATIVE)
+    if not settings.get("enabled"):
+        return np.zeros(size, bool)
+
+    from lerobot.processor import RelativeActionsProcessorStep
+
+    return np.array(RelativeActionsProcessorStep(**settings)._build_mask(size))
+
+
+def _scaling(preprocessor: StoredPipeline, key: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """The value that normalises to 0, and the distance from it that normalises to 1."""
+    names = STATISTICS.get(preprocessor.mode(NORMALIZE, _KINDS[key]))
+    if names is None:
+        return None
+    first, second = (preprocessor.statistics(NORMALIZE, key)[name].double().flatten().numpy() for name in names)
+    return (first, second) if names[1] == "std" else ((first + second) / 2, (second - first) / 2)
 
 
 def _fill(
@@ -87,21 +162,6 @@ def _fill(
     filled = StoredPipeline(stored.path, copy.deepcopy(stored.description), {**stored.tensors, step: tensors})
     entry = filled.steps[step]
     entry.setdefault("config", {})["features"] = features
+    entry["config"].pop("normalize_observation_keys", None)
     entry["state_file"] = f"{stored.path.stem}_step_{list(filled.steps).index(step)}_{step}.safetensors"
     return filled
-
-
-def _describe(parts: Sequence[np.ndarray], least_spread: float) -> Statistics:
-    values = np.concatenate(parts).astype(np.float64)
-    found = {name: np.quantile(values, level, axis=0) for name, level in _QUANTILES.items()}
-    for low, high in (pair for pair in STATISTICS.values() if pair[0] in found):
-        widening = np.maximum(least_spread - (found[high] - found[low]) / 2, 0)
-        found[low], found[high] = found[low] - widening, found[high] + widening
-    found |= {"mean": values.mean(0), "std": np.maximum(values.std(0), least_spread)}
-    return {name: torch.from_numpy(numbers).float() for name, numbers in found.items()}
-
-
-def _relative_mask(settings: dict[str, Any], size: int) -> np.ndarray:
-    from lerobot.processor import RelativeActionsProcessorStep
-
-    return np.array(RelativeActionsProcessorStep(**settings)._build_mask(size))

@@ -91,8 +91,11 @@ def check_tokenizer(
             f"The tokenizer has {len(tokenizer)} tokens and the model embeds {vocabulary}: "
             "they were probably not trained together."
         )
-    if cut := [task.name for task, prompt in zip(spec.tasks, prompts, strict=True) if len(prompt) > length]:
-        caveats.append(f"The instruction is cut to the checkpoint's {length} tokens in: {', '.join(cut)}.")
+    if long := [task.name for task, prompt in zip(spec.tasks, prompts, strict=True) if len(prompt) > length]:
+        caveats.append(
+            f"The checkpoint was trained on prompts of at most {length} tokens. It is given longer ones, whole, in: "
+            f"{', '.join(dict.fromkeys(long))}."
+        )
     return tuple(caveats)
 
 

@@ -1,5 +1,6 @@
 """A strict reader of `model.safetensors` that holds one tensor at a time."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -9,16 +10,20 @@ from torch import Tensor, nn
 
 from vla_rl.contracts import InputError
 from vla_rl.policy.room import require_room
-from vla_rl.storage import check_shapes, damaged
+from vla_rl.storage import check_shapes, damaged, read_tensors
+from vla_rl_policies.fine_tuning import resized
+from vla_rl_policies.lerobot.config import Plan
+from vla_rl_policies.lerobot.legacy import BUFFERS
+from vla_rl_policies.peft_adapter import PeftAdapter
 
 _PLAIN = ("F64", "F32", "F16", "BF16", "I64")  # batch norm counts in I64
 _COMPILED = "._orig_mod."  # in the keys after training with torch.compile
-_STATISTICS = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
+_CAMERA_ENCODER = re.compile(r"(?<=rgb_encoder\.)\d+")  # where a Diffusion Policy has one for each camera
 
 
 def model_name(key: str) -> str | None:
     """Of a key that LeRobot stored. Before 0.4 it kept the statistics among the weights; the processors have them."""
-    return None if key.startswith(_STATISTICS) else key.replace(_COMPILED, ".")
+    return None if key.startswith(BUFFERS) else key.replace(_COMPILED, ".")
 
 
 class WeightsFile:
@@ -33,6 +38,8 @@ class WeightsFile:
     ) -> None:
         self.path = path
         self._keys: dict[str, str] = {}
+        self._adapter: PeftAdapter | None = None
+        self._resizable: str | None = None
         try:
             with safe_open(path, "pt") as file:
                 stored = file.keys()
@@ -52,15 +59,43 @@ class WeightsFile:
                 self._keys.setdefault(name, self._keys.pop(twin))
         self.shapes = {name: shapes[key] for name, key in self._keys.items()}
 
+    @classmethod
+    def of(
+        cls, plan: Plan, rename: Callable[[str], str | None] = model_name, tied: Mapping[str, str] | None = None
+    ) -> "WeightsFile":
+        """The checkpoint's weights with any PEFT adapter merged, in the shapes of a new robot if there is one."""
+        checkpoint = plan.checkpoint
+        weights = cls(checkpoint.find_weights(), rename, tied)
+        if checkpoint.peft:
+            weights._adapter = PeftAdapter.read(checkpoint.folder, rename)
+            weights._adapter.check(weights.shapes)
+        if plan.new_robot:
+            weights._resizable = checkpoint.family.resizable
+        return weights
+
     def load_into(self, model: nn.Module, device: torch.device) -> None:
         """Fill a model on the meta device, if `device` has room. Each weight keeps the dtype that it has there."""
         require_room(model, device)
         slots = model.state_dict()
-        check_shapes(self.path, self.shapes, {name: tuple(slot.shape) for name, slot in slots.items()})
-        tensors = {name: self._read(name, slot.dtype, device) for name, slot in slots.items()}
+        wanted = {name: tuple(slot.shape) for name, slot in slots.items()}
+        sources, found = {name: name for name in slots}, self.shapes
+        if self._resizable is not None:
+            # A further camera starts from the first one's encoder.
+            sources = {name: name if name in found else _CAMERA_ENCODER.sub("0", name) for name in slots}
+            others = {name: shape for name, shape in found.items() if not _CAMERA_ENCODER.search(name)}
+            found = others | {name: found[source] for name, source in sources.items() if source in found}
+            found |= {name: wanted[name] for name in found.keys() & wanted.keys() if re.search(self._resizable, name)}
+        check_shapes(self.path, found, wanted)
+        read_tensors(self.path)  # verifies the checksum, if it has one
+        tensors = {name: self._read(sources[name], slot, device) for name, slot in slots.items()}
         model.load_state_dict(tensors, assign=True)
 
-    def _read(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _read(self, name: str, slot: Tensor, device: torch.device) -> Tensor:
         # Mapped pages count as resident until the file is closed, so it is opened for each tensor.
         with safe_open(self.path, "pt") as file:
-            return file.get_tensor(self._keys[name]).to(device, dtype, copy=True)
+            tensor = file.get_tensor(self._keys[name])
+            if self._adapter is not None:
+                tensor = self._adapter.apply(name, tensor)
+            if tensor.shape != slot.shape:
+                tensor = resized(tensor, slot.shape)
+            return tensor.to(device, slot.dtype, copy=True)

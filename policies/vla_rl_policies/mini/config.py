@@ -1,19 +1,20 @@
 """The settings of `policy=mini` and of its other heads, and their strict loader."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.policy import Motion, PolicyConfig
+from vla_rl.policy import Motion
 from vla_rl.policy.exposure import Exposure
 from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
+from vla_rl_policies.fine_tuning import FamilyConfig, arm_state, unread_state, with_demonstrated_range
+from vla_rl_policies.mini.adapting import for_new_robot, with_words
 from vla_rl_policies.mini.heads import HEADS, new_policy
 from vla_rl_policies.mini.policy import WEIGHTS, Architecture, MiniPolicy
 
@@ -21,7 +22,7 @@ BASE = Path(__file__).with_name("base")
 
 
 @dataclass
-class MiniConfig(PolicyConfig):
+class MiniConfig(FamilyConfig):
     """With no path: a few-shot base that ships in the package, for `sim=tabletop` or for `libero_object`."""
 
     kind: ClassVar[str] = "mini"
@@ -32,7 +33,27 @@ class MiniConfig(PolicyConfig):
     def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         return whole_checkpoint(self.path)
 
-    def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
+    def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> MiniPolicy:
+        stored = policy = self._open(spec, motions)
+        if self.new_robot:
+            policy = for_new_robot(policy, spec, motions)
+        if motions:
+            policy = with_words(policy, policy.vocabulary.unknown([task.instruction for task in spec.tasks]))
+            policy.conventions = with_demonstrated_range(policy.conventions, spec)
+        with self._fitting(bool(motions)):
+            policy.act_in(spec)
+            _check_sizes(policy, spec, in_sft=bool(motions))
+        if motions:
+            policy.fit_statistics(motions, spec)
+        if self.new_robot and policy.conventions.cameras:
+            policy.caveats += ("mini's backbone stays frozen, so it finds only what it knew in the pictures.",)
+        policy.label = stored.label
+        policy.chunk = self.choose_chunk(stored.chunk, policy.horizon)
+        policy.set_steps(self.denoising_steps or getattr(stored, "denoising_steps", 1))
+        return policy.to(device)
+
+    def _open(self, spec: EnvSpec, motions: Sequence[Motion]) -> MiniPolicy:
+        """The policy as it is stored."""
         folder = self._shipped(spec) if self.path is None else find_folder(self.path)
         require_kind(str(folder), self.kind)
         manifest = read_json(folder / MANIFEST, "chunk", "denoising_steps", "conventions", "architecture")
@@ -40,32 +61,15 @@ class MiniConfig(PolicyConfig):
             if not isinstance(manifest[key], int) or manifest[key] < 1:
                 raise damaged(folder / MANIFEST, f"{key} is {manifest[key]!r}, not a positive whole number")
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
-        conventions.check(spec)
         try:
             policy = HEADS[self.kind](Architecture(**manifest["architecture"]), conventions)
         except (TypeError, RuntimeError) as error:
             raise damaged(folder / MANIFEST, error) from error
-        for role, size in policy.architecture.image_sizes.items():
-            if tuple(size) != spec.cameras[role]:
-                raise InputError(
-                    f"The {role} camera gives {spec.cameras[role]} pixels, and this mini policy learned to "
-                    f"see at {tuple(size)}. Set {spec.group}.image_size={size[0]}."
-                )
-
         weights = read_tensors(folder / WEIGHTS)
         check_tensors(folder / WEIGHTS, weights, policy.state_dict())
         policy.load_state_dict(weights)
-
-        policy.label = f"{self.kind} ({self.path or 'few-shot base'})"
-        policy.chunk = self.choose_chunk(manifest["chunk"], policy.horizon)
-        policy.set_steps(self.denoising_steps or manifest["denoising_steps"])
-        if unknown := policy.vocabulary.unknown([task.instruction for task in spec.tasks]):
-            policy.caveats = (f"This mini policy has never seen the words: {', '.join(unknown)}.",)
-        return policy.to(device)
-
-    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> MiniPolicy:
-        policy = self.load(spec, device)
-        policy.fit_statistics(torch.from_numpy(np.concatenate([each.actions for each in motions])))
+        policy.label, policy.chunk = f"{self.kind} ({self.path or 'few-shot base'})", manifest["chunk"]
+        policy.set_steps(manifest["denoising_steps"])
         return policy
 
     def _shipped(self, spec: EnvSpec) -> Path:
@@ -85,25 +89,29 @@ class MiniInsertConfig(MiniConfig):
 class MiniBlindConfig(MiniConfig):
     """With no path: random weights for any simulator. It reads the state and the words, and no camera."""
 
+    task_state: bool = True  # whether random weights also read the fields beyond the arm's, such as a goal
+
+    @classmethod
+    def resumed(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        # A run whose settings lack the key began with the arm's state alone.
+        return super().resumed(stored, given) | ({} if "task_state" in stored else {"task_state": False})
+
+    def unused_keys(self) -> dict[str, str]:
+        return {} if self.path is None else {"task_state": "the checkpoint at policy.path says what it reads"}
+
     def _default_exposure(self) -> Exposure:
         return Exposure()
 
-    def load(self, spec: EnvSpec, device: torch.device) -> MiniPolicy:
+    def _open(self, spec: EnvSpec, motions: Sequence[Motion]) -> MiniPolicy:
         if self.path is not None:
-            return super().load(spec, device)
+            return super()._open(spec, motions)
         if not spec.state:
             raise InputError(f"policy=mini_blind reads only the state, and {spec.choice} gives none.")
-        policy = new_policy([replace(spec, cameras={})])
+        state = arm_state(spec) + (unread_state(arm_state(spec), spec) if self.task_state else ())
+        policy = new_policy([replace(spec, cameras={})], state=state)
         policy.label = "mini_blind (random weights)"
-        policy.chunk = self.choose_chunk(policy.chunk, policy.horizon)
-        if self.denoising_steps:
-            policy.set_steps(self.denoising_steps)
-        return policy.to(device)
-
-    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> MiniPolicy:
-        policy = super().load_for_sft(spec, device, motions)
-        if self.path is None:
-            policy.fit_state_statistics(each.observation for each in motions)
+        if motions:
+            policy.fit_state_statistics(motion.observation for motion in motions)
         return policy
 
 
@@ -115,3 +123,18 @@ class MiniDiffusionConfig(MiniConfig):
 @dataclass
 class MiniTokenConfig(MiniConfig):
     kind: ClassVar[str] = "mini_token"
+
+
+def _check_sizes(policy: MiniPolicy, spec: EnvSpec, in_sft: bool) -> None:
+    for role, size in policy.architecture.image_sizes.items():
+        if tuple(size) != spec.cameras[role]:
+            advice = "" if in_sft else f" Set {spec.group}.image_size={size[0]}."
+            raise InputError(
+                f"The {role} camera gives {spec.cameras[role]} pixels, and this mini policy learned to "
+                f"see at {tuple(size)}.{advice}"
+            )
+    if (count := policy.conventions.state_size(spec)) != policy.architecture.state_size:
+        raise InputError(
+            f"The state ({', '.join(policy.conventions.state)}) has {count} numbers in {spec.choice}, and this mini "
+            f"policy reads {policy.architecture.state_size}. Choose a policy.path= that was trained for this robot."
+        )

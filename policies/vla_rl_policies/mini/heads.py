@@ -9,6 +9,7 @@ from torch import Tensor
 from vla_rl.contracts import Camera, Conventions, EnvSpec
 from vla_rl.contracts.errors import require
 from vla_rl.policy import DiffusionPolicy, FlowPolicy, NoiseSchedule, TokenPolicy
+from vla_rl_policies.fine_tuning import arm_state
 from vla_rl_policies.mini.policy import Architecture, MiniContext, MiniPolicy
 from vla_rl_policies.mini.words import split_words
 
@@ -60,7 +61,7 @@ class MiniDiffusion(_Denoiser, DiffusionPolicy):
 class MiniToken(MiniPolicy, TokenPolicy):
     """All tokens at once, as in OpenVLA-OFT. Logits are sums of overlapping bumps, so neighbours learn together."""
 
-    kind, bins = "mini_token", _BINS
+    kind, bins, action_bound = "mini_token", _BINS, _RANGE
     bumps: Tensor
 
     def __init__(self, architecture: Architecture, conventions: Conventions) -> None:
@@ -87,24 +88,28 @@ HEADS: dict[str, type[MiniFlow | MiniDiffusion | MiniToken]] = {
 }
 
 
-def new_policy(specs: Sequence[EnvSpec], horizon: int = Architecture.horizon) -> MiniPolicy:
-    """An untrained flow policy for the cameras, state and words of these suites. Always the same one."""
-    spec = specs[0]
-    cameras = {role: Camera(role) for role in spec.cameras}
-    usual = {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state)
-    conventions = Conventions(spec.action, cameras, Conventions.state if usual else tuple(spec.state), "positive_x")
-    words = sorted({word for each in specs for task in each.tasks for word in split_words(task.instruction)})
-    sizes = {role: list(size) for role, size in spec.cameras.items()}
+def seeded_policy(kind: str, architecture: Architecture, conventions: Conventions) -> MiniPolicy:
+    """Untrained, and always the same one."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return MiniFlow(Architecture(words, sizes, conventions.state_size(spec), horizon), conventions)
+        return HEADS[kind](architecture, conventions)
+
+
+def new_policy(
+    specs: Sequence[EnvSpec], horizon: int = Architecture.horizon, state: tuple[str, ...] | None = None
+) -> MiniPolicy:
+    """An untrained flow policy for the cameras and words of these suites, and for `state` or else the arm's."""
+    spec = specs[0]
+    cameras = {role: Camera(role) for role in spec.cameras}
+    conventions = Conventions(spec.action, cameras, state or arm_state(spec), "positive_x")
+    words = sorted({word for each in specs for task in each.tasks for word in split_words(task.instruction)})
+    sizes = {role: list(size) for role, size in spec.cameras.items()}
+    return seeded_policy(MiniFlow.kind, Architecture(words, sizes, conventions.state_size(spec), horizon), conventions)
 
 
 def with_new_head(policy: MiniPolicy, kind: str) -> MiniPolicy:
     """The backbone and statistics of `policy` under an untrained head."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        other = HEADS[kind](policy.architecture, policy.conventions)
+    other = seeded_policy(kind, policy.architecture, policy.conventions)
     kept = {name: tensor for name, tensor in policy.state_dict().items() if not name.startswith("head.")}
     other.load_state_dict(kept, strict=False)
     return other

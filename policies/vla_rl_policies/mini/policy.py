@@ -1,7 +1,9 @@
 """`mini`: a frozen backbone that sees, and a head that acts."""
 
+import logging
+import math
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -9,19 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl.contracts import Conventions, Observation
-from vla_rl.policy import Batch, Policy
+from vla_rl.contracts import Conventions, Conversion, EnvSpec, Observation
+from vla_rl.policy import Batch, Motion, Policy
 from vla_rl.policy.folder import MANIFEST
 from vla_rl.policy.frames import frames_on, upload
 from vla_rl.storage import write_json, write_tensors
 from vla_rl_policies.mini.backbone import LANDMARKS, SIGHT, Backbone
 from vla_rl_policies.mini.words import UNKNOWN, Vocabulary
+from vla_rl_policies.statistics import Samples
+
+_log = logging.getLogger("vla_rl")
 
 WEIGHTS = "model.safetensors"
-_SMALLEST_ACTION_SCALE = 0.05  # a coordinate that the demonstrations never move must not be blown up
+_STATE_BOUND = 5.0
+_LEAST_STATE_SCALE = 1e-3
 # Augmentation for `sft`, in the features' own units, chosen on `val`.
 _SIGHT_NOISE = (0.05, 0.05, 0.05, 0.3, 0.3)
-_POSE_NOISE, _FINGER_NOISE, _WORD_DROPOUT = 0.5, 0.05, 0.3
+_POSE_NOISE, _STATE_NOISE, _WORD_DROPOUT = 0.5, 0.05, 0.3
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class MiniPolicy(Policy):
     """All but the meaning of the head's `outputs`, and of the `inputs` that it takes besides the context."""
 
     kind: str
+    action_bound = math.inf  # on what the head can give
     state_mean: Tensor
     state_scale: Tensor
     action_mean: Tensor
@@ -79,6 +86,9 @@ class MiniPolicy(Policy):
             self.register_buffer(f"{name}_mean", torch.zeros(size))
             self.register_buffer(f"{name}_scale", torch.ones(size))
         self.register_buffer("has_action_statistics", torch.tensor(False))
+        self.conversion = Conversion()  # from its own numbers to the environment's
+        self._range = Conversion()  # stands in for action statistics
+        self._warns_of_words = True
         self.backbone.requires_grad_(False)
         self.eval()
 
@@ -86,12 +96,21 @@ class MiniPolicy(Policy):
     def set_steps(self, steps: int) -> None:
         """How many passes of the head give one chunk."""
 
+    def act_in(self, spec: EnvSpec) -> None:
+        """Refuse `spec` unless the actions convert to its numbers. Without statistics, ±1 are the range's ends."""
+        self.conversion, self._range = self.conventions.conversion(spec), Conversion()
+        middle, half = self.conventions.action.scale
+        if not self.has_action_statistics and (middle.any() or (half != 1).any()):
+            self._range = Conversion(tuple(range(self.width)), tuple(half.tolist()), tuple(middle.tolist()))
+        if unknown := self.vocabulary.unknown([task.instruction for task in spec.tasks]):
+            self.caveats, self._warns_of_words = (*self.caveats, _never_seen(unknown)), False
+
     def look(self, observation: Observation) -> tuple[Tensor, MiniContext]:
         """The backbone's estimate `[B, LANDMARKS, SIGHT]`, and the context without it."""
         device = self.device
         frames = list(frames_on(observation, self.conventions, device).values())
         state = upload(torch.from_numpy(self.conventions.state_vector(observation)), device)
-        state = self.normalise_state(state).clamp(-5, 5)
+        state = self.normalise_state(state).clamp(-_STATE_BOUND, _STATE_BOUND)
         sentences, rows = (upload(part, device) for part in self.vocabulary.encode(observation.instructions))
         words = torch.zeros(len(sentences), len(self.vocabulary), device=device).scatter_(1, sentences, 1.0)
         words[:, : UNKNOWN + 1] = 0.0
@@ -99,6 +118,9 @@ class MiniPolicy(Policy):
 
     @torch.no_grad()
     def encode(self, observation: Observation) -> MiniContext:
+        if self._warns_of_words and (unknown := self.vocabulary.unknown(list(set(observation.instructions)))):
+            self._warns_of_words = False
+            _log.warning(_never_seen(unknown))
         sight, context = self.look(observation)
         return replace(context, features=torch.cat([sight.flatten(1), context.features], dim=1))
 
@@ -113,30 +135,44 @@ class MiniPolicy(Policy):
         return torch.cat([context.features, context.words], dim=1)
 
     def to_env(self, actions: Tensor, context: MiniContext) -> Tensor:
-        return actions * self.action_scale + self.action_mean
+        return self.conversion(self._range(actions * self.action_scale + self.action_mean))
 
     def from_env(self, actions: Tensor, context: MiniContext) -> Tensor:
-        return (actions - self.action_mean) / self.action_scale
+        return (self._range.inverse(self.conversion.inverse(actions)) - self.action_mean) / self.action_scale
 
     def augment(self, context: MiniContext, generator: torch.Generator) -> MiniContext:
-        """Blur most what a few demonstrations would let the head memorise: the arm's pose, and the words."""
-        fingers = 2 * (self.conventions.state[-1] == "finger_pos")
-        pose = self.architecture.state_size - fingers
-        noise = torch.tensor([*_SIGHT_NOISE * LANDMARKS, *[_POSE_NOISE] * pose, *[_FINGER_NOISE] * fingers])
+        """Blur most what a few demonstrations would let the head memorise: the arm's pose, and the words.
+
+        Any other state may be all that tells the goal, so it stays sharp.
+        """
+        pose = 6 if self.conventions.state == Conventions.state else 0
+        others = self.architecture.state_size - pose
+        noise = torch.tensor([*_SIGHT_NOISE * LANDMARKS, *[_POSE_NOISE] * pose, *[_STATE_NOISE] * others])
         features = context.features + noise * torch.randn(context.features.shape, generator=generator)
         kept = torch.rand(context.words.shape, generator=generator) > _WORD_DROPOUT
         return MiniContext(features, context.words * kept)
 
     def fit_state_statistics(self, observations: Iterable[Observation]) -> None:
-        states = torch.from_numpy(np.concatenate([self.conventions.state_vector(each) for each in observations]))
-        self.state_mean.copy_(states.mean(dim=0))
-        self.state_scale.copy_(states.std(dim=0).nan_to_num().clamp(min=1e-3))
+        states = np.concatenate([self.conventions.state_vector(each) for each in observations])
+        samples = Samples("state", (), states.astype(np.float64), _LEAST_STATE_SCALE, _STATE_BOUND)
+        _take(samples, np.ones(states.shape[1], bool), self.state_mean, self.state_scale)
 
-    def fit_statistics(self, actions: Tensor) -> None:
+    def fit_statistics(self, motions: Sequence[Motion], spec: EnvSpec) -> None:
+        """Measure those that are absent or do not fit, and say which."""
+        taught = [self.conversion.inverse(motion.actions) for motion in motions]
+        actions = Samples.of_actions(taught, self.conventions, self.action_bound)
+        states = Samples.of_states(motions, self.conventions, spec, _STATE_BOUND)
         if not self.has_action_statistics:
-            self.action_mean.copy_(actions.mean(dim=0))
-            self.action_scale.copy_(actions.std(dim=0, correction=0).clamp(min=_SMALLEST_ACTION_SCALE))
+            _take(actions, np.ones(self.width, bool), self.action_mean, self.action_scale)
             self.has_action_statistics.fill_(True)
+            self._range = Conversion()
+        for samples, mean, scale in (
+            (actions, self.action_mean, self.action_scale),
+            (states, self.state_mean, self.state_scale),
+        ):
+            stored = mean.numpy(), scale.numpy()
+            self.caveats += samples.caveats(*stored) + samples.outliers()
+            _take(samples, samples.misfits(*stored), mean, scale)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / WEIGHTS, self.state_dict())
@@ -148,3 +184,14 @@ class MiniPolicy(Policy):
             "architecture": asdict(self.architecture),
         }
         write_json(folder / MANIFEST, manifest)
+
+
+def _take(samples: Samples, chosen: np.ndarray, mean: Tensor, scale: Tensor) -> None:
+    """Overwrite the `chosen` coordinates with what is measured."""
+    measured = samples.measure()
+    for stored, name in ((mean, "mean"), (scale, "std")):
+        stored[torch.from_numpy(chosen)] = torch.from_numpy(measured[name][chosen]).float()
+
+
+def _never_seen(words: Sequence[str]) -> str:
+    return f"This mini policy has never seen the words: {', '.join(words)}. It ignores them until `sft` teaches them."

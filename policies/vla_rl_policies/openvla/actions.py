@@ -1,9 +1,12 @@
-"""OpenVLA's action bins, and its gripper coordinate: an opening, from 0 (closed) to 1 (open)."""
+"""OpenVLA's action bins, and its form of a two-state gripper: an opening, from 0 (closed) to 1 (open)."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import ActionSpec
+Grippers = Mapping[int, tuple[float, float]]
+"""The values that open and close each, by coordinate."""
 
 
 def to_bins(actions: Tensor, bins: int) -> Tensor:
@@ -17,11 +20,15 @@ def from_bins(tokens: Tensor, bins: int) -> Tensor:
     return (2 * tokens.clamp(max=bins - 2) + 1).float() / (bins - 1) - 1
 
 
-def opening_to_env(actions: Tensor, spec: ActionSpec) -> Tensor:
-    gripper = torch.where(actions[..., -1:] > 0.5, spec.gripper_open, spec.gripper_close)
-    return torch.cat([actions[..., :-1], gripper.to(actions.dtype)], dim=-1)
+def opening_to_env(actions: Tensor, grippers: Grippers) -> Tensor:
+    commands = actions.clone()
+    for index, (opens, closes) in grippers.items():
+        commands[..., index] = torch.where(actions[..., index] > 0.5, opens, closes)
+    return commands
 
 
-def opening_from_env(actions: Tensor, spec: ActionSpec) -> Tensor:
-    opening = (actions[..., -1:] - spec.gripper_close) / (spec.gripper_open - spec.gripper_close)
-    return torch.cat([actions[..., :-1], opening.clamp(0, 1)], dim=-1)
+def opening_from_env(actions: Tensor, grippers: Grippers) -> Tensor:
+    openings = actions.clone()
+    for index, (opens, closes) in grippers.items():
+        openings[..., index] = ((actions[..., index] - closes) / (opens - closes)).clamp(0, 1)
+    return openings

@@ -8,13 +8,16 @@ from typing import Any
 
 from vla_rl.contracts import InputError
 from vla_rl.policy.folder import MANIFEST, Source, find_folder, list_files
-from vla_rl.policy.kinds import require_kind
+from vla_rl.policy.kinds import policy_kind, require_kind
 from vla_rl.storage import read_json
 from vla_rl_policies.openvla.architecture import CONFIG, PROCESSOR, Architecture
 from vla_rl_policies.openvla.manifest import L1, PARALLEL, SEQUENTIAL, Manifest
+from vla_rl_policies.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_model
 
 STATISTICS = "dataset_statistics.json"
 ACTION_HEAD, PROPRIO = "action_head", "proprio_projector"
+LORA = "lora_adapter"
+"""OFT's training saves it in every checkpoint. Where it saves weights too, it has merged it into them."""
 
 _CARRIED = (
     CONFIG,
@@ -27,7 +30,7 @@ _CARRIED = (
     "*.py",
     "LICENSE*",
 )
-_SMALL_FILES = (*_CARRIED, STATISTICS, MANIFEST)
+_SMALL_FILES = (*_CARRIED, STATISTICS, MANIFEST, f"{LORA}/{ADAPTER_CONFIG}")
 _VARIANTS = {"vision_backbone*.pt": "FiLM", "noisy_action_projector*.pt": "a diffusion head"}
 
 
@@ -42,6 +45,7 @@ class Checkpoint:
     statistics: dict[str, Any]  # by dataset, as stored
     carried: dict[str, bytes]  # config, tokenizer, processor and code: copied by `save`, and never run
     manifest: Manifest | None  # None: another library wrote the folder
+    base: "Checkpoint | None" = None  # holds the weights, if this one has only `LORA`
 
     @classmethod
     def find(cls, source: str, kind: str, for_sft: bool) -> "Checkpoint":
@@ -57,15 +61,20 @@ class Checkpoint:
         # Discrete OFT can look just like OpenVLA, and fine-tuning may give either a new L1 head.
         alike = {PARALLEL: [SEQUENTIAL], L1: [SEQUENTIAL, PARALLEL] if for_sft else []}.get(kind, [])
         require_kind(source, kind, *([] if (folder / MANIFEST).exists() else alike))
-        architecture = Architecture.read(folder)
+        base = None
+        if f"{LORA}/{ADAPTER_WEIGHTS}" in files and not any(fnmatch(file, "model*.safetensors") for file in files):
+            name, help_to_find = base_model(folder / LORA)
+            find_folder(name, [CONFIG], help_to_find)
+            base = cls.find(name, policy_kind(name), for_sft=False)
+        architecture = base.architecture if base else Architecture.read(folder)
         # A fine-tune's config still holds the statistics of the base model's datasets.
         if (folder / STATISTICS).exists():
             statistics = read_json(folder / STATISTICS)
         else:
-            statistics = read_json(folder / CONFIG).get("norm_stats") or {}
+            statistics = {} if base else read_json(folder / CONFIG).get("norm_stats") or {}
         carried = {file.name: file.read_bytes() for each in _CARRIED for file in folder.glob(each) if file.is_file()}
-        manifest = Manifest.read(folder)
-        return cls(source, source, advice(kind), folder, files, architecture, statistics, carried, manifest)
+        carried, manifest = (base.carried if base else {}) | carried, Manifest.read(folder)
+        return cls(source, source, advice(kind), folder, files, architecture, statistics, carried, manifest, base)
 
     def part(self, name: str) -> str | None:
         """The file of OFT's `ACTION_HEAD` or `PROPRIO`, if there is one."""

@@ -6,28 +6,31 @@ downloaded, and before transformers is imported.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal, Self
 
 import torch
 
-from vla_rl.contracts import EnvSpec
+from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.contracts.errors import require, require_extra
-from vla_rl.policy import Motion, Policy, PolicyConfig
+from vla_rl.contracts.ranges import MAX_WIDTH, bounded
+from vla_rl.policy import Motion, Policy
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.folder import Source
-from vla_rl_policies.lora import ADAPTERS
+from vla_rl_policies.fine_tuning import FamilyConfig
+from vla_rl_policies.lora import ADAPTERS, Trained, has_adapters
 from vla_rl_policies.openvla import published
 from vla_rl_policies.openvla.checkpoint import PROPRIO, Checkpoint
-from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, PARALLEL, SEQUENTIAL, Manifest
-from vla_rl_policies.openvla.plan import make_plan
+from vla_rl_policies.openvla.manifest import L1, PARALLEL, SEQUENTIAL, Manifest
+from vla_rl_policies.openvla.plan import make_plan, starts_head
+from vla_rl_policies.openvla.statistics import choose_dataset
 from vla_rl_policies.openvla.weights import shard_names
-from vla_rl_policies.precision import PRECISIONS
+from vla_rl_policies.precision import Precision
 
-_TRAINED = ("expert", "lora", "full")
+_MAX_HORIZON = 1024
 
 
 @dataclass
-class OpenVLAConfig(PolicyConfig):
+class OpenVLAConfig(FamilyConfig):
     """OpenVLA, which gives one action token by token."""
 
     kind: ClassVar[str] = SEQUENTIAL
@@ -35,27 +38,42 @@ class OpenVLAConfig(PolicyConfig):
 
     conventions: str | None = None  # "libero" or a YAML or JSON file; null: the checkpoint's
     statistics: str | None = None  # the dataset whose statistics scale actions; null: the suite's, or the only one
-    crop: float | None = None  # the share of a frame's area that is kept; null: the checkpoint's, else 0.9
-    precision: str = "auto"  # of the frozen backbone: auto, float32 or bfloat16
-    train: str = "lora"  # expert: the head; lora: and adapters on Llama; full: everything
-    lora_rank: int | None = None  # null: that of the checkpoint's adapters, else 32
+    # The share of a frame's area that is kept; null: the checkpoint's, else 0.9.
+    crop: float | None = bounded(None, gt=0, le=1)
+    precision: Precision = "auto"  # of the frozen backbone
+    train: Trained = "lora"  # expert: the head; lora: and adapters on Llama; full: everything
+    lora_rank: int | None = bounded(None, ge=1, le=MAX_WIDTH)  # null: that of the checkpoint's adapters, else 32
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.precision in PRECISIONS, "policy.precision", self.precision, " or ".join(PRECISIONS))
-        require(self.train in _TRAINED, "policy.train", self.train, " or ".join(_TRAINED))
-        require(self.lora_rank is None or self.lora_rank > 0, "policy.lora_rank", self.lora_rank, "at least 1")
-        require(self.crop is None or 0 < self.crop <= 1, "policy.crop", self.crop, "above 0 and at most 1")
         steps = self.denoising_steps
         require(steps is None, "policy.denoising_steps", steps, f"null, since {self.kind} does not denoise")
 
-    def load(self, spec: EnvSpec, device: torch.device) -> Policy:
-        return self._load(spec, device, None)
+    def unused_keys(self) -> dict[str, str]:
+        unused = {} if self.train == "lora" else {"lora_rank": "policy.train is not lora"}
+        return unused | ({"statistics": "policy.new_robot measures the statistics"} if self.new_robot else {})
 
-    def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
-        return self._load(spec, device, motions)
+    def for_export(self) -> Self:
+        """Adapters are merged in float32, so that is the arithmetic in which the export is compared with them."""
+        precision = "float32" if has_adapters(self.path) else self.precision
+        return replace(self, precision=precision, train="expert" if self.train == "lora" else self.train)
 
-    def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion] | None) -> Policy:
+    def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
+        checkpoint = Checkpoint.find(str(self.path), self.kind, for_sft=False)
+        manifest = checkpoint.manifest
+        assert manifest is not None
+        dataset = choose_dataset(checkpoint, manifest.statistics, spec.suite)
+        names = manifest.conventions.action.names
+        caveats = [
+            "OpenVLA's scripts pass torch_dtype=torch.bfloat16, which can erase a small update. Pass torch.float32, "
+            "for the inputs too.",
+            f"Give it unnorm_key={dataset} from dataset_statistics.json and frames cropped to {manifest.crop:g} of "
+            f"their area, and execute {manifest.chunk} of its {manifest.horizon} actions.",
+        ]
+        if grippers := [names[index] for index in manifest.two_state_grippers]:
+            caveats.append(f"It gives {', '.join(grippers)} as an opening: above 0.5 is open. All else is as taught.")
+        return tuple(caveats)
+
+    def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         self._require_extra()
         source = self.path or published.default_path(self.kind, spec)
         return self._open(Checkpoint.find(source, self.kind, for_sft=bool(motions)), spec, device, motions)
@@ -65,7 +83,7 @@ class OpenVLAConfig(PolicyConfig):
         if self.path is None and self.tiny:
             return ()
         checkpoint = Checkpoint.find(self.path or published.default_path(self.kind, spec), self.kind, for_sft=True)
-        return checkpoint.sources([*shard_names(checkpoint), ADAPTERS])
+        return checkpoint.sources([*(() if checkpoint.base else shard_names(checkpoint)), ADAPTERS])
 
     def _unstated(self) -> Unstated | None:
         if self.path is None or (checkpoint := Checkpoint.find(self.path, self.kind, for_sft=False)).manifest:
@@ -76,20 +94,31 @@ class OpenVLAConfig(PolicyConfig):
     def _require_extra(self) -> None:
         require_extra("openvla", f"policy={self.kind}", "transformers", "timm", "peft")
 
-    def _open(
-        self, checkpoint: Checkpoint, spec: EnvSpec, device: torch.device, motions: Sequence[Motion] | None
-    ) -> Policy:
-        manifest = self._settle(checkpoint, spec)
-        manifest = replace(manifest, chunk=self.choose_chunk(manifest.chunk, manifest.horizon))
-        plan = make_plan(checkpoint, manifest, self.train, spec, motions)
+    def _open(self, checkpoint: Checkpoint, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
+        is_base = starts_head(checkpoint, self.kind) or not choose_dataset(checkpoint, self.statistics, spec.suite)
+        stored = checkpoint.manifest
+        new_robot = bool(motions) and (self.new_robot or (is_base and not (stored and stored.statistics)))
+        given = None
+        if self.conventions:
+            given = published.read_conventions(self.conventions, checkpoint, self.kind)
+        elif new_robot:
+            given = self._demonstrated(checkpoint, spec, motions)
+        with self._fitting(bool(motions) and not new_robot):
+            manifest = self._settle(checkpoint, given, spec)
+            manifest = replace(manifest, chunk=self.choose_chunk(manifest.chunk, manifest.horizon))
+            plan = make_plan(checkpoint, manifest, self.train, spec, motions, new_robot)
 
         from vla_rl_policies.openvla.loader import load_policy
 
         return load_policy(plan, self.lora_rank, device)
 
-    def _settle(self, checkpoint: Checkpoint, spec: EnvSpec) -> Manifest:
+    def _demonstrated(self, checkpoint: Checkpoint, spec: EnvSpec, motions: Sequence[Motion]) -> Conventions:
+        has_state = self.kind == L1 or checkpoint.part(PROPRIO) is not None
+        first = next(iter(checkpoint.manifest.conventions.cameras)) if checkpoint.manifest else "scene"
+        return published.dataset_conventions(self.kind, spec, motions, has_state, first)
+
+    def _settle(self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec) -> Manifest:
         """Each value from the settings, else from our manifest, else as the published checkpoints have it."""
-        given = published.read_conventions(self.conventions, checkpoint, self.kind) if self.conventions else None
         stored = checkpoint.manifest or published.assume_manifest(checkpoint, self.kind, given, spec)
         precision = stored.precision if self.precision == "auto" else self.precision
         return replace(
@@ -109,17 +138,12 @@ class OFTConfig(OpenVLAConfig):
 
     kind: ClassVar[str] = PARALLEL
 
-    attention: str | None = None  # causal or bidirectional; null: the checkpoint's, else bidirectional
-    horizon: int | None = None  # actions that it was trained to predict; null: the checkpoint's, else 8
+    attention: Literal["causal", "bidirectional"] | None = None  # null: the checkpoint's, else bidirectional
+    # Actions that it was trained to predict; null: the checkpoint's, else 8.
+    horizon: int | None = bounded(None, ge=1, le=_MAX_HORIZON)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        modes = (CAUSAL, BIDIRECTIONAL)
-        require(self.attention in (None, *modes), "policy.attention", self.attention, " or ".join(modes))
-        require(self.horizon is None or self.horizon > 0, "policy.horizon", self.horizon, "at least 1")
-
-    def _settle(self, checkpoint: Checkpoint, spec: EnvSpec) -> Manifest:
-        stored = super()._settle(checkpoint, spec)
+    def _settle(self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec) -> Manifest:
+        stored = super()._settle(checkpoint, given, spec)
         if self.horizon and self.horizon != stored.horizon:
             stored = replace(stored, horizon=self.horizon, chunk=self.horizon)
         if self.attention:
@@ -134,4 +158,4 @@ class OFTL1Config(OFTConfig):
 
     kind: ClassVar[str] = L1
 
-    train: str = "expert"
+    train: Trained = "expert"

@@ -8,7 +8,7 @@ from vla_rl.policy import Policy
 from vla_rl.policy.room import require_room
 from vla_rl_policies.lora import attach_lora
 from vla_rl_policies.openvla.architecture import CONFIG
-from vla_rl_policies.openvla.checkpoint import ACTION_HEAD, PROPRIO, Checkpoint
+from vla_rl_policies.openvla.checkpoint import ACTION_HEAD, PROPRIO
 from vla_rl_policies.openvla.decoding import L1Policy, ParallelPolicy, SequentialPolicy
 from vla_rl_policies.openvla.manifest import L1, PARALLEL, SEQUENTIAL
 from vla_rl_policies.openvla.network import LORA_TARGETS, Network, perceptron
@@ -26,9 +26,9 @@ def load_policy(plan: Plan, lora_rank: int | None, device: torch.device) -> Poli
     require_room(policy, device)
     network = policy.network
     if plan.manifest.kind == L1:
-        _fill_part(policy.head, ACTION_HEAD, checkpoint, device)
+        _fill_part(policy.head, ACTION_HEAD, plan, device)
     if policy.proprio is not None:
-        _fill_part(policy.proprio, PROPRIO, checkpoint, device)
+        _fill_part(policy.proprio, PROPRIO, plan, device)
     shards = Shards(checkpoint)
     shards.load_into(network, device)
     network.restore_buffers(device)
@@ -67,8 +67,8 @@ def build_on_meta(plan: Plan, device: torch.device) -> OpenVLABase:
     return _POLICIES[manifest.kind](network, head, proprio, plan)
 
 
-def _fill_part(part: nn.Module, name: str, checkpoint: Checkpoint, device: torch.device) -> None:
-    if file := checkpoint.part(name):
-        load_part(part, checkpoint.fetch(file) / file, device)
+def _fill_part(part: nn.Module, name: str, plan: Plan, device: torch.device) -> None:
+    if file := plan.checkpoint.part(name):
+        load_part(part, plan.checkpoint.fetch(file) / file, device, or_start=plan.new_robot)
     else:
         start_part(part, device)

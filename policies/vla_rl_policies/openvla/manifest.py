@@ -6,6 +6,7 @@ from pathlib import Path
 from vla_rl.contracts import Conventions
 from vla_rl.policy.folder import MANIFEST
 from vla_rl.storage import damaged, read_json, write_json
+from vla_rl_policies.openvla.actions import Grippers
 from vla_rl_policies.precision import PRECISIONS
 
 SEQUENTIAL, PARALLEL, L1 = "openvla", "openvla_oft", "openvla_oft_l1"
@@ -26,6 +27,11 @@ class Manifest:
     statistics: str | None = None  # None: the suite's, or the only ones
     precision: str = "auto"
     caveats: tuple[str, ...] = ()
+    continuous: tuple[int, ...] = ()  # grippers that take any value, and so are scaled like other coordinates
+
+    @property
+    def two_state_grippers(self) -> Grippers:
+        return {index: ends for index, ends in self.conventions.action.grippers.items() if index not in self.continuous}
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, asdict(self))
@@ -36,7 +42,7 @@ class Manifest:
         if not path.exists():
             return None
         names = [field.name for field in fields(cls)]
-        values = read_json(path, *names)
+        values = {"continuous": [], **read_json(path, *(name for name in names if name != "continuous"))}
         sequential = values["kind"] == SEQUENTIAL
         valid = {
             "horizon": is_count(values["horizon"]) and (values["horizon"] == 1 or not sequential),
@@ -47,11 +53,12 @@ class Manifest:
             "statistics": isinstance(values["statistics"], str | None),
             "precision": values["precision"] in PRECISIONS,
             "caveats": isinstance(values["caveats"], list),
+            "continuous": isinstance(values["continuous"], list),
         }
         if wrong := [f"{name} is {values[name]!r}" for name, good in valid.items() if not good]:
             raise damaged(path, ", ".join(wrong))
         values["conventions"] = Conventions.from_dict(values["conventions"], str(path))
-        values["caveats"] = tuple(values["caveats"])
+        values["caveats"], values["continuous"] = tuple(values["caveats"]), tuple(values["continuous"])
         return cls(**{name: values[name] for name in names})
 
 

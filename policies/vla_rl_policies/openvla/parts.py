@@ -43,13 +43,17 @@ def l1_head(width: int, action_size: int) -> nn.Module:
     return head
 
 
-def load_part(part: nn.Module, path: Path, device: torch.device) -> None:
-    """Fill `part`, which is on the meta device, in float32."""
+def load_part(part: nn.Module, path: Path, device: torch.device, or_start: bool = False) -> None:
+    """Fill `part`, which is on the meta device, in float32. `or_start` starts it anew if the file has other sizes."""
     stored = read_tensors(path) if path.suffix == ".safetensors" else _read_torch(path)
     tensors = {name.removeprefix("module."): tensor for name, tensor in stored.items()}  # DDP's wrapper
     if any(name.startswith("noise_predictor.") for name in tensors):
         raise InputError(f"{path} is a diffusion head, which cannot be loaded. Use a checkpoint with the L1 head.")
-    check_shapes(path, *({name: tuple(t.shape) for name, t in each.items()} for each in (tensors, part.state_dict())))
+    found, expected = ({name: tuple(t.shape) for name, t in each.items()} for each in (tensors, part.state_dict()))
+    if or_start and found.keys() == expected.keys() and found != expected:
+        start_part(part, device)
+        return
+    check_shapes(path, found, expected)
     part.load_state_dict({name: t.to(device, torch.float32, copy=True) for name, t in tensors.items()}, assign=True)
 
 

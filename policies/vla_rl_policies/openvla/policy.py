@@ -2,6 +2,8 @@
 
 import json
 from abc import abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +16,16 @@ from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, Policy
 from vla_rl.policy.frames import frames_on
 from vla_rl.storage import write_text
-from vla_rl_policies.lora import base_weights, merged_weights, save_adapters
+from vla_rl_policies.lora import adapters_off, base_weights, merged_weights, merges, save_adapters
 from vla_rl_policies.openvla import images
 from vla_rl_policies.openvla.actions import opening_from_env, opening_to_env
+from vla_rl_policies.openvla.architecture import CONFIG
 from vla_rl_policies.openvla.checkpoint import ACTION_HEAD, PROPRIO, STATISTICS
 from vla_rl_policies.openvla.network import Network
 from vla_rl_policies.openvla.parts import write_part
 from vla_rl_policies.openvla.plan import Plan
 from vla_rl_policies.openvla.weights import LM_HEAD, write_shards
+from vla_rl_policies.precision import config_in_float32
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Context(Batch):
 class OpenVLABase(Policy):
     """Llama reads the start token, each camera's patches, the state if it has one, and the prompt."""
 
+    resizes_frames = True
+
     def __init__(self, network: Network, head: nn.Module, proprio: nn.Module | None, plan: Plan) -> None:
         super().__init__()
         self.network, self.head, self.proprio, self.plan = network, head, proprio, plan
@@ -48,6 +54,7 @@ class OpenVLABase(Policy):
         self.label = f"{manifest.kind}{'_tiny' if small else ''} ({plan.checkpoint.name})"
         self.conventions, self.caveats = manifest.conventions, (*manifest.caveats, *plan.caveats)
         self.horizon, self.width, self.chunk = manifest.horizon, manifest.conventions.action.size, manifest.chunk
+        self._grippers = manifest.two_state_grippers
         self.feature_size = 2 * network.width + (len(plan.state.low) if plan.state else 0)
         self.reduced_precision = any(weight.dtype != torch.float32 for weight in network.parameters())
 
@@ -72,10 +79,10 @@ class OpenVLABase(Policy):
         return context.summary
 
     def to_env(self, actions: Tensor, context: Context) -> Tensor:
-        return opening_to_env(self.plan.action.unnormalise(actions), self.conventions.action)
+        return self.plan.conversion(opening_to_env(self.plan.action.unnormalise(actions), self._grippers))
 
     def from_env(self, actions: Tensor, context: Context) -> Tensor:
-        return self.plan.action.normalise(opening_from_env(actions, self.conventions.action))
+        return self.plan.action.normalise(opening_from_env(self.plan.conversion.inverse(actions), self._grippers))
 
     def pictures(self, observation: Observation) -> dict[str, Tensor]:
         return {key: frames / 255 for key, frames in self._frames(observation).items()}
@@ -83,12 +90,31 @@ class OpenVLABase(Policy):
     def normalise_state(self, state: Tensor) -> Tensor | None:
         return self.plan.state.unclipped(state) if self.plan.state else None
 
+    def processing(self) -> Mapping[str, object]:
+        plan, manifest, architecture = self.plan, self.plan.manifest, self.network.architecture
+        return {
+            "statistics": [[each.low.tolist(), each.span.tolist()] for each in (plan.action, plan.state) if each],
+            "grippers": list(self._grippers),
+            "colours": [architecture.mean.tolist(), architecture.std.tolist()],
+            "frames": [manifest.jpeg, float(manifest.crop)],
+            "decoding": [manifest.attention, manifest.horizon],
+            "prompt": plan.prompts.ids("put the red cube on the plate"),
+        }
+
+    def without_adapters(self) -> AbstractContextManager[None] | None:
+        return adapters_off(self.network)
+
     def save(self, folder: Path) -> None:
         self._write(folder, export=False)
         save_adapters(self.network, folder)
 
     def export(self, folder: Path) -> None:
         self._write(folder, export=True)
+        if merges(self.network):  # into float32, and rounding that on the next load would lose a small update
+            replace(self.plan.manifest, precision="float32").write(folder)
+        # transformers loads the type that the config names, unless its caller gives another.
+        config = json.loads(self.plan.checkpoint.carried[CONFIG])
+        write_text(folder / CONFIG, json.dumps(config_in_float32(config), indent=2) + "\n")
 
     @abstractmethod
     def _read(self, inputs: Inputs) -> Context:

@@ -1,10 +1,14 @@
 """The published LIBERO checkpoints, and what is assumed of a checkpoint that another library wrote."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.hub import split_reference
+from vla_rl.policy import Motion
+from vla_rl.policy.config import MissingConventions
 from vla_rl.policy.conventions import PRESETS, load_conventions
+from vla_rl_policies.fine_tuning import demonstrated_conventions
 from vla_rl_policies.openvla.checkpoint import PROPRIO, Checkpoint, advice
 from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, PARALLEL, SEQUENTIAL, Manifest
 from vla_rl_policies.openvla.plan import starts_head
@@ -29,7 +33,6 @@ ASSUMED_ATTENTION = (
     "The checkpoint does not state its attention, so OFT's bidirectional one is assumed. Confirm it with "
     "policy.attention=bidirectional, or give causal if it was trained on stock transformers or flash attention."
 )
-_UNMERGED = "The checkpoint's lora_adapter/ is not applied: OFT's training has normally merged it into the weights."
 
 
 def default_path(kind: str, spec: EnvSpec) -> str:
@@ -48,16 +51,26 @@ def read_conventions(name: str, checkpoint: Checkpoint, kind: str) -> Convention
     return replace(conventions, cameras=dict(cameras), state=())
 
 
+def dataset_conventions(
+    kind: str, spec: EnvSpec, motions: Sequence[Motion], has_state: bool, first: str = "scene"
+) -> Conventions:
+    """Those of the demonstrations, with the camera `first` in front. OpenVLA itself sees only one."""
+    conventions = demonstrated_conventions(spec, motions)
+    cameras = sorted(conventions.cameras.items(), key=lambda pair: pair[0] != first)
+    if not cameras:
+        raise InputError(f"{kind} needs a camera, and is given none. policy=mini_blind learns from the state alone.")
+    state = conventions.state if has_state else ()
+    return replace(conventions, cameras=dict(cameras[: 1 if kind == SEQUENTIAL else None]), state=state)
+
+
 def assume_manifest(checkpoint: Checkpoint, kind: str, given: Conventions | None, spec: EnvSpec) -> Manifest:
     known = split_reference(checkpoint.source)[0] in PUBLISHED[kind].values()
     if given is None and not known and spec.simulator != "libero":
-        raise InputError(
+        raise MissingConventions(
             f"{checkpoint.name} does not say what its cameras and actions mean, and there is no usual answer "
             f"for {spec.choice}. Give policy.conventions=FILE; docs/openvla.md shows how to write it."
         )
     caveats = [ASSUMED_CONVENTIONS] if kind == SEQUENTIAL else [ASSUMED_CONVENTIONS, ASSUMED_ATTENTION]
-    if any(file.startswith("lora_adapter/") for file in checkpoint.files):
-        caveats.append(_UNMERGED)
     horizon, attention = (1, CAUSAL) if kind == SEQUENTIAL else (OFT_HORIZON, BIDIRECTIONAL)
     conventions = given or read_conventions("libero", checkpoint, kind)
     return Manifest(kind, conventions, horizon, horizon, attention, caveats=() if known else tuple(caveats))

@@ -24,7 +24,7 @@ _IMAGE = 32
 _TOWER = {"patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 2, "mlp_ratio": 2}
 _LLAMA = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 3}
 _BINS, _PADDING = 256, 64
-_ACTION_BOUND = 0.5
+_ACTION_BOUND = 0.5  # of half the range
 _MEAN, _STD = (0.71, 0.57, 0.43), (0.25,) * 3  # the mean is a wooden table's colour, so that props stand out
 
 
@@ -43,8 +43,11 @@ def write_random_checkpoint(folder: Path, manifest: Manifest, spec: EnvSpec, wit
     }
     files: dict[str, Any] = {CONFIG: config, PROCESSOR: {"means": [_MEAN] * 2, "stds": [_STD] * 2}}
     if with_statistics:
-        action = {**_bounds(_ACTION_BOUND, actions), "mask": [True] * (actions - 1) + [False]}
-        files[STATISTICS] = {spec.suite: {"action": action, "proprio": _bounds(math.pi, states)}}
+        middle, half = conventions.action.scale
+        action = {"q01": (middle - _ACTION_BOUND * half).tolist(), "q99": (middle + _ACTION_BOUND * half).tolist()}
+        action["mask"] = [index not in conventions.action.grippers for index in range(actions)]
+        proprio = {"q01": [-math.pi] * states, "q99": [math.pi] * states}
+        files[STATISTICS] = {spec.suite: {"action": action, "proprio": proprio}}
     for name, values in files.items():
         write_text(folder / name, json.dumps(values, indent=2) + "\n")
     manifest.write(folder)
@@ -59,10 +62,6 @@ def write_random_checkpoint(folder: Path, manifest: Manifest, spec: EnvSpec, wit
             write_part(perceptron(states, network.width, network.width), folder, PROPRIO, for_oft=False)
     weights = network.state_dict()
     write_shards(folder, weights, weights.items())
-
-
-def _bounds(bound: float, size: int) -> dict[str, list[float]]:
-    return {"q01": [-bound] * size, "q99": [bound] * size}
 
 
 def _write_tokenizer(path: Path, spec: EnvSpec) -> tuple[int, list[int]]:

@@ -1,21 +1,24 @@
 """Choosing, checking and computing the statistics that scale actions and states to [-1, 1]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.contracts.errors import unknown
 from vla_rl.policy import Motion
 from vla_rl.policy.frames import upload
 from vla_rl_policies.openvla.actions import opening_from_env
 from vla_rl_policies.openvla.checkpoint import STATISTICS, Checkpoint
+from vla_rl_policies.openvla.manifest import Manifest
+from vla_rl_policies.statistics import Samples
 
 _EPSILON = 1e-8
+_AT_AN_END = 1e-3  # of a gripper's travel
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Bounds:
 
     def unnormalise(self, values: Tensor) -> Tensor:
         return (values + 1) / 2 * (upload(self.span, values.device) + _EPSILON) + upload(self.low, values.device)
+
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The value that normalises to 0, and the distance from it that normalises to 1."""
+        half = self.span.double().numpy() / 2
+        return self.low.double().numpy() + half, half
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, key: str, part: str, size: int) -> "Bounds":
@@ -95,21 +103,57 @@ def no_statistics(checkpoint: Checkpoint, suite: str) -> InputError:
     )
 
 
-def measure(motions: Sequence[Motion], conventions: Conventions) -> dict[str, Any]:
-    """One dataset's entry, as OpenVLA's training writes it. The gripper's opening is not scaled."""
-    actions = torch.from_numpy(np.concatenate([motion.actions for motion in motions]))
-    scaled = [True] * (actions.shape[1] - 1) + [False]
-    entry: dict[str, Any] = {
-        "action": {**_describe(opening_from_env(actions, conventions.action).numpy()), "mask": scaled},
-        "num_transitions": len(actions),
-        "num_trajectories": len(motions),
-    }
+def continuous_grippers(manifest: Manifest, actions: np.ndarray) -> tuple[int, ...]:
+    """Those of `manifest`, and any other that the demonstrated `actions` `[N, D]` do not only open and close."""
+    found = set(manifest.continuous)
+    for index, ends in manifest.two_state_grippers.items():
+        misses = np.abs(actions[:, index, None] - np.array(ends)).min(axis=1)
+        if misses.max() > _AT_AN_END * abs(ends[0] - ends[1]):
+            found.add(index)
+    return tuple(sorted(found))
+
+
+def demonstrated(manifest: Manifest, spec: EnvSpec, motions: Sequence[Motion]) -> tuple[Manifest, dict[str, Samples]]:
+    """`manifest` with the grippers that `motions` show to be continuous, and the parts that have statistics."""
+    conventions = manifest.conventions
+    actions = conventions.conversion(spec).inverse(np.concatenate([motion.actions for motion in motions]))
+    manifest = replace(manifest, continuous=continuous_grippers(manifest, actions))
+    actions = opening_from_env(torch.from_numpy(actions), manifest.two_state_grippers).numpy()
+    shown = {"action": Samples.of_actions([actions], conventions, bound=1.0)}
     if conventions.state:
-        entry["proprio"] = _describe(np.concatenate([conventions.state_vector(each.observation) for each in motions]))
+        shown["proprio"] = Samples.of_states(motions, conventions, spec, bound=1.0)
+    return manifest, shown
+
+
+def measure(shown: dict[str, Samples], manifest: Manifest, episodes: int) -> dict[str, Any]:
+    """One dataset's entry, in the form that OpenVLA's training writes. An opening is not scaled.
+
+    The model clamps at `q01` and `q99`, so those hold the extremes.
+    """
+    entry: dict[str, Any] = {"num_transitions": len(shown["action"].values), "num_trajectories": episodes}
+    for part, samples in shown.items():
+        measured = samples.measure()
+        entry[part] = {name: measured[name].tolist() for name in ("mean", "std", "min", "max", "q01", "q99")}
+    grippers = manifest.two_state_grippers
+    entry["action"]["mask"] = [index not in grippers for index in range(manifest.conventions.action.size)]
     return entry
 
 
-def _describe(values: np.ndarray) -> dict[str, list[float]]:
-    low, high = np.quantile(values, [0.01, 0.99], axis=0)
-    moments = {"mean": values.mean(0), "std": values.std(0), "min": values.min(0), "max": values.max(0)}
-    return {name: each.tolist() for name, each in {**moments, "q01": low, "q99": high}.items()}
+def refitted(
+    entry: dict[str, Any], bounds: dict[str, Bounds], shown: dict[str, Samples], unfit: Sequence[int]
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """A dataset's `entry` with the coordinates measured again that do not fit, and caveats that name them.
+
+    `unfit` are action coordinates whose statistics are those of an opening, which they no longer are.
+    """
+    entry, caveats = dict(entry), []
+    for part, samples in shown.items():
+        centre, scale = bounds[part].scaling()
+        if part == "action":
+            scale[list(unfit)] = 0.0  # which no varying coordinate fits
+        caveats += samples.caveats(centre, scale)
+        misfits, stored = samples.misfits(centre, scale), entry[part]
+        measured = {**samples.measure(), "mask": np.ones_like(misfits)}
+        changed = {name: np.where(misfits, measured[name], stored[name]).tolist() for name in stored.keys() & measured}
+        entry[part] = stored | changed
+    return entry, tuple(caveats)

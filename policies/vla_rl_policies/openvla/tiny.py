@@ -12,10 +12,11 @@ from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
 from vla_rl.policy import Motion, Policy
 from vla_rl.policy.conventions import PRESETS, load_conventions
 from vla_rl.policy.exposure import Exposure
+from vla_rl_policies.fine_tuning import arm_state
 from vla_rl_policies.openvla.checkpoint import Checkpoint
 from vla_rl_policies.openvla.config import OFTConfig, OFTL1Config, OpenVLAConfig
 from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, SEQUENTIAL, Manifest
-from vla_rl_policies.openvla.published import OFT_HORIZON
+from vla_rl_policies.openvla.published import OFT_HORIZON, dataset_conventions
 
 _CAVEAT = "This OpenVLA started from small random weights. It tries the code; its scores say nothing about OpenVLA."
 
@@ -27,7 +28,7 @@ class OpenVLATinyConfig(OpenVLAConfig):
     def _default_exposure(self) -> Exposure:
         return Exposure()
 
-    def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion] | None) -> Policy:
+    def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         self._require_extra()
         if self.path is not None:
             checkpoint = Checkpoint.find(self.path, self.kind, for_sft=bool(motions))
@@ -36,8 +37,8 @@ class OpenVLATinyConfig(OpenVLAConfig):
             return self._open(checkpoint, spec, device, motions)
 
         horizon, attention = (1, CAUSAL) if self.kind == SEQUENTIAL else (OFT_HORIZON, BIDIRECTIONAL)
-        conventions = self._conventions(spec)
-        conventions.check(spec)
+        conventions = self._conventions(spec, motions)
+        conventions.conversion(spec)
         manifest = Manifest(self.kind, conventions, horizon, horizon, attention, False, 1.0, caveats=(_CAVEAT,))
 
         from vla_rl_policies.openvla.random_checkpoint import write_random_checkpoint
@@ -47,20 +48,24 @@ class OpenVLATinyConfig(OpenVLAConfig):
             checkpoint = Checkpoint.find(folder, self.kind, for_sft=False)
             return self._open(replace(checkpoint, name="random weights"), spec, device, motions)
 
-    def _conventions(self, spec: EnvSpec) -> Conventions:
+    def _demonstrated(self, checkpoint: Checkpoint, spec: EnvSpec, motions: Sequence[Motion]) -> Conventions:
+        if self.path is None:
+            return self._conventions(spec, motions)
+        return super()._demonstrated(checkpoint, spec, motions)
+
+    def _conventions(self, spec: EnvSpec, motions: Sequence[Motion]) -> Conventions:
         """The environment's own actions. The L1 head gets every camera and the state, and the others one camera."""
         if self.conventions:
             given = load_conventions(self.conventions)
             cameras = list(given.cameras.items())[: 1 if self.conventions in PRESETS else None]
             return given if self.kind == L1 else replace(given, cameras=dict(cameras), state=())
+        # With no state to say where the hand is, the wrist's view is the one that shows the way to go.
+        first = "wrist" if "wrist" in spec.cameras and self.kind != L1 else next(iter(spec.cameras), "scene")
+        if motions:
+            return dataset_conventions(L1 if self.kind == L1 else SEQUENTIAL, spec, motions, self.kind == L1, first)
         if self.kind != L1:
-            # With no state to say where the hand is, the wrist's view is the one that shows the way to go.
-            role = "wrist" if "wrist" in spec.cameras else next(iter(spec.cameras), "scene")
-            return Conventions(spec.action, {role: Camera(role, mirror=True)}, state=())
-        conventions = Conventions(spec.action, {role: Camera(role, mirror=True) for role in spec.cameras})
-        if {"eef_pos", "eef_quat", "finger_pos"} <= set(spec.state):
-            return conventions
-        return replace(conventions, state=tuple(spec.state))
+            return Conventions(spec.action, {first: Camera(first, mirror=True)}, state=())
+        return Conventions(spec.action, {role: Camera(role, mirror=True) for role in spec.cameras}, arm_state(spec))
 
 
 @dataclass

@@ -10,9 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from vla_rl.contracts import InputError
-from vla_rl.storage import check_shapes, damaged, read_json, write_tensors, write_text
+from vla_rl.storage import check_shapes, damaged, read_json, read_tensors, write_tensors, write_text
 from vla_rl_policies.lora import ADAPTERS
-from vla_rl_policies.openvla.checkpoint import Checkpoint
+from vla_rl_policies.openvla.checkpoint import LORA, Checkpoint
+from vla_rl_policies.peft_adapter import ADAPTER_WEIGHTS, PeftAdapter
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 LM_HEAD = "language_model.lm_head.weight"
@@ -33,18 +34,25 @@ class Shards:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        files = shard_names(checkpoint)
-        self._folder = checkpoint.fetch(*files, ADAPTERS)
+        holder = checkpoint.base or checkpoint
+        files = shard_names(holder)
+        self._folder = holder.fetch(*files, ADAPTERS)
         for file in files:
             try:
                 self._scan(self._folder / file)
             except (OSError, SafetensorError) as error:
                 raise damaged(self._folder / file, error) from error
+        self._adapter = None
+        if checkpoint.base:
+            self._adapter = PeftAdapter.read(checkpoint.fetch(f"{LORA}/{ADAPTER_WEIGHTS}") / LORA, published_name)
+            self._adapter.check(self._shapes)
 
     def load_into(self, model: nn.Module, device: torch.device) -> None:
         """Fill a model on the meta device. Each weight keeps the dtype that it has there."""
         slots = model.state_dict()
         check_shapes(self._folder, self._shapes, {published_name(name): tuple(t.shape) for name, t in slots.items()})
+        for path in {path for path, _ in self._places.values()}:
+            read_tensors(path)  # verifies the checksum, if it has one
         model.load_state_dict({name: self.read(name, t.dtype, device) for name, t in slots.items()}, assign=True)
 
     def read(self, name: str, dtype: torch.dtype, device: torch.device, rows: range | None = None) -> Tensor:
@@ -52,6 +60,8 @@ class Shards:
         path, key = self._places[published_name(name)]
         with safe_open(path, "pt") as file:
             tensor = file.get_tensor(key)
+            if self._adapter is not None:
+                tensor = self._adapter.apply(published_name(name), tensor)
             return (tensor if rows is None else tensor[rows.start : rows.stop]).to(device, dtype, copy=True)
 
     def _scan(self, path: Path) -> None:
@@ -70,10 +80,7 @@ def shard_names(checkpoint: Checkpoint) -> list[str]:
     if SINGLE in checkpoint.files:  # transformers prefers it to an index too
         return [SINGLE]
     if INDEX not in checkpoint.files:
-        raise InputError(
-            f"{checkpoint.name} has neither {INDEX} nor {SINGLE}. If it holds only a LoRA adapter, merge that "
-            f"into its base model first. {checkpoint.advice}"
-        )
+        raise InputError(f"{checkpoint.name} has neither {INDEX} nor {SINGLE}, nor {LORA}/. {checkpoint.advice}")
     path = checkpoint.fetch(INDEX) / INDEX
     places = read_json(path, "weight_map")["weight_map"]
     if not isinstance(places, dict) or not all(isinstance(f, str) and Path(f).name == f for f in places.values()):

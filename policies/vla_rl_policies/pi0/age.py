@@ -7,8 +7,8 @@ from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.policy.folder import tensor_types
 from vla_rl.policy.kinds import require_weights
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint
+from vla_rl_policies.lerobot.pipeline import STATE_PROMPT
 from vla_rl_policies.lerobot.statistics import is_base
-from vla_rl_policies.pi0.families import STATE_PROMPT
 
 UNKNOWN_AGE = (
     "The checkpoint is from LeRobot 0.4 or 0.5.0, which prepared inputs differently, and its files do not say which. "
@@ -29,6 +29,8 @@ def is_old(checkpoint: Checkpoint) -> bool | None:
     if not config.keys() >= _IN_0_4_4:
         return True
     # 0.5.0 has the config of 0.4.4. But it stores the token embedding apart from lm_head, and never rounds SigLIP.
+    if checkpoint.peft:  # the base model's weights say nothing of who trained the adapter
+        return None
     require_weights(checkpoint.name, checkpoint.family.advice)
     types = tensor_types(checkpoint.name, WEIGHTS)
     signs = {not any(name.endswith("language_model.embed_tokens.weight") for name in types)}

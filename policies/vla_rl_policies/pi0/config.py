@@ -9,6 +9,7 @@ import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import MAX_WIDTH, bounded
 from vla_rl.policy import FlowPolicy, Motion
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
@@ -16,12 +17,14 @@ from vla_rl.policy.folder import Source
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest, find_small_files
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
-from vla_rl_policies.lerobot.settle import unseen_suites
+from vla_rl_policies.lerobot.pipeline import NORMALIZE
+from vla_rl_policies.lerobot.settle import own_conventions
 from vla_rl_policies.lerobot.statistics import is_base
 from vla_rl_policies.lerobot.tokenizer import find_tokenizer, tokenizer_source
 from vla_rl_policies.pi0 import age
 from vla_rl_policies.pi0.families import LEROBOT_NAME, PI0, PI05
 from vla_rl_policies.pi0.openpi.checkpoint import OpenpiCheckpoint, is_openpi, read_openpi
+from vla_rl_policies.pi0.openpi.norm_stats import NONE
 from vla_rl_policies.pi0.openpi.pipelines import CAMERAS
 from vla_rl_policies.pi0.openpi.training import Training
 from vla_rl_policies.pi0.sizes import Sizes
@@ -41,15 +44,12 @@ class Pi0Config(LeRobotConfig):
     old_lerobot: bool | None = None  # whether LeRobot up to 0.4.4 trained it; null: as saved, else as its files show
     # What openpi keeps in its training code, not in a checkpoint. null: as saved, else as for LIBERO.
     openpi_statistics: str | None = None  # the norm_stats.json within the checkpoint, or "none"
-    openpi_horizon: int | None = None  # its action_horizon
+    openpi_horizon: int | None = bounded(None, ge=1, le=MAX_WIDTH)  # its action_horizon
     openpi_relative: list[int] | None = None  # the action coordinates that its DeltaActions made relative
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        horizon, relative = self.openpi_horizon, self.openpi_relative
-        require(horizon is None or horizon > 0, "policy.openpi_horizon", horizon, "at least 1")
-        valid = relative is None or (isinstance(relative, list) and all(type(each) is int for each in relative))
-        require(valid, "policy.openpi_relative", relative, "a list of coordinates, such as [0,1,2,3,4,5] or []")
+    def unused_keys(self) -> dict[str, str]:
+        measured = {"openpi_statistics": "policy.new_robot measures the statistics"} if self.new_robot else {}
+        return super().unused_keys() | measured
 
     @classmethod
     def resumed(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,13 +63,21 @@ class Pi0Config(LeRobotConfig):
 
     def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
         checkpoint = self._find(str(self.path), spec)
-        manifest = checkpoint.manifest
-        if manifest and manifest.old_lerobot and (found := age.differences(checkpoint, manifest.conventions, spec)):
-            return (
+        manifest, caveats = checkpoint.manifest, []
+        assert manifest is not None
+        if manifest.old_lerobot and (found := age.differences(checkpoint, manifest.conventions, spec)):
+            caveats.append(
                 f"The policy expects the inputs of LeRobot 0.4.4. Since 0.5.0, LeRobot {' and '.join(found)}, "
-                "so it acts otherwise there. vla-rl loads it as it was trained.",
+                "so it acts otherwise there. vla-rl loads it as it was trained."
             )
-        return ()
+        if manifest.rounded_rotary:
+            caveats.append(
+                "config.json now says float32, since bfloat16 would round away a small update. LeRobot then no longer "
+                "rounds its rotary frequencies either, so its actions differ a little from those here."
+            )
+        if isinstance(checkpoint, OpenpiCheckpoint):
+            caveats += checkpoint.export_caveats(manifest)
+        return tuple(caveats)
 
     def _named_by(self, checkpoint: Checkpoint) -> tuple[Source, ...]:
         return (tokenizer_source(self.tokenizer, checkpoint),)
@@ -84,6 +92,9 @@ class Pi0Config(LeRobotConfig):
         if is_openpi(folder):
             require(not self.old_lerobot, "policy.old_lerobot", "true", f"null, since {source} is in openpi's layout")
             given = None if self.conventions is None else load_conventions(self.conventions)
+            if self.new_robot:  # `_plan` takes the demonstrations' conventions in place of this stand-in
+                training = replace(training, statistics=NONE, relative=training.relative or [])
+                given = given or own_conventions(spec)
             return read_openpi(self.family, source, folder, training, given, spec)
         if training != Training():
             raise InputError(f"{source} is in LeRobot's layout, which needs no policy.openpi_* setting. Leave it out.")
@@ -94,6 +105,11 @@ class Pi0Config(LeRobotConfig):
             )
         return checkpoint
 
+    def _find_to_load(self, source: str, spec: EnvSpec, motions: Sequence[Motion]) -> Checkpoint:
+        """openpi's layout is checked against `spec` as it is read."""
+        with self._fitting(bool(motions) and is_openpi(find_small_files(source, self.family))):
+            return self._find(source, spec)
+
     def _unstated(self) -> Unstated | None:
         if self.path is None or not is_openpi(folder := find_small_files(self.path, self.family)):
             return super()._unstated()
@@ -102,6 +118,8 @@ class Pi0Config(LeRobotConfig):
     def _plan(
         self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec, motions: Sequence[Motion]
     ) -> Plan:
+        if checkpoint.manifest and checkpoint.manifest.rounded_rotary:
+            checkpoint = replace(checkpoint, config=checkpoint.config | {"dtype": "bfloat16"})
         if not isinstance(checkpoint, OpenpiCheckpoint):
             return self._with_age(super()._plan(checkpoint, given, spec, motions), checkpoint)
         if is_base(checkpoint) and not motions:
@@ -109,9 +127,11 @@ class Pi0Config(LeRobotConfig):
                 f"{checkpoint.name} has no norm_stats.json in use. Copy the assets/ folder of the JAX checkpoint "
                 "into it. A base model has no statistics for your robot: fine-tune it with `vla-rl sft` first."
             )
-        # A camera without frames is no caveat here: openpi always has three, and masks those that a robot lacks.
-        caveats = checkpoint.caveats + unseen_suites(checkpoint, spec)
-        return replace(super()._plan(checkpoint, given, spec, motions), caveats=caveats)
+        plan = super()._plan(checkpoint, given, spec, motions)
+        if checkpoint.norm_stats and (measured := plan.checkpoint.preprocessor) is not checkpoint.preprocessor:
+            norm_stats = checkpoint.norm_stats.updated(measured.tensors[NORMALIZE])
+            plan = replace(plan, checkpoint=replace(plan.checkpoint, norm_stats=norm_stats))  # type: ignore[call-arg]
+        return replace(plan, caveats=checkpoint.caveats + plan.caveats)
 
     def _with_age(self, plan: Plan, stored: Checkpoint) -> Plan:
         """`old_lerobot` from the settings, else from our manifest, else from the files of `stored`."""
@@ -130,7 +150,7 @@ class Pi0Config(LeRobotConfig):
 
     def _build(self, plan: Plan, device: torch.device) -> FlowPolicy:
         tokenizer = find_tokenizer(self.tokenizer, plan.checkpoint)
-        weights = open_weights(plan.checkpoint.find_weights(), self.family.kind)
+        weights = open_weights(plan)
 
         from vla_rl_policies.pi0.loader import load_policy
 

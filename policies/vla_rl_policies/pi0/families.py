@@ -2,9 +2,9 @@
 
 from vla_rl.policy.conventions import LIBERO
 from vla_rl_policies.lerobot.family import Default, Family, Published
+from vla_rl_policies.lerobot.pipeline import STATE_PROMPT
 
 PLAIN_PROMPT = "pi0_new_line_processor"
-STATE_PROMPT = "pi05_prepare_state_tokenizer_processor_step"
 TOKENIZER = "google/paligemma-3b-pt-224"
 
 _GATED = (

@@ -43,8 +43,7 @@ def load_policy(
         module.requires_grad_(False)
     if weights is not None:
         weights.load_into(network, device)
-    folder = checkpoint.folder if weights is None else weights.path.parent
-    attach_lora(network, _lora_targets(network), folder, train == "lora", rank)
+    attach_lora(network, _lora_targets(network), checkpoint.folder, train == "lora", rank)
     return PiPolicy(network, processors, plan, sizes, arithmetic).to("meta" if weights is None else device).eval()
 
 

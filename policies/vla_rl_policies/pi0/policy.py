@@ -12,7 +12,7 @@ from torch.nn import functional
 from vla_rl.contracts import Observation
 from vla_rl.policy import FlowPolicy
 from vla_rl_policies.attention import TimeEmbedding, by_layer
-from vla_rl_policies.lerobot.checkpoint import WEIGHTS
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Manifest
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.frames import Frames
 from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
@@ -29,7 +29,7 @@ from vla_rl_policies.pi0.weights import write_weights
 class PiPolicy(LeRobotPolicy, FlowPolicy):
     """PaliGemma, and the action expert that attends to its keys and values."""
 
-    capturable = shares_contexts = True
+    capturable = shares_contexts = resizes_frames = True
 
     def __init__(
         self, network: Any, processors: Processors, plan: Plan, sizes: Sizes | None, arithmetic: torch.dtype
@@ -96,14 +96,19 @@ class PiPolicy(LeRobotPolicy, FlowPolicy):
     def _write_weights(self, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
         write_weights(folder / WEIGHTS, weights, self._openpi)
 
-    def _write_small_files(self, folder: Path) -> None:
+    def _unrounded(self, manifest: Manifest) -> tuple[Manifest, dict[str, Any]]:
+        if self._openpi or self._plan.checkpoint.config.get("dtype") != "bfloat16":
+            return manifest, {}
+        return replace(manifest, rounded_rotary=True), {"dtype": "float32"}
+
+    def _write_small_files(self, folder: Path, manifest: Manifest, entries: dict[str, Any]) -> None:
         """In the layout of the library that the checkpoint came from."""
         if self._openpi:
             self._plan.checkpoint.write_config(folder)
             self.processors.tokenizer.save_pretrained(folder / "tokenizer")
-            self._plan.manifest.write(folder, self.network.name)
+            manifest.write(folder, self.network.name)
         else:
-            super()._write_small_files(folder)
+            super()._write_small_files(folder, manifest, entries)
         if self._sizes is not None:
             self._sizes.write(folder)
 

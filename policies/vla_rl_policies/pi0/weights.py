@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.storage import write_tensors
+from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.weights import WeightsFile, model_name
 
 EMBEDDING = "model.paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight"
@@ -18,8 +19,8 @@ _TIME_MLPS = {"pi0": "model.action_time_mlp_", "pi05": "model.time_mlp_"}
 _RL_HEADS = ("model.value_head.", "model.noise_head.")  # RLinf saves its critic and its noise among the weights
 
 
-def open_weights(path: Path, kind: str) -> WeightsFile:
-    return WeightsFile(path, partial(_model_name, kind), {_TIED_HEAD: EMBEDDING})
+def open_weights(plan: Plan) -> WeightsFile:
+    return WeightsFile.of(plan, partial(_model_name, plan.checkpoint.family.kind), {_TIED_HEAD: EMBEDDING})
 
 
 def published_weights(tensors: Iterable[tuple[str, Tensor]], openpi: bool = False) -> dict[str, Tensor]:

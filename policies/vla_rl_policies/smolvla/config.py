@@ -14,7 +14,7 @@ from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.tokenizer import TOKENIZER_FILES, find_tokenizer, tokenizer_source
-from vla_rl_policies.lerobot.weights import WeightsFile, model_name
+from vla_rl_policies.lerobot.weights import WeightsFile
 from vla_rl_policies.smolvla.fresh import write_fresh_checkpoint, write_tiny_checkpoint
 from vla_rl_policies.smolvla.vlm import ADVICE, COPY, DEFAULT_VLM, FILES, VLM, find_vlm_weights, vlm_source
 
@@ -29,6 +29,19 @@ class SmolVLAConfig(LeRobotConfig):
 
     vlm: str | None = None  # a SmolVLM2 folder or Hub name; without `path`, its weights are the start
     tokenizer: str | None = None  # a folder or a Hub name; null: the checkpoint's own copy, else that of `vlm`
+
+    def place_export(self, written: Path, destination: Path) -> None:
+        """LeRobot takes the expert's type from the VLM that the config names, and reads no relative name."""
+        checkpoint = Checkpoint.find(str(written), self.family)
+        if checkpoint.config.get("vlm_model_name") != COPY:
+            config = checkpoint.config | {"vlm_model_name": str(destination / COPY)}
+            replace(checkpoint, config=config).write_config(written)
+
+    def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
+        return (
+            f"LeRobot keeps the expert in float32 by the export's own {COPY}/ folder. Wherever it does not find that, "
+            f"as after a move, give it --policy.vlm_model_name=EXPORT/{COPY}.",
+        )
 
     def _defaults(self, spec: EnvSpec) -> dict[str, Any]:
         if self.path is None and not self._generates():
@@ -66,7 +79,7 @@ class SmolVLAConfig(LeRobotConfig):
         tokenizer = find_tokenizer(self.tokenizer, checkpoint, self.vlm)
         weights = vlm_weights = None
         if checkpoint.source is not None:
-            weights = WeightsFile(checkpoint.find_weights(), model_name)
+            weights = WeightsFile.of(plan)
         elif self.vlm is not None:
             vlm_weights = find_vlm_weights(self.vlm, checkpoint.config["num_vlm_layers"])
         # LeRobot would download the VLM's weights, for the checkpoint's own to overwrite.

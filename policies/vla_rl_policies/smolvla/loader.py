@@ -53,8 +53,7 @@ def load_policy(plan: Plan, sources: Sources, train: str, lora_rank: int | None,
         fill_seeded(network, device)
     else:
         sources.weights.load_into(network, device)
-    beside = checkpoint.folder if sources.weights is None else sources.weights.path.parent
-    attach_lora(network, internals.lora_targets(network), beside, train == "lora", lora_rank)
+    attach_lora(network, internals.lora_targets(network), checkpoint.folder, train == "lora", lora_rank)
 
     plan = replace(plan, caveats=plan.caveats + caveats)
     return SmolVLAPolicy(network, processors, plan, sources.vlm, text_length, train).to(device).eval()

@@ -17,6 +17,7 @@ from torch.nn import functional
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, FlowPolicy
 from vla_rl_policies.attention import TimeEmbedding
+from vla_rl_policies.lerobot.checkpoint import Manifest
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.frames import Frames
 from vla_rl_policies.lerobot.policy import FEATURE_LIMIT, LeRobotPolicy
@@ -60,7 +61,7 @@ class Context(Prefix):
 class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
     """The first layers of a SmolVLM2, and the action expert that attends to their keys and values."""
 
-    capturable = shares_contexts = True
+    capturable = shares_contexts = resizes_frames = True
 
     def __init__(
         self, network: Any, processors: Processors, plan: Plan, vlm: VLM, text_length: int, train: str
@@ -133,6 +134,6 @@ class SmolVLAPolicy(LeRobotPolicy, FlowPolicy):
         """On a CPU, 16-bit matrices upcast themselves instead."""
         return torch.autocast(self.device.type, torch.bfloat16, self.reduced_precision and self.device.type == "cuda")
 
-    def _write_small_files(self, folder: Path) -> None:
-        super()._write_small_files(folder)
+    def _write_small_files(self, folder: Path, manifest: Manifest, entries: dict[str, Any]) -> None:
+        super()._write_small_files(folder, manifest, entries)
         self._vlm.save(folder, self.processors.tokenizer)

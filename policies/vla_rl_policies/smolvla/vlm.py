@@ -11,6 +11,7 @@ from vla_rl.policy.folder import Source, find_folder
 from vla_rl.storage import read_json, write_text
 from vla_rl_policies.lerobot.checkpoint import CONFIG, WEIGHTS, Checkpoint
 from vla_rl_policies.lerobot.weights import WeightsFile
+from vla_rl_policies.precision import config_in_float32
 
 DEFAULT_VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 IMAGE_MARKS = {"fake_image_token": "<fake_token_around_image>", "global_image_token": "<global-img>"}
@@ -39,7 +40,7 @@ class VLM:
     def save(self, folder: Path, tokenizer: Any) -> None:
         """Write `COPY`. It says float32, so that LeRobot can be made to load an expert without rounding it."""
         tokenizer.save_pretrained(folder / COPY)
-        for name, values in {**self.files, CONFIG: _in_float32(self.files[CONFIG])}.items():
+        for name, values in {**self.files, CONFIG: config_in_float32(self.files[CONFIG])}.items():
             write_text(folder / COPY / name, json.dumps(values, indent=2) + "\n")
 
 
@@ -56,10 +57,3 @@ def find_vlm_weights(name: str, layers: int) -> WeightsFile:
     if not path.is_file():
         raise InputError(f"'{name}' has no {WEIGHTS}; weights in several files are not read. {ADVICE}")
     return WeightsFile(path, lambda key: None if (at := _TEXT_LAYER.search(key)) and int(at[1]) >= layers else key)
-
-
-def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: "float32" if key in ("dtype", "torch_dtype") else _in_float32(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-    }

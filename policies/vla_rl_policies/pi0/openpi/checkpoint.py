@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.policy.conventions import LIBERO
@@ -28,6 +28,9 @@ _LORA = "The model was trained with openpi's LoRA. Some versions of its converte
 class OpenpiCheckpoint(Checkpoint):
     """`config` and the pipelines are what LeRobot would have stored for the same model."""
 
+    fixed_cameras: ClassVar[bool] = True
+    one_width: ClassVar[bool] = True
+
     training: Training
     assumed: list[str]  # names in `training`
     norm_stats: NormStats | None
@@ -41,6 +44,16 @@ class OpenpiCheckpoint(Checkpoint):
         norm_stats = self.norm_stats or NormStats.from_tensors(_NEW_STATISTICS, self.preprocessor.tensors[NORMALIZE])
         norm_stats.write(folder)
         replace(self.training, statistics=norm_stats.place).write(folder, self.assumed)
+
+    def export_caveats(self, manifest: Manifest) -> list[str]:
+        """What openpi takes from its caller, and not from the files."""
+        return [
+            "openpi's create_trained_policy rounds the weights to bfloat16, which can erase a small update. To keep "
+            'it, change "bfloat16" to "float32" in its call of to_bfloat16_for_selected_params, and in the model\'s '
+            "dtype.",
+            f"Give openpi action_dim={self.config['max_action_dim']}, action_horizon={self.horizon} and num_steps="
+            f"{manifest.denoising_steps}, and execute {manifest.chunk} actions of each answer.",
+        ]
 
 
 def is_openpi(folder: Path) -> bool:
@@ -59,7 +72,7 @@ def read_openpi(
     published = known.conventions if (known := family.known(source)) else None
     manifest = Manifest.read(folder) or _manifest(source, given or published, spec, base=norm_stats is None)
     conventions = given or manifest.conventions
-    conventions.check(spec)
+    conventions.conversion(spec)
 
     sizes = {STATE: conventions.state_size(spec), ACTION: conventions.action.size}
     statistics = norm_stats.tensors(folder, sizes, quantiles=family.kind == "pi05") if norm_stats else {}

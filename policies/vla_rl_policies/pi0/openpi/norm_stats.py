@@ -43,11 +43,16 @@ class NormStats:
 
     @classmethod
     def from_tensors(cls, place: str, tensors: dict[str, Tensor]) -> "NormStats":
+        return cls(place, {}).updated(tensors)
+
+    def updated(self, tensors: dict[str, Tensor]) -> "NormStats":
+        """With those features replaced of which LeRobot's `tensors` hold every statistic."""
         values = {
             feature: {name: (tensors[f"{key}.{name}"].double() - extra).tolist() for name, extra in _EPSILONS.items()}
             for feature, key in _FEATURES.items()
+            if all(f"{key}.{name}" in tensors for name in _EPSILONS)
         }
-        return cls(place, values)
+        return NormStats(self.place, self.values | values)
 
     def tensors(self, folder: Path, sizes: dict[str, int], quantiles: bool) -> dict[str, Tensor]:
         """LeRobot's statistics, of `sizes` coordinates by its keys. Older files pad them to 32 with zeros."""

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from vla_rl_policies.lerobot import pipeline
-from vla_rl_policies.lerobot.pipeline import ACTION, StoredPipeline
-from vla_rl_policies.pi0.families import PLAIN_PROMPT, STATE_PROMPT, TOKENIZER
+from vla_rl_policies.lerobot.pipeline import ACTION, STATE_PROMPT, StoredPipeline
+from vla_rl_policies.pi0.families import PLAIN_PROMPT, TOKENIZER
 from vla_rl_policies.pi0.openpi.training import Training
 
 CAMERAS = tuple(f"observation.images.{name}_0_rgb" for name in ("base", "left_wrist", "right_wrist"))
@@ -41,11 +41,7 @@ def describe_pipelines(
         },
     }
     after = {pipeline.UNNORMALIZE: normalise, pipeline.ABSOLUTE: relative}
-    return _stored(path, before, pipeline.NORMALIZE, statistics), _stored(path, after, pipeline.UNNORMALIZE, statistics)
-
-
-def _stored(path: Path, steps: dict[str, Any], normaliser: str, statistics: dict[str, Tensor]) -> StoredPipeline:
-    listed = [{"registry_name": name, "config": settings} for name, settings in steps.items()]
-    index = list(steps).index(normaliser)
-    listed[index]["state_file"] = f"{path.stem}_step_{index}_{normaliser}.safetensors"
-    return StoredPipeline(path, {"name": path.stem, "steps": listed}, {normaliser: statistics})
+    return (
+        StoredPipeline.of(path, before, pipeline.NORMALIZE, statistics),
+        StoredPipeline.of(path, after, pipeline.UNNORMALIZE, statistics),
+    )
