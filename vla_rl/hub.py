@@ -42,6 +42,7 @@ class Repository:
     sizes: Mapping[str, int]  # in bytes, by relative path
     gated: bool = False
     unreachable: Exception | None = None  # why only the cache can serve
+    cache: Path | None = None  # None: the client's own
     _headers: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
 
     @property
@@ -50,7 +51,7 @@ class Repository:
 
     @property
     def folder(self) -> Path:
-        return _storage(self.name, self.kind) / "snapshots" / self.commit
+        return _storage(self.name, self.kind, self.cache) / "snapshots" / self.commit
 
     def missing(self, patterns: Sequence[str] | None = None) -> list[str]:
         """The files that match a pattern (None: all) and are not downloaded."""
@@ -74,7 +75,8 @@ class Repository:
 
         if file in self.sizes and not (self.folder / file).is_file():
             # The client retries and resumes a download by itself.
-            self._get(file, lambda: hf_hub_download(self.name, file, repo_type=self.kind, revision=self.commit), advice)
+            where: dict[str, Any] = {"repo_type": self.kind, "revision": self.commit, "cache_dir": self.cache}
+            self._get(file, lambda: hf_hub_download(self.name, file, **where), advice)
         return self.folder / file
 
     def tensor_types(self, file: str, advice: str = "") -> dict[str, str]:
@@ -101,13 +103,21 @@ class Repository:
             ) from error
 
 
-def open_repository(reference: str, advice: str = "", kind: str = "model") -> Repository:
-    """The repository that `reference`, a `HUB_NAME`, means. If the Hub cannot say, the cached commit stands in."""
-    name, revision = split_reference(reference)
-    storage, revision = _storage(name, kind), revision or "main"
+def open_repository(
+    reference: str, advice: str = "", kind: str = "model", tags: Sequence[str] = (), other_cache: Path | None = None
+) -> Repository:
+    """The repository that `reference`, a `HUB_NAME`, means. If the Hub cannot say, the cached commit stands in.
+
+    A name without a revision means the first of `tags` that exists, or else `main`. `other_cache` is another
+    library's. It is used if it has the repository already.
+    """
+    name, typed = split_reference(reference)
+    cache = other_cache if other_cache and _storage(name, kind, other_cache).is_dir() else None
+    revisions = [typed] if typed else [*tags, "main"]
+    storage, revision = _storage(name, kind, cache), " ".join(revisions)
     if (storage, revision) not in _opened:
         try:
-            found = _resolve(name, revision, kind)
+            found = _resolve(name, revisions, kind, cache)
         except Exception as error:
             raise InputError(
                 f"'{reference}' is not a folder here, and the Hugging Face Hub did not provide it. "
@@ -161,20 +171,17 @@ def explain(error: BaseException, name: str, kind: str = "model") -> str:
     return f"The request failed ({cause}). Check the connection and the free disk space."
 
 
-def _resolve(name: str, revision: str, kind: str) -> Repository:
-    from huggingface_hub import HfApi, is_offline_mode
+def _resolve(name: str, revisions: Sequence[str], kind: str, cache: Path | None) -> Repository:
+    from huggingface_hub import is_offline_mode
 
-    storage = _storage(name, kind)
+    storage = _storage(name, kind, cache)
+    revision = next((each for each in revisions if (storage / "refs" / each).is_file()), revisions[-1])
     reference = storage / "refs" / revision
     known = reference.read_text().strip() if reference.is_file() else revision
-    listed = _cached_listing(name, known, kind)
-
-    def ask() -> Any:
-        return HfApi().repo_info(name, repo_type=kind, revision=revision, timeout=2 * DEADLINE_S)
-
+    listed = _cached_listing(name, known, kind, cache)
     try:
-        info = _retried(lambda: _within_deadline(ask), patient=listed is None)
-        sizes = _retried(lambda: _listing(name, info.sha, kind))
+        answered, info = _first_existing(name, revisions, kind, patient=listed is None)
+        sizes = _retried(lambda: _listing(name, info.sha, kind, cache))
     except Exception as error:
         folder = storage / "snapshots" / known
         if not folder.is_dir():
@@ -184,41 +191,57 @@ def _resolve(name: str, revision: str, kind: str) -> Repository:
         if listed is None:  # an older client has filled the cache, or someone by hand
             files = (path for path in folder.rglob("*") if path.is_file())
             listed = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-        return Repository(name, kind, known, listed, unreachable=error if _status(error) is None else None)
-    if info.sha != known:
+        return Repository(name, kind, known, listed, unreachable=error if _status(error) is None else None, cache=cache)
+    if (answered, info.sha) != (revision, known):
         with suppress(OSError):  # a shared cache may be read-only
-            write_text(reference, info.sha)  # as the client does, so that the name works offline
-    return Repository(name, kind, info.sha, sizes, bool(info.gated))
+            write_text(storage / "refs" / answered, info.sha)  # as the client does, so that the name works offline
+    return Repository(name, kind, info.sha, sizes, bool(info.gated), cache=cache)
 
 
-def _listing(name: str, commit: str, kind: str) -> dict[str, int]:
+def _first_existing(name: str, revisions: Sequence[str], kind: str, patient: bool) -> tuple[str, Any]:
+    """That revision, and what the Hub says of it."""
+    from huggingface_hub import HfApi
+
+    def ask() -> Any:
+        return HfApi().repo_info(name, repo_type=kind, revision=revisions[0], timeout=2 * DEADLINE_S)
+
+    try:
+        return revisions[0], _retried(lambda: _within_deadline(ask), patient)
+    except Exception as error:
+        if _status(error) != 404 or len(revisions) == 1:
+            raise
+    return _first_existing(name, revisions[1:], kind, patient)
+
+
+def _listing(name: str, commit: str, kind: str, cache: Path | None) -> dict[str, int]:
     from huggingface_hub import HfApi, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     with disable_progress_bars():
         # It fetches no file, but keeps the listing in the cache. Offline, that tells absent from not downloaded.
-        snapshot_download(name, repo_type=kind, revision=commit, allow_patterns=[])
-    if (listed := _cached_listing(name, commit, kind)) is not None:
+        snapshot_download(name, repo_type=kind, revision=commit, allow_patterns=[], cache_dir=cache)
+    if (listed := _cached_listing(name, commit, kind, cache)) is not None:
         return listed
     # The client keeps none in a read-only cache, nor of a gated repository to which it has no access.
     entries = HfApi().list_repo_tree(name, repo_type=kind, revision=commit, recursive=True)
     return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
 
 
-def _cached_listing(name: str, commit: str, kind: str) -> dict[str, int] | None:
+def _cached_listing(name: str, commit: str, kind: str, cache: Path | None) -> dict[str, int] | None:
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
-        return {file.path: file.size for file in get_cached_repo_tree(name, repo_type=kind, revision=commit)}
+        files = get_cached_repo_tree(name, repo_type=kind, revision=commit, cache_dir=cache)
+        return {file.path: file.size for file in files}
     except errors.CachedRepoTreeNotFoundError:
         return None
 
 
-def _storage(name: str, kind: str) -> Path:
+def _storage(name: str, kind: str, cache: Path | None) -> Path:
     """The repository's folder in the client's cache."""
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"{kind}s--{name.replace('/', '--')}"
+    return Path(cache or constants.HF_HUB_CACHE).expanduser().resolve() / f"{kind}s--{name.replace('/', '--')}"
 
 
 def _retried(request: Callable[[], T], patient: bool = True) -> T:

@@ -1,5 +1,4 @@
 import tracemalloc
-from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -65,7 +64,7 @@ def test_an_actor_with_a_history_gets_it_and_is_recorded_once_per_action(history
     Steady.history, kept = history, []
     with LineConfig(tasks=0).open() as env:
         record(env, Steady(), chunk, 1, 0, lambda *episode: kept.append(episode), lambda outcome: None)
-    [(_, seen, actions)] = kept
+    [(_, seen, actions, _)] = kept
     assert seen.images["scene"][:, 0, 0, 0].tolist() == [0, 1, 2, 3, 4] and len(actions) == 5 and not seen.earlier
 
 
@@ -130,11 +129,11 @@ def test_writing_keeps_no_picture(tmp_path):
             seen = Observation({"scene": frames}, {"x": np.zeros((10, 1))}, ("go",) * 10)
             writer.add(Episode("line", 0, "train", 0), seen, np.zeros((10, 2)))
 
-    with closing(Writer(tmp_path, spec, plain_conventions(spec), video=False)) as writer:
-        add(1)
-        tracemalloc.start()
-        before = pa.total_allocated_bytes()
-        add(20)
-        held = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - before
-        tracemalloc.stop()
+    writer = Writer(tmp_path, spec, plain_conventions(spec), video=False)
+    add(1)
+    tracemalloc.start()
+    before = pa.total_allocated_bytes()
+    add(20)
+    held = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - before
+    tracemalloc.stop()
     assert held < 20 * 10 * 96 * 96 * 3 / 8

@@ -123,7 +123,6 @@ def robomimic(path, controller=OSC, task="Lift", cameras=("agentview", "robot0_e
     names = {"eef_pos": "eef_pos", "eef_quat": "eef_quat", "finger_pos": "gripper_qpos", "joint_pos": "joint_pos"}
     with h5py.File(path, "w") as file:
         file.create_group("data").attrs["env_args"] = json.dumps({"env_name": task, "type": 1, "env_kwargs": settings})
-        file["mask/train"] = [b"demo_0"]
         for number, rows in enumerate(script.LENGTHS):
             demo = file.create_group(f"data/demo_{number}")
             demo["actions"], demo["dones"] = script.actions(number, rows).astype(float), np.arange(rows) == rows - 1

@@ -24,7 +24,9 @@ def frames(episode, rows, role):
 
 
 def actions(episode, rows):
-    return (0.1 * np.arange(rows)[:, None] + 0.01 * episode - 0.05 * np.arange(7)).astype(np.float32)
+    values = 0.1 * np.arange(rows)[:, None] + 0.01 * episode - 0.05 * np.arange(7)
+    values[:, -1] = np.where(np.arange(rows) < 2, -1, 1)
+    return values.astype(np.float32)
 
 
 def rotation_vectors(episode, rows):

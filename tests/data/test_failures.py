@@ -26,13 +26,11 @@ def imitated(path, **keys):
         ("robot", None, True, False),
         ("robot", None, False, True),
         ("robot", True, True, True),
-        ("sim", None, True, True),
+        ("sim", None, True, False),
         ("sim", False, False, False),
     ],
 )
-def test_only_a_robots_failures_are_kept_from_imitation_unless_the_key_says(
-    tmp_path, group, failures, to_imitate, used
-):
+def test_known_failures_are_kept_from_imitation_unless_the_key_says(tmp_path, group, failures, to_imitate, used):
     path = str(recording(tmp_path, [False, True, True], group))
     data = read_demonstrations(DataConfig(path=path, failures=failures), to_imitate)
     assert [each.success for each in data.episodes] == [False] * used + [True, True]

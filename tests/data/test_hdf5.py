@@ -120,13 +120,15 @@ def test_unknown_actions_and_cameras_are_asked_for_and_then_taken_from_the_conve
         ("obs/gripper_states", lambda values: values[:-1], r"finger_pos has shape \[4,"),
         ("obs/ee_pos", lambda values: values * np.nan, "eef_pos is not finite"),
         ("actions", lambda _: None, "actions"),
-        ("actions", lambda values: values[:, :6], r"actions has shape \[4, 6\]"),
+        ("actions", lambda values: values[:, :6], r"actions has shape \[5, 6\]"),
     ],
 )
-def test_a_corrupt_episode_is_refused_by_name_on_opening(tmp_path, key, change, message):
+def test_a_corrupt_episode_is_left_out_by_name_or_refused_if_none_may_be(tmp_path, key, change, message):
     replace_array(layouts.libero(tmp_path / NAME), f"data/demo_1/{key}", change)
     with pytest.raises(InputError, match=f"demo_1 of .*{NAME} is corrupt: .*{message}"):
-        read(tmp_path)
+        read(tmp_path, max_damaged=0)
+    data = read(tmp_path)
+    assert [each.name[:6] for each in data.episodes] == ["demo_0", "demo_2"] and "demo_1 of" in data.notes[-1]
 
 
 def test_files_that_cannot_serve_are_refused_with_the_fix(tmp_path):
@@ -142,11 +144,10 @@ def test_files_that_cannot_serve_are_refused_with_the_fix(tmp_path):
         (tmp_path / "even.h5", r"traj_0 .* 5 actions call for \[6,"),
         (tmp_path / "empty.hdf5", "holds no episode"),
         (tmp_path / "absent.hdf5", "does not exist"),
-        (layouts.robomimic(tmp_path / "low_dim.hdf5", cameras=()), "dataset_states_to_obs"),
         (tmp_path / "outer", "Did you mean .*inner"),
     ):
         with pytest.raises(InputError, match=message):
-            read(path, instruction="do it")
+            read(path, instruction="do it", max_damaged=0)
 
 
 def test_a_maniskill_file_that_mixes_control_modes_is_refused(tmp_path):

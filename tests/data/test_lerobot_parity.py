@@ -1,7 +1,6 @@
 """Real LeRobot on the other side of each file."""
 
 import json
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -24,11 +23,11 @@ def private_cache(tmp_path, monkeypatch):
 
 
 def write_ours(root, video, conventions=LIBERO):
-    with closing(writer.Writer(root, script.spec(), conventions, video)) as ours:
-        for number, rows in enumerate(script.LENGTHS):
-            seen = script.observations(number, rows)
-            ours.add(Episode("script", number % 2, "train", number), seen, script.actions(number, rows))
-        ours.finish()
+    ours = writer.Writer(root, script.spec(), conventions, video)
+    for number, rows in enumerate(script.LENGTHS):
+        seen = script.observations(number, rows)
+        ours.add(Episode("script", number % 2, "train", number), seen, script.actions(number, rows))
+    ours.finish()
     return root
 
 
@@ -48,13 +47,15 @@ def assert_reads_the_script(root, video, **keys):
 
 @either
 def test_lerobot_reads_the_numbers_that_we_write(tmp_path, video, monkeypatch):
-    monkeypatch.setattr(writer, "_FILE_MB", 1 if video else 0.008)
-    monkeypatch.setattr(writer, "_FILES_PER_CHUNK", 2)
+    monkeypatch.setattr(writer, "FILES_PER_CHUNK", 2)
     root = write_ours(tmp_path / "data", video)
-    assert len(list(root.glob("data/*/*"))) == (1 if video else 3)
+    assert len(list(root.glob("data/*"))) == 2
     theirs = open_theirs(root, delta_timestamps={"action": [0.0, 0.05]})
     places = [(number, time, rows) for number, rows in enumerate(script.LENGTHS) for time in range(rows)]
     assert len(theirs) == len(places)
+    assert (
+        theirs.meta.names["action"][-1] == "gripper" and theirs.meta.names["observation.state"][3] == "eef_axis_angle.0"
+    )
     for index, (number, time, rows) in enumerate(places):
         item = theirs[index]
         assert item["task"] == script.TEXTS[number] and bool(item["next.success"]) == (time == rows - 1)

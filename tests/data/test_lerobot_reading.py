@@ -11,7 +11,7 @@ from tests.data import layouts, script
 from tests.data.script import read
 from tests.hub.server import StandInHub
 from vla_rl.contracts import InputError, Observation
-from vla_rl.data.stored import split_state
+from vla_rl.data.stored import observed_state
 from vla_rl.policy.conventions import LIBERO
 
 TABLE, VIDEO = "data/chunk-000/episode_000001.parquet", "videos/chunk-000/observation.images.image2/episode_000001.mp4"
@@ -46,7 +46,7 @@ def test_rotation_vectors_survive_every_branch_to_the_last_bit(branch, longest):
     angles = np.r_[np.linspace(0, longest, 450), [np.pi] * 50][:, None]
     stored = np.float32(angles * axes / np.linalg.norm(axes, axis=1, keepdims=True))
     conventions = replace(LIBERO, state=("eef_axis_angle",), axis_angle=branch)
-    again = conventions.state_vector(Observation({}, split_state(stored, {"eef_axis_angle": 3}, branch, ""), ()))
+    again = conventions.state_vector(Observation({}, observed_state({"eef_axis_angle": stored}, branch, ""), ()))
     # `shortest` has no vector longer than π, so one that rounding made longer comes back a bit shorter.
     np.testing.assert_allclose(again, stored, rtol=0, atol=5e-7 * (branch == "shortest"))
 
@@ -123,16 +123,20 @@ def cut_behind_the_index(root):
         (False, with_cell("frame_index", 9), "not consecutive"),
         (False, with_cell("task_index", 9), "no task 9"),
         (False, with_cell(layouts.KEYS["wrist"], None), "image2 is missing"),
-        (True, lambda root: (root / VIDEO).unlink(), "cannot be decoded"),
+        (True, lambda root: (root / VIDEO).unlink(), "lacks its video"),
         (True, lambda root: cut(root / VIDEO), "cannot be decoded"),
         (True, cut_behind_the_index, "mp4 (cannot be decoded|has fewer)"),
         (True, lambda root: layouts.write_mp4(root / VIDEO, script.frames(1, 6, "wrist")), "fewer frames than its 7"),
     ],
 )
-def test_a_corrupt_episode_is_refused_by_name_on_opening(tmp_path, video, damage, message):
+def test_a_corrupt_episode_is_left_out_by_name_or_refused_if_none_may_be(tmp_path, video, damage, message):
     damage(layouts.lerobot_v2(tmp_path, video=video))
-    with pytest.raises(InputError, match=f"Episode 1 of .* is corrupt: .*{message}"):
-        read(tmp_path, conventions="libero")
+    with pytest.raises(InputError, match=f"Episode 1 of .*{message}"):
+        read(tmp_path, conventions="libero", max_damaged=0)
+    data = read(tmp_path, conventions="libero")
+    assert data.notes[0].startswith("1 of the 3 episodes") and "Episode 1 of" in data.notes[0]
+    for demonstration, number in zip(data.episodes, (0, 2), strict=True):
+        script.assert_follows_the_script(demonstration, number, script.LENGTHS[number], lossy=video)
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,35 @@
 """`vla-rl collect`."""
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from vla_rl.cli.teleoperate import TeleoperationSettings, teleoperate
-from vla_rl.config.settings import load_settings, named_groups
+from vla_rl.config.settings import load_settings, named_groups, to_values
 from vla_rl.contracts import Conventions, Env, EnvSpec, InputError, RunError, SimConfig
 from vla_rl.contracts.errors import require
-from vla_rl.data.config import DataConfig, ExpertConfig
-from vla_rl.data.lerobot.writer import Writer, plain_conventions
+from vla_rl.data.config import DataConfig, ExpertConfig, unused_in_recording
+from vla_rl.data.lerobot.unfinished import DATASET, LOG, Unfinished, holds_episodes
+from vla_rl.data.lerobot.writer import plain_conventions
+from vla_rl.data.reading import UNFINISHED
 from vla_rl.data.recording import ATTEMPTS_PER_SUCCESS, Expert, record
 from vla_rl.evaluation.evaluate import Deployed
 from vla_rl.policy import PolicyConfig
 from vla_rl.rollout.play import Actor
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import require_free
+from vla_rl.runs.hashes import hash_checkpoint
+from vla_rl.runs.lock import LOCK, locked
 from vla_rl.runs.progress import Display
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
-from vla_rl.storage import replacing, user_path
+from vla_rl.storage import remove, user_path, writing
 
 _EPISODES_PER_TASK = 10
+_HOSTING = ("workers", "slots", "timeout_s")  # keys of `sim` that may change when a recording goes on
 
 
 @dataclass
@@ -33,6 +38,9 @@ class CollectSettings:
     data: DataConfig
     expert: ExpertConfig
     seed: int = 0
+
+    def unused_keys(self) -> dict[str, str]:
+        return unused_in_recording()
 
 
 @dataclass
@@ -44,84 +52,143 @@ class CollectPolicySettings:
     seed: int = 0
     device: str = "auto"
 
+    def unused_keys(self) -> dict[str, str]:
+        return unused_in_recording()
 
-def collect(*arguments: str) -> Path:
-    """Record successes into `data.path` as a LeRobot dataset, and return that folder.
 
-    They are the scripted expert's, unless an argument names a policy. A recipe's policy does not count. On a robot
-    they are a person's, and failures are kept too.
-    """
+@dataclass(frozen=True)
+class _Player:
+    actor: Actor
+    chunk: int  # actions at a time
+    name: str
+    weights: str | None = None  # their hash
+
+
+def load(
+    arguments: Sequence[str], stored: dict[str, Any] | None = None
+) -> tuple[CollectSettings | CollectPolicySettings | TeleoperationSettings, dict[str, Any]]:
+    """The settings, and their plain values. A recipe's policy does not count."""
     by_policy = any(argument.lstrip("+").startswith(("policy=", "policy.")) for argument in arguments)
+    kind: Any = CollectPolicySettings if by_policy else CollectSettings
     if "robot" in named_groups(arguments):
         if by_policy:
             raise InputError("On a robot, `collect` records a person. `vla-rl deploy` records a policy's episodes.")
-        steered = load_settings(TeleoperationSettings, arguments)
-        folder, per_task = _wanted(steered.data)
-        return teleoperate(steered, folder, _conventions(steered.data, steered.robot.spec()), per_task)
+        kind = TeleoperationSettings
+    settings = load_settings(kind, arguments)
+    return settings, to_values(settings)
 
-    settings = (
-        load_settings(CollectPolicySettings, arguments) if by_policy else load_settings(CollectSettings, arguments)
-    )
-    data, (folder, per_task) = settings.data, _wanted(settings.data)
-    require_free(folder, "data.path")
-    if isinstance(settings, CollectPolicySettings):
-        choose_device(settings.device)  # first, so that the simulator takes the same GPU
-    conventions, display = _conventions(data, settings.sim.spec()), Display()
 
-    with _published(folder) as root, settings.sim.open() as env:
-        spec, (actor, chunk, who) = env.spec, _actor(settings, env, display)
-        writer = Writer(root, spec, conventions, data.video)
-        with closing(writer), display.episodes("Recording", per_task * len(spec.tasks)) as count:
-            kept = record(env, actor, chunk, per_task, settings.seed, writer.add, count)
+def collect(*arguments: str) -> Path:
+    """Record episodes into `data.path` as a LeRobot dataset, and return that folder.
+
+    They are the scripted expert's successes, unless an argument names a policy. On a robot they are a person's, and
+    failures are kept too. After an interruption, the same arguments go on where it stopped.
+    """
+    settings, values = load(arguments)
+    data = settings.data
+    require(not isinstance(data.path, list), "data.path", data.path, "one folder")
+    folder, per_task = user_path(data.path), data.episodes_per_task or _EPISODES_PER_TASK
+    if isinstance(settings, TeleoperationSettings):
+        require(data.failures is not False, "data.failures", False, "true or null: a robot's recording keeps them all")
+        return teleoperate(settings, folder, _conventions(data, settings.robot.spec()), per_task)
+
+    display, failures = Display(), bool(data.failures)
+    with _workplace(folder) as workplace:
+        if isinstance(settings, CollectPolicySettings):
+            choose_device(settings.device)  # first, so that the simulator takes the same GPU
+        conventions = _conventions(data, settings.sim.spec())
+        with settings.sim.open() as env:
+            spec, player = env.spec, _player(settings, env, display)
+            deciding = _deciding(values, spec, conventions, player)
+            dataset = Unfinished(workplace, spec, conventions, data.video, failures, per_task, deciding)
+            if earlier := len(dataset.episodes):
+                display.say(f"Going on from the {earlier} episodes in {workplace}")
+            with display.episodes("Recording", per_task * len(spec.tasks) - earlier) as count:
+                plan = (player.actor, player.chunk, per_task, settings.seed)
+                kept = record(env, *plan, dataset.add, count, failures, dataset.attempts)
         short = [f"'{spec.task(task).name}' {solved} times" for task, solved in kept.items() if solved < per_task]
+        change = "Lower expert.imperfection" if isinstance(settings, CollectSettings) else "Choose other sim.tasks"
         shortfall = (
-            f"{who} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, not {per_task}. "
-            f"{'Choose other sim.tasks' if by_policy else 'Lower expert.imperfection'}, or raise sim.max_steps."
+            f"{player.name} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, "
+            f"not {per_task}. {change}, or raise sim.max_steps."
         )
-        if not writer.episodes:
+        if not dataset.episodes:
             raise RunError(shortfall)
-        writer.finish()
-    wrote = f"Wrote {len(writer.episodes)} demonstrations ({writer.frames} actions) to {folder}"
+        require_free(folder, "data.path")
+        dataset.publish(folder.resolve())
+    wrote = f"Wrote {len(dataset.episodes)} demonstrations ({dataset.frames} actions) to {folder}"
     if short:
         raise RunError(f"{shortfall} {wrote}")
-    display.say(wrote)
+    failed = sum(not dataset.attempts[episode] for episode in dataset.episodes)
+    display.say(f"{wrote}. {failed} of them are failures." if failures else wrote)
     return folder
 
 
-def _wanted(data: DataConfig) -> tuple[Path, int]:
-    require(not isinstance(data.path, list), "data.path", data.path, "one folder")
-    return user_path(data.path), data.episodes_per_task or _EPISODES_PER_TASK
-
-
-def _actor(settings: CollectSettings | CollectPolicySettings, env: Env, display: Display) -> tuple[Actor, int, str]:
-    """Who acts, how many actions at a time, and its name."""
+def _player(settings: CollectSettings | CollectPolicySettings, env: Env, display: Display) -> _Player:
     if isinstance(settings, CollectSettings):
-        return Expert(env, settings.expert.imperfection), 1, "The expert"
+        return _Player(Expert(env, settings.expert.imperfection), 1, "The expert")
     policy = settings.policy.load(env.spec, choose_device(settings.device))
-    actor = Deployed(deploy(policy, settings.sampler))
-    display.say(f"Recording the successes of {policy.label} on {env.spec.simulator}/{env.spec.suite}", "bold")
+    actor, what = Deployed(deploy(policy, settings.sampler)), "episodes" if settings.data.failures else "successes"
+    display.say(f"Recording the {what} of {policy.label} on {env.spec.simulator}/{env.spec.suite}", "bold")
     display.note(*policy.caveats)
-    return actor, policy.chunk, policy.label
+    return _Player(actor, policy.chunk, policy.label, hash_checkpoint(policy))
+
+
+def _deciding(values: dict[str, Any], spec: EnvSpec, conventions: Conventions, player: _Player) -> dict[str, Any]:
+    """All that an episode follows from, by the name that a refusal gives it."""
+    found = {key: values.get(key) for key in ("expert", "policy", "sampler", "seed")}
+    found |= {f"sim.{key}": value for key, value in values["sim"].items() if key not in _HOSTING}
+    found |= {f"data.{key}": bool(values["data"][key]) for key in ("video", "failures")}
+    found |= {"data.conventions": conventions.to_dict(), "the policy's weights": player.weights}
+    return found | {"the simulator": asdict(spec) | {"caveats": ()}}
 
 
 def _conventions(data: DataConfig, spec: EnvSpec) -> Conventions:
     """How to store frames and the state vector. The actions are always the simulator's."""
     if (conventions := data.load_conventions()) is None:
         return plain_conventions(spec)
+    if conventions.columns:
+        raise InputError(f"`collect` names its own columns. Remove `columns` from {data.conventions}.")
     if problems := conventions.misfits(spec, "data.conventions"):
         raise InputError(f"data.conventions={data.conventions} does not fit {spec.choice}: {'; '.join(problems)}.")
     return conventions
 
 
 @contextmanager
-def _published(folder: Path) -> Iterator[Path]:
-    """Yield a place of this command's own, which becomes `folder` if all goes well and that is still free."""
+def _workplace(folder: Path) -> Iterator[Path]:
+    """The folder beside `folder` in which it is recorded, locked. It stays only if it holds episodes to go on from."""
     target = folder.resolve()
-    nearest = next(parent for parent in (*target.parents, target) if parent.exists())
-    if target == Path.cwd() or target.is_mount() or not os.access(nearest, os.W_OK):
-        raise InputError(f"A rename cannot put the dataset at data.path={folder}. Name a new folder inside it.")
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=nearest) as scratch:
-        yield Path(scratch, "dataset")
+    workplace = Path(f"{target}{UNFINISHED}")
+    if not workplace.exists():
         require_free(folder, "data.path")
-        with replacing(target) as aside:
-            Path(scratch, "dataset").rename(aside)
+    new = [parent for parent in target.parents if not parent.exists()]
+    if target == Path.cwd() or target.is_mount() or not (new or os.access(target.parent, os.W_OK)):
+        raise InputError(f"A rename cannot put the dataset at data.path={folder}. Name a new folder inside it.")
+    names = {each.name for each in workplace.glob("*")}
+    if workplace.is_file() or (LOG not in names and names - {LOCK, f".{LOG}.partial"}):
+        raise InputError(f"`collect` needs {workplace} for its work, but that is in use. Choose another data.path.")
+
+    def clear() -> None:
+        if not holds_episodes(workplace):
+            for name in (DATASET, LOG, f".{LOG}.partial"):
+                remove(workplace / name)
+
+    try:
+        with writing(workplace):
+            workplace.mkdir(parents=True, exist_ok=True)
+        with locked(workplace, "data.path"):
+            try:
+                if not (workplace / DATASET).exists():  # it may have been renamed just before a kill
+                    clear()
+                require_free(folder, "data.path")
+                yield workplace
+            finally:
+                clear()
+    except KeyboardInterrupt:
+        if holds_episodes(workplace):
+            Display().say(f"The finished episodes are in {workplace}. Run the same command again to go on.")
+        raise
+    finally:
+        with suppress(OSError):  # which says that it is not empty
+            for empty in (workplace, *new):
+                empty.rmdir()

@@ -1,14 +1,19 @@
 """`vla-rl doctor`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import count
+from typing import Any
 
-from vla_rl.cli.train import DIAGNOSIS, settings_and_folder, typed_keys
+from vla_rl.cli.train import load as load_training
+from vla_rl.cli.train import settings_and_folder, typed_keys
 from vla_rl.config.settings import load_settings
 from vla_rl.diagnosis.examination import DoctorConfig, Examination
 from vla_rl.diagnosis.findings import Diagnosis, Finding
+from vla_rl.runs.folder import DIAGNOSIS
 from vla_rl.runs.progress import Display
+from vla_rl.runs.settings import RobotTrainSettings, TrainSettings
 from vla_rl.storage import write_json
 
 _STYLES = {"ok": None, "unknown": "cyan", "warning": "yellow", "fault": "bold red"}
@@ -22,12 +27,18 @@ class DoctorSettings:
     doctor: DoctorConfig
 
 
+def load(
+    arguments: Sequence[str], stored: dict[str, Any] | None = None
+) -> tuple[TrainSettings | RobotTrainSettings, dict[str, Any]]:
+    """The settings of `train`, and their plain values with the `doctor` section."""
+    config, shared = _own_and_shared(arguments)
+    settings, values = load_training(shared, stored)
+    return settings, values | {"doctor": asdict(config)}
+
+
 def doctor(*arguments: str) -> Diagnosis:
     """Check what `train` would do with the same arguments. A fault is a finding, and raises nothing."""
-    own = [each for each in arguments if each.lstrip("+").startswith(("doctor.", "doctor="))]
-    shared = [each for each in arguments if each not in own]
-    recipe = [each for each in shared if each.lstrip("+").startswith("recipe=")]
-    config = load_settings(DoctorSettings, [*recipe, *own]).doctor
+    config, shared = _own_and_shared(arguments)
     settings, run = settings_and_folder(shared, "doctor")
     if not (settings.algo.takes_demonstrations or "path" in typed_keys(shared, "data")):  # a recipe's is for `sft`
         settings = replace(settings, data=replace(settings.data, path=None))
@@ -49,6 +60,14 @@ def doctor(*arguments: str) -> Diagnosis:
     display.say(f"\nFaults: {faults}. Warnings: {counts['warning']}. Unknown: {counts['unknown']}.", "bold")
     display.say(f"Files: {folder}")
     return diagnosis
+
+
+def _own_and_shared(arguments: Sequence[str]) -> tuple[DoctorConfig, list[str]]:
+    """The `doctor.*` settings, and the arguments that are `train`'s."""
+    own = [each for each in arguments if each.lstrip("+").startswith(("doctor.", "doctor="))]
+    shared = [each for each in arguments if each not in own]
+    recipe = [each for each in shared if each.lstrip("+").startswith("recipe=")]
+    return load_settings(DoctorSettings, [*recipe, *own]).doctor, shared
 
 
 class _Printer:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vla_rl.contracts import Conventions, Episode, RunError
 from vla_rl.contracts.robot import RobotConfig
-from vla_rl.data.config import DataConfig
+from vla_rl.data.config import DataConfig, unused_in_recording
 from vla_rl.data.lerobot.journal import Journal
 from vla_rl.data.recording import ATTEMPTS_PER_SUCCESS, Expert
 from vla_rl.rollout.play import play
@@ -20,9 +20,12 @@ class TeleoperationSettings:
     data: DataConfig
     seed: int = 0
 
+    def unused_keys(self) -> dict[str, str]:
+        return unused_in_recording()
+
 
 def teleoperate(settings: TeleoperationSettings, folder: Path, conventions: Conventions, per_task: int) -> Path:
-    """Record until each task has `per_task` successes, counting those of an earlier sitting. The tasks take turns."""
+    """Record until each task has `per_task` successes, counting those of an earlier job. The tasks take turns."""
     spec, display = settings.robot.spec(), Display()
     journal = Journal(folder, spec, conventions, settings.data.video)
     with settings.robot.open() as robot:

@@ -3,16 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vla_rl.config.text import read_yaml
 from vla_rl.contracts import Conventions, InputError
 from vla_rl.contracts.errors import require
-from vla_rl.policy.conventions import load_conventions
+from vla_rl.contracts.ranges import MAX_EPISODES, bounded
+from vla_rl.policy.conventions import PRESETS, load_conventions
+from vla_rl.storage import user_path
 
 
 @dataclass
 class DataConfig:
     path: Any = None  # a folder, an HDF5 file or a Hub dataset; `sft` also takes a list of them
-    episodes_per_task: int | None = None  # null: `collect` records 10, `sft` uses all
-    failures: bool | None = None  # whether to use failed episodes; null: yes, but `sft` leaves out a robot's
+    episodes_per_task: int | None = bounded(None, ge=1, le=MAX_EPISODES)  # null: `collect` records 10, `sft` uses all
+    failures: bool | None = None  # whether failed episodes are used or recorded; null: only off-policy RL uses them
+    split: str | None = None  # a robomimic mask, a LeRobot split, or all; null: robomimic's `train`, else all
+    max_damaged: float = bounded(0.2, ge=0, le=1)  # the share of episodes that may be left out as unreadable
     conventions: str | None = None  # a preset or a file: how frames and state are stored, and what actions mean
     state_sizes: Any = None  # {field: size}, where `conventions` leaves open how a state vector divides
     instruction: Any = None  # for files that store none: a text, or texts by task
@@ -21,8 +26,7 @@ class DataConfig:
     def __post_init__(self) -> None:
         named = bool(self.paths) and all(isinstance(path, str | int) and path != "" for path in self.paths)
         require(named, "data.path", self.path, "a folder of demonstrations")
-        count, sizes = self.episodes_per_task, self.state_sizes or {}
-        require(count is None or count > 0, "data.episodes_per_task", count, "at least 1")
+        sizes = self.state_sizes or {}
         whole = isinstance(sizes, dict) and all(isinstance(size, int) and size > 0 for size in sizes.values())
         require(whole, "data.state_sizes", sizes, "sizes by field, such as '{joint_pos: 7}'")
         texts = self.instruction.values() if isinstance(self.instruction, dict) else [self.instruction or ""]
@@ -38,8 +42,20 @@ class DataConfig:
         except InputError as error:
             raise InputError(str(error).replace("policy.conventions", "data.conventions")) from error
 
+    def states_rate(self) -> bool:
+        """Whether `conventions`, once loaded, give `rate_hz` themselves and do not leave it to the default."""
+        if self.conventions in PRESETS:
+            return True
+        return "rate_hz" in (read_yaml(user_path(self.conventions)).get("action") or {})
+
     def instruction_of(self, task: str) -> str | None:
         return self.instruction.get(task) if isinstance(self.instruction, dict) else self.instruction
+
+
+def unused_in_recording() -> dict[str, str]:
+    """The `unused_keys` of `collect`."""
+    keys = ("split", "max_damaged", "state_sizes", "instruction")
+    return {f"data.{key}": "it is for reading a dataset, and `collect` writes one" for key in keys}
 
 
 @dataclass
@@ -53,7 +69,4 @@ class OptionalDataConfig(DataConfig):
 
 @dataclass
 class ExpertConfig:
-    imperfection: float = 0.5  # 0: exact; 1: a hasty teleoperator
-
-    def __post_init__(self) -> None:
-        require(self.imperfection >= 0, "expert.imperfection", self.imperfection, "0 or more")
+    imperfection: float = bounded(0.5, ge=0)  # 0: exact; 1: a hasty teleoperator

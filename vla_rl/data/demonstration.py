@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vla_rl.contracts import EnvSpec, Episode, InputError, Observation, Task
+from vla_rl.contracts import Conventions, EnvSpec, Episode, InputError, Observation, Task
 from vla_rl.contracts.arrays import contiguous
 
 Frames = Callable[[range], Iterator[np.ndarray]]
@@ -14,6 +14,16 @@ Frames = Callable[[range], Iterator[np.ndarray]]
 
 They are upright, unmirrored uint8 `[H, W, 3]`, and may be reversed views of what is stored.
 """
+
+_EDGE_STEPS = 2  # that a converter may leave empty, where it shifts a column or takes its differences
+
+
+class Unusable(InputError):
+    """Some `episodes` cannot be read. Among enough good ones, they are left out."""
+
+    def __init__(self, finding: str, advice: str = "", episodes: int = 1) -> None:
+        super().__init__(f"{finding}. {advice}" if advice else finding)
+        self.finding, self.advice, self.episodes = finding, advice, episodes
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class Demonstration:
     episode: Episode | None = None  # the start state, where `collect` recorded it
     intervened: np.ndarray | None = None  # bool [T]: the actions that a person chose; None: the source does not say
     after: Observation | None = None  # like `unseen`, one row: what followed the last action, and is frame T
+    notes: tuple[str, ...] = ()  # what the reader assumed or changed, each to follow "In 3 episodes of PATH,"
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -68,6 +79,28 @@ class Demonstration:
 
         return replace(self, unseen=narrowed(self.unseen), after=self.after and narrowed(self.after))
 
+    def trimmed(self) -> "Demonstration":
+        """Without the few first and last steps whose numbers are not finite."""
+        arrays = (self.actions, *self.unseen.state.values())
+        whole = np.flatnonzero(np.logical_and.reduce([np.isfinite(each).all(axis=1) for each in arrays]))
+        if self.after or not len(whole):
+            return self
+        start, stop = int(whole[0]), int(whole[-1]) + 1
+        if not 0 < max(start, len(self) - stop) <= _EDGE_STEPS:
+            return self
+
+        def later(frames: Frames) -> Frames:
+            return lambda times: frames(range(start + times.start, start + times.stop))
+
+        return replace(
+            self,
+            unseen=self.unseen.take(range(start, stop)),
+            actions=self.actions[start:stop],
+            cameras={role: later(frames) for role, frames in self.cameras.items()},
+            intervened=None if self.intervened is None else self.intervened[start:stop],
+            notes=(*self.notes, "a first or last step holds numbers that are not finite, and is left out"),
+        )
+
     def check(self, spec: EnvSpec) -> None:
         """Refuse numbers that are not finite, or not as many as `spec` and the actions call for."""
         if not len(self):
@@ -89,7 +122,12 @@ class Source:
     spec: EnvSpec
     episodes: Sequence[tuple[Task, Callable[[], Demonstration]]]
     notes: tuple[str, ...] = ()  # what the reader assumed or changed
+    conventions: Conventions | None = None  # how it stores frames and state, if that was stated
+    lost: Sequence[Unusable] = ()  # what it should hold besides `episodes`
+    used: Collection[str] = ()  # which of the keys `conventions`, `state_sizes` and `split` apply to it
+    ours: bool = False  # whether vla-rl recorded it, so that its spec is the environment's own
+    outcomes_optional: bool = False  # whether its format has a column of outcomes that writers often leave false
 
 
-def corrupt(name: str, cause: object) -> InputError:
-    return InputError(f"{name} is corrupt: {cause}. Copy or download it again, or remove that episode.")
+def corrupt(name: str, cause: object) -> Unusable:
+    return Unusable(f"{name} is corrupt: {cause}", "Copy or download it again, or remove that episode.")

@@ -54,6 +54,7 @@ class Supply(ABC):
     """`how` tells people where the examples come from."""
 
     how: str
+    streams = False  # whether a draw depends on the earlier ones
 
     @abstractmethod
     def draw(self, size: int, generator: torch.Generator) -> Examples: ...
@@ -77,6 +78,7 @@ class Shuffled(Supply):
 
     def __init__(self, policy: Policy, buffer: list[_Moment], stream: Iterator[_Moment] | None, at_once: int) -> None:
         self._policy, self._buffer, self._stream, self._at_once = policy, buffer, stream, at_once
+        self.streams = stream is not None
         episodes = len({moment.demonstration.name for moment in buffer})
         streamed = f"streamed through a shuffle buffer of {len(buffer)}, which is about {episodes} episodes"
         self.how = streamed if stream else "encoded as they are drawn"

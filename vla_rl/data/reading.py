@@ -1,24 +1,35 @@
 """Opening `data.path`, whatever its format. Nothing is ever written there."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vla_rl.contracts import EnvSpec, InputError, Task
+import numpy as np
+
+from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, InputError, Task
 from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Demonstration, Source
-from vla_rl.data.files import Files, hub_files
+from vla_rl.data.demonstration import Demonstration, Source, Unusable
+from vla_rl.data.files import Files, named_files
 from vla_rl.data.hdf5.reader import open_hdf5
 from vla_rl.data.lerobot.layout import INFO
 from vla_rl.data.lerobot.reader import open_lerobot
 from vla_rl.storage import user_path
 
 RECORDED = "recorded"  # in the folder of a run on a robot
+UNFINISHED = ".unfinished"  # ends the name of the folder in which `collect` works
 _HDF5 = (".hdf5", ".h5")
 _ADVICE = (
     "Give data.path= a LeRobot dataset, such as a folder that `vla-rl collect` wrote, or HDF5 files of LIBERO, "
-    "robomimic or ManiSkill."
+    "robomimic, ManiSkill or Isaac Lab."
 )
+_UNUSED = {
+    "conventions": "the data describes itself, and otherwise",
+    "state_sizes": "the data has no state vector with those fields to divide",
+    "split": "the data has no splits",
+}
+_NEAR_END = 0.3  # of the way between a gripper's ends
+_NAMED = 3  # of the episodes that are left out
 
 
 @dataclass(frozen=True)
@@ -28,41 +39,56 @@ class Demonstrations:
     spec: EnvSpec
     episodes: tuple[Demonstration, ...]
     notes: tuple[str, ...] = ()
+    conventions: Conventions | None = None  # how the first source stores its frames and state, if that was stated
+    doubts: tuple[str, ...] = ()  # those of the `notes` which suggest that the data is not as it is declared
+
+
+@dataclass
+class _Choice:
+    """What one path gives."""
+
+    episodes: dict[Task, list[Demonstration]]
+    unusable: list[Unusable] = field(default_factory=list)
+    failures: int = 0  # that were passed over
 
 
 def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstrations:
-    """Reads and checks the numbers of the first `episodes_per_task` of each task of each path, and no picture.
+    """Reads and checks the numbers of the first `episodes_per_task` of each task of each path.
 
-    A robot records every attempt, so whoever reads `to_imitate` gets its failures only by `data.failures`.
+    Whoever reads `to_imitate` gets the episodes that are known to have failed only by `data.failures`.
     """
-    opened = [(str(path), _open(str(path), data)) for path in data.paths]
+    notes: list[str] = []
+    opened = [(str(path), _open(str(path), data, notes)) for path in data.paths]
     sources = [pair for _, files in opened for pair in files.items()]
-    spec = _common_spec(sources)
-    episodes, tasks, left_out = [], [], []
+    spec = _common_spec(sources, notes)
+    episodes, tasks, chosen_notes = [], [], []
     for path, files in opened:
-        by_robot = any(source.spec.group == "robot" for source in files.values())
-        failures = not (to_imitate and by_robot) if data.failures is None else data.failures
-        by_task, passed_over = _choose(path, list(files.values()), data.episodes_per_task, failures)
-        left_out += _left_out_notes(path, by_task, passed_over)
-        for task, chosen in by_task.items():
-            if not chosen:
-                continue
+        for task, chosen in _choose(path, list(files.values()), spec, data, to_imitate, chosen_notes).items():
             told = dict.fromkeys(text for each in chosen for text in each.unseen.instructions)
             longest = task.max_steps or max(map(len, chosen))
             tasks += [replace(task, instruction=text, max_steps=longest) for text in told]
-            episodes += [each.with_state(spec.state) for each in chosen]
+            episodes += chosen
+    paths = ", ".join(map(str, data.paths))
     if not episodes:
         raise InputError(
-            f"No episode in {', '.join(map(str, data.paths))} ended in success, and failures are left out. "
+            f"No episode in {paths} ended in success, and failures are left out. "
             "Record successes, or give data.failures=true to use the failures."
         )
     if len({task.index for task in tasks}) < len(tasks):
         tasks = [replace(task, index=index) for index, task in enumerate(tasks)]
-    notes = [*dict.fromkeys(note for _, source in sources for note in source.notes), *_instruction_notes(data, tasks)]
-    notes += left_out
+    _refuse_unused(data, [source for _, source in sources], tasks)
+    notes += [*dict.fromkeys(note for _, source in sources for note in source.notes), *chosen_notes]
     if failed := sum(each.success is False for each in episodes):
         notes.append(f"{failed} of the {len(episodes)} demonstrations did not end in success. They are used too.")
-    return Demonstrations(replace(spec, tasks=tuple(tasks)), tuple(episodes), tuple(notes))
+    doubts: list[str] = []
+    if not all(source.ours for _, source in sources):
+        extremes = np.stack([end(each.actions, axis=0) for each in episodes for end in (np.min, np.max)])
+        doubts = _action_notes(spec.action, extremes, paths)
+        spec = replace(spec, action=spec.action.demonstrated(extremes, paths))
+    stored = sources[0][1].conventions
+    if stored is not None:
+        stored = None if stored.misfits(replace(spec, action=stored.action)) else replace(stored, action=spec.action)
+    return Demonstrations(replace(spec, tasks=tuple(tasks)), tuple(episodes), (*notes, *doubts), stored, tuple(doubts))
 
 
 def lerobot_root(path: Path) -> Path | None:
@@ -70,17 +96,26 @@ def lerobot_root(path: Path) -> Path | None:
     return next((root for root in (path, path / RECORDED) if (root / INFO).exists()), None)
 
 
-def _open(text: str, data: DataConfig) -> dict[str, Source]:
+def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Source]:
     """By name. A folder of HDF5 files has one for each."""
     path = user_path(text)
     if not path.exists():
         if path.suffix.lower() in _HDF5:
             raise InputError(f"The file {path} does not exist. {_ADVICE}")
-        return {text: open_lerobot(hub_files(text, INFO, _ADVICE), data)}
+        if Path(f"{path}{UNFINISHED}").is_dir():
+            raise InputError(f"`collect` has not finished {path}. If it was stopped, run the same command again.")
+        return {text: open_lerobot(named_files(text, INFO, _ADVICE), data)}
     if root := lerobot_root(path):
         return {text: open_lerobot(Files(root), data)}
     if files := [path] if path.is_file() else _hdf5_files(path, "*"):
-        return {str(file): open_hdf5(file, data) for file in files}
+        sources, unusable = {}, []
+        for file in files:
+            try:
+                sources[str(file)] = open_hdf5(file, data)
+            except Unusable as error:
+                unusable.append(error)
+        notes += _leave_out(unusable, len(files), f"files of {path}", bool(sources), data)
+        return sources
     if any(next(path.glob(f"{depth}*.tfrecord*"), None) for depth in ("", "*/")):  # NAME/ or NAME/VERSION/
         raise InputError(
             f"{path} holds an RLDS dataset, which only TensorFlow reads. Convert it to LeRobot's format in an "
@@ -92,70 +127,136 @@ def _open(text: str, data: DataConfig) -> dict[str, Source]:
 
 
 def _hdf5_files(folder: Path, pattern: str) -> list[Path]:
-    """But for hidden ones, such as those that macOS adds to an archive."""
-    return sorted(file for file in folder.glob(pattern) if file.suffix.lower() in _HDF5 and file.name[0] != ".")
+    return [folder / file for file in Files(folder).matching(pattern) if Path(file).suffix.lower() in _HDF5]
 
 
-def _common_spec(sources: list[tuple[str, Source]]) -> EnvSpec:
+def _common_spec(sources: list[tuple[str, Source]], notes: list[str]) -> EnvSpec:
     """The first source's, with the state fields that all have."""
     first, spec = sources[0][0], sources[0][1].spec
     state = dict(spec.state)
     for name, source in sources:
         theirs = source.spec
-        state = {field: size for field, size in state.items() if field in theirs.state}
+        state = {key: size for key, size in state.items() if key in theirs.state}
+        unlike = spec.action.differences(theirs.action)
         differences = {
-            "action": spec.action.differences(theirs.action),
+            "action": theirs.action.conversion(spec.action) is None and unlike,
             "cameras": dict(spec.cameras) != dict(theirs.cameras) and (dict(spec.cameras), dict(theirs.cameras)),
-            "state": {
-                field: (size, theirs.state[field]) for field, size in state.items() if size != theirs.state[field]
-            },
+            "state": {key: (size, theirs.state[key]) for key, size in state.items() if size != theirs.state[key]},
         }
         for part, difference in differences.items():
             if difference:
                 raise InputError(f"{first} and {name} differ in their {part}: {difference}. Use one kind of data.")
+        if unlike:
+            notes.append(f"The actions of {name} are converted to those of {first} ({', '.join(unlike)}).")
+    if dropped := dict.fromkeys(key for _, source in sources for key in source.spec.state if key not in state):
+        notes.append(f"Only some of the data has the state {', '.join(dropped)}, so that is left out.")
     return replace(spec, suite="+".join(dict.fromkeys(source.spec.suite for _, source in sources)), state=state)
 
 
 def _choose(
-    path: str, sources: list[Source], per_task: int | None, failures: bool
-) -> tuple[dict[Task, list[Demonstration]], int]:
-    """The episodes by task, and how many failures were passed over to find them."""
+    path: str, sources: list[Source], spec: EnvSpec, data: DataConfig, to_imitate: bool, notes: list[str]
+) -> dict[Task, list[Demonstration]]:
+    """The episodes of each task that has any, in the terms of `spec`."""
+    per_task, lost = data.episodes_per_task, [each for source in sources for each in source.lost]
     counts = Counter(task for source in sources for task, _ in source.episodes)
     if not counts:
-        raise InputError(f"{path} holds no episode. {_ADVICE}")
+        raise lost[0] if lost else InputError(f"{path} holds no episode. {_ADVICE}")
     task, fewest = counts.most_common()[-1]
     if fewest < (per_task or 0):
         raise InputError(f"{path} has {fewest} episodes of '{task.name}'. Lower data.episodes_per_task={per_task}.")
-    chosen: dict[Task, list[Demonstration]] = {task: [] for task in counts}
-    passed_over = 0
-    for source in sources:
-        for task, read in source.episodes:
-            if len(chosen[task]) == per_task:
-                continue
-            if (episode := read()).success is False and not failures:
-                passed_over += 1
-            else:
-                episode.check(source.spec)
-                chosen[task].append(episode)
-    for task, episodes in chosen.items():
+    choice = _read(sources, spec, per_task, not to_imitate if data.failures is None else data.failures)
+    unmarked = choice.failures and not any(choice.episodes.values()) and sources[0].outcomes_optional
+    if unmarked and data.failures is None:
+        choice = _read(sources, spec, per_task, failures=True)
+        choice.episodes = {task: [replace(e, success=None) for e in each] for task, each in choice.episodes.items()}
+        notes.append(f"{path} marks no episode as a success, so its outcomes count as not recorded, and all are used.")
+
+    total, any_read = counts.total() + sum(each.episodes for each in lost), any(choice.episodes.values())
+    notes += _leave_out(lost + choice.unusable, total, f"episodes of {path}", any_read or bool(choice.failures), data)
+    for task, episodes in choice.episodes.items():
         if len(episodes) < (per_task or 0):
-            raise InputError(
-                f"{path} has {len(episodes)} successes of '{task.name}', and failures are left out. "
-                f"Record more, lower data.episodes_per_task={per_task}, or give data.failures=true."
+            found = (
+                f"{path} has {len(episodes)} {'successes' if choice.failures else 'whole episodes'} of '{task.name}'"
             )
-    return chosen, passed_over
+            why = ", and failures are left out" if choice.failures else f". {choice.unusable[0].finding}"
+            other = ", or give data.failures=true" if choice.failures else ""
+            raise InputError(f"{found}{why}. Lower data.episodes_per_task={per_task}{other}.")
+        if not episodes:
+            notes.append(f"{path} has no {'success' if choice.failures else 'whole episode'} of '{task.name}'.")
+    if choice.failures:
+        notes.append(f"{choice.failures} episodes of {path} failed, and are left out. data.failures=true uses them.")
+    assumed = Counter(note for episodes in choice.episodes.values() for each in episodes for note in each.notes)
+    notes += [f"In {count} episodes of {path}, {note}." for note, count in assumed.items()]
+    return {task: episodes for task, episodes in choice.episodes.items() if episodes}
 
 
-def _left_out_notes(path: str, chosen: dict[Task, list[Demonstration]], failures: int) -> list[str]:
-    notes = [f"{path} has no success of '{task.name}'." for task, episodes in chosen.items() if not episodes]
-    if failures:
-        notes.append(f"{failures} episodes of {path} failed, and are left out. data.failures=true would use them.")
-    return notes
+def _read(sources: list[Source], spec: EnvSpec, per_task: int | None, failures: bool) -> _Choice:
+    choice = _Choice({task: [] for source in sources for task, _ in source.episodes})
+    for source in sources:
+        convert = source.spec.action.conversion(spec.action)
+        assert convert is not None
+        for task, read in source.episodes:
+            if len(choice.episodes[task]) == per_task:
+                continue
+            try:
+                if (episode := read()).success is False and not failures:
+                    choice.failures += 1
+                    continue
+                (episode := episode.trimmed()).check(source.spec)
+            except Unusable as error:
+                choice.unusable.append(error)
+            else:
+                choice.episodes[task].append(replace(episode.with_state(spec.state), actions=convert(episode.actions)))
+    return choice
 
 
-def _instruction_notes(data: DataConfig, tasks: list[Task]) -> list[str]:
+def _leave_out(unusable: Sequence[Unusable], total: int, what: str, any_left: bool, data: DataConfig) -> list[str]:
+    """A note on them, or a refusal if they are more than one and more than `data.max_damaged` allows."""
+    if not unusable:
+        return []
+    count, first = sum(each.episodes for each in unusable), unusable[0]
+    allowed = max(data.max_damaged * total, 1) if data.max_damaged else 0
+    if not any_left and total == 1:
+        raise first
+    if count > allowed or not any_left:
+        rest = " Or give data.max_damaged=1 to use the rest." if any_left else ""
+        raise InputError(f"{count} of the {total} {what} cannot be used. {first.finding}. {first.advice}{rest}")
+    findings = " ".join(f"{each.finding}." for each in unusable[:_NAMED])
+    return [f"{count} of the {total} {what} cannot be used, and are left out. {findings}"]
+
+
+def _refuse_unused(data: DataConfig, sources: list[Source], tasks: list[Task]) -> None:
+    for key, why in _UNUSED.items():
+        if getattr(data, key) not in (None, "all") and not any(key in source.used for source in sources):
+            raise InputError(f"data.{key} would not be used: {why}. Leave it out.")
     told = sorted({task.name for task in tasks if task.instruction == data.instruction_of(task.name)})
     if len(told) > 1 and isinstance(data.instruction, str):
         example = ", ".join(f"{name}: TEXT" for name in told)
         raise InputError(f"data.instruction is one text for {len(told)} tasks. Write data.instruction='{{{example}}}'.")
-    return ["data.instruction is not used: the data has its own."] if data.instruction and not told else []
+    if data.instruction and not told:
+        if blank := [task.name for task in tasks if not task.instruction]:
+            raise InputError(f"data.instruction names none of the tasks that lack one: {', '.join(blank)}.")
+        raise InputError("data.instruction would not be used: the data has its own. Leave it out.")
+
+
+def _action_notes(action: ActionSpec, extremes: np.ndarray, paths: str) -> list[str]:
+    """Where the numbers do not look as `action` declares them."""
+    notes, least, most = [], extremes.min(axis=0), extremes.max(axis=0)
+    for index, (opens, closes) in action.grippers.items():
+        low, high = sorted((float(end[index]) - opens) / (closes - opens) for end in (least, most))
+        spans = abs(low) < _NEAR_END and abs(high - 1) < _NEAR_END
+        rests = high - low < _NEAR_END and min(abs(low), abs(high - 1)) < _NEAR_END / 10  # as in a task of pushing
+        if not (spans or rests):
+            notes.append(
+                f"In {paths}, the action's {action.names[index]} runs from {least[index]:g} to {most[index]:g}, "
+                f"but it is declared to close at {closes:g} and to open at {opens:g}. If that is wrong, the policy's "
+                "gripper will be too: give the true ends in data.conventions, and they are converted."
+            )
+    low, high = action.limits
+    margin = (high - low) / 20
+    for index in np.flatnonzero((least < low - margin) | (most > high + margin))[:1]:
+        notes.append(
+            f"In {paths}, the action's {action.names[index]} runs from {least[index]:g} to {most[index]:g}, beyond "
+            f"the usual {low[index]:g} to {high[index]:g}. Check `mode` and the units in data.conventions."
+        )
+    return notes

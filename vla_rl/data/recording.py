@@ -1,6 +1,6 @@
-"""Recording the successes of whoever acts, with one observation before each action."""
+"""Recording the episodes of whoever acts, with one observation before each action."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,8 @@ from vla_rl.rollout.play import Actor, Outcome, Playing, play
 
 ATTEMPTS_PER_SUCCESS = 20
 
-Keep = Callable[[Episode, Observation, np.ndarray], None]
-"""Takes an episode, its T observations, and the actions `[T, D]` that followed them."""
+Keep = Callable[[Episode, Observation, np.ndarray, bool], None]
+"""Takes an episode, its T observations, the actions `[T, D]` that followed them, and whether it succeeded."""
 
 
 def journal_of(folder: Path, spec: EnvSpec) -> Journal:
@@ -54,26 +54,36 @@ class _Recorder(Actor):
                 self._seen[each.episode].append(step.trails[row].take(range(-steps, -1)).on_host())
             if step.terminated[row] or step.truncated[row]:
                 seen, done = self._seen.pop(each.episode), self._done.pop(each.episode)
-                if step.success[row]:
-                    self._keep(each.episode, Observation.concat(seen), np.concatenate(done))
+                self._keep(each.episode, Observation.concat(seen), np.concatenate(done), bool(step.success[row]))
 
 
 def record(
-    env: Env, actor: Actor, chunk: int, per_task: int, seed: int, keep: Keep, on_finish: Callable[[Outcome], None]
+    env: Env,
+    actor: Actor,
+    chunk: int,
+    per_task: int,
+    seed: int,
+    keep: Keep,
+    on_finish: Callable[[Outcome], None],
+    failures: bool = False,
+    earlier: Mapping[Episode, bool] | None = None,
 ) -> dict[int, int]:
-    """Keep the first `per_task` successes of each task on the `train` split, as far as the attempts allow.
+    """Play each task on the `train` split until it has `per_task` successes, as far as the attempts allow.
 
-    `actor` gives `chunk` actions at a time, and `seed` varies its noise. Returns the successes by task.
+    `actor` gives `chunk` actions at a time, and `seed` varies its noise. `keep` gets every attempt. With `failures`,
+    each counts whatever its outcome. `earlier` ones are not played again. Returns how many count, by task.
     """
     spec, recorder, limit = env.spec, _Recorder(actor, chunk, keep), ATTEMPTS_PER_SUCCESS * per_task
-    kept = {task.index: 0 for task in spec.tasks}
-    tried = dict(kept)
+    counted = {task.index: 0 for task in spec.tasks}
+    tried, outcomes = dict(counted), dict(earlier or {})
     while plan := [
-        Episode(spec.suite, task, "train", index, draw=seed)
-        for task in kept
-        for index in range(tried[task], min(tried[task] + per_task - kept[task], limit))
+        (task, Episode(spec.suite, task, "train", index, draw=seed))
+        for task in counted
+        for index in range(tried[task], min(tried[task] + per_task - counted[task], limit))
     ]:
-        for outcome in play(env, plan, recorder, seed, on_finish=on_finish):
-            tried[outcome.episode.task] += 1
-            kept[outcome.episode.task] += outcome.success
-    return kept
+        left = [episode for _, episode in plan if episode not in outcomes]
+        outcomes |= {each.episode: each.success for each in play(env, left, recorder, seed, on_finish=on_finish)}
+        for task, episode in plan:
+            tried[task] += 1
+            counted[task] += failures or outcomes[episode]
+    return counted

@@ -52,7 +52,7 @@ def rehearse(
 def _learning_s(algorithm: OnPolicy, rollout: Rollout) -> float:
     """Per chunk: one scoring without gradients, and one with them for each epoch."""
     config, scorer = algorithm.config, algorithm.policy_update.scorer
-    index = next(rollout.contexts.blocks(rollout.rows, algorithm.shuffler(0)))[: algorithm.policy_update.micro_batch]
+    index = torch.arange(len(rollout.rows))[: algorithm.policy_update.micro_batch]
     spent = {}
     for learns in (True, True, False):  # the first pass warms up
         began = time.perf_counter()

@@ -37,6 +37,12 @@ def guess(inputs: Unstated, spec: EnvSpec) -> Conventions:
     return Conventions(spec.action, in_order, _state(inputs.state_size, spec))
 
 
+def describes(conventions: Conventions, inputs: Unstated) -> bool:
+    """Whether a dataset's conventions name the checkpoint's cameras, as they do if it learnt from that dataset."""
+    keys = {camera.key for camera in conventions.cameras.values()}
+    return keys <= set(inputs.cameras) and bool(keys) == bool(inputs.cameras)
+
+
 def write_draft(folder: Path, conventions: Conventions) -> Path:
     values = conventions.to_dict() | {"state": list(conventions.state)}
     write_text(folder / DRAFT, _HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

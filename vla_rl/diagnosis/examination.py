@@ -14,7 +14,7 @@ from vla_rl.algorithms.base import Algorithm, Setup
 from vla_rl.algorithms.off_policy.config import RLPDConfig
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, Observation, RunError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.diagnosis import actions, agreement, dataset, drafts, machine, numbers, replay, simulator
@@ -29,6 +29,7 @@ from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.evaluation.video import write_video
 from vla_rl.policy import Agent
 from vla_rl.policy.base import Model, require_open
+from vla_rl.policy.config import MissingConventions
 from vla_rl.rollout.history import begin_history
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.settings import RobotTrainSettings, TrainSettings
@@ -39,14 +40,9 @@ _AT_ONCE = 32
 
 @dataclass
 class DoctorConfig:
-    episodes: int = 12  # in all: of the policy's trial, of the expert's, and of the dataset's
-    moments: int = 192  # observations on which the policy is held against a demonstrator
+    episodes: int = bounded(12, ge=2, le=1000)  # in all: of the policy's trial, of the expert's, and of the dataset's
+    moments: int = bounded(192, ge=agreement.FEWEST_MOMENTS, le=10_000)  # on which the policy is compared
     expert: bool = True  # whether the simulator's scripted expert may stand in for demonstrations
-
-    def __post_init__(self) -> None:
-        require(2 <= self.episodes <= 1000, "doctor.episodes", self.episodes, "from 2 to 1000")
-        fewest = agreement.FEWEST_MOMENTS
-        require(fewest <= self.moments <= 10_000, "doctor.moments", self.moments, f"from {fewest} to 10000")
 
 
 class Examination:
@@ -66,6 +62,7 @@ class Examination:
         self._starts: Observation | None = None  # first observations: live ones, or on a robot the dataset's
         self._demonstrations: list[Demonstration] = []
         self._data: EnvSpec | None = None  # None: there is no dataset, or it cannot be trusted
+        self._stored: Conventions | None = None  # the dataset's
         self._model: Model | None = None
         self._wins: int | None = None
 
@@ -75,13 +72,16 @@ class Examination:
             if not (self._attempt("devices", self._devices) and self._attempt("simulator", self._describe)):
                 return
             self._attempt("settings", self._check_settings)
+            works = True
             if isinstance(self._settings, RobotTrainSettings):
                 how = "Rehearse with `vla-rl deploy robot.safety.dry_run=true`."
                 self._note(Finding("robot", "unknown", "`doctor` never connects to a robot.", how))
-            elif not self._attempt("simulator", self._simulator):
-                return
+            elif not (works := self._attempt("simulator", self._simulator)):
+                self._env = None
             if self._settings.data.path is not None:
                 self._attempt("data", self._dataset)
+            if not works:
+                return
             algo = self._settings.algo
             if not isinstance(algo, RLPDConfig) or algo.encoder == "frozen":  # else it starts from no policy
                 if not self._attempt("checkpoint", self._load):
@@ -138,43 +138,53 @@ class Examination:
 
     def _dataset(self) -> Iterator[Finding]:
         read, spec, before = read_demonstrations(self._settings.data, to_imitate=True), self._spec, len(self.findings)
+        self._stored, facts = read.conventions, [note for note in read.notes if note not in read.doubts]
+        yield Finding("data files", "ok", " ".join([f"{len(read.episodes)} demonstrations are read.", *facts]))
+        yield from (replace(refusal("data range", InputError(each)), status="warning") for each in read.doubts)
         told = {task.instruction for task in spec.tasks}
         ours = [each for each in read.episodes if each.unseen.instructions[0] in told]
         if not ours:
             text = f"No demonstration has a chosen task's instruction, such as '{spec.tasks[0].instruction}'."
             yield Finding("data", "warning", text, f"Check {spec.group}.suite and the dataset's wording.")
         pool = ours or read.episodes
-        self._demonstrations = chosen = [pool[n] for n in spaced(len(pool), self._config.episodes)]
-        described = dataset.check_description(read.spec, spec, chosen)
-        yield from described
-        if described[0].check == "data":
-            return
-        yield (mode := dataset.check_motion(read.spec, chosen))
-        yield dataset.check_gripper(read.spec, chosen)
-        if self._env is not None and self._starts is not None:
-            replays = replay.replay(self._env, read.spec, chosen)
+        chosen, data = [pool[n] for n in spaced(len(pool), self._config.episodes)], read.spec
+        yield (mode := dataset.check_motion(data, chosen))
+        yield dataset.check_gripper(data, chosen)
+        if (convert := data.action.conversion(spec.action)) is not None:  # as a policy does
+            data = replace(data, action=spec.action)
+            chosen = [replace(each, actions=convert(each.actions)) for each in chosen]
+        self._demonstrations = chosen
+        yield from dataset.check_description(data, spec, chosen)
+        if convert is None:
+            why = "The dataset's actions cannot be replayed here."
+            yield from unknown(("data orientation", "replay"), why, "Choose the simulator that it was recorded in.")
+        elif self._env is not None and self._starts is not None:
+            replays = replay.replay(self._env, data, chosen)
             yield from check_frames(replays, self._starts)
             if replays[0].video is not None:
                 write_video(self._folder / "replay.mp4", replays[0].video)
             if mode.status == "ok" and spec.action.mode != "absolute":
                 yield replay.check_scale(replays)
-            yield replay.check_success(replays, read.spec, spec, "seeding" not in self._settings.place.exemptions())
+            yield replay.check_success(replays, data, spec, "seeding" not in self._settings.place.exemptions())
         if all(each.status != "fault" or each.check == "step limit" for each in self.findings[before:]):
-            self._data = read.spec
+            self._data = data
 
     def _load(self) -> Iterator[Finding]:
         config, spec = self._settings.policy, self._spec
         unstated = config._unstated() if getattr(config, "conventions", "") is None else None
         try:
             self._model = config.load(spec, self._device)
-        except InputError as error:
-            if unstated is None or "conventions" not in str(error):
+        except MissingConventions as error:
+            if unstated is None:
                 raise
-            draft = drafts.write_draft(self._folder, drafts.guess(unstated, spec))
-            fix = (
-                f"Check the draft, in which the checks below correct what they can, and add policy.conventions={draft}"
-            )
-            yield replace(refusal("conventions", error), fix=fix)
+            if self._stored is not None and drafts.describes(self._stored, unstated):
+                draft = drafts.write_draft(self._folder, self._stored)
+                text = "The checkpoint states none, so the dataset's own are used."
+                yield Finding("conventions", "warning", text, f"Add policy.conventions={draft}")
+            else:
+                draft = drafts.write_draft(self._folder, drafts.guess(unstated, spec))
+                fix = "Check the draft, in which the checks below correct what they can, and add policy.conventions="
+                yield replace(refusal("conventions", error), fix=f"{fix}{draft}")
             guessing: dict[str, Any] = {"conventions": str(draft)}
             self._settings = replace(self._settings, policy=replace(config, **guessing))
             self._model = self._settings.policy.load(spec, self._device)
@@ -210,6 +220,8 @@ class Examination:
         if state is not None and state.status == "fault":
             yield from unknown(checks, "A policy with a wrong state shows nothing else.", "Mend that first.")
         elif (moments := self._moments(agent)) is not None:
+            if policy is not None and (spread := numbers.check_spread(policy, spec, moments.observation)):
+                yield spread
             found = agreement.check_agreement(agent, spec, moments, self._at_once())
             view, corrected = found.view, found.view.absorbed_by((policy or agent).conventions)
             verified = any(each.check == "data orientation" and each.status == "ok" for each in self.findings)

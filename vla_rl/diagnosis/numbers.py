@@ -16,6 +16,8 @@ from vla_rl.policy.base import Model
 RETRAIN = "Or fine-tune it on this simulator's own demonstrations, with `vla-rl collect` and `vla-rl sft`."
 
 _FAR = 6.0  # normalised units, in which the training data lies within about ±1 (bounds) or ±3 (deviations)
+_FAINT = 0.1  # normalised units, over which a whole task's motion is spread at least
+_MOVED = 0.05  # metres or radians
 _MOST_FIELDS = 5  # whose orders are tried
 
 
@@ -64,6 +66,23 @@ def check_state(policy: Policy, spec: EnvSpec, starts: Observation) -> tuple[Fin
     changed += [f"`axis_angle: {better.axis_angle}`"] * (better.axis_angle != own.axis_angle)
     fix = f"They fit with {' and '.join(changed)} in its conventions."
     return Finding("state layout", "fault", text, fix), better
+
+
+def check_spread(policy: Policy, spec: EnvSpec, seen: Observation) -> Finding | None:
+    """A warning if statistics are so wide that the arm's motion in `seen` hardly changes what the policy reads."""
+    own = policy.conventions
+    vectors = own.state_vector(seen) if own.state else None
+    if vectors is None or (normalised := policy.normalise_state(torch.from_numpy(vectors))) is None:
+        return None
+    fields = np.repeat(own.state, [3 if name == AXIS_ANGLE else spec.state[name] for name in own.state])
+    for name in ("eef_pos", "joint_pos"):
+        columns = np.flatnonzero(fields == name)
+        moved, spread = (np.ptp(each[:, columns], axis=0).max(initial=0) for each in (vectors, normalised.numpy()))
+        if moved > _MOVED and spread < _FAINT:
+            text = f"They are too wide: {name} varies by {moved:.2g}, and by only {spread:.2g} once it is normalised."
+            fix = f"Give the checkpoint the statistics of the data that it learnt from. {RETRAIN}"
+            return Finding("state statistics", "warning", text, fix)
+    return None
 
 
 def _distances(policy: Policy, conventions: Conventions, starts: Observation) -> np.ndarray | None:

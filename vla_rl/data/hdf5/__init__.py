@@ -1,1 +1,1 @@
-"""The HDF5 layouts of LIBERO, robomimic and ManiSkill."""
+"""The HDF5 layouts of LIBERO, robomimic, ManiSkill and Isaac Lab."""

@@ -34,7 +34,7 @@ class Libero(Layout):
         self._instruction = " ".join(words) if path.stem.endswith("_demo") and len(words) > 2 else stored or None
 
         # LIBERO records after each action, and adds attributes. OpenVLA records before, and adds none.
-        measured = _recorded_late(file[self.episodes[0]]) if self.episodes else None
+        measured = _recorded_late(self.sample(file))
         self.late = "problem_info" in data.attrs if measured is None else measured
         if self.late:
             self.notes = (
@@ -47,7 +47,7 @@ class Libero(Layout):
         return state | ({"eef_quat": quaternion(state["eef_quat"])} if "eef_quat" in state else {})
 
     def success(self, episode: h5py.Group) -> bool | None:
-        return bool(episode["rewards"][-1] > 0) if "rewards" in episode else None
+        return bool(episode["rewards"][-1] > 0) if len(episode.get("rewards", ())) else None
 
     def instruction(self, episode: h5py.Group) -> str | None:
         return self._instruction

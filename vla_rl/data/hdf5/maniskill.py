@@ -6,11 +6,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, Camera, InputError
-from vla_rl.data.hdf5.layout import Layout, numbered
+from vla_rl.contracts import ActionSpec, InputError
+from vla_rl.data.demonstration import Unusable
+from vla_rl.data.files import require_contents
+from vla_rl.data.hdf5.layout import Layout, arrays, as_rows, cameras_by_name, numbered, pictures
 from vla_rl.storage import read_json
 
 _PANDAS = {"panda", "panda_wristcam"}
+_STATE_GROUPS = ("agent/qpos", "extra/")
 _DEFAULT_RATE_HZ = 20
 _GRIPPER = ActionSpec(gripper_close=-1.0, gripper_open=1.0)
 _JOINTS = replace(_GRIPPER, size=8, space="joint", rotation="none", metres_per_unit=0.0)
@@ -21,44 +24,62 @@ _PANDA_ACTIONS = {
     "pd_joint_delta_pos": replace(_JOINTS, radians_per_unit=0.1),
     "pd_joint_pos": replace(_JOINTS, mode="absolute", radians_per_unit=1.0),
 }
+_STICK_ACTIONS = {
+    mode: replace(action, size=action.size - 1, gripper_close=0.0, gripper_open=0.0)
+    for mode, action in _PANDA_ACTIONS.items()
+}
 
 
 class ManiSkill(Layout):
     simulator, extra_observations = "maniskill", 1
-    how_to_render = "Render them with `python -m mani_skill.trajectory.replay_trajectory -o rgb --save-traj`."
+    how_to_render = (
+        "Render them with `python -m mani_skill.trajectory.replay_trajectory --traj-path FILE -o rgb --save-traj`."
+    )
 
     def __init__(self, path: Path, file: h5py.File) -> None:
         if not (beside := path.with_suffix(".json")).exists():
             raise InputError(f"{path} is a ManiSkill file, and its task and controller are in {beside}. Put it there.")
-        facts = read_json(beside, "env_info", "episodes")
-        settings = facts["env_info"].get("env_kwargs", {})
+        facts = read_json(require_contents(beside), "env_info", "episodes")
+        settings = facts["env_info"].get("env_kwargs") or {}
         self.suite = self.task = facts["env_info"]["env_id"]
-        self.episodes = [f"/traj_{each['episode_id']}" for each in facts["episodes"]]
-        if sorted(self.episodes) != sorted(numbered(file, "traj")):
+        listed, stored = {f"/traj_{each['episode_id']}": each for each in facts["episodes"]}, numbered(file, "traj")
+        self.episodes = [name for name in stored if name in listed]
+        if not self.episodes:
             raise InputError(f"{path} and {beside} list different episodes. Use the two files of one recording.")
-        self.cameras = {"scene": Camera("sensor_data/base_camera/rgb"), "wrist": Camera("sensor_data/hand_camera/rgb")}
+        if odd := sorted(listed.keys() ^ set(stored)):
+            finding = f"{odd[0][1:]} is in only one of {path} and {beside.name}, as after an interrupted recording"
+            self.lost = (Unusable(finding, "Use the two files of one recording.", len(odd)),)
+        self._outcomes = {name: each.get("success") for name, each in listed.items()}
+        sample = self.sample(file)
+        self.cameras = cameras_by_name({key.split("/")[-2]: key for key in pictures(sample) if key.endswith("/rgb")})
 
-        modes = {each["control_mode"] for each in facts["episodes"]}
+        modes = {listed[name].get("control_mode") or settings.get("control_mode", "") for name in self.episodes}
         if len(modes) > 1:
             raise InputError(f"{path} mixes the control modes {', '.join(sorted(modes))}. Replay it into one.")
-        robots = [str(settings.get("robot_uids")), *file[self.episodes[0]].get("env_states/articulations", ())]
-        self._panda, mode = not _PANDAS.isdisjoint(robots), modes.pop()
-        self.controller = f"{mode} of {'a Panda' if self._panda else 'a robot that is not known to be a Panda'}"
-        rate = (settings.get("sim_config") or {}).get("control_freq")
-        known = _PANDA_ACTIONS.get(mode) if self._panda else None
-        self.action = known and replace(known, rate_hz=float(rate or _DEFAULT_RATE_HZ))
-        if known and not rate:
-            self.notes = (f"{beside} states no control rate. ManiSkill's default is {_DEFAULT_RATE_HZ} Hz.",)
+        robots, mode = [str(settings.get("robot_uids")), *sample.get("env_states/articulations", ())], modes.pop()
+        self._panda, stick = not _PANDAS.isdisjoint(robots), "panda_stick" in robots
+        self.controller = f"{mode} of {'a Panda' if self._panda or stick else 'a robot not known to be a Panda'}"
+        self.rate_hz = (settings.get("sim_config") or {}).get("control_freq")
+        known = (_PANDA_ACTIONS if self._panda else _STICK_ACTIONS if stick else {}).get(mode)
+        self.action = known and replace(known, rate_hz=float(self.rate_hz or _DEFAULT_RATE_HZ))
+        if known and not self.rate_hz:
+            self.action_notes = (f"{beside} states no control rate. ManiSkill's default is {_DEFAULT_RATE_HZ} Hz.",)
 
     def state(self, obs: h5py.Group) -> dict[str, np.ndarray]:
-        state, joints = {}, obs["agent/qpos"][()]
-        if "extra/tcp_pose" in obs:
-            pose = obs["extra/tcp_pose"][()]
+        """The fields that `sim=maniskill` gives."""
+        state, found = {}, {key: as_rows(each) for key, each in arrays(obs).items() if key.startswith(_STATE_GROUPS)}
+        if (pose := found.pop("extra/tcp_pose", None)) is not None:
             state = {"eef_pos": pose[:, :3], "eef_quat": pose[:, [4, 5, 6, 3]]}
-        if not self._panda:
-            return state | {"joint_pos": joints}
-        # Our two fingers have opposite signs, as in robosuite.
-        return state | {"finger_pos": joints[:, 7:] * np.array([1, -1], joints.dtype), "joint_pos": joints[:, :7]}
+        if (joints := found.get("agent/qpos")) is not None and self._panda:
+            # Our two fingers have opposite signs, as in robosuite.
+            state |= {"finger_pos": joints[:, 7:] * np.array([1, -1], joints.dtype), "joint_pos": joints[:, :7]}
+        elif joints is not None:
+            state["joint_pos"] = joints
+        for key, values in found.items():
+            if key.startswith("extra/") and values.dtype.kind == "f":  # such as a goal that no camera shows
+                state.setdefault(key.removeprefix("extra/"), values)
+        return state
 
     def success(self, episode: h5py.Group) -> bool | None:
-        return bool(episode["success"][-1]) if "success" in episode else None
+        ended = episode["success"][-1] if len(episode.get("success", ())) else self._outcomes[episode.name]
+        return None if ended is None else bool(ended)

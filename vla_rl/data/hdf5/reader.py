@@ -2,41 +2,77 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, Camera, EnvSpec, InputError, Observation, Task
+from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, Observation, Task
+from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.contracts.errors import unknown
 from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Demonstration, Source, corrupt
-from vla_rl.data.hdf5.layout import Layout, numbered
+from vla_rl.data.demonstration import Demonstration, Source, Unusable, corrupt
+from vla_rl.data.files import require_contents
+from vla_rl.data.hdf5.isaac import IsaacLab, is_isaac
+from vla_rl.data.hdf5.layout import Layout, arrays, numbered, numbers, pictures, rows_of
 from vla_rl.data.hdf5.libero import Libero
 from vla_rl.data.hdf5.maniskill import ManiSkill
 from vla_rl.data.hdf5.robomimic import Robomimic
-from vla_rl.data.stored import require_action_size, turned
+from vla_rl.data.stored import (
+    NO_OUTCOME,
+    Columns,
+    at_rate,
+    divided,
+    joined,
+    named_columns,
+    observed_state,
+    outcome,
+    require_action_size,
+    turned,
+    whole_column,
+    width,
+)
 
 _FRAMES_AT_ONCE = 64  # a compressed chunk spans many frames
 
 
+@dataclass(frozen=True)
+class _Meanings:
+    """What is read of a file. `columns` has the `action`, and whatever else does not come from the layout."""
+
+    action: ActionSpec
+    cameras: Mapping[str, Camera]
+    columns: Mapping[str, Columns]
+    branch: str = Conventions.axis_angle
+
+
 def open_hdf5(path: Path, data: DataConfig) -> Source:
-    with _reading(path, str(path)) as file:
+    with _reading(require_contents(path), str(path)) as file:
         layout = _detect(path, file)
-        first = file[layout.episodes[0]]
-        found = _pictures(first)
-        if not found:
-            raise InputError(f"{path} holds no camera frames. {layout.how_to_render}")
-        action, cameras, notes = _meanings(path, layout, found, data)
-        if action is layout.action and first["actions"].shape[1] != action.size:
-            raise _unknown_actions(path, f"{first['actions'].shape[1]} numbers for {layout.controller}", found)
-        require_action_size(action, first["actions"].shape[1], str(path))
-        state = {field: values.shape[1] for field, values in layout.state(first["obs"]).items()}
+        sample, notes = layout.sample(file), list(layout.notes)
+        found, widths = pictures(sample), numbers(sample)
+        conventions = _applying(path, layout, found, data, notes)
+        if not (found or _own_state(layout, sample) or (conventions and conventions.columns)):
+            raise _unobserved(path, layout, widths)
+        if conventions is None:
+            meanings = _own_meanings(path, layout, found, widths, notes)
+        else:
+            meanings = _given_meanings(path, layout, sample, conventions, data, notes)
+        state = {field: values.shape[1] for field, values in _state(layout, meanings, sample, str(path)).items()}
+        notes += _unread_notes(path, layout, sample, meanings)
+        episodes, masked = _in_split(path, file, layout, data.split, notes), "mask" in file
     task = Task(0, layout.task, "", 0)
-    sizes = {role: found[camera.key] for role, camera in cameras.items()}
-    spec = EnvSpec(layout.simulator, layout.suite, (task,), sizes, state, action)
-    read = partial(_episode, path, layout, spec, cameras, data)
-    return Source(spec, [(task, partial(read, group)) for group in layout.episodes], notes)
+    sizes = {role: found[camera.key] for role, camera in meanings.cameras.items()}
+    spec = EnvSpec(layout.simulator, layout.suite, (task,), sizes, state, meanings.action)
+    read = partial(_episode, path, layout, spec, meanings, data)
+
+    given, used = data.load_conventions(), ["split"] * masked
+    if given and (conventions or not given.action.differences(meanings.action)):
+        used += ["conventions"] + ["state_sizes"] * ("state" in given.columns)
+    stored = conventions and replace(conventions, columns={})
+    return Source(spec, [(task, partial(read, each)) for each in episodes], tuple(notes), stored, layout.lost, used)
 
 
 @contextmanager
@@ -44,6 +80,8 @@ def _reading(path: Path, name: str) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
+    except BlockingIOError as error:
+        raise InputError(f"{path} is locked by a program that is writing it. Wait until that ends.") from error
     except (OSError, RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
         raise corrupt(name, error.args[0] if isinstance(error, KeyError) else error) from error
 
@@ -54,75 +92,143 @@ def _detect(path: Path, file: h5py.File) -> Layout:
     if isinstance(data := file.get("data"), h5py.Group) and (demos := numbered(data, "demo")):
         if "problem_info" in data.attrs or any(key in file[demos[0]] for key in ("obs/ee_states", "obs/agentview_rgb")):
             return Libero(path, file)
-        return Robomimic(path, file)
-    raise InputError(
-        f"{path} holds no episode: LIBERO and robomimic have data/demo_0, and ManiSkill has traj_0. "
-        "Convert other layouts to a LeRobot dataset."
+        return IsaacLab(path, file) if is_isaac(data, file[demos[0]]) else Robomimic(path, file)
+    raise Unusable(
+        f"{path} holds no episode: LIBERO, robomimic and Isaac Lab have data/demo_0, and ManiSkill has traj_0",
+        "Convert other layouts to a LeRobot dataset.",
     )
 
 
-def _pictures(episode: h5py.Group) -> dict[str, tuple[int, int]]:
-    """(height, width) of each RGB array under `obs/`."""
-    found = {}
+def _applying(
+    path: Path, layout: Layout, found: Mapping[str, object], data: DataConfig, notes: list[str]
+) -> Conventions | None:
+    """`data.conventions`, if they are about this file. In a list of paths, they may be about another."""
+    if (conventions := data.load_conventions()) is None:
+        return None
+    missing = [camera.key for camera in conventions.cameras.values() if camera.key not in found]
+    if not missing:
+        return conventions
+    fits = layout.action is not None and (len(data.paths) > 1 or not layout.action.differences(conventions.action))
+    if len(missing) < len(conventions.cameras) or not fits or not found:
+        instead = f"only {', '.join(found)}. Correct" if found else f"nor any. {layout.how_to_render} Or remove it from"
+        raise InputError(f"{path} has no camera {missing[0]}, {instead} data.conventions.")
+    notes.append(f"data.conventions is not used for {layout.suite}: it names none of {', '.join(found)}.")
+    return None
 
-    def visit(key: str, item: h5py.HLObject) -> None:
-        if isinstance(item, h5py.Dataset) and item.dtype == np.uint8 and item.ndim == 4 and item.shape[3] == 3:
-            found[key] = item.shape[1:3]
 
-    if isinstance(episode.get("obs"), h5py.Group):
-        episode["obs"].visititems(visit)
-    return found
-
-
-def _meanings(
-    path: Path, layout: Layout, found: Mapping[str, object], data: DataConfig
-) -> tuple[ActionSpec, Mapping[str, Camera], tuple[str, ...]]:
-    """The layout's own, unless `data.conventions` is about this file: in a list, it may be about another."""
-    notes = layout.notes
-    if (conventions := data.load_conventions()) is not None:
-        missing = [camera.key for camera in conventions.cameras.values() if camera.key not in found]
-        if not missing:
-            return conventions.action, conventions.cameras, notes
-        if len(missing) < len(conventions.cameras):
-            raise InputError(f"{path} has no camera {missing[0]}, only {', '.join(found)}. Correct data.conventions.")
-        notes += (f"data.conventions is not used for {layout.suite}: it names none of {', '.join(found)}.",)
-    if layout.action is None:
-        raise _unknown_actions(path, layout.controller, found)
-    cameras = {role: camera for role, camera in layout.cameras.items() if camera.key in found}
-    unused = ", ".join(key for key in found if key not in {camera.key for camera in cameras.values()})
-    if not cameras:
+def _own_meanings(
+    path: Path, layout: Layout, found: Mapping[str, object], widths: Mapping[str, int], notes: list[str]
+) -> _Meanings:
+    size = widths.get("actions", "no")
+    if layout.action is None or size != layout.action.size:
+        what = layout.controller if layout.action is None else f"{size} numbers for {layout.controller}"
+        cameras = f", and the cameras ({', '.join(found)})," if found else ""
         raise InputError(
-            f"The roles of the cameras in {path} ({unused}) are unknown. Give them in data.conventions=FILE."
+            f"What the actions of {path} mean is unknown ({what}). Describe them{cameras} in data.conventions=FILE. "
+            "See docs/demonstrations.md."
         )
-    if unused:
-        notes += (f"{unused} of {layout.suite} is left out. To use it, give it a role in data.conventions=FILE.",)
-    return layout.action, cameras, notes
+    known = {role: camera for role, camera in layout.cameras.items() if camera.key in found}
+    if found and not known:
+        raise InputError(
+            f"The roles of the cameras in {path} ({', '.join(found)}) are unknown. Give them in data.conventions=FILE."
+        )
+    notes += layout.action_notes
+    return _Meanings(layout.action, known, {"action": whole_column("actions", widths)})
 
 
-def _unknown_actions(path: Path, controller: str, found: Mapping[str, object]) -> InputError:
-    return InputError(
-        f"What the actions of {path} mean is unknown ({controller}). Describe them, and the cameras "
-        f"({', '.join(found)}), in data.conventions=FILE. See docs/demonstrations.md."
+def _given_meanings(
+    path: Path, layout: Layout, sample: h5py.Group, conventions: Conventions, data: DataConfig, notes: list[str]
+) -> _Meanings:
+    """A field of the state that the layout does not give is the array that `columns` names, or that of its name."""
+    widths, own = numbers(sample), _own_state(layout, sample)
+    columns = named_columns(conventions, widths, str(path))
+    columns["action"] = columns.get("action") or whole_column("actions", widths)
+    require_action_size(conventions.action, width(columns["action"]), str(path))
+    rest = [field for field in conventions.state if field not in columns]
+    if vector := columns.pop("state", None):
+        columns |= divided(vector, rest, data.state_sizes or {}, str(path))
+    for field in rest:
+        if field in columns or ("eef_quat" if field == AXIS_ANGLE else field) in own:
+            continue
+        if field in widths:
+            columns[field] = whole_column(field, widths)
+        elif conventions.state != Conventions.state:
+            raise InputError(
+                f"{path} has no state field {field}, only {', '.join(dict.fromkeys([*own, *widths]))}. "
+                f"Correct `state` in data.conventions, or name its array there, as in `columns: {{{field}: NAME}}`."
+            )
+    rate = layout.rate_hz or (layout.action.rate_hz if layout.action else None)
+    action, rate_notes = at_rate(conventions.action, data.states_rate(), rate, str(path))
+    notes += rate_notes
+    return _Meanings(action, conventions.cameras, columns, conventions.axis_angle)
+
+
+def _unobserved(path: Path, layout: Layout, widths: Mapping[str, int]) -> Unusable:
+    return Unusable(
+        f"{path} holds no camera frames, and no state that vla-rl knows",
+        f"{layout.how_to_render} Or, for a policy without cameras, name its state among {', '.join(widths)} under "
+        "`columns` in data.conventions=FILE.",
     )
+
+
+def _unread_notes(path: Path, layout: Layout, sample: h5py.Group, meanings: _Meanings) -> list[str]:
+    found, read = pictures(sample), {camera.key for camera in meanings.cameras.values()}
+    read |= {column.key for columns in meanings.columns.values() for column in columns}
+    observed = list(found)
+    if layout.keys is not None and isinstance(obs := sample.get("obs"), h5py.Group):
+        read, observed = read | {*layout.keys.values()}, list(arrays(obs))
+    notes = [] if found else [f"{path} holds no camera frames. {layout.how_to_render}"]
+    if unread := [key for key in observed if key not in read]:
+        notes.append(f"{', '.join(unread)} of {layout.suite} is left out. data.conventions=FILE can name what is read.")
+    return notes
+
+
+def _in_split(path: Path, file: h5py.File, layout: Layout, split: str | None, notes: list[str]) -> list[str]:
+    """robomimic's `mask/` lists episodes by split, and by the skill of whoever gave them."""
+    masks = list(file.get("mask", ()))
+    if not masks or split == "all" or (split is None and "train" not in masks):
+        return layout.episodes
+    if (split := split or "train") not in masks:
+        raise unknown(f"data.split of {path}", split, ["all", *masks])
+    listed = set(file["mask"][split].asstr()[()])
+    kept = [name for name in layout.episodes if name.rpartition("/")[2] in listed]
+    if others := len(layout.episodes) - len(kept):
+        notes.append(
+            f"{others} episodes of {path} are not in mask/{split}, and are left out. data.split=all uses them."
+        )
+    return kept
+
+
+def _own_state(layout: Layout, episode: h5py.Group) -> dict[str, np.ndarray]:
+    return layout.state(obs) if isinstance(obs := episode.get("obs"), h5py.Group) else {}
+
+
+def _state(layout: Layout, meanings: _Meanings, episode: h5py.Group, name: str) -> dict[str, np.ndarray]:
+    named = {field: each for field, each in meanings.columns.items() if field not in ("action", "success")}
+    fields = {field: joined(each, partial(rows_of, episode), name) for field, each in named.items()}
+    return observed_state(_own_state(layout, episode) | fields, meanings.branch, name)
 
 
 def _episode(
-    path: Path, layout: Layout, spec: EnvSpec, cameras: Mapping[str, Camera], data: DataConfig, group: str
+    path: Path, layout: Layout, spec: EnvSpec, meanings: _Meanings, data: DataConfig, group: str
 ) -> Demonstration:
     name = f"{group.rpartition('/')[2]} of {path}"
     with _reading(path, name) as file:
         episode = file[group]
-        obs, actions = episode["obs"], episode["actions"][()].astype(np.float32)
-        rows, state = len(actions) + layout.extra_observations, layout.state(obs)
+        read = partial(rows_of, episode)
+        actions = joined(meanings.columns["action"], read, name).astype(np.float32)
+        rows, state = len(actions) + layout.extra_observations, _state(layout, meanings, episode, name)
         shapes = {field: values.shape for field, values in state.items()}
-        shapes |= {camera.key: obs[camera.key].shape for camera in cameras.values() if camera.key in obs}
+        shapes |= {key: (len(episode["obs"][key]), *size) for key, size in pictures(episode).items()}
         expected: dict[str, tuple[int, ...]] = {field: (rows, size) for field, size in spec.state.items()}
-        expected |= {camera.key: (rows, *spec.cameras[role], 3) for role, camera in cameras.items()}
+        expected |= {camera.key: (rows, *spec.cameras[role]) for role, camera in meanings.cameras.items()}
         for key, shape in expected.items():
             if shapes.get(key) != shape:
                 has = f"has shape {list(shapes[key])}" if key in shapes else "is missing"
                 raise corrupt(name, f"{key} {has}, and its {len(actions)} actions call for {list(shape)}")
-        instruction, success = layout.instruction(episode) or data.instruction_of(layout.task), layout.success(episode)
+        instruction = layout.instruction(episode) or data.instruction_of(layout.task)
+        flags = meanings.columns.get("success")
+        success = outcome(joined(flags, read, name)) if flags else layout.success(episode)
     if not instruction:
         raise InputError(
             f"{path} does not say what the robot was told to do in {layout.task}. Give data.instruction=TEXT."
@@ -133,8 +239,9 @@ def _episode(
         name,
         Observation({}, {field: state[field][:length] for field in spec.state}, (instruction,) * length),
         actions,
-        {role: partial(_frames, path, group, camera, name) for role, camera in cameras.items()},
+        {role: partial(_frames, path, group, camera, name) for role, camera in meanings.cameras.items()},
         success,
+        notes=(NO_OUTCOME.format(flags[0].key),) if flags and success is None else (),
     )
 
 
@@ -142,4 +249,5 @@ def _frames(path: Path, group: str, camera: Camera, name: str, times: range) -> 
     for start in times[::_FRAMES_AT_ONCE]:
         with _reading(path, name) as file:
             block = file[group]["obs"][camera.key][start : min(start + _FRAMES_AT_ONCE, times.stop)]
+        block = block[..., :3] if block.shape[3] in (3, 4) else block.transpose(0, 2, 3, 1)
         yield from (turned(frame.copy(), camera) for frame in block)  # a view would keep the whole block

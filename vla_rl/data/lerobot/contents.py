@@ -1,8 +1,14 @@
-"""The `meta/` folder of versions 2.0, 2.1 and 3.0, as one table of contents."""
+"""The `meta/` folder of versions 2.0, 2.1 and 3.0, as one table of contents.
+
+Many datasets were written by converters and by hand. What they leave out takes LeRobot's default, or is None here
+and follows from the rows.
+"""
 
 import json
 import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +17,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vla_rl.contracts import InputError
+from vla_rl.data.demonstration import Unusable
 from vla_rl.data.files import Files
-from vla_rl.data.lerobot.layout import INFO, TASKS
+from vla_rl.data.lerobot.layout import DATA_PATH, FILES_PER_CHUNK, INFO, TASKS, VIDEO_PATH
 from vla_rl.storage import damaged, read_json, read_text
 
+Row = dict[str, Any]
+
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
+_VERSION_2_PATHS = {
+    "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+}
+_VERSION_3_PATHS = {"data_path": DATA_PATH, "video_path": VIDEO_PATH}
+_EPISODE_LINES, _TASK_LINES = "meta/episodes.jsonl", "meta/tasks.jsonl"
+_TASK_TEXTS = ("task", "__index_level_0__")  # the text is a pandas index, which early versions left unnamed
+_NOT_NUMBERS = ("image", "video", "string", "language", "audio")
 
 
 @dataclass(frozen=True)
@@ -30,108 +47,207 @@ class Clip:
 @dataclass(frozen=True)
 class Listed:
     index: int
-    length: int
-    tasks: tuple[str, ...]
-    table: str
+    length: int | None
+    tasks: tuple[str, ...]  # empty if the index does not say
+    table: str | None
     clips: Mapping[str, Clip]
+    alone: bool  # whether `table` is named after this episode
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A feature that holds an image in each row."""
+
+    size: tuple[int, int] | None  # (height, width), as `meta/` has it
+    video: bool
+    depth: bool
 
 
 @dataclass(frozen=True)
 class Contents:
     fps: float
-    shapes: Mapping[str, tuple[int, ...]]  # of every feature
-    cameras: Mapping[str, tuple[int, int]]  # (height, width) of the RGB features
-    instructions: Mapping[int, str]  # by `task_index`
+    widths: Mapping[str, int]  # of the features that hold numbers
+    pictures: Mapping[str, Picture]
+    instructions: Mapping[int, str]  # by `task_index`; empty where a task has no text
     episodes: list[Listed]
+    splits: Mapping[str, str]
+    lost: list[Unusable]
 
 
 def read_contents(files: Files, committed: int | None = None) -> Contents:
     """`committed` is a journal's own count of its episodes. One more may be half added, and is left out."""
-    info = read_json(files.fetch(INFO), "codebase_version", "fps", "features", "data_path")
-    version, storage = info["codebase_version"], info.get("storage_format")
+    info = read_json(files.fetch(INFO), "fps", "features")
+    version, storage = _version(files, info), info.get("storage_format")
     if version not in _VERSIONS or storage not in (None, "lerobot", "parquet"):
         raise InputError(
             f"{files.name} is a LeRobot {version} dataset{f' stored as {storage}' if storage else ''}, and vla-rl "
             f"reads {', '.join(_VERSIONS)} in Parquet. Convert it with LeRobot."
         )
     try:
-        features = info["features"]
-        videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
-        instructions, episodes = (_version_3 if version == "v3.0" else _version_2)(files, info, videos)
-        episodes.sort(key=lambda each: each.index)
-        if committed is not None and len(episodes) == committed + 1:
-            episodes.pop()
-        elif len(episodes) != info.get("total_episodes", len(episodes)):
-            raise ValueError(f"it lists {len(episodes)} of {info['total_episodes']} episodes")
-        if not info["fps"] > 0:
-            raise ValueError(f"fps is {info['fps']}")
-        sizes = {key: _rgb_size(each) for key, each in features.items() if each["dtype"] in ("image", "video")}
-        return Contents(
-            float(info["fps"]),
-            {key: tuple(feature["shape"]) for key, feature in features.items()},
-            {key: size for key, size in sizes.items() if size},
-            instructions,
-            episodes,
-        )
+        if not 0 < (fps := _number(info["fps"], "fps")) < math.inf:
+            raise ValueError(f"fps is {fps}")
+        widths, pictures = _features(info["features"])
+        videos = [key for key, picture in pictures.items() if picture.video]
+        shared = version == "v3.0" and "{episode_index" not in str(info.get("data_path"))
+        listed, unread = (_version_3 if shared else _version_2)(files, info, videos)
+        episodes = sorted({each.index: each for each in listed}.values(), key=lambda each: each.index)
+        total = _whole(info, "total_episodes") or 0
+        if committed is not None:
+            episodes, total = [each for each in episodes if each.index < committed], committed
+        instructions, splits = _instructions(files), dict(info.get("splits") or {})
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise damaged(files.root / "meta", cause) from error
+        cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{files.root / 'meta'} is not as LeRobot writes it: {cause}. Correct that there.") from error
+    return Contents(fps, widths, pictures, instructions, episodes, splits, _lost(files, len(episodes), total, unread))
 
 
-def _version_2(files: Files, info: dict[str, Any], videos: list[str]) -> tuple[dict[int, str], list[Listed]]:
-    """A file per episode, and per camera."""
-    episodes = []
-    for row in _lines(files.fetch("meta/episodes.jsonl")):
-        index = row["episode_index"]
-        place = {"episode_chunk": index // info["chunks_size"], "episode_index": index}
-        clips = {key: Clip(info["video_path"].format(video_key=key, **place)) for key in videos}
-        episodes.append(Listed(index, row["length"], _tasks(row), info["data_path"].format(**place), clips))
-    return {row["task_index"]: row["task"] for row in _lines(files.fetch("meta/tasks.jsonl"))}, episodes
+def _version(files: Files, info: Row) -> str:
+    if (stated := info.get("codebase_version")) is None:
+        return "v2.1" if files.matching(_EPISODE_LINES) else "v3.0"
+    found = re.fullmatch(r"[vV]?(\d+)(\.\d+)?(\.\d+)?", str(stated).strip())
+    return f"v{found[1]}{found[2] or '.0'}" if found else str(stated)
 
 
-def _version_3(files: Files, info: dict[str, Any], videos: list[str]) -> tuple[dict[int, str], list[Listed]]:
-    """Many episodes to a file."""
-
-    def place(row: dict[str, Any], prefix: str) -> dict[str, int]:
-        return {key: int(row[f"{prefix}/{key}"]) for key in ("chunk_index", "file_index")}
-
-    episodes = []
-    for row in (row for file in files.matching("meta/episodes/*/*.parquet") for row in _rows(files.fetch(file))):
-        clips = {
-            key: Clip(
-                info["video_path"].format(video_key=key, **place(row, f"videos/{key}")),
-                float(row[f"videos/{key}/from_timestamp"]),
-                float(row[f"videos/{key}/to_timestamp"]),
-            )
-            for key in videos
-        }
-        table = info["data_path"].format(**place(row, "data"))
-        episodes.append(Listed(int(row["episode_index"]), int(row["length"]), _tasks(row), table, clips))
-    # The text is a pandas index, which early versions left unnamed.
-    tasks = _rows(files.fetch(TASKS))
-    return {row["task_index"]: row["task" if "task" in row else "__index_level_0__"] for row in tasks}, episodes
+def _lost(files: Files, listed: int, total: int, unread: list[str]) -> list[Unusable]:
+    count = f"{files.name} lists {listed} episodes, and total_episodes in its {INFO} is {total}"
+    if unread:
+        finding = f"{count}: {unread[0]} is cut short, as when a recording or a copy was interrupted"
+        return [Unusable(finding, "Copy it again, if there is a whole one.", max(total - listed, 1))]
+    advice = "Correct that number if the others were removed on purpose."
+    return [Unusable(count, advice, total - listed)] if listed < total else []
 
 
-def _tasks(row: dict[str, Any]) -> tuple[str, ...]:
-    return (row["tasks"],) if isinstance(row["tasks"], str) else tuple(sorted(row["tasks"]))
+def _features(features: Mapping[str, Row]) -> tuple[dict[str, int], dict[str, Picture]]:
+    widths, pictures = {}, {}
+    for key, feature in features.items():
+        stated = feature.get("shape") or []
+        shape = [int(_number(n or 0, f"the shape of {key}")) for n in (stated if type(stated) is list else [stated])]
+        if feature.get("dtype") in ("image", "video"):
+            pictures[key] = _picture(key, feature, shape)
+        elif feature.get("dtype") not in _NOT_NUMBERS:
+            widths[key] = math.prod(shape)
+    return widths, pictures
 
 
-def _rgb_size(feature: dict[str, Any]) -> tuple[int, int] | None:
+def _picture(key: str, feature: Row, shape: list[int]) -> Picture:
     """Datasets put the channels first or last, and often name the axes wrongly."""
-    first, middle, last = feature["shape"] if len(feature["shape"]) == 3 else (0, 0, 0)
-    return (first, middle) if last == 3 else (middle, last) if first == 3 else None
+    first, middle, last = shape if len(shape) == 3 else (*shape, 1) if len(shape) == 2 else (0, 0, 0)
+    channels, size = (last, (first, middle)) if last in (1, 3, 4) else (first, (middle, last))
+    facts = feature.get("info") or feature.get("video_info") or {}
+    depth = facts.get("is_depth_map") or facts.get("video.is_depth_map") or (channels == 1 and "depth" in key.lower())
+    return Picture(size if all(size) else None, feature["dtype"] == "video", bool(depth))
 
 
-def _lines(path: Path) -> list[dict[str, Any]]:
+def _version_2(files: Files, info: Row, videos: list[str]) -> tuple[list[Listed], list[str]]:
+    """A file per episode, and per camera. Also the parts of the index that cannot be read."""
+    if (path := files.fetch(_EPISODE_LINES)).exists():
+        rows, unread = _lines(path)
+    else:
+        numbers = (re.findall(r"\d+", Path(file).stem) for file in files.matching("data/*/*.parquet"))
+        rows, unread = [{"episode_index": found[-1]} for found in numbers if found], []
+    episodes, per_chunk = [], _whole(info, "chunks_size") or FILES_PER_CHUNK
+    for row in rows:
+        index = _index(row, "episode_index")
+        place = {"episode_index": index} | dict.fromkeys(("episode_chunk", "chunk_index"), index // per_chunk)
+        clips = {key: Clip(_path(info, "video_path", _VERSION_2_PATHS, place | {"video_key": key})) for key in videos}
+        table = _path(info, "data_path", _VERSION_2_PATHS, place)
+        episodes.append(Listed(index, _whole(row, "length"), _tasks(row), table, clips, alone=True))
+    return episodes, unread
+
+
+def _version_3(files: Files, info: Row, videos: list[str]) -> tuple[list[Listed], list[str]]:
+    """Many episodes to a file. Also the parts of the index that cannot be read."""
+
+    def path(row: Row, template: str, prefix: str, **more: str) -> str | None:
+        place = {key: _whole(row, f"{prefix}/{key}") for key in ("chunk_index", "file_index")}
+        return None if None in place.values() else _path(info, template, _VERSION_3_PATHS, place | more)
+
+    rows, unread = [], []
+    for file in files.matching("meta/episodes/*/*.parquet"):
+        try:
+            rows += _rows(files.fetch(file))
+        except (OSError, pa.ArrowException):
+            unread.append(file)
+    episodes = []
+    for row in rows:
+        clips = {}
+        for key in videos:
+            if video := path(row, "video_path", f"videos/{key}", video_key=key):
+                start, end = (row.get(f"videos/{key}/{edge}_timestamp") for edge in ("from", "to"))
+                clips[key] = Clip(video, float(start or 0), math.inf if end is None else float(end))
+        length, first, stop = (_whole(row, key) for key in ("length", "dataset_from_index", "dataset_to_index"))
+        if length is None and first is not None and stop is not None:
+            length = stop - first
+        table = path(row, "data_path", "data")
+        episodes.append(Listed(_index(row, "episode_index"), length, _tasks(row), table, clips, alone=False))
+    return episodes, unread
+
+
+def _instructions(files: Files) -> dict[int, str]:
+    rows: list[Row] = []
+    if (path := files.fetch(TASKS)).exists():
+        try:
+            rows = _rows(path)
+        except (OSError, pa.ArrowException) as error:
+            raise damaged(path, error) from error
+    elif (path := files.fetch(_TASK_LINES)).exists():
+        rows = _lines(path)[0]
+    found = {}
+    for place, row in enumerate(rows):
+        index, texts = _whole(row, "task_index"), (row.get(key) for key in _TASK_TEXTS)
+        found[place if index is None else index] = next((text for text in texts if _is_text(text)), "")
+    return found
+
+
+def _tasks(row: Row) -> tuple[str, ...]:
+    listed = row.get("tasks", row.get("task"))
+    return tuple(sorted({text for text in (listed if isinstance(listed, list) else [listed]) if _is_text(text)}))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _path(info: Row, key: str, defaults: Mapping[str, str], place: Mapping[str, Any]) -> str:
+    template = info.get(key) or defaults[key]
     try:
-        return [json.loads(line) for line in read_text(path).split("\n") if line.strip()]
-    except json.JSONDecodeError as error:
-        raise damaged(path, error) from error
+        return template.format(**place)
+    except (LookupError, ValueError) as error:
+        raise ValueError(f"{key} in info.json is '{template}', and may name only {', '.join(place)}") from error
 
 
-def _rows(path: Path) -> list[dict[str, Any]]:
-    try:
-        with pq.ParquetFile(path) as file:
-            return file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist()
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(path, error) from error
+def _number(value: Any, name: str) -> float:
+    with suppress(TypeError, ValueError):
+        return float(value)
+    raise ValueError(f"{name} is {value!r}, and not a number")
+
+
+def _whole(row: Row, key: str) -> int | None:
+    """pandas writes whole numbers as 2.0 in a column that has gaps, and some converters write "2"."""
+    if row.get(key) is None or math.isnan(number := _number(row[key], key)):
+        return None
+    if number < 0 or not number.is_integer():
+        raise ValueError(f"{key} is {row[key]!r}, and not a whole number")
+    return int(number)
+
+
+def _index(row: Row, key: str) -> int:
+    if (found := _whole(row, key)) is None:
+        raise KeyError(key)
+    return found
+
+
+def _lines(path: Path) -> tuple[list[Row], list[str]]:
+    """Its rows, and the lines that are none."""
+    rows, unread = [], []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError:
+            unread.append(f"line {number} of meta/{path.name}")
+    return rows, unread
+
+
+def _rows(path: Path) -> list[Row]:
+    with pq.ParquetFile(path) as file:
+        return file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist()

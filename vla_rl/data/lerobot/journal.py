@@ -9,19 +9,16 @@ from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from vla_rl.contracts import Conventions, EnvSpec, Episode, InputError, Observation
 from vla_rl.data.files import Files
 from vla_rl.data.lerobot.contents import read_contents
 from vla_rl.data.lerobot.layout import CONVENTIONS, INTERVENED, ORIGIN, SUCCESS, Origin
-from vla_rl.data.lerobot.tables import matrix
-from vla_rl.data.lerobot.writer import Writer, write_table
+from vla_rl.data.lerobot.writer import Writer, read_table
 from vla_rl.storage import damaged
 
 _EPISODES_PER_LISTING = 25  # the newest listing is rewritten by each `add`, and a reader opens them all
-_MAY_DIFFER = ("protocol", "caveats")
+_MAY_DIFFER = ("protocol", "caveats", "columns")
 
 
 class Journal:
@@ -39,7 +36,7 @@ class Journal:
 
     @property
     def outcomes(self) -> list[tuple[Episode, bool]]:
-        """Each episode so far, earlier sittings' too, and whether it succeeded."""
+        """Each episode so far, earlier jobs' too, and whether it succeeded."""
         return self._current().outcomes()
 
     def add(
@@ -74,7 +71,7 @@ class Journal:
 
 
 class _Appender(Writer):
-    """A writer that begins where the journal on disk ends, and gives each episode a file of its own."""
+    """A writer that begins where the journal on disk ends."""
 
     def __init__(self, root: Path, spec: EnvSpec, conventions: Conventions, video: bool) -> None:
         super().__init__(root, spec, conventions, video)
@@ -104,15 +101,11 @@ class _Appender(Writer):
     def _listing(self, index: int) -> int:
         return index // _EPISODES_PER_LISTING
 
-    def _append(self, table: pa.Table) -> int:
-        write_table(self._table_path(len(self.episodes)), table)
-        return len(self.episodes)
-
     def _restore(self, origin: Origin) -> None:
         count = len(origin.episodes)
         contents = read_contents(Files(self._root), count)
         differences = [*_differences(origin.spec, self._spec), *_differences(origin.conventions, self._conventions)]
-        if contents.cameras and (video := bool(contents.episodes[0].clips)) != self._video:
+        if contents.pictures and contents.episodes and (video := bool(contents.episodes[0].clips)) != self._video:
             differences.append(f"video is {video} there and {self._video} here")
         if differences:
             raise InputError(
@@ -121,16 +114,11 @@ class _Appender(Writer):
             )
         if len(contents.episodes) != count:
             raise damaged(self._root / "meta", f"it lists {len(contents.episodes)} of {count} episodes")
-        self.episodes, self.frames = list(origin.episodes), sum(each.length for each in contents.episodes)
-        numbers = [key for key in contents.shapes if key not in contents.cameras]
-        for each in contents.episodes:
-            self._instructions.setdefault(each.tasks[0], len(self._instructions))
-            table = _read_table(self._root / each.table, numbers)
-            for key in table.column_names:
-                self._numbers[key].append(matrix(table[key], key))
+        for episode, listed in zip(origin.episodes, contents.episodes, strict=True):
+            self._take_up(episode, next(iter(listed.tasks), ""))
         self._histograms.update({key: np.array(counts) for key, counts in (origin.histograms or {}).items()})
         self._listed = [
-            row for row in _read_table(self._listing_path(count - 1)).to_pylist() if row["episode_index"] < count
+            row for row in read_table(self._listing_path(count - 1)).to_pylist() if row["episode_index"] < count
         ]
 
 
@@ -149,11 +137,3 @@ def _require_empty(root: Path) -> None:
     files = (path for path in root.rglob("*") if path.is_file() and not path.name.startswith("."))
     if root.is_file() or any(path != root / CONVENTIONS for path in files):
         raise InputError(f"{root} holds something else than a recording that can be continued. Name a new folder.")
-
-
-def _read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
-    try:
-        with pq.ParquetFile(path) as file:
-            return file.read(columns, use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(path, error) from error

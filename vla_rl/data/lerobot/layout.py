@@ -6,9 +6,12 @@ from pathlib import Path
 
 from vla_rl.contracts import Conventions, EnvSpec, Episode
 from vla_rl.data.files import Files
+from vla_rl.policy.conventions import load_conventions
 from vla_rl.storage import damaged, read_json, write_json
 
 INFO, STATISTICS, TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parquet"
+PLACE, FILES_PER_CHUNK = "chunk-{chunk_index:03d}/file-{file_index:03d}", 1000
+DATA_PATH, VIDEO_PATH = f"data/{PLACE}.parquet", f"videos/{{video_key}}/{PLACE}.mp4"
 STATE, ACTION, SUCCESS = "observation.state", "action", "next.success"
 INTERVENED = "intervened"
 ORIGIN = "meta/vla_rl.json"
@@ -19,6 +22,11 @@ CONVENTIONS = "meta/conventions.json"
 def field_column(name: str) -> str:
     """Not under `observation.`, where a LeRobot policy would take the field for one more input."""
     return f"state.{name}"
+
+
+def read_conventions(files: Files) -> Conventions | None:
+    """A dataset's own, if it has any."""
+    return load_conventions(str(path)) if (path := files.fetch(CONVENTIONS)).exists() else None
 
 
 @dataclass(frozen=True)

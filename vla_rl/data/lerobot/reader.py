@@ -1,83 +1,119 @@
 """A LeRobot dataset as a `Source`. Row t holds an observation and the action that followed it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError, Observation, Task
+from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, Observation, Task
+from vla_rl.contracts.errors import unknown
 from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Demonstration, Frames, Source, corrupt
+from vla_rl.data.demonstration import Demonstration, Frames, Source, Unusable, corrupt
 from vla_rl.data.files import Files
+from vla_rl.data.lerobot.columns import Chosen, as_published, choose_columns, recorded_columns
 from vla_rl.data.lerobot.contents import Contents, Listed, read_contents
-from vla_rl.data.lerobot.layout import ACTION, CONVENTIONS, INTERVENED, ORIGIN, STATE, SUCCESS, Origin, field_column
+from vla_rl.data.lerobot.layout import CONVENTIONS, INTERVENED, ORIGIN, Origin, read_conventions
 from vla_rl.data.lerobot.tables import Rows, Tables, read_images
-from vla_rl.data.lerobot.videos import last_frame, read_frames
-from vla_rl.data.stored import field_sizes, observed_sizes, require_action_size, split_state, turned
+from vla_rl.data.lerobot.videos import Videos, read_frames
+from vla_rl.data.stored import NO_OUTCOME, at_rate, joined, observed_sizes, observed_state, outcome, turned, width
 from vla_rl.policy.conventions import PRESETS
+
+_MEASURED = 3  # episodes whose pictures may overrule the size that `meta/` states
 
 
 def open_lerobot(files: Files, data: DataConfig) -> Source:
     origin = Origin.read(files)
     contents = read_contents(files, len(origin.episodes) if origin and origin.is_journal else None)
-    if origin is None:
-        return _foreign(files, contents, data)
-    if [each.index for each in contents.episodes] != list(range(len(origin.episodes))):
+    if not contents.episodes and contents.lost:
+        raise contents.lost[0]
+    source = _foreign(files, contents, data) if origin is None else _ours(files, contents, origin, data)
+    return replace(source, notes=(*files.notes, *source.notes), lost=[*contents.lost, *source.lost])
+
+
+def _ours(files: Files, contents: Contents, origin: Origin, data: DataConfig) -> Source:
+    """`origin` goes by `episode_index`, so episodes may have been removed, but not numbered anew."""
+    indices, count = [each.index for each in contents.episodes], len(origin.episodes)
+    renumbered = len(indices) < count and not contents.lost and indices == list(range(len(indices)))
+    if renumbered or max(indices, default=0) >= max(count, 1):
         raise InputError(
-            f"{files.name} has {len(contents.episodes)} episodes, and its {ORIGIN} lists {len(origin.episodes)}. If it "
-            f"was edited, delete that file and give data.conventions={files.root / CONVENTIONS}."
+            f"{files.name} has {len(indices)} episodes, and its {ORIGIN} lists {count}. If it was edited, delete that "
+            f"file. The dataset is then read by its {CONVENTIONS}."
         )
-    reader = _Reader(files, contents, origin.conventions, origin, {})
-    pairs, notes = list(zip(origin.episodes, contents.episodes, strict=True)), []
+    columns = recorded_columns(origin.spec.state, origin.spec.action.size)
+    reader = _Reader(files, contents, origin.conventions, columns, data, origin)
+    pairs, notes = [(origin.episodes[each.index], each) for each in _in_split(files, contents, data)], []
     if origin.is_journal:
-        pairs = [(ours, listed) for ours, listed in pairs if listed.length > 1]
-        if empty := len(origin.episodes) - len(pairs):
+        if empty := sum(listed.length == 1 for _, listed in pairs):
             notes.append(f"{empty} episodes of {files.name} ended before their first action, and are left out.")
+        pairs = [(ours, listed) for ours, listed in pairs if listed.length != 1]
     else:  # they were written as they finished, which depends on how many ran at once
         pairs.sort(key=lambda pair: (pair[0].task, pair[0].index))
-    episodes = [(origin.spec.task(ours.task), partial(reader.read, listed)) for ours, listed in pairs]
-    return Source(origin.spec, episodes, tuple(notes))
+    episodes = [(task := origin.spec.task(ours.task), partial(reader.read, listed, task)) for ours, listed in pairs]
+    used = ["split"] + ["conventions"] * _agree(data.load_conventions(), origin.conventions)
+    return Source(origin.spec, episodes, tuple(notes), origin.conventions, used=used, ours=True)
+
+
+def _agree(given: Conventions | None, stored: Conventions) -> bool:
+    return given is not None and not given.action.differences(stored.action) and given.cameras == stored.cameras
 
 
 def _foreign(files: Files, contents: Contents, data: DataConfig) -> Source:
-    if (conventions := data.load_conventions()) is None:
+    if (given := data.load_conventions() or read_conventions(files)) is None:
         raise InputError(
             f"{files.name} does not say what its actions and state mean, nor how its cameras "
-            f"({', '.join(contents.cameras)}) are turned. Give data.conventions= a preset ({', '.join(PRESETS)}) "
+            f"({', '.join(contents.pictures)}) are turned. Give data.conventions= a preset ({', '.join(PRESETS)}) "
             "or a file. See docs/demonstrations.md."
         )
-    sizes = {}
-    require_action_size(conventions.action, contents.shapes[_column(files, contents, ACTION)][0], files.name)
-    if conventions.state:
-        total = contents.shapes[_column(files, contents, STATE)][0]
-        sizes = field_sizes(conventions, total, data.state_sizes or {}, files.name)
-    reader = _Reader(files, contents, conventions, None, sizes)
-    groups = enumerate(dict.fromkeys(each.tasks for each in contents.episodes))
-    tasks = {texts: Task(index, " / ".join(texts), "", 0) for index, texts in groups}
+    conventions = as_published(data.conventions, given, contents)
+    columns = choose_columns(conventions, contents.widths, data.state_sizes or {}, files.name)
+    # An action that is LIBERO's in all else is so in its rate too.
+    stated = data.conventions is None or data.states_rate() or given.action == ActionSpec()
+    action, notes = at_rate(given.action, stated, contents.fps, files.name)
+    reader, suite = _Reader(files, contents, conventions, columns, data, None), Path(files.name).absolute().name
+
+    tasks: dict[str, Task] = {}
+    episodes, lost = [], []
+    for listed in _in_split(files, contents, data):
+        try:
+            name = " / ".join(listed.tasks or reader.task_names(listed)) or suite
+        except Unusable as error:
+            lost.append(error)
+        else:
+            task = tasks.setdefault(name, Task(len(tasks), name, "", 0))
+            episodes.append((task, partial(reader.read, listed, task)))
     spec = EnvSpec(
         simulator=data.conventions if data.conventions in PRESETS else "dataset",
-        suite=Path(files.name).absolute().name,
+        suite=suite,
         tasks=tuple(tasks.values()),
-        cameras={role: contents.cameras[camera.key] for role, camera in conventions.cameras.items()},
-        state=observed_sizes(sizes),
-        action=conventions.action,
+        cameras={role: reader.sizes[camera.key] for role, camera in conventions.cameras.items()},
+        state=observed_sizes({field: width(each) for field, each in columns.state.items()}),
+        action=action,
     )
-    notes = []
-    if abs(contents.fps - conventions.action.rate_hz) > 0.1:
-        notes.append(
-            f"{files.name} says {contents.fps:g} frames a second. Each is taken for one action at the "
-            f"{conventions.action.rate_hz:g} Hz of data.conventions."
-        )
-    return Source(spec, [(tasks[each.tasks], partial(reader.read, each)) for each in contents.episodes], tuple(notes))
+    notes += _unread_notes(files, contents, conventions, columns)
+    used = ["conventions", "split"] + ["state_sizes"] * (set(data.state_sizes or ()) <= columns.state.keys())
+    stored = replace(given, action=action, columns={})
+    return Source(spec, episodes, tuple(notes), stored, lost, used, outcomes_optional=True)
 
 
-def _column(files: Files, contents: Contents, usual: str) -> str:
-    for key in (usual, {STATE: "state", ACTION: "actions"}[usual]):  # the second is openpi's name
-        if key in contents.shapes:
-            return key
-    raise InputError(f"{files.name} has no {usual}, only {', '.join(contents.shapes)}. Add it with LeRobot's tools.")
+def _in_split(files: Files, contents: Contents, data: DataConfig) -> Sequence[Listed]:
+    """LeRobot itself reads all the episodes, whatever `splits` says."""
+    if data.split in (None, "all"):
+        return contents.episodes
+    if not (found := re.fullmatch(r"(\d+):(\d+)", str(contents.splits.get(data.split or "")))):
+        raise unknown(f"data.split of {files.name}", data.split, ["all", *contents.splits])
+    return [each for each in contents.episodes if int(found[1]) <= each.index < int(found[2])]
+
+
+def _unread_notes(files: Files, contents: Contents, conventions: Conventions, columns: Chosen) -> list[str]:
+    read = {*columns.keys, *(camera.key for camera in conventions.cameras.values())}
+    observed = [key for key in contents.widths if key.startswith("observation.") or key == "state"]
+    if unread := [key for key in (*contents.pictures, *observed) if key not in read]:
+        return [f"{', '.join(unread)} of {files.name} is left out, since the conventions do not name it."]
+    return []
 
 
 def _without_rest(whole: Demonstration) -> Demonstration:
@@ -93,75 +129,123 @@ def _without_rest(whole: Demonstration) -> Demonstration:
 
 
 class _Reader:
-    """The state is in a column per field if the dataset has an `origin`, and else in one vector of `sizes`."""
+    """`sizes` is the (height, width) of each camera that is read, by its key."""
 
     def __init__(
-        self, files: Files, contents: Contents, conventions: Conventions, origin: Origin | None, sizes: dict[str, int]
+        self,
+        files: Files,
+        contents: Contents,
+        conventions: Conventions,
+        columns: Chosen,
+        data: DataConfig,
+        origin: Origin | None,
     ) -> None:
         self._files, self._contents, self._conventions = files, contents, conventions
-        self._origin, self._sizes = origin, sizes
+        self._columns, self._data, self._origin = columns, data, origin
+        colour = [key for key, picture in contents.pictures.items() if not picture.depth]
         for role, camera in conventions.cameras.items():
-            if camera.key not in contents.cameras:
+            if camera.key not in colour:
+                found = "holds depth in" if camera.key in contents.pictures else "has no camera"
                 raise InputError(
-                    f"{files.name} has no camera {camera.key}, only {', '.join(contents.cameras) or 'none'}. "
+                    f"{files.name} {found} {camera.key}, and its colour cameras are {', '.join(colour) or 'none'}. "
                     f"Name the right one for '{role}' in data.conventions."
                 )
-        self._action = _column(files, contents, ACTION)
-        self._vector = _column(files, contents, STATE) if sizes else None
-        self._fields = {name: field_column(name) for name in (origin.spec.state if origin else ())}
-        numbers = [self._action, self._vector, *self._fields.values(), "timestamp", "task_index"]
-        videos = {key for each in contents.episodes[:1] for key in each.clips}
-        self._tables = Tables(
-            files,
-            [key for key in numbers if key] + [key for key in (SUCCESS, INTERVENED) if key in contents.shapes],
-            [camera.key for camera in conventions.cameras.values() if camera.key not in videos],
-        )
-        self._last_frame = cache(last_frame)
+        keys = list(dict.fromkeys(camera.key for camera in conventions.cameras.values()))
+        self._videos = {
+            key: Videos(files, key, contents.episodes, contents.fps) for key in keys if contents.pictures[key].video
+        }
+        numbers = columns.keys + [INTERVENED] * (INTERVENED in contents.widths)
+        self._tables = Tables(files, numbers, [key for key in keys if key not in self._videos])
+        self.sizes = {key: self._size(key) for key in keys}
 
-    def read(self, listed: Listed) -> Demonstration:
-        name = f"Episode {listed.index} of {self._files.name}"
+    def task_names(self, listed: Listed) -> list[str]:
+        """For an episode whose tasks the index does not list."""
+        known = self._contents.instructions
+        if len(known) <= 1:
+            return [text for text in known.values() if text]
+        columns = self._tables.episode(listed, self._name(listed))[1]
+        indices = np.unique(columns.get("task_index", [])).tolist()
+        return sorted({known.get(index) or f"task {index:g}" for index in indices})
+
+    def read(self, listed: Listed, task: Task) -> Demonstration:
+        name, chosen = self._name(listed), self._columns
         rows, columns = self._tables.episode(listed, name)
-        state = {field: columns[key] for field, key in self._fields.items()}
-        if self._vector:
-            if (width := columns[self._vector].shape[1]) != sum(self._sizes.values()):
-                raise corrupt(name, f"{self._vector} has {width} numbers, not {sum(self._sizes.values())}")
-            with np.errstate(invalid="ignore"):  # `Demonstration.check` names what is not finite
-                state = split_state(columns[self._vector], self._sizes, self._conventions.axis_angle, name)
-        try:
-            told = tuple(self._contents.instructions[index] for index in columns["task_index"][:, 0].tolist())
-        except KeyError as error:
-            raise corrupt(name, f"meta/ has no task {error}") from error
-        times = columns["timestamp"][:, 0].astype(np.float64)
+        actions, notes = joined(chosen.action, columns.__getitem__, name).astype(np.float32), []
+        fields = {field: joined(each, columns.__getitem__, name) for field, each in chosen.state.items()}
+        stored, given = self._instructions(listed, columns, len(actions)), self._data.instruction_of(task.name) or ""
+        if not (all(stored) or given):
+            notes.append("the instruction is empty. data.instruction=TEXT would give them one")
+        success = outcome(joined(chosen.success, columns.__getitem__, name)) if chosen.success else None
+        if chosen.success and success is None:
+            notes.append(NO_OUTCOME.format(chosen.success[0].key))
+
+        cameras = {}
+        times = columns["timestamp"][:, 0].astype(np.float64) if "timestamp" in columns else None
+        for role, camera in self._conventions.cameras.items():
+            cameras[role], found = self._frames(camera, listed, rows, times)
+            notes += found
+        state = fields if self._origin else observed_state(fields, self._conventions.axis_angle, name)
         whole = Demonstration(
             name,
-            Observation({}, state, told),
-            columns[self._action].astype(np.float32),
-            {role: self._frames(each, listed, rows, times, name) for role, each in self._conventions.cameras.items()},
-            bool(columns[SUCCESS][-1, 0]) if SUCCESS in columns else None,
+            Observation({}, state, tuple(text or given for text in stored)),
+            actions,
+            cameras,
+            success,
             self._origin.episodes[listed.index] if self._origin else None,
             columns[INTERVENED][:, 0].astype(bool) if INTERVENED in columns else None,
+            notes=tuple(dict.fromkeys(notes)),
         )
         return _without_rest(whole) if self._origin and self._origin.is_journal else whole
 
-    def _frames(self, camera: Camera, listed: Listed, rows: Rows, times: np.ndarray, name: str) -> Frames:
-        size, fps = self._contents.cameras[camera.key], self._contents.fps
-        stored: Frames = partial(read_images, rows, camera.key, self._files.root, name)
-        if clip := listed.clips.get(camera.key):
-            path, times = self._files.fetch(clip.file), clip.start + times
-            if not np.isfinite(times).all() or (np.diff(times) < 0).any():
-                raise corrupt(name, "its timestamps do not rise")
-            try:
-                last = self._last_frame(path)
-            except ValueError as error:
-                raise corrupt(name, f"{path} cannot be decoded ({error})") from error
-            if times[-1] > min(last + 0.5 / fps, clip.end - 0.5 / fps):
-                raise corrupt(name, f"its part of {path} has fewer frames than its {listed.length} actions")
-            stored = partial(read_frames, path, times, fps, name)
+    def _name(self, listed: Listed) -> str:
+        return f"Episode {listed.index} of {self._files.name}"
+
+    def _instructions(self, listed: Listed, columns: dict[str, np.ndarray], length: int) -> list[str]:
+        """Each row's own, or else the episode's if it has just one."""
+        known = self._contents.instructions
+        only = listed.tasks or tuple(known.values())
+        fallback = only[0] if len(only) == 1 else ""
+        if "task_index" not in columns or not known:
+            return [fallback] * length
+        indices = columns["task_index"][:, 0].tolist()
+        if strangers := set(indices) - known.keys():
+            raise corrupt(self._name(listed), f"meta/ has no task {strangers.pop()}")
+        return [known[index] or fallback for index in indices]
+
+    def _size(self, key: str) -> tuple[int, int]:
+        """LeRobot never checks the stated size, and datasets often exchange its height and width."""
+        stated, measured = self._contents.pictures[key].size, []
+        for listed in self._contents.episodes[:_MEASURED] if self._origin is None else ():
+            name = self._name(listed)
+            with suppress(Unusable):  # reading the episode says so
+                if key in self._videos:
+                    measured.append(self._videos[key].index(listed, name).size)
+                else:
+                    first = next(read_images(self._tables.episode(listed, name)[0], key, name, range(1)))
+                    measured.append((first.shape[0], first.shape[1]))
+            if stated in measured:
+                break
+        return stated if stated in measured and stated else next(iter(measured), stated or (0, 0))
+
+    def _frames(
+        self, camera: Camera, listed: Listed, rows: Rows, times: np.ndarray | None
+    ) -> tuple[Frames, tuple[str, ...]]:
+        name, size = self._name(listed), self.sizes[camera.key]
+
+        def require_size(found: tuple[int, ...]) -> None:
+            if found != size:
+                raise corrupt(name, f"{camera.key} is {found} pixels, and {size} in the other episodes")
+
+        stored: Frames = partial(read_images, rows, camera.key, name)
+        notes: tuple[str, ...] = ()
+        if videos := self._videos.get(camera.key):
+            pairing = videos.pair(listed, rows.stop - rows.start, times, name)
+            require_size(pairing.video.size)
+            stored, notes = partial(read_frames, pairing, name), pairing.notes
 
         def frames(steps: range) -> Iterator[np.ndarray]:
             for frame in stored(steps):
-                if frame.shape[:2] != size:
-                    raise corrupt(name, f"{camera.key} is {frame.shape[:2]} pixels, and meta/ says {size}")
+                require_size(frame.shape[:2])
                 yield turned(frame, camera)
 
-        return frames
+        return frames, notes

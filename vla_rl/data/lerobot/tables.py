@@ -1,10 +1,12 @@
-"""The Parquet files under `data/`: an episode's numbers at once, and its embedded images one by one."""
+"""The Parquet files under `data/`: an episode's numbers at once, and its images one by one."""
 
 import io
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,8 @@ from vla_rl.data.lerobot.contents import Listed
 
 _ROWS_AT_ONCE = 16
 _READ_BYTES = 2**20
+_OPTIONAL = ("episode_index", "frame_index", "timestamp", "task_index")
+_UNREADABLE = (OSError, KeyError, ValueError, pa.ArrowException)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Footer:
 
     metadata: pq.FileMetaData
     edges: np.ndarray  # the first row of each row group, then the number of rows
+    embedded: frozenset[str]  # the cameras whose images are all in the file
 
 
 @dataclass(frozen=True)
@@ -35,82 +40,155 @@ class Rows:
     footer: Footer
     start: int
     stop: int
+    images: Mapping[str, Mapping[str, Path]]  # by camera and by a cell's path, the images that are not embedded
 
 
 class Tables:
-    """Reads the `numbers` columns, and requires the `images` ones."""
+    """Reads the `numbers` columns and whichever of LeRobot's own a file has, and requires the `images` ones."""
 
     def __init__(self, files: Files, numbers: Sequence[str], images: Sequence[str]) -> None:
-        self._files, self._numbers, self._images = files, [*numbers, "episode_index", "frame_index"], images
+        self._files, self._numbers, self._images = files, numbers, images
         self._table = lru_cache(maxsize=2)(self._read)
         self._homes: dict[int, str] = {}
+        self._searched: set[str] = set()
         self._footers: dict[str, Footer] = {}
 
     def episode(self, listed: Listed, name: str) -> tuple[Rows, dict[str, np.ndarray]]:
-        """Each column as `[T, n]`. Rows are found by their own `episode_index`: converters have miscounted offsets."""
-        file = listed.table
+        """Each column as `[T, n]`."""
+        file = listed.table or self._home(listed.index)
         try:
-            if listed.index not in self._table(file)[1]:
-                file = self._home(listed.index) or file
-            table, owners = self._table(file)
-            found = np.flatnonzero(owners == listed.index)
-            if len(found) != listed.length or not len(found):
+            if file is None:
+                raise corrupt(name, "no file under data/ has its rows")
+            if not len(found := self._find(file, listed)) and (home := self._home(listed.index)):
+                file, found = home, self._find(home, listed)
+            if not len(found) or listed.length not in (None, len(found)):
                 raise corrupt(name, f"{file} has {len(found)} of its rows, and meta/ says {listed.length}")
-            part = table.slice(found[0], len(found))
-            if empty := [key for key in self._images if part[key].null_count]:
-                raise corrupt(name, f"a frame of {empty[0]} is missing")
-            columns = {key: matrix(part[key], key) for key in self._numbers}
-        except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+            part = self._table(file)[0].slice(found[0], len(found))
+            footer = self._footers[file]
+            images = {
+                key: self._image_files(part[key], key in footer.embedded, key, listed, name) for key in self._images
+            }
+            columns = {key: matrix(part[key], key) for key in part.column_names if key not in self._images}
+        except _UNREADABLE as error:
             raise corrupt(name, f"{file} cannot be read ({error})") from error
-        if found[-1] - found[0] >= len(found) or (np.diff(columns["frame_index"][:, 0]) != 1).any():
+        steps = np.diff(columns.get("frame_index", found[:, None])[:, 0].astype(np.float64))
+        if found[-1] - found[0] >= len(found) or not (steps > 0).all():
             raise corrupt(name, f"its rows in {file} are not consecutive frames")
-        return Rows(self._files.fetch(file), self._footers[file], int(found[0]), int(found[-1]) + 1), columns
+        return Rows(self._files.fetch(file), footer, int(found[0]), int(found[-1]) + 1, images), columns
 
-    def _read(self, file: str) -> tuple[pa.Table, np.ndarray]:
+    def _find(self, file: str, listed: Listed) -> np.ndarray:
+        """Rows are found by their own `episode_index`, since converters have miscounted offsets.
+
+        A file that is named after the episode is its own, like its videos, if it has the length: whoever renumbers
+        files seldom rewrites their rows.
+        """
+        table, owners = self._table(file)
+        fits = listed.length in (None, len(table))
+        if fits and (owners is None or (listed.alone and len(np.unique(owners)) == 1)):
+            return np.arange(len(table))
+        return np.flatnonzero(owners == listed.index) if owners is not None else np.arange(0)
+
+    def _read(self, file: str) -> tuple[pa.Table, np.ndarray | None]:
+        """Its numbers, and the episode of each row if it says."""
         with pq.ParquetFile(self._files.fetch(file)) as opened:
-            if missing := [key for key in (*self._numbers, *self._images) if key not in opened.schema_arrow.names]:
+            names = opened.schema_arrow.names
+            if missing := [key for key in (*self._numbers, *self._images) if key not in names]:
                 raise ValueError(f"it lacks {', '.join(missing)}")
-            # An image's path is small, and enough to show that its cell is empty.
-            table = opened.read([*self._numbers, *(f"{key}.path" for key in self._images)])
+            numbers = dict.fromkeys([*self._numbers, *(key for key in _OPTIONAL if key in names)])
+            embedded = frozenset(key for key in self._images if _embedded(opened, key))
+            # An embedded image's path is small, and enough to show that its cell is empty.
+            table = opened.read([*numbers, *(f"{key}.path" if key in embedded else key for key in self._images)])
             sizes = (opened.metadata.row_group(n).num_rows for n in range(opened.num_row_groups))
-            self._footers.setdefault(file, Footer(opened.metadata, np.cumsum([0, *sizes])))
-        return table, matrix(table["episode_index"], "episode_index")[:, 0]
+            self._footers.setdefault(file, Footer(opened.metadata, np.cumsum([0, *sizes]), embedded))
+        return table, matrix(table["episode_index"], "episode_index")[:, 0] if "episode_index" in names else None
 
     def _home(self, index: int) -> str | None:
         """LeRobot reads all the files as one table, so it never notices when `meta/` names the wrong one."""
-        searched = set(self._homes.values())
         for file in self._files.matching("data/*/*.parquet"):
-            if index not in self._homes and file not in searched:
-                self._homes |= dict.fromkeys(np.unique(self._table(file)[1]).tolist(), file)
+            if index not in self._homes and file not in self._searched:
+                self._searched.add(file)
+                with suppress(*_UNREADABLE):  # the episodes that it should hold say so
+                    if (owners := self._table(file)[1]) is not None:
+                        self._homes |= dict.fromkeys(np.unique(owners).tolist(), file)
         return self._homes.get(index)
 
+    def _image_files(self, cells: Any, embedded: bool, key: str, listed: Listed, name: str) -> dict[str, Path]:
+        if cells.null_count:
+            raise corrupt(name, f"a frame of {key} is missing")
+        if embedded:
+            return {}
+        found = {}
+        for data, stated in map(_cell, cells.to_pylist()):
+            if not data:
+                places = map(self._files.fetch, _places(stated, key, listed.index)) if stated else ()
+                if (path := next((each for each in places if each.is_file()), None)) is None:
+                    raise corrupt(name, f"a frame of {key} is missing ({stated or 'it has no path'})")
+                found[stated] = path
+        return found
 
-def read_images(rows: Rows, key: str, root: Path, name: str, steps: range) -> Iterator[np.ndarray]:
-    rows = replace(rows, start=rows.start + steps.start, stop=rows.start + steps.stop)
+
+def _embedded(file: pq.ParquetFile, key: str) -> bool:
+    """Whether every cell of this column is known to hold an image's bytes beside its path."""
+    kind = file.schema_arrow.field(key).type
+    if not pa.types.is_struct(kind) or {field.name for field in kind} != {"bytes", "path"}:
+        return False
+    place = [file.schema.column(n).path for n in range(len(file.schema))].index(f"{key}.bytes")
+    counts = (file.metadata.row_group(n).column(place).statistics for n in range(file.num_row_groups))
+    return not pa.types.is_null(kind["bytes"].type) and not any(each and each.null_count for each in counts)
+
+
+def _cell(cell: Any) -> tuple[bytes | None, str]:
+    """An image's bytes and its path, either of which may be empty."""
+    if isinstance(cell, dict):
+        return cell.get("bytes"), cell.get("path") or ""
+    return (cell, "") if isinstance(cell, bytes) else (None, cell if isinstance(cell, str) else "")
+
+
+def _places(stated: str, key: str, episode: int) -> list[str]:
+    """Where an image may be. Its path may be the recording machine's, or a bare name in LeRobot's usual folder."""
+    path = PurePosixPath(stated.replace("\\", "/"))
+    tails = ["/".join(path.parts[n:]) for n, part in enumerate(path.parts) if part == "images"]
+    usual = [f"images/{key}/episode{mark}{episode:06d}/{path.name}" for mark in "_-"] if len(path.parts) == 1 else []
+    return [*tails, str(path)] if path.is_absolute() else [str(path), *tails, *usual]
+
+
+def read_images(rows: Rows, key: str, name: str, steps: range) -> Iterator[np.ndarray]:
+    start, stop = rows.start + steps.start, rows.start + steps.stop
     try:
         metadata, edges = rows.footer.metadata, rows.footer.edges
         with pq.ParquetFile(rows.path, metadata=metadata, buffer_size=_READ_BYTES, pre_buffer=False) as file:
-            groups = np.flatnonzero((edges[:-1] < rows.stop) & (edges[1:] > rows.start)).tolist()
+            groups = np.flatnonzero((edges[:-1] < stop) & (edges[1:] > start)).tolist()
             position = int(edges[groups[0]])
             for batch in file.iter_batches(_ROWS_AT_ONCE, groups, [key], use_threads=False):
-                for cell in batch[key][max(rows.start - position, 0) : max(rows.stop - position, 0)].to_pylist():
-                    if not cell or not (cell["bytes"] or cell["path"]):
+                cells = batch[key][max(start - position, 0) : max(stop - position, 0)].to_pylist()
+                for data, stated in map(_cell, cells):
+                    if not data and stated not in rows.images[key]:
                         raise corrupt(name, f"a frame of {key} is missing")
-                    with Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else root / cell["path"]) as image:
+                    with Image.open(io.BytesIO(data) if data else rows.images[key][stated]) as image:
                         yield np.array(image.convert("RGB"))
-                if (position := position + len(batch)) >= rows.stop:
+                if (position := position + len(batch)) >= stop:
                     break
     except (OSError, SyntaxError, pa.ArrowException) as error:  # Pillow calls a broken PNG a SyntaxError
         raise corrupt(name, f"a frame of {key} in {rows.path.name} cannot be decoded ({error})") from error
 
 
 def matrix(column: pa.ChunkedArray, key: str) -> np.ndarray:
-    """A null among numbers becomes NaN."""
+    """`[T, n]`, whether a row is a number, a list or a list of lists. A null becomes NaN."""
     values = column.combine_chunks()
-    if values.null_count:
-        raise ValueError(f"{key} has empty rows")
-    if not pa.types.is_nested(values.type):
-        return values.to_numpy(zero_copy_only=False)[:, None].copy()
-    if len(values.value_lengths().unique()) > 1:
-        raise ValueError(f"the rows of {key} differ in length")
-    return values.flatten().to_numpy(zero_copy_only=False).reshape(len(values), -1).copy()
+    present = values.is_valid().to_numpy(zero_copy_only=False)
+    values = values.drop_null()
+    while isinstance(values, pa.ExtensionArray) or pa.types.is_nested(values.type):
+        if isinstance(values, pa.ExtensionArray):
+            values = values.storage
+        elif pa.types.is_struct(values.type) or values.null_count or len(values.value_lengths().unique()) > 1:
+            raise ValueError(f"the rows of {key} differ in length")
+        else:
+            values = values.flatten()
+    if (numbers := values.to_numpy(zero_copy_only=False)).dtype.kind not in "biuf":
+        numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)  # such as "2"
+    numbers = numbers.reshape(present.sum(), -1 if len(numbers) else 1)
+    if present.all():
+        return numbers.copy()
+    filled = np.full((len(present), numbers.shape[1]), np.nan, np.result_type(numbers, np.float32))
+    filled[present] = numbers
+    return filled

@@ -1,57 +1,159 @@
-"""The MP4 files under `videos/`. Consecutive frames are decoded in one pass, after one seek.
+"""The MP4 files under `videos/`: which frame belongs to which row, and decoding them in one pass after one seek.
 
 PyAV is imported where it is used, so that a job without videos runs without it.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_rl.data.demonstration import corrupt
+from vla_rl.data.demonstration import Unusable, corrupt
+from vla_rl.data.files import Files
+from vla_rl.data.lerobot.contents import Clip, Listed
 
 # LeRobot's loader seeks to single frames, so it wants a key frame at every other one.
 _H264 = {"crf": "18", "g": "2", "preset": "veryfast", "threads": "1"}
+_NEAR = 0.25  # of a step: how far a frame may be from its row's timestamp
+_MEND = "Correct the dataset's index, or encode its videos again."
+_REORDERED = 16  # H.264 stores a frame at most so many places from where it is shown
 
 
-def read_frames(path: Path, times: np.ndarray, fps: float, name: str, steps: range) -> Iterator[np.ndarray]:
-    """The frames shown at these `steps` of the rising `times`, each within half a frame."""
+@dataclass(frozen=True)
+class Index:
+    """A video's frames in the order in which they are shown."""
+
+    path: Path
+    stamps: np.ndarray  # in the stream's own unit
+    seconds: np.ndarray
+    size: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The frame of each of an episode's rows."""
+
+    video: Index
+    frames: np.ndarray  # places in `video`
+    notes: tuple[str, ...] = ()
+
+
+class Videos:
+    """One camera's. Rows get their frames in order if there is one for each, and else by their timestamps."""
+
+    def __init__(self, files: Files, key: str, episodes: Sequence[Listed], fps: float) -> None:
+        self._files, self._key, self._step = files, key, 1 / fps
+        self._index, self._parts = cache(_read_index), cache(self._divide)
+        self._sharing: dict[str, list[tuple[Clip, Listed]]] = defaultdict(list)
+        for each in episodes:
+            if (clip := each.clips.get(key)) and each.length != 0:
+                self._sharing[clip.file].append((clip, each))
+        self._overlaps: dict[int, int] = {}
+        for sharing in self._sharing.values():
+            sharing.sort(key=lambda pair: pair[0].start)
+            for (clip, earlier), (following, later) in pairwise(sharing):
+                end = min(clip.end, clip.start + (earlier.length or np.inf) * self._step)
+                if following.start < max(end, clip.start + self._step) - self._step / 2:
+                    self._overlaps |= {earlier.index: later.index, later.index: earlier.index}
+
+    def index(self, listed: Listed, name: str) -> Index:
+        if (clip := listed.clips.get(self._key)) is None:
+            raise corrupt(name, f"meta/ names no video of {self._key} for it")
+        if not (path := self._files.fetch(clip.file)).exists():
+            raise Unusable(
+                f"{name} lacks its video {path}", "Download it, or leave that camera out of the conventions."
+            )
+        try:
+            return self._index(path)
+        except ValueError as error:
+            raise corrupt(name, f"{path} cannot be decoded ({error})") from error
+
+    def pair(self, listed: Listed, length: int, timestamps: np.ndarray | None, name: str) -> Pairing:
+        video, clip = self.index(listed, name), listed.clips[self._key]
+        if (other := self._overlaps.get(listed.index)) is not None:
+            raise Unusable(f"{name} overlaps episode {other}: meta/ gives both the same seconds of {clip.file}", _MEND)
+        if (parts := self._parts(clip.file)) is None:
+            raise Unusable(f"{name} shares {clip.file}, which lacks frames at an unknown place", _MEND)
+        frames = parts[listed.index]
+        wanted = None if timestamps is None else clip.start + timestamps
+        if len(frames) != length:
+            inside = frames[video.seconds[frames] < clip.end - self._step / 2]
+            frames = inside if len(inside) == length else frames
+        if len(frames) == length:
+            agree = wanted is None or np.abs(video.seconds[frames] - wanted).max() < self._step / 2
+            note = "the timestamps are not the video's. It has one frame for each row, so they are paired in order"
+            return Pairing(video, frames, () if agree else (note,))
+        if len(frames) < length:
+            raise corrupt(name, f"its part of {video.path} has fewer frames than its {length} actions ({len(frames)})")
+        if wanted is not None:
+            shown = video.seconds[frames]
+            nearest = frames[np.searchsorted((shown[:-1] + shown[1:]) / 2, wanted)]
+            if (np.abs(video.seconds[nearest] - wanted) < _NEAR * self._step).all() and (np.diff(nearest) > 0).all():
+                return Pairing(video, nearest, ("the video has more frames than rows, so the timestamps pair them",))
+        finding = f"{name} has {length} rows and {len(frames)} frames in {clip.file}, and no timestamps that pair them"
+        raise Unusable(finding, _MEND)
+
+    def _divide(self, file: str) -> dict[int, np.ndarray] | None:
+        """The frames that may be each episode's. None if a shared video ends before its index does.
+
+        An index may end a span at its last frame or after it, so a part reaches as far as either would.
+        """
+        sharing, half = self._sharing[file], self._step / 2
+        seconds, lengths = self._index(self._files.fetch(file)).seconds, [each.length or 0 for _, each in sharing]
+        overhang = sharing[-1][0].end - seconds[-1] - self._step
+        if sum(lengths) == len(seconds) and (len(sharing) == 1 or abs(overhang) > 3 * half):
+            # The spans may have been measured by a clock, or count from another file's start.
+            parts = np.split(np.arange(len(seconds)), np.cumsum(lengths)[:-1])
+        else:
+            starts = np.array([clip.start for clip, _ in sharing]) - half
+            stops = np.minimum([clip.end + half for clip, _ in sharing], [*starts[1:], np.inf])
+            parts = list(map(np.arange, np.searchsorted(seconds, starts), np.searchsorted(seconds, stops)))
+            if len(sharing) > 1 and len(parts[-1]) < lengths[-1] and overhang > half:
+                return None
+        return {each.index: part for (_, each), part in zip(sharing, parts, strict=True)}
+
+
+def read_frames(pairing: Pairing, name: str, steps: range) -> Iterator[np.ndarray]:
     import av
 
-    times, slack = times[steps.start : steps.stop], 0.5 / fps
-    # An episode starts at a key frame. Within one, seek early enough to find the frame that reading on would find.
-    start = times[0] - slack if steps.start else times[0] + slack
+    video, wanted = pairing.video, pairing.frames[steps.start : steps.stop]
     try:
-        with av.open(str(path.absolute())) as container:
-            frames = _decode_from(container, start)
-            frame = next(frames, None)
-            for time in times:
-                while frame is not None and frame.time < time - slack:
-                    frame = next(frames, None)
-                if frame is None or frame.time > time + slack:
-                    raise corrupt(name, f"{path} has no frame at {time:.3f} s")
+        with av.open(str(video.path.absolute())) as container:
+            frames = _decode_from(container, video.stamps, int(wanted[0]))
+            for place in wanted:
+                frame = next((each for each in frames if each.pts >= video.stamps[place]), None)
+                if frame is None or frame.pts != video.stamps[place]:
+                    raise corrupt(name, f"{video.path} has no frame at {video.seconds[place]:.3f} s")
                 # FFmpeg's aligned buffers fragment the heap if they are kept.
                 yield frame.to_ndarray(format="rgb24").copy()
     except (av.FFmpegError, IndexError) as error:
-        raise corrupt(name, f"{path} cannot be decoded ({error})") from error
+        raise corrupt(name, f"{video.path} cannot be decoded ({error})") from error
 
 
-def last_frame(path: Path) -> float:
-    """The time of the last frame that decodes, or a `ValueError`. A truncated file's header claims more."""
+def _read_index(path: Path) -> Index:
+    """From its packets, of which only the last are decoded. Raises a `ValueError` if it is damaged."""
     import av
 
-    found = None
     try:
         with av.open(str(path.absolute())) as container:
-            for frame in _decode_from(container, (container.duration or 0) / av.time_base):
-                found = frame.time
+            stream, last = container.streams.video[0], None
+            packets = [(each.pts, each.is_discard) for each in container.demux(stream) if each.size]
+            stamps = np.sort([stamp for stamp, hidden in packets if stamp is not None and not hidden])
+            if not len(stamps) or (len(packets) < stream.frames and len(packets) == len(stamps)):
+                raise ValueError("it is cut short")
+            for frame in _decode_from(container, stamps, len(stamps) - 1):
+                last = frame
+            if last is None or last.pts != stamps[-1]:
+                raise ValueError("it is cut short")
+            return Index(path, stamps, stamps * float(stream.time_base or 0), (last.height, last.width))
     except (av.FFmpegError, IndexError) as error:
         raise ValueError(str(error)) from error
-    if found is None:
-        raise ValueError("it is cut short")
-    return found
 
 
 def write_frames(path: Path, frames: np.ndarray, fps: float) -> None:
@@ -71,9 +173,15 @@ def pixel_format(height: int, width: int) -> str:
     return "yuv444p" if height % 2 or width % 2 else "yuv420p"
 
 
-def _decode_from(container: Any, time: float) -> Iterator[Any]:
-    """Frames from the last key frame that is not after `time`."""
+def _decode_from(container: Any, stamps: np.ndarray, place: int) -> Iterator[Any]:
+    """Frames from one that is not after frame `place`."""
     stream = container.streams.video[0]
-    stream.thread_count = 1  # a picture is too small to share out, and loaders run side by side
-    container.seek(int(time / stream.time_base), stream=stream)
-    return container.decode(stream)
+    if not stream.codec_context.is_open:
+        stream.thread_count = 1  # a picture is too small to share out, and loaders run side by side
+    # FFmpeg may land on a key frame that is stored before the wanted one, but shown after it.
+    for target in (place, max(place - _REORDERED, 0)):
+        container.seek(int(stamps[target]), stream=stream)
+        frames = container.decode(stream)
+        if (first := next(frames, None)) is not None and first.pts <= stamps[place]:
+            return chain([first], frames)
+    return iter(())

@@ -1,8 +1,9 @@
-"""Writing LeRobot v3.0 one episode at a time. Only numbers stay in memory, for the exact quantiles."""
+"""Writing LeRobot v3.0, each episode into files of its own. Only numbers stay in memory, for exact quantiles."""
 
 import io
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,28 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from vla_rl.contracts import Camera, Conventions, EnvSpec, Episode, Observation
-from vla_rl.data.lerobot.layout import ACTION, INFO, STATE, STATISTICS, SUCCESS, TASKS, Origin, field_column
+from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.data.lerobot.layout import (
+    ACTION,
+    DATA_PATH,
+    FILES_PER_CHUNK,
+    INFO,
+    PLACE,
+    STATE,
+    STATISTICS,
+    SUCCESS,
+    TASKS,
+    VIDEO_PATH,
+    Origin,
+    field_column,
+)
 from vla_rl.data.lerobot.statistics import histogram, number_statistics, picture_statistics
+from vla_rl.data.lerobot.tables import matrix
 from vla_rl.data.lerobot.videos import pixel_format, write_frames
-from vla_rl.storage import replacing, write_text
+from vla_rl.storage import damaged, replacing, write_text
 
-_PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
-_DATA, _VIDEO = f"data/{_PLACE}.parquet", f"videos/{{video_key}}/{_PLACE}.mp4"
-_LISTING = f"meta/episodes/{_PLACE}.parquet"
-_FILES_PER_CHUNK, _FILE_MB = 1000, 100
+_LISTING = f"meta/episodes/{PLACE}.parquet"
+_FILE_MB = 100  # for LeRobot's tools, when they rewrite the dataset
 # LeRobot reads the tasks with pandas, and takes the text from the index.
 _TASK_COLUMN = {
     "name": "task",
@@ -40,7 +54,7 @@ def plain_conventions(spec: EnvSpec) -> Conventions:
 
 
 class Writer:
-    """Fills the new folder `root` with successful episodes. It is a dataset once `finish` returns."""
+    """Fills the new folder `root` with episodes. It is a dataset once `finish` returns."""
 
     def __init__(self, root: Path, spec: EnvSpec, conventions: Conventions, video: bool) -> None:
         self._root, self._spec, self._conventions, self._video = root, spec, conventions, video
@@ -52,22 +66,14 @@ class Writer:
         self._instructions: dict[str, int] = {}
         self._numbers: dict[str, list[np.ndarray]] = defaultdict(list)
         self._histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((3, 256), np.int64))
-        self._table: pq.ParquetWriter | None = None
-        self._tables, self._table_bytes = 0, 0
 
-    def add(self, episode: Episode, observation: Observation, actions: np.ndarray) -> None:
+    def add(self, episode: Episode, observation: Observation, actions: np.ndarray, success: bool = True) -> None:
         """`actions[t]` was taken after seeing row t of `observation`."""
-        self._add(episode, observation, actions, {SUCCESS: np.arange(len(actions)) == len(actions) - 1})
+        self._add(episode, observation, actions, {SUCCESS: (np.arange(len(actions)) == len(actions) - 1) & success})
 
     def finish(self) -> None:
-        self.close()
         self._describe()
         Origin(self._spec, self._conventions, self.episodes).write(self._root)
-
-    def close(self) -> None:
-        if self._table is not None:
-            self._table.close()
-        self._table, self._table_bytes = None, 0
 
     def _add(self, episode: Episode, observation: Observation, actions: np.ndarray, flags: dict[str, Any]) -> None:
         """`flags` are further columns, each bool `[T]`."""
@@ -96,7 +102,7 @@ class Writer:
             self._histograms[key] += (counts := histogram(frames))
             statistics[key] = picture_statistics(counts, length)
             if self._video:
-                with replacing(self._root / _VIDEO.format(video_key=key, **_place(index))) as aside:
+                with replacing(self._video_path(key, index)) as aside:
                     write_frames(aside, frames, self._fps)
                 clip = _place(index) | {"from_timestamp": 0.0, "to_timestamp": length / self._fps}
                 listed |= _under(f"videos/{key}", clip)
@@ -104,7 +110,8 @@ class Writer:
                 columns[key] = pa.array(
                     [{"bytes": _png(f), "path": f"frame-{t:06d}.png"} for t, f in enumerate(frames)]
                 )
-        listed |= _under("data", _place(self._append(pa.table(columns))))
+        write_table(self._table_path(index), pa.table(columns))
+        listed |= _under("data", _place(index))
         listed |= _under("meta/episodes", _place(self._listing(index)))
         for key, values_by_name in statistics.items():
             listed |= _under(f"stats/{key}", values_by_name)
@@ -131,19 +138,29 @@ class Writer:
         return self._root / _LISTING.format(**_place(self._listing(index)))
 
     def _table_path(self, number: int) -> Path:
-        return self._root / _DATA.format(**_place(number))
+        return self._root / DATA_PATH.format(**_place(number))
 
-    def _append(self, table: pa.Table) -> int:
-        """Write an episode as one row group, and say in which file."""
-        if self._table_bytes + table.nbytes > _FILE_MB * 2**20:
-            self.close()
-        if self._table is None:
-            path = self._table_path(self._tables)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._table, self._tables = pq.ParquetWriter(path, table.schema), self._tables + 1
-        self._table.write_table(table, row_group_size=len(table))
-        self._table_bytes += table.nbytes
-        return self._tables - 1
+    def _video_path(self, key: str, number: int) -> Path:
+        return self._root / VIDEO_PATH.format(video_key=key, **_place(number))
+
+    def _take_up(self, episode: Episode, text: str) -> None:
+        """Count the next episode, whose files are on disk already."""
+        path, pictures = self._table_path(len(self.episodes)), [each.key for each in self._conventions.cameras.values()]
+        table = read_table(path, without=pictures)
+        for key in table.column_names:
+            self._numbers[key].append(matrix(table[key], key))
+        self._instructions.setdefault(text, len(self._instructions))
+        self.episodes.append(episode)
+        self.frames += len(table)
+
+    def _names(self, key: str, size: int) -> list[str] | None:
+        """Of a column's coordinates. LeRobot finds a gripper by its name, and a robot each motor."""
+        if key == ACTION:
+            return list(self._spec.action.names)
+        sizes = {**self._spec.state, AXIS_ANGLE: 3}
+        fields = self._conventions.state if key == STATE else [name for name in sizes if field_column(name) == key]
+        names = [f"{name}.{n}" if sizes[name] > 1 else name for name in fields for n in range(sizes[name])]
+        return names if len(names) == size else None
 
     def _info(self, numbers: dict[str, np.ndarray]) -> dict[str, Any]:
         features: dict[str, Any] = {}
@@ -154,20 +171,21 @@ class Writer:
             info = _under("video", video | {"pix_fmt": pixel_format(height, width)}, ".")
             features[camera.key] = feature | ({"dtype": "video", "info": info} if self._video else {})
         for key, values in numbers.items():
-            features[key] = {"dtype": values.dtype.name, "shape": [values[0].size], "names": None}
+            size = values[0].size
+            features[key] = {"dtype": values.dtype.name, "shape": [size], "names": self._names(key, size)}
         return {
             "codebase_version": "v3.0",
             "robot_type": self._spec.simulator,
             "total_episodes": len(self.episodes),
             "total_frames": self.frames,
             "total_tasks": len(self._instructions),
-            "chunks_size": _FILES_PER_CHUNK,
+            "chunks_size": FILES_PER_CHUNK,
             "data_files_size_in_mb": _FILE_MB,
             "video_files_size_in_mb": _FILE_MB,
             "fps": self._fps,
             "splits": {"train": f"0:{len(self.episodes)}"},
-            "data_path": _DATA,
-            "video_path": _VIDEO if self._video else None,
+            "data_path": DATA_PATH,
+            "video_path": VIDEO_PATH if self._video else None,
             "features": features,
         }
 
@@ -177,8 +195,16 @@ def write_table(path: Path, table: pa.Table) -> None:
         pq.write_table(table, aside)
 
 
+def read_table(path: Path, without: Collection[str] = ()) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read([key for key in file.schema_arrow.names if key not in without], use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(path, error) from error
+
+
 def _place(number: int) -> dict[str, Any]:
-    return {"chunk_index": number // _FILES_PER_CHUNK, "file_index": number % _FILES_PER_CHUNK}
+    return {"chunk_index": number // FILES_PER_CHUNK, "file_index": number % FILES_PER_CHUNK}
 
 
 def _under(prefix: str, values: dict[str, Any], separator: str = "/") -> dict[str, Any]:
