@@ -73,6 +73,7 @@ lint: .venv/.all
 	$(BIN)/mypy
 
 format: .venv/.all
+	$(BIN)/python tools/key_index.py
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 

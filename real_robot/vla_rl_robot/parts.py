@@ -38,7 +38,8 @@ class ActionConfig:
 
     @property
     def spec(self) -> ActionSpec:
-        return ActionSpec(size=7 if self.space == "cartesian" else 8, **asdict(self))
+        spec = ActionSpec(size=7 if self.space == "cartesian" else 8, **asdict(self))
+        return spec.within(*spec.limits)  # a step of 1 is the robot's own limit, whatever a policy was taught
 
     @property
     def commanded(self) -> Space:

@@ -139,5 +139,9 @@ def test_demonstrations_lift_an_implied_range_and_must_keep_a_declared_one():
     velocities, shown = ActionSpec(2, "joint", mode="velocity"), np.array([[0.0, -2.5], [0.5, 0.0]])
     assert velocities.demonstrated(shown, "d").clip(3 * shown).tolist() == (3 * shown).tolist()
     assert velocities.demonstrated(shown / 5, "d").clip(shown).tolist() == [[0, -1], [0.5, 0]]
+    taught, spec = Conventions(velocities.demonstrated(shown, "d"), {}, ()), LineConfig().spec()
+    taught.check(replace(spec, action=replace(velocities, low=-3, high=3)))
+    with pytest.raises(InputError, match="would clip"):
+        taught.check(replace(spec, action=velocities))
     with pytest.raises(InputError, match=r"In d, arm\.1 of the action runs from -2\.5 to 0, but .* -2 to 2"):
         replace(velocities, low=-2, high=2).demonstrated(shown, "d")

@@ -1,8 +1,10 @@
 """`vla-rl conform`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from vla_rl.config.settings import load_settings
+from vla_rl.config.settings import load_settings, to_values
 from vla_rl.conformance import episodes, motion
 from vla_rl.conformance.probe import BrokenError, NotApplicableError, Probe
 from vla_rl.contracts import RunError, SimConfig
@@ -25,9 +27,14 @@ class ConformSettings:
     sim: SimConfig
 
 
+def load(arguments: Sequence[str], stored: dict[str, Any] | None = None) -> tuple[ConformSettings, dict[str, Any]]:
+    settings = load_settings(ConformSettings, arguments)
+    return settings, to_values(settings)
+
+
 def conform(*arguments: str) -> dict[str, str]:
     """Check a simulator against the contract. Returns each check's outcome, and raises `RunError` if any fails."""
-    sim, display = load_settings(ConformSettings, arguments).sim, Display()
+    sim, display = load(arguments)[0].sim, Display()
     if isinstance(sim, HostedConfig):  # slots disturb each other only where they share a process
         workers = sim._default_workers() if sim.workers is None else sim.workers
         sim = replace(sim, slots=min(sim.slots or 2, 2), workers=1 if workers else sim.workers)

@@ -258,11 +258,10 @@ class ActionSpec:
             if line is None:
                 return None
             gain, offset = line
-            if gain != 1 and index not in target.grippers:  # what the target would clip is not the same motion
+            if gain != 1 and self.coordinates[source].mode not in (None, "absolute"):
                 low, high = sorted(gain * end[source] for end in self.limits)
-                finite = math.isfinite(low) and math.isfinite(high)
-                if finite and (low < target.limits[0][index] - _SLACK or high > target.limits[1][index] + _SLACK):
-                    return None
+                if low < target.limits[0][index] - _SLACK or high > target.limits[1][index] + _SLACK:
+                    return None  # a step that is clipped is not the same motion
             gains.append(gain)
             offsets.append(offset)
         return Conversion(tuple(order), tuple(gains), tuple(offsets))

@@ -91,10 +91,12 @@ class Conventions:
         """Refuse an environment unless these numbers mean the same there, and it has these cameras and this state."""
         if scaling_in_doubt(self.action, spec):
             raise InputError(f"{spec.choice} cannot tell how the policy's actions are meant. {RESCALE_ADVICE}")
-        if spec.simulator == "gymnasium" and not self.misfits(spec) and self.action.exceeds(spec.action):
+        is_dataset = spec.action.rescaled is False and spec.simulator != "gymnasium"
+        if not is_dataset and not self.misfits(spec) and self.action.exceeds(spec.action):
             raise InputError(
-                f"The policy was taught actions beyond -1 and 1, which {spec.choice} would clip. If the environment "
-                "takes them, give their range as sim.action.low and sim.action.high. To clip them, give -1 and 1."
+                f"The policy was taught actions beyond -1 and 1, which {spec.choice} would clip. If it takes them, "
+                "state their range as sim.action.low and sim.action.high, or as `low` and `high` of your ActionSpec. "
+                "To clip them, state -1 and 1."
             )
         if problems := self.misfits(spec):
             advice = "robot, or correct robot.action.* and robot.cameras" if spec.group == "robot" else "simulator"

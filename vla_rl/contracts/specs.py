@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vla_rl.contracts.action import ActionSpec
@@ -75,10 +75,13 @@ class EnvSpec:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> EnvSpec:
         """The inverse of `dataclasses.asdict`, through JSON."""
+        action = ActionSpec.from_dict(values["action"])
+        if action.absolute and values["simulator"] == "gymnasium" and "rescaled" not in values["action"]:
+            action = replace(action, rescaled=True)  # as in `Conventions.from_dict`
         parsed: dict[str, Any] = {
             "tasks": tuple(Task(**task) for task in values["tasks"]),
             "cameras": {role: tuple(size) for role, size in values["cameras"].items()},
-            "action": ActionSpec.from_dict(values["action"]),
+            "action": action,
             "caveats": tuple(values["caveats"]),
             "parts": tuple(cls.from_dict(part) for part in values.get("parts", ())),
         }

@@ -29,7 +29,7 @@ def describe_action(settings: Mapping[str, Any], rescale: bool | None, box: Any,
         )
     # A Box of -1 to 1 is often a placeholder: gym-aloha's takes joint targets beyond it.
     plain = (low == -1).all() and (high == 1).all()
-    if rescale and action.absolute:
+    if rescale and (action.absolute or not plain):
         action = action.within(-np.ones_like(low), np.ones_like(high))
     elif not rescale and not plain:
         action = action.within(*action.limits_or(low, high))

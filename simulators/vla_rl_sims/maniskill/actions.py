@@ -17,9 +17,7 @@ _BASE_FRAMES = ("root_translation", "root_translation:root_aligned_body_rotation
 
 def action_spec(env: Any) -> ActionSpec:
     space, agent = env.single_action_space, env.agent
-    spec = unknown_action(space.shape[0], env.control_freq)
-    if not (np.all(space.low == -1) and np.all(space.high == 1)):
-        spec = spec.within(space.low, space.high)
+    spec = unknown_action(space.shape[0], env.control_freq).within(space.low, space.high)
     if agent.uid in PANDAS:
         spec = replace(spec, gripper_close=-1.0, gripper_open=1.0)
     parts = getattr(agent.controller, "controllers", {"arm": agent.controller})

@@ -5,7 +5,7 @@ import numpy as np
 from vla_rl.contracts import ActionSpec
 from vla_rl_sims.numba_cache import cached_jit
 
-ACTION = ActionSpec(rate_hz=10.0)
+ACTION = ActionSpec(rate_hz=10.0, low=-1.0, high=1.0)
 HOME = np.array([0.0, -0.1, 0.0, -2.35, 0.0, 2.25, np.pi / 4])
 DOWN = np.diag([1.0, -1.0, -1.0])  # the tool pointing at the table, its fingers along y
 FINGER_OPEN = 0.04

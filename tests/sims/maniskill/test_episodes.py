@@ -126,9 +126,23 @@ def test_an_action_means_what_the_spec_says():
     np.testing.assert_allclose(turn.as_euler("XYZ"), action[3:6] * spec.radians_per_unit, atol=3e-4)
 
 
-@pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_delta_pos", "pd_joint_delta_pos"])
+@pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_delta_pos", "pd_joint_delta_pos", "pd_joint_pos"])
 def test_maniskills_demonstrations_are_read_with_the_same_meaning(mode):
     assert config(control_mode=mode).spec().action == _PANDA_ACTIONS[mode]
+
+
+def test_joint_targets_beyond_one_radian_are_reached():
+    with config(control_mode="pd_joint_pos").open() as env:
+        target = env.reset([0], [episode(0)]).state["joint_pos"][0] + np.float32([0, -0.1, 0, 0.1, 0, 0.1, 0])
+        step = env.step([0], np.tile(np.append(target, 1), (1, 15, 1)))
+    assert np.abs(target).max() > 1.5
+    assert step.observation.state["joint_pos"][0] == pytest.approx(target, abs=0.02)
+
+
+def test_a_task_that_ignores_its_seed_gets_a_caveat():
+    sim = config(suite=f"{USER}:UserUnseeded-v0", instruction="push")
+    assert any("same seed again" in caveat for caveat in sim.spec().caveats)
+    assert "seeding" not in sim.exemptions()
 
 
 @pytest.mark.parametrize("task", INSTRUCTIONS)
@@ -136,6 +150,7 @@ def test_every_task_with_an_instruction_builds_without_a_download(task):
     sim = config(suite=task, control_mode="pd_joint_delta_pos")
     spec = sim.spec()
     assert spec.cameras["scene"] == (32, 32) and spec.state["eef_pos"] == 3
+    assert "start_states" not in spec.protocol
     assert ("translation" in sim.exemptions()) == (task in ("RollBall-v1", "PickCubeSO100-v1"))
     assert any("hides goal_site" in caveat for caveat in spec.caveats) == task.startswith("PickCube")
 

@@ -1,8 +1,10 @@
 """Tasks as a user would register them."""
 
+import numpy as np
 import torch
 from mani_skill.envs.tasks.tabletop.push_cube import PushCubeEnv
 from mani_skill.utils.registration import register_env
+from sapien import Pose
 
 
 @register_env("UserKeepLow-v0", max_episode_steps=30, ceiling=0.25)
@@ -54,3 +56,10 @@ class Drawn(PushCubeEnv):
 
     def get_language_instruction(self):
         return [f"push to {goal}" for goal in self.goal.tolist()]
+
+
+@register_env("UserUnseeded-v0", max_episode_steps=30)
+class Unseeded(PushCubeEnv):
+    def _initialize_episode(self, env_idx, options):
+        super()._initialize_episode(env_idx, options)
+        self.obj.set_pose(Pose([*np.random.default_rng().uniform(-0.1, 0.1, 2), 0.02]))
