@@ -1,7 +1,7 @@
 """The algorithm contract: all that the training loop knows about learning."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts import Env, EnvSpec
-from vla_rl.contracts.errors import require, unknown
 from vla_rl.contracts.ranges import MAX_EPISODES, bounded
 from vla_rl.data.config import DataConfig
 from vla_rl.distributed.team import ALONE, Team
@@ -119,23 +118,6 @@ class AlgorithmConfig(ABC):
     def foreign_keys(cls, other: type) -> tuple[str, ...]:
         """Keys that this class has too, but whose values do not suit it if they were chosen for `other`."""
         return ()
-
-    def require_positive(self, *keys: str) -> None:
-        for key in keys:
-            value = getattr(self, key)
-            require(value is None or value > 0, f"algo.{key}", value, "positive")
-
-    def require_fraction(self, *keys: str) -> None:
-        for key in keys:
-            require(0 <= getattr(self, key) <= 1, f"algo.{key}", getattr(self, key), "from 0 to 1")
-
-    def require_not_negative(self, *keys: str) -> None:
-        for key in keys:
-            require((getattr(self, key) or 0) >= 0, f"algo.{key}", getattr(self, key), "0 or more")
-
-    def require_choice(self, key: str, choices: Collection[str]) -> None:
-        if getattr(self, key) not in (None, *choices):
-            raise unknown(f"algo.{key}", getattr(self, key), choices)
 
     @abstractmethod
     def start(self, setup: Setup) -> Algorithm:

@@ -41,7 +41,7 @@ class OscConfig(WorldConfig):
     kept_tasks: int | None = bounded(None, ge=1)  # loaded ones, over all workers; those of one scene count as one
 
     def unused_keys(self) -> dict[str, str]:
-        return {"image_size": "sim.renderer is none"} if self.renderer == "none" else {}
+        return super().unused_keys() | ({"image_size": "sim.renderer is none"} if self.renderer == "none" else {})
 
     def prepare(self) -> dict[str, str]:
         return working_opengl().variables() if self.renderer == "opengl" else {}
@@ -85,7 +85,7 @@ class OscConfig(WorldConfig):
         self, simulator: str, tasks: tuple[Task, ...], protocol: dict[str, str], caveats: list[str]
     ) -> EnvSpec:
         """The spec, with the physics and the renderer added to `protocol` and `caveats`."""
-        renderer, caveats = self.renderer, list(caveats)
+        renderer, caveats = str(self.renderer), list(caveats)
         if self.physics == "lean":
             caveats.append(
                 "sim.physics=lean departs slightly from the stock physics. Score with sim.physics=exact to "
@@ -111,7 +111,7 @@ class OscConfig(WorldConfig):
             tasks=tasks,
             cameras=dict.fromkeys(self._cameras(), (self.image_size, self.image_size)),
             state={field: size for field, (_, size) in STATE.items()},
-            action=ActionSpec(),
+            action=ActionSpec(low=-1.0, high=1.0),
             protocol={**protocol, "physics": self.physics, "renderer": renderer, "mujoco": PINS["mujoco"], **size},
             caveats=tuple(caveats),
         )

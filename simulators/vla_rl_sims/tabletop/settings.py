@@ -39,7 +39,8 @@ class TabletopSettings(HostedConfig):
             raise unknown("sim.shift", self.shift, SHIFTS)
 
     def unused_keys(self) -> dict[str, str]:
-        return {} if "delay" in _kinds(self.randomise) else {"max_delay_s": "sim.randomise has no delay"}
+        own = {} if "delay" in _kinds(self.randomise) else {"max_delay_s": "sim.randomise has no delay"}
+        return super().unused_keys() | own
 
     def _describe(self, simulator: str) -> EnvSpec:
         refuse_mixed_mujoco()
