@@ -75,7 +75,7 @@ def replacing(path: Path) -> Iterator[Path]:
             _flush(path.parent)
         remove(old)
     finally:
-        with suppress(OSError):  # `mend` does it later
+        with suppress(OSError, RunError):  # `mend` does it later
             if old.is_dir() and not path.exists():  # stopped between the two renames
                 old.rename(path)
             remove(aside)
@@ -92,10 +92,11 @@ def mend(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        path.unlink(missing_ok=True)
+    with writing(path):
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif os.path.lexists(path):
+            path.unlink(missing_ok=True)
 
 
 def discard(folder: Path) -> None:

@@ -50,11 +50,10 @@ class GuardedAdam:
         for name, tensor in tensors.items():
             weight, key = name.rsplit("/", 1)
             index = self._names.index(weight)
-            if tensor.ndim:  # fused Adam pairs numbers by their place in memory, and files forget channels_last
-                tensor = torch.empty_like(self._weights[index]).copy_(tensor)
-            else:
-                tensor = tensor.clone()  # which lets go of the mapped file, so that deleting it frees its space
-            state.setdefault(index, {})[key] = tensor
+            # Fused Adam pairs numbers by their place in memory, and files forget channels_last. The step is copied
+            # too, since a file that stays mapped keeps its space once it is deleted.
+            like = self._weights[index] if tensor.ndim else tensor
+            state.setdefault(index, {})[key] = torch.empty_like(like).copy_(tensor)
         self._adam.load_state_dict({**self._adam.state_dict(), "state": state})
 
 

@@ -35,6 +35,7 @@ from vla_rl.storage import (
     mend,
     read_json,
     read_text,
+    remove,
     replacing,
     user_path,
     write_json,
@@ -192,7 +193,7 @@ class RunFolder:
         """Delete its episodes and their videos."""
         self.write_rows(self.episodes, [row for row in self.rows(self.episodes) if row["stage"] != stage])
         for video in self.videos.glob(f"{stage}-*.mp4"):
-            video.unlink()
+            remove(video)
 
     def video(self, row: Row) -> Path:
         """Where the video of a line of `episodes.jsonl` is, if it has one."""
