@@ -12,6 +12,7 @@ from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
 from vla_rl.contracts.conventions import AXIS_ANGLE
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Motion, Policy, PolicyConfig
+from vla_rl.policy.conventions import LIBERO
 
 _ARM_POSE = ("eef_pos", "eef_quat", "finger_pos")
 _SAME_AS_POSE = ("joint_pos", "gripper_pos")
@@ -67,9 +68,15 @@ def unread_inputs(conventions: Conventions, spec: EnvSpec) -> tuple[str, ...]:
     return (f"The policy does not read {', '.join(unread)}.",) if unread else ()
 
 
+def stored_conventions(spec: EnvSpec, motions: Sequence[Motion]) -> Conventions:
+    """The dataset's. One of LIBERO that states none gets those which every library's LIBERO client uses."""
+    usual = LIBERO if spec.simulator == "libero" else Conventions(spec.action, {}, arm_state(spec))
+    return motions[0].conventions or usual
+
+
 def demonstrated_conventions(spec: EnvSpec, motions: Sequence[Motion]) -> Conventions:
     """All that the demonstrations hold, in their own numbers, order and flips. Cameras are named by role."""
-    stored = motions[0].conventions or Conventions(spec.action, {}, arm_state(spec))
+    stored = stored_conventions(spec, motions)
     cameras = {role: replace(stored.cameras.get(role, Camera(role)), key=role) for role in spec.cameras}
     state = tuple(field for field in stored.state if ("eef_quat" if field == AXIS_ANGLE else field) in spec.state)
     return Conventions(spec.action, cameras, state + unread_state(state, spec), stored.axis_angle)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.policy import Motion
-from vla_rl_policies.fine_tuning import demonstrated_conventions
+from vla_rl_policies.fine_tuning import demonstrated_conventions, stored_conventions
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.pipeline import ABSOLUTE, RELATIVE, RENAME, StoredPipeline
 
@@ -19,10 +19,10 @@ def dataset_conventions(spec: EnvSpec, motions: Sequence[Motion], slots: Sequenc
 
     A model with fixed camera `slots` gets the scene in the first, the wrist in the second, and others where is room.
     """
-    conventions, stored = demonstrated_conventions(spec, motions), motions[0].conventions
+    conventions, stored = demonstrated_conventions(spec, motions), stored_conventions(spec, motions)
     roles = list(conventions.cameras)
     keys = {role: f"{_IMAGE}s.{role}" for role in roles}
-    if stored and all(role in stored.cameras and stored.cameras[role].key.startswith(_IMAGE) for role in roles):
+    if all(role in stored.cameras and stored.cameras[role].key.startswith(_IMAGE) for role in roles):
         keys = {role: stored.cameras[role].key for role in roles}
     if slots:
         if len(roles) > len(slots):

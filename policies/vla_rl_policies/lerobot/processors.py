@@ -37,9 +37,8 @@ from vla_rl_policies.lerobot.pipeline import (
     TOKENIZE,
     StoredPipeline,
 )
-from vla_rl_policies.lerobot.statistics import constant_actions
+from vla_rl_policies.lerobot.statistics import action_limits
 from vla_rl_policies.lerobot.tokenizer import check_tokenizer, load_tokenizer
-from vla_rl_policies.statistics import FARTHEST
 
 _WIDER_BY = 16  # tokens
 _MOST_TOKENS = 2048  # of a prompt: ten times π0.5's, and still within every language model's positions
@@ -95,7 +94,7 @@ class Processors:
             step for name, step in self._steps.items() if name in (NORMALIZE, *family.prompt_steps)
         ]
         self._widest = 0
-        self._constant = constant_actions(stored)
+        self._limits = action_limits(stored)
         self._postprocess = _build(
             checkpoint.postprocessor,
             {},
@@ -173,8 +172,8 @@ class Processors:
             normalised = self._through_action_steps(actions.float().cpu(), anchor).to(actions.device)
         else:
             normalised = self._normaliser.action(actions.float())
-        # LeRobot divides a constant coordinate by 1e-8, so the least deviation would swamp a loss.
-        return torch.where(upload(self._constant, actions.device), normalised.clamp(-FARTHEST, FARTHEST), normalised)
+        limits = upload(self._limits, actions.device)
+        return normalised.clamp(-limits, limits)
 
     def save(self, folder: Path) -> None:
         """Both pipelines, their statistics and the tokenizer."""

@@ -24,11 +24,12 @@ from vla_rl_policies.lerobot.pipeline import (
     UNNORMALIZE,
     StoredPipeline,
 )
-from vla_rl_policies.statistics import LEAST_ACTION_SPREAD, QUANTILES, Samples
+from vla_rl_policies.statistics import FARTHEST, LEAST_ACTION_SPREAD, QUANTILES, Samples
 
 Statistics = Mapping[str, Tensor]
 """Of one feature, by the names in `STATISTICS`."""
 
+_ROUNDING = 1e-6
 _KINDS = {STATE: "STATE", ACTION: "ACTION"}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}  # LeRobot's trainer uses these too
 
@@ -40,10 +41,15 @@ def is_base(checkpoint: Checkpoint) -> bool:
     return normalises and not (stored.statistics(NORMALIZE, STATE) or stored.statistics(NORMALIZE, ACTION))
 
 
-def constant_actions(preprocessor: StoredPipeline) -> Tensor:
-    """bool `[D]`: the action coordinates that hardly varied in the training data."""
-    scaling = _scaling(preprocessor, ACTION)
-    return torch.tensor(False) if scaling is None else torch.from_numpy(scaling[1] < 2 * LEAST_ACTION_SPREAD)
+def action_limits(preprocessor: StoredPipeline) -> Tensor:
+    """`[D]`: the bound on each normalised coordinate. Only those that hardly varied in the training data have one.
+
+    LeRobot divides a constant coordinate by 1e-8, so the least deviation would swamp a loss.
+    """
+    if (scaling := _scaling(preprocessor, ACTION)) is None:
+        return torch.tensor(math.inf)
+    limits = np.select([scaling[1] < _ROUNDING, scaling[1] < 2 * LEAST_ACTION_SPREAD], [1.0, FARTHEST], math.inf)
+    return torch.from_numpy(limits).float()
 
 
 def centred(mean: ArrayLike, spread: ArrayLike) -> Statistics:

@@ -6,10 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.policies.lerobot.acting import act, chunk, head_loss, load, seen_at
 from tests.policies.pi0.scene import CPU, SPEC, edit_json, edit_tensors, observation
+from tests.policies.robots import joints, motions, robot
+from vla_rl.config.values import build
 from vla_rl.contracts import InputError
+from vla_rl.policy.probe import probe_observation
 from vla_rl_policies.diffusion import DiffusionPolicyConfig, DiffusionTinyConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -95,7 +99,7 @@ def test_several_instructions_earn_a_caveat(published):
     ("settings", "message"),
     [
         ({"train": "lora"}, "policy.train is 'lora', but it must be expert or full"),
-        ({"solver": "euler"}, "policy.solver is 'euler', but it must be ddpm or ddim"),
+        ({"solver": "euler"}, "Unknown policy.solver 'euler'"),
         ({"precision": "bfloat16"}, "policy.precision is 'bfloat16'"),
         ({"denoising_steps": 21}, "policy.denoising_steps is 21, but it must be at most the 20 levels"),
         ({"chunk": 8}, "policy.chunk is 8, but it must be at most the 7"),
@@ -103,11 +107,11 @@ def test_several_instructions_earn_a_caveat(published):
 )
 def test_settings_that_cannot_work_are_refused(published, settings, message):
     with pytest.raises(InputError, match=message):
-        DiffusionPolicyConfig(path=str(published["diffusion"]), **settings).load(SPEC, CPU)
+        build(DiffusionPolicyConfig, {"path": str(published["diffusion"]), **settings}, "policy.").load(SPEC, CPU)
 
 
 def test_frames_of_another_size_are_refused_instead_of_cropped(published):
-    with pytest.raises(InputError, match=r"'wrist' draws \[96, 96\] pixels, .* needs \[64, 64\]"):
+    with pytest.raises(InputError, match=r"'wrist' gives \[96, 96\] pixels, .* needs \[64, 64\]"):
         load("diffusion", published["diffusion"], replace(SPEC, cameras={"scene": (64, 64), "wrist": (96, 96)}))
 
 
@@ -128,3 +132,34 @@ def test_a_privileged_input_is_refused(folder):
 def test_the_tiny_choice_refuses_a_full_size_checkpoint(published):
     with pytest.raises(InputError, match="Use policy=diffusion"):
         DiffusionTinyConfig(path=str(published["diffusion"])).load(SPEC, CPU)
+
+
+def test_a_new_robots_frames_are_resized_to_what_the_encoder_knows(published, tmp_path):
+    spec = robot(joints(4), cameras={"scene": (48, 80), "wrist": (32, 32)})
+    config = DiffusionPolicyConfig(path=str(published["diffusion"]), new_robot=True)
+    config.load_for_sft(spec, CPU, motions(spec, [[0, 1, 2, 3], [4, 5, 6, 7]])).export(tmp_path)
+    policy, seen = load("diffusion", tmp_path, spec), probe_observation(spec, 1)
+    assert {each.shape[2:] for each in policy.pictures(seen).values()} == {(56, 56)}
+    assert policy.encode(seen).vector.isfinite().all()
+    assert "Resize each to [64, 64]" in DiffusionPolicyConfig(path=str(tmp_path)).export_caveats(spec)[0]
+
+
+def test_statistics_among_the_weights_serve_as_processors(stock, published, tmp_path):
+    """LeRobot kept them so before 0.4."""
+    folder = shutil.copytree(published["diffusion"], tmp_path / "old")
+    statistics = load_file(next(folder.glob("policy_preprocessor*.safetensors")))
+    statistics = {name: tensor.clone() for name, tensor in statistics.items()}
+    for file in folder.glob("policy_*"):
+        file.unlink()
+    with pytest.raises(InputError, match="no statistics among its weights"):
+        load("diffusion", folder)
+    with edit_tensors(folder / "model.safetensors") as weights:
+        for key, tensor in statistics.items():
+            feature, _, name = key.rpartition(".")
+            for module in ("normalize_targets", "unnormalize_outputs") if feature == "action" else ["normalize_inputs"]:
+                weights[f"{module}.buffer_{feature.replace('.', '_')}.{name}"] = tensor.clone()
+    policy = load("diffusion", folder)
+    assert torch.equal(act(policy), act(load("diffusion", published["diffusion"])))
+    (exported := tmp_path / "exported").mkdir()
+    policy.export(exported)
+    torch.testing.assert_close(stock.act(exported, stock.inputs(policy.chunk)), act(policy), atol=1e-4, rtol=0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vla_rl
-from vla_rl.contracts import Episode
+from vla_rl.contracts import Conventions, Episode
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.sampling.deployment import deploy
@@ -65,13 +65,7 @@ def test_a_saved_policy_acts_identically_and_remembers_its_chunk(env, tmp_path):
 
 def test_unknown_words_are_reported(env):
     spec = replace(env.spec, tasks=(replace(env.spec.tasks[0], instruction="Put the CRIMSON cube on the mat!"),))
-    assert MiniConfig().load(spec, CPU).caveats == ("This mini policy has never seen the words: crimson.",)
-
-
-def test_a_constant_action_coordinate_stays_bounded(policy):
-    policy.has_action_statistics.fill_(False)
-    policy.fit_statistics(torch.zeros(10, 7))
-    assert policy.from_env(torch.ones(1, 4, 7), None).abs().max() <= 20
+    assert MiniConfig().load(spec, CPU).caveats[0].startswith("This mini policy has never seen the words: crimson.")
 
 
 def test_an_episode_ends_alike_alone_and_last(env, policy):
@@ -122,5 +116,7 @@ def test_one_command_rebuilds_a_base_from_nothing(env, tmp_path):
     for name, config in (bases | {"mini_insert": MiniConfig}).items():
         folders = tmp_path / "base" / name, BASE / name
         rebuilt, shipped = (json.loads((folder / "vla_rl.json").read_text()) for folder in folders)
+        for manifest in (rebuilt, shipped):
+            manifest["conventions"] = Conventions.from_dict(manifest["conventions"], name)
         assert rebuilt == shipped
         assert config(path=str(folders[0])).load(env.spec, CPU).has_action_statistics

@@ -58,7 +58,11 @@ def test_an_export_is_the_published_layout_with_adapters_merged(stock, published
 
     assert len(list(out.glob("*.safetensors"))) == len(list(out.glob("model-0000?-of-00003.safetensors"))) == 3
     assert stock.read_shards(out).keys() == stock.read_shards(published[kind]).keys()
-    assert all((out / name).read_bytes() == (published[kind] / name).read_bytes() for name in CARRIED)
+    assert all(
+        (out / name).read_bytes() == (published[kind] / name).read_bytes() for name in set(CARRIED) - {"config.json"}
+    )
+    config = (published[kind] / "config.json").read_text().replace("bfloat16", "float32")
+    assert json.loads((out / "config.json").read_text()) == json.loads(config)
     statistics = [json.loads((each / "dataset_statistics.json").read_text()) for each in (out, published[kind])]
     assert statistics[0] == statistics[1]
     ours, model = head_output(policy), stock.Model(out)
@@ -110,3 +114,20 @@ def test_fine_tuning_gives_a_base_model_a_new_l1_head_and_state_projector(publis
     assert "proprio.fc1.weight" in policy.trainable()
     disturb(policy).save(tmp_path)
     assert torch.equal(act(load("openvla_oft_l1", tmp_path)), act(policy))
+
+
+@torch.no_grad()
+def test_a_lora_adapter_without_weights_is_merged_into_the_base_that_it_names(published, folder):
+    name, generator = "language_model.model.layers.0.self_attn.v_proj", torch.Generator().manual_seed(0)
+    expected = load("openvla", folder, train="expert")
+    weight = expected.network.get_parameter(f"{name}.weight")
+    down, up = (0.1 * torch.randn(shape, generator=generator) for shape in ((2, weight.shape[1]), (len(weight), 2)))
+    weight += 3 * up @ down
+    for file in (*folder.glob("model*.safetensors*"), folder / "config.json"):  # as OFT saves without merging
+        file.unlink()
+    (folder / "lora_adapter").mkdir()
+    factors = {f"base_model.model.{name}.lora_{letter}.weight": each for letter, each in (("A", down), ("B", up))}
+    save_file(factors, folder / "lora_adapter/adapter_model.safetensors")
+    adapter = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "base_model_name_or_path": str(published["openvla"])}
+    (folder / "lora_adapter/adapter_config.json").write_text(json.dumps(adapter))
+    torch.testing.assert_close(head_output(load("openvla", folder)), head_output(expected), atol=1e-4, rtol=0)

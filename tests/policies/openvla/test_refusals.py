@@ -8,6 +8,7 @@ import torch
 
 from tests.policies.openvla.scene import CONFIGS, KINDS, load
 from tests.policies.pi0.scene import CPU, SPEC, TABLETOP, edit_json, edit_tensors
+from vla_rl.config.values import build
 from vla_rl.contracts import ActionSpec, InputError
 
 pytestmark = [pytest.mark.openvla, pytest.mark.slow]
@@ -145,7 +146,8 @@ def test_a_head_is_never_swapped_for_another(published, tmp_path):
     "setting", [{"train": "head"}, {"attention": "both"}, {"crop": 0.0}, {"chunk": 9}, {"denoising_steps": 4}]
 )
 def test_a_wrong_setting_is_refused_by_its_key(published, setting):
-    refused(f"policy.{next(iter(setting))} is", "openvla_oft", published["openvla"], **setting)
+    with pytest.raises(InputError, match=f"policy.{next(iter(setting))} "):
+        build(CONFIGS["openvla_oft"], {"path": str(published["openvla"]), **setting}, "policy.").load(SPEC, CPU)
 
 
 @pytest.mark.parametrize(("kind", "owner"), list(zip(KINDS, ["openvla", "Haozhan72", "moojink"], strict=True)))

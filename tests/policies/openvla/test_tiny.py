@@ -43,7 +43,7 @@ def test_a_tiny_model_fits_any_simulator_and_spells_any_word(kind):
 
 def test_a_tiny_model_takes_its_statistics_from_the_demonstrations():
     policy = OpenVLATinyConfig().load_for_sft(TABLETOP, CPU, motions())
-    assert policy.to_env(torch.ones(1, 1, 7), None)[0, 0, :2].tolist() == pytest.approx([0.99, -0.005], abs=1e-6)
+    assert policy.to_env(torch.ones(1, 1, 7), None)[0, 0, :2].tolist() == pytest.approx([1.0, 0.0], abs=1e-6)
 
 
 def test_the_tiny_choice_refuses_a_full_size_checkpoint(stock, folder):

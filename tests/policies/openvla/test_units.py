@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.policies.openvla.scene import load, motions
 from tests.policies.pi0.scene import CPU, SPEC, edit_json
-from vla_rl.contracts import ActionSpec
+from vla_rl.contracts import ActionPart, ActionSpec
 from vla_rl_policies.openvla import OpenVLAConfig, images
 from vla_rl_policies.openvla.actions import from_bins, opening_from_env, opening_to_env, to_bins
 from vla_rl_policies.openvla.jpeg import through_jpeg
@@ -36,10 +36,12 @@ def test_bins_are_numpys_and_a_round_trip_errs_by_at_most_half_a_bin(stock):
 
 @pytest.mark.parametrize(("close", "open_"), [(1.0, -1.0), (-1.0, 1.0), (0.0, 0.08)])
 def test_the_gripper_is_an_opening_from_0_to_1_whatever_the_simulators_signs(close, open_):
-    spec = ActionSpec(size=2, gripper_close=close, gripper_open=open_)
-    commands = opening_to_env(torch.tensor([[0.3, 0.0], [0.3, 0.49], [0.3, 0.51], [0.3, 1.0]]), spec)
+    grippers = ActionSpec(
+        parts=[ActionPart("x", "other"), ActionPart("hand", "gripper", close=close, open=open_)]
+    ).grippers
+    commands = opening_to_env(torch.tensor([[0.3, 0.0], [0.3, 0.49], [0.3, 0.51], [0.3, 1.0]]), grippers)
     torch.testing.assert_close(commands, torch.tensor([[0.3, close]] * 2 + [[0.3, open_]] * 2))
-    torch.testing.assert_close(opening_from_env(commands, spec), torch.tensor([[0.3, 0.0]] * 2 + [[0.3, 1.0]] * 2))
+    torch.testing.assert_close(opening_from_env(commands, grippers), torch.tensor([[0.3, 0.0]] * 2 + [[0.3, 1.0]] * 2))
 
 
 @pytest.mark.parametrize(("shape", "crop"), [((256, 256), 0.9), ((128, 160), 0.9), ((256, 256), 1.0)])
@@ -93,11 +95,10 @@ def test_without_a_statistics_file_those_in_the_config_serve(folder):
     assert load("openvla", folder, statistics="viola").to_env(torch.ones(1, 1, 7), None)[0, 0, 0] == pytest.approx(9)
 
 
-def test_fine_tuning_measures_absent_statistics_and_keeps_present_ones(folder, tmp_path):
+def test_fine_tuning_measures_absent_statistics_so_that_no_demonstration_is_clamped(folder, tmp_path):
     ends = torch.tensor([-1.0, 1.0])[:, None, None].expand(2, 1, 7)
     config = OpenVLAConfig(path=str(folder))
-    assert config.load_for_sft(SPEC, CPU, motions()).to_env(ends, None)[1, 0, 0] == pytest.approx(0.9)
     (folder / "dataset_statistics.json").unlink()
     config.load_for_sft(SPEC, CPU, motions()).save(tmp_path / "saved")
-    expected = torch.tensor([[0.01, -0.495, *[0.25] * 4, 1], [0.99, -0.005, *[0.25] * 4, -1]])
+    expected = torch.tensor([[0, -0.5, *[0.2499] * 4, 1], [1, 0, *[0.2501] * 4, -1]])
     torch.testing.assert_close(load("openvla", tmp_path / "saved").to_env(ends, None)[:, 0], expected)

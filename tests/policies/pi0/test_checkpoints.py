@@ -91,82 +91,52 @@ def test_a_camera_without_frames_is_a_caveat(folder):
     assert "observation.images.side" in caveat
 
 
-def test_an_instruction_that_is_cut_short_is_a_caveat(published):
+def test_an_instruction_beyond_the_checkpoints_limit_is_whole_in_lerobot_too(stock, published, tmp_path):
     long = replace(SPEC.tasks[0], name="wordy", instruction="push the plate " * 5)
-    [caveat] = load(published, replace(SPEC, tasks=(long, SPEC.tasks[1])), conventions="libero").caveats
-    assert caveat.endswith("14 tokens in: wordy.")
+    policy = load(published, replace(SPEC, tasks=(long, SPEC.tasks[1])), conventions="libero")
+    [caveat] = policy.caveats
+    assert "at most 14 tokens" in caveat and caveat.endswith("whole, in: wordy.")
+    with edit_step(
+        saved(policy, tmp_path / "out", "export") / "policy_preprocessor.json", "tokenizer_processor"
+    ) as step:
+        assert step["config"]["max_length"] == policy.text_length > 14
 
 
-def test_policy_tokenizer_stands_in_for_the_gated_one(policy, folder, tmp_path):
-    copy = (folder / "tokenizer").rename(tmp_path / "copy")
-    with edit_step(folder / "policy_preprocessor.json", "tokenizer_processor") as step:
-        step["config"]["tokenizer_name"] = "google/paligemma-3b-pt-224"
-        del step["artifacts"]
-    loaded = load(folder, tokenizer=str(copy))
-    shutil.rmtree(copy)
-    assert torch.equal(act(load(saved(loaded, tmp_path / "saved"))), act(policy))
+def test_lerobots_trainer_keeps_the_policy_one_level_down(published, policy, tmp_path):
+    shutil.copytree(published, tmp_path / "checkpoints/last/pretrained_model")
+    assert policy_kind(str(tmp_path / "checkpoints/last")) == "pi0"
+    assert torch.equal(act(load(tmp_path / "checkpoints/last")), act(policy))
+    with pytest.raises(InputError, match=r"Did you mean .*checkpoints/last"):
+        policy_kind(str(tmp_path))
 
 
-def test_openpis_own_tokenizer_file_gives_sentencepieces_tokens(published, tmp_path):
-    import sentencepiece
-
-    from vla_rl_policies.lerobot.tokenizer import load_tokenizer
-
-    prompts = [f"{text}\n" for text in INSTRUCTIONS] + ["Task: open the drawer, State: 12 -1 255;\nAction: "]
-    sentencepiece.SentencePieceTrainer.train(  # with Gemma's settings
-        sentence_iterator=iter(prompts * 5),
-        model_prefix=tmp_path / "paligemma_tokenizer",
-        model_type="bpe",
-        vocab_size=330,
-        byte_fallback=True,
-        split_digits=True,
-        add_dummy_prefix=False,
-        remove_extra_whitespaces=False,
-        normalization_rule_name="identity",
-        user_defined_symbols=["<mask>", "\n"],
-        minloglevel=2,
-        **{f"{name}_id": index for index, name in enumerate(("pad", "eos", "bos", "unk"))},
-        **{f"{name}_piece": f"<{name}>" for name in ("pad", "eos", "bos", "unk")},
-    )
-    file = tmp_path / "paligemma_tokenizer.model"
-    expected = sentencepiece.SentencePieceProcessor(str(file)).encode(prompts, add_bos=True)
-    tokenizer = load_tokenizer(tmp_path, "")
-    tokenizer.save_pretrained(tmp_path / "saved")
-    assert tokenizer(prompts)["input_ids"] == load_tokenizer(tmp_path / "saved", "")(prompts)["input_ids"] == expected
-    for setting in (file, tmp_path):
-        with pytest.raises(InputError, match="embeds only 32"):  # so it was read
-            load(published, tokenizer=str(setting))
-
-
-def test_the_name_that_lerobot_0_5_1_gave_the_relative_step_is_read(stock, tmp_path):
-    folder = stock.write(tmp_path / "relative", use_relative_actions=True)
-    expected = act(load(folder))
-    with edit_step(folder / "policy_preprocessor.json", "relative_actions_processor") as step:
-        assert step["config"]["enabled"]
-        step["registry_name"] = "delta_actions_processor"
-    assert torch.equal(act(load(folder)), expected)
-
-
-def test_the_heads_that_rlinf_adds_for_rl_are_left_out(policy, folder):
-    with edit_tensors(folder / "model.safetensors") as tensors:
-        tensors.update({"value_head.mlp.0.weight": torch.ones(2, 2), "noise_head.logvar_min": torch.ones(1)})
-    assert torch.equal(act(load(folder)), act(policy))
-
-
-def test_a_peft_adapter_is_named_and_the_advice_to_merge_it_works(stock, policy, folder, tmp_path):
+def test_a_peft_adapter_is_merged_as_peft_merges_it(stock, published, policy, folder, tmp_path):
     import peft
 
-    settings = peft.LoraConfig(target_modules=["action_out_proj"], init_lora_weights=False)
+    settings = peft.LoraConfig(
+        target_modules=["action_out_proj", "v_proj"],
+        modules_to_save=["state_proj"],
+        lora_alpha=4,
+        init_lora_weights=False,
+    )
     base = stock.load(folder)
-    peft.get_peft_model(stock.load(folder), settings).save_pretrained(tmp_path / "adapter")
+    tuned = peft.get_peft_model(stock.load(folder), settings)
+    tuned.get_parameter("base_model.model.model.state_proj.modules_to_save.default.bias").data += 1
+    tuned.save_pretrained(tmp_path / "adapter")
     for file in (tmp_path / "adapter").glob("adapter_*"):
         shutil.copy(file, folder)
     (folder / "model.safetensors").unlink()
-    with pytest.raises(InputError, match=r"holds a PEFT adapter.*merge_and_unload"):
+    with edit_json(folder / "adapter_config.json") as adapter:
+        adapter["base_model_name_or_path"] = str(tmp_path / "moved")
+    with pytest.raises(InputError, match=r"moved' does not exist.*base_model_name_or_path"):
         load(folder)
+    with edit_json(folder / "adapter_config.json") as adapter:
+        adapter["base_model_name_or_path"] = str(published)
+    ours = act(load(folder))
     peft.PeftModel.from_pretrained(base, folder).merge_and_unload().save_pretrained(tmp_path / "merged")
     shutil.copy(tmp_path / "merged" / "model.safetensors", folder)
-    assert not torch.equal(act(load(folder)), act(policy))
+    torch.testing.assert_close(ours, act(load(folder)), atol=1e-5, rtol=0)
+    assert (ours - act(policy)).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("layout", ["lerobot", "openpi"])

@@ -11,7 +11,7 @@ from vla_rl.policy.conventions import LIBERO, load_conventions
 
 
 def test_the_manuals_example_is_the_libero_preset(tmp_path):
-    manual = (Path(__file__).parents[3] / "docs" / "pi0.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "conventions.md").read_text(encoding="utf-8")
     (tmp_path / "robot.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     assert load_conventions(str(tmp_path / "robot.yaml")) == load_conventions("libero")
 
@@ -30,10 +30,9 @@ def test_an_unknown_name_lists_the_presets():
     ("text", "message"),
     [
         ("cameras: [", "not valid YAML"),
-        ("", "must hold a mapping"),
-        ("action: {}", "'cameras' is missing"),
+        ("", "must hold keys and values"),
         ("{action: {hertz: 5}, cameras: {}}", "hertz"),
-        ("{action: {}, cameras: {scene: {key: a, mirror: 'false'}}}", "true or false"),
+        ("{action: {}, cameras: {scene: {key: a, mirror: maybe}}}", "true or false"),
     ],
 )
 def test_a_wrong_file_is_refused(tmp_path, text, message):

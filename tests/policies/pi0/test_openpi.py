@@ -24,6 +24,7 @@ from tests.policies.pi0.scene import (
     saved,
     train_a_little,
 )
+from tests.policies.robots import joints, motions, robot, round_trip
 from vla_rl.contracts import InputError
 from vla_rl.policy import Motion
 from vla_rl.policy.conventions import LIBERO
@@ -163,13 +164,41 @@ def test_a_base_model_takes_the_demonstrations_statistics_and_writes_them_for_op
 
     actions = np.random.default_rng(0).normal(0.2, 0.1, (20, 3, 7)).astype(np.float32)
     config = CONFIGS["pi05"](str(folder), tokenizer=str(networks["pi05"] / "tokenizer"), openpi_statistics="none")
-    policy = config.load_for_sft(TABLETOP, CPU, [Motion(observation(seed), each) for seed, each in enumerate(actions)])
+    shown = [Motion(observation(seed), each, LIBERO) for seed, each in enumerate(actions)]
+    policy = config.load_for_sft(TABLETOP, CPU, shown)
     tuned = saved(policy, tmp_path / "tuned", "export")
     written = json.loads((tuned / "assets/vla_rl/norm_stats.json").read_text())["norm_stats"]
     np.testing.assert_allclose(written["actions"]["q99"], np.quantile(actions, 0.99, axis=(0, 1)), atol=2e-6)
     inputs = (written, raw_observation(), observation().instructions, noise(policy))
     np.testing.assert_allclose(act(policy), openpi.act(networks["pi05"], *inputs, True, False, True), atol=2e-5)
     assert load(tuned, TABLETOP, kind="pi05").caveats == ()
+
+
+def test_sft_measures_again_in_the_same_file_and_moves_to_a_robot_of_up_to_three_cameras(networks, make, tmp_path):
+    folder, _ = make("pi0", place=RLINF)
+    config = CONFIGS["pi0"](str(folder), tokenizer=str(networks["pi0"] / "tokenizer"))
+    shifted = np.random.default_rng(0).normal([40, 0, 0, 0, 0, 0, 0], 0.1, (3, 7)).astype(np.float32)
+    tuned = saved(config.load_for_sft(SPEC, CPU, [Motion(observation(), shifted)]), tmp_path / "tuned")
+    written = json.loads((tuned / RLINF).read_text())["norm_stats"]
+    assert written["actions"]["mean"][0] == pytest.approx(shifted[:, 0].mean())
+
+    cameras = dict.fromkeys(("side", "wrist", "scene"), (16, 16))
+    spec, taught = robot(joints(34), cameras=cameras), np.random.default_rng(0).uniform(100, 200, (50, 34))
+    with refused(r"policy\.new_robot=true"):
+        CONFIGS["pi0"](str(tuned)).load_for_sft(spec, CPU, motions(spec, taught))
+    config = CONFIGS["pi0"](str(tuned), new_robot=True)
+    moved = saved(config.load_for_sft(spec, CPU, motions(spec, taught)), tmp_path / "moved", "export")
+    policy = load(moved, spec)
+    assert [camera.key.split(".")[-1][:5] for camera in policy.conventions.cameras.values()] == [
+        "right",
+        "left_",
+        "base_",
+    ]
+    np.testing.assert_allclose(round_trip(policy, spec, taught)[1], taught, rtol=1e-5)
+    assert "action_dim=34" in " ".join(CONFIGS["pi0"](str(moved)).export_caveats(spec))
+    spec = replace(spec, cameras=cameras | {"top": (16, 16)})
+    with refused("side, wrist, scene, top, and this model holds at most 3"):
+        config.load_for_sft(spec, CPU, motions(spec, taught))
 
 
 @pytest.mark.parametrize(
@@ -192,9 +221,8 @@ def test_unusable_statistics_are_refused(openpi, make, feature, change, message)
 
 def test_wrong_settings_a_stray_tensor_and_the_gated_tokenizer_are_refused(make):
     folder, open_it = make()
-    for relative, message in (("6", "a list of coordinates, such as"), ([7], "from 0 to 6")):
-        with refused(rf"policy\.openpi_relative.*{message}"):
-            open_it(openpi_relative=relative)
+    with refused(r"policy\.openpi_relative.*from 0 to 6"):
+        open_it(openpi_relative=[7])
     with refused(r"gated.*policy\.tokenizer="):
         open_it(tokenizer=None)
     with edit_tensors(folder / "model.safetensors") as tensors:

@@ -59,7 +59,7 @@ def test_pi05_leaves_room_for_the_longest_state_and_no_more(published05):
 
 def test_text_padding_changes_no_velocity_and_a_longer_instruction_still_works(either, kind):
     short, padded = (load(either, replace(SPEC, tasks=SPEC.tasks[:1]), kind=kind) for _ in range(2))
-    padded.text_length = padded.network.config.tokenizer_max_length + 2
+    padded.text_length = padded.network.config.tokenizer_max_length + 20
     assert short.encode(observation().take([0])).mask.shape[1] == PATCHES + short.text_length
     contexts = [each.encode(observation()) for each in (short, padded)]
     assert PATCHES + short.text_length < contexts[0].mask.shape[1] < contexts[1].mask.shape[1]

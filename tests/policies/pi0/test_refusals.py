@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.policies.pi0.scene import CPU, SPEC, TABLETOP, edit_json, edit_step, edit_tensors, load
+from vla_rl.config.values import build
 from vla_rl.contracts import InputError
 from vla_rl.policy.conventions import LIBERO
 from vla_rl_policies.pi0 import Pi0Config, Pi0TinyConfig
@@ -59,12 +60,12 @@ def test_a_missing_extra(monkeypatch, kind):
 
 
 def test_wrong_settings(published):
-    with refused(r"policy\.precision is 'fp16'"):
-        Pi0Config(precision="fp16")
+    with refused(r"policy\.precision 'fp16'"):
+        build(Pi0Config, {"precision": "fp16"}, "policy.")
     with refused(r"policy\.chunk is 13.*at most the 12"):
         load(published, chunk=13)
-    with refused(r"policy\.train is 'head'.*expert or lora or full"):
-        Pi0Config(train="head")
+    with refused(r"policy\.train 'head'.*expert, lora, full"):
+        build(Pi0Config, {"train": "head"}, "policy.")
     with refused(r"LeRobot's layout.*policy\.openpi_"):
         load(published, openpi_horizon=10)
 

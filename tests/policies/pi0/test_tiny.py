@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from tests.policies.pi0.scene import CPU, SPEC, TABLETOP, act, load, observation
+from vla_rl.config.values import build
 from vla_rl.contracts import ActionSpec, InputError
 from vla_rl_policies.pi0 import Pi0Config, Pi0TinyConfig, Pi05Config, Pi05TinyConfig
 
@@ -25,10 +26,9 @@ ROOT = Path(__file__).parents[3]
     ("group", "kind"),
     [("pi0", Pi0Config), ("pi0_tiny", Pi0TinyConfig), ("pi05", Pi05Config), ("pi05_tiny", Pi05TinyConfig)],
 )
-def test_the_group_names_a_structured_config(group, kind):
+def test_the_group_names_its_settings(group, kind):
     target = get_class(OmegaConf.load(ROOT / "configs" / "policy" / f"{group}.yaml").policy._target_)
-    settings = OmegaConf.merge(OmegaConf.structured(target), {"precision": "float32"})
-    assert OmegaConf.to_object(settings) == kind(precision="float32")
+    assert build(target, {"precision": "float32"}, "policy.") == kind(precision="float32")
 
 
 @pytest.mark.parametrize(("tiny", "spec"), [(Pi0TinyConfig, SPEC), (Pi0TinyConfig, TABLETOP), (Pi05TinyConfig, SPEC)])

@@ -142,6 +142,16 @@ def test_merging_into_a_16_bit_backbone_loses_no_small_update(published, tmp_pat
     assert update.count_nonzero() > 0.9 * update.numel() and update.abs().max() < 1e-4
 
 
+def test_lerobot_does_not_round_the_expert_of_an_export_whose_start_said_bfloat16(stock, folder, tmp_path):
+    with edit_json(folder / "config.json") as config:
+        config["dtype"] = "bfloat16"
+    policy = train_a_little(load(folder))
+    exported = saved(policy, tmp_path / "exported", "export")
+    name = "model.paligemma_with_expert.gemma_expert.model.layers.0.mlp.up_proj.weight"
+    assert torch.equal(stock.load(exported).get_parameter(name), policy.network.get_parameter(name))
+    assert torch.equal(act(load(exported)), act(policy))
+
+
 def as_base_model(source, folder):
     """Like lerobot/pi0_base: other cameras, padded sizes and no statistics."""
     shutil.copytree(source, folder)

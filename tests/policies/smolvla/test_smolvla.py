@@ -7,9 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.policies.lerobot.acting import act, chunk, load
+import vla_rl
+from tests.policies.lerobot.acting import act, chunk, load, nudge
 from tests.policies.pi0.scene import CPU, INSTRUCTIONS, SPEC, edit_json, edit_tensors, observation
 from vla_rl.contracts import InputError
+from vla_rl.policy.trained_in import write_trained_in
 from vla_rl_policies.smolvla import SmolVLAConfig, SmolVLATinyConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -150,3 +152,14 @@ def test_alohas_conversion_is_refused(folder):
         config["adapt_to_pi_aloha"] = True
     with pytest.raises(InputError, match="sets adapt_to_pi_aloha"):
         load("smolvla", folder)
+
+
+def test_the_command_points_lerobot_to_a_vlm_that_keeps_the_expert_in_float32(stock, tmp_path):
+    source = stock.write_smolvla(tmp_path / "source", stock.write_vlm(tmp_path / "vlm", "bfloat16"))
+    policy = nudge(load("smolvla", source))
+    (saved := tmp_path / "policy").mkdir()
+    policy.save(saved)
+    write_trained_in(saved, SPEC)
+    exported = vla_rl.export(f"policy.path={saved}", f"run.dir={tmp_path / 'exported'}")
+    torch.testing.assert_close(stock.act(exported, stock.inputs(policy.chunk)), act(policy), atol=1e-4, rtol=0)
+    assert torch.equal(act(load("smolvla", exported.rename(tmp_path / "moved"))), act(policy))
