@@ -1,4 +1,9 @@
+import errno
+import os
+import shutil
+import stat
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +14,7 @@ from tests.data.script import read
 from tests.toy_sims import LineConfig
 from tests.toys import ARGUMENTS
 from vla_rl.contracts import Episode, Observation
+from vla_rl.data.lerobot.unfinished import Unfinished
 from vla_rl.data.lerobot.writer import Writer, plain_conventions
 from vla_rl.data.recording import record
 from vla_rl.policy.conventions import load_conventions
@@ -112,7 +118,7 @@ def test_a_dataset_that_lost_its_own_file_is_read_by_the_conventions_inside_it(t
     folder = vla_rl.collect(*ARGUMENTS, "sim.goal=0.5", "data.episodes_per_task=1", f"data.path={tmp_path}")
     whole = read(folder)
     (folder / "meta/vla_rl.json").unlink()
-    foreign = read(folder, conventions=str(folder / "meta/conventions.json"))
+    foreign = read(folder)
     assert (foreign.spec.cameras, foreign.spec.state) == (whole.spec.cameras, whole.spec.state)
     assert sorted(each.actions.tolist() for each in foreign.episodes) == sorted(
         each.actions.tolist() for each in whole.episodes
@@ -137,3 +143,111 @@ def test_writing_keeps_no_picture(tmp_path):
     held = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - before
     tracemalloc.stop()
     assert held < 20 * 10 * 96 * 96 * 3 / 8
+
+
+SOME_FAIL = (*ARGUMENTS, "sim.goal=1.8", "sim.slots=1", "sim.tasks=0", "data.episodes_per_task=3")
+
+
+def episodes_of(folder):
+    found = read(folder).episodes
+    return [(e.episode, e.success, e.actions.tolist(), e.observations().images["scene"].tobytes()) for e in found]
+
+
+def stopped_after(count, monkeypatch, *arguments):
+    """Ctrl-C arrives once so many episodes are kept."""
+    add = Unfinished.add
+
+    def interrupted(self, *attempt):
+        add(self, *attempt)
+        if len(self.episodes) == count:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Unfinished, "add", interrupted)
+        vla_rl.collect(*arguments)
+
+
+def test_failures_are_recorded_when_they_are_asked_for_and_then_count(tmp_path):
+    arguments = (*SOME_FAIL, "data.episodes_per_task=8")
+    successes = {each.episode.index for each in read(vla_rl.collect(*arguments, f"data.path={tmp_path}/a")).episodes}
+    found = read(vla_rl.collect(*arguments, f"data.path={tmp_path}/b", "data.failures=true")).episodes
+    assert [(each.episode.index, each.success) for each in found] == [(n, n in successes) for n in range(8)]
+    assert {each.success for each in found} == {True, False}
+
+
+@pytest.mark.parametrize("key", ["data.instruction=go", "data.split=train", "data.state_sizes={x: 1}"])
+def test_keys_that_only_reading_uses_are_refused(tmp_path, key):
+    with pytest.raises(vla_rl.InputError, match=key.partition("=")[0]):
+        vla_rl.collect(*SOME_FAIL, key, f"data.path={tmp_path / 'data'}")
+
+
+@pytest.mark.slow
+def test_after_a_kill_at_any_rename_the_same_command_gives_the_same_dataset_and_leaves_nothing(tmp_path, monkeypatch):
+    rename, stages = Path.replace, []
+
+    def copying(source, target):
+        """A copy is what a kill would leave, since no handler runs."""
+        stages.append(shutil.copytree(tmp_path / "live", tmp_path / f"killed{len(stages)}"))
+        return rename(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copying)
+        whole = vla_rl.collect(*SOME_FAIL, f"data.path={tmp_path / 'live/data'}")
+    assert len(stages) >= 10
+    for stage in stages:
+        if (log := stage / "data.unfinished/attempts.jsonl").exists():
+            log.write_bytes(log.read_bytes() + b'{"episode": {"su')
+        again = vla_rl.collect(*SOME_FAIL, f"data.path={stage / 'data'}")
+        assert episodes_of(again) == episodes_of(whole) and list(stage.iterdir()) == [again]
+        assert not list(again.rglob(".*"))
+        assert (again / "meta/stats.json").read_text() == (whole / "meta/stats.json").read_text()
+
+    # Killed between its last rename and its tidying.
+    (stages[-1] / "data.unfinished").mkdir()
+    (stages[-1] / "data.unfinished/attempts.jsonl").write_text('{"listed": {"length": 3}}\n')
+    with pytest.raises(vla_rl.InputError, match="in use"):
+        vla_rl.collect(*SOME_FAIL, f"data.path={again}")
+    assert list(stages[-1].iterdir()) == [again]
+
+
+def test_going_on_plays_no_attempt_twice_and_other_settings_are_refused(tmp_path, monkeypatch):
+    arguments, played = (*SOME_FAIL, f"data.path={tmp_path / 'data'}"), []
+    add = Unfinished.add
+    monkeypatch.setattr(Unfinished, "add", lambda self, *each: played.append(each[0].index) or add(self, *each))
+    stopped_after(2, monkeypatch, *arguments)
+    with pytest.raises(vla_rl.InputError, match="has not finished"):
+        read(tmp_path / "data")
+    with pytest.raises(vla_rl.InputError, match=r"data\.unfinished holds .* other settings \(seed\)"):
+        vla_rl.collect(*arguments, "seed=1")
+    assert len(read(vla_rl.collect(*arguments, "sim.slots=2", "data.episodes_per_task=5")).episodes) == 5
+    assert sorted(played) == list(range(len(played)))
+
+
+def test_a_rerun_that_wants_fewer_episodes_gets_just_those(tmp_path, monkeypatch):
+    stopped_after(2, monkeypatch, *SOME_FAIL, f"data.path={tmp_path / 'data'}")
+    folder = vla_rl.collect(*SOME_FAIL, f"data.path={tmp_path / 'data'}", "data.episodes_per_task=1")
+    assert len(read(folder).episodes) == len(list(folder.glob("data/*/*"))) == 1
+
+
+@pytest.mark.parametrize("writes", [3, 4])
+def test_a_full_disk_is_one_error_whose_advice_works(tmp_path, monkeypatch, writes):
+    flush, calls = os.fsync, []
+
+    def filling(descriptor):
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            calls.append(descriptor)
+            if len(calls) > writes:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        flush(descriptor)
+
+    with monkeypatch.context() as patch, pytest.raises(vla_rl.RunError, match=r"No space left.*same command again"):
+        patch.setattr(os, "fsync", filling)
+        vla_rl.collect(*SOME_FAIL, f"data.path={tmp_path / 'data'}")
+    assert len(read(vla_rl.collect(*SOME_FAIL, f"data.path={tmp_path / 'data'}")).episodes) == 3
+
+
+def test_a_folder_of_the_users_is_not_taken_for_an_unfinished_recording(tmp_path):
+    (tmp_path / "data.unfinished/dataset").mkdir(parents=True)
+    with pytest.raises(vla_rl.InputError, match="that is in use"):
+        vla_rl.collect(*SOME_FAIL, f"data.path={tmp_path / 'data'}")
+    assert (tmp_path / "data.unfinished/dataset").is_dir()

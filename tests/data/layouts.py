@@ -16,10 +16,12 @@ KEYS = {"scene": "observation.images.image", "wrist": "observation.images.image2
 OSC = {"type": "OSC_POSE", "input_max": 1, "output_max": [0.05] * 3 + [0.5] * 3, "control_delta": True}
 
 
-def write_mp4(path, frames, **options):
+def write_mp4(path, frames, codec=(), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream("h264", rate=20, options={"crf": "15", "threads": "1"})  # with B-frames
+        stream = container.add_stream(
+            "h264", rate=20, options={"crf": "15", "threads": "1", **dict(codec)}
+        )  # with B-frames
         stream.height, stream.width = frames.shape[1:3]
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))

@@ -11,7 +11,7 @@ from vla_rl.policy.conventions import LIBERO
 class Watcher:
     """As much of an agent as watches: it perceives the gripper's position."""
 
-    history = 1
+    history, conventions = 1, LIBERO
 
     def look(self, observation, memories):
         self.percept = Percept(torch.tensor(observation.state["eef_pos"]), torch.zeros(1, 0), torch.zeros(1, 0))

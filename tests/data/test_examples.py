@@ -12,8 +12,10 @@ from tests.data import layouts, script
 from vla_rl.algorithms.sft import SFTConfig, fit
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError, Observation, RunError
 from vla_rl.data import demonstration, loading
+from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration, corrupt
 from vla_rl.data.examples import supply_examples
+from vla_rl.data.reading import DamagedPictures
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, NoiseSchedule, RegressionPolicy, TokenPolicy
 from vla_rl.policy.conventions import LIBERO
 from vla_rl.policy.frames import frames_on
@@ -234,6 +236,35 @@ def test_damage_is_reported_when_its_frame_is_reached_and_no_loader_is_left(thre
         while draw(supplied, 1):
             drawn += 1
     assert drawn == 90 - (100 - 32) and not loaders()
+
+
+@pytest.mark.parametrize(("budget", "draws"), [(ROOMY, 10**6), (ROOMY, 1), (20 * 2900, 10**6)])
+@pytest.mark.parametrize("damaged_from", [0, 3])
+def test_one_episode_with_a_damaged_picture_ends_there_and_the_others_keep_their_pictures(budget, draws, damaged_from):
+    def episode(number, whole):
+        def frames(times):
+            for time in times:
+                if time >= whole:
+                    raise corrupt(f"Episode {number}", "a bad frame")
+                yield np.full((16, 16, 3), 10 * number + time, np.uint8)
+
+        places = np.repeat(10.0 * number + np.arange(8)[:, None], 7, axis=1).astype(np.float32)
+        unseen = Observation({}, {"eef_pos": places[:, :3]}, ("go",) * 8)
+        return Demonstration(f"Episode {number}", unseen, places, {"scene": frames})
+
+    def drawn(*wholes):
+        episodes = [episode(number, whole) for number, whole in enumerate(wholes)]
+        damage = DamagedPictures(DataConfig("data"), len(episodes), told.append)
+        with supply_examples(Regression(), episodes, budget, draws, 4, 0, 2, damage) as supplied:
+            return supplied.draw(600, torch.Generator().manual_seed(0))
+
+    told = []
+    examples = drawn(damaged_from, 8, 8, 8)
+    greys = examples.encoded(slice(None)).greys[:, 0]
+    assert greys.tolist() == examples.actions[:, 0, 0].tolist() and len(told) == 1 and not loaders()
+    assert set(greys.tolist()) == {*range(damaged_from), *(10 * n + time for n in (1, 2, 3) for time in range(8))}
+    with pytest.raises(InputError, match="2 of the 4 episodes cannot be used"):
+        drawn(damaged_from, 8, 5, 8)
 
 
 @pytest.mark.parametrize("budget", [ROOMY, 2 * 10**6])

@@ -137,3 +137,13 @@ def test_lerobots_converter_accepts_our_version_2_fixture_and_we_read_its_result
     convert_dataset("local/script", root=root, push_to_hub=False)
     assert json.loads((root / "meta/info.json").read_text())["codebase_version"] == "v3.0"
     assert_reads_the_script(root, video, conventions="libero")
+
+
+def test_a_copy_that_lerobots_tools_have_edited_is_read_by_the_originals_conventions(tmp_path):
+    from lerobot.datasets.dataset_tools import delete_episodes
+
+    root = write_ours(tmp_path / "data", video=True)
+    edited = delete_episodes(open_theirs(root), [0], tmp_path / "edited", "local/edited").root
+    data = read(edited, conventions=str(root / "meta/conventions.json"))
+    for demonstration, number in zip(data.episodes, (1, 2), strict=True):
+        script.assert_follows_the_script(demonstration, number, script.LENGTHS[number], lossy=True)

@@ -1,10 +1,11 @@
 """Random batches of supervised examples, from demonstrations of any size within a memory budget."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, count, islice
+from functools import partial
+from itertools import chain, count, islice, tee
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from vla_rl.contracts import Camera, Observation
 from vla_rl.contracts.episode import derive_seed
-from vla_rl.data.demonstration import Demonstration
+from vla_rl.data.demonstration import Demonstration, Unusable
 from vla_rl.data.loading import read_ahead
 from vla_rl.data.stored import turned
 from vla_rl.policy import Batch, Policy
@@ -21,6 +22,9 @@ from vla_rl.policy.batch import concatenate
 _PYTHON_BYTES = 2048  # about what the objects around one observation's arrays take
 _AHEAD = 1 / 8  # of the budget is for reading ahead. It ignores the number of threads, so the batches do too.
 _LEAST_AHEAD = 32  # examples
+
+OnDamage = Callable[[Demonstration, Unusable], None]
+"""Hears of an episode whose pictures cannot be read on, each time that is found. It raises to end the run."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,10 @@ class Shuffled(Supply):
         return moment
 
 
+def _refuse(demonstration: Demonstration, error: Unusable) -> None:
+    raise error
+
+
 @contextmanager
 def supply_examples(
     policy: Policy,
@@ -109,14 +117,16 @@ def supply_examples(
     at_once: int,
     seed: int,
     threads: int,
+    on_damage: OnDamage = _refuse,
 ) -> Iterator[Supply]:
     """One example per demonstrated action, of which `draws` will be needed. Keeps at most `budget` bytes.
 
     So many `threads` decode the pictures. They change no example, and end with the context.
     """
-    total, first = sum(map(len, demonstrations)), next(demonstrations[0].with_history(policy.history))
+    sample = next(_moments(demonstrations, lambda rest: (each for each in rest), policy.history, on_damage))
+    total, first = sum(map(len, demonstrations)), sample.observation
     with torch.no_grad():
-        probe = _Kept(policy.encode(first), *_targets(policy, [_Moment(first, demonstrations[0], 0)]))
+        probe = _Kept(policy.encode(first), *_targets(policy, [sample]))
     size = first.nbytes + _PYTHON_BYTES * policy.history
     room, spare = max(budget // size, 1), budget - total * probe.nbytes
     ahead = min(max(int(_AHEAD * room), _LEAST_AHEAD), room // 2)
@@ -125,8 +135,8 @@ def supply_examples(
 
         def moments(episodes: Iterable[Demonstration], ahead: int) -> Iterator[_Moment]:
             cameras = {role: _camera(policy, role) for role in first.images}
-            loaded = read_ahead(episodes, cameras, max(ahead, 1), threads)
-            return _moments(stack.enter_context(closing(loaded)), policy.history)
+            load = partial(read_ahead, cameras=cameras, ahead=max(ahead, 1), threads=threads)
+            return stack.enter_context(closing(_moments(episodes, load, policy.history, on_damage)))
 
         if spare >= 0 and total <= draws:
             rest = islice(moments(demonstrations, min(ahead, max(spare // size, _LEAST_AHEAD))), 1, None)
@@ -145,10 +155,26 @@ def _epochs(demonstrations: Sequence[Demonstration], seed: int) -> Iterator[Demo
             yield demonstrations[number]
 
 
-def _moments(demonstrations: Iterable[Demonstration], history: int) -> Iterator[_Moment]:
-    for each in demonstrations:
-        for time, observation in enumerate(each.with_history(history)):
-            yield _Moment(observation, each, time)
+def _moments(
+    demonstrations: Iterable[Demonstration],
+    load: Callable[[Iterable[Demonstration]], Generator[Demonstration, None, None]],
+    history: int,
+    on_damage: OnDamage,
+) -> Generator[_Moment, None, None]:
+    """An episode ends at a damaged picture. `load` cannot skip the rest of it, and starts again at the next."""
+    rest = iter(demonstrations)
+    while True:
+        rest, ahead = tee(rest)
+        with closing(load(ahead)) as loaded:
+            for each, stored in zip(loaded, rest, strict=True):
+                try:
+                    for time, observation in enumerate(each.with_history(history)):
+                        yield _Moment(observation, stored, time)
+                except Unusable as error:
+                    on_damage(stored, error)
+                    break
+            else:
+                return
 
 
 def _groups(moments: Iterable[_Moment], size: int) -> Iterator[list[_Moment]]:
@@ -185,4 +211,4 @@ def _join(first: _Kept, rest: Iterable[_Kept], total: int) -> _Kept:
     for part in chain([first], rest):
         joined[filled : filled + len(part)] = part
         filled += len(part)
-    return joined
+    return joined if filled == total else joined[:filled]

@@ -1,7 +1,7 @@
 """Opening `data.path`, whatever its format. Nothing is ever written there."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -89,6 +89,22 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
     if stored is not None:
         stored = None if stored.misfits(replace(spec, action=stored.action)) else replace(stored, action=spec.action)
     return Demonstrations(replace(spec, tasks=tuple(tasks)), tuple(episodes), (*notes, *doubts), stored, tuple(doubts))
+
+
+class DamagedPictures:
+    """Counts the episodes in which training finds a damaged picture, and refuses more than `data.max_damaged`."""
+
+    def __init__(self, data: DataConfig, total: int, tell: Callable[[str], None]) -> None:
+        self._data, self._total, self._tell = data, total, tell
+        self._found: dict[str, Unusable] = {}
+        self.notes: list[str] = []
+
+    def __call__(self, demonstration: Demonstration, error: Unusable) -> None:
+        if demonstration.name not in self._found:
+            self._found[demonstration.name] = error
+            _leave_out([*self._found.values()], self._total, "episodes", len(self._found) < self._total, self._data)
+            self.notes.append(f"{error.finding}. It is left out from that picture on.")
+            self._tell(self.notes[-1])
 
 
 def lerobot_root(path: Path) -> Path | None:
