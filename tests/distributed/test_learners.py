@@ -47,7 +47,7 @@ def runs(tmp_path_factory):
     train_together(
         2,
         [job(kind, name) for kind in PARALLEL for name in JOBS]
-        + [job(kind, "ppo", "algo.host_cache_gib=3e-8", f"run.dir={root / kind / 'blocks'}") for kind in PARALLEL]
+        + [job(kind, "ppo", "algo.host_cache_gib=3e-8", f"run.dir={root / kind / 'uncached'}") for kind in PARALLEL]
         + [job("fsdp", "ppo", "algo.iterations=2", f"run.dir={root / 'halfway'}")]
         + [job("fsdp", "ppo", "run.resume=true", f"run.dir={root / 'grown'}")],
     )
@@ -69,9 +69,10 @@ def test_the_jobs_meet_what_they_are_named_for(runs):
     assert any(row["skipped_steps"] and row["policy_steps"] for row in metrics["skipped steps"][1:])
 
 
-def test_learners_agree_on_blocks_of_contexts(runs):
-    assert rows(runs / "ddp/blocks/metrics.jsonl")[-1]["blocks"] > 1
-    assert_close_run(runs / "fsdp/blocks", runs / "ddp/blocks")
+def test_learners_agree_when_their_contexts_do_not_fit(runs):
+    assert rows(runs / "ddp/uncached/metrics.jsonl")[-1]["kept_contexts"] < 1
+    assert_close_run(runs / "fsdp/uncached", runs / "ddp/uncached")
+    torch.testing.assert_close(last_state(runs / "ddp/uncached"), last_state(runs / "alone/ppo"), atol=1e-4, rtol=1e-3)
 
 
 def test_each_learner_writes_its_own_shard_of_the_moments(runs):
@@ -90,8 +91,9 @@ def test_a_checkpoint_resumes_at_another_world_size(runs, tmp_path):
         assert_close_run(folder, runs / "alone/ppo")
 
     (tmp_path / "short/checkpoints/000002/shard-1-of-2.safetensors").unlink()
-    with pytest.raises(vla_rl.InputError, match=r"shard-1-of-2\.safetensors is missing"):
-        vla_rl.train(*more, f"run.dir={tmp_path / 'short'}")
+    vla_rl.train(*more, f"run.dir={tmp_path / 'short'}")
+    assert_close_run(tmp_path / "short", runs / "alone/ppo")
+    assert "shard-1-of-2.safetensors is missing" in (tmp_path / "short/summary.json").read_text()
 
 
 @pytest.mark.lerobot

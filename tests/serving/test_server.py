@@ -23,6 +23,7 @@ from tests.toys import GaussianFlow
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.contracts import Episode, InputError, RunError
 from vla_rl.policy import Memory
+from vla_rl.policy.trained_in import write_trained_in
 from vla_rl.runs.hashes import hash_checkpoint
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
@@ -262,3 +263,17 @@ def test_an_address_beyond_loopback_needs_a_real_key(monkeypatch, key):
 def test_a_port_in_use_is_refused_before_the_policy_loads():
     with served(Counting(0.5)) as url, pytest.raises(InputError, match=r"Choose another serve\.port"):
         vla_rl.serve("policy=pi0", f"serve.port={url.rpartition(':')[2]}")
+
+
+@pytest.mark.parametrize("key", ["serve.batch", "serve.clients", "serve.message_mib", "serve.image_size"])
+def test_an_absurd_size_is_refused_by_name(key):
+    with pytest.raises(InputError, match=key):
+        vla_rl.serve(f"{key}=1000000000", "serve.port=0")
+
+
+def test_a_simulator_is_refused_for_a_policy_that_knows_its_own(tmp_path):
+    spec = TabletopConfig().spec()
+    MiniConfig().load(spec, torch.device("cpu")).save(tmp_path)
+    write_trained_in(tmp_path, spec)
+    with pytest.raises(InputError, match="sim keys would have no effect"):
+        vla_rl.serve(f"policy.path={tmp_path}", "sim.image_size=32", "serve.port=0")

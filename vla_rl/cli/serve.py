@@ -1,10 +1,12 @@
 """`vla-rl serve`."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
-from vla_rl.config.settings import load_settings
+from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import EnvSpec, InputError, SimConfig
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.folder import find_folder
@@ -29,13 +31,18 @@ class ServeSettings:
     device: str = "auto"
 
 
+def load(arguments: Sequence[str], stored: dict[str, Any] | None = None) -> tuple[ServeSettings, dict[str, Any]]:
+    settings = load_settings(ServeSettings, arguments, stored)
+    return settings, to_values(settings)
+
+
 def serve(*arguments: str) -> None:
     """Answer observations with a policy's actions, over openpi's websocket protocol, until Ctrl-C."""
-    settings, display = load_settings(ServeSettings, arguments), Display()
+    (settings, _), display = load(arguments), Display()
     config, device = settings.serve, choose_device(settings.device)
     config.key()
     with bound(config) as listener:
-        spec = _spec(settings, arguments, display)
+        spec = _spec(settings, arguments)
         try:
             agent = deploy(settings.policy.load(spec, device), settings.sampler)
         except InputError as error:
@@ -53,10 +60,10 @@ def _write_line(text: str) -> None:
     os.write(_STDOUT, f"{text}\n".encode(errors="replace"))
 
 
-def _spec(settings: ServeSettings, arguments: tuple[str, ...], display: Display) -> EnvSpec:
+def _spec(settings: ServeSettings, arguments: tuple[str, ...]) -> EnvSpec:
     path, size = settings.policy.path, settings.serve.image_size
     stored = read_trained_in(find_folder(path, files=[TRAINED_IN])) if path else None
     if stored and any(argument.startswith(("sim=", "sim.")) for argument in arguments):
-        display.note(f"The sim keys are not used: {path} says what it sees.")
+        raise InputError(f"The sim keys would have no effect, since {path} says what it sees. Leave them out.")
     spec = stored or settings.sim.spec()
     return spec if size is None else replace(spec, cameras=dict.fromkeys(spec.cameras, (size, size)))

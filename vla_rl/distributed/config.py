@@ -3,11 +3,13 @@
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.errors import require
+from vla_rl.contracts.ranges import bounded
 
-_PARALLEL, _PLACEMENTS = ("ddp", "fsdp"), ("shared", "mixed", "separate")
+_MOST_ACTORS = 4096
 
 
 def launched() -> int:
@@ -18,16 +20,11 @@ def launched() -> int:
 
 @dataclass
 class RuntimeConfig(ABC):
-    parallel: str = "ddp"  # how several learners share an update; "fsdp" shards gradients and optimiser state
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # "fsdp" shards gradients and optimiser state among the learners
     offload: bool = False  # between updates, the optimiser's state waits on the host
-    timeout_s: float = 1800.0  # the longest wait for another learner or for an actor
-    grace_s: float = 20.0  # to end an iteration in after a signal. Slurm, Kubernetes and torchrun kill after 30 s.
-
-    def __post_init__(self) -> None:
-        if self.parallel not in _PARALLEL:
-            raise unknown("runtime.parallel", self.parallel, _PARALLEL)
-        require(0 < self.timeout_s <= 10**6, "runtime.timeout_s", self.timeout_s, "positive, and at most 1000000")
-        require(0 <= self.grace_s <= 10**6, "runtime.grace_s", self.grace_s, "from 0 to 1000000")
+    timeout_s: float = bounded(1800.0, gt=0, le=10**6)  # the longest wait for another learner or for an actor
+    # To end an iteration in after a signal. Slurm, Kubernetes and torchrun kill after 30 s.
+    grace_s: float = bounded(20.0, ge=0, le=10**6)
 
     @abstractmethod
     def count_learners(self) -> int: ...
@@ -44,21 +41,16 @@ class LocalRuntime(RuntimeConfig):
 @dataclass
 class RayRuntime(RuntimeConfig):
     address: str | None = None  # HOST:PORT of a cluster's head, or "auto"; null: a cluster of its own on this machine
-    learners: int = 1
+    learners: int = bounded(1, ge=1, le=_MOST_ACTORS)
     # "shared": learners act too, beside their simulators. "mixed": inference actors share a GPU with their simulators.
     # "separate": simulators are spread over the cluster as well.
-    placement: str = "shared"
-    inference: int = 1  # actors for each learner, unless the placement is shared
-    simulator_gpus: int = 0  # for all simulators together, where the placement is separate
-    staleness: int = 0  # updates by which the weights that explore may lag; 0: synchronous
-    restarts: int = 3  # of learners with no checkpoint in between, or of an inference actor with no result
+    placement: Literal["shared", "mixed", "separate"] = "shared"
+    inference: int = bounded(1, ge=1, le=_MOST_ACTORS)  # actors for each learner, unless the placement is shared
+    simulator_gpus: int = bounded(0, ge=0, le=_MOST_ACTORS)  # for all simulators together, if they are separate
+    staleness: int = bounded(0, ge=0, le=100)  # updates by which the weights that explore may lag; 0: synchronous
+    restarts: int = bounded(3, ge=0)  # of learners with no checkpoint between, or of an inference actor with no result
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.placement not in _PLACEMENTS:
-            raise unknown("runtime.placement", self.placement, _PLACEMENTS)
-        for key, least in {"learners": 1, "inference": 1, "simulator_gpus": 0, "staleness": 0, "restarts": 0}.items():
-            require(getattr(self, key) >= least, f"runtime.{key}", getattr(self, key), f"at least {least}")
         if self.placement == "shared":
             advice = "while the learners act themselves. Add runtime.placement=mixed or separate"
             require(self.inference == 1, "runtime.inference", self.inference, f"1 {advice}")

@@ -23,7 +23,7 @@ def write_rows(folder: Path, tensors: Mapping[str, Tensor], part: int, parts: in
 def read_rows(folder: Path, part: int, parts: int) -> dict[str, Tensor]:
     """One part's rows, however many parts were written. The files are mapped, so no other rows are read."""
     count = max((int(path.stem.rsplit("-", 1)[1]) for path in folder.glob("shard-*-of-*[0-9].safetensors")), default=1)
-    stored = [read_tensors(_file(folder, number, count)) for number in range(count)]
+    stored = [read_tensors(_file(folder, number, count), verify=False) for number in range(count)]
     for number, tensors in enumerate(stored):
         if tensors.keys() != stored[0].keys():
             raise damaged(_file(folder, number, count), "its tensors are not those of the first shard")

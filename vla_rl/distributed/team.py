@@ -89,10 +89,6 @@ class Team:
             for drawn in rows[torch.randperm(len(rows), generator=shuffler)].tensor_split(min(per_epoch, len(rows))):
                 yield drawn[(drawn >= 0) & (drawn < len(episode))]
 
-    def own(self, shuffler: torch.Generator) -> torch.Generator:
-        """For draws that differ between learners, and so must leave the common `shuffler` as it is."""
-        return shuffler if self.size == 1 else torch.Generator().manual_seed(shuffler.initial_seed() ^ (self.rank + 1))
-
     @contextmanager
     def talking(self) -> Iterator[None]:
         """Around whatever may wait for the others."""

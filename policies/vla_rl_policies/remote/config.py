@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from websockets.exceptions import InvalidURI
@@ -28,6 +28,8 @@ _OPENPI_CHUNK = 5  # what its LIBERO example executes
 
 @dataclass
 class RemoteConfig(PolicyConfig):
+    why_no_sampler: ClassVar[str] = "policy=remote samples on its server"
+
     url: str | None = None  # null: the one that `path` stores, else port 8000 of this machine
     conventions: Literal["libero"] | None = None  # for openpi's own server, which does not say what it expects
     timeout_s: float = bounded(60.0, gt=0, le=10**6)  # the first request may take ten times as long

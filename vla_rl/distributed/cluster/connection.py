@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import ray
 from ray._private import node, ray_constants
+from ray.exceptions import AuthenticationError
 
 from vla_rl.contracts import InputError, RunError
 
@@ -61,6 +62,12 @@ def _join(address: str) -> None:
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _KNOCK_S).close()
         ray.init(address, logging_level=logging.WARNING)
+    except AuthenticationError as error:  # an OSError too
+        raise InputError(
+            f"The Ray cluster at runtime.address={address} needs its token, and this machine has none or another. "
+            "Copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN to what `ray get-auth-token` prints there. "
+            f"Ray says: {error.message}"
+        ) from error
     except (OSError, ValueError, OverflowError) as error:
         raise InputError(
             f"No Ray cluster answers at runtime.address={address}. Give the HOST:PORT that `ray start --head` "

@@ -17,12 +17,12 @@ from vla_rl.distributed.cluster.connection import connected
 from vla_rl.distributed.cluster.learner import Learner
 from vla_rl.distributed.config import RayRuntime
 from vla_rl.distributed.team import TeamLost
-from vla_rl.runs.checkpoints import saved_iterations
+from vla_rl.runs.checkpoint_folder import saved_numbers
 from vla_rl.runs.folder import RunFolder, nearest_existing
 from vla_rl.runs.progress import Display
 from vla_rl.runs.settings import Learning
 from vla_rl.runs.summary import Summary
-from vla_rl.stop import WAITING, Stop, handling
+from vla_rl.stop import TERMINATING, WAITING, Stop, handling
 
 _ASKING_S = 5.0
 _REPORTING_S = 60.0  # for the first learner to end, once another has failed
@@ -30,15 +30,15 @@ _REPORTING_S = 60.0  # for the first learner to end, once another has failed
 
 def drive(settings: Learning, runtime: RayRuntime, folder: RunFolder, display: Display, started: float) -> Summary:
     # Ray takes SIGTERM for itself as it connects, and does not give it back.
-    with handling(signal.default_int_handler, signal.SIGTERM), connected(runtime.address):
+    with handling(signal.default_int_handler, *TERMINATING), connected(runtime.address):
         device, losses, hours = _choose_device(settings.device, runtime), 0, settings.run.max_hours
         began = started
         while True:
-            saved = saved_iterations(folder.checkpoints)
+            saved = saved_numbers(folder.checkpoints)
             try:
                 return _attempt(settings, runtime, device, folder, display, began)
             except (ActorLost, TeamLost) as lost:
-                losses = 1 + losses * (saved_iterations(folder.checkpoints) == saved)
+                losses = 1 + losses * (saved_numbers(folder.checkpoints) == saved)
                 if losses > runtime.restarts:
                     raise RunError(f"{lost} That is {losses} times with no checkpoint in between.") from lost
                 display.note(f"{lost} The learners are restarted from the last checkpoint.")

@@ -11,7 +11,7 @@ import numpy as np
 import ray
 import torch
 
-from vla_rl.contracts import RunError
+from vla_rl.contracts import Episode, RunError
 from vla_rl.distributed.cluster import nodes
 from vla_rl.distributed.cluster.actors import Actor, ActorLost, Pulse, Role
 from vla_rl.distributed.cluster.simulators import open_simulators
@@ -57,6 +57,9 @@ class Inference(Role):
 
     def preflight(self) -> tuple[tuple[str, ...], Tally]:
         return self._players.preflight(self._sampler.policy), Tally()
+
+    def start_digests(self, episodes: Sequence[Episode]) -> tuple[list[str], Tally]:
+        return self._players.start_digests(episodes), Tally()
 
     def explore(self, weights: Weights, order: Order) -> tuple[list[Delivery], Tally]:
         with on_actions(self._count):
@@ -171,6 +174,9 @@ class RemotePlayers(Players, Outsourced):
 
     def preflight(self, policy: Model) -> tuple[str, ...]:
         return self._actors[0].result(self._actors[0].submit("preflight"))
+
+    def start_digests(self, episodes: Sequence[Episode]) -> list[str]:
+        return self._actors[0].result(self._actors[0].submit("start_digests", episodes))
 
     def order(self, order: Order, sampler: Sampler) -> Callable[[OnFinish], list[Delivery]]:
         count = len(self._actors)

@@ -1,7 +1,6 @@
 """What a learner actor does: the same job as a local process."""
 
 import os
-import socket
 import sys
 import time
 from collections import deque
@@ -20,7 +19,7 @@ from vla_rl.distributed.cluster.actors import Pulse, Role
 from vla_rl.distributed.cluster.inference import RemotePlayers
 from vla_rl.distributed.cluster.simulators import describe_apart, open_simulators
 from vla_rl.distributed.config import RayRuntime
-from vla_rl.distributed.group import joined
+from vla_rl.distributed.group import host_store, joined
 from vla_rl.distributed.team import Team
 from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.runs.device import set_up
@@ -67,12 +66,8 @@ class Learner(Role):
     def listen(self) -> Address:
         """Where the learners meet. It is on this node's address alone, so a local cluster stays on loopback."""
         host = ray.util.get_node_ip_address()
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = TCPStore(
-            host, port, None, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return host, port
+        self._store = host_store(host, 0, self._timeout)
+        return host, self._store.port
 
     def see(self, file: Path) -> None:
         require_seen(file)
