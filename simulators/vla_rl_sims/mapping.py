@@ -169,9 +169,10 @@ def action_spec(settings: Mapping[str, Any], base: ActionSpec) -> ActionSpec:
     expected = f"{base.size}, the size of the environment's actions"
     require(settings.get("size", base.size) == base.size, "sim.action.size", settings.get("size"), expected)
     # Whole numbers become floats, so that 10 and 10.0 are stored alike.
-    changes = {name: float(value) if type(value) is int else value for name, value in settings.items()}
+    changes: dict[str, Any] = {name: float(value) if type(value) is int else value for name, value in settings.items()}
+    changes["size"] = ActionSpec.size if changes.get("parts") else base.size
     try:
-        action = replace(base, **{**changes, "size": ActionSpec.size if changes.get("parts") else base.size})
+        action = replace(base, **changes)
     except InputError as error:
         raise InputError(re.sub(r"\baction\.(?=\w)", "sim.action.", str(error))) from error
     require(action.size == base.size, "The size of all sim.action.parts together", action.size, expected)

@@ -95,7 +95,9 @@ def test_a_spec_survives_strict_json_and_released_ones_equal_todays():
     spec = replace(TWO_ARMS, low=[-INF, 0, 0] * 2, high=3)
     again = ActionSpec.from_dict(json.loads(json.dumps(asdict(spec), allow_nan=False)))
     assert again == spec and again.limits[0].tolist() == [-INF, 0, 0] * 2
+    assert ActionSpec.from_dict(json.loads(json.dumps(spec.to_dict()))).limits[1].tolist() == [3] * 6
     assert ActionSpec.from_dict(RELEASED) == ActionSpec()
+    assert ActionSpec(low=-1, high=1).to_dict() == RELEASED
     assert ActionSpec.from_dict(RELEASED | {"mode": "Absolute", "frame": "my own"}) == ActionSpec(
         mode="absolute", frame="other"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
@@ -116,13 +116,24 @@ class ActionSpec:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> ActionSpec:
-        """The inverse of `dataclasses.asdict`, through JSON."""
+        """The inverse of `to_dict` and of `dataclasses.asdict`, through JSON."""
         if "parts" in values:
             return cls(**values)
         # A file without `parts` may hold any text as a word.
         words = {key: str(values[key]).strip().lower() for key in _CHOICES if key in values}
         known = {key: word if word in _CHOICES[key] else "other" for key, word in words.items()}
         return cls(**{**values, **known})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The flat keys, and the others where they add something. Targets always say whether they are rescaled."""
+        ranged = bool(self.parts) or not np.array_equal(self.limits, replace(self, low=None, high=None).limits)
+        needed = {
+            "low": ranged and self.low is not None,
+            "high": ranged and self.high is not None,
+            "parts": bool(self.parts),
+            "rescaled": self.absolute or self.rescaled is not None,
+        }
+        return {key: value for key, value in asdict(self).items() if needed.get(key, True)}
 
     @cached_property
     def layout(self) -> tuple[ActionPart, ...]:
@@ -237,7 +248,7 @@ class ActionSpec:
                 found = {key: (vars(ours)[key], vars(theirs)[key]) for key in keys}
                 pairs.update({f"{ours.name}.{key}": pair for key, pair in found.items() if pair[0] != pair[1]})
             if self._order_for(other) != list(range(self.size)):
-                pairs["order"] = tuple(", ".join(part.name for part in each.parts) for each in (self, other))
+                pairs["order"] = ([part.name for part in self.parts], [part.name for part in other.parts])
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
     def conversion(self, target: ActionSpec) -> Conversion | None:

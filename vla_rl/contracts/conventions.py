@@ -125,7 +125,8 @@ class Conventions:
         return turned
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "columns" or value}
+        values = {key: value for key, value in asdict(self).items() if key != "columns" or value}
+        return {**values, "action": self.action.to_dict()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], source: str) -> Conventions:

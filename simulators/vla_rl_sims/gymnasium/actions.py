@@ -15,7 +15,8 @@ from vla_rl_sims.mapping import action_spec, unknown_action
 def describe_action(settings: Mapping[str, Any], rescale: bool | None, box: Any, rate_hz: float) -> ActionSpec:
     """Unless `rescale` says, a bounded Box is rescaled, but not for targets, nor where the settings give a range."""
     action = action_spec(settings, unknown_action(box.low.size, rate_hz))
-    ranged = any(each.low is not None or each.high is not None for each in (action, *action.parts))
+    given = [action.low, action.high, *(end for part in action.parts for end in (part.low, part.high))]
+    ranged = any(end is not None for end in given)
     low, high = (end.astype(np.float64).ravel() for end in (box.low, box.high))
     if rescale is None:
         rescale = box.is_bounded() and not ranged and not action.absolute

@@ -69,7 +69,7 @@ def test_demonstrated_actions_are_not_clipped_to_a_placeholder_box():
 def test_targets_that_were_stored_as_shares_of_the_box_still_are():
     sim = echo(0, 512, action=TARGETS)
     stored = Conventions(sim.spec().action, {}, ()).to_dict()
-    for key in ("low", "high", "parts", "rescaled"):
+    for key in ("low", "high", "rescaled"):
         del stored["action"][key]
     conversion = Conventions.from_dict(stored, "vla_rl.json").conversion(sim.spec())
     assert received(sim, conversion(np.array([0.5, 2]))) == pytest.approx([384, 512])
