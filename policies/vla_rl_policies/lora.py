@@ -3,16 +3,12 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from vla_rl.contracts.errors import require
-from vla_rl.policy.folder import list_files
 from vla_rl.storage import check_shapes, damaged, read_tensors, write_tensors
-
-Trained = Literal["expert", "lora", "full"]
 
 ADAPTERS = "vla_rl_adapters.safetensors"
 """Beside the unchanged base weights in a saved policy: a small update would not survive merging into bfloat16."""
@@ -68,11 +64,6 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     layers = {f"{name}.weight": layer for name, layer in model.named_modules() if hasattr(layer, "get_delta_weight")}
     for name, tensor in base_weights(model).items():
         yield name, (tensor.float() + layers[name].get_delta_weight("default") if name in layers else tensor).cpu()
-
-
-def has_adapters(path: str | None) -> bool:
-    """Of a folder or a Hub repository."""
-    return path is not None and ADAPTERS in list_files(path)
 
 
 def merges(model: nn.Module) -> bool:

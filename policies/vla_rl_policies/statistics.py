@@ -73,10 +73,14 @@ class Samples:
         distances = self._distances(centre, scale)
         too_far = distances.max(axis=0) > min(FARTHEST, _CLAMPED_REACH * self.bound)
         shifted = np.median(distances, axis=0) > _SHIFT
-        clamped = (distances > _SLACK * self.bound).mean(axis=0) > _CLAMPED_SHARE
+        clamped = self.clamped(centre, scale).mean(axis=0) > _CLAMPED_SHARE
         spread = self.values.std(axis=0)
         too_wide = (spread > self._floor()) & (scale > _TOO_WIDE * self.measure()["std"])
         return too_far | shifted | clamped | too_wide
+
+    def clamped(self, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """bool `[N, D]`: the values that normalise beyond the bound."""
+        return self._distances(centre, scale) > _SLACK * self.bound
 
     def caveats(self, centre: np.ndarray, scale: np.ndarray) -> tuple[str, ...]:
         """What becomes of these stored statistics: some are measured again, and the others may clamp a little."""
@@ -86,12 +90,12 @@ class Samples:
                 f"The checkpoint's statistics do not fit the demonstrations in {self._list(misfits)}, so there they "
                 "were measured again. The policy has to learn those coordinates anew."
             )
-        beyond = (self._distances(centre, scale) > _SLACK * self.bound) & ~misfits
+        beyond = self.clamped(centre, scale) & ~misfits
         if beyond.any():
             caveats.append(
                 f"In {beyond.any(axis=1).sum()} of {len(beyond)} rows, the demonstrations are clamped to the range of "
                 f"the checkpoint's statistics, in {self._list(beyond.any(axis=0))}. policy.new_robot=true measures "
-                "all statistics again."
+                "them again."
             )
         return tuple(caveats)
 

@@ -23,8 +23,11 @@ from tests.policies.robots import (
 )
 from vla_rl.algorithms.imitation import draw_noise, imitation_errors
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError
+from vla_rl.policy import Memory
 from vla_rl.policy.probe import probe_observation
 from vla_rl.runs.hashes import hash_checkpoint, hash_policy, same_hash
+from vla_rl.sampling import FlowSDEConfig
+from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.mini import MiniBlindConfig, MiniConfig
 from vla_rl_policies.statistics import Samples
 
@@ -236,3 +239,24 @@ def test_a_run_is_not_resumed_with_other_statistics(family, tmp_path):
     assert (
         vla_rl.eval(*job, f"policy.path={tmp_path / 'copy'}", "eval.episodes=1", "run.resume=true").eval.episodes == 1
     )
+
+
+@pytest.mark.slow
+def test_mini_blind_learns_targets_in_pixels_millimetres_and_a_rare_gripper():
+    rng = np.random.default_rng(0)
+    states = rng.uniform(-1, 1, (400, 3)) * [200, 0.1, 0] + [256, 0, 7]
+    states[:3, 2] = 8
+    taught = np.c_[states[:, 0] + 10, 0.02 * states[:, 1], np.full(400, 0.6), 255 * (states[:, 2] - 7)]
+    spec = robot(joints(4))
+    [shown] = motions(spec, taught, states)
+    policy, generator = MiniBlindConfig().load_for_sft(spec, CPU, [shown]), torch.Generator().manual_seed(0)
+    context, optimizer = policy.encode(shown.observation), torch.optim.Adam(policy.trainable().values(), 2e-3)
+    targets = policy.from_env(torch.from_numpy(shown.actions)[:, None].expand(-1, policy.horizon, -1), context)
+    for _ in range(400):
+        optimizer.zero_grad()
+        draws = draw_noise(policy, 400, generator)
+        imitation_errors(policy, policy.augment(context, generator), targets, draws, 0.0).mean().backward()
+        optimizer.step()
+    done = deploy(policy, FlowSDEConfig()).act(shown.observation, [Memory(rng) for _ in states])[:, 0]
+    np.testing.assert_array_less(np.abs(done - taught).mean(axis=0), [15, 1.5e-4, 1e-4, 10])
+    assert done[:3, 3].min() > 128 > done[3:, 3].max()

@@ -20,7 +20,7 @@ from vla_rl.policy import Batch, Policy, PolicyConfig, TokenPolicy
 from vla_rl.policy.base import require_open
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.probe import probe_observation
-from vla_rl.policy.trained_in import TRAINED_IN, read_exposure, read_trained_in, write_trained_in
+from vla_rl.policy.trained_in import TRAINED_IN, read_exposure, read_sim, read_trained_in, write_trained_in
 from vla_rl.runs.device import choose_device
 from vla_rl.runs.folder import RunFolder, require_free
 from vla_rl.runs.progress import Display
@@ -65,7 +65,7 @@ def export(*arguments: str) -> Path:
 
     with _filling(folder.resolve()) as aside:
         policy.export(aside)
-        write_trained_in(aside, spec, read_exposure(settings.policy))
+        write_trained_in(aside, spec, read_exposure(settings.policy), read_sim(str(source)))
         settings.policy.place_export(aside, folder.resolve())
         del policy, unadapted  # two may not fit
         gc.collect()
@@ -79,7 +79,7 @@ def export(*arguments: str) -> Path:
                 f"Loaded again, the export's actions differ by {error:.2g} of their scale, and the limit is "
                 f"{tolerance:.2g}, so it was not kept.{adapters} {source} is unchanged, and still a policy.path."
             )
-        display.note(*_flips(loaded.conventions), *alone.export_caveats(spec))
+        display.note(*_left_to_the_caller(loaded.conventions), *alone.export_caveats(spec))
         require_free(folder, "run.dir", beside_litter=True)
     display.say(f"Loaded again, its actions differ by {error:.2g} of their scale.{adapters}\nCheckpoint: {folder}")
     return folder
@@ -106,9 +106,11 @@ def _filling(folder: Path) -> Iterator[Path]:
             remove(whole.parent)
 
 
-def _flips(conventions: Conventions) -> list[str]:
-    """No library's files can say how frames are turned."""
+def _left_to_the_caller(conventions: Conventions) -> list[str]:
+    """No library's files can say how frames are turned, or that an environment stretches actions."""
     notes = []
+    if conventions.action.rescaled:
+        notes.append("Outside vla-rl, stretch its actions from [-1, 1] over the environment's range.")
     for role, camera in conventions.cameras.items():
         flips = {"mirror it left to right": camera.mirror, "flip it top to bottom": camera.upside_down}
         if needed := [words for words, flip in flips.items() if flip]:

@@ -9,19 +9,19 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.contracts.errors import require_extra
-from vla_rl.contracts.ranges import MAX_WIDTH, bounded
 from vla_rl.policy import Motion, Policy
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
 from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl.policy.folder import Source
-from vla_rl_policies.fine_tuning import FamilyConfig, unread_inputs, with_demonstrated_range
+from vla_rl_policies.backbone_config import BackboneConfig
+from vla_rl_policies.fine_tuning import unread_inputs, with_demonstrated_range
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.fit import check_fit, no_cameras
@@ -29,8 +29,6 @@ from vla_rl_policies.lerobot.new_robot import dataset_conventions, widened, with
 from vla_rl_policies.lerobot.pipeline import ACTION, NORMALIZE, STATE
 from vla_rl_policies.lerobot.settle import ASSUMED_LIBERO, foreign_conventions, own_conventions, unseen_suites
 from vla_rl_policies.lerobot.statistics import centred, demonstrated, is_base, measure, refitted, with_statistics
-from vla_rl_policies.lora import Trained, has_adapters
-from vla_rl_policies.precision import Precision
 
 _LONGEST_DEFAULT_CHUNK = 10  # checkpoints often say 50, which is seconds of acting blind
 _RANDOM_SPREAD = 0.3  # of half the range, which keeps most random actions inside it
@@ -53,24 +51,11 @@ class Plan:
 
 
 @dataclass
-class LeRobotConfig(FamilyConfig):
+class LeRobotConfig(BackboneConfig):
     """A family sets `family` and writes `_build`. Its `_tiny` choice also sets `tiny` and writes `_write_tiny`."""
 
     family: ClassVar[Family]
     tiny: ClassVar[bool] = False
-
-    conventions: str | None = None  # "libero", "droid", or a YAML or JSON file; null: the checkpoint's
-    precision: Precision = "auto"  # of the frozen backbone
-    train: Trained = "expert"  # the head alone, the head and adapters in the backbone (lora), or everything (full)
-    lora_rank: int | None = bounded(None, ge=1, le=MAX_WIDTH)  # null: that of the checkpoint's adapters, else 32
-
-    def unused_keys(self) -> dict[str, str]:
-        return {} if self.train == "lora" else {"lora_rank": "policy.train is not lora"}
-
-    def for_export(self) -> Self:
-        """Adapters are merged in float32, so that is the arithmetic in which the export is compared with them."""
-        precision = "float32" if has_adapters(self.path) else self.precision
-        return replace(self, precision=precision, train="expert" if self.train == "lora" else self.train)
 
     def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         self._require_extra()

@@ -48,7 +48,9 @@ def for_new_robot(policy: MiniPolicy, spec: EnvSpec, motions: Sequence[Motion]) 
     other.load_state_dict(weights, strict=False)
     for eye, role in zip(other.backbone.eyes, cameras, strict=True):
         eye.load_state_dict(policy.backbone.eyes[list(old.cameras).index(role)].state_dict())
-    if not keeps_state:
+    if keeps_state:
+        other.widen_state_statistics(motions, spec)
+    else:
         other.fit_state_statistics(motion.observation for motion in motions)
     return other
 

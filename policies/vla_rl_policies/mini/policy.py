@@ -157,6 +157,12 @@ class MiniPolicy(Policy):
         samples = Samples("state", (), states.astype(np.float64), _LEAST_STATE_SCALE, _STATE_BOUND)
         _take(samples, np.ones(states.shape[1], bool), self.state_mean, self.state_scale)
 
+    def widen_state_statistics(self, motions: Sequence[Motion], spec: EnvSpec) -> None:
+        """Measure again each coordinate of which a demonstrated value would be clamped."""
+        states = Samples.of_states(motions, self.conventions, spec, _STATE_BOUND)
+        clamped = states.clamped(self.state_mean.numpy(), self.state_scale.numpy()).any(axis=0)
+        _take(states, clamped, self.state_mean, self.state_scale)
+
     def fit_statistics(self, motions: Sequence[Motion], spec: EnvSpec) -> None:
         """Measure those that are absent or do not fit, and say which."""
         taught = [self.conversion.inverse(motion.actions) for motion in motions]

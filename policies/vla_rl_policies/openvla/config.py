@@ -6,56 +6,47 @@ downloaded, and before transformers is imported.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.contracts.errors import require, require_extra
-from vla_rl.contracts.ranges import MAX_WIDTH, bounded
+from vla_rl.contracts.ranges import bounded
 from vla_rl.policy import Motion, Policy
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.folder import Source
-from vla_rl_policies.fine_tuning import FamilyConfig
-from vla_rl_policies.lora import ADAPTERS, Trained, has_adapters
+from vla_rl_policies.backbone_config import BackboneConfig, Trained
+from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.openvla import published
 from vla_rl_policies.openvla.checkpoint import PROPRIO, Checkpoint
 from vla_rl_policies.openvla.manifest import L1, PARALLEL, SEQUENTIAL, Manifest
 from vla_rl_policies.openvla.plan import make_plan, starts_head
 from vla_rl_policies.openvla.statistics import choose_dataset
 from vla_rl_policies.openvla.weights import shard_names
-from vla_rl_policies.precision import Precision
 
 _MAX_HORIZON = 1024
 
 
 @dataclass
-class OpenVLAConfig(FamilyConfig):
+class OpenVLAConfig(BackboneConfig):
     """OpenVLA, which gives one action token by token."""
 
     kind: ClassVar[str] = SEQUENTIAL
     tiny: ClassVar[bool] = False
 
-    conventions: str | None = None  # "libero" or a YAML or JSON file; null: the checkpoint's
     statistics: str | None = None  # the dataset whose statistics scale actions; null: the suite's, or the only one
     # The share of a frame's area that is kept; null: the checkpoint's, else 0.9.
     crop: float | None = bounded(None, gt=0, le=1)
-    precision: Precision = "auto"  # of the frozen backbone
     train: Trained = "lora"  # expert: the head; lora: and adapters on Llama; full: everything
-    lora_rank: int | None = bounded(None, ge=1, le=MAX_WIDTH)  # null: that of the checkpoint's adapters, else 32
 
     def __post_init__(self) -> None:
         steps = self.denoising_steps
         require(steps is None, "policy.denoising_steps", steps, f"null, since {self.kind} does not denoise")
 
     def unused_keys(self) -> dict[str, str]:
-        unused = {} if self.train == "lora" else {"lora_rank": "policy.train is not lora"}
-        return unused | ({"statistics": "policy.new_robot measures the statistics"} if self.new_robot else {})
-
-    def for_export(self) -> Self:
-        """Adapters are merged in float32, so that is the arithmetic in which the export is compared with them."""
-        precision = "float32" if has_adapters(self.path) else self.precision
-        return replace(self, precision=precision, train="expert" if self.train == "lora" else self.train)
+        measured = {"statistics": "policy.new_robot measures the statistics"} if self.new_robot else {}
+        return super().unused_keys() | measured
 
     def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
         checkpoint = Checkpoint.find(str(self.path), self.kind, for_sft=False)

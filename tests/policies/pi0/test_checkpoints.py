@@ -91,15 +91,70 @@ def test_a_camera_without_frames_is_a_caveat(folder):
     assert "observation.images.side" in caveat
 
 
-def test_an_instruction_beyond_the_checkpoints_limit_is_whole_in_lerobot_too(stock, published, tmp_path):
+def test_an_instruction_beyond_the_checkpoints_limit_is_whole_in_lerobot_too(published, tmp_path):
     long = replace(SPEC.tasks[0], name="wordy", instruction="push the plate " * 5)
     policy = load(published, replace(SPEC, tasks=(long, SPEC.tasks[1])), conventions="libero")
     [caveat] = policy.caveats
     assert "at most 14 tokens" in caveat and caveat.endswith("whole, in: wordy.")
-    with edit_step(
-        saved(policy, tmp_path / "out", "export") / "policy_preprocessor.json", "tokenizer_processor"
-    ) as step:
+    exported = saved(policy, tmp_path / "out", "export")
+    with edit_step(exported / "policy_preprocessor.json", "tokenizer_processor") as step:
         assert step["config"]["max_length"] == policy.text_length > 14
+
+
+def test_policy_tokenizer_stands_in_for_the_gated_one(policy, folder, tmp_path):
+    copy = (folder / "tokenizer").rename(tmp_path / "copy")
+    with edit_step(folder / "policy_preprocessor.json", "tokenizer_processor") as step:
+        step["config"]["tokenizer_name"] = "google/paligemma-3b-pt-224"
+        del step["artifacts"]
+    loaded = load(folder, tokenizer=str(copy))
+    shutil.rmtree(copy)
+    assert torch.equal(act(load(saved(loaded, tmp_path / "saved"))), act(policy))
+
+
+def test_openpis_own_tokenizer_file_gives_sentencepieces_tokens(published, tmp_path):
+    import sentencepiece
+
+    from vla_rl_policies.lerobot.tokenizer import load_tokenizer
+
+    prompts = [f"{text}\n" for text in INSTRUCTIONS] + ["Task: open the drawer, State: 12 -1 255;\nAction: "]
+    sentencepiece.SentencePieceTrainer.train(  # with Gemma's settings
+        sentence_iterator=iter(prompts * 5),
+        model_prefix=tmp_path / "paligemma_tokenizer",
+        model_type="bpe",
+        vocab_size=330,
+        byte_fallback=True,
+        split_digits=True,
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        user_defined_symbols=["<mask>", "\n"],
+        minloglevel=2,
+        **{f"{name}_id": index for index, name in enumerate(("pad", "eos", "bos", "unk"))},
+        **{f"{name}_piece": f"<{name}>" for name in ("pad", "eos", "bos", "unk")},
+    )
+    file = tmp_path / "paligemma_tokenizer.model"
+    expected = sentencepiece.SentencePieceProcessor(str(file)).encode(prompts, add_bos=True)
+    tokenizer = load_tokenizer(tmp_path, "")
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert tokenizer(prompts)["input_ids"] == load_tokenizer(tmp_path / "saved", "")(prompts)["input_ids"] == expected
+    for setting in (file, tmp_path):
+        with pytest.raises(InputError, match="embeds only 32"):  # so it was read
+            load(published, tokenizer=str(setting))
+
+
+def test_the_name_that_lerobot_0_5_1_gave_the_relative_step_is_read(stock, tmp_path):
+    folder = stock.write(tmp_path / "relative", use_relative_actions=True)
+    expected = act(load(folder))
+    with edit_step(folder / "policy_preprocessor.json", "relative_actions_processor") as step:
+        assert step["config"]["enabled"]
+        step["registry_name"] = "delta_actions_processor"
+    assert torch.equal(act(load(folder)), expected)
+
+
+def test_the_heads_that_rlinf_adds_for_rl_are_left_out(policy, folder):
+    with edit_tensors(folder / "model.safetensors") as tensors:
+        tensors.update({"value_head.mlp.0.weight": torch.ones(2, 2), "noise_head.logvar_min": torch.ones(1)})
+    assert torch.equal(act(load(folder)), act(policy))
 
 
 def test_lerobots_trainer_keeps_the_policy_one_level_down(published, policy, tmp_path):

@@ -1,0 +1,29 @@
+"""The settings of every family that has a large backbone."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from vla_rl.contracts.ranges import MAX_WIDTH, bounded
+from vla_rl.policy.folder import list_files
+from vla_rl_policies.fine_tuning import FamilyConfig
+from vla_rl_policies.lora import ADAPTERS
+from vla_rl_policies.precision import Precision
+
+Trained = Literal["expert", "lora", "full"]
+
+
+@dataclass
+class BackboneConfig(FamilyConfig):
+    conventions: str | None = None  # "libero", "droid", or a YAML or JSON file; null: the checkpoint's
+    precision: Precision = "auto"  # of the frozen backbone
+    train: Trained = "expert"  # the head alone, the head and adapters in the backbone (lora), or everything (full)
+    lora_rank: int | None = bounded(None, ge=1, le=MAX_WIDTH)  # null: that of the checkpoint's adapters, else 32
+
+    def unused_keys(self) -> dict[str, str]:
+        return {} if self.train == "lora" else {"lora_rank": "policy.train is not lora"}
+
+    def for_export(self) -> Self:
+        """Adapters are merged in float32, so that is the arithmetic in which the export is compared with them."""
+        merges = self.path is not None and ADAPTERS in list_files(self.path)
+        train = "expert" if self.train == "lora" else self.train  # new adapters would be merged for nothing
+        return replace(self, precision="float32" if merges else self.precision, train=train)
