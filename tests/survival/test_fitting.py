@@ -106,3 +106,10 @@ def test_a_fit_that_cannot_go_on_changes_nothing(data, tmp_path):
     assert resume(folder).dir == folder and snapshot(folder) == before
     (folder / "summary.json").unlink()
     assert_refused("starting over would replace")
+
+
+@pytest.mark.parametrize("setting", ["data.video=true", "sft.token_spread=2"])
+def test_a_setting_that_the_fit_would_ignore_is_refused(data, tmp_path, setting):
+    with pytest.raises(vla_rl.InputError, match=setting.partition("=")[0]):
+        vla_rl.sft(*TOY, f"data.path={data}", f"run.dir={tmp_path / 'run'}", setting)
+    assert not (tmp_path / "run").exists()

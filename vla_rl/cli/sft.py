@@ -1,21 +1,23 @@
 """`vla-rl sft`."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from vla_rl.algorithms.sft import FineTuning, SFTConfig
+from vla_rl.config.arguments import by_key
 from vla_rl.config.sections import ResumableRunConfig
 from vla_rl.config.settings import load_settings, to_values
+from vla_rl.contracts.errors import require
 from vla_rl.contracts.machine import usable_cores
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.examples import supply_examples
 from vla_rl.data.exposure import demonstrated
-from vla_rl.data.reading import read_demonstrations
+from vla_rl.data.reading import DamagedPictures, read_demonstrations
 from vla_rl.evaluation.plans import SuitePlan
 from vla_rl.evaluation.report import write_report
-from vla_rl.policy import Motion, PolicyConfig
+from vla_rl.policy import Motion, PolicyConfig, TokenPolicy
 from vla_rl.policy.room import GIB
 from vla_rl.policy.trained_in import read_exposure
 from vla_rl.runs.device import choose_device
@@ -38,13 +40,16 @@ class SFTSettings:
     seed: int = 0
     device: str = "auto"
 
+    def unused_keys(self) -> dict[str, str]:
+        return {"data.video": "only `collect` writes videos"}
+
 
 def sft(*arguments: str) -> Summary:
     """Fine-tune a policy on demonstrations. Takes the command line's `key=value` arguments."""
     settings, sitting = open_run("sft", arguments, load, _MAY_CHANGE)
     with sitting:
         fitting = Fitting(sitting, sitting.folder.policy)
-        return fitting.finished() or _fine_tune(settings, sitting, fitting)
+        return fitting.finished() or _fine_tune(settings, by_key(arguments), sitting, fitting)
 
 
 def load(arguments: Sequence[str], stored: Values | None = None) -> tuple[SFTSettings, Values]:
@@ -52,17 +57,21 @@ def load(arguments: Sequence[str], stored: Values | None = None) -> tuple[SFTSet
     return settings, to_values(settings)
 
 
-def _fine_tune(settings: SFTSettings, sitting: Sitting, fitting: Fitting) -> Summary:
+def _fine_tune(settings: SFTSettings, typed: Collection[str], sitting: Sitting, fitting: Fitting) -> Summary:
     folder, device, config = sitting.folder, choose_device(settings.device), settings.sft
     data = read_demonstrations(settings.data, to_imitate=True)
     motions = [Motion(episode.unseen, episode.actions, data.conventions) for episode in data.episodes]
     policy = settings.policy.load_for_sft(data.spec, device, motions)
+    if config.token_spread and "sft.token_spread" in typed:
+        expected = f"0, since {policy.label} has no token head"
+        require(isinstance(policy, TokenPolicy), "sft.token_spread", config.token_spread, expected)
     fitting.check({"demonstrations": _fingerprint(data.episodes), "starting weights": hash_policy(policy)})
     sitting.settle(settings.policy.resolved(data.spec, policy))
     exposure, display = read_exposure(settings.policy) | demonstrated(settings.data, data), Display()
     display.say(f"Fine-tuning {policy.label} on {len(data.episodes)} demonstrations in {folder.path}", "bold")
     display.note(*policy.caveats, *data.notes)
 
+    damage = DamagedPictures(settings.data, len(data.episodes), display.note)
     examples = supply_examples(
         policy,
         data.episodes,
@@ -71,6 +80,7 @@ def _fine_tune(settings: SFTSettings, sitting: Sitting, fitting: Fitting) -> Sum
         at_once=min(config.micro_batch or config.batch_size, _ENCODE_BATCH),
         seed=settings.seed,
         threads=usable_cores(),
+        on_damage=damage,
     )
     with examples as supply:
         display.say(f"{sum(map(len, data.episodes))} examples, {supply.how}")
@@ -78,7 +88,7 @@ def _fine_tune(settings: SFTSettings, sitting: Sitting, fitting: Fitting) -> Sum
         loss = fitting.run(tuning, config.steps, device, display, "Fine-tuning")
     folder.save_policy(policy, data.spec, exposure)
     display.say(f"Final loss {loss:.3f}\nPolicy: {folder.policy}")
-    facts = {"demonstrations": len(data.episodes), "caveats": [*data.notes, *fitting.caveats]}
+    facts = {"demonstrations": len(data.episodes), "caveats": [*data.notes, *damage.notes, *fitting.caveats]}
     summary = folder.summarise([SuitePlan(data.spec)], policy, sitting.wall_s(), 0, hash_checkpoint(policy), **facts)
     write_report(folder)
     fitting.close()

@@ -17,7 +17,7 @@ from vla_rl.distributed.group import joined, take_own_gpu
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.runs.checkpoints import require_checkpoint
 from vla_rl.runs.device import choose_device
-from vla_rl.runs.folder import DIAGNOSIS, RunFolder  # noqa: F401
+from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.job import work
 from vla_rl.runs.plan import announce
 from vla_rl.runs.players import LocalPlayers, Players

@@ -33,6 +33,9 @@ class Learning(ABC):
     seed: int = bounded(0, ge=0, lt=2**32)
     device: str = "auto"
 
+    def unused_keys(self) -> dict[str, str]:
+        return {"data.video": "only `collect` writes videos"}
+
     def check_runtime(self) -> None:
         runtime, algo, learners = self.runtime, self.algo, self.runtime.count_learners()
         if not algo.distributes and (learners > 1 or getattr(runtime, "placement", "shared") != "shared"):
