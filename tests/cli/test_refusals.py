@@ -44,7 +44,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ("train policy.path=.", "not a checkpoint"),
         ("train policy.chunk=5", "at most the 4 actions"),
         ("train sim.image_size=48", "Set sim.image_size=64"),
-        ("train run.dir=nowhere run.resume=true", "no training run to resume"),
+        ("train run.dir=nowhere run.resume=true", "no `train` run to resume"),
         (f"train run.dir={'x' * 300}", "too long"),
         ("train policy.path=~nobody-here/x/y", "does not exist"),
         ("collect", "data.path"),
