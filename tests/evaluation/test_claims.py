@@ -6,7 +6,7 @@ import pytest
 
 import vla_rl
 from tests.evaluation.worlds import FLAWED
-from tests.off_policy.toys import FLOW
+from tests.off_policy.toys import COUNTING, FLOW, LINE
 
 pytestmark = pytest.mark.slow
 BRIEF = "eval.episodes=5", "eval.videos=0"
@@ -39,6 +39,12 @@ def test_the_first_observations_decide_whether_starts_are_held_out(tmp_path, fla
     assert summary(trained)["overlap"] == ("unknown" if expected == "none" else expected)
     assert said in (trained.dir / "report.html").read_text() + (scored.dir / "report.html").read_text()
     assert ("were held out" in (scored.dir / "report.html").read_text()) == (expected == "none")
+
+
+def test_a_black_box_refuses_the_settings_of_a_sampler(tmp_path):
+    with pytest.raises(vla_rl.InputError, match="sampler would have no effect, since counting chooses"):
+        vla_rl.eval(LINE, COUNTING, "sampler=tokens", f"run.dir={tmp_path / 'run'}")
+    assert not (tmp_path / "run").exists()
 
 
 def test_diverged_episodes_are_counted_in_the_output_the_summary_and_the_report(tmp_path, capsys):

@@ -45,11 +45,14 @@ def test_a_saved_policy_is_evaluated_where_it_was_trained(run, tmp_path, stored)
     assert played(policy, tmp_path / "eval") == json.loads((run / "summary.json").read_text())["suites"]
 
 
-def test_other_keys_apply_on_top_and_a_named_suite_replaces_it_all(run, tmp_path):
+def test_other_keys_apply_on_top_and_a_named_suite_replaces_it_all(run, tmp_path, capsys):
     (shifted,) = played(run / "policy", tmp_path / "shifted", "sim.shift=language")
     assert (shifted["name"], shifted["shift"], shifted["tasks"][0]["max_steps"]) == ("reach", "language", 4)
     (named,) = played(run / "policy", tmp_path / "named", "sim.suite=reach")
     assert len(named["tasks"]) > 1 and named["tasks"][0]["max_steps"] == 10 and named["protocol"]["randomise"] == "none"
+    assert "was trained in" not in capsys.readouterr().out
+    played(run / "policy", tmp_path / "other", "sim.suite=stack", "sim.tasks=0", "sim.max_steps=2")
+    assert "The policy was trained in tabletop/reach" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

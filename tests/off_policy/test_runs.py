@@ -22,7 +22,7 @@ QUICK = f"{SMALL} sim.slots=1 algo.episodes=16 algo.warmup_actions=150"
 QUICK += " algo.critic_only_updates=60 algo.actor_learning_rate=3e-3"
 JOBS = {
     "residual": f"{QUICK} {LINE} {FLOW} algo=residual algo.max_actions=800 algo.bound=0.6",
-    "black box": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.replay_steps=250",
+    "black box": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.replay_steps=250 algo.hidden=128",
     # The penalty leaves the network nothing to do.
     "gain": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.gain_bound=1 algo.penalty=100"
     " algo.bound=0.6 algo.warmup_actions=300 algo.critic_only_updates=300",

@@ -147,8 +147,15 @@ def test_the_recipes_policy_plays_and_scarce_successes_are_noted(tmp_path):
 def test_the_expert_supplies_the_successes_that_a_policy_lacks(tmp_path):
     missing = COUNTING, "policy.speed=1", "labels.disturbed=0"  # beyond most dots
     found = summary(vla_rl.classifier(DARTS, *missing, *SMALL, "labels.episodes=40", f"run.dir={tmp_path}"))
-    assert "0 of 40 episodes, so the scripted expert played 10 more" in found["caveats"][0]
-    assert [sum(part[key] for part in found["parts"].values()) for key in ("episodes", "successes")] == [50, 10]
+    assert "0 of 40 episodes, so the scripted expert played 30 more" in found["caveats"][0]
+    assert [sum(part[key] for part in found["parts"].values()) for key in ("episodes", "successes")] == [70, 30]
+
+
+def test_a_policy_that_often_succeeds_is_scored_on_its_own_episodes_alone(tmp_path):
+    central = COUNTING, "policy.speed=0", "labels.disturbed=0"  # it hits a third of the dots
+    found = summary(vla_rl.classifier(DARTS, *central, *SMALL, "labels.episodes=80", f"run.dir={tmp_path}"))
+    assert found["parts"]["test"]["episodes"] == pytest.approx(20, abs=1) and not found["caveats"]
+    assert sum(part["successes"] for part in found["parts"].values()) == 60
 
 
 @pytest.mark.parametrize("chosen", [(), ("labels.actor=expert",)], ids=["no policy fits", "chosen"])

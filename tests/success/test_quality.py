@@ -8,17 +8,17 @@ from tests.success.made import beyond, labelled
 from vla_rl.success.quality import best_threshold, other_task_rate, rates
 
 
-def f1(accepted, success):
-    return 2 * (accepted & success).sum() / (accepted.sum() + success.sum())
+def f_half(accepted, success):
+    return 1.25 * (accepted & success).sum() / (accepted.sum() + 0.25 * success.sum())
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_no_cut_has_a_better_f1_than_the_chosen_one(seed):
+def test_no_cut_has_a_better_f_score_than_the_chosen_one(seed):
     rng = np.random.default_rng(seed)
     success = rng.random(200) < 0.2
     probabilities = expit(np.round(rng.normal(2.0 * success), 1))  # with ties
-    best = max(f1(probabilities >= cut, success) for cut in probabilities)
-    assert f1(probabilities > best_threshold(probabilities, success), success) == pytest.approx(best)
+    best = max(f_half(probabilities >= cut, success) for cut in probabilities)
+    assert f_half(probabilities > best_threshold(probabilities, success), success) == pytest.approx(best)
 
 
 def test_separated_classes_are_cut_halfway_in_logits():

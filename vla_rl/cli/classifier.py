@@ -44,6 +44,7 @@ _SHOWN = {
     "other_task_accepted": "Successes accepted for another task",
 }
 _PLAYING = ("sim", "expert", "policy", "sampler")
+_ENOUGH_TO_SCORE = 0.2  # the share of a policy's episodes that must succeed for val and test to hold only its own
 _EXPERT_ALONE = (
     "Only the scripted expert played, so the classifier has not seen a policy's near misses, and RL may learn to make "
     "them. Before it rewards a policy, train it again with that policy= or policy.path=."
@@ -88,7 +89,7 @@ def classifier(*arguments: str) -> ClassifierSummary:
 
     The labels are the recordings or pictures in `labels.path`, or else a simulator's verdicts on a policy's episodes.
     """
-    settings, sitting = open_run("classifier", arguments, _load, ("labels.path",))
+    settings, sitting = open_run("classifier", arguments, load, ("labels.path",))
     with sitting:
         fitting = Fitting(sitting, sitting.folder.path / FOLDER)
         if not fitting.finished():
@@ -96,7 +97,7 @@ def classifier(*arguments: str) -> ClassifierSummary:
         return _summary(sitting.folder)
 
 
-def _load(arguments: Sequence[str], stored: Values | None) -> tuple[ClassifierSettings, Values]:
+def load(arguments: Sequence[str], stored: Values | None = None) -> tuple[ClassifierSettings, Values]:
     playing = {name: values for name, values in compose_groups({}).items() if name in _PLAYING}
     settings: ClassifierSettings = load_settings(PlayedLabelSettings, arguments, stored and playing | stored)
     values = to_values(settings)
@@ -113,7 +114,10 @@ def _train(settings: ClassifierSettings, sitting: Sitting, fitting: Fitting) -> 
     else:
         labels = read_labels(settings.labels, config)
     parts = split(labels.episodes, config, settings.seed)
-    fitting.check({"labels": _fingerprint(labels.episodes, with_frames=settings.labels.path is not None)})
+    parts["train"] += labels.for_training
+    fitting.check(
+        {"labels": _fingerprint([*labels.episodes, *labels.for_training], with_frames=settings.labels.path is not None)}
+    )
     sizes = {name: _size(part) for name, part in parts.items()}
     display.say(f"Training a success classifier on {', '.join(labels.inputs.cameras)} in {folder.path}", "bold")
     for name, size in sizes.items():
@@ -166,11 +170,13 @@ def _play(settings: PlayedLabelSettings, device: torch.device, display: Display)
         display.say(f"Labelling {len(plan)} episodes of {agent.label}.")
         display.note(*agent.caveats)
         episodes = label(Deployed(agent), agent.chunk, plan, config.disturbed)
-        if not (further := plan_for_scarce(plan, episodes)):
-            return Labels(inputs, episodes, spec.caveats)
-        added = label(expert, 1, further, 0.0) if _has_expert(env, further[0]) else []
+        further = plan_for_scarce(plan, episodes)
+        added = label(expert, 1, further, 0.0) if further and _has_expert(env, further[0]) else []
 
-    solved = sum(bool(each.success.any()) for each in episodes)
+    if (solved := sum(bool(each.success.any()) for each in episodes)) >= _ENOUGH_TO_SCORE * len(plan):
+        if added:
+            display.say(f"The scripted expert played {len(added)} more, which are only trained on.")
+        return Labels(inputs, episodes, spec.caveats, for_training=added)
     helped = f", so the scripted expert played {len(added)} more" if added else ""
     note = _SCARCE.format(label=agent.label, solved=solved, played=len(plan), help=helped)
     return Labels(inputs, episodes + added, (*spec.caveats, note))

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 from vla_rl.algorithms.off_policy.loader import OffPolicyResultConfig, trained_sampler
+from vla_rl.config.arguments import by_key
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.sections import ResumableRunConfig, StandaloneEvalConfig
 from vla_rl.config.suites import load_suites
-from vla_rl.contracts import Env, Episode, SimConfig, WorldConfig
+from vla_rl.contracts import Env, Episode, InputError, SimConfig, WorldConfig
 from vla_rl.contracts.joint import joint_spec
 from vla_rl.evaluation.evaluate import player
 from vla_rl.evaluation.joint import JointPolicy
@@ -19,7 +20,7 @@ from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.results import diverged_caveats
 from vla_rl.evaluation.starts import checked_overlap, start_digests, worst
 from vla_rl.policy import Agent, PolicyConfig
-from vla_rl.policy.trained_in import default_sim, read_exposure
+from vla_rl.policy.trained_in import default_sim, describe_other_training, read_exposure
 from vla_rl.rollout.play import Outcome
 from vla_rl.rollout.pool import WorkerPool
 from vla_rl.runs.conditions import Conditions
@@ -54,7 +55,7 @@ class EvalSettings:
 
 def eval(*arguments: str) -> Summary:
     """Score a policy on one or more suites. Takes the command line's `key=value` arguments."""
-    (settings, sims), sitting = open_run("eval", arguments, _load)
+    (settings, sims), sitting = open_run("eval", arguments, load)
     folder, device, wanted, display = sitting.folder, choose_device(settings.device), settings.eval, Display()
     suites = plan_suites(sims, wanted.split, wanted.episodes)
     specs = [suite.spec for suite in suites]
@@ -71,6 +72,8 @@ def eval(*arguments: str) -> Summary:
             env.warm_up(suites[0].episodes)
         policy = JointPolicy(settings.policy, specs, device)
         deploy(policy.model, settings.sampler)  # refuses a sampler that does not suit it
+        if isinstance(policy.model, Agent) and not sitting.resumes:
+            _refuse_sampler(arguments, policy.model)
         exposure = read_exposure(settings.policy)
         doubts = exposure.overlap((suite.spec, suite.episodes) for suite in suites)[1]
         conditions = Conditions.of("eval", policy.model, hash_reward(settings.reward), suites)
@@ -83,6 +86,7 @@ def eval(*arguments: str) -> Summary:
         where = f"{joint.simulator}/{joint.suite} ({device}) in {folder.path}"
         display.say(f"Evaluating {policy.model.label} on {where}", "bold")
         display.note(*dict.fromkeys([*caveats, *(caveat for spec in specs for caveat in spec.caveats)]))
+        display.note(*describe_other_training(settings.policy.path, specs))
         if sitting.resumes:
             done, planned = sum(len(scoring.outcomes(s)) for s in suites), sum(len(s.episodes) for s in suites)
             display.say(f"Resuming after {done} of {planned} episodes.")
@@ -110,15 +114,23 @@ def eval(*arguments: str) -> Summary:
     return summary
 
 
-def _load(
-    arguments: Sequence[str], stored: dict[str, Any] | None
+def load(
+    arguments: Sequence[str], stored: dict[str, Any] | None = None
 ) -> tuple[tuple[EvalSettings, list[SimConfig]], dict[str, Any]]:
     if stored is not None and "sampler" not in stored:
         stored = stored | {"sampler": compose_groups({})["sampler"]}
     settings, sims, values = load_suites(EvalSettings, arguments, stored)
     if isinstance(settings.policy, OffPolicyResultConfig) and settings.policy.path is not None:
         values["sampler"] = trained_sampler(settings.policy.path)
+    elif hasattr(settings.policy, "why_no_sampler"):
+        values["sampler"] = None
     return (settings, sims), {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse_sampler(arguments: Sequence[str], agent: Agent) -> None:
+    for key in by_key(arguments):
+        if key.partition(".")[0] == "sampler":
+            raise InputError(f"{key} would have no effect, since {agent.label} chooses its own actions. Leave it out.")
 
 
 class _OneAtATime:

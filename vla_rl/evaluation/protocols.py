@@ -10,6 +10,7 @@ from vla_rl.evaluation.results import Start, Suite
 from vla_rl.evaluation.statistics import LEVEL, paired_difference
 from vla_rl.policy.task_settings import task_settings
 from vla_rl.runs.conditions import Conditions
+from vla_rl.runs.hashes import same_acting, same_hash
 
 _OF_TRAINING = ("train_states",)  # says nothing about the evaluation, and the overlap flag tells of it
 _PAIRED_BY = ("tasks", "shift", "max_steps")  # settings that show in the episodes' identities and step limits
@@ -55,10 +56,12 @@ def unexplained(first: Entrant, second: Entrant, shared: Sequence[Start]) -> Fla
 
 
 def _act_alike(first: Entrant, second: Entrant) -> bool:
-    if first.weights is None or first.weights != second.weights:
+    if first.weights is None or not (
+        same_hash(first.weights, second.weights) or same_hash(second.weights, first.weights)
+    ):
         return False
     conditions = [Conditions.read(run.results.folder) for run in (first, second)]
-    if conditions[0] and conditions[1] and conditions[0].acting != conditions[1].acting:
+    if conditions[0] and conditions[1] and not same_acting(conditions[0].acting, conditions[1].acting):
         return False
     for section in ("policy", "sampler"):
         ours, theirs = (run.results.settings.get(section) or {} for run in (first, second))

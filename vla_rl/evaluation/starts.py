@@ -40,7 +40,7 @@ def checked_overlap(exposure: Exposure, sim: SimConfig, suite: SuitePlan, digest
     """What the episodes' numbers say, unless the starts do not follow from them as they should."""
     by_number = exposure.overlap([(suite.spec, suite.episodes)])
     met = [Episode(*place) for place in exposure.met if place[0] == suite.spec.suite]
-    if not met or by_number[0] == "some" or UNTIED in by_number[1] or getattr(sim, "_distinct_starts", False):
+    if not met or by_number[0] == "some" or UNTIED in by_number[1] or sim._distinct_starts:
         return by_number
     return worst([by_number, _observed(suite, met, digests)])
 

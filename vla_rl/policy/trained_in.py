@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,16 @@ def read_exposure(config: PolicyConfig) -> Exposure:
         return UNKNOWN if stored is None else Exposure.from_dict(stored)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(file, error) from error
+
+
+def describe_other_training(path: str | None, specs: Sequence[EnvSpec]) -> list[str]:
+    """A sentence, if the policy at `path` is known to have been trained in none of these suites."""
+    if path is None or (file := _find(path)) is None or (spec := read_trained_in(file.parent)) is None:
+        return []
+    trained = {(part.simulator, part.suite) for part in spec.parts or (spec,)}
+    if not spec.protocol or trained & {(each.simulator, each.suite) for each in specs}:  # a dataset has no protocol
+        return []
+    return [f"The policy was trained in {spec.simulator}/{spec.suite}, which is not what is evaluated here."]
 
 
 def read_sim(path: str) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from vla_rl.algorithms.base import AlgorithmConfig
 from vla_rl.evaluation.statistics import LEVEL, chance_of_fall, paired_difference
@@ -40,10 +41,9 @@ def _fall_while_exploring(metrics: Sequence[Row], algo: AlgorithmConfig) -> Fall
     unchanged = 1 + next((number for number, row in enumerate(metrics) if "policy_loss" in row), 0)
     if not (later := metrics[unchanged:]):
         return None
-    group = getattr(algo, "group_size", 1)  # a group shares its start, so it counts as one episode
-    start, windows = _pooled(metrics[:unchanged], group), {min(size, len(later)) for size in _WINDOWS}
+    start, windows = _pooled(metrics[:unchanged], algo), {min(size, len(later)) for size in _WINDOWS}
     for size in sorted(windows):
-        end = _pooled(later[-size:], group)
+        end = _pooled(later[-size:], algo)
         if later[-1]["success"] < start[0] and chance_of_fall(*start, *end) < LEVEL / len(windows):
             return Fall("while exploring", start[0], end[0])
     return None
@@ -80,7 +80,8 @@ def describe_harm(fall: Fall, kept: int, is_start: bool, metrics: Sequence[Row],
     return " ".join(sentences)
 
 
-def _pooled(metrics: Sequence[Row], group: int) -> tuple[float, int]:
+def _pooled(metrics: Sequence[Row], algo: AlgorithmConfig) -> tuple[float, int]:
     """The success rate, and how many independent episodes it is of."""
-    episodes = sum(row["episodes"] for row in metrics)
-    return sum(row["success"] * row["episodes"] for row in metrics) / episodes, max(episodes // group, 1)
+    episodes = [row.get("episodes", algo.episodes) for row in metrics]
+    group = getattr(algo, "group_size", 1)  # a group shares its start, so it counts as one episode
+    return fmean([row["success"] for row in metrics], episodes), max(sum(episodes) // group, 1)

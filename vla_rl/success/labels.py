@@ -33,6 +33,7 @@ class Labels:
     inputs: Inputs
     episodes: Sequence[Labelled]
     notes: tuple[str, ...] = ()  # what the source assumed or left out
+    for_training: Sequence[Labelled] = ()  # unlike those that it will judge, so no threshold or rate rests on them
 
 
 def choose_inputs(

@@ -15,7 +15,7 @@ from vla_rl.success.labels import Labelled
 
 _SLIPS, _SLIP_ACTIONS, _SLIP_SIZE = 4, (2, 6), (0.1, 0.8)  # per step limit; actions; of the action's range
 _SLIP_OF_TARGET = 0.1
-_LEAST_SUCCESSES = 0.25  # of a task's episodes
+_WANTED_SUCCESSES = 0.75  # for each of a task's episodes: one has tens of failure frames, and at most one success
 
 
 class _Slipping(Actor):
@@ -105,5 +105,5 @@ def plan_for_scarce(plan: Sequence[Episode], labelled: Sequence[Labelled]) -> li
     return [
         replace(plan[0], task=task, index=count + number)
         for task, count in played.items()
-        for number in range(math.ceil(_LEAST_SUCCESSES * count) - solved[task])
+        for number in range(math.ceil(_WANTED_SUCCESSES * count) - solved[task])
     ]

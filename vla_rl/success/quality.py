@@ -10,6 +10,7 @@ from vla_rl.evaluation.statistics import score
 from vla_rl.success.classifier import Classifier
 from vla_rl.success.labels import Labelled
 
+_BETA = 0.5  # favours precision: RL seeks out a false reward, and only passes over a missed one
 _SUREST = 1e-9  # keeps a threshold between 0 and 1
 
 
@@ -35,11 +36,11 @@ def rate(flags: Sequence[bool] | np.ndarray) -> Rate | None:
 
 
 def best_threshold(probabilities: np.ndarray, success: np.ndarray) -> float:
-    """The cut with the best F1, and the strictest of equals. It lies halfway, in logits, between its neighbours."""
+    """The cut with the best F0.5, and the strictest of equals: halfway, in logits, between its neighbours."""
     logits = logit(probabilities.clip(_SUREST, 1 - _SUREST))
     values, place = np.unique(-logits, return_inverse=True)  # from the surest success down
     hits, accepted = np.bincount(place, success).cumsum(), np.bincount(place).cumsum()
-    best = int(np.argmax(2 * hits / (accepted + success.sum())))
+    best = int(np.argmax(hits / (accepted + _BETA**2 * success.sum())))
     below = values[best + 1] if best + 1 < len(values) else values[best] + 1
     return float(expit(-(values[best] + below) / 2))
 

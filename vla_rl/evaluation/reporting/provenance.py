@@ -40,7 +40,8 @@ def public_summary(results: Results) -> dict[str, Any]:
 
 
 def algorithm(results: Results) -> str | None:
-    if name := _class_name(results, "algo"):
+    if target := results.setting("algo", "_target_"):
+        name = target.rpartition(".")[2].removesuffix("Config")
         return _ALGORITHMS.get(name, name)
     return "supervised fine-tuning" if "sft" in results.settings else None
 
@@ -56,7 +57,6 @@ def facts(results: Results) -> dict[str, Facts]:
             "weights' hash": policy.get("hash") or "unknown",
             "starting policy's hash": summary.get("base_hash"),
             "actions per observation": policy.get("chunk"),
-            "sampler": _class_name(results, "sampler"),
             "seed": results.settings.get("seed"),
             "overlap with training": _OVERLAP[overlap(results)] if results.stages else None,
         },
@@ -77,10 +77,6 @@ def facts(results: Results) -> dict[str, Facts]:
         for title, group in kept.items()
         if group
     }
-
-
-def _class_name(results: Results, section: str) -> str:
-    return str(results.setting(section, "_target_") or "").rpartition(".")[2].removesuffix("Config")
 
 
 def _protocol(results: Results) -> dict[str, Any]:
