@@ -145,11 +145,17 @@ def test_a_policy_without_cameras_learns_from_maniskills_hidden_goal(tmp_path):
 @pytest.mark.maniskill
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("task", ["PickCube-v1", "PushT-v1"])
-def test_what_maniskills_recorder_writes_has_the_spec_of_the_simulator(tmp_path, task):
+@pytest.mark.parametrize(
+    ("task", "mode"),
+    [
+        ("PickCube-v1", "pd_ee_target_delta_pose"),
+        ("PushT-v1", "pd_ee_delta_pose"),
+        ("PickCubeSO100-v1", "pd_joint_delta_pos"),
+    ],
+)
+def test_what_maniskills_recorder_writes_has_the_spec_of_the_simulator(tmp_path, task, mode):
     from vla_rl_sims.maniskill import ManiSkillConfig
 
-    mode = "pd_ee_delta_pose"
     spec = ManiSkillConfig(suite=task, control_mode=mode, device="cpu", workers=0, slots=1, image_size=32).spec()
     import gymnasium
     from mani_skill.utils.wrappers import RecordEpisode
@@ -163,7 +169,7 @@ def test_what_maniskills_recorder_writes_has_the_spec_of_the_simulator(tmp_path,
         gymnasium.make(task, obs_mode="rgb", control_mode=mode, **options), str(tmp_path), save_video=False
     )
     actions = np.random.default_rng(0).uniform(-1, 1, (3, spec.action.size)).astype(np.float32)
-    first = env.reset(seed=0)[0]["agent"]["qpos"][0, :7].numpy().copy()
+    first = env.reset(seed=0)[0]["agent"]["qpos"][0, : spec.state["joint_pos"]].numpy().copy()
     for action in actions:
         env.step(action)
     env.close()

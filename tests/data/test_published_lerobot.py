@@ -44,6 +44,10 @@ SAME = {
     "no task_index": lambda dataset: [columns.pop("task_index") for columns in dataset.rows],
     "no timestamps or frame numbers": lambda dataset: dataset.without("timestamp", "frame_index"),
     "no counts": lambda dataset: dataset.without("total_episodes", "chunks_size", "codebase_version"),
+    "a task missing from its table": lambda dataset: dataset.tasks.pop(),
+    "an outcome that is only declared": lambda dataset: dataset.features.update(
+        success={"dtype": "bool", "shape": [1]}
+    ),
     "no lengths": lambda dataset: dataset.without("length"),
     "whole numbers as 2.0": retyped(float),
     "whole numbers as text": retyped(str),
@@ -95,12 +99,37 @@ def test_one_frame_for_each_row_is_paired_in_order_whatever_the_timestamps(tmp_p
         lambda listed: {FROM: float(np.float32(listed[FROM])), TO: None},
         lambda listed: {FROM: 1.25 * listed[FROM], TO: 1.25 * listed[TO]},
         lambda listed: {FROM: listed[FROM] + 60, TO: listed[TO] + 60},
+        lambda listed: {FROM: listed[FROM] + 0.6 / FPS * (listed[FROM] > 0), TO: listed[TO] + 0.6 / FPS},
+        lambda listed: {FROM: listed[FROM] + 1 / FPS, TO: listed[TO] + 1 / FPS},
+        lambda listed: {FROM: listed[FROM] - 1 / FPS, TO: listed[TO] - 1 / FPS},
     ],
-    ids=["to the last frame", "one beyond", "no end", "by a slow clock", "from another file's start"],
+    ids=[
+        "to the last frame",
+        "one beyond",
+        "no end",
+        "by a slow clock",
+        "from another file's start",
+        "off",
+        "late",
+        "early",
+    ],
 )
 def test_spans_of_a_shared_video_may_be_loose(tmp_path, change):
     each_listed(change)(dataset := Dataset(tmp_path))
     assert paired(dataset.write().read()) == ALL
+
+
+@pytest.mark.parametrize("fps", [5, 10, 30])
+def test_a_shared_video_may_have_another_rate_than_its_dataset(tmp_path, fps):
+    (dataset := Dataset(tmp_path)).info["fps"] = fps
+    dataset.each_row(lambda row: {"timestamp": row["frame_index"] / fps})
+    assert paired(dataset.write().read()) == ALL
+
+
+def test_a_file_of_a_dataset_is_not_called_corrupt(tmp_path):
+    root = Dataset(tmp_path, episodes=1).write().root
+    with pytest.raises(InputError, match=f"Did you mean {root}"):
+        read_demonstrations(DataConfig(str(root / "data/chunk-000/file-000.parquet")))
 
 
 def test_a_longer_video_is_paired_by_timestamps_or_not_at_all(tmp_path):
@@ -131,11 +160,21 @@ def test_episodes_that_are_given_the_same_seconds_are_refused_by_name(tmp_path):
     assert paired(dataset.read(max_damaged=1)) == [2]
 
 
-def test_a_shared_video_that_lost_a_frame_shifts_no_episode(tmp_path):
+@pytest.mark.parametrize("frames", [LENGTH - 1, LENGTH + 1])
+def test_a_shared_video_that_lost_or_gained_a_frame_shifts_no_episode(tmp_path, frames):
     dataset = Dataset(tmp_path)
-    dataset.frames[0] = dataset.frames[0][:-1]
-    with pytest.raises(InputError, match=r"3 of the 3 .* lacks frames at an unknown place"):
+    dataset.frames[0] = greys(0, range(frames))
+    with pytest.raises(InputError, match=r"3 of the 3 .* do not line up"):
         dataset.write().read(max_damaged=1)
+
+
+def test_a_shared_video_may_hold_frames_that_its_index_accounts_for_or_an_unlisted_episode(tmp_path):
+    dataset = Dataset(tmp_path)
+    dataset.frames[0] = greys(0, range(LENGTH + 1))
+    each_listed(lambda listed: {FROM: listed[FROM] + (listed[FROM] > 0) / FPS, TO: listed[TO] + 1 / FPS})(dataset)
+    assert paired(dataset.write().read()) == ALL
+    del dataset.rows[2], dataset.listed[2]
+    assert paired(dataset.write().read()) == [0, 1]
 
 
 @versions

@@ -52,7 +52,7 @@ def test_a_head_that_is_random_by_itself_fails_the_likelihood_gap(visible, tmp_p
 
 def test_a_run_that_outgrows_the_machine_is_told_how_to_shrink(visible, tmp_path, monkeypatch):
     monkeypatch.setattr(Machine, "of", lambda device: Machine(2 * 2**30))
-    assert "Lower algo.episodes to" in faults(tmp_path, "algo.episodes=10000000")["memory"].fix
+    assert "Lower algo.episodes to" in faults(tmp_path, "algo.episodes=100000", "sim.max_steps=1000")["memory"].fix
 
 
 def test_a_missing_device_and_unmet_pins_are_findings(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import vla_rl
+from tests.data.published import Dataset
 from tests.doctor.plants import CHECKPOINTS, DATASETS, as_foreign, faulty_checkpoint, faulty_dataset
 from tests.serving.served import served
 from vla_rl.cli.main import main
@@ -122,3 +123,24 @@ def test_a_gymnasium_task_raises_no_alarm(tmp_path):
     diagnosis = vla_rl.doctor(*task, "policy=mini_blind", *small)
     assert diagnosis.ok and not said(diagnosis, "warning") and diagnosis.findings[-1].check == "time"
     assert "camera roles" not in said(diagnosis, "unknown")
+
+
+def test_another_robots_data_is_still_checked_against_itself(tmp_path):
+    dataset = Dataset(tmp_path)
+    dataset.each_row(lambda row: {"observation.state": row["action"] - 1})
+    (file := tmp_path / "conventions.yaml").write_text(dataset.conventions.replace("absolute", "delta"))
+    given = (f"data.path={dataset.write().root}", f"data.conventions={file}", "doctor.expert=false")
+    diagnosis = examine(tmp_path, *given, "doctor.episodes=2")
+    faults = said(diagnosis, "fault")
+    assert faults.keys() == {"data", "data action mode"} and "absolute, not delta" in faults["data action mode"].text
+    assert "data range" in said(diagnosis, "warning") and "replay" in said(diagnosis, "unknown")
+
+
+def test_a_gripper_that_is_declared_as_it_is_stored_is_no_fault(demonstrations, tmp_path):
+    stored = faulty_dataset("gripper from 0 to 1", demonstrations, tmp_path / "own")
+    path, _ = as_foreign(stored, tmp_path / "foreign")
+    values = json.loads((file := tmp_path / "foreign/meta/conventions.json").read_text())
+    values["action"]["gripper_open"] = 0.0
+    file.write_text(json.dumps(values))
+    diagnosis = examine(tmp_path, path)
+    assert diagnosis.ok and said(diagnosis, "ok").keys() >= {"data gripper", "data action scale", "gripper"}

@@ -57,3 +57,10 @@ def test_an_export_is_healthy_and_without_its_manifest_gets_a_draft_that_loads(t
     assert foreign.findings[-1].check == "time"  # the other checks went on with the draft
     keys = {role: each.key for role, each in load_conventions(str(draft)).cameras.items()}
     assert keys == {role: each.key for role, each in tiny.conventions.cameras.items()}
+
+    # A dataset that the checkpoint could have learnt from says what is missing.
+    recording = ("sim.suite=reach", "sim.tasks=0", "sim.workers=0", "data.episodes_per_task=1")
+    data = vla_rl.collect(*recording, f"data.path={tmp_path / 'data'}", f"data.conventions={draft}")
+    informed = vla_rl.doctor(*arguments, f"data.path={data}")
+    (found,) = (each for each in informed.findings if each.check == "conventions")
+    assert found.status == "warning" and "the dataset's own" in found.text

@@ -13,7 +13,7 @@ from vla_rl.diagnosis import actions, dataset
 from vla_rl.diagnosis.agreement import check_agreement
 from vla_rl.diagnosis.findings import Diagnosis
 from vla_rl.diagnosis.moments import Moments
-from vla_rl.diagnosis.numbers import check_weights
+from vla_rl.diagnosis.numbers import check_spread, check_weights
 from vla_rl.diagnosis.replay import replay
 from vla_rl.policy import Agent
 
@@ -120,3 +120,11 @@ def test_weights_that_are_elsewhere_are_not_passed():
 
 def test_the_result_type_is_public():
     assert vla_rl.Diagnosis is Diagnosis
+
+
+@pytest.mark.parametrize(("deviation", "warns"), [(0.1, False), (1.0, False), (10.0, True)])
+def test_statistics_that_flatten_the_arms_motion_are_too_wide(deviation, warns):
+    policy = SimpleNamespace(conventions=Conventions(SPEC.action, {}, ("eef_pos",)))
+    policy.normalise_state = lambda state: state / deviation
+    seen = Observation({}, {"eef_pos": np.linspace(0, 0.3, 30).reshape(10, 3)}, ("go",) * 10)
+    assert (check_spread(policy, SPEC, seen) is not None) == warns

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, InputError, Task
@@ -123,6 +124,11 @@ def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Source]:
         return {text: open_lerobot(named_files(text, INFO, _ADVICE), data)}
     if root := lerobot_root(path):
         return {text: open_lerobot(Files(root), data)}
+    if path.is_file() and path.suffix.lower() not in _HDF5 and not h5py.is_hdf5(path):
+        root = next(filter(None, map(lerobot_root, path.absolute().parents)), None)
+        raise InputError(
+            f"{path} is no HDF5 file. {f'Did you mean {root}?' if root else 'Unpack any archive.'} {_ADVICE}"
+        )
     if files := [path] if path.is_file() else _hdf5_files(path, "*"):
         sources, unusable = {}, []
         for file in files:

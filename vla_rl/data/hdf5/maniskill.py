@@ -23,11 +23,20 @@ _PANDA_ACTIONS = {
     "pd_ee_delta_pos": replace(_GRIPPER, size=4, rotation="none", metres_per_unit=0.1, radians_per_unit=0.0),
     "pd_joint_delta_pos": replace(_JOINTS, radians_per_unit=0.1),
     "pd_joint_pos": replace(_JOINTS, mode="absolute", radians_per_unit=1.0),
+    "pd_joint_vel": replace(_JOINTS, mode="velocity", radians_per_unit=1.0),
 }
+_PANDA_ACTIONS |= {
+    mode.replace("delta", "target_delta"): replace(action, mode="target_delta")
+    for mode, action in _PANDA_ACTIONS.items()
+    if action.mode == "delta"
+}
+_SO100 = replace(_JOINTS, size=6, radians_per_unit=0.0, gripper_close=0.0, gripper_open=0.0)  # its joints' steps differ
+_SO100_ACTIONS = {"pd_joint_delta_pos": _SO100, "pd_joint_pos": replace(_SO100, mode="absolute", radians_per_unit=1.0)}
 _STICK_ACTIONS = {
     mode: replace(action, size=action.size - 1, gripper_close=0.0, gripper_open=0.0)
     for mode, action in _PANDA_ACTIONS.items()
 }
+_ACTIONS = dict.fromkeys(_PANDAS, _PANDA_ACTIONS) | {"panda_stick": _STICK_ACTIONS, "so100": _SO100_ACTIONS}
 
 
 class ManiSkill(Layout):
@@ -57,10 +66,10 @@ class ManiSkill(Layout):
         if len(modes) > 1:
             raise InputError(f"{path} mixes the control modes {', '.join(sorted(modes))}. Replay it into one.")
         robots, mode = [str(settings.get("robot_uids")), *sample.get("env_states/articulations", ())], modes.pop()
-        self._panda, stick = not _PANDAS.isdisjoint(robots), "panda_stick" in robots
-        self.controller = f"{mode} of {'a Panda' if self._panda or stick else 'a robot not known to be a Panda'}"
+        robot = next((name for name in robots if name in _ACTIONS), "a robot that is not known to be a Panda")
+        self._panda, self.controller = robot in _PANDAS, f"{mode} of {robot}"
         self.rate_hz = (settings.get("sim_config") or {}).get("control_freq")
-        known = (_PANDA_ACTIONS if self._panda else _STICK_ACTIONS if stick else {}).get(mode)
+        known = _ACTIONS.get(robot, {}).get(mode)
         self.action = known and replace(known, rate_hz=float(self.rate_hz or _DEFAULT_RATE_HZ))
         if known and not self.rate_hz:
             self.action_notes = (f"{beside} states no control rate. ManiSkill's default is {_DEFAULT_RATE_HZ} Hz.",)

@@ -37,7 +37,8 @@ class Chosen:
 
     @property
     def keys(self) -> list[str]:
-        parts = (self.action, *self.state.values(), self.success)
+        """Of the action and the state."""
+        parts = (self.action, *self.state.values())
         return list(dict.fromkeys(column.key for part in parts for column in part))
 
 

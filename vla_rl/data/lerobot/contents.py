@@ -94,7 +94,8 @@ def read_contents(files: Files, committed: int | None = None) -> Contents:
         total = _whole(info, "total_episodes") or 0
         if committed is not None:
             episodes, total = [each for each in episodes if each.index < committed], committed
-        instructions, splits = _instructions(files), dict(info.get("splits") or {})
+        instructions = _instructions(files, needed=not all(each.tasks for each in episodes))
+        splits = info["splits"] if isinstance(info.get("splits"), dict) else {}
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{files.root / 'meta'} is not as LeRobot writes it: {cause}. Correct that there.") from error
@@ -183,13 +184,15 @@ def _version_3(files: Files, info: Row, videos: list[str]) -> tuple[list[Listed]
     return episodes, unread
 
 
-def _instructions(files: Files) -> dict[int, str]:
+def _instructions(files: Files, needed: bool) -> dict[int, str]:
+    """They are not `needed` if the index has each episode's."""
     rows: list[Row] = []
     if (path := files.fetch(TASKS)).exists():
         try:
             rows = _rows(path)
         except (OSError, pa.ArrowException) as error:
-            raise damaged(path, error) from error
+            if needed:
+                raise damaged(path, error) from error
     elif (path := files.fetch(_TASK_LINES)).exists():
         rows = _lines(path)[0]
     found = {}

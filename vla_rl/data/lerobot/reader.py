@@ -154,8 +154,8 @@ class _Reader:
         self._videos = {
             key: Videos(files, key, contents.episodes, contents.fps) for key in keys if contents.pictures[key].video
         }
-        numbers = columns.keys + [INTERVENED] * (INTERVENED in contents.widths)
-        self._tables = Tables(files, numbers, [key for key in keys if key not in self._videos])
+        images, optional = [key for key in keys if key not in self._videos], [each.key for each in columns.success]
+        self._tables = Tables(files, columns.keys, images, [*optional, INTERVENED])
         self.sizes = {key: self._size(key) for key in keys}
 
     def task_names(self, listed: Listed) -> list[str]:
@@ -175,8 +175,9 @@ class _Reader:
         stored, given = self._instructions(listed, columns, len(actions)), self._data.instruction_of(task.name) or ""
         if not (all(stored) or given):
             notes.append("the instruction is empty. data.instruction=TEXT would give them one")
-        success = outcome(joined(chosen.success, columns.__getitem__, name)) if chosen.success else None
-        if chosen.success and success is None:
+        judged = chosen.success and chosen.success[0].key in columns
+        success = outcome(joined(chosen.success, columns.__getitem__, name)) if judged else None
+        if judged and success is None:
             notes.append(NO_OUTCOME.format(chosen.success[0].key))
 
         cameras = {}
@@ -209,6 +210,8 @@ class _Reader:
             return [fallback] * length
         indices = columns["task_index"][:, 0].tolist()
         if strangers := set(indices) - known.keys():
+            if len(listed.tasks) == 1 == len(set(indices)):
+                return [fallback] * length
             raise corrupt(self._name(listed), f"meta/ has no task {strangers.pop()}")
         return [known[index] or fallback for index in indices]
 

@@ -44,9 +44,10 @@ class Rows:
 
 
 class Tables:
-    """Reads the `numbers` columns and whichever of LeRobot's own a file has, and requires the `images` ones."""
+    """Requires the `numbers` and `images` columns. Reads the first, and any `optional` or LeRobot's own."""
 
-    def __init__(self, files: Files, numbers: Sequence[str], images: Sequence[str]) -> None:
+    def __init__(self, files: Files, numbers: Sequence[str], images: Sequence[str], optional: Sequence[str]) -> None:
+        self._optional = [*optional, *_OPTIONAL]
         self._files, self._numbers, self._images = files, numbers, images
         self._table = lru_cache(maxsize=2)(self._read)
         self._homes: dict[int, str] = {}
@@ -94,7 +95,7 @@ class Tables:
             names = opened.schema_arrow.names
             if missing := [key for key in (*self._numbers, *self._images) if key not in names]:
                 raise ValueError(f"it lacks {', '.join(missing)}")
-            numbers = dict.fromkeys([*self._numbers, *(key for key in _OPTIONAL if key in names)])
+            numbers = dict.fromkeys([*self._numbers, *(key for key in self._optional if key in names)])
             embedded = frozenset(key for key in self._images if _embedded(opened, key))
             # An embedded image's path is small, and enough to show that its cell is empty.
             table = opened.read([*numbers, *(f"{key}.path" if key in embedded else key for key in self._images)])

@@ -20,8 +20,9 @@ from vla_rl.data.lerobot.contents import Clip, Listed
 
 # LeRobot's loader seeks to single frames, so it wants a key frame at every other one.
 _H264 = {"crf": "18", "g": "2", "preset": "veryfast", "threads": "1"}
-_NEAR = 0.25  # of a step: how far a frame may be from its row's timestamp
+_NEAR = 0.25  # of a frame: how far it may be from its row's timestamp
 _MEND = "Correct the dataset's index, or encode its videos again."
+_RATE_FRAMES = 100  # from which a video's rate is measured
 _REORDERED = 16  # H.264 stores a frame at most so many places from where it is shown
 
 
@@ -79,11 +80,11 @@ class Videos:
         if (other := self._overlaps.get(listed.index)) is not None:
             raise Unusable(f"{name} overlaps episode {other}: meta/ gives both the same seconds of {clip.file}", _MEND)
         if (parts := self._parts(clip.file)) is None:
-            raise Unusable(f"{name} shares {clip.file}, which lacks frames at an unknown place", _MEND)
+            raise Unusable(f"{name} shares {clip.file}, whose frames do not line up with meta/", _MEND)
         frames = parts[listed.index]
         wanted = None if timestamps is None else clip.start + timestamps
         if len(frames) != length:
-            inside = frames[video.seconds[frames] < clip.end - self._step / 2]
+            inside = frames[video.seconds[frames] < clip.end - self._frame_s(video) / 2]
             frames = inside if len(inside) == length else frames
         if len(frames) == length:
             agree = wanted is None or np.abs(video.seconds[frames] - wanted).max() < self._step / 2
@@ -94,29 +95,42 @@ class Videos:
         if wanted is not None:
             shown = video.seconds[frames]
             nearest = frames[np.searchsorted((shown[:-1] + shown[1:]) / 2, wanted)]
-            if (np.abs(video.seconds[nearest] - wanted) < _NEAR * self._step).all() and (np.diff(nearest) > 0).all():
+            if (np.abs(video.seconds[nearest] - wanted) < _NEAR * self._frame_s(video)).all() and (
+                np.diff(nearest) > 0
+            ).all():
                 return Pairing(video, nearest, ("the video has more frames than rows, so the timestamps pair them",))
         finding = f"{name} has {length} rows and {len(frames)} frames in {clip.file}, and no timestamps that pair them"
         raise Unusable(finding, _MEND)
 
     def _divide(self, file: str) -> dict[int, np.ndarray] | None:
-        """The frames that may be each episode's. None if a shared video ends before its index does.
+        """The frames that may be each episode's. None if a shared video does not line up with its index.
 
         An index may end a span at its last frame or after it, so a part reaches as far as either would.
         """
-        sharing, half = self._sharing[file], self._step / 2
-        seconds, lengths = self._index(self._files.fetch(file)).seconds, [each.length or 0 for _, each in sharing]
-        overhang = sharing[-1][0].end - seconds[-1] - self._step
-        if sum(lengths) == len(seconds) and (len(sharing) == 1 or abs(overhang) > 3 * half):
+        video, sharing = self._index(self._files.fetch(file)), self._sharing[file]
+        seconds, half = video.seconds, self._frame_s(video) / 2
+        starts, ends = np.array([(clip.start, clip.end) for clip, _ in sharing]).T
+        lengths, overhang = [each.length or 0 for _, each in sharing], ends[-1] - seconds[-1] - 2 * half
+        firsts = np.searchsorted(seconds, starts - half)
+        on_frames = (np.abs(seconds.take(firsts, mode="clip") - starts) < half / 2).all()
+        exact = len(sharing) > 1 and on_frames and firsts[0] == 0 and (abs(overhang) < 3 * half or overhang == np.inf)
+        ordered = all(each.index not in self._overlaps for _, each in sharing)
+        if sum(lengths) == len(seconds) and ordered and not exact:
             # The spans may have been measured by a clock, or count from another file's start.
             parts = np.split(np.arange(len(seconds)), np.cumsum(lengths)[:-1])
         else:
-            starts = np.array([clip.start for clip, _ in sharing]) - half
-            stops = np.minimum([clip.end + half for clip, _ in sharing], [*starts[1:], np.inf])
-            parts = list(map(np.arange, np.searchsorted(seconds, starts), np.searchsorted(seconds, stops)))
-            if len(sharing) > 1 and len(parts[-1]) < lengths[-1] and overhang > half:
+            stops = np.minimum(np.searchsorted(seconds, ends + half), [*firsts[1:], len(seconds)])
+            parts = list(map(np.arange, firsts, stops))
+            # A few frames too few or too many may be anywhere. Many more are an episode that is not listed.
+            surplus = len(seconds) - firsts[-1] - lengths[-1]
+            unexplained = overhang > half if surplus < 0 else overhang < -half and 0 < surplus < min(lengths) / 2
+            if len(sharing) > 1 and (unexplained or not on_frames):
                 return None
         return {each.index: part for (_, each), part in zip(sharing, parts, strict=True)}
+
+    def _frame_s(self, video: Index) -> float:
+        """How long a frame lasts. A video may have another rate than its dataset."""
+        return float(np.median(np.diff(video.seconds[:_RATE_FRAMES]))) if len(video.seconds) > 1 else self._step
 
 
 def read_frames(pairing: Pairing, name: str, steps: range) -> Iterator[np.ndarray]:
