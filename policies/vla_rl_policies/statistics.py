@@ -119,7 +119,7 @@ class Samples:
         return offsets / np.maximum(scale, np.finfo(np.float32).tiny)
 
     def _list(self, chosen: np.ndarray) -> str:
-        return f"the {self.what}'s " + ", ".join(self.names[index] for index in np.flatnonzero(chosen))
+        return f"the {self.what}'s " + ", ".join(self.names[index] for index in np.flatnonzero(chosen).tolist())
 
 
 def _distance(least: np.ndarray, most: np.ndarray, centre: np.ndarray) -> np.ndarray:

@@ -146,7 +146,8 @@ def refitted(
 
     `unfit` are action coordinates whose statistics are those of an opening, which they no longer are.
     """
-    entry, caveats = dict(entry), []
+    entry = dict(entry)
+    caveats: list[str] = []
     for part, samples in shown.items():
         centre, scale = bounds[part].scaling()
         if part == "action":

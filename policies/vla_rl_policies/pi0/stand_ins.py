@@ -8,6 +8,7 @@ import torch
 
 from vla_rl.contracts import EnvSpec
 from vla_rl.policy.conventions import LIBERO
+from vla_rl_policies.backbone_config import Trained
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.pipeline import ACTION, STATE
 from vla_rl_policies.lerobot.statistics import centred
@@ -35,7 +36,7 @@ def write_cut_checkpoint(folder: Path, kind: str = "pi0", cut: int = 1, **settin
     write_random_weights(folder, _write_libero_files(folder, kind, settings), sizes if cut > 1 else None)
 
 
-def meta_policy(kind: str, train: str, spec: EnvSpec, **settings: Any) -> PiPolicy:
+def meta_policy(kind: str, train: Trained, spec: EnvSpec, **settings: Any) -> PiPolicy:
     """The full-size policy as CUDA would hold it, on the meta device. `encode` takes real observations.
 
     Its generated tokenizer needs more tokens than PaliGemma's; set `text_length` to study another length.
