@@ -62,7 +62,8 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
     opened = [(str(path), _open(str(path), data, notes)) for path in data.paths]
     sources = [pair for _, files in opened for pair in files.items()]
     spec = _common_spec(sources, notes)
-    episodes, tasks, chosen_notes = [], [], []
+    chosen_notes: list[str] = []
+    episodes, tasks = [], []
     for path, files in opened:
         for task, chosen in _choose(path, list(files.values()), spec, data, to_imitate, chosen_notes).items():
             told = dict.fromkeys(text for each in chosen for text in each.unseen.instructions)
@@ -274,11 +275,11 @@ def _action_notes(action: ActionSpec, extremes: np.ndarray, paths: str) -> list[
                 f"but it is declared to close at {closes:g} and to open at {opens:g}. If that is wrong, the policy's "
                 "gripper will be too: give the true ends in data.conventions, and they are converted."
             )
-    low, high = action.limits
-    margin = (high - low) / 20
-    for index in np.flatnonzero((least < low - margin) | (most > high + margin))[:1]:
+    lows, highs = action.limits
+    margin = (highs - lows) / 20
+    for index in np.flatnonzero((least < lows - margin) | (most > highs + margin))[:1].tolist():
         notes.append(
             f"In {paths}, the action's {action.names[index]} runs from {least[index]:g} to {most[index]:g}, beyond "
-            f"the usual {low[index]:g} to {high[index]:g}. Check `mode` and the units in data.conventions."
+            f"the usual {lows[index]:g} to {highs[index]:g}. Check `mode` and the units in data.conventions."
         )
     return notes

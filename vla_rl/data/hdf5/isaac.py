@@ -47,7 +47,7 @@ class IsaacLab(Layout):
             self.action_notes = (f"The actions of {path} are taken for those of the unmodified {self.task}.",)
 
     def state(self, obs: h5py.Group) -> dict[str, np.ndarray]:
-        state = present(obs, self.keys)
+        state = present(obs, self.keys or {})
         if self._wxyz and "eef_quat" in state:
             state["eef_quat"] = np.roll(state["eef_quat"], -1, axis=1)
         return state

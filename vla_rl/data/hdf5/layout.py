@@ -57,7 +57,7 @@ class Layout(ABC):
 
 def arrays(group: h5py.Group) -> dict[str, h5py.Dataset]:
     """By path, in the order in which they were written if the file keeps that."""
-    found = {}
+    found: dict[str, h5py.Dataset] = {}
     for name, item in group.items():
         if isinstance(item, h5py.Group):
             found |= {f"{name}/{key}": each for key, each in arrays(item).items()}

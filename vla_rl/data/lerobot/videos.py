@@ -165,9 +165,10 @@ def _read_index(path: Path) -> Index:
                 last = frame
             if last is None or last.pts != stamps[-1]:
                 raise ValueError("it is cut short")
-            return Index(path, stamps, stamps * float(stream.time_base or 0), (last.height, last.width))
+            index = Index(path, stamps, stamps * float(stream.time_base or 0), (last.height, last.width))
     except (av.FFmpegError, IndexError) as error:
         raise ValueError(str(error)) from error
+    return index
 
 
 def write_frames(path: Path, frames: np.ndarray, fps: float) -> None:
