@@ -138,7 +138,8 @@ def test_the_command_outlives_its_log_and_still_ends_at_a_signal(log):
                 for _ in range(1500):  # more than the pipe and the queue hold
                     with pytest.raises(RunError, match="lacks the key"):
                         ask(client, {"x" * 300: 0})
-                assert len(ask(client, {"images/scene": frame, "images/wrist": frame, "prompt": "new"} | state))
+                frames = {"images/scene": frame, "images/wrist": frame}
+                assert len(ask(client, frames | state | {"prompt": "unheard" * 100}))  # which the policy warns of
                 process.send_signal(signal.SIGTERM)
                 assert process.wait(60) == 0
         finally:

@@ -93,6 +93,13 @@ def test_liberos_client_gets_five_actions_for_its_mirrored_frames_and_its_pose(s
         np.testing.assert_allclose(values[0], sent.get(name, [0.04, -0.04]), atol=1e-6)
 
 
+def test_liberos_client_also_fits_a_policy_whose_dataset_names_no_part_of_the_state():
+    agent = Watching(spec := lab({"state": 8}, ActionSpec()), mirror=True)
+    assert ask(agent, spec, libero_message()).shape == (5, 7)
+    assert (agent.seen.state["state"] == libero_message()["observation/state"]).all()
+    assert_shows_the_picture(agent.seen.images["scene"], (64, 64))
+
+
 @pytest.mark.parametrize("chunk", [2, 10, 12])
 @pytest.mark.parametrize("gripper", [np.array([0.5]), np.float32(0.5)])
 def test_droids_client_gets_exactly_ten_actions_and_its_bars_are_taken_off(chunk, gripper):

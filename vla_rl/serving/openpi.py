@@ -53,7 +53,8 @@ class Translator:
         elif _STATE in message or any(camera.key in message for camera in OPENPI_LIBERO.cameras.values()):
             is_libero, state = self._vector_state(message)
             cameras = dict(OPENPI_LIBERO.cameras) if is_libero else self._own_cameras()
-            example = LIBERO if is_libero and self._action.size == OPENPI_LIBERO.action.size else None
+            sized_alike = is_libero or sum(self._own.values()) == sum(_LIBERO_STATE.values())
+            example = LIBERO if sized_alike and self._action.size == OPENPI_LIBERO.action.size else None
         else:
             return message, None
         ours = {f"state/{name}": values for name, values in state.items()}
@@ -89,7 +90,8 @@ class Translator:
             frames = (255 * frames).round().astype(np.uint8)
         if frames.dtype != np.uint8:
             raise InputError(f"{camera.key} is {frames.dtype}, and must be uint8, or floats from 0 to 1.")
-        return np.flip(frames, [axis for axis, flip in ((-3, camera.upside_down), (-2, camera.mirror)) if flip])
+        flips = {-3: camera.upside_down, -2: camera.mirror}
+        return np.flip(frames, tuple(axis for axis, flip in flips.items() if flip))
 
     def _vector_state(self, message: Message) -> tuple[bool, dict[str, np.ndarray]]:
         """Whether the message is LIBERO's, and its state by field."""
