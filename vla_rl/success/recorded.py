@@ -40,7 +40,7 @@ def _read_recordings(roots: Sequence[Path], reaction_s: float, config: Classifie
                 f"labels.path={root} was not recorded on a robot by vla-rl, so its last frames may not show how the "
                 "episodes ended. Give a robot's recording or pictures, or leave labels.path out to play a simulator."
             )
-    data = read_demonstrations(DataConfig(path=[str(root) for root in roots], failures=True))
+    data = read_demonstrations(DataConfig(path=[str(root) for root in roots], failures=True, max_damaged=0))
     spec = data.spec
     inputs = choose_inputs(config, spec.cameras, dict(spec.state), [task.instruction for task in spec.tasks])
     unsure = math.floor(round(reaction_s * spec.action.rate_hz, 6))
