@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, RunError
 from vla_rl.contracts.downloads import Download
 from vla_rl.storage import write_text
 
@@ -193,7 +193,7 @@ def _resolve(name: str, revisions: Sequence[str], kind: str, cache: Path | None)
             listed = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
         return Repository(name, kind, known, listed, unreachable=error if _status(error) is None else None, cache=cache)
     if (answered, info.sha) != (revision, known):
-        with suppress(OSError):  # a shared cache may be read-only
+        with suppress(OSError, RunError):  # a shared cache may be read-only, or another process writing the same
             write_text(storage / "refs" / answered, info.sha)  # as the client does, so that the name works offline
     return Repository(name, kind, info.sha, sizes, bool(info.gated), cache=cache)
 

@@ -1,5 +1,7 @@
 """A dataset's name means the copy that LeRobot reads."""
 
+import errno
+
 import pytest
 
 from tests.data.published import CONVENTIONS, Dataset
@@ -81,3 +83,13 @@ def test_a_long_listing_is_paged_and_offline_an_absent_episode_is_not_downloaded
         assert episodes(episodes_per_task=5) == 10 and hub.count("tree") > 1
     with pytest.raises(InputError, match=r"episode_000010\.parquet of someone/demos is not downloaded"):
         episodes()
+
+
+def test_a_name_that_cannot_be_noted_in_the_cache_is_still_read(tmp_path, monkeypatch, episodes):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    with StandInHub(monkeypatch, tmp_path / "cache") as hub:
+        push(hub, tmp_path, 1, "v3.0")
+        monkeypatch.setattr("vla_rl.storage._flush", refuse)
+        assert episodes() == 1
