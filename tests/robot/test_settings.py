@@ -54,7 +54,7 @@ def test_a_bad_setting_is_refused_by_name(arguments, message):
     ("arguments", "message"),
     [
         ([*CAMERAS, "robot.action.rate_hz=15"], "action rate_hz is 10.0 for the policy and 15.0 for the robot"),
-        ([*CAMERAS, "robot.action.gripper_close=-1", "robot.action.gripper_open=1"], "action gripper_close"),
+        ([*CAMERAS, "robot.action.metres_per_unit=0.01"], "action metres_per_unit"),  # a full step would be clipped
         ([*CAMERAS, "robot.action.mode=absolute"], "action mode is delta"),
         (CAMERAS[:1], "needs the camera 'wrist' and the robot has scene"),
         ([*CAMERAS, "robot.image_size=224"], "robot.image_size=64"),

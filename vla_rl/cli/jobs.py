@@ -31,7 +31,7 @@ def run_jobs(command: str, arguments: Sequence[str]) -> bool:
     if (sweeps or shows) and command == "compare":
         raise InputError("`compare` takes neither -m nor --cfg. Name all the runs in runs=[A,B].")
     jobs = _sweep(command, [each for each in arguments if each not in _SWEEP]) if sweeps else [arguments]
-    # CHECK
+    check_keys(command, jobs[0])
     if shows:
         documents = [_values(command, job) for job in jobs]
         print(yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True), end="")

@@ -67,6 +67,7 @@ def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any]
         return values | interpolate(used, lambda: _class_defaults(cls, values))
 
     if stored is not None:
+        stored = {name: _migrated(section) for name, section in stored.items()}
         for group in (choices.keys() & stored.keys()) - _REPLACEABLE:
             if defaults[group][TARGET] != stored[group][TARGET]:
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
@@ -149,6 +150,15 @@ def _for_classes(below: Mapping[str, Any], above: Mapping[str, Any], sections: M
             if above[name][TARGET] != below[name][TARGET]:
                 kept[name] = carry_over(below[name], below[name], above[name])
     return kept
+
+
+def _migrated(section: Any) -> Any:
+    """A stored section, with the values that its class's `migrate` gives for keys that it was written without."""
+    if isinstance(section, dict) and TARGET in section:
+        with suppress(ImportError, ValueError):  # `_section` explains it
+            if migrate := getattr(get_object(section[TARGET]), "migrate", None):
+                return migrate(section) | section
+    return section
 
 
 def _replaced(stored: Mapping[str, Any], defaults: Mapping[str, Any], choices: Mapping[str, str]) -> list[str]:

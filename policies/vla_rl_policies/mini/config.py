@@ -92,9 +92,8 @@ class MiniBlindConfig(MiniConfig):
     task_state: bool = True  # whether random weights also read the fields beyond the arm's, such as a goal
 
     @classmethod
-    def resumed(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        # A run whose settings lack the key began with the arm's state alone.
-        return super().resumed(stored, given) | ({} if "task_state" in stored else {"task_state": False})
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {"task_state": False}
 
     def unused_keys(self) -> dict[str, str]:
         return {} if self.path is None else {"task_state": "the checkpoint at policy.path says what it reads"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,11 @@ class GymnasiumConfig(WorldBatchConfig):
         for name, key in _OWN_ARGUMENTS.items():
             if name in self.kwargs:
                 raise InputError(f"sim.kwargs.{name} cannot be given. Set {key}.")
+
+    @classmethod
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Without `rescale`, absolute targets were stretched over the Box too."""
+        return {"rescale": True} if (stored.get("action") or {}).get("mode") == "absolute" else {}
 
     def describe(self) -> EnvSpec:
         from vla_rl_sims.gymnasium.description import describe

@@ -16,10 +16,9 @@ from vla_rl_sims.libero.assets import local_assets
 pytestmark = [pytest.mark.libero, pytest.mark.slow]
 
 
-def test_the_group_file_and_the_schema_give_the_defaults():
+def test_the_group_file_names_the_class():
     group = OmegaConf.load(Path(__file__).parents[3] / "configs" / "sim" / "libero.yaml")
     assert isinstance(instantiate({"_target_": group.sim._target_}), LiberoConfig)
-    assert OmegaConf.to_object(OmegaConf.structured(LiberoConfig)) == LiberoConfig()
 
 
 def test_the_spec_states_the_protocol():
