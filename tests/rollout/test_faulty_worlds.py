@@ -96,4 +96,4 @@ def test_a_name_that_two_tasks_share_chooses_neither():
 
 def test_a_deadline_that_no_worker_would_keep_is_refused():
     with pytest.raises(InputError, match=r"sim\.timeout_s.*sim\.workers"):
-        vla_rl.conform("sim=tabletop", "sim.workers=0", "sim.timeout_s=2")
+        vla_rl.conform("sim._target_=tests.toy_sims.LineConfig", "sim.workers=0", "sim.timeout_s=2")
