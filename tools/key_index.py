@@ -1,10 +1,11 @@
 """Write configs/keys.json from the settings' dataclasses."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from importlib import import_module
-from typing import get_type_hints
+from typing import Any, get_type_hints
 
 from hydra.utils import get_class
 
@@ -13,31 +14,55 @@ from vla_rl.config.arguments import GROUPS, TARGET
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.key_index import INDEX
 from vla_rl.config.recipes import options
+from vla_rl.config.values import bounds_of
 
 
 def index_text() -> str:
-    commands = {name: _sections(name) for name in vla_rl.__all__ if name.islower() and name != "compare"}
-    commands["doctor"] = commands["train"] | commands["doctor"]
-    return json.dumps({"commands": commands, "groups": {group: _classes(group) for group in GROUPS}}, indent=1) + "\n"
+    commands = {name: list(_sections(name)) for name in vla_rl.__all__ if name.islower() and name != "compare"}
+    commands["doctor"] = commands["train"] + commands["doctor"]
+    groups = {group: _classes(group) for group in GROUPS}
+    classes = [pair for pairs in commands.values() for pair in pairs if pair[1]]
+    classes += [(group, cls) for group in groups for cls in groups[group].values()]
+    index = {
+        "commands": {command: _by_section(pairs) for command, pairs in commands.items()},
+        "groups": {group: _by_section(groups[group].items()) for group in groups},
+        "largest": _largest(classes),
+    }
+    return json.dumps(index, indent=1) + "\n"
 
 
-def _sections(command: str) -> dict[str, str]:
-    """Of all the settings classes that the command may load. A group's keys follow from its choice."""
-    keys: dict[str, dict[str, None]] = {}
+def _sections(command: str) -> Iterator[tuple[str, Any]]:
+    """Each section's name and class, in all the settings that the command may load. A group has no class yet."""
     for name, cls in vars(import_module(f"vla_rl.cli.{command}")).items():
         if name.endswith("Settings") and isinstance(cls, type) and is_dataclass(cls):
             for field in fields(cls):
                 hint = get_type_hints(cls)[field.name]
-                own = _keys(hint) if is_dataclass(hint) and field.name not in GROUPS else ()
-                keys[field.name] = keys.get(field.name, {}) | dict.fromkeys(own)
+                yield field.name, hint if is_dataclass(hint) and field.name not in GROUPS else None
+
+
+def _classes(group: str) -> dict[str, type]:
+    """By choice, the default first."""
+    targets = {choice: compose_groups({group: choice})[group][TARGET] for choice in options(group)}
+    default = compose_groups({}).get(group, {}).get(TARGET)
+    return {choice: get_class(targets[choice]) for choice in sorted(targets, key=lambda each: targets[each] != default)}
+
+
+def _by_section(classes: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    keys: dict[str, dict[str, None]] = {}
+    for name, cls in classes:
+        keys[name] = keys.get(name, {}) | dict.fromkeys(_keys(cls) if cls else ())
     return {name: " ".join(each) for name, each in keys.items()}
 
 
-def _classes(group: str) -> dict[str, str]:
-    targets = {choice: compose_groups({group: choice})[group][TARGET] for choice in options(group)}
-    default = compose_groups({}).get(group, {}).get(TARGET)
-    ordered = sorted(targets, key=lambda choice: targets[choice] != default)
-    return {choice: " ".join(_keys(get_class(targets[choice]))) for choice in ordered}
+def _largest(classes: Iterable[tuple[str, Any]]) -> dict[str, float]:
+    """The most that any class allows of each whole number."""
+    found: dict[str, float] = {}
+    for section, cls in classes:
+        for field in fields(cls):
+            key, is_whole = f"{section}.{field.name}", get_type_hints(cls)[field.name] in (int, int | None)
+            most = bounds_of(cls, field.name).get("le", math.inf) if is_whole else math.inf
+            found[key] = max(found.get(key, 0), most)
+    return {key: most for key, most in sorted(found.items()) if most < math.inf}
 
 
 def _keys(cls: type) -> Iterator[str]:

@@ -12,6 +12,7 @@ from vla_rl.cli.sft import SFTSettings
 from vla_rl.config.arguments import as_argument
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError
+from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.policy.conventions import LIBERO, load_conventions
 from vla_rl.runs.settings import TrainSettings
 from vla_rl_sims.tabletop import TabletopConfig
@@ -261,3 +262,9 @@ def test_conventions_are_read_by_type(tmp_path):
 def test_bad_conventions_are_refused_with_their_file_and_key(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"conventions\.yaml.*{message}"):
         conventions(tmp_path, text)
+
+
+def test_an_evaluation_of_too_many_episodes_in_all_is_refused():
+    spec = TabletopConfig().spec()
+    with pytest.raises(InputError, match=r"more than the 1,000,000 .* Lower val\.episodes"):
+        evaluation_plan(replace(spec, tasks=spec.tasks * 2), "val", 100_000)

@@ -22,12 +22,19 @@ def test_the_index_is_current():
     assert INDEX.read_text(encoding="utf-8") == index_text(), "run `make format`"
 
 
-@pytest.mark.parametrize("argument", ["algo.iteratons=1", "recipe=typo.yaml"])
-def test_a_mistyped_key_is_refused_before_any_heavy_import(tmp_path, argument):
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("algo.iteratons=1", "Did you mean 'algo.iterations'?"),
+        ("recipe=typo.yaml", "Did you mean 'algo.iterations'?"),
+        ("val.episodes=1e9", "must be at most 100,000"),
+    ],
+)
+def test_a_mistyped_key_or_an_absurd_size_is_refused_before_any_heavy_import(tmp_path, argument, message):
     (tmp_path / "typo.yaml").write_text("algo: {iteratons: 1}")
     code = f"import sys; from vla_rl.cli.main import main; print(main(['train', '{argument}']), 'torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
-    assert done.stdout == "2 False\n" and "Did you mean 'algo.iterations'?" in done.stderr
+    assert done.stdout == "2 False\n" and message in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -97,3 +97,4 @@ def test_a_goal_beside_the_tools_pose_is_part_of_the_state():
     state = {"eef_pos": 3, "eef_quat": 4, "finger_pos": 2, "joint_pos": 7, "goal_pos": 3}
     spec = replace(LineConfig().spec(), state=state)
     assert own_conventions(spec).state == ("eef_pos", "eef_axis_angle", "finger_pos", "goal_pos")
+    assert own_conventions(spec, task_state=False).state == ("eef_pos", "eef_axis_angle", "finger_pos")

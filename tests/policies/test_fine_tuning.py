@@ -211,7 +211,7 @@ def test_mini_learns_new_words_and_says_when_it_meets_others(tuned, caplog):
 def test_mini_blind_reads_a_goal_beside_the_arm_but_a_stored_run_goes_on_without():
     spec = replace(ARM, state={"eef_pos": 3, "eef_quat": 4, "finger_pos": 2, "joint_pos": 7, "goal_pos": 3})
     assert MiniBlindConfig().load(spec, CPU).conventions.state == (*Conventions.state, "goal_pos")
-    kept = MiniBlindConfig.resumed({"path": None}, {"path": None, "task_state": True})
+    kept = MiniBlindConfig.migrate({"path": None})
     assert MiniBlindConfig(**kept).load(spec, CPU).conventions.state == Conventions.state
 
 

@@ -1,6 +1,7 @@
 """Files that the first release wrote still open, act and resume as they did with it. `make.py` made them."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import pytest
 
 import vla_rl
 from tests.stored import readings
+from vla_rl.config.recipes import read_stored
+from vla_rl.config.settings import load_settings
+from vla_rl.runs.settings import TrainSettings
 
 HERE = Path(__file__).parent
 LEROBOT, OPENVLA = [pytest.mark.lerobot, pytest.mark.slow], [pytest.mark.openvla, pytest.mark.slow]
@@ -54,6 +58,38 @@ def test_a_policy_gives_the_same_actions(expected, path):
 @pytest.mark.parametrize("run", ["box_stopped", "box_residual"])
 def test_a_gymnasium_environment_receives_the_same_actions_in_its_own_units(expected, run):
     assert_holds(readings.received(f"{run}/policy", "eval"), expected["received"][run])
+
+
+def with_targets(*runs):
+    """As they would be with `sim.action.mode=absolute`, which changed nothing of what the release sent."""
+    for run in runs:
+        for file in Path(run).rglob("*.json"):
+            file.write_text(re.sub(r'"mode": "\w+"', '"mode": "absolute"', file.read_text()))
+        config = Path(run, "config.yaml")
+        config.write_text(config.read_text().replace("action: {}", "action: {mode: absolute}"))
+
+
+@pytest.mark.parametrize("run", ["box_stopped", "box_residual"])
+def test_absolute_targets_are_still_stretched_over_the_box(expected, run, monkeypatch):
+    with_targets(run)
+    monkeypatch.setattr(readings, "SLIDE", (*readings.SLIDE, "sim.action.mode=absolute"))
+    assert_holds(readings.received(f"{run}/policy", "eval"), expected["received"][run])
+
+
+@pytest.mark.slow
+def test_a_run_with_absolute_targets_resumes(expected, monkeypatch):
+    with_targets("box_stopped", "box_residual")
+    monkeypatch.setattr("vla_rl.runs.checkpoints.same_hash", lambda stored, now: True)  # the mode counts in it
+    assert "absolute" in Path("box_residual/config.yaml").read_text()
+    found = readings.resumed("train", "box_residual", "policy.path=box_stopped/policy", "algo.iterations=3")
+    assert_holds(found, expected["resumed"]["box_residual"], 1e-3)
+
+
+def test_stored_settings_lack_the_state_that_their_networks_never_read(expected):
+    stored = read_stored(Path("rlpd/config.yaml"))
+    stored["policy"]["_target_"] = "vla_rl_policies.mini.MiniBlindConfig"
+    settings = load_settings(TrainSettings, [], stored)
+    assert not settings.algo.task_state and not settings.policy.task_state
 
 
 def test_a_classifier_gives_the_same_scores(expected):

@@ -55,6 +55,7 @@ def train(*arguments: str) -> Summary:
     settings.logger.check()
     settings.reward.check(spec)
     evaluation_plan(spec, "test", settings.eval.episodes)
+    evaluation_plan(spec, "val", settings.val.episodes)
     settings.policy = settings.policy.pinned(spec)  # every process then loads the same commit
     display = Display(bars=spec.group != "robot")  # they would hide the operator's prompts
     if not rank:

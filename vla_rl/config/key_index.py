@@ -1,16 +1,18 @@
 """The keys of every shipped command and class, known without importing any: PyTorch alone takes over a second.
 
 `configs/keys.json` lists them, and `make format` writes it from the dataclasses. It serves only to refuse a mistyped
-key at once and to list keys in help. What passes here is checked again as the settings are built.
+key or an absurd size at once, and to list keys in help. What passes here is checked again as the settings are built.
 """
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from vla_rl.config.arguments import GROUPS, TARGET, split_arguments
 from vla_rl.config.recipes import FOLDER, load_recipe
-from vla_rl.contracts.errors import unknown
+from vla_rl.config.text import Typed
+from vla_rl.contracts.errors import require, unknown
 
 INDEX = FOLDER / "keys.json"
 
@@ -39,6 +41,7 @@ def check_keys(command: str, arguments: Sequence[str]) -> None:
         else:  # a recipe may hold the keys that another command has in this section
             every = [each.get(name, "").split() for each in index["commands"].values()]
             offered = sections[name].split()
+        _check_sizes(name, layers[1].get(name, {}) | layers[0].get(name, {}), index["largest"])
         for key in keys if offered else ():
             if not any(_is_among(key, each) for each in every):
                 table = key.partition(".")[0]
@@ -56,6 +59,13 @@ def chosen_keys(command: str, arguments: Sequence[str]) -> dict[str, list[str]]:
         for group, choice in pairs
         if group in index["commands"].get(command, ()) and choice in index["groups"].get(group, ())
     }
+
+
+def _check_sizes(name: str, section: Mapping[str, Any], largest: Mapping[str, int]) -> None:
+    for key, value in section.items():
+        if isinstance(value, Typed) and (most := largest.get(f"{name}.{key}")):
+            with suppress(ValueError):  # building the settings explains any other text
+                require(not float(value.content) > most, f"{name}.{key}", value.content[:30], f"at most {most:,}")
 
 
 def _of_group(index: Mapping[str, Any], group: str, choices: Mapping[str, str], has_path: bool) -> list[str]:

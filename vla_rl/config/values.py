@@ -16,7 +16,7 @@ from vla_rl.config.text import MAX_DEPTH, Typed, Written, parse_yaml
 from vla_rl.contracts import InputError
 from vla_rl.contracts.errors import unknown
 
-__all__ = ["Typed", "build", "convert", "unpack"]
+__all__ = ["Typed", "bounds_of", "build", "convert", "unpack"]
 
 T = TypeVar("T")
 Bounds = Mapping[str, float]
@@ -48,7 +48,7 @@ def build(cls: type[T], values: Mapping[Any, Any], prefix: str) -> T:
     for name, field in known.items():
         if name not in given and field.default is MISSING and field.default_factory is MISSING:
             raise InputError(f"{prefix}{name} is missing. Add it.")
-    return cls(**{name: convert(given[name], hints[name], prefix + name, _bounds(cls, name)) for name in given})
+    return cls(**{name: convert(given[name], hints[name], prefix + name, bounds_of(cls, name)) for name in given})
 
 
 def convert(value: Any, hint: Any, key: str, bounds: Bounds | None = None) -> Any:
@@ -198,7 +198,7 @@ def _with_entry(table: Any, path: list[str], value: Any, prefix: str) -> dict[st
     return table | {name: _with_entry(table.get(name), rest, value, f"{prefix}{name}.") if rest else value}
 
 
-def _bounds(cls: type, name: str) -> Bounds:
+def bounds_of(cls: type, name: str) -> Bounds:
     """Those that `bounded` gave the field, here or in a base class."""
     declared = (vars(base).get("__dataclass_fields__", {}).get(name) for base in cls.__mro__)
     return next((field.metadata["bounds"] for field in declared if field and "bounds" in field.metadata), {})

@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_rl.contracts import EnvSpec, Episode, InputError, SimConfig
 
+_MAX_PLANNED = 1_000_000
 _INDICES_PER_SEED = 10**9  # the first block is left to demonstrations
 
 
@@ -41,6 +42,11 @@ def plan_suites(sims: Sequence[SimConfig], split: str, per_task: int) -> list[Su
 
 def evaluation_plan(spec: EnvSpec, split: str, per_task: int) -> list[Episode]:
     """The first `per_task` start states of every task: the same for every seed and policy."""
+    if per_task * len(spec.tasks) > _MAX_PLANNED:
+        raise InputError(
+            f"{per_task:,} {split} episodes for each of {len(spec.tasks)} tasks are more than the {_MAX_PLANNED:,} "
+            f"that one evaluation plays. Lower {'val' if split == 'val' else 'eval'}.episodes."
+        )
     for task in spec.tasks:
         if split == "test" and task.test_states is not None and per_task > task.test_states:
             raise InputError(

@@ -48,7 +48,8 @@ class Conditions:
         if self.reward != earlier.reward:
             return "another success classifier"
         for now, then in zip(self.suites, earlier.suites, strict=False):
-            for key in then["protocol"] | now["protocol"]:
-                if (was := then["protocol"].get(key)) != (found := now["protocol"].get(key)):
+            for key, was in then["protocol"].items():  # a later version may record more
+                if (found := now["protocol"].get(key)) != was:
                     return f"another protocol: the {key} of {then['name']} was '{was}', and is now '{found}'"
-        return "other tasks, instructions or step limits" if self.suites != earlier.suites else None
+        ours, theirs = ([suite | {"protocol": None} for suite in each.suites] for each in (self, earlier))
+        return "other tasks, instructions or step limits" if ours != theirs else None

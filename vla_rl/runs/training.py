@@ -126,7 +126,7 @@ class Training:
     def _warn_of_protocol(self, then: dict[str, str]) -> None:
         """A run may go on with another OpenGL driver, but its two tests are then not played alike."""
         now = dict(self._suites[0].spec.protocol)
-        for key in then | now:
+        for key in then:
             if then.get(key) != now.get(key):
                 self.warn(
                     f"The {key} was '{then.get(key)}' in the test before training, and is '{now.get(key)}' since the "

@@ -27,7 +27,8 @@ _STATE_BOUND = 5.0
 _LEAST_STATE_SCALE = 1e-3
 # Augmentation for `sft`, in the features' own units, chosen on `val`.
 _SIGHT_NOISE = (0.05, 0.05, 0.05, 0.3, 0.3)
-_POSE_NOISE, _STATE_NOISE, _WORD_DROPOUT = 0.5, 0.05, 0.3
+_POSE_NOISE, _FINGER_NOISE, _WORD_DROPOUT = 0.5, 0.05, 0.3
+_FEW_EXAMPLES = 100
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class MiniPolicy(Policy):
         self.conversion = Conversion()  # from its own numbers to the environment's
         self._range = Conversion()  # stands in for action statistics
         self._warns_of_words = True
+        self._state_noise = _POSE_NOISE
         self.backbone.requires_grad_(False)
         self.eval()
 
@@ -143,11 +145,12 @@ class MiniPolicy(Policy):
     def augment(self, context: MiniContext, generator: torch.Generator) -> MiniContext:
         """Blur most what a few demonstrations would let the head memorise: the arm's pose, and the words.
 
-        Any other state may be all that tells the goal, so it stays sharp.
+        Any other state may be all that tells the goal, so its blur shrinks as the examples grow many.
         """
-        pose = 6 if self.conventions.state == Conventions.state else 0
-        others = self.architecture.state_size - pose
-        noise = torch.tensor([*_SIGHT_NOISE * LANDMARKS, *[_POSE_NOISE] * pose, *[_STATE_NOISE] * others])
+        size, has_arm = self.architecture.state_size, self.conventions.state[:3] == Conventions.state
+        arm = [*[_POSE_NOISE] * 6, *[_FINGER_NOISE] * 2][:size] if has_arm else []
+        others = [self._state_noise] * (size - len(arm))
+        noise = torch.tensor([*_SIGHT_NOISE * LANDMARKS, *arm, *others])
         features = context.features + noise * torch.randn(context.features.shape, generator=generator)
         kept = torch.rand(context.words.shape, generator=generator) > _WORD_DROPOUT
         return MiniContext(features, context.words * kept)
@@ -166,6 +169,7 @@ class MiniPolicy(Policy):
     def fit_statistics(self, motions: Sequence[Motion], spec: EnvSpec) -> None:
         """Measure those that are absent or do not fit, and say which."""
         taught = [self.conversion.inverse(motion.actions) for motion in motions]
+        self._state_noise = _POSE_NOISE * min(_FEW_EXAMPLES / sum(map(len, taught)), 1.0)
         actions = Samples.of_actions(taught, self.conventions, self.action_bound)
         states = Samples.of_states(motions, self.conventions, spec, _STATE_BOUND)
         if not self.has_action_statistics:

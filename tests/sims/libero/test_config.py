@@ -8,6 +8,7 @@ import pytest
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
+from vla_rl.config.values import build
 from vla_rl.contracts import ActionSpec, InputError
 from vla_rl.contracts.side_environment import cache_folder
 from vla_rl_sims.libero import LiberoConfig, unavailable
@@ -57,7 +58,7 @@ def test_a_departure_from_the_protocol_is_labelled(settings, words):
         ({"physics": "leen"}, "Did you mean 'lean'"),
         ({"renderer": "egl"}, "opengl, fast, none"),
         ({"kept_tasks": 0}, "sim.kept_tasks is 0"),
-        ({"shift": "vision"}, "Choose from: layout, null"),
+        ({"shift": "vision"}, "Choose from: layout"),
         ({"shift": "layuot"}, "Did you mean 'layout'"),
         ({"protocol": "lerobt"}, "Did you mean 'lerobot'"),
         ({"assets": "x" * 5000}, "is not a folder"),
@@ -66,7 +67,7 @@ def test_a_departure_from_the_protocol_is_labelled(settings, words):
 )
 def test_bad_settings_are_refused_before_anything_starts(settings, message):
     with pytest.raises(InputError, match=message):
-        LiberoConfig(**settings).open()
+        build(LiberoConfig, settings, "sim.").open()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from vla_rl.algorithms.off_policy.base import BASE, Base
 from vla_rl.algorithms.off_policy.networks import Encoder, new_head
 from vla_rl.algorithms.off_policy.senses import Percept, Senses, seen_by_base
-from vla_rl.contracts import Conventions, Observation
+from vla_rl.contracts import Conventions, Conversion, Observation
 from vla_rl.policy import Agent, Batch, Memory
 from vla_rl.policy.folder import MANIFEST
 from vla_rl.sampling.deployment import Sampled
@@ -64,6 +64,7 @@ class OffPolicyAgent(Agent):
         self.blueprint, self.conventions, self.choices = blueprint, blueprint.conventions, choices
         self.network = Network(Encoder(blueprint.senses, base_size), blueprint.hidden, choices, outputs)
         self.label, self._source = self.algorithm, base
+        self.conversion = Conversion()  # to the numbers of another environment than the one it learnt in
         self.guard: Callable[[], None] | None = None  # raises if acting must stop
         if base is not None:
             self.base = base.agent
@@ -74,7 +75,7 @@ class OffPolicyAgent(Agent):
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
         self.require_fit_to_act()
         look = self.look(observation, memories)
-        return self.execute(look, self.choose(look.percept, None))
+        return self.conversion(self.execute(look, self.choose(look.percept, None)))
 
     @torch.no_grad()
     def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:

@@ -32,7 +32,8 @@ def new_agent(
         conventions = replace(agent.conventions, action=setup.spec.action)  # the base converts its own to these
         senses = Senses(True, agent.policy.feature_size)
     else:
-        conventions, senses = own_conventions(setup.spec), Senses.own(setup.spec, config.image_size)
+        conventions = own_conventions(setup.spec, config.task_state)
+        senses = Senses.own(setup.spec, config.image_size, config.task_state)
     with seeded(derive_seed("actor", setup.seed)):
         fresh: OffPolicyAgent = kind(Blueprint(conventions, senses, config.hidden, acting), base)
     fresh.network.to(setup.device)

@@ -1,5 +1,6 @@
 """The settings of `algo=residual`, `algo=dsrl` and `algo=rlpd`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -37,6 +38,7 @@ class OffPolicyConfig(AlgorithmConfig):
     encoder: Literal["frozen", "trained"] | None = None  # the policy's features, or our own on pixels; null: as suits
     image_size: int = bounded(96, ge=8, le=MAX_PIXELS)  # the most pixels a side for the trained encoder
     random_shift: int = bounded(2, ge=0, le=MAX_PIXELS)  # pixels
+    task_state: bool = True  # whether that encoder also reads the fields beyond the arm's, such as a goal
 
     hidden: int = bounded(128, ge=1, le=MAX_WIDTH)
     critics: int = bounded(2, ge=1, le=100)
@@ -51,8 +53,12 @@ class OffPolicyConfig(AlgorithmConfig):
         subset = self.critic_subset
         require(subset <= self.critics, "algo.critic_subset", subset, f"at most the {self.critics} of algo.critics")
 
+    @classmethod
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {"task_state": False}
+
     def unused_keys(self) -> dict[str, str]:
-        blind = ("image_size", "random_shift") if self.encoder == "frozen" else ()
+        blind = ("image_size", "random_shift", "task_state") if self.encoder == "frozen" else ()
         return dict.fromkeys(blind, "algo.encoder is frozen")
 
     @property

@@ -40,7 +40,7 @@ class Steered(SoftAgent):
         if self.network.trained:
             return super().act(observation, memories)
         self.require_fit_to_act()
-        return self.base.act(observation, memories)
+        return self.conversion(self.base.act(observation, memories))
 
     def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:
         look = super().look(observation, memories)

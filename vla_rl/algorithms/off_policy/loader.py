@@ -1,11 +1,11 @@
 """Loading what an off-policy run left in `policy/`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts import Conventions, Conversion, EnvSpec, InputError
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
@@ -51,7 +51,10 @@ class OffPolicyResultConfig(PolicyConfig):
         require_kind(str(folder), KIND)
         manifest = read_json(folder / MANIFEST, "algorithm", "conventions", "senses", "hidden", "acting", "base")
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
-        conventions.check(spec)
+        if "low" not in manifest["conventions"]["action"]:  # stored without a range, it learnt within -1 and 1
+            conventions = replace(conventions, action=replace(conventions.action, low=-1.0, high=1.0))
+        if (conversion := conventions.conversion(spec)) != Conversion():
+            spec = replace(spec, action=conventions.action)  # its base acts in the numbers that it learnt in
         if manifest["base"] is None and any(
             (self.chunk not in (None, 1), self.denoising_steps, self.precision, self.url, self.timeout_s)
         ):
@@ -68,6 +71,7 @@ class OffPolicyResultConfig(PolicyConfig):
         check_tensors(folder / WEIGHTS, weights, agent.learned())
         agent.network.load_state_dict(weights)
         agent.network.to(device)
+        agent.conversion = conversion
         unknown = [task.instruction for task in spec.tasks if task.instruction not in senses.instructions]
         if unknown and not senses.frozen:
             agent.caveats += (f"The {agent.algorithm} network never learnt under the instruction '{unknown[0]}'.",)

@@ -35,12 +35,13 @@ class Senses:
     instructions: tuple[str, ...] = ()
 
     @classmethod
-    def own(cls, spec: EnvSpec, image_size: int) -> "Senses":
+    def own(cls, spec: EnvSpec, image_size: int, task_state: bool = True) -> "Senses":
         instructions = tuple(dict.fromkeys(task.instruction for task in spec.tasks))
         height, width = (
             min(max((size[axis] for size in spec.cameras.values()), default=0), image_size) for axis in (0, 1)
         )
-        size = own_conventions(spec).state_size(spec) + (len(instructions) if len(instructions) > 1 else 0)
+        size = own_conventions(spec, task_state).state_size(spec)
+        size += len(instructions) if len(instructions) > 1 else 0
         return cls(False, size, tuple(spec.cameras), (height, width), instructions)
 
     @classmethod
@@ -70,9 +71,10 @@ def seen_by_base(features: Tensor) -> Percept:
     return Percept(features, features.new_zeros((rows, 0, 0, 0, 3), dtype=torch.uint8), features.new_zeros((rows, 0)))
 
 
-def own_conventions(spec: EnvSpec) -> Conventions:
+def own_conventions(spec: EnvSpec, task_state: bool = True) -> Conventions:
     """Every camera and all the state, but for the arm's joints where the tool's pose and fingers are given."""
     cameras, state = {role: Camera(role) for role in spec.cameras}, tuple(spec.state)
     if set(state) >= _TOOL:
-        state = (*Conventions.state, *(name for name in state if name not in {*_TOOL, "joint_pos", "gripper_pos"}))
+        others = [name for name in state if name not in {*_TOOL, "joint_pos", "gripper_pos"}]
+        state = (*Conventions.state, *others) if task_state else Conventions.state
     return Conventions(spec.action, cameras, state, "positive_x")
