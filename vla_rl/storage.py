@@ -166,6 +166,20 @@ def read_tensors(path: Path, verify: bool = True) -> dict[str, "Tensor"]:
     return tensors
 
 
+def is_whole(folder: Path, *required: str) -> bool:
+    """Whether a saved model has weights and the `required` files, and its tensors and JSON can be read."""
+    files = [file for file in folder.rglob("[!.]*") if file.is_file()]
+    try:
+        for file in files:
+            if file.suffix == ".safetensors":
+                read_tensors(file)
+            elif file.suffix == ".json":
+                json.loads(read_text(file))
+    except (InputError, json.JSONDecodeError):
+        return False
+    return any(file.suffix != ".json" for file in files) and all((folder / name).is_file() for name in required)
+
+
 def check_tensors(path: Path, found: Mapping[str, "Tensor"], expected: Mapping[str, "Tensor"]) -> None:
     """`check_shapes`, for tensors that are in memory."""
     check_shapes(path, *({name: tuple(each.shape) for name, each in part.items()} for part in (found, expected)))

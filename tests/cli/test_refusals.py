@@ -48,6 +48,7 @@ def refused(tmp_path, monkeypatch, capsys):
         (f"train run.dir={'x' * 300}", "too long"),
         ("train policy.path=~nobody-here/x/y", "does not exist"),
         ("collect", "data.path"),
+        ("train data.episodes_per_task=3", "no demonstrations"),
         ("sft data.path=nowhere", "vla-rl collect"),
     ],
 )

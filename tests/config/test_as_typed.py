@@ -94,6 +94,8 @@ def test_anchors_and_merged_tables_work(load):
         ("seed: 1\nalgo:\N{NO-BREAK SPACE}{epochs: 2}\nsim: {}", [], "no-break space"),
         ("algo:\n\tepochs: 2", [], "Indent with spaces"),
         ("run: {dir: $HOME/runs}", [], r"Write \$\{oc.env:HOME\}"),
+        ("", ["sim=gymnasium", "sim.kwargs.n=1", "sim.kwargs={n: 9}"], "Put sim.kwargs first"),
+        ("", ["run.dir=runs/${algo}"], "a whole section"),
         ("", ["--seed=1"], "such as seed=1"),
     ],
 )
@@ -154,7 +156,7 @@ def test_an_argument_wins_over_a_recipes_dotted_key(load):
     ("command", "recipe", "arguments"),
     [
         (TrainSettings, "", ["algo.curriculum_temperature=2"]),
-        (TrainSettings, "algo: {value_max: 2}", []),
+        (TrainSettings, "algo: {value_max: 2}", ["algo.iterations=3"]),
         (TrainSettings, "", ["algo.value_head=hl_gauss", "algo.value_clip=0.2"]),
         (TrainSettings, "", ["sim.max_delay_s=0.2"]),
         (EvalSettings, "", ["sampler.noise=0.1"]),

@@ -147,3 +147,22 @@ def test_demonstrations_lift_an_implied_range_and_must_keep_a_declared_one():
         taught.check(replace(spec, action=velocities))
     with pytest.raises(InputError, match=r"In d, arm\.1 of the action runs from -2\.5 to 0, but .* -2 to 2"):
         replace(velocities, low=-2, high=2).demonstrated(shown, "d")
+
+
+@pytest.mark.parametrize("kind", ["joints", "position"])
+def test_a_unit_that_was_never_stated_rescales_no_target(kind):
+    def arm(**unit):
+        return ActionSpec(mode="absolute", parts=[ActionPart("arm", kind, 2, **unit)])
+
+    assert arm().conversion(arm(unit=1.0)) is None
+    assert not arm().differences(replace(arm(), metres_per_unit=0, radians_per_unit=0))
+    flat = ActionSpec(6, "joint", mode="absolute")
+    assert flat.conversion(replace(flat, radians_per_unit=1.0)) is None
+
+
+def test_arms_in_another_order_are_not_matched_by_place():
+    def arms(*names):
+        return ActionSpec(parts=[ActionPart(name, "joints", 2, unit=1.0) for name in names])
+
+    assert arms("left", "right", "neck").conversion(arms("right", "left", "head")) is None
+    assert not arms("left", "right", "neck").differences(arms("left", "right", "head"))

@@ -451,3 +451,9 @@ def test_sft_trains_on_a_declared_gripper_as_on_the_usual_one(tmp_path, monkeypa
         run = vla_rl.sft("policy=mini", "sft.steps=2", "sft.batch_size=4", *given)
         losses.append(json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["loss"])
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_numbers_of_the_state_that_no_field_takes_are_named(tmp_path):
+    dataset = Dataset(tmp_path, episodes=1).write()
+    dataset.conventions += "columns:\n  joint_pos: observation.state[0:2]\n"
+    assert "observation.state[2] of" in dataset.read().notes[0]

@@ -38,7 +38,7 @@ def test_the_first_observations_decide_whether_starts_are_held_out(tmp_path, fla
     assert summary(scored)["overlap"] == expected
     assert summary(trained)["overlap"] == ("unknown" if expected == "none" else expected)
     assert said in (trained.dir / "report.html").read_text() + (scored.dir / "report.html").read_text()
-    assert ("were held out" in (scored.dir / "report.html").read_text()) == (expected == "none")
+    assert ("have seeds of their own" in (scored.dir / "report.html").read_text()) == (expected == "none")
 
 
 def test_a_black_box_refuses_the_settings_of_a_sampler(tmp_path):

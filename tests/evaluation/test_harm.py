@@ -77,11 +77,23 @@ def test_a_resumed_run_without_val_can_still_go_back_to_its_start(tmp_path):
     ],
 )
 def test_what_counts_as_a_fall_while_exploring(metrics, algo, fell):
-    assert (find_fall(metrics, algo, None, None, 0) is not None) == fell
+    assert (find_fall(metrics, algo, None, None, 0, 1) is not None) == fell
+
+
+def test_iterations_that_play_different_tasks_show_no_fall():
+    easy_then_hard, algo = explored(1.0, 0.25), PPOConfig()
+    tasks = 2 * easy_then_hard[0].get("episodes", algo.episodes)  # each iteration has half of them
+    assert find_fall(easy_then_hard, algo, None, None, 0, 1) is not None
+    assert find_fall(easy_then_hard, algo, None, None, 0, tasks) is None
+    assert find_fall(explored(1.0, 0.0, 0.0), algo, None, None, 0, tasks) is not None
+
+
+def test_a_policy_that_never_changed_did_no_harm():
+    assert find_fall(explored(0.9, 0.1, 0.1, updates_from=9), PPOConfig(), None, None, 0, 1) is None
 
 
 def test_a_gain_on_val_outweighs_noisy_exploration_and_a_tie_does_not():
-    falls = [find_fall(explored(0.5, 0.1), PPOConfig(), 0.5, val, 2) for val in (1.0, 0.5)]
+    falls = [find_fall(explored(0.5, 0.1), PPOConfig(), 0.5, val, 2, 1) for val in (1.0, 0.5)]
     assert falls == [None, Fall("while exploring", 0.5, pytest.approx(0.1))]
 
 

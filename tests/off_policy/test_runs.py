@@ -209,8 +209,8 @@ def test_what_cannot_work_is_refused_before_anything_is_written(throws, insertio
 def test_demonstrations_with_the_same_size_and_another_meaning_are_refused_by_field(insertions, tmp_path):
     data = shutil.copytree(insertions, tmp_path / "slow")
     for stored in data.rglob("*.json"):
-        stored.write_text(stored.read_text().replace('"gripper_close": 1.0', '"gripper_close": 0.0'))
-    with pytest.raises(InputError, match=r"slow do not fit .* action gripper_close is 0\.0 there and 1\.0 here"):
+        stored.write_text(stored.read_text().replace('"frame": "base"', '"frame": "tool"'))
+    with pytest.raises(InputError, match=r"slow do not fit .* action frame is tool there and base here"):
         train(tmp_path / "run", f"sim.suite=insert sim.workers=0 algo=rlpd data.path={data}")
 
 

@@ -107,7 +107,7 @@ def test_a_run_without_a_whole_checkpoint_is_refused_and_left_as_it_is(run, requ
     folder = request.getfixturevalue(run)
     for file in folder.glob("checkpoints/*/weights.safetensors"):
         damage(file, "zeroed")
-    assert_refused(folder, "checksum differs.*start a new run from policy.path=", "algo.iterations=8")
+    assert_refused(folder, "checksum differs.*start a new run .*from policy.path=", "algo.iterations=8")
     shutil.rmtree(folder / "checkpoints")
     assert_refused(folder, "holds no checkpoint", "algo.iterations=1")
 
@@ -204,3 +204,26 @@ def test_an_old_episode_that_is_damaged_is_left_out(residuals, residual):
 def test_a_run_that_has_lost_its_replay_is_refused(residual):
     shutil.rmtree(residual / "replay")
     assert_refused(residual, "lost 12 of its 12 episodes", "algo.iterations=6")
+
+
+@pytest.mark.parametrize("lost", ["*.safetensors", "vla_rl_env.json"])
+def test_a_finished_run_saves_a_policy_again_that_lacks_a_file(finished, lost):
+    (file,) = (finished / "policy").glob(lost)
+    whole = file.read_bytes()
+    file.unlink()
+    vla_rl.train("run.resume=true", f"run.dir={finished}")
+    assert len(file.read_bytes()) == len(whole)
+
+
+def test_the_hidden_files_of_a_mac_damage_no_checkpoint(runs, stopped):
+    for checkpoint in (stopped / "checkpoints").iterdir():
+        (checkpoint / "._weights.safetensors").write_bytes(b"\0\5\26\7")
+    vla_rl.train("run.resume=true", f"run.dir={stopped}")
+    assert_same_run(stopped, runs / "whole")
+
+
+def test_a_step_limit_that_was_edited_in_the_stored_settings_is_refused(stopped):
+    config = stopped / "config.yaml"
+    config.write_text(config.read_text().replace("max_steps: null", "max_steps: 2"))
+    with pytest.raises(vla_rl.InputError, match="other tasks, instructions or step limits"):
+        vla_rl.train("run.resume=true", f"run.dir={stopped}")

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
 from vla_rl.algorithms.scorer import Scorer
 from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_BATCH, bounded
+from vla_rl.contracts.ranges import MAX_BATCH, MAX_GIB, bounded
 from vla_rl.policy.base import require_open
 from vla_rl.policy.probe import probe_observation
 from vla_rl.sampling.base import Sampler
@@ -38,8 +38,8 @@ class OnPolicyConfig(AlgorithmConfig):
     final_learning_rate_scale: float = bounded(0.3, ge=0, le=1)
     max_grad_norm: float = bounded(1.0, gt=0)
 
-    device_cache_gib: float | None = bounded(None, ge=0)  # for contexts; null: a share of what is left
-    host_cache_gib: float | None = bounded(None, ge=0)
+    device_cache_gib: float | None = bounded(None, ge=0, le=MAX_GIB)  # for contexts; null: a share of what is left
+    host_cache_gib: float | None = bounded(None, ge=0, le=MAX_GIB)
     # How success rates weight the tasks; null: they take turns.
     curriculum: Literal["exponential", "failure", "frontier"] | None = None
     curriculum_temperature: float = bounded(1.0, gt=0)

@@ -12,7 +12,7 @@ from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.parts import Parts
 from vla_rl.contracts import RunError
 from vla_rl.contracts.episode import derive_seed
-from vla_rl.contracts.ranges import MAX_BATCH, bounded
+from vla_rl.contracts.ranges import MAX_BATCH, MAX_GIB, bounded
 from vla_rl.data.examples import Examples, Supply
 from vla_rl.policy import Policy
 from vla_rl.policy.frames import upload
@@ -31,7 +31,7 @@ class SFTConfig:
     learning_rate: float = bounded(2e-3, gt=0)
     weight_decay: float = bounded(0.1, ge=0)
     token_spread: float = bounded(0.0, ge=0)  # how far a token head's targets spread over the neighbouring bins
-    host_cache_gib: float = bounded(2.0, gt=0)  # for the encoded examples or, if they do not fit, for pictures
+    host_cache_gib: float = bounded(2.0, gt=0, le=MAX_GIB)  # for the encoded examples, or else for pictures
 
 
 class FineTuning:
@@ -66,7 +66,7 @@ class FineTuning:
         progress = (number + 0.5) / config.steps
         rate = config.learning_rate * min(progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
         if self._optimizer.step(loss, rate) is None:
-            raise RunError(f"The loss of step {number} is not finite. Lower sft.learning_rate.")
+            raise RunError(f"The loss of step {number} is not finite. Start a new run, with a lower sft.learning_rate.")
         return loss
 
     def state(self) -> Parts:

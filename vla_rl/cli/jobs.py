@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 import vla_rl
-from vla_rl.config.arguments import as_argument, by_key
+from vla_rl.config.arguments import as_argument, by_key, escaped
 from vla_rl.config.key_index import check_keys
 from vla_rl.config.recipes import read_stored
 from vla_rl.contracts import InputError
@@ -33,7 +33,7 @@ def run_jobs(command: str, arguments: Sequence[str]) -> bool:
     jobs = _sweep(command, [each for each in arguments if each not in _SWEEP]) if sweeps else [arguments]
     check_keys(command, jobs[0])
     if shows:
-        documents = [_values(command, job) for job in jobs]
+        documents = [_as_recipe(_values(command, job)) for job in jobs]
         print(yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True), end="")
         return True
 
@@ -86,6 +86,14 @@ def _sweep(command: str, arguments: Sequence[str]) -> list[list[str]]:
     for job in jobs:
         _values(command, job)
     return jobs
+
+
+def _as_recipe(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_recipe(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_recipe(each) for each in value]
+    return escaped(value) if isinstance(value, str) else value
 
 
 def _with(arguments: Sequence[str], argument: str) -> list[str]:

@@ -142,6 +142,9 @@ def _run(command: str, arguments: Sequence[str]) -> int:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        print("Error: Out of memory. Lower the slots, episodes or batch sizes.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1

@@ -10,7 +10,7 @@ import torch
 
 from vla_rl.config.arguments import split_arguments
 from vla_rl.config.settings import load_settings, named_groups, to_values
-from vla_rl.contracts import WorldBatchConfig
+from vla_rl.contracts import InputError, WorldBatchConfig
 from vla_rl.contracts.errors import require, require_extra
 from vla_rl.distributed.config import RayRuntime, launched
 from vla_rl.distributed.group import joined, take_own_gpu
@@ -43,6 +43,8 @@ def train(*arguments: str) -> Summary:
     if settings.data.path is not None and "path" in typed_keys(arguments, "data"):  # a recipe's may be meant for `sft`
         expected = "null, since only algo=residual and algo=rlpd learn from demonstrations. Run `sft` on them first"
         require(settings.algo.takes_demonstrations, "data.path", settings.data.path, expected)
+    if (keys := [key for key in typed_keys(arguments, "data") if key != "path"]) and not settings.demonstrations:
+        raise InputError(f"data.{keys[0]} would have no effect, since this run has no demonstrations. Leave it out.")
     settings.check_runtime()
     require_checkpoint(folder)
     rank = int(os.environ["RANK"]) if launched() > 1 else 0

@@ -26,6 +26,8 @@ def by_key(arguments: Sequence[str]) -> dict[str, str]:
             )
         if key == "recipe" and texts.get(key, text) != text:
             raise InputError(f"recipe is given twice, as {texts[key]} and {text}. A command takes one.")
+        if "." in key and (entry := next((other for other in texts if other.startswith(f"{key}.")), None)):
+            raise InputError(f"{key} comes after {entry}, which it might replace. Put {key} first.")
         texts[key] = text
     return texts
 

@@ -8,7 +8,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
 
-from vla_rl.config.arguments import escaped
+from vla_rl.config.arguments import TARGET, escaped
 from vla_rl.config.text import Typed, Written
 from vla_rl.contracts import InputError
 
@@ -64,6 +64,8 @@ def _resolve(tree: DictConfig, key: str, typed: Typed) -> Any:
             f"{key}={typed.content[:200]} cannot be resolved: {cause}. Name a key, as in ${{seed}}, or a variable, "
             "as in ${oc.env:HOME}. Write \\${ for the text itself."
         ) from error
+    if isinstance(found, str) and f"'{TARGET}'" in found:
+        raise InputError(f"{key} has a whole section inside its text. Name one key of it, as in ${{algo.epochs}}.")
     if len(str(found)) > MAX_CHARACTERS:
         raise InputError(f"{key} has an interpolation and more than {MAX_CHARACTERS:,} characters. Shorten it.")
     OmegaConf.update(tree, key, _literal(found), merge=False)

@@ -1,6 +1,7 @@
 """A setting is used or refused, never ignored.
 
 A settings class may define `unused_keys()`, which gives the reason for each key that its values leave unused.
+A reason names the keys that decide it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +21,9 @@ def refuse_unused(settings: Any, arguments: Sequence[str]) -> None:
     }
     own = {f"{name}.{key}": why for name, section in sections.items() for key, why in _unused(section).items()}
     _refuse([key for key, text in given.items() if text != "null"], own | _unused_by_command(settings))
-    _refuse(list(_changed_by_recipe(sections, given)), own)  # another command may need the rest
+    # A recipe may tune what an argument switches off, or what only another command uses.
+    still = {unused: why for unused, why in own.items() if not any(key in why for key in given if key != "recipe")}
+    _refuse(list(_changed_by_recipe(sections, given.get("recipe"))), still)
 
 
 def _unused(settings: Any) -> dict[str, str]:
@@ -36,11 +39,11 @@ def _unused_by_command(settings: Any) -> dict[str, str]:
     return reasons
 
 
-def _changed_by_recipe(sections: Mapping[str, Any], given: Mapping[str, str]) -> Iterator[str]:
-    """Its keys that depart from their defaults, unless an argument for their section may have switched them off."""
-    recipe, typed = load_recipe(given.get("recipe")), {key.partition(".")[0] for key in given}
+def _changed_by_recipe(sections: Mapping[str, Any], recipe_name: str | None) -> Iterator[str]:
+    """The keys of the user's own recipe that depart from their defaults."""
+    recipe = load_recipe(recipe_name)
     for name, values in recipe.values.items() if recipe.is_own else ():
-        if name in sections.keys() - typed and isinstance(values, dict):
+        if name in sections and isinstance(values, dict):
             for key in map(str, values):
                 if getattr(sections[name], key, None) != getattr(type(sections[name]), key, None):
                     yield f"{name}.{key}"

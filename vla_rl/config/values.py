@@ -25,7 +25,7 @@ _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 _LARGEST = 2**63 - 1
 _NULLS = ("null", "None")
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(_\d{3})*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _UNCLEAR = re.compile(r"yes|no|on|off|[-+]?0\d+", re.IGNORECASE)
 _INFINITY = {".inf": float("inf"), "-.inf": -float("inf")}
 

@@ -143,7 +143,8 @@ class ActionSpec:
             units = {"position": self.metres_per_unit, "other": 0.0}
             shared = {**vars(self), "unit": units.get(part.kind, self.radians_per_unit)}
             lacking = [key for key in _PART_KEYS[part.kind] if vars(part)[key] is None]
-            filled.append(replace(part, **{key: shared[key] for key in lacking}))
+            whole = replace(part, **{key: shared[key] for key in lacking})
+            filled.append(replace(whole, unit=0.0) if self.parts and "unit" in lacking and _is_guess(whole) else whole)
         return tuple(filled)
 
     @cached_property
@@ -263,7 +264,9 @@ class ActionSpec:
         flat = not (self.parts or target.parts)
         if flat and self.indices("other") and self.differences(target).keys() - {"gripper_close", "gripper_open"}:
             return None  # nothing says which of the flat keys such a coordinate follows
-        order, gains, offsets = self._order_for(target), [], []
+        if (order := self._order_for(target)) is None:
+            return None
+        gains, offsets = [], []
         for index, source in enumerate(order):
             line = _line(self.coordinates[source], target.coordinates[index])
             if line is None:
@@ -329,11 +332,14 @@ class ActionSpec:
         own = np.concatenate([_spread(vars(part)[end], part.size, end) for part in self.layout])
         return np.where(np.isnan(own), _spread(vars(self)[end], self.size, end), own)
 
-    def _order_for(self, target: ActionSpec) -> list[int]:
-        """Our coordinate for each of `target`'s: by name where both have the same parts, and else by place."""
-        if self.parts and target.parts and sorted(self.names) == sorted(target.names):
-            return [self.names.index(name) for name in target.names]
-        return list(range(self.size))
+    def _order_for(self, target: ActionSpec) -> list[int] | None:
+        """Our coordinate for each of `target`'s: by name where both have the same parts, and else by place.
+
+        None where only some names agree, and those are in other places: the arms might be swapped.
+        """
+        places = {name: index for index, name in enumerate(self.names)} if self.parts and target.parts else {}
+        order = [places.get(name, index) for index, name in enumerate(target.names)]
+        return order if places.keys() == set(target.names) or order == list(range(self.size)) else None
 
 
 @dataclass(frozen=True)
@@ -365,8 +371,16 @@ def _line(ours: Any, theirs: Any) -> tuple[float, float] | None:
         return gain, theirs.open - gain * ours.open
     if ours.unit == theirs.unit:
         return 1.0, 0.0
+    if _is_guess(ours) or _is_guess(theirs):
+        return None
     in_angles = ours.kind != "rotation" or ours.size == 3
     return (ours.unit / theirs.unit, 0.0) if ours.unit and theirs.unit and in_angles else None
+
+
+def _is_guess(part: ActionPart) -> bool:
+    """Whether its unit is the default, which is that of LIBERO's Cartesian steps and says nothing of other actions."""
+    default = ActionSpec.metres_per_unit if part.kind == "position" else ActionSpec.radians_per_unit
+    return part.unit == default and part.kind != "other" and (part.kind == "joints" or part.mode == "absolute")
 
 
 def _like(values: Any, array: Array) -> Array:

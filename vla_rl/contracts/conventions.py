@@ -100,6 +100,8 @@ class Conventions:
             )
         if problems := self.misfits(spec):
             advice = "robot, or correct robot.action.* and robot.cameras" if spec.group == "robot" else "simulator"
+            if spec.simulator in ("gymnasium", "isaac"):  # whose meanings the user states
+                advice += ", or correct sim.action, sim.cameras and sim.state"
             raise InputError(
                 f"The policy does not fit {spec.choice}: {'; '.join(problems)}. "
                 f"Choose a policy= or policy.path= that was trained for this {advice}."

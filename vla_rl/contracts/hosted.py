@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from vla_rl.contracts.env import Env, SimConfig
 from vla_rl.contracts.errors import require
 from vla_rl.contracts.machine import Footprint, Resources
-from vla_rl.contracts.ranges import MAX_BATCH, bounded
+from vla_rl.contracts.ranges import MAX_BATCH, MAX_GIB, bounded
 from vla_rl.contracts.side_environment import SideEnvironment, find_python
 from vla_rl.contracts.specs import EnvSpec
 
@@ -34,7 +34,7 @@ class HostedConfig(SimConfig):
     slots: int | None = bounded(_SLOTS, ge=1, le=MAX_BATCH)  # episodes at once, over all workers; null: as suits it
     timeout_s: float = bounded(600.0, gt=0)  # a worker that is silent for longer is restarted
     restarts: int = bounded(3, ge=0)  # of a worker that finishes no episode in between; one more death stops the run
-    max_growth_gib: float | None = bounded(4.0, gt=0)  # of a worker after its first episode; then it is replaced
+    max_growth_gib: float | None = bounded(4.0, gt=0, le=MAX_GIB)  # of a worker; then it is replaced
     python: str | None = None  # the workers' interpreter, or its environment; null: see `_interpreter`
 
     _side: ClassVar[SideEnvironment | None] = None

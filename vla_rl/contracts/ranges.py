@@ -13,6 +13,8 @@ MAX_WIDTH = 16_384
 """Units of a layer."""
 MAX_PIXELS = 4_096
 """A side of a frame."""
+MAX_GIB = 1_000_000
+"""Of a memory budget."""
 MAX_STEPS = 100_000
 """Actions of one episode."""
 

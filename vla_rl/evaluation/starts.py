@@ -40,7 +40,7 @@ def checked_overlap(exposure: Exposure, sim: SimConfig, suite: SuitePlan, digest
     """What the episodes' numbers say, unless the starts do not follow from them as they should."""
     by_number = exposure.overlap([(suite.spec, suite.episodes)])
     met = [Episode(*place) for place in exposure.met if place[0] == suite.spec.suite]
-    if not met or by_number[0] == "some" or UNTIED in by_number[1] or sim._distinct_starts:
+    if not exposure.met or by_number[0] == "some" or UNTIED in by_number[1] or sim._distinct_starts:
         return by_number
     return worst([by_number, _observed(suite, met, digests)])
 
@@ -53,15 +53,17 @@ def worst(overlaps: Iterable[Overlap]) -> Overlap:
 
 
 def _observed(suite: SuitePlan, met: Sequence[Episode], digests: Digests) -> Overlap:
-    """`met` holds the first episode that the policy has met in each task and split."""
+    """`met` holds the first episode that the policy has met in each task and split.
+
+    With none, the evaluated starts are still checked for repeats: the policy may know the suite by another name.
+    """
     if digests(suite.episodes[:1]) != digests(suite.episodes[:1]):
         return "unknown", [UNTIED]
     resets, repeats = max(_RESETS // len(suite.spec.tasks), _LEAST_RESETS), False
     for task in suite.spec.tasks:
-        if not (firsts := [each for each in met if each.task == task.index and each.split != "test"]):
-            continue
+        firsts = [each for each in met if each.task == task.index and each.split != "test"]
         evaluated = [each for each in suite.episodes if each.task == task.index][: resets // 2]
-        count = (resets - len(evaluated)) // len(firsts)
+        count = (resets - len(evaluated)) // max(len(firsts), 1)
         trained = [Episode(e.suite, e.task, e.split, e.index + n) for e in firsts for n in range(count)]
         ours, theirs = digests(evaluated), digests([each for each in trained if each not in evaluated])
         if set(ours) & set(theirs):

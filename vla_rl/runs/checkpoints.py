@@ -161,7 +161,7 @@ def _has_result(run: RunFolder) -> bool:
 
 
 def _cannot_resume(run: RunFolder, cause: str) -> InputError:
-    start = f" from policy.path={run.policy}" if run.policy.exists() else ""
+    start = f" with the same simulator, from policy.path={run.policy}" if run.policy.exists() else ""
     return InputError(
         f"The run cannot go on, and nothing was changed. {cause} Restore a copy, or start a new run{start}."
     )

@@ -51,5 +51,8 @@ class Conditions:
             for key, was in then["protocol"].items():  # a later version may record more
                 if (found := now["protocol"].get(key)) != was:
                     return f"another protocol: the {key} of {then['name']} was '{was}', and is now '{found}'"
-        ours, theirs = ([suite | {"protocol": None} for suite in each.suites] for each in (self, earlier))
-        return "other tasks, instructions or step limits" if ours != theirs else None
+        return None if earlier.has_tasks_of(self.suites) else "other tasks, instructions or step limits"
+
+    def has_tasks_of(self, suites: Sequence[Row]) -> bool:
+        ours, theirs = ([suite | {"protocol": None} for suite in each] for each in (self.suites, suites))
+        return ours == theirs

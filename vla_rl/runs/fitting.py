@@ -15,7 +15,7 @@ from vla_rl.runs.progress import Display
 from vla_rl.runs.sitting import Sitting
 from vla_rl.runs.summary import Summary
 from vla_rl.stop import Stop
-from vla_rl.storage import damaged, discard, read_json, read_tensors, write_json, write_tensors
+from vla_rl.storage import damaged, discard, is_whole, read_json, read_tensors, write_json, write_tensors
 
 _STATE, _COUNTERS = "state.safetensors", "counters.json"
 _LOG_EVERY = 100  # steps
@@ -59,7 +59,7 @@ class Fitting:
         folder, faults = self._folder, self._checkpoints.faults
         if not self._sitting.resumes:
             return None
-        if not folder.checkpoints.exists() and self._result.exists() and (summary := self._sitting.finished()):
+        if not folder.checkpoints.exists() and is_whole(self._result) and (summary := self._sitting.finished()):
             folder.mend()
             return summary
         self._saved = next(self._checkpoints.whole(_read), None)
@@ -68,7 +68,7 @@ class Fitting:
         elif self._result.exists():
             raise InputError(
                 f"{folder.checkpoints} holds no whole checkpoint, and starting over would replace {self._result}. "
-                "Use that as it is, or start a new run."
+                "Use that if it loads, or start a new run."
             )
         elif faults:
             raise InputError(f"{' '.join(faults)} Restore a copy, or delete {folder.checkpoints} to start over.")

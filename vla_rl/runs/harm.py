@@ -22,29 +22,32 @@ class Fall:
 
 
 def find_fall(
-    metrics: Sequence[Row], algo: AlgorithmConfig, start_val: float | None, val: float | None, val_episodes: int
+    metrics: Sequence[Row], algo: AlgorithmConfig, start_val: float | None, val: float | None, per_task: int, tasks: int
 ) -> Fall | None:
-    """Of the policy after the iterations in `metrics`, whose score is `val` if it was validated."""
+    """Of the policy after the iterations in `metrics`. If it was validated, it scored `val` on `per_task` episodes."""
     if start_val is not None and val is not None:
         if val > start_val:
             return None
-        if chance_of_fall(start_val, val_episodes, val, val_episodes) < LEVEL:
+        if chance_of_fall(start_val, per_task * tasks, val, per_task * tasks) < LEVEL:
             return Fall("on val", start_val, val)
-    return _fall_while_exploring(metrics, algo)
+    return _fall_while_exploring(metrics, algo, tasks)
 
 
-def _fall_while_exploring(metrics: Sequence[Row], algo: AlgorithmConfig) -> Fall | None:
+def _fall_while_exploring(metrics: Sequence[Row], algo: AlgorithmConfig, tasks: int) -> Fall | None:
     """From the `train` episodes of the iterations in `metrics`."""
     if getattr(algo, "curriculum", None):  # it moves on to harder tasks, which lowers success by itself
         return None
     # An iteration plays before it updates, so the starting policy also played the first one that has a loss.
-    unchanged = 1 + next((number for number, row in enumerate(metrics) if "policy_loss" in row), 0)
+    unchanged = 1 + next((number for number, row in enumerate(metrics) if "policy_loss" in row), len(metrics))
     if not (later := metrics[unchanged:]):
         return None
     start, windows = _pooled(metrics[:unchanged], algo), {min(size, len(later)) for size in _WINDOWS}
     for size in sorted(windows):
         end = _pooled(later[-size:], algo)
-        if later[-1]["success"] < start[0] and chance_of_fall(*start, *end) < LEVEL / len(windows):
+        least = max(start[0] - _unevenness(start[1], tasks), 0.0), start[1]
+        most = min(end[0] + _unevenness(end[1], tasks), 1.0), end[1]
+        fell = later[-1]["success"] < start[0] and most[0] < least[0]
+        if fell and chance_of_fall(*least, *most) < LEVEL / len(windows):
             return Fall("while exploring", start[0], end[0])
     return None
 
@@ -78,6 +81,12 @@ def describe_harm(fall: Fall, kept: int, is_start: bool, metrics: Sequence[Row],
     if key := next((key for key in _RATES if hasattr(algo, key)), None):
         sentences.append(f"Lower algo.{key}, which is {getattr(algo, key):g}.")
     return " ".join(sentences)
+
+
+def _unevenness(episodes: int, tasks: int) -> float:
+    """The most that a success rate can differ from the mean over all tasks, since the last round of them is partial."""
+    extra = episodes % tasks
+    return extra * (tasks - extra) / (tasks * episodes)
 
 
 def _pooled(metrics: Sequence[Row], algo: AlgorithmConfig) -> tuple[float, int]:

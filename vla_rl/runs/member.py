@@ -102,7 +102,7 @@ class Member:
 
     def verify(self, folder: Path) -> tuple[list[str], int]:
         """Refuse a checkpoint with a missing or damaged file, and return the algorithm's `missing`. It is local."""
-        for file in sorted({folder / WEIGHTS, *folder.glob("*.safetensors")} - {folder / _STATE}):
+        for file in sorted({folder / WEIGHTS, *folder.glob("[!.]*.safetensors")} - {folder / _STATE}):
             read_tensors(file)
         if shards := self.algorithm.shards:
             read_rows(folder, 0, shards)

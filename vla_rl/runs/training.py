@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from statistics import fmean
 
 from vla_rl.contracts import InputError, RunError
@@ -16,6 +15,7 @@ from vla_rl.evaluation.report import write_report
 from vla_rl.evaluation.results import diverged_caveats
 from vla_rl.evaluation.statistics import score
 from vla_rl.policy.exposure import UNKNOWN, Exposure
+from vla_rl.policy.trained_in import TRAINED_IN
 from vla_rl.runs.checkpoints import Checkpoints, Counters
 from vla_rl.runs.conditions import Conditions
 from vla_rl.runs.folder import Row, RunFolder, readable_rows
@@ -29,7 +29,7 @@ from vla_rl.runs.scoring import Scoring
 from vla_rl.runs.settings import Learning
 from vla_rl.runs.summary import Summary
 from vla_rl.stop import Stop
-from vla_rl.storage import read_json, read_tensors
+from vla_rl.storage import is_whole, read_json
 from vla_rl.success.config import EXPLOITED, JUDGES, REWARDS_ONLY
 
 _LITTLE_TO_GAIN = 0.95
@@ -49,6 +49,7 @@ class Training:
         start = Counters(member.base_hash(), hash_reward(settings.reward))
         self._suites = plan_suites(settings.place.by_suite(), "test", settings.eval.episodes)
         self._scoring("after")  # which refuses a damaged line now, and not when training is over
+        self._require_same_tasks()
         self._before_is_cut = not self._scoring("before").is_complete()
         resumed = self._checkpoints.resume(start, needs_start=self._before_is_cut or not settings.val.episodes)
         given = UNKNOWN if resumed else given_exposure(settings)
@@ -66,7 +67,7 @@ class Training:
     def finished(self) -> Summary | None:
         """The summary of a resumed run that has nothing left to do, and whose results are all whole."""
         folder, ending = self._folder, self._ending()
-        if ending.get("kept_iteration") is None or not (folder.report.exists() and _is_whole(folder.policy)):
+        if ending.get("kept_iteration") is None or not (folder.report.exists() and is_whole(folder.policy, TRAINED_IN)):
             return None
         done, rows = ending.get("iterations"), readable_rows(folder.metrics)
         at_end = self.counters.iteration == self._last_iteration() or self._lost_reward()
@@ -122,6 +123,18 @@ class Training:
         for caveat in diverged_caveats(episodes):
             self.warn(caveat)
         return self._report(kept, weights, harmed=fall is not None, kept_start=is_start)
+
+    def _require_same_tasks(self) -> None:
+        """As those of the test before training, which an edit of config.yaml or of the simulator's code may change."""
+        try:
+            earlier = Conditions.read(self._folder)
+        except InputError:
+            return
+        if earlier is not None and not earlier.has_tasks_of([suite.describe() for suite in self._suites]):
+            raise InputError(
+                f"The run in {self._folder.path} began with other tasks, instructions or step limits, so its tests "
+                "could not be compared. Restore those, or start a new run."
+            )
 
     def _warn_of_protocol(self, then: dict[str, str]) -> None:
         """A run may go on with another OpenGL driver, but its two tests are then not played alike."""
@@ -302,8 +315,8 @@ class Training:
         return kept, is_start, fall
 
     def _fall(self, val: float | None) -> Fall | None:
-        episodes = self._settings.val.episodes * len(self._spec.tasks)
-        return find_fall(self._metrics, self._settings.algo, self.counters.start_val, val, episodes)
+        settings, tasks = self._settings, len(self._spec.tasks)
+        return find_fall(self._metrics, settings.algo, self.counters.start_val, val, settings.val.episodes, tasks)
 
     def _save_policy(self) -> None:
         self._folder.save_policy(self.policy, self._spec, self._exposure)
@@ -386,15 +399,6 @@ class Training:
 
     def _wall_s(self) -> float:
         return self._earlier_s + time.monotonic() - self._started
-
-
-def _is_whole(policy: Path) -> bool:
-    try:
-        for file in policy.rglob("*.safetensors"):
-            read_tensors(file)
-    except InputError:
-        return False
-    return policy.is_dir()
 
 
 def _at_least(success: float | None, best: float | None) -> bool:

@@ -41,6 +41,8 @@ def check_inputs(plan: Plan) -> tuple[str, ...]:
     # Without resizing, LeRobot would crop another part of the view, or fail in the spatial softmax.
     for role, size in _odd_cameras(plan).items():
         advice = "" if plan.in_sft else f" Set {spec.group}.image_size= to match."
+        if spec.simulator == "gymnasium":
+            advice = " Have the environment draw that size."
         raise InputError(
             f"The camera '{role}' gives {size} pixels, and {checkpoint.name} needs {_trained_size(plan)} from every "
             f"camera.{advice}"

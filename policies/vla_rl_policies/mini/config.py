@@ -128,6 +128,8 @@ def _check_sizes(policy: MiniPolicy, spec: EnvSpec, in_sft: bool) -> None:
     for role, size in policy.architecture.image_sizes.items():
         if tuple(size) != spec.cameras[role]:
             advice = "" if in_sft else f" Set {spec.group}.image_size={size[0]}."
+            if spec.simulator == "gymnasium":
+                advice = " Have the environment draw that size."
             raise InputError(
                 f"The {role} camera gives {spec.cameras[role]} pixels, and this mini policy learned to "
                 f"see at {tuple(size)}.{advice}"

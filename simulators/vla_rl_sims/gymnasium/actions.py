@@ -11,6 +11,8 @@ import numpy as np
 from vla_rl.contracts import ActionSpec, InputError
 from vla_rl_sims.mapping import action_spec, unknown_action
 
+_SLACK = 1e-6  # a Box is float32
+
 
 def describe_action(settings: Mapping[str, Any], rescale: bool | None, box: Any, rate_hz: float) -> ActionSpec:
     """Unless `rescale` says, a bounded Box is rescaled, but not for targets, nor where the settings give a range."""
@@ -34,6 +36,13 @@ def describe_action(settings: Mapping[str, Any], rescale: bool | None, box: Any,
         action = action.within(-np.ones_like(low), np.ones_like(high))
     elif not rescale and not plain:
         action = action.within(*action.limits_or(low, high))
+    for index, ends in action.grippers.items():
+        least, most = (limit[index] for limit in action.limits)
+        if min(ends) < least - _SLACK or max(ends) > most + _SLACK:
+            raise InputError(
+                f"sim.action gives {action.names[index]} the ends {ends[0]:g} and {ends[1]:g}, but its range is "
+                f"{least:g} to {most:g}. Correct them, or state a wider range as `low` and `high`."
+            )
     return replace(action, rescaled=None if plain else bool(rescale))
 
 

@@ -139,3 +139,8 @@ def test_published_environments_get_the_targets_that_sft_was_shown(name, tmp_pat
     short = "sim.max_steps=2", "sim.slots=1", "eval.episodes=1", "eval.videos=0"
     vla_rl.eval(f"recipe={name}.yaml", *logged, *short, "policy.path=sft/policy", "run.dir=eval")
     assert np.loadtxt("log")[-2:] == pytest.approx(np.array([target] * 2), rel=0.06, abs=0.01)
+
+
+def test_a_gripper_whose_ends_the_box_would_clip_is_refused():
+    with pytest.raises(InputError, match=r"gripper the ends 0 and 255, but its range is -1\.5 to 1\.5"):
+        echo(-1.5, 1.5, action=TARGETS | {"gripper_close": 255, "gripper_open": 0}).spec()

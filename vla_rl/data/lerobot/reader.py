@@ -111,7 +111,13 @@ def _in_split(files: Files, contents: Contents, data: DataConfig) -> Sequence[Li
 def _unread_notes(files: Files, contents: Contents, conventions: Conventions, columns: Chosen) -> list[str]:
     read = {*columns.keys, *(camera.key for camera in conventions.cameras.values())}
     observed = [key for key in contents.widths if key.startswith("observation.") or key == "state"]
-    if unread := [key for key in (*contents.pictures, *observed) if key not in read]:
+    unread = [key for key in (*contents.pictures, *observed) if key not in read]
+    taken = [column for part in (columns.action, *columns.state.values()) for column in part]
+    for key in observed:
+        numbers = {number for column in taken if column.key == key for number in column.coordinates}
+        if numbers and (others := sorted(set(range(contents.widths[key])) - numbers)):
+            unread.append(f"{key}{others}")
+    if unread:
         return [f"{', '.join(unread)} of {files.name} is left out, since the conventions do not name it."]
     return []
 

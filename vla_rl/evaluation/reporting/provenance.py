@@ -10,7 +10,7 @@ from vla_rl.policy.exposure import UNTIED
 Facts = dict[str, str | list[tuple[str, str]]]  # a value, or each value with the suites that have it
 
 _OVERLAP = {
-    "none": "None: the evaluated start states were held out.",
+    "none": "None found: the evaluated episodes have seeds of their own, and none was seen to begin as in training.",
     "some": "Some: the policy has met evaluated start states, so the score is not a held-out one.",
     "unknown": "Unknown: the evaluated start states may have occurred in training.",
 }
