@@ -10,11 +10,7 @@ import pytest
 import yaml
 
 import vla_rl
-from vla_rl.cli.deploy import DeploySettings
-from vla_rl.cli.eval import EvalSettings
 from vla_rl.cli.main import main
-from vla_rl.config.settings import load_settings, to_values
-from vla_rl.runs.settings import TrainSettings
 from vla_rl.storage import write_text
 from vla_rl_policies.mini.config import BASE
 
@@ -56,7 +52,7 @@ NEEDS = {
 }
 # What each command calls once it has its settings. For the others it is `choose_device`.
 FIRST_WORK = {
-    "collect": "_wanted",
+    "collect": "user_path",
     "compare": "read_entrant",
     "conform": "Display",
     "doctor": "Examination",
@@ -88,8 +84,7 @@ def accepts(tmp_path, monkeypatch):
 
     def run(command, arguments):
         if "run.resume=true" in arguments:
-            kind = {"train": TrainSettings, "eval": EvalSettings, "deploy": DeploySettings}[command]
-            stored = to_values(load_settings(kind, NEEDS.get(command, "").split()))
+            stored = import_module(f"vla_rl.cli.{command}").load(NEEDS.get(command, "").split(), None)[1]
             write_text(tmp_path / "stopped" / "config.yaml", yaml.safe_dump(stored))
         monkeypatch.setattr(import_module(f"vla_rl.cli.{command}"), FIRST_WORK.get(command, "choose_device"), stop)
         with pytest.raises(Accepted):
@@ -108,7 +103,7 @@ for arguments in [[], ["--help"], ["--version"], *([command, "-h"] for command i
 print(*sorted(name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names))
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.splitlines()[-1] == "vla_rl vla_rl.cli vla_rl.cli.main"
+    assert printed.splitlines()[-1] == "vla_rl vla_rl.cli vla_rl.cli.main vla_rl.streams"
 
 
 def test_the_overview_lists_every_command(capsys):

@@ -121,9 +121,9 @@ def test_a_classifier_from_the_experts_episodes_rewards_new_insertions(tmp_path)
     keys = ("sim.suite=insert", "sim.tasks=0", "sim.workers=0", "sim.image_size=32", "classifier.image_size=32")
     brief = (
         "labels.actor=expert",
-        "labels.episodes=60",
+        "labels.episodes=120",
         "labels.disturbed=0",
-        "classifier.steps=200",
+        "classifier.steps=300",
         "classifier.batch_size=32",
     )
     vla_rl.classifier(*keys, *brief, "device=cpu", f"run.dir={tmp_path}")

@@ -24,9 +24,7 @@ class LabelsConfig:
     path: Any = None  # a robot's recording or a folder of pictures, or a list of either; null: play the simulator
     actor: Literal["policy", "expert"] = "policy"  # who plays; the expert adds to a policy's scarce successes
     episodes: int = bounded(600, ge=3, le=MAX_EPISODES)  # to play, over all tasks
-    disturbed: float = bounded(
-        0.5, ge=0, le=1
-    )  # the share of played episodes whose actions are upset, so that some fail
+    disturbed: float = bounded(0.5, ge=0, le=1)  # the share of played episodes whose actions are upset
     reaction_s: float = bounded(0.5, ge=0, le=3600)  # a recording's frames this shortly before a success are left out
 
     def __post_init__(self) -> None:
