@@ -18,6 +18,14 @@ LINE = "sim._target_=tests.survival.faulty.FaultyLineWithExpert"
 TOY = "policy._target_=tests.toys.ToyConfig", "sft.steps=110", "sft.batch_size=4", "device=cpu"
 
 
+@pytest.fixture(autouse=True)
+def hearing_hang_ups():
+    """Under nohup they are ignored, and a command leaves that as it is."""
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, earlier)
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return vla_rl.collect(LINE, "data.episodes_per_task=40", f"data.path={tmp_path_factory.mktemp('data') / 'line'}")

@@ -37,6 +37,8 @@ class Intake:
             self._waiting, self.plan = usable_demonstrations(setup.data, setup.spec, agent)
             agent.adapt_to(torch.from_numpy(np.concatenate([each.actions for each in self._waiting])).float())
             self.plan.append(f"Half of each batch comes from {len(self._waiting)} demonstrations.")
+        elif copied is not None:  # so that it starts as it did, should the starting weights be needed again
+            agent.adapt_to(stores.demonstrated_actions())
         self._rows = copied or sum(len(each) + 1 for each in self._waiting)
         self.plan.append(self._require_room(config.replay_steps + self._rows))
 

@@ -40,6 +40,11 @@ class Stores:
             return None
         return index["rows"]
 
+    def demonstrated_actions(self) -> Tensor:
+        """`[N, D]`, of the stored demonstrations."""
+        stored, count = self._replay_of(self._folder, 0), read_json(self._folder / _INDEX, "episodes")["episodes"]
+        return torch.cat([Experience.read(stored.path(number)).executed[:, 0] for number in range(count)])
+
     def store_demonstrations(self, episodes: Iterable[Experience], rows: int) -> None:
         with replacing(self._folder) as aside:
             writing, count = self._replay_of(aside, 0), 0
