@@ -198,6 +198,8 @@ class Trial:
             return "The logger failed" in sitting.output
         if fault in _ANYWHERE:
             return self._interrupt(fault)
+        if fault.startswith("damaged") and self._damaged:  # a run can lose only one of its two checkpoints
+            self._end(self._sit())
         return self._interrupt("killed") and self._spoil(fault)
 
     def _strike_worker(self, fault):
