@@ -44,7 +44,7 @@ while not rospy.is_shutdown():
 def _armed(lab: Lab, *arguments: str) -> Any:
     os.environ.update(lab.variables)
     robot = lab.enter_context(robot_config(*ROBOT, *arguments).open())
-    robot.station.bridge.tell("say", "arm")
+    robot.client.bridge.tell("say", "arm")
     return robot
 
 

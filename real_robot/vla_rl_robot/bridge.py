@@ -16,17 +16,17 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import InputError, RunError
-from vla_rl_robot.config import FrankaConfig
+from vla_rl_robot.channel import Channel
 from vla_rl_robot.driver import WORDS, Driver, Frame, Twist
-from vla_rl_robot.link import Link
 from vla_rl_robot.safety import ArmState, Fault, Mode, Space, Supervisor
 from vla_rl_robot.safety.hold import BRAKING_S
+from vla_rl_robot.settings import FrankaSettings
 
 _LAST_TICKS = 10  # of the hold, before the process ends: one message may be lost
 
 
 @dataclass(frozen=True, eq=False)
-class Report:
+class BridgeStatus:
     """All that the policy's process learns of the arm."""
 
     time: float
@@ -39,12 +39,15 @@ class Report:
     frames: dict[str, Frame]  # if asked for, those that no earlier report had
     twist: Twist | None
     words: tuple[str, ...]  # since the last report
+    velocity: np.ndarray | None = None  # [6]: the tool's, linear and angular, on the base's axes
+    gripping: bool = False  # the hand has not finished what it was asked for
+    holds_object: bool = False  # the fingers have closed on something
 
 
 class Bridge:
     """It *rests* after arming and between episodes: the arm stays where it is, and no action is awaited."""
 
-    def __init__(self, config: FrankaConfig, connect: Callable[[Callable[[str], None]], Driver]) -> None:
+    def __init__(self, config: FrankaSettings, connect: Callable[[Callable[[str], None]], Driver]) -> None:
         self._config, self._space = config, config.action.commanded
         self._supervisor = Supervisor(config.safety, self._space, list(config.sources()))
         self._words: deque[str] = deque(maxlen=256)
@@ -53,6 +56,7 @@ class Bridge:
         self._epoch = 0
         self._reported: dict[str, Frame] = {}
         self._action: Any = None  # for the next tick
+        self._latest: Any = None
         self._rest: np.ndarray | None = None
         self._close: bool | None = None  # what the gripper is to do,
         self._gripped: tuple[bool | None, float] = None, -math.inf  # and what it was last told, and when
@@ -69,8 +73,17 @@ class Bridge:
 
     def act(self, epoch: int, target: Any, close: bool | None = None) -> None:
         if epoch == self._epoch:
-            self._action, self._rest = target, None
+            self._action, self._latest, self._rest = target, target, None
             self.grip(epoch, close)
+
+    def keep_alive(self, epoch: int) -> None:
+        """The last action stays in force, and counts as new."""
+        if epoch == self._epoch and self._rest is None:
+            self._action = self._latest
+
+    def comply(self, phase: str) -> None:
+        """Take the stiffness of the "task" or of the "reset"."""
+        self.driver.set_stiffness(getattr(self._config.compliance, phase))
 
     def grip(self, epoch: int, close: bool | None) -> None:
         if epoch == self._epoch and close is not None:
@@ -80,14 +93,14 @@ class Bridge:
         still = self._space is Space.JOINT_VELOCITY
         self._action, self._close, self._rest = None, None, np.zeros(7) if still else self._decision.preview
 
-    def report(self, now: float, with_frames: bool) -> Report:
+    def report(self, now: float, with_frames: bool) -> BridgeStatus:
         driver, decision = self.driver, self._decision
         words = tuple(self._words.popleft() for _ in range(len(self._words)))
         latest = dict(driver.frames) if with_frames else {}
         frames = {role: frame for role, frame in latest.items() if frame is not self._reported.get(role)}
         self._reported.update(frames)
         sensed = driver.state, driver.width, frames, driver.twist
-        return Report(now, decision.mode, self._epoch, decision.fault, decision.preview, *sensed, words)
+        return BridgeStatus(now, decision.mode, self._epoch, decision.fault, decision.preview, *sensed, words)
 
     def tick(self, now: float) -> None:
         driver = self.driver
@@ -110,17 +123,17 @@ class Bridge:
 
 def serve(descriptor: int, virtual_arm: int = -1) -> None:
     """The process. However it ends, short of a kill, its last commands are a hold."""
-    link = Link(descriptor)
-    (config,) = link.receive()
+    channel = Channel(descriptor)
+    (config,) = channel.receive()
     try:
         if virtual_arm < 0:
             bridge = Bridge(config, config.connect)
         else:
-            from vla_rl_robot.virtual.relay import LinkDriver
+            from vla_rl_robot.virtual_franka.relay import ChannelDriver
 
-            bridge = Bridge(config, lambda say: LinkDriver(say, Link(virtual_arm), config.action.commanded))
+            bridge = Bridge(config, lambda say: ChannelDriver(say, Channel(virtual_arm), config.action.commanded))
     except (InputError, RunError) as error:
-        link.send(error, None)
+        channel.send(error, None)
         return
     leaving = threading.Event()
     signal.signal(signal.SIGINT, lambda *_: bridge.stop("Ctrl-C"))
@@ -129,7 +142,7 @@ def serve(descriptor: int, virtual_arm: int = -1) -> None:
         signal.signal(number, lambda *_: leaving.set())
     try:
         with suppress(EOFError, ConnectionResetError):
-            _run(bridge, link, 1 / config.control_hz, leaving)
+            _run(bridge, channel, 1 / config.control_hz, leaving)
     finally:
         try:
             bridge.stop("the end of the command")
@@ -140,14 +153,14 @@ def serve(descriptor: int, virtual_arm: int = -1) -> None:
             bridge.driver.close()
 
 
-def _run(bridge: Bridge, link: Link, period: float, leaving: threading.Event) -> None:
-    answers: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
-    threading.Thread(target=_answer, args=(link, answers), daemon=True).start()
+def _run(bridge: Bridge, channel: Channel, period: float, leaving: threading.Event) -> None:
+    answers: queue.SimpleQueue[BridgeStatus | None] = queue.SimpleQueue()
+    threading.Thread(target=_answer, args=(channel, answers), daemon=True).start()
     answers.put(None)
     due = time.monotonic()
     while not leaving.is_set():
-        if link.waiting(due - time.monotonic()):
-            method, *arguments = link.receive()
+        if channel.waiting(due - time.monotonic()):
+            method, *arguments = channel.receive()
             if method == "report":
                 answers.put(bridge.report(time.monotonic(), *arguments))
             else:
@@ -158,8 +171,8 @@ def _run(bridge: Bridge, link: Link, period: float, leaving: threading.Event) ->
             due = max(due + period, now)
 
 
-def _answer(link: Link, answers: queue.SimpleQueue[Report | None]) -> None:
+def _answer(channel: Channel, answers: queue.SimpleQueue[BridgeStatus | None]) -> None:
     """On a thread, since frames fill the socket of a process that is frozen."""
     with suppress(OSError):
         while True:
-            link.send(None, answers.get())
+            channel.send(None, answers.get())

@@ -5,9 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
+from vla_rl_robot.compliance import Stiffness
 from vla_rl_robot.safety import ArmState
 
 OPEN_WIDTH = 0.08  # metres between the fingers of the Franka Hand
@@ -35,6 +37,15 @@ class Twist:
     motion: np.ndarray  # [6]: translation and rotation on the base's axes, where 1 is the largest action
 
 
+class GoalStatus(Enum):
+    """Of the latest goal that the hand was given."""
+
+    UNKNOWN = "unknown"  # none was given, or this hand reports no results
+    ACTIVE = "active"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+
+
 class Driver(ABC):
     """No method may block. Any thread may replace the attributes, which hold the latest of each."""
 
@@ -42,6 +53,9 @@ class Driver(ABC):
         self.say = say  # takes one of WORDS, from any thread
         self.state: ArmState | None = None
         self.width: float | None = None  # metres between the fingers
+        self.goal = GoalStatus.UNKNOWN  # a hand that reports results makes it ACTIVE within `grip`
+        self.goal_error = ""  # the hand's own words for a failure
+        self.unavailable: str | None = None  # why the arm may not move although its state is good, for the operator
         self.frames: dict[str, Frame] = {}  # by role
         self.twist: Twist | None = None
 
@@ -54,6 +68,9 @@ class Driver(ABC):
 
     @abstractmethod
     def grip(self, close: bool) -> None: ...
+
+    def set_stiffness(self, stiffness: Stiffness) -> None:  # noqa: B027 - optional
+        """Ask the controller for this stiffness. If it refuses, `unavailable` says so."""
 
     @abstractmethod
     def recover(self) -> None:

@@ -15,16 +15,16 @@ from vla_rl.contracts.robot import Robot
 from vla_rl.contracts.world import side_by_side
 from vla_rl.rollout.chunks import ChunkEnv, Running
 from vla_rl.rollout.history import begin_history
-from vla_rl_robot.bridge import Report
-from vla_rl_robot.config import FrankaConfig
+from vla_rl_robot.bridge import BridgeStatus
+from vla_rl_robot.cameras.images import picture
+from vla_rl_robot.channel import ChildProcess
+from vla_rl_robot.client import BridgeClient
 from vla_rl_robot.driver import OPEN_WIDTH, Frame
-from vla_rl_robot.link import Child
-from vla_rl_robot.pictures import picture
+from vla_rl_robot.execution.statistics import RunStatistics
+from vla_rl_robot.execution.targets import Targets
 from vla_rl_robot.resets import Resets
 from vla_rl_robot.safety import Reason
-from vla_rl_robot.station import Station
-from vla_rl_robot.tally import Tally
-from vla_rl_robot.targets import Targets
+from vla_rl_robot.settings import FrankaSettings
 
 if TYPE_CHECKING:
     from vla_rl.contracts.robot import Record
@@ -41,43 +41,43 @@ _MOST_LOST = 5  # episodes in a row, with nobody there to mend the cause
 class FrankaEnv(ChunkEnv, Robot):
     """It observes at a steady rate. An action that is over half a period late is a *pause*, and restarts the clock."""
 
-    def __init__(self, config: FrankaConfig, spec: EnvSpec, station: Station, scene: Child | None) -> None:
+    def __init__(self, config: FrankaSettings, spec: EnvSpec, client: BridgeClient, scene: ChildProcess | None) -> None:
         super().__init__(spec, slots=1)
-        self._config, self.station, self.scene, self.resources = config, station, scene, ExitStack()
-        self._resets, self._cameras, self.tally = Resets(config, station, scene), config.sources(), Tally()
+        self._config, self.client, self.scene, self.resources = config, client, scene, ExitStack()
+        self._resets, self._cameras, self.statistics = Resets(config, client, scene), config.sources(), RunStatistics()
         self.dry_run = config.safety.dry_run
         self._steerable = spec.action.space == "cartesian" and spec.action.mode == "delta"
         self._keep: Record | None = None
         self._late: str | None = None
         self._lost = 0
         self._resized: dict[str, tuple[Frame, np.ndarray]] = {}  # the latest, by role
-        self._observe(station.look(frames=True), "")  # refuses frames that cannot be read
+        self._observe(client.status(frames=True), "")  # refuses frames that cannot be read
 
     def pace(self, agent: Agent) -> Agent:
         from vla_rl.policy import Memory
-        from vla_rl_robot.chunks.ahead import Ahead
+        from vla_rl_robot.execution.async_agent import AsyncAgent
 
-        config, person, made = self._config, self.station.person, []
+        config, person, made = self._config, self.client.operator, []
 
         def steered() -> bool:
             return person.motion is not None
 
         def ahead(inner: Agent) -> Agent:
             timing = config.period_s, config.safety.policy_timeout, self._wait
-            made.append(Ahead(inner, *timing, config.anchor, config.rtc, steered=steered, action=self.spec.action))
+            made.append(AsyncAgent(inner, *timing, config.anchor, config.rtc, steered=steered, action=self.spec.action))
             return made[-1]
 
         paced = agent._running_ahead(ahead)
         if not made and (config.rtc or config.anchor == "chunk"):
             raise InputError(f"{agent.label} acts step by step here. Leave out robot.rtc and robot.anchor=chunk.")
-        seen = self._observe(self.station.look(frames=True), self.spec.tasks[0].instruction)
+        seen = self._observe(self.client.status(frames=True), self.spec.tasks[0].instruction)
         seen, limit = begin_history(seen, agent.history), config.safety.policy_timeout
         for each in made:
             each.warm_up(seen)
         for _ in range(_TRIALS):
-            began = self.station.now()
+            began = self.client.now()
             paced.act(seen, [Memory(np.random.default_rng(0))])
-            if (took := self.station.now() - began) <= limit:
+            if (took := self.client.now() - began) <= limit:
                 return paced
         raise InputError(
             f"{agent.label} takes {took:.2f} s to answer, and robot.safety.policy_timeout is {limit:g} s. Run it on "
@@ -93,16 +93,16 @@ class FrankaEnv(ChunkEnv, Robot):
         self._resets.teleoperate()
 
     def halt(self, reason: str) -> None:
-        self.station.halt(reason)
+        self.client.halt(reason)
 
     def facts(self) -> dict[str, Any]:
-        return self.tally.facts(self.station.holds)
+        return self.statistics.facts(self.client.holds)
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         (self._episode,), task = episodes, self.spec.task(episodes[0].task)
         self._resets.prepare(self._episode, task.instruction)
         self._running[0], self._late = Running(task, 1 if film else None), None
-        self._epoch, self._report = self.station.epoch, self.station.look(frames=True)
+        self._epoch, self._report = self.client.epoch, self.client.status(frames=True)
         assert self._report.state is not None
         self._targets = Targets(self._config, self._report.state)
         self._seen = [self._observe(self._report, task.instruction)]
@@ -129,7 +129,7 @@ class FrankaEnv(ChunkEnv, Robot):
 
     def submit(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
         if not np.isfinite(actions).all():
-            self.station.bridge.tell("stop", "an action that is not finite")
+            self.client.bridge.tell("stop", "an action that is not finite")
         super().submit(slots, actions, frames)
 
     def _execute(
@@ -148,24 +148,24 @@ class FrankaEnv(ChunkEnv, Robot):
 
     def _act(self, action: np.ndarray) -> None:
         """Execute one action, or in its place, and in its array, a person's."""
-        station, person, period = self.station, self.station.person, self._config.period_s
+        client, person, period = self.client, self.client.operator, self._config.period_s
         if by_person := self._steerable and person.motion is not None:
             action[:] = self._resting()
             action[:6] = person.motion
         assert self._report.state is not None
         target, person.closed = self._targets.target(action, self._report.state), self._targets.closes(action)
-        station.bridge.tell("act", self._epoch, target, person.closed)
-        now = station.now()
+        client.bridge.tell("act", self._epoch, target, person.closed)
+        now = client.now()
         paused = bool(self._done) and now - self._due > period / 2
         self._due: float = (now if paused or not self._done else self._due) + period
-        self.tally.count(now - self._report.time, paused, _ages(self._report))
+        self.statistics.count(now - self._report.time, paused, _ages(self._report))
         self._done.append((action.copy(), by_person))
         for early in _EARLY_S:
-            if (spare := self._due - early - station.now()) > 0:
-                station.sleep(spare)
-                self._pictures(station.look(frames=True))
-        station.sleep(max(self._due - station.now(), 0.0))
-        self._report = station.look(frames=True)
+            if (spare := self._due - early - client.now()) > 0:
+                client.sleep(spare)
+                self._pictures(client.status(frames=True))
+        client.sleep(max(self._due - client.now(), 0.0))
+        self._report = client.status(frames=True)
         if self.dry_run and self._report.command is not None:
             asked, sent = (
                 np.array2string(each, precision=3, suppress_small=True) for each in (target, self._report.command)
@@ -173,7 +173,7 @@ class FrankaEnv(ChunkEnv, Robot):
             print(f"Asked {asked}; would send {sent}, gripper {'closed' if person.closed else 'open'}", flush=True)
 
     def _verdict(self) -> Verdict:
-        said, report = self.station.person.said, self._report
+        said, report = self.client.operator.said, self._report
         if "discard" in said:
             raise self._lose("the operator discarded it")
         held = report.epoch != self._epoch
@@ -187,36 +187,36 @@ class FrankaEnv(ChunkEnv, Robot):
 
     def _wait(self, reason: str) -> None:
         self._late = reason
-        self.station.bridge.tell("stop", "a policy that is late")
+        self.client.bridge.tell("stop", "a policy that is late")
 
     def _lose(self, cause: str) -> RunError:
-        self.station.bridge.tell("rest")
-        self._lost, self.tally.restarts = self._lost + 1, self.tally.restarts + 1
+        self.client.bridge.tell("rest")
+        self._lost, self.statistics.restarts = self._lost + 1, self.statistics.restarts + 1
         if self._config.unattended and self._lost >= _MOST_LOST:
             return RunError(f"{_MOST_LOST} episodes in a row were cut short. The last cause: {cause}")
-        self.station.tell("That episode does not count, and starts again.")
+        self.client.tell("That episode does not count, and starts again.")
         return EpisodeLost(cause)
 
     def _finish(self) -> None:
-        self.station.bridge.tell("rest")
+        self.client.bridge.tell("rest")
         actions, by_person = (np.array(part) for part in zip(*self._done, (self._resting(), False), strict=True))
         self._lost = 0
-        self.tally.helped += self._episode.split != "train" and bool(by_person.any())
+        self.statistics.helped += self._episode.split != "train" and bool(by_person.any())
         if self._steerable and not self.dry_run:
             positions = np.concatenate([each.state["eef_pos"] for each in self._seen])
-            self.tally.follow(self.spec.action.metres_per_unit * actions[:-1, :3], positions)
+            self.statistics.follow(self.spec.action.metres_per_unit * actions[:-1, :3], positions)
         if self._keep is not None and not self.dry_run:
             success = self._running[0].verdict == Verdict.SUCCESS
             self._keep(self._episode, Observation.concat(self._seen), actions, success, by_person)
 
     def _resting(self) -> np.ndarray:
         assert self._report.state is not None
-        return self._targets.resting(self._report.state, self.station.person.closed)
+        return self._targets.resting(self._report.state, self.client.operator.closed)
 
     def _film(self) -> None:
         self._running[0].film(lambda: side_by_side([frames[0] for frames in self._seen[-1].images.values()]))
 
-    def _observe(self, report: Report, instruction: str) -> Observation:
+    def _observe(self, report: BridgeStatus, instruction: str) -> Observation:
         assert report.state is not None and report.width is not None
         pose, width = report.state.pose, report.width
         state = {
@@ -229,7 +229,7 @@ class FrankaEnv(ChunkEnv, Robot):
         images = {role: pixels[None].copy() for role, pixels in self._pictures(report).items()}
         return Observation(images, {name: np.array([values], float) for name, values in state.items()}, (instruction,))
 
-    def _pictures(self, report: Report) -> dict[str, np.ndarray]:
+    def _pictures(self, report: BridgeStatus) -> dict[str, np.ndarray]:
         for role, camera in self._cameras.items():
             frame = report.frames[role]
             if role not in self._resized or self._resized[role][0] is not frame:
@@ -237,7 +237,7 @@ class FrankaEnv(ChunkEnv, Robot):
         return {role: pixels for role, (_, pixels) in self._resized.items()}
 
 
-def _ages(report: Report) -> dict[str, float]:
+def _ages(report: BridgeStatus) -> dict[str, float]:
     assert report.state is not None
     stamps = {"state": report.state.stamp, **{role: frame.stamp for role, frame in report.frames.items()}}
     return {name: report.time - stamp for name, stamp in stamps.items()}

@@ -3,17 +3,17 @@
 import numpy as np
 
 from vla_rl.contracts import Episode, InputError, RunError
-from vla_rl_robot.config import FrankaConfig
-from vla_rl_robot.link import Child
+from vla_rl_robot.channel import ChildProcess
+from vla_rl_robot.client import OPEN, BridgeClient
 from vla_rl_robot.safety import Space
-from vla_rl_robot.station import OPEN, Station
+from vla_rl_robot.settings import FrankaSettings
 
 _ATTEMPTS = 5  # with nobody there to clear the way
 
 
 class Resets:
-    def __init__(self, config: FrankaConfig, station: Station, scene: Child | None) -> None:
-        self._config, self._station, self._scene, self._teleoperated = config, station, scene, False
+    def __init__(self, config: FrankaSettings, client: BridgeClient, scene: ChildProcess | None) -> None:
+        self._config, self._client, self._scene, self._teleoperated = config, client, scene, False
 
     def teleoperate(self) -> None:
         self._teleoperated = True
@@ -26,32 +26,32 @@ class Resets:
         while not self._attempt(episode, instruction):
             attempts += 1
             if self._config.unattended and attempts >= _ATTEMPTS:
-                raise RunError(f"The reset was held {attempts} times. {self._station.look().fault}")
+                raise RunError(f"The reset was held {attempts} times. {self._client.status().fault}")
 
     def _attempt(self, episode: Episode, instruction: str) -> bool:
-        config, station, person = self._config, self._station, self._station.person
+        config, client, person = self._config, self._client, self._client.operator
         path, close = self._path(episode)
         news = "" if config.safety.dry_run else _announcement(path, close)
-        told, asking = station.arm(then=news), config.reset.wait and not config.unattended
+        told, asking = client.arm(then=news), config.reset.wait and not config.unattended
         if news:
-            if asking and not told and not station.wait_for_go(f"{news} Stand clear."):
+            if asking and not told and not client.wait_for_go(f"{news} Stand clear."):
                 return False
             if close is not None:
-                station.grip(close)
-            if not all(station.move(goal) for goal in path):
+                client.grip(close)
+            if not all(client.move(goal) for goal in path):
                 return False
-        if asking and not station.wait_for_go(f"Next: {instruction!r}. Lay out the scene."):
+        if asking and not client.wait_for_go(f"Next: {instruction!r}. Lay out the scene."):
             return False
         if self._scene is not None:
             self._scene.ask("lay_out", episode)
-            laid = station.now()
-            if not station.wait_for_frames(after=laid):
+            laid = client.now()
+            if not client.wait_for_frames(after=laid):
                 return False
-        width = station.look().width or 0.0
+        width = client.status().width or 0.0
         person.forget()
         person.closed = width < OPEN if close is None else close
         # Demonstrations that begin by standing still teach a policy to stand still.
-        began = station.wait_until(lambda _: not self._teleoperated or person.motion is not None)
+        began = client.wait_until(lambda _: not self._teleoperated or person.motion is not None)
         person.said.clear()  # a verdict on an episode that had not begun
         return began
 

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from tests.robot.lockstep import robot_config
-from vla_rl_robot.opening import start_virtual_franka
+from vla_rl_robot.launch import start_virtual_franka
 
 ROOT = Path(__file__).parents[2]
 ROS_PYTHON = "/usr/bin/python3"
@@ -93,7 +93,7 @@ class Lab(ExitStack):
         folder.mkdir(parents=True, exist_ok=True)
         earlier = set(psutil.Process().children())
         self.arm, variables, _ = start_virtual_franka(robot_config("robot=virtual_ros1", "robot.cameras={}"), self)
-        self.node = _running(set(psutil.Process().children()) - earlier, "virtual.relay")
+        self.node = _running(set(psutil.Process().children()) - earlier, "virtual_franka.relay")
         self.variables = variables | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
         self.cameras = self.start("cameras", ROS_PYTHON, "-c", CAMERAS, *map(str, frame))
 

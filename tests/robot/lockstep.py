@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts.robot import RobotConfig
 from vla_rl_robot.bridge import Bridge
+from vla_rl_robot.client import BridgeClient
 from vla_rl_robot.env import FrankaEnv
-from vla_rl_robot.station import Station
-from vla_rl_robot.virtual.arm import TICK_S, VirtualArm
-from vla_rl_robot.virtual.relay import LinkDriver
+from vla_rl_robot.virtual_franka.arm import TICK_S, VirtualArm
+from vla_rl_robot.virtual_franka.relay import ChannelDriver
 
 
 @dataclass
@@ -39,11 +39,11 @@ class Lockstep:
     def __init__(self, config):
         self.config, self.time, self._ticks, self.sent, self.each_tick = config, 0.0, 0, [], lambda: None
         self.arm = VirtualArm(config, lambda *message: self.bridge.driver.take(*message))
-        self.bridge = Bridge(config, lambda say: LinkDriver(say, self, config.action.commanded))
-        station = Station(config, _Calls(self.bridge, self.now), keyboard=False)
-        station.now, station.sleep = self.now, self.sleep
-        station.connect()
-        self.env = FrankaEnv(config, config.spec(), station, _Calls(self.arm, self.now))
+        self.bridge = Bridge(config, lambda say: ChannelDriver(say, self, config.action.commanded))
+        client = BridgeClient(config, _Calls(self.bridge, self.now), keyboard=False)
+        client.now, client.sleep = self.now, self.sleep
+        client.connect()
+        self.env = FrankaEnv(config, config.spec(), client, _Calls(self.arm, self.now))
 
     def now(self):
         return self.time

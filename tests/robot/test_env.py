@@ -135,7 +135,7 @@ def test_an_action_that_is_not_finite_holds_the_arm_and_ends_the_run(value):
     with pytest.raises(RunError, match="non-finite"):
         step(lab, UP + value)
     lab.sleep(0.02)
-    assert "not finite" in str(lab.env.station.look().fault)
+    assert "not finite" in str(lab.env.client.status().fault)
 
 
 def test_a_stop_holds_the_measured_pose_and_fails_the_episode():
@@ -263,7 +263,7 @@ def test_another_judges_success_is_recorded_and_rests_the_arm():
     step(lab, UP)
     lab.env.accept(0)
     lab.sleep(2.0)
-    assert kept == [True] and lab.env.station.look().fault is None
+    assert kept == [True] and lab.env.client.status().fault is None
 
 
 def test_a_scripted_reset_passes_its_waypoints_and_ends_at_the_simulators_start():

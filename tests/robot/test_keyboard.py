@@ -10,11 +10,11 @@ import tty
 import pytest
 
 from vla_rl_robot.driver import WORDS
-from vla_rl_robot.keyboard import KEYS, listening, words_of
+from vla_rl_robot.teleop.keyboard import KEYS, listening, words_of
 
 LISTENER = """
 import fcntl, queue, termios
-from vla_rl_robot.keyboard import listening
+from vla_rl_robot.teleop.keyboard import listening
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 words = queue.Queue()
 with listening(words.put) as usable:

@@ -50,13 +50,13 @@ class FrankaRos1Config(RosConfig):
 
     @contextmanager
     def isolated(self) -> Iterator[dict[str, str]]:
-        from vla_rl_robot.link import Child
-        from vla_rl_robot.opening import interpreter
+        from vla_rl_robot.channel import ChildProcess
+        from vla_rl_robot.launch import interpreter
 
         entry, python = "vla_rl_robot.ros1.master:serve", interpreter(self.python)
         with TemporaryDirectory(prefix="vla-rl-ros-") as logs:
             variables = {**_LOOPBACK, "ROS_LOG_DIR": logs}
-            with closing(Child("The rehearsal's ROS master", entry, self, python, variables)) as master:
+            with closing(ChildProcess("The rehearsal's ROS master", entry, self, python, variables)) as master:
                 yield {**variables, "ROS_MASTER_URI": master.ask("uri", timeout=self.connect_s)}
 
     def _bus(self, name: str) -> Bus:

@@ -1,16 +1,16 @@
-"""A rehearsal's own ROS master. Like every child, it ends with its link, even if the parent is killed."""
+"""A rehearsal's own ROS master. Like every child, it ends with its channel, even if the parent is killed."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.link import Link
+from vla_rl_robot.channel import Channel
 
 
 def serve(descriptor: int) -> None:
     """Answers every question with the master's address."""
-    parent = Link(descriptor)
+    parent = Channel(descriptor)
     (config,) = parent.receive()
     try:
         master = config.master()

@@ -57,8 +57,9 @@ class ArmState:
     stamp: float
     pose: np.ndarray  # [7]: the tool's x, y, z and quaternion xyzw, in the base frame
     joints: np.ndarray  # [7]
-    force: np.ndarray | None = None  # [3]: the external force on the tool
+    force: np.ndarray | None = None  # [3]: the force of the surroundings on the tool, on the base's axes
     reflex: bool = False  # the arm has stopped itself and waits for error recovery
+    torque: np.ndarray | None = None  # [3]: the external torque on the tool, about its origin
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,14 +65,14 @@ class Simulator:
 
 class Operator:
     def __init__(self, env):
-        self.env, self.look = env, env.station.look
+        self.env, self.look = env, env.client.look
 
     def say(self, word):
-        self.env.station.bridge.tell("say", word)
+        self.env.client.bridge.tell("say", word)
 
     def sees(self, mode):
-        eventually(lambda: self.look().mode is mode)
-        return self.look()
+        eventually(lambda: self.status().mode is mode)
+        return self.status()
 
     def begin(self):
         self.say("arm")

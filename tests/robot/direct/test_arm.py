@@ -38,7 +38,7 @@ def test_a_cartesian_delta_moves_and_turns_the_tool_on_the_axes_of_the_base(conn
     np.testing.assert_allclose(moved(simulator.start, end), 0.05 * action[:3], atol=0.004)
     turn = Rotation.from_matrix(end["tool"][:3, :3] @ simulator.start["tool"][:3, :3].T)
     np.testing.assert_allclose(turn.as_rotvec(), 0.5 * action[3:], atol=0.025)
-    seen = operator.look().state
+    seen = operator.status().state
     np.testing.assert_allclose(seen.pose[:3], end["tool"][:3, 3], atol=0.002)
     np.testing.assert_allclose(Rotation.from_quat(seen.pose[3:]).as_matrix(), end["tool"][:3, :3], atol=0.01)
     np.testing.assert_allclose(seen.joints, end["joints"], atol=0.02)
@@ -65,7 +65,7 @@ def test_wild_actions_cause_no_reflex(connect, simulator, space):
     for _ in range(25):
         action = random.choice([-1.0, 1.0], operator.env.spec.action.size)
         for _ in range(random.integers(1, 4)):
-            assert not operator.step(*action[:-1], gripper=action[-1]).terminated[0], operator.look().fault
+            assert not operator.step(*action[:-1], gripper=action[-1]).terminated[0], operator.status().fault
         furthest = max(furthest, np.abs(simulator.ask()["joints"] - simulator.start["joints"]).max())
     assert furthest > 0.05
     assert not simulator.ask()["reflex"]
@@ -81,7 +81,7 @@ def test_the_hand_grasps_an_object_of_unknown_width_and_lets_it_go(connect, simu
     operator = connect()
     operator.begin()
     eventually(lambda: operator.step(gripper=1.0).observation.state["finger_pos"][0, 0] < 0.02)
-    assert operator.look().width == pytest.approx(0.03)
+    assert operator.status().width == pytest.approx(0.03)
     assert simulator.ask()["grasped"]
     eventually(lambda: operator.step(gripper=-1.0).observation.state["finger_pos"][0, 0] > 0.039)
     assert not simulator.ask()["grasped"]
@@ -95,11 +95,11 @@ def test_a_stop_holds_the_arm_and_the_hand(connect, simulator, space):
     operator.say("stop")
     stopped = operator.sees(Mode.HOLDING)
     assert operator.step(*DOWN[bool(space)], gripper=1.0).terminated[0]
-    eventually(lambda: operator.look().time > stopped.time + BRAKING_S)
-    held = operator.look().command
+    eventually(lambda: operator.status().time > stopped.time + BRAKING_S)
+    held = operator.status().command
     end = simulator.run_for(1000)
 
-    np.testing.assert_array_equal(operator.look().command, held)
+    np.testing.assert_array_equal(operator.status().command, held)
     if space:
         np.testing.assert_allclose(end["tool"][:3, 3], stopped.state.pose[:3], atol=0.01)
     else:  # the hold first goes with the tool, at no more than the default 0.1 m/s
@@ -110,10 +110,10 @@ def test_a_stop_holds_the_arm_and_the_hand(connect, simulator, space):
 
 def test_nothing_is_commanded_before_arming(connect, simulator):
     operator = connect()
-    report = operator.look()
-    operator.env.station.bridge.tell("act", report.epoch, np.array([0.5, 0, 0.4, 1, 0, 0, 0]), True)
+    report = operator.status()
+    operator.env.client.bridge.tell("act", report.epoch, np.array([0.5, 0, 0.4, 1, 0, 0, 0]), True)
     operator.say("stop")
-    eventually(lambda: operator.look().state.stamp > report.time + 0.5)
+    eventually(lambda: operator.status().state.stamp > report.time + 0.5)
     end = simulator.ask()
     assert (end["torques"], end["width"]) == (0, 0.08)
     np.testing.assert_allclose(end["joints"], simulator.start["joints"], atol=1e-4)
@@ -139,16 +139,16 @@ def test_a_reflex_needs_recovery_and_arming_and_control_resumes_where_the_arm_is
     assert operator.sees(Mode.REFLEX).state.reflex
     assert operator.step().terminated[0]
     operator.say("arm")
-    asked = operator.look().time
-    eventually(lambda: operator.look().state.stamp > asked + 0.3)
+    asked = operator.status().time
+    eventually(lambda: operator.status().state.stamp > asked + 0.3)
     stopped = simulator.ask()
-    assert operator.look().mode is Mode.REFLEX and stopped["reflex"]
+    assert operator.status().mode is Mode.REFLEX and stopped["reflex"]
     assert "The arm: libfranka: Move command aborted" in capfd.readouterr().err
 
     operator.say("recover")
     operator.sees(Mode.HOLDING)
     simulator.ask("guide", 0.05, 0, 0, 0, 0, 0, 0)  # a person leads the arm away
-    eventually(lambda: operator.look().state.joints[0] > stopped["joints"][0] + 0.049)
+    eventually(lambda: operator.status().state.joints[0] > stopped["joints"][0] + 0.049)
     guided = simulator.ask()
     assert not guided["reflex"] and guided["torques"] == stopped["torques"]
 
@@ -174,9 +174,9 @@ def test_a_lost_connection_voids_the_episode_and_the_bridge_still_ends_by_itself
     simulator.process.send_signal(cut)
     with pytest.raises(EpisodeLost, match=r"The arm's state is .* old"):
         eventually(lambda: operator.step().terminated[0])
-    assert operator.look().state.stamp < time.monotonic() - 3
+    assert operator.status().state.stamp < time.monotonic() - 3
     operator.env.close()
-    assert operator.env.station.bridge.process.returncode == 0
+    assert operator.env.client.bridge.process.returncode == 0
 
 
 def test_a_hand_that_falls_silent_holds_the_arm(connect, simulator):
@@ -191,5 +191,5 @@ def test_closing_hands_the_arm_back_without_a_reflex(connect, simulator):
     operator.begin()
     lower(operator, simulator, ())
     operator.env.close()
-    assert operator.env.station.bridge.process.returncode == 0
+    assert operator.env.client.bridge.process.returncode == 0
     assert simulator.ask()["finished"]

@@ -42,10 +42,10 @@ def test_the_end_of_a_video_is_a_dead_camera(connect, tmp_path, capfd):
     path = write_video(tmp_path / "scene.avi", 5)
     operator = connect(f"robot.cameras.scene={path}", "robot.safety.frame_timeout=0.5")
     eventually(lambda: "The scene camera: Its video has ended." in capfd.readouterr().err)
-    eventually(lambda: (report := operator.look(frames=True)).time > report.frames["scene"].stamp + 0.6)
+    eventually(lambda: (report := operator.status(frames=True)).time > report.frames["scene"].stamp + 0.6)
     operator.say("arm")
-    assert eventually(lambda: operator.look().fault).reason is Reason.STALE_FRAME
-    assert operator.look().mode is Mode.DISARMED
+    assert eventually(lambda: operator.status().fault).reason is Reason.STALE_FRAME
+    assert operator.status().mode is Mode.DISARMED
 
 
 def test_a_source_that_is_no_video_is_refused(tmp_path):

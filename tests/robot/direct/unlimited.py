@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from vla_rl_robot.direct import FrankaDirectConfig
-from vla_rl_robot.parts import ActionConfig
+from vla_rl_robot.settings import ActionConfig
 
 host, space = sys.argv[1:]
 driver = FrankaDirectConfig(host=host, waive_realtime=True, action=ActionConfig(space=space)).connect(print)

@@ -100,15 +100,15 @@ class Lab(ExitStack):
         return self.env
 
     def tell(self, *message):
-        self.env.station.bridge.tell(*message)
+        self.env.client.bridge.tell(*message)
 
-    def look(self):
-        report = self.env.station.look(frames=True)
+    def status(self):
+        report = self.env.client.status(frames=True)
         self.words += report.words
         return report
 
     def wait(self, condition, nudge=lambda: None):
-        return until(lambda: report if condition(report := self.look()) else None, nudge)
+        return until(lambda: report if condition(report := self.status()) else None, nudge)
 
     def arm(self):
         """Returns the epoch."""
@@ -118,5 +118,5 @@ class Lab(ExitStack):
         """Until all that the peer said so far has come, and the bridge has ticked since."""
         self.words.clear()
         self.wait(lambda _: "go" in self.words, lambda: self.peer("word", text="go"))
-        began = self.look().time
+        began = self.status().time
         return self.wait(lambda report: report.time > began + 0.3)

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from tests.robot.ros.lab import COLOUR, JOINTS, PICTURE, PYTHONS, RAW, TURN, XYZ, until
 from vla_rl.contracts import Episode, InputError
-from vla_rl_robot.link import Child
+from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.safety import Mode, Reason
 
 
@@ -26,7 +26,7 @@ def test_an_observation_is_what_the_arm_and_cameras_published(lab):
     assert (Rotation.from_quat(seen.state["eef_quat"][0]) * TURN.inv()).magnitude() < 1e-6
     np.testing.assert_allclose(seen.state["joint_pos"][0], JOINTS)
     np.testing.assert_allclose(seen.state["finger_pos"][0], [0.0305, -0.0305])
-    np.testing.assert_allclose(lab.look().state.force, [1, -2, 3])
+    np.testing.assert_allclose(lab.status().state.force, [1, -2, 3])
     np.testing.assert_array_equal(seen.images["scene"][0], PICTURE)
     np.testing.assert_allclose(seen.images["wrist"][0], np.broadcast_to(COLOUR, (16, 16, 3)), atol=3)
 
@@ -118,7 +118,7 @@ def test_old_and_malformed_messages_are_not_fresh(lab, capfd):
 
     lab.peer(age={}, raw={**RAW, "data": RAW["data"][:100]})
     warned(capfd, "/scene/image_raw: a message was dropped: 50 bytes")
-    last = lab.look().frames["scene"].stamp
+    last = lab.status().frames["scene"].stamp
     assert lab.settle().frames["scene"].stamp == last
     lab.peer(raw=RAW)
     lab.wait(lambda report: report.frames["scene"].stamp > last)
@@ -135,7 +135,7 @@ def test_a_dry_run_advertises_nothing_and_untrusted_stamps_are_ignored(lab):
 
 def test_state_and_width_are_withheld_until_their_commands_would_be_heard(lab):
     config = lab.start([]).config()
-    bridge = lab.enter_context(closing(Child("The bridge", "vla_rl_robot.bridge:serve", config, config.python)))
+    bridge = lab.enter_context(closing(ChildProcess("The bridge", "vla_rl_robot.bridge:serve", config, config.python)))
 
     def a_while_after(condition):
         began = until(lambda: (report := bridge.ask("report", True)) and condition(report) and report).time
@@ -155,7 +155,7 @@ def test_the_state_ceases_without_a_controller_or_fingers(lab, capfd):
     lab.start().open()
     lab.peer(age={"fingers": 100})
     warned(capfd, "the gripper has fallen silent")
-    last = lab.look().state.stamp
+    last = lab.status().state.stamp
     assert lab.settle().state.stamp == last
     lab.peer(age={})
     lab.wait(lambda report: report.state.stamp > last)

@@ -37,12 +37,12 @@ def test_a_short_episode_moves_the_virtual_arm(number, franka_msgs, monkeypatch)
         while seen.state["gripper_pos"][0, 0] < 0.9 or (seen.state["eef_pos"] - first.state["eef_pos"])[0, 1] < 0.02:
             env.submit([0], actions)
             seen = env.wait().observation
-            assert env.station.look().mode is Mode.RUNNING and not env._running[0].verdict
+            assert env.client.status().mode is Mode.RUNNING and not env._running[0].verdict
         np.testing.assert_allclose(seen.state["eef_pos"][0, ::2], first.state["eef_pos"][0, ::2], atol=0.02)
         if franka_msgs:
             env.scene.ask("fail", "reflex")
-            until(lambda: env.station.look().mode is Mode.REFLEX)
-            env.station.arm()
+            until(lambda: env.client.status().mode is Mode.REFLEX)
+            env.client.arm()
 
 
 @ros1
@@ -113,6 +113,6 @@ def test_every_module_imports_under_python_3_8():
     script = (
         "import sys, unittest.mock\n"
         f"for name in {ros.split()}: sys.modules[name] = sys.modules[name.split('.')[0]] = unittest.mock.Mock()\n"
-        f"for name in {['bridge', 'virtual.relay', *modules]}: __import__('vla_rl_robot.' + name)"
+        f"for name in {['bridge', 'virtual_franka.relay', *modules]}: __import__('vla_rl_robot.' + name)"
     )
     subprocess.run([OLDEST_PYTHON, "-B", "-c", script], env={"PYTHONPATH": f"{ROOT}:{package.parent}"}, check=True)

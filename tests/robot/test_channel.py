@@ -5,13 +5,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from vla_rl_robot.channel import Channel
 from vla_rl_robot.driver import Frame
-from vla_rl_robot.link import Link
 
 
 @pytest.fixture
 def links():
-    ours, theirs = (Link(each.detach()) for each in socket.socketpair())
+    ours, theirs = (Channel(each.detach()) for each in socket.socketpair())
     with closing(ours.connection), closing(theirs.connection):
         yield ours, theirs
 

@@ -14,6 +14,7 @@ from vla_rl_robot.driver import Driver
 @dataclass
 class VirtualConfig(FrankaConfig):
     _name: ClassVar[str] = "virtual"
+    has_middleware: ClassVar[bool] = False
 
     virtual: bool = True
 

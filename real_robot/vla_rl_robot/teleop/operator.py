@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from vla_rl_robot.bridge import Report
+from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.driver import MOVES
 
 _HELD_S = 0.25  # a terminal tells of no key's release, and a joystick may fall silent
@@ -12,7 +12,7 @@ _GRIP_S = 0.5  # for which a gripper key takes over
 _KEY_MOVE = np.array([0.4, 0.4, 0.4, 0.1, 0.1, 0.1])
 
 
-class Person:
+class OperatorInput:
     def __init__(self, deadband: float) -> None:
         self._deadband = deadband
         self.closed = False  # the gripper, as whoever acts has left it
@@ -23,7 +23,7 @@ class Person:
         self.motion: np.ndarray | None = None  # [6], while the person is in control
         self._keyed, self._keyed_at, self._gripped_at = np.zeros(6), -math.inf, -math.inf
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: BridgeStatus) -> None:
         now = report.time
         for word in report.words:
             if word in MOVES:

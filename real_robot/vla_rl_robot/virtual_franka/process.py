@@ -7,15 +7,15 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-from vla_rl_robot.link import Link
-from vla_rl_robot.virtual.arm import TICK_S, VirtualArm
+from vla_rl_robot.channel import Channel
+from vla_rl_robot.virtual_franka.arm import TICK_S, VirtualArm
 
 _MOST_BEHIND_S = 0.2  # on a busier machine, simulated time runs slow
 _BACKLOG = 32  # messages; a real arm does not wait for its listeners either
 
 
 def serve(descriptor: int, listener: int) -> None:
-    parent, other = Link(descriptor), Link(listener)
+    parent, other = Channel(descriptor), Channel(listener)
     outgoing: queue.Queue[tuple[Any, ...]] = queue.Queue(_BACKLOG)
 
     def send(*message: Any) -> None:

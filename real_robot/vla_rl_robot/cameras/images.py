@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.contracts import InputError
+from vla_rl_robot.cameras.config import CameraConfig
+from vla_rl_robot.cameras.resampling import resample, taps
 from vla_rl_robot.driver import Frame
-from vla_rl_robot.parts import CameraConfig
-from vla_rl_robot.resampling import resample, taps
 
 # A pixel's bytes, and which of them are red, green and blue, by the encoding's name in sensor_msgs.
 _RAW = {

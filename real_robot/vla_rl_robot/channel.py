@@ -29,7 +29,7 @@ class _Pickler(pickle.Pickler):
         return (decode, (encode(value),)) if isinstance(value, (np.ndarray, np.generic)) else NotImplemented
 
 
-class Link:
+class Channel:
     """Any thread may send. Once the other end is gone, both directions raise EOFError or OSError.
 
     A message is a pickle and then the bytes of each of its frames, which only the kernel copies.
@@ -68,10 +68,10 @@ class Link:
         return data
 
 
-class Child:
+class ChildProcess:
     """A process that is sent its settings, and answers each question with `(error, result)`.
 
-    It ends when its link closes, so it cannot outlive this one.
+    It ends when its channel closes, so it cannot outlive this one.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Child:
     ) -> None:
         self._name, self._python, self._answered = name, python, False
         ours, theirs = socket.socketpair()
-        self._link = Link(ours.detach())
+        self._channel = Channel(ours.detach())
         lend: Iterable[str] = ("vla_rl_robot", type(config).__module__.partition(".")[0])
         try:
             self.process = spawn(entry, [each.fileno() for each in (theirs, *sockets)], python, lend, variables or {})
@@ -102,17 +102,17 @@ class Child:
 
     def tell(self, *message: Any) -> None:
         try:
-            self._link.send(*message)
+            self._channel.send(*message)
         except OSError as error:
             raise self._died() from error
 
     def ask(self, *message: Any, timeout: float = 5.0) -> Any:
         self.tell(*message)
         try:
-            if not self._link.waiting(timeout):
+            if not self._channel.waiting(timeout):
                 self.process.kill()  # if it woke up, it would act on what is stale
                 raise RunError(f"{self._name} was silent for {timeout:g} s and was stopped.")
-            error, result = self._link.receive()
+            error, result = self._channel.receive()
         except (EOFError, OSError) as cause:
             raise self._died() from cause
         self._answered = True
@@ -121,7 +121,7 @@ class Child:
         return result
 
     def close(self) -> None:
-        self._link.connection.close()
+        self._channel.connection.close()
         reap(self.process)
 
     def _died(self) -> Exception:

@@ -9,10 +9,10 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from vla_rl.contracts import Episode
-from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.driver import Frame, Twist
 from vla_rl_robot.safety import ArmState, Space
-from vla_rl_robot.virtual.scene import tabletop, variation
+from vla_rl_robot.settings import FrankaSettings
+from vla_rl_robot.virtual_franka.tabletop import tabletop, variation
 from vla_rl_sims.tabletop import panda
 from vla_rl_sims.tabletop.world import TabletopWorld
 
@@ -24,7 +24,7 @@ _JUDGE_EVERY = 10  # as often as the simulator judges
 class VirtualArm:
     """Like a real controller, it follows its last target for ever. `send` takes a call to a `Node`."""
 
-    def __init__(self, config: FrankaConfig, send: Callable[..., None]) -> None:
+    def __init__(self, config: FrankaSettings, send: Callable[..., None]) -> None:
         settings = tabletop(config)
         self._world = TabletopWorld(settings.suite, settings.image_size, variation(config))
         self._spare = TabletopWorld(settings.suite, settings.image_size)

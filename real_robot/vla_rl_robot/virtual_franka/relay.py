@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import InputError, RunError
+from vla_rl_robot.channel import Channel
 from vla_rl_robot.driver import Driver
-from vla_rl_robot.link import Link
 from vla_rl_robot.safety import Space
 
 
-class LinkDriver(Driver):
-    def __init__(self, say: Callable[[str], None], link: Link, space: Space) -> None:
+class ChannelDriver(Driver):
+    def __init__(self, say: Callable[[str], None], channel: Channel, space: Space) -> None:
         super().__init__(say)
-        self._link, self._kind = link, "pose" if space is Space.POSE else "joints"
+        self._channel, self._kind = channel, "pose" if space is Space.POSE else "joints"
 
     def refresh(self) -> None:
         with suppress(EOFError, OSError):  # the state goes stale, as that of a real arm would
-            while self._link.waiting():
-                self.take(*self._link.receive())
+            while self._channel.waiting():
+                self.take(*self._channel.receive())
 
     def take(self, kind: str, *values: Any) -> None:
         if kind == "publish":
@@ -44,16 +44,16 @@ class LinkDriver(Driver):
         self._send("recover", None)
 
     def close(self) -> None:
-        self._link.connection.close()
+        self._channel.connection.close()
 
     def _send(self, kind: str, value: Any) -> None:
         with suppress(OSError):
-            self._link.send(kind, value)
+            self._channel.send(kind, value)
 
 
 def serve(descriptor: int, virtual_arm: int) -> None:
     """The node's process, under the middleware's own Python."""
-    parent, arm = Link(descriptor), Link(virtual_arm)
+    parent, arm = Channel(descriptor), Channel(virtual_arm)
     (config,) = parent.receive()
 
     def send(kind: str, value: Any) -> None:

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from vla_rl.contracts import InputError
+from vla_rl_robot.cameras.config import CameraConfig
+from vla_rl_robot.cameras.images import picture
 from vla_rl_robot.driver import Frame
-from vla_rl_robot.parts import CameraConfig
-from vla_rl_robot.pictures import picture
 
 RGB = np.random.default_rng(0).integers(0, 256, (16, 20, 3), np.uint8)
 PLAIN = CameraConfig("/camera")

@@ -10,14 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from vla_rl.contracts import InputError, RunError
-from vla_rl_robot.bridge import Report
-from vla_rl_robot.config import FrankaConfig
+from vla_rl_robot.bridge import BridgeStatus
+from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.driver import OPEN_WIDTH, Frame
-from vla_rl_robot.keyboard import HELP
-from vla_rl_robot.link import Child
-from vla_rl_robot.person import Person
 from vla_rl_robot.safety import Mode, Space
 from vla_rl_robot.safety.geometry import separation
+from vla_rl_robot.settings import FrankaSettings
+from vla_rl_robot.teleop.keyboard import HELP
+from vla_rl_robot.teleop.operator import OperatorInput
 
 _POLL_S = 0.03
 _ARRIVED = 0.002  # metres or radians between the command and a waypoint
@@ -27,13 +27,13 @@ OPEN = 0.9 * OPEN_WIDTH  # wider than this, the gripper counts as open
 _GAIN = 3.0  # per second, with joint velocities
 
 
-class Station:
+class BridgeClient:
     now = staticmethod(time.monotonic)
     sleep = staticmethod(time.sleep)
 
-    def __init__(self, config: FrankaConfig, bridge: Child, keyboard: bool) -> None:
+    def __init__(self, config: FrankaSettings, bridge: ChildProcess, keyboard: bool) -> None:
         self._config, self.bridge, self._keyboard = config, bridge, keyboard
-        self.person = Person(config.deadband)
+        self.operator = OperatorInput(config.deadband)
         self.epoch = -1  # in which the arm was last seen to be armed
         self.holds: Counter[str] = Counter()  # by reason
         self._halted: str | None = None
@@ -45,13 +45,13 @@ class Station:
             print(text, flush=True)
         self._told = text
 
-    def look(self, frames: bool = False) -> Report:
+    def status(self, frames: bool = False) -> BridgeStatus:
         if self._halted is not None:
             raise RunError(self._halted)
-        report: Report = self.bridge.ask("report", frames)
+        report: BridgeStatus = self.bridge.ask("report", frames)
         if self._halted is not None:
             raise RunError(self._halted)
-        self.person.hear(report)
+        self.operator.hear(report)
         if self.epoch >= 0 and report.epoch != self.epoch:
             self.epoch = -1
             if report.fault is not None:
@@ -69,7 +69,7 @@ class Station:
         """Wait for everything that an observation needs."""
         config, deadline = self._config, self.now() + self._config.connect_s
         while True:
-            report = self.look(frames=True)
+            report = self.status(frames=True)
             heard = {"state": report.state, "gripper": report.width, **dict.fromkeys(config.sources()), **report.frames}
             if not (missing := [name for name, value in heard.items() if value is None]):
                 break
@@ -83,7 +83,7 @@ class Station:
     def arm(self, then: str = "") -> bool:
         """Wait until the operator has armed the arm, and tell them what happens `then`. False if it was armed."""
         unattended, deadline, asked = self._config.unattended, self.now() + self._config.connect_s, False
-        while (report := self.look()).mode is not Mode.RUNNING:
+        while (report := self.status()).mode is not Mode.RUNNING:
             asked = True
             word, key = ("recover", "'*'") if report.mode in (Mode.REFLEX, Mode.RECOVERING) else ("arm", "'!'")
             if not unattended:
@@ -97,23 +97,23 @@ class Station:
         self.epoch = report.epoch
         return asked
 
-    def wait_until(self, done: Callable[[Report], bool]) -> bool:
+    def wait_until(self, done: Callable[[BridgeStatus], bool]) -> bool:
         """False if the arm is held meanwhile."""
-        while (report := self.look()).epoch == self.epoch:
+        while (report := self.status()).epoch == self.epoch:
             if done(report):
                 return True
             self.sleep(_POLL_S)
         return False
 
     def wait_for_go(self, news: str) -> bool:
-        self.person.forget()
+        self.operator.forget()
         self.tell(f"{news} {self._prompt('go', 'ENTER')}")
         self._told = ""
-        return self.wait_until(lambda _: "go" in self.person.said)
+        return self.wait_until(lambda _: "go" in self.operator.said)
 
     def wait_for_frames(self, after: float) -> bool:
         """For a state and frames that were captured `after` a time."""
-        while (report := self.look(frames=True)).epoch == self.epoch:
+        while (report := self.status(frames=True)).epoch == self.epoch:
             if (
                 report.state
                 and min(report.state.stamp, *(each.stamp for each in report.frames.values()), math.inf) > after
@@ -133,7 +133,7 @@ class Station:
         """Drive to a pose or to joint angles, through the safety layer. False if the arm is held on the way."""
         space = self._config.action.commanded
         nearest, progressed, arrived = math.inf, self.now(), math.inf
-        while (report := self.look()).epoch == self.epoch:
+        while (report := self.status()).epoch == self.epoch:
             assert report.command is not None and report.state is not None
             left, lag = (self._distance(goal, each) for each in (report.command, self._measured(report)))
             if left < nearest - _ARRIVED:
@@ -149,7 +149,7 @@ class Station:
             self.sleep(_POLL_S)
         return False
 
-    def _measured(self, report: Report) -> np.ndarray:
+    def _measured(self, report: BridgeStatus) -> np.ndarray:
         assert report.state is not None
         return report.state.pose if self._config.action.commanded is Space.POSE else report.state.joints
 

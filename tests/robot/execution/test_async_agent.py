@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.robot.chunks.rig import PERIOD, Numbered, Rig, episode, seen
+from tests.robot.execution.rig import PERIOD, Numbered, Rig, episode, seen
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
 from vla_rl.contracts import ActionSpec, InputError, RunError
 from vla_rl.policy.probe import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
-from vla_rl_robot.chunks.ahead import Ahead
+from vla_rl_robot.execution.async_agent import AsyncAgent
 
 GRACE = 0.3 * PERIOD + 1e-9
 
@@ -34,7 +34,7 @@ def test_a_fast_policy_acts_as_in_a_simulator(chunk):
     agent, observation, memories = deploy(policy, FlowSDEConfig()), probe_observation(LineConfig().spec(), 1), episode()
     expected = np.concatenate([agent.act(observation, memories)[0] for _ in range(6 // chunk)])
     np.testing.assert_array_equal(Rig(agent, 0.02).play(6, lambda _: observation), expected)
-    threaded, memories = Ahead(agent, 1000.0, 1000.0, pytest.fail), episode()
+    threaded, memories = AsyncAgent(agent, 1000.0, 1000.0, pytest.fail), episode()
     np.testing.assert_array_equal([threaded.act(observation, memories)[0, 0] for _ in range(6)], expected)
 
 
@@ -153,7 +153,7 @@ def test_it_stands_for_its_agent(tmp_path):
 def test_the_warm_up_and_every_plan_run_on_one_thread_which_ends_with_the_agent():
     threads = []
     agent = Numbered(before=lambda _: threads.append(threading.current_thread()))
-    ahead = Ahead(agent, 1000.0, 1000.0, pytest.fail, rtc=True)
+    ahead = AsyncAgent(agent, 1000.0, 1000.0, pytest.fail, rtc=True)
     ahead.warm_up(seen(0))
     ahead.act(seen(0), episode())
     assert [each is not None for each in agent.overlaps] == [False, True, False]
@@ -165,12 +165,14 @@ def test_the_warm_up_and_every_plan_run_on_one_thread_which_ends_with_the_agent(
 
 def test_on_late_runs_while_the_real_thread_is_still_busy():
     release, reasons = threading.Event(), []
-    ahead = Ahead(
+    ahead = AsyncAgent(
         Numbered(before=lambda _: release.wait(30)), PERIOD, 0.01, lambda why: (reasons.append(why), release.set())
     )
     assert ahead.act(seen(0), episode()).tolist() == [[[0, 0]]] and len(reasons) == 1
 
 
 def test_a_frozen_job_does_not_keep_the_process_alive():
-    code = "import threading, vla_rl_robot.chunks.background as b; x = b.Background(); x.submit(threading.Event().wait)"
+    code = (
+        "import threading, vla_rl_robot.execution.background as b; x = b.Background(); x.submit(threading.Event().wait)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=Path(__file__).parents[3])

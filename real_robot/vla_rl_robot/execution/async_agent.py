@@ -12,8 +12,8 @@ import numpy as np
 
 from vla_rl.contracts import ActionSpec, InputError, Observation
 from vla_rl.policy import Agent, Memory, Overlap
-from vla_rl_robot.chunks.anchors import path_for
-from vla_rl_robot.chunks.background import Background
+from vla_rl_robot.execution.anchors import path_for
+from vla_rl_robot.execution.background import Background
 
 _GRACE = 0.3  # of a period: how long a step waits for the answer that it has just asked for
 _RECENT = 5  # latencies that are remembered
@@ -47,7 +47,7 @@ class _Episode:
         return max(len(self.actions) - self.done, 0)
 
 
-class Ahead(Agent):
+class AsyncAgent(Agent):
     """Gives `agent`'s actions one at a time, to one robot that calls it every `period_s`.
 
     It never makes an action up: with none left, or with a request older than `deadline_s`, it waits. In the
@@ -82,7 +82,7 @@ class Ahead(Agent):
 
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
         if len(memories) != 1:
-            raise ValueError(f"Ahead drives one robot, and was given a batch of {len(memories)}.")
+            raise ValueError(f"AsyncAgent drives one robot, and was given a batch of {len(memories)}.")
         episode = memories[0].kept.setdefault(self, _Episode())
         self._collect(episode, patience_s=0.0)
         if episode.pending is None and (episode.done >= self.agent.chunk or episode.left <= self._delay()):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.safety import ArmState
 from vla_rl_robot.safety.geometry import turn_between, turned, within
+from vla_rl_robot.settings import FrankaSettings
 
 _IDENTITY = np.array([0.0, 0.0, 0.0, 1.0])
 
@@ -17,7 +17,7 @@ class Targets:
     delta stays zero keeps the position at which that began.
     """
 
-    def __init__(self, config: FrankaConfig, start: ArmState) -> None:
+    def __init__(self, config: FrankaSettings, start: ArmState) -> None:
         self._config, self._action = config, config.action
         self._facing = start.pose[3:]
         self._still: np.ndarray | float = np.nan  # by axis; NaN while it moves

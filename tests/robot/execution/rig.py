@@ -7,7 +7,7 @@ import numpy as np
 
 from vla_rl.contracts import ActionSpec, Conventions, Observation
 from vla_rl.policy import Agent, Memory
-from vla_rl_robot.chunks.ahead import Ahead
+from vla_rl_robot.execution.async_agent import AsyncAgent
 
 PERIOD = 0.1
 
@@ -84,7 +84,7 @@ class Rig:
 
     def __init__(self, agent, *latencies, deadline_s=5.0, **settings):
         self.clock, self.late, self.waits = Simulated(*latencies), [], []
-        self.ahead = Ahead(agent, PERIOD, deadline_s, self._on_late, background=self.clock, **settings)
+        self.ahead = AsyncAgent(agent, PERIOD, deadline_s, self._on_late, background=self.clock, **settings)
 
     def _on_late(self, reason):
         self.late.append((self.clock.time, reason))

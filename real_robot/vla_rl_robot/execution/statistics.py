@@ -11,7 +11,7 @@ _STRETCH = 5  # actions over which motion is summed, so that jerks to and fro co
 _LAGGING, _TELLING_M = 0.55, 0.2  # a share of the motion that was asked for, once that is at least so far
 
 
-class Tally:
+class RunStatistics:
     def __init__(self) -> None:
         self.pauses = self.restarts = self.helped = 0
         self._asked_m = self._moved_m = 0.0

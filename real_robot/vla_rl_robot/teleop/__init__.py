@@ -1,0 +1,1 @@
+"""The operator's input: the keyboard, a SpaceMouse or a gamepad."""
