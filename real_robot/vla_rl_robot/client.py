@@ -1,4 +1,4 @@
-"""The policy process's end of the bridge: connecting, arming, waiting for the operator, and scripted moves."""
+"""The policy process's end of the bridge: connecting, arming and waiting for the operator."""
 
 import math
 import time
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -13,27 +14,30 @@ from vla_rl.contracts import InputError, RunError
 from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.driver import OPEN_WIDTH, Frame
-from vla_rl_robot.safety import Mode, Space
-from vla_rl_robot.safety.geometry import separation
+from vla_rl_robot.safety import Mode
 from vla_rl_robot.settings import FrankaSettings
-from vla_rl_robot.teleop.keyboard import HELP
+from vla_rl_robot.teleop.inputs import Inputs
 from vla_rl_robot.teleop.operator import OperatorInput
 
 _POLL_S = 0.03
-_ARRIVED = 0.002  # metres or radians between the command and a waypoint
-_SETTLED, _SETTLE_S = 0.005, 0.5  # the arm is given so long to come so near: an impedance controller may never
-_STUCK_S = 2.0
 OPEN = 0.9 * OPEN_WIDTH  # wider than this, the gripper counts as open
-_GAIN = 3.0  # per second, with joint velocities
+
+
+class Clock(Protocol):
+    """The `time` module, or simulated time."""
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
 
 
 class BridgeClient:
-    now = staticmethod(time.monotonic)
-    sleep = staticmethod(time.sleep)
-
-    def __init__(self, config: FrankaSettings, bridge: ChildProcess, keyboard: bool) -> None:
-        self._config, self.bridge, self._keyboard = config, bridge, keyboard
-        self.operator = OperatorInput(config.deadband)
+    def __init__(
+        self, config: FrankaSettings, bridge: ChildProcess, inputs: Inputs | None = None, clock: Clock = time
+    ) -> None:
+        self._config, self.bridge, self._inputs = config, bridge, inputs or Inputs()
+        self.now, self.sleep, self.simulated = clock.monotonic, clock.sleep, clock is not time
+        self.operator = OperatorInput(config.deadband, config.period_s, _fastest(config))
         self.epoch = -1  # in which the arm was last seen to be armed
         self.holds: Counter[str] = Counter()  # by reason
         self._halted: str | None = None
@@ -48,17 +52,17 @@ class BridgeClient:
     def status(self, frames: bool = False) -> BridgeStatus:
         if self._halted is not None:
             raise RunError(self._halted)
-        report: BridgeStatus = self.bridge.ask("report", frames)
+        status: BridgeStatus = self.bridge.ask("report", frames)
         if self._halted is not None:
             raise RunError(self._halted)
-        self.operator.hear(report)
-        if self.epoch >= 0 and report.epoch != self.epoch:
+        self.operator.hear(status.time, status.words, status.twist, self._inputs.twist)
+        if self.epoch >= 0 and status.epoch != self.epoch:
             self.epoch = -1
-            if report.fault is not None:
-                self.holds[report.fault.reason.value] += 1
-                self.tell(f"Holding. {report.fault}")
-        self._frames = self._frames | report.frames
-        return replace(report, frames=self._frames)
+            if status.fault is not None:
+                self.holds[status.fault.reason.value] += 1
+                self.tell(f"Holding. {status.fault}")
+        self._frames = self._frames | status.frames
+        return replace(status, frames=self._frames)
 
     def halt(self, reason: str) -> None:
         self._halted = reason
@@ -69,99 +73,79 @@ class BridgeClient:
         """Wait for everything that an observation needs."""
         config, deadline = self._config, self.now() + self._config.connect_s
         while True:
-            report = self.status(frames=True)
-            heard = {"state": report.state, "gripper": report.width, **dict.fromkeys(config.sources()), **report.frames}
+            status = self.status(frames=True)
+            heard = {"state": status.state, "gripper": status.width, **dict.fromkeys(config.sources()), **status.frames}
             if not (missing := [name for name, value in heard.items() if value is None]):
                 break
             if self.now() > deadline:
                 what = f"The arm's {missing[0]}" if missing[0] in ("state", "gripper") else f"The {missing[0]} camera"
                 raise InputError(f"{what} was silent for {config.connect_s:g} s. {config.advice(missing[0])}")
             self.sleep(_POLL_S)
-        if self._keyboard:
-            self.tell(HELP)
+        if self._inputs.help:
+            self.tell(self._inputs.help)
 
-    def arm(self, then: str = "") -> bool:
-        """Wait until the operator has armed the arm, and tell them what happens `then`. False if it was armed."""
+    def arm(self) -> bool:
+        """Wait until the operator has armed the arm, which moves nothing. False if it was armed already."""
         unattended, deadline, asked = self._config.unattended, self.now() + self._config.connect_s, False
-        while (report := self.status()).mode is not Mode.RUNNING:
+        while (status := self.status()).mode is not Mode.RUNNING:
             asked = True
-            word, key = ("recover", "'*'") if report.mode in (Mode.REFLEX, Mode.RECOVERING) else ("arm", "'!'")
+            word, key = ("recover", "'*'") if status.mode in (Mode.REFLEX, Mode.RECOVERING) else ("arm", "'!'")
             if not unattended:
-                fault = f"{report.fault} " if report.fault else ""
-                self.tell(f"{fault}{self._prompt(word, key)} {then * (word == 'arm')}".strip())
+                fault = f"{status.fault} " if status.fault else ""
+                self.tell(f"{fault}{self._prompt(word, key)}")
             elif self.now() < deadline:
                 self.bridge.tell("say", word)
             else:
-                raise RunError(f"The arm cannot be armed. {report.fault}")
+                raise RunError(f"The arm cannot be armed. {status.fault}")
             self.sleep(_POLL_S)
-        self.epoch = report.epoch
+        self.epoch = status.epoch
         return asked
 
     def wait_until(self, done: Callable[[BridgeStatus], bool]) -> bool:
         """False if the arm is held meanwhile."""
-        while (report := self.status()).epoch == self.epoch:
-            if done(report):
+        while (status := self.status()).epoch == self.epoch:
+            if done(status):
                 return True
             self.sleep(_POLL_S)
         return False
 
-    def wait_for_go(self, news: str) -> bool:
+    def wait_for_go(self, news: str, meanwhile: Callable[[BridgeStatus], None] = lambda _: None) -> bool:
+        def gone(status: BridgeStatus) -> bool:
+            meanwhile(status)
+            return "go" in self.operator.said
+
+        self.status()  # a go from before the news is no answer to it
         self.operator.forget()
         self.tell(f"{news} {self._prompt('go', 'ENTER')}")
         self._told = ""
-        return self.wait_until(lambda _: "go" in self.operator.said)
+        return self.wait_until(gone)
 
     def wait_for_frames(self, after: float) -> bool:
         """For a state and frames that were captured `after` a time."""
-        while (report := self.status(frames=True)).epoch == self.epoch:
+        while (status := self.status(frames=True)).epoch == self.epoch:
             if (
-                report.state
-                and min(report.state.stamp, *(each.stamp for each in report.frames.values()), math.inf) > after
+                status.state
+                and min(status.state.stamp, *(each.stamp for each in status.frames.values()), math.inf) > after
             ):
                 return True
             self.sleep(_POLL_S / 3)
         return False
 
-    def grip(self, close: bool) -> None:
-        """Wait until the fingers are through, or for as long as that takes."""
+    def grip(self, close: bool) -> bool:
+        """Wait until the fingers are through. False if the arm is held meanwhile."""
         self.bridge.tell("grip", self.epoch, close)
-        gripper, began = self._config.gripper, self.now()
-        longest = gripper.interval_s + OPEN_WIDTH / gripper.speed
-        self.wait_until(lambda report: report.time - began > longest or (not close and (report.width or 0) > OPEN))
-
-    def move(self, goal: np.ndarray) -> bool:
-        """Drive to a pose or to joint angles, through the safety layer. False if the arm is held on the way."""
-        space = self._config.action.commanded
-        nearest, progressed, arrived = math.inf, self.now(), math.inf
-        while (report := self.status()).epoch == self.epoch:
-            assert report.command is not None and report.state is not None
-            left, lag = (self._distance(goal, each) for each in (report.command, self._measured(report)))
-            if left < nearest - _ARRIVED:
-                nearest, progressed = left, report.time
-            arrived = min(arrived, report.time) if left < _ARRIVED else math.inf
-            target = _GAIN * (goal - report.command) if space is Space.JOINT_VELOCITY else goal
-            self.bridge.tell("act", self.epoch, target)
-            if left < _ARRIVED and (lag < _SETTLED or report.time - arrived > _SETTLE_S):
-                self.bridge.tell("rest")
-                return True
-            if report.time - progressed > _STUCK_S:
-                self.bridge.tell("stop", "a reset that is blocked")
-            self.sleep(_POLL_S)
-        return False
-
-    def _measured(self, report: BridgeStatus) -> np.ndarray:
-        assert report.state is not None
-        return report.state.pose if self._config.action.commanded is Space.POSE else report.state.joints
-
-    def _distance(self, goal: np.ndarray, values: np.ndarray) -> float:
-        if self._config.action.commanded is not Space.POSE:
-            return float(np.abs(goal - values).max())
-        metres, radians = separation(goal, values)
-        return float(metres + radians / 5)  # at the fingertips' distance from the wrist
+        return self.wait_until(lambda status: not status.gripping)
 
     def _prompt(self, word: str, key: str) -> str:
-        if self._keyboard:
+        if self._inputs.keyboard:
             return f"To {word}, press {key}."
-        if topic := getattr(self._config, "operator_topic", None):
+        if topic := getattr(self._config, "words_topic", None):
             return f"To {word}, publish '{word}' on {topic}."
         return f"To {word}, a key must be pressed, and there is no terminal. End this command and start it in one."
+
+
+def _fastest(config: FrankaSettings) -> np.ndarray:
+    """The Cartesian action `[6]` that moves the tool at its speed limits."""
+    action, safety = config.action, config.safety
+    speeds = safety.translation_speed / action.metres_per_unit, safety.rotation_speed / action.radians_per_unit
+    return np.minimum(np.repeat(speeds, 3) * config.period_s, 1.0)

@@ -7,11 +7,14 @@ from dataclasses import asdict, dataclass
 from vla_rl.contracts import EnvSpec, Task
 from vla_rl.contracts.errors import require
 from vla_rl.contracts.robot import Robot
-from vla_rl_robot.settings import FrankaSettings
+from vla_rl_robot.settings import DEFAULT_STEPS, FrankaSettings
+from vla_rl_robot.state_frame import StateFrame
 
-STATE = {"eef_pos": 3, "eef_quat": 4, "finger_pos": 2, "joint_pos": 7, "gripper_pos": 1}
-_MAX_STEPS = 200
-_VIRTUAL = "The arm is the virtual Franka, a simulation in real time."
+STATE = {
+    **{"eef_pos": 3, "eef_quat": 4, "finger_pos": 2, "joint_pos": 7, "gripper_pos": 1},
+    **{"eef_force": 3, "eef_torque": 3, "eef_vel": 6},
+}
+_VIRTUAL = "The arm is the virtual Franka, a simulation."
 _UNUSED = "The virtual Franka has tasks of its own, so robot.instruction is not used."
 _DRY = "A dry run: nothing was sent to the arm, so the score means nothing."
 
@@ -19,12 +22,9 @@ _DRY = "A dry run: nothing was sent to the arm, so the score means nothing."
 @dataclass
 class FrankaConfig(FrankaSettings):
     def spec(self) -> EnvSpec:
-        safety, slowed = self.safety, f", {self.slowdown:g} times slower" * (self.slowdown != 1)
-        protocol = {
-            "arm": "virtual" if self.virtual else safety.arm,
-            "control": f"{self.action.rate_hz:g} Hz{slowed}, at most {safety.translation_speed:g} m/s",
-            "chunks": f"anchor {self.anchor}, gain {self.gain:g}{', real-time chunking' * self.rtc}",
-        }
+        safety, frame, protocol = self.safety, StateFrame.of(self.state_frame), self._protocol()
+        if frame.name != "base":
+            protocol["state_frame"] = str(frame)
         if self.virtual:
             from vla_rl_robot.virtual_franka.tabletop import describe
 
@@ -42,6 +42,7 @@ class FrankaConfig(FrankaSettings):
             protocol=protocol,
             caveats=(_VIRTUAL, *[_UNUSED] * bool(self.instruction)) * self.virtual + (_DRY,) * safety.dry_run,
             group="robot",
+            state_frame=frame.name,
         )
 
     def open(self) -> Robot:
@@ -49,8 +50,24 @@ class FrankaConfig(FrankaSettings):
 
         return open_franka(self, self.spec())
 
+    def _protocol(self) -> dict[str, str]:
+        """All that changes what an action does."""
+        safety, slowed = self.safety, f", {self.slowdown:g} times slower" if self.slowdown != 1 else ""
+        protocol = {
+            "arm": "virtual" if self.virtual else safety.arm,
+            "control": f"{self.action.rate_hz:g} Hz{slowed}, at most {safety.translation_speed:g} m/s",
+            "chunks": f"anchor {self.anchor}, gain {self.gain:g}{', real-time chunking' if self.rtc else ''}",
+        }
+        if self.paced:
+            protocol["pace"] = f"the arm's progress, to within {self.pace.tolerance:g} m"
+        if self.share is not None:
+            protocol["share"] = f"{self.share:g}"
+        if stiffness := {name: value for name, value in asdict(self.compliance.task).items() if value is not None}:
+            protocol["stiffness"] = ", ".join(f"{name} {value}" for name, value in stiffness.items())
+        return protocol
+
     def _tasks(self) -> tuple[Task, ...]:
         texts = self.instruction if isinstance(self.instruction, list) else [self.instruction]
         worded = bool(texts) and all(isinstance(text, str) and text.strip() for text in texts)
         require(worded, "robot.instruction", self.instruction, "what the policy is told, or a list of such texts")
-        return tuple(Task(index, "_".join(text.split()), text, _MAX_STEPS) for index, text in enumerate(texts))
+        return tuple(Task(index, "_".join(text.split()), text, DEFAULT_STEPS) for index, text in enumerate(texts))

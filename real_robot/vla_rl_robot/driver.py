@@ -15,7 +15,8 @@ from vla_rl_robot.safety import ArmState
 OPEN_WIDTH = 0.08  # metres between the fingers of the Franka Hand
 
 MOVES = ("forward", "back", "left", "right", "up", "down", "roll+", "roll-", "pitch+", "pitch-", "yaw+", "yaw-")
-WORDS = ("arm", "stop", "recover", "go", "success", "keep", "discard", "open", "close", "gripper", *MOVES)
+_CONTROL = ("takeover", "handback", "open", "close", "gripper")
+WORDS = ("arm", "stop", "recover", "go", "success", "keep", "discard", *_CONTROL, *MOVES)
 """What an operator can say, by key, button or topic."""
 
 
@@ -83,9 +84,21 @@ class Driver(ABC):
 class Node(ABC):
     """The other end of a driver's topics, for the virtual Franka.
 
-    It is made with a `send(kind, value)` for what it receives: ("pose", [7]), ("joints", [7]), ("grip", close) and
-    ("recover", None).
+    It is made with a `send(kind, value)` for what it receives, which the arm obeys in order:
+
+    - "pose" or "joints", `[7]`: a target.
+    - "goal", `(number, close, speed, force)`: a move or a grasp of the hand, which `publish_result` answers.
+    - "grip", `close`: a command to CRISP's adapter for the hand, which may ignore it and never answers.
+    - "stiffness", `(translation, rotation)`, for SERL followed by the two dampings. None keeps a value.
+    - "recover", None: error recovery.
+    - "hardware" or "controller", `active`: a transition of ros2_control's lifecycle.
     """
+
+    def publish_lifecycle(self, hardware: bool, controller: bool, clock: float) -> None:  # noqa: B027 - optional
+        """Which are active, and the arm's own time in seconds. It comes before each `publish`."""
+
+    def publish_result(self, number: int, error: str) -> None:  # noqa: B027 - optional
+        """The end of a goal of the hand. `error` is empty for a success."""
 
     @abstractmethod
     def publish(self, state: ArmState | None, width: float, frames: dict[str, Frame]) -> None: ...

@@ -3,6 +3,7 @@
 import shutil
 import socket
 from contextlib import ExitStack, closing
+from functools import partial
 
 from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.storage import user_path
@@ -10,7 +11,7 @@ from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.client import BridgeClient
 from vla_rl_robot.env import FrankaEnv
 from vla_rl_robot.settings import FrankaSettings
-from vla_rl_robot.teleop.keyboard import listening
+from vla_rl_robot.teleop.inputs import open_inputs
 
 # glibc would hand each frame's memory back to the kernel, and the bridge would pay page faults for the next.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 26)}
@@ -24,7 +25,8 @@ def open_franka(config: FrankaSettings, spec: EnvSpec) -> FrankaEnv:
             "The bridge", "vla_rl_robot.bridge:serve", config, python, _KEEP_MEMORY | variables, sockets
         )
         stack.enter_context(closing(bridge))
-        client = BridgeClient(config, bridge, stack.enter_context(listening(lambda word: bridge.tell("say", word))))
+        say, stop = partial(bridge.tell, "say"), partial(bridge.tell, "stop")
+        client = BridgeClient(config, bridge, stack.enter_context(open_inputs(config.teleop, say, stop)))
         client.connect()
         env = FrankaEnv(config, spec, client, scene)
         env.resources = stack.pop_all()

@@ -3,20 +3,29 @@
 import numpy as np
 
 from vla_rl.contracts import Episode, InputError, RunError
+from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.client import OPEN, BridgeClient
+from vla_rl_robot.execution.targets import Targets
+from vla_rl_robot.execution.tracking import Tracker
 from vla_rl_robot.safety import Space
 from vla_rl_robot.settings import FrankaSettings
 
 _ATTEMPTS = 5  # with nobody there to clear the way
+_PASSING_M = 0.015  # the lift need not end at rest
+_HOLDING = "The fingers hold something. Take hold of it, or set it down by the keys. Next, the gripper opens"
 
 
 class Resets:
+    """Nothing moves on arming alone, and the gripper lets go of an object only when a person says so."""
+
     def __init__(self, config: FrankaSettings, client: BridgeClient, scene: ChildProcess | None) -> None:
-        self._config, self._client, self._scene, self._teleoperated = config, client, scene, False
+        self._config, self._client, self._scene = config, client, scene
+        self._tracker = Tracker(config, client)
+        self.teleoperated = False
 
     def teleoperate(self) -> None:
-        self._teleoperated = True
+        self.teleoperated = True
         if self._scene is not None and self._config.unattended:
             self._scene.ask("teleoperate")
 
@@ -29,31 +38,83 @@ class Resets:
                 raise RunError(f"The reset was held {attempts} times. {self._client.status().fault}")
 
     def _attempt(self, episode: Episode, instruction: str) -> bool:
-        config, client, person = self._config, self._client, self._client.operator
+        config, client, operator = self._config, self._client, self._client.operator
         path, close = self._path(episode)
-        news = "" if config.safety.dry_run else _announcement(path, close)
-        told, asking = client.arm(then=news), config.reset.wait and not config.unattended
-        if news:
-            if asking and not told and not client.wait_for_go(f"{news} Stand clear."):
+        attended = not config.unattended
+        unasked = client.arm() and attended  # arming is no consent to any motion
+        client.bridge.tell("comply", "reset")
+        if not config.safety.dry_run and (path or close is not None):
+            if unasked or (attended and config.reset.wait):
+                if not self._ask(f"{_announcement(path, close, client.status().holds_object)} Stand clear."):
+                    return False
+                unasked = False
+            if not self._drive(path, close):
                 return False
-            if close is not None:
-                client.grip(close)
-            if not all(client.move(goal) for goal in path):
-                return False
-        if asking and not client.wait_for_go(f"Next: {instruction!r}. Lay out the scene."):
+        if (unasked or (attended and config.reset.wait)) and not self._ask(
+            f"Next: {instruction!r}. Lay out the scene."
+        ):
             return False
+        client.bridge.tell("comply", "task")
         if self._scene is not None:
             self._scene.ask("lay_out", episode)
-            laid = client.now()
-            if not client.wait_for_frames(after=laid):
+            if not client.wait_for_frames(after=client.now()):
                 return False
-        width = client.status().width or 0.0
-        person.forget()
-        person.closed = width < OPEN if close is None else close
+        operator.forget()
+        operator.closed = _is_closed(client.status())
         # Demonstrations that begin by standing still teach a policy to stand still.
-        began = client.wait_until(lambda _: not self._teleoperated or person.motion is not None)
-        person.said.clear()  # a verdict on an episode that had not begun
+        began = client.wait_until(lambda _: not self.teleoperated or operator.in_control)
+        operator.said.clear()  # a verdict on an episode that had not begun
         return began
+
+    def _drive(self, path: list[np.ndarray], close: bool | None) -> bool:
+        client = self._client
+        status = client.status()
+        guarded = close is False and not self._config.unattended
+        if close is False and not (guarded and status.holds_object) and not client.grip(False):
+            return False
+        if not self._follow(path):
+            return False
+        if guarded and client.status().holds_object:
+            if not self._ask(f"{_HOLDING}{' and the arm drives to its start' if path else ''}."):
+                return False
+            return client.grip(False) and self._follow(path[-1:])
+        return not close or client.grip(True)
+
+    def _follow(self, path: list[np.ndarray]) -> bool:
+        """Straight up first, so that the fingers do not sweep through the scene."""
+        config, status = self._config, self._client.status()
+        if path and config.action.commanded is Space.POSE and status.state is not None:
+            above = status.state.pose.copy()
+            above[2] = min(above[2] + config.reset.lift, path[0][2])
+            if above[2] > status.state.pose[2] + _PASSING_M and not self._tracker.move(above, _PASSING_M):
+                return False
+        return all(self._tracker.move(goal) for goal in path)
+
+    def _ask(self, news: str) -> bool:
+        """Wait for the operator's go. Meanwhile they may move the arm, and open or close the gripper."""
+        config, client, operator = self._config, self._client, self._client.operator
+        targets: Targets | None = None
+        due = client.now()
+
+        def jog(status: BridgeStatus) -> None:
+            nonlocal targets, due
+            if (close := operator.take_grip()) is not None:
+                client.bridge.tell("grip", client.epoch, close)
+            if status.time < due or not config.action.steerable:
+                return
+            if operator.in_control:
+                assert operator.motion is not None
+                targets, due = targets or Targets(config, self._tracker.start(status)), status.time + config.period_s
+                self._tracker.send(targets.steer(targets.by_person(operator.motion, operator.closed), status))
+            elif targets is not None:
+                targets = None
+                client.bridge.tell("rest")
+
+        operator.closed = _is_closed(client.status())
+        answered = client.wait_for_go(news, jog)
+        if targets is not None:
+            client.bridge.tell("rest")
+        return answered and client.wait_until(lambda status: not status.gripping)
 
     def _inside(self, start: np.ndarray) -> np.ndarray:
         low, high = self._config.safety.box_low, self._config.safety.box_high
@@ -78,7 +139,16 @@ class Resets:
         return path, {"open": False, "close": True, "keep": None}[config.reset.gripper]
 
 
-def _announcement(path: list[np.ndarray], close: bool | None) -> str:
-    motions = [f"the gripper {'closes' if close else 'opens'}"] * (close is not None)
-    motions += ["the arm drives to its start"] * bool(path)
-    return f"Next, {' and '.join(motions)}." if motions else ""
+def _is_closed(status: BridgeStatus) -> bool:
+    return status.holds_object or (status.width or 0.0) < OPEN
+
+
+def _announcement(path: list[np.ndarray], close: bool | None, holding: bool) -> str:
+    motions = []
+    if close is False and not holding:
+        motions.append("the gripper opens")
+    if path:
+        motions.append(f"the arm drives to its start{' with what the fingers hold' if holding else ''}")
+    if close:
+        motions.append("the gripper closes")
+    return f"Next, {' and '.join(motions)}." if motions else "The fingers keep what they hold."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ import numpy as np
 
 from vla_rl.contracts import ActionSpec, InputError
 from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.ranges import bounded
 from vla_rl.contracts.robot import RobotConfig
 from vla_rl_robot.cameras.config import CameraConfig
 from vla_rl_robot.compliance import ComplianceConfig
@@ -21,9 +22,12 @@ from vla_rl_robot.safety import SafetyConfig, Space
 from vla_rl_robot.safety.checks import unit_quaternion, vector
 from vla_rl_robot.safety.geometry import length, turn_between
 from vla_rl_robot.scene import SceneConfig
+from vla_rl_robot.state_frame import StateFrame
 from vla_rl_robot.teleop.config import TeleopConfig
 
-ANCHORS = ("step", "chunk")
+DEFAULT_STEPS = 200  # of an episode on a real arm, or of a person's on the virtual one
+ANCHORS = ("command", "step", "chunk")
+_PACES = ("progress", "clock")
 _MODES = {"cartesian": ("delta", "absolute"), "joint": ("delta", "absolute", "velocity")}
 
 
@@ -56,6 +60,11 @@ class ActionConfig:
         return spec.within(*spec.limits)  # a step of 1 is the robot's own limit, whatever a policy was taught
 
     @property
+    def steerable(self) -> bool:
+        """Whether a person can give such actions."""
+        return (self.space, self.mode) == ("cartesian", "delta")
+
+    @property
     def commanded(self) -> Space:
         if self.space == "cartesian":
             return Space.POSE
@@ -63,16 +72,30 @@ class ActionConfig:
 
 
 @dataclass(frozen=True)
+class PaceConfig:
+    """How long a policy's action lasts: until the arm has caught up, or with `mode=clock` exactly one period."""
+
+    mode: str = "progress"
+    tolerance: float = bounded(0.02, gt=0, le=0.2)  # metres that the tool may still have to go; less after a small step
+    stall_s: float = bounded(0.5, gt=0, le=10)  # an arm that has stood still for so long will get no nearer
+    timeout_s: float = bounded(2.0, gt=0, le=30)  # the longest that an action waits
+
+    def __post_init__(self) -> None:
+        if self.mode not in _PACES:
+            raise unknown("robot.pace.mode", self.mode, _PACES)
+
+
+@dataclass(frozen=True)
 class ResetConfig:
     path: Any = None  # waypoints: [x, y, z] or [x, y, z, qx, qy, qz, qw]; with joint actions, seven angles
-    scatter: float = 0.0  # the last one is moved by up to so many metres or radians on each axis
+    lift: float = bounded(0.05, ge=0, le=1)  # metres straight up before the first waypoint, if that is higher
+    scatter: float = bounded(0.0, ge=0)  # the last one is moved by up to so many metres or radians on each axis
     gripper: str = "open"  # or "close", "keep"
     wait: bool = True  # for the operator to lay out the scene and say "go"
 
     def __post_init__(self) -> None:
         if self.gripper not in ("open", "close", "keep"):
             raise unknown("robot.reset.gripper", self.gripper, ("open", "close", "keep"))
-        require(self.scatter >= 0, "robot.reset.scatter", self.scatter, "0 or more")
 
     @property
     def waypoints(self) -> list[Any]:
@@ -90,7 +113,9 @@ class FrankaSettings(RobotConfig):
 
     instruction: Any = None  # a text, or a list of them: one task each
     cameras: dict[str, Any] = field(default_factory=dict)  # by role: a source, or the fields of CameraConfig
-    image_size: Any = 224  # a side, or [height, width]: the middle of each frame is resized to it
+    image_size: Any = 224  # a side, or [height, width]
+    image_fit: str = "crop"  # a frame of another shape keeps its middle, or with "pad" gets black bars
+    state_frame: Any = "base"  # of eef_pos: base, a simulator's world such as libero_table, or a table of offsets
     action: ActionConfig = field(default_factory=ActionConfig)
     safety: SafetyConfig = field(default_factory=SafetyConfig)
     gripper: GripperConfig = field(default_factory=GripperConfig)
@@ -98,9 +123,11 @@ class FrankaSettings(RobotConfig):
     compliance: ComplianceConfig = field(default_factory=ComplianceConfig)
     teleop: TeleopConfig = field(default_factory=TeleopConfig)
 
-    slowdown: float = 1.0  # each action lasts so many times longer
-    gain: float = 1.0  # on deltas of position, for an arm that lags more than the one that the policy knows
-    anchor: str = "step"  # a delta starts from its own step's observation, or a chunk's deltas add up from its one
+    pace: PaceConfig = field(default_factory=PaceConfig)
+    slowdown: float = 1.0  # each action lasts at least so many periods
+    anchor: str = "command"  # a delta starts from the last target, its "step"'s observation, or its "chunk"'s
+    share: float | None = bounded(None, gt=0, le=2)  # of each delta that is executed; null: as in the policy's training
+    gain: float = bounded(1.0, gt=0, le=5)  # on deltas that start from an observation, on a fixed clock
     rtc: bool = False  # real-time chunking
     deadband: float = 0.02  # a person's input below it is none
 
@@ -119,7 +146,14 @@ class FrankaSettings(RobotConfig):
         if self.anchor not in ANCHORS:
             raise unknown("robot.anchor", self.anchor, ANCHORS)
         require(self.slowdown >= 1, "robot.slowdown", self.slowdown, "at least 1")
-        require(0 < self.gain <= 5, "robot.gain", self.gain, "above 0 and at most 5")
+        if self.gain != 1 and (self.anchor == "command" or self.paced):
+            raise InputError(
+                f"robot.gain={self.gain:g} makes up for lag, which no longer shortens a step, so the arm would "
+                "overshoot. Leave it out, or keep it with robot.anchor=step robot.pace.mode=clock."
+            )
+        if self.action.space == "joint":
+            self.compliance.require_unset("joint actions have no Cartesian stiffness")
+        StateFrame.of(self.state_frame)
         timeout, least = self.safety.policy_timeout, 1.5 * self.period_s
         require(timeout >= least, "robot.safety.policy_timeout", timeout, f"at least 1.5 actions, or {least:.3g} s")
         slowest = max(2 / self.safety.tick_timeout, 1 / self.period_s)
@@ -150,6 +184,27 @@ class FrankaSettings(RobotConfig):
         """Variables under which the bridge and the node find each other, and cannot find a real arm."""
         return nullcontext({})
 
+    @classmethod
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A run that was stored without a pace was played on the fixed clock, and goes on so."""
+        return {"pace": {"mode": "clock"}}
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {}
+        if not self.paced:
+            why = "robot.pace.mode is clock" if self.pace.mode == "clock" else "robot.action.mode is velocity"
+            unused.update({"pace.tolerance": why, "pace.timeout_s": why})
+        if self.anchor != "command" or self.action.mode != "delta":
+            unused["share"] = "only deltas (robot.action.mode) with robot.anchor=command have a share"
+        if self.action.space == "joint":
+            unused["reset.lift"] = "robot.action.space is joint"
+        return unused
+
+    @property
+    def paced(self) -> bool:
+        """Whether a policy's actions wait for the arm. A velocity means nothing without its duration."""
+        return self.pace.mode == "progress" and self.action.mode != "velocity"
+
     @property
     def period_s(self) -> float:
         return self.slowdown / self.action.rate_hz
@@ -162,7 +217,11 @@ class FrankaSettings(RobotConfig):
 
     def sources(self) -> dict[str, CameraConfig]:
         """By role. A role that is null has no camera."""
-        return {role: CameraConfig.of(role, value) for role, value in self.cameras.items() if value is not None}
+        return {
+            role: CameraConfig.of(role, value, self.image_fit)
+            for role, value in self.cameras.items()
+            if value is not None
+        }
 
     def waypoints(self) -> list[np.ndarray]:
         """The scripted reset, as poses or joint angles."""

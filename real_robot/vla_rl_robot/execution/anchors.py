@@ -18,7 +18,7 @@ class Path:
     def position(self, observation: Observation) -> np.ndarray:
         """A copy, in units of an action."""
         if self.field not in observation.state:
-            raise InputError(f"robot.anchor=chunk needs the state field '{self.field}'. Set robot.anchor=step.")
+            raise InputError(f"robot.anchor=chunk needs the state field '{self.field}'. Leave it out.")
         return observation.state[self.field][0, : self.size].astype(np.float64) / self.unit
 
     def rest(self, actions: np.ndarray, start: np.ndarray, done: int, observation: Observation) -> np.ndarray:
@@ -31,13 +31,13 @@ class Path:
 
 
 def path_for(anchor: str, action: ActionSpec) -> Path | None:
-    """None for "step", where the robot adds each delta to the pose of its own step."""
-    if anchor == "step":
+    """None unless deltas start from their chunk's observation."""
+    if anchor != "chunk":
         return None
     arm = action.layout[0]
     if arm.mode == "delta" and arm.unit and (arm.kind == "joints" or (arm.kind, arm.frame) == ("position", "base")):
         return Path("joint_pos" if arm.kind == "joints" else "eef_pos", arm.size, arm.unit)
     raise InputError(
         "robot.anchor=chunk needs deltas of the joints or in the base's frame, and the policy's actions have "
-        f"mode={action.mode}, space={action.space} and frame={action.frame}. Set robot.anchor=step."
+        f"mode={action.mode}, space={action.space} and frame={action.frame}. Leave it out."
     )

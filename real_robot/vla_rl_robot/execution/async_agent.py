@@ -25,8 +25,8 @@ _Answer = Future[tuple[np.ndarray, float]]  # the actions [H, D], and the second
 class _Request:
     answer: _Answer
     step: int  # actions handed out before its observation
-    start: np.ndarray  # where its path starts; empty without one
-    asked_s: float
+    start: np.ndarray = field(default_factory=lambda: np.empty(0))  # where its path starts; empty without one
+    asked_s: float = math.inf  # inf: it has no deadline
     late: bool = False
 
 
@@ -37,6 +37,7 @@ class _Episode:
     actions: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # the present plan
     planned_at: int = 0  # the step of its observation
     start: np.ndarray = field(default_factory=lambda: np.empty(0))
+    steered: bool = False  # a person gave the last action
 
     @property
     def done(self) -> int:
@@ -51,7 +52,8 @@ class AsyncAgent(Agent):
     """Gives `agent`'s actions one at a time, to one robot that calls it every `period_s`.
 
     It never makes an action up: with none left, or with a request older than `deadline_s`, it waits. In the
-    latter case it first tells `on_late`, on the caller's thread. `steered` says whether a person has taken over.
+    latter case it first tells `on_late`, on the caller's thread. `steered` says whether a person has taken over:
+    when they let go, all that was planned is dropped, and the robot waits for a plan from what it sees then.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class AsyncAgent(Agent):
         period_s: float,
         deadline_s: float,
         on_late: Callable[[str], None],
-        anchor: str = "step",
+        anchor: str = "command",
         rtc: bool = False,
         background: Background | None = None,
         steered: Callable[[], bool] = lambda: False,
@@ -79,21 +81,32 @@ class AsyncAgent(Agent):
         self._path = path_for(anchor, action or agent.conventions.action)
         self._background, self._steered = background or Background(), steered
         self._latencies: deque[float] = deque(maxlen=_RECENT)
+        self._episode: Callable[[], _Episode | None] = lambda: None  # the latest, while it lasts
 
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
         if len(memories) != 1:
             raise ValueError(f"AsyncAgent drives one robot, and was given a batch of {len(memories)}.")
-        episode = memories[0].kept.setdefault(self, _Episode())
+        (memory,), steered = memories, self._steered()
+        episode = memory.kept.setdefault(self, _Episode())
+        if episode.steered and not steered:  # every plan so far is for a scene that the person has changed
+            episode = memory.kept[self] = _Episode()
+        episode.steered, self._episode = steered, weakref.ref(episode)
+        if steered and len(episode.actions):
+            return self._stand_by(episode, observation, memory)
         self._collect(episode, patience_s=0.0)
         if episode.pending is None and (episode.done >= self.agent.chunk or episode.left <= self._delay()):
-            self._ask(episode, observation, memories[0])
+            self._ask(episode, observation, memory)
             self._collect(episode, _GRACE * self._period_s)
-        if self._steered():  # the paths that began before would lead back to where the person took over
-            for plan in filter(None, (episode, episode.pending)):
-                plan.start = np.empty(0)
         action = self._rest(episode, observation)[0]
         episode.step += 1
         return action[None, None].copy()
+
+    def overdue(self) -> bool:
+        """Whether a request has passed its deadline. The next `act` tells `on_late`."""
+        episode = self._episode()
+        if episode is None or (request := episode.pending) is None or request.answer.done():
+            return False
+        return self._background.now() >= request.asked_s + self._deadline_s
 
     def warm_up(self, observation: Observation) -> None:
         """Pay for first calls on the thread that will make the later ones: CUDA keeps its handles by thread."""
@@ -104,6 +117,16 @@ class AsyncAgent(Agent):
 
     def save(self, folder: Path) -> None:
         self.agent.save(folder)
+
+    def _stand_by(self, episode: _Episode, observation: Observation, memory: Memory) -> np.ndarray:
+        """The policy's latest proposal, which is not executed. A person's motion never waits for a newer one."""
+        if episode.pending is None:
+            episode.pending = _Request(self._submit(observation, memory, None, afresh=True), episode.step)
+        if self._background.wait((request := episode.pending).answer, _GRACE * self._period_s):
+            episode.actions, episode.planned_at, episode.pending = request.answer.result()[0], request.step, None
+        action = episode.actions[min(episode.done, len(episode.actions) - 1)]
+        episode.step += 1
+        return action[None, None].copy()
 
     def _delay(self) -> int:
         """How many actions are handed out between a request and its answer, at the worst of the recent latencies."""
@@ -122,14 +145,20 @@ class AsyncAgent(Agent):
             overlap = Overlap(self._rest(episode, observation), min(self._delay(), episode.left))
         start = self._path.position(observation) if self._path else np.empty(0)
         asked_s = self._background.now()
-        episode.pending = _Request(self._submit(observation, memory, overlap), episode.step, start, asked_s)
+        answer = self._submit(observation, memory, overlap, afresh=not len(episode.actions))
+        episode.pending = _Request(answer, episode.step, start, asked_s)
 
-    def _submit(self, observation: Observation, memory: Memory, overlap: Overlap | None) -> _Answer:
+    def _submit(
+        self, observation: Observation, memory: Memory, overlap: Overlap | None, afresh: bool = False
+    ) -> _Answer:
+        """`afresh`: without the actions that the agent has queued."""
         agent, now, remembered = self.agent, self._background.now, weakref.ref(memory)
 
         def infer() -> tuple[np.ndarray, float]:
             if (alive := remembered()) is None:  # its episode ended while an earlier request held the thread
                 raise CancelledError
+            for owner in [each for each in list(alive.kept) if afresh and each.queues_actions]:
+                del alive.kept[owner]
             began = now()
             return agent.plan(observation, [alive], None if overlap is None else [overlap])[0], now() - began
 

@@ -36,6 +36,21 @@ class Background:
         return time.monotonic()
 
 
+class Inline(Background):
+    """For a simulated clock, on which a job takes no time."""
+
+    def __init__(self) -> None:
+        pass
+
+    def submit(self, job: Callable[[], Result]) -> futures.Future[Result]:
+        answer: futures.Future[Result] = futures.Future()
+        answer.set_result(job())
+        return answer
+
+    def now(self) -> float:
+        return 0.0
+
+
 def _work(jobs: _Jobs) -> None:
     while item := jobs.get():
         _run(*item)

@@ -1,0 +1,129 @@
+"""One episode's actions, each from the policy or a person, and how long each lasts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vla_rl_robot.bridge import BridgeStatus
+from vla_rl_robot.client import BridgeClient
+from vla_rl_robot.execution.targets import Share, Targets
+from vla_rl_robot.execution.tracking import Progress, Tracker
+from vla_rl_robot.settings import FrankaSettings
+
+_FINEST_M = 0.003  # the arm is never awaited more closely
+_FRAMES_POLL_S = 0.01
+# So long before an observation is due, new frames are fetched and resized. It then waits only for any that are newer.
+_EARLY_S = 0.02, 0.01, 0.004
+
+
+@dataclass(frozen=True)
+class Executed:
+    action: np.ndarray  # the policy's, or what a person made of it
+    by_person: bool
+    status: BridgeStatus  # after it, with frames
+    answer_s: float  # from the observation to the action
+    paused: bool  # the action came over half a period late
+    progress: Progress | None  # None on the fixed clock
+
+
+class Executor:
+    """An action lasts one period. A policy's then lasts until the arm has caught up, so that lag costs only time.
+
+    `prepare` is given frames that may turn out to be the next observation's. `overdue` says that the policy is late.
+    """
+
+    def __init__(
+        self,
+        config: FrankaSettings,
+        client: BridgeClient,
+        start: BridgeStatus,
+        share: Share,
+        prepare: Callable[[BridgeStatus], object],
+        overdue: Callable[[], bool],
+    ) -> None:
+        self._config, self._client = config, client
+        self._prepare, self._overdue = prepare, overdue
+        self._tracker = Tracker(config, client)
+        self._targets = Targets(config, self._tracker.start(start), share)
+        self._status = start
+        self._due: float | None = None  # when the last observation was
+        self._steered = False
+
+    def resting(self) -> np.ndarray:
+        assert self._status.state is not None
+        return self._targets.resting(self._status.state, self._client.operator.closed)
+
+    def execute(self, action: np.ndarray) -> Executed:
+        config, client, seen, period = self._config, self._client, self._status, self._config.period_s
+        action, target, by_person = self._choose(action.copy())
+        self._tracker.send(target, client.operator.closed)
+        sent = client.now()
+        paused = self._due is not None and sent - self._due > period / 2
+        due = (sent if paused or self._due is None else self._due) + period
+        if self._waits():
+            client.sleep(max(due - client.now(), 0.0))
+            progress = self._catch_up(sent)
+            due = due if client.now() - due < period / 2 else client.now()
+        else:
+            progress = None
+            self._sleep_until(due)
+            self._status = client.status(frames=True)
+        self._due = due
+        if config.safety.dry_run:
+            self._show(target)
+        return Executed(action, by_person, self._status, sent - seen.time, paused, progress)
+
+    def _choose(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The action that is executed, its target, and whether a person had a part in it."""
+        operator, targets, seen = self._client.operator, self._targets, self._status
+        was_steered, self._steered = self._steered, self._config.action.steerable and operator.in_control
+        if self._config.safety.dry_run:  # the arm has not followed
+            assert seen.state is not None
+            targets.stop_at(self._tracker.space.measured(seen.state))
+        elif self._steered and not was_steered:
+            targets.stop_at(self._tracker.commanded(seen))
+        closed, by_person = operator.gripper(wish := targets.gripper_wish(action))
+        if self._steered:
+            assert operator.motion is not None
+            action = targets.by_person(operator.motion, closed)
+            return action, targets.steer(action, seen), True
+        if closed != wish:
+            action[-1] = targets.gripper_value(closed)
+        return action, targets.follow(action, seen), by_person
+
+    def _waits(self) -> bool:
+        return self._config.paced and not self._steered and not self._config.safety.dry_run
+
+    def _catch_up(self, sent: float) -> Progress:
+        """In training the arm owed about one action's motion when it was observed, and so it may here."""
+        client, pace, operator = self._client, self._config.pace, self._client.operator
+
+        def interrupted() -> bool:
+            return bool(operator.said) or (self._config.action.steerable and operator.in_control) or self._overdue()
+
+        tolerance = min(max(self._targets.motion_m, _FINEST_M), pace.tolerance)
+        progress = self._tracker.wait(tolerance, sent, pace.timeout_s, interrupted)
+        # A slow camera costs time as well: its frame must show the arm as it is now.
+        oldest = client.now() - self._config.period_s
+        while True:
+            status = self._status = client.status(frames=True)
+            fresh = all(frame.stamp >= oldest for frame in status.frames.values())
+            if fresh or status.epoch != client.epoch or interrupted():
+                return progress
+            client.bridge.tell("keep_alive", client.epoch)
+            client.sleep(_FRAMES_POLL_S)
+
+    def _sleep_until(self, due: float) -> None:
+        client = self._client
+        for early in () if client.simulated else _EARLY_S:
+            if (spare := due - early - client.now()) > 0:
+                client.sleep(spare)
+                self._prepare(client.status(frames=True))
+        client.sleep(max(due - client.now(), 0.0))
+
+    def _show(self, target: np.ndarray) -> None:
+        if (command := self._status.command) is not None:
+            asked, sent = (np.array2string(each, precision=3, suppress_small=True) for each in (target, command))
+            gripper = "closed" if self._client.operator.closed else "open"
+            print(f"Asked {asked}; would send {sent}, gripper {gripper}", flush=True)

@@ -1,0 +1,130 @@
+"""Sending a target to the bridge, and waiting until the arm is there."""
+
+import math
+from collections.abc import Callable
+from enum import Enum
+
+import numpy as np
+
+from vla_rl_robot.bridge import BridgeStatus
+from vla_rl_robot.client import BridgeClient
+from vla_rl_robot.execution.contact import contact_force
+from vla_rl_robot.execution.coordinates import coordinates_of
+from vla_rl_robot.safety import Space
+from vla_rl_robot.settings import FrankaSettings
+
+_POLL_S = 0.02
+_STILL_M = 0.001  # an arm that moves less within `pace.stall_s` has stalled
+_MOST_DEFLECTION = 0.5  # of the lead
+_ARRIVED_M, _NEAR_M = 0.003, 0.02  # a waypoint is reached; and it will do, if friction allows no better
+_STALLS = 3  # on the way to one waypoint, each of which corrects the deflection
+_GAIN = 3.0  # per second, with joint velocities
+
+
+class Progress(Enum):
+    ARRIVED = "arrived"
+    STALLED = "stalled"  # by friction, a load or a limit
+    BLOCKED = "blocked"  # by something that it touches
+    TIMED_OUT = "timed_out"
+    INTERRUPTED = "interrupted"  # by a hold, or by the caller
+
+
+class Tracker:
+    """An impedance controller is a spring, which a load or friction keeps from its command.
+
+    Whenever the arm has stalled in free space, that *deflection* is measured, and added to the later targets. So it is
+    the measured pose that reaches a target, and an unknown payload does not lower the tool.
+    """
+
+    def __init__(self, config: FrankaSettings, client: BridgeClient) -> None:
+        self._config, self._client = config, client
+        self.space = coordinates_of(config.action.commanded, config.safety)
+        self._velocities = config.action.commanded is Space.JOINT_VELOCITY
+        self._target = np.empty(0)
+        self._deflection = np.empty(0)
+
+    def start(self, status: BridgeStatus) -> np.ndarray:
+        """Begin with an arm at rest. Returns the target that keeps it there."""
+        self._measure_deflection(status)
+        return self.commanded(status)
+
+    def commanded(self, status: BridgeStatus) -> np.ndarray:
+        """Where the bridge's present command will bring the arm."""
+        assert status.command is not None
+        return self.space.moved(status.command, -self._deflection)
+
+    def send(self, target: np.ndarray, close: bool | None = None) -> None:
+        """A pose or joint angles or, for such actions, joint velocities."""
+        self._target = target
+        command = target if self._velocities else self.space.moved(target, self._deflection)
+        self._client.bridge.tell("act", self._client.epoch, command, close)
+
+    def wait(self, tolerance: float, since: float, timeout_s: float, interrupted: Callable[[], bool]) -> Progress:
+        """Until the hand is through, and the tool within `tolerance` metres of the target sent at `since`."""
+        client, space, epoch = self._client, self.space, self._client.epoch
+        stall_s, moved_at, was = self._config.pace.stall_s, since, None
+        while True:
+            status = client.status()
+            if status.epoch != epoch or interrupted():
+                return Progress.INTERRUPTED
+            assert status.state is not None
+            measured = space.measured(status.state)
+            if was is None or space.distance(was, measured) > _STILL_M:
+                moved_at, was = since if was is None else status.time, measured
+            if not status.gripping and (progress := self._judge(status, tolerance, status.time - moved_at >= stall_s)):
+                return progress
+            if status.time - since >= timeout_s:
+                return Progress.TIMED_OUT
+            client.bridge.tell("keep_alive", epoch)
+            client.sleep(_POLL_S)
+
+    def move(self, goal: np.ndarray, tolerance: float = _ARRIVED_M) -> bool:
+        """Drive to a pose or to joint angles, and rest. False if the arm is held on the way, as it is when blocked."""
+        client = self._client
+        if (status := client.status()).epoch != client.epoch:
+            return False
+        self.start(status)
+        for _ in range(_STALLS):
+            progress = self._approach(goal, tolerance)
+            if progress is not Progress.STALLED:
+                break
+        status = client.status()
+        if status.epoch != client.epoch:
+            return False
+        assert status.state is not None
+        if progress is Progress.BLOCKED or self.space.distance(self.space.measured(status.state), goal) > _NEAR_M:
+            client.bridge.tell("stop", "a reset that is blocked")
+            return client.wait_until(lambda _: False)
+        client.bridge.tell("rest")
+        return True
+
+    def _approach(self, goal: np.ndarray, tolerance: float) -> Progress:
+        client = self._client
+
+        def steer() -> bool:
+            """Joint velocities lead the command there."""
+            if self._velocities and (command := client.status().command) is not None:
+                client.bridge.tell("act", client.epoch, _GAIN * (goal + self._deflection - command))
+            return False
+
+        self._target = goal
+        if not self._velocities:
+            self.send(goal)
+        return self.wait(tolerance, client.now(), math.inf, steer)
+
+    def _judge(self, status: BridgeStatus, tolerance: float, still: bool) -> Progress | None:
+        assert status.state is not None
+        error = self.space.between(self.space.measured(status.state), self._target)
+        if self.space.metres(error) <= tolerance:
+            return Progress.ARRIVED
+        if not still:
+            return None
+        if contact_force(status, self._config.safety) is not None:
+            return Progress.BLOCKED
+        self._measure_deflection(status)
+        return Progress.STALLED
+
+    def _measure_deflection(self, status: BridgeStatus) -> None:
+        assert status.state is not None and status.command is not None
+        deflection = self.space.between(self.space.measured(status.state), status.command)
+        self._deflection = self.space.limited(deflection, leads=_MOST_DEFLECTION)
