@@ -10,7 +10,7 @@ import tty
 import pytest
 
 from vla_rl_robot.driver import WORDS
-from vla_rl_robot.teleop.keyboard import KEYS, listening, words_of
+from vla_rl_robot.teleop.keyboard import KEYS, Repeats, listening, words_of
 
 LISTENER = """
 import fcntl, queue, termios
@@ -61,3 +61,9 @@ def test_keys_count_at_once_but_not_those_typed_before_and_the_terminal_is_resto
     assert termios.tcgetattr(ours) == before
     os.close(ours)
     os.close(theirs)
+
+
+def test_a_held_gripper_key_toggles_once_and_a_held_move_key_goes_on():
+    held, repeats = [0.0, 0.66, 0.7, 0.74, 1.5], Repeats()
+    assert [repeats.counts("gripper", now) for now in (*held, 2.5)] == [True, False, False, False, False, True]
+    assert all(repeats.counts("forward", 3 + now) for now in held)
