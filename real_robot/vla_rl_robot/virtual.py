@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from vla_rl.contracts.errors import require
+from vla_rl.contracts.robot import Robot
 from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.driver import Driver
 
@@ -21,6 +22,15 @@ class VirtualConfig(FrankaConfig):
     def __post_init__(self) -> None:
         require(self.virtual, "robot.virtual", False, "true for robot=virtual")
         super().__post_init__()
+        if self.scene.clock == "simulated":
+            require(self.unattended, "robot.unattended", False, "true: no person keeps up with a simulated clock")
+
+    def open(self) -> Robot:
+        if self.scene.clock == "real":
+            return super().open()
+        from vla_rl_robot.lockstep import Lockstep
+
+        return Lockstep(self, self.spec()).env
 
     def connect(self, say: Callable[[str], None]) -> Driver:
         raise AssertionError("its bridge is handed the virtual arm's own socket")

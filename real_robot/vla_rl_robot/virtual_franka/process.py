@@ -11,16 +11,16 @@ from vla_rl_robot.channel import Channel
 from vla_rl_robot.virtual_franka.arm import TICK_S, VirtualArm
 
 _MOST_BEHIND_S = 0.2  # on a busier machine, simulated time runs slow
-_BACKLOG = 32  # messages; a real arm does not wait for its listeners either
+_BACKLOG = 64  # messages; a real arm does not wait for its listeners either
 
 
 def serve(descriptor: int, listener: int) -> None:
     parent, other = Channel(descriptor), Channel(listener)
-    outgoing: queue.Queue[tuple[Any, ...]] = queue.Queue(_BACKLOG)
+    outgoing: queue.Queue[tuple[Any, ...]] = queue.Queue()
 
-    def send(*message: Any) -> None:
-        with suppress(queue.Full):
-            outgoing.put_nowait(message)
+    def send(kind: str, *values: Any) -> None:
+        if outgoing.qsize() < _BACKLOG or kind == "publish_result":  # a result is not repeated
+            outgoing.put((kind, *values))
 
     def forward() -> None:
         with suppress(OSError):

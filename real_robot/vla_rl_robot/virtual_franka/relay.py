@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -11,14 +12,26 @@ import numpy as np
 
 from vla_rl.contracts import InputError, RunError
 from vla_rl_robot.channel import Channel
-from vla_rl_robot.driver import Driver
-from vla_rl_robot.safety import Space
+from vla_rl_robot.compliance import Stiffness
+from vla_rl_robot.driver import Driver, GoalStatus
+from vla_rl_robot.safety import ArmState, Space
+from vla_rl_robot.settings import FrankaSettings
 
 
 class ChannelDriver(Driver):
-    def __init__(self, say: Callable[[str], None], channel: Channel, space: Space) -> None:
+    """Like the driver for ROS 2, it takes inactive hardware or an inactive controller for a reflex."""
+
+    def __init__(self, say: Callable[[str], None], channel: Channel, config: FrankaSettings) -> None:
         super().__init__(say)
-        self._channel, self._kind = channel, "pose" if space is Space.POSE else "joints"
+        if isinstance(config, Space):  # TRANSITION
+            from types import SimpleNamespace as N
+
+            config = N(action=N(commanded=config), scene=N(hand="goals"), gripper=N(speed=0.1, force=30.0))
+        self._channel, self._config = channel, config
+        self._kind = "pose" if config.action.commanded is Space.POSE else "joints"
+        self._hardware = self._controller = True
+        self._restarting = False  # the controller is to be activated once the state is back
+        self._goals = 0
 
     def refresh(self) -> None:
         with suppress(EOFError, OSError):  # the state goes stale, as that of a real arm would
@@ -26,25 +39,58 @@ class ChannelDriver(Driver):
                 self.take(*self._channel.receive())
 
     def take(self, kind: str, *values: Any) -> None:
+        """A call to a `Node`."""
         if kind == "publish":
             state, self.width, frames = values
-            self.state, self.frames = state or self.state, {**self.frames, **frames}
+            self.frames = {**self.frames, **frames}
+            self._take_state(state)
+        elif kind == "publish_lifecycle":
+            self._hardware, self._controller, _ = values
+        elif kind == "publish_result":
+            number, error = values
+            if number == self._goals:
+                self.goal, self.goal_error = GoalStatus.FAILED if error else GoalStatus.SUCCEEDED, error
         elif kind == "publish_word":
             self.say(*values)
         else:
             (self.twist,) = values
 
     def command(self, values: np.ndarray, holding: bool) -> None:
-        self._send(self._kind, values)
+        if self._hardware and self._controller:  # CRISP would keep it for its activation
+            self._send(self._kind, values)
 
     def grip(self, close: bool) -> None:
-        self._send("grip", close)
+        if self._config.scene.hand == "crisp_adapter":
+            self._send("grip", close)
+        else:
+            self._goals, self.goal, self.goal_error = self._goals + 1, GoalStatus.ACTIVE, ""
+            self._send("goal", (self._goals, close, self._config.gripper.speed, self._config.gripper.force))
+
+    def set_stiffness(self, stiffness: Stiffness) -> None:
+        self._send("stiffness", stiffness)
 
     def recover(self) -> None:
+        if self._hardware and self._controller:
+            self._send("recover", None)
+            return
+        self._send("controller", False)
         self._send("recover", None)
+        self._send("hardware", True)
+        self._restarting = True
 
     def close(self) -> None:
         self._channel.connection.close()
+
+    def _take_state(self, state: ArmState | None) -> None:
+        if self._restarting and self._hardware and state is not None:
+            self._restarting = False
+            self._send(self._kind, state.pose if self._kind == "pose" else state.joints)
+            self._send("controller", True)
+        if not self._hardware or state is None:
+            state = self.state
+        if state is not None and not (self._hardware and self._controller):
+            state = replace(state, reflex=True)
+        self.state = state
 
     def _send(self, kind: str, value: Any) -> None:
         with suppress(OSError):

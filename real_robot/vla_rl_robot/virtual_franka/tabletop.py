@@ -1,14 +1,17 @@
 """From `robot.*` to the tabletop simulator's settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from vla_rl.contracts import Episode, InputError, Task
-from vla_rl.contracts.errors import require
+from vla_rl.contracts.errors import require, unknown
 from vla_rl_robot.settings import FrankaSettings
+from vla_rl_robot.virtual_franka.controllers import CONTROLLERS, controller_name, reflex_report
 from vla_rl_sims.tabletop import TabletopConfig
 from vla_rl_sims.tabletop.settings import CAMERAS
-from vla_rl_sims.tabletop.variation import Variation
+from vla_rl_sims.tabletop.variation import Offset, Variation
 
 _LARGEST_FRAME = 256  # two of them, 33 times a second, take a fifth of a core
 
@@ -26,6 +29,7 @@ def tabletop(config: FrankaSettings) -> TabletopConfig:
 def describe(config: FrankaSettings) -> tuple[str, tuple[Task, ...]]:
     roles = list(config.sources())
     require(set(roles) <= set(CAMERAS), "robot.cameras", roles, f"among the virtual Franka's: {', '.join(CAMERAS)}")
+    _check_scene(config)
     spec = tabletop(config).spec()
     return spec.suite, spec.tasks
 
@@ -35,6 +39,38 @@ def variation(config: FrankaSettings) -> Callable[[Episode], Variation]:
 
     def vary(episode: Episode) -> Variation:
         drawn = draw(episode if scene.rig is None else Episode("rig", 0, "test", scene.rig))
+        if scene.camera_offsets:
+            drawn = replace(drawn, cameras=_knocked(drawn.cameras, scene.camera_offsets))
         return drawn if scene.delay_s is None else replace(drawn, delay_s=scene.delay_s)
 
     return vary
+
+
+def _knocked(drawn: Mapping[str, Offset], knocks: Mapping[str, Sequence[float]]) -> dict[str, Offset]:
+    cameras = dict(drawn)
+    for role, knock in knocks.items():
+        before = drawn.get(role, Offset())
+        x, y, z, rx, ry, rz = np.add([*before.move, *before.turn], np.array(knock, float)).tolist()
+        cameras[role] = Offset((x, y, z), (rx, ry, rz))
+    return cameras
+
+
+def _check_scene(config: FrankaSettings) -> None:
+    """The keys of `robot.scene` that must fit the rest of `robot`."""
+    scene, name = config.scene, controller_name(config)
+    controller = CONTROLLERS[name]
+    if config.has_middleware:
+        require(scene.clock == "real", "robot.scene.clock", scene.clock, "real under ROS. Use robot=virtual")
+        require(scene.hand == "goals", "robot.scene.hand", scene.hand, "left out under ROS, whose topics decide it")
+    if config._name == "franka_ros1":
+        require(reflex_report(config) == "mode", "robot.scene.reflex_report", scene.reflex_report, "mode under ROS 1")
+    if config.action.space == "joint":
+        require(controller.joints is not None, "robot.scene.controller", name, "crisp or franky for joint actions")
+    for role in scene.camera_offsets or ():
+        if role not in config.sources():
+            raise unknown("camera in robot.scene.camera_offsets", role, config.sources())
+    if not controller.stiffness_by_axis:
+        config.compliance.require_isotropic(name)
+    for key, value in config.compliance.given().items():
+        most = controller.most_stiffness[key.endswith("rotation")]
+        require(bool(np.max(value) <= most), key, value, f"at most {most:g} for robot.scene.controller={name}")

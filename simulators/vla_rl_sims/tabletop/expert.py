@@ -25,7 +25,7 @@ class Expert:
         tool, rotation, _ = tool_pose(qpos[:7])
         aimed = landmarks.copy()
         aimed[:, :3] += imperfection * self._aim
-        move, yaw, gripper = self._intent(tool, rotation, qpos[7] + qpos[8], ctrl[7] == 0, aimed)
+        move, yaw, gripper = self.intent(tool, rotation, qpos[7] + qpos[8], ctrl[7] == 0, aimed)
 
         facing = turn(np.array([0.0, 0.0, yaw])) @ DOWN
         translation = self._gain * move / ACTION.metres_per_unit
@@ -39,7 +39,7 @@ class Expert:
         motion += imperfection * self._tremor * [0.15, 0.15, 0.15, 0.02, 0.02, 0.05]
         return np.append(np.clip(motion, -1, 1), gripper).astype(np.float32)
 
-    def _intent(
+    def intent(
         self, tool: np.ndarray, rotation: np.ndarray, width: float, closing: bool, landmarks: np.ndarray
     ) -> tuple[np.ndarray, float, float]:
         """The wanted displacement, yaw and gripper command."""

@@ -38,7 +38,8 @@ class TabletopWorld(World):
         self._cameras = {name: self.model.camera(name).id for name in (*CAMERAS, "audience")}
         self._hand = self.model.body("hand").id
 
-    def reset(self, episode: Episode) -> None:
+    def reset(self, episode: Episode, joints: np.ndarray | None = None) -> None:
+        """With `joints`, the arm stands there, and not at the episode's own start."""
         self._adopt(self._vary(episode))
         rng = np.random.default_rng(episode.start_seed)
         data, grip = self.data, self._suite.grip
@@ -46,8 +47,8 @@ class TabletopWorld(World):
         self._episode, self._steps = episode, 0
         self._expert: Expert | None = None
         self.goal_rotation = panda.turn(np.array([0.0, 0.0, rng.uniform(-0.1, 0.1)])) @ panda.DOWN
-        joints = panda.solve_joints(panda.HOME, rng.uniform(*_START), self.goal_rotation, self.model.jnt_range, 6)
-        data.qpos[:7] = data.ctrl[:7] = joints
+        start = panda.solve_joints(panda.HOME, rng.uniform(*_START), self.goal_rotation, self.model.jnt_range, 6)
+        data.qpos[:7] = data.ctrl[:7] = start if joints is None else joints
         data.qpos[7:9], data.ctrl[7:9] = (panda.FINGER_OPEN,) * 2 if grip is None else (grip - 1e-5, 0.0)
         self._suite.lay_out(data, rng, self.variation.outskirts)
 
