@@ -65,6 +65,52 @@ def test_the_middle_is_kept_and_nothing_is_stretched():
 
 
 @pytest.mark.parametrize(
+    ("setting", "mounted"),
+    [("swap_red_blue", RGB[..., ::-1]), ("upside_down", np.rot90(RGB, 2)), ("mirrored", RGB[:, ::-1])],
+)
+def test_a_crop_counts_in_the_upright_frame(setting, mounted):
+    camera = CameraConfig.of("scene", {"source": "/camera", "crop": [3, 1, 11, 7], setting: True})
+    assert (picture(raw(mounted, "rgb8"), camera, (6, 8)) == RGB[1:7, 3:11]).all()
+    assert (picture(raw(mounted, "rgb8"), camera, (6, 6)) == RGB[1:7, 4:10]).all()
+
+
+def test_nothing_outside_a_crop_bleeds_into_the_image():
+    pixels = np.full((90, 160, 3), 255, np.uint8)
+    pixels[10:70, 20:80] = 0
+    assert not picture(raw(pixels, "rgb8"), CameraConfig("/camera", crop=(20, 10, 80, 70)), (16, 16)).any()
+
+
+@pytest.mark.parametrize("given", [(720, 1280), (480, 640), (101, 37), (224, 224)])
+def test_padding_keeps_the_whole_frame_as_openpis_client_does(given):
+    image_tools = pytest.importorskip("openpi_client.image_tools")
+    pixels = np.random.default_rng(0).integers(0, 256, (*given, 3), np.uint8)
+    ours = picture(raw(pixels, "rgb8"), CameraConfig.of("scene", "/camera", fit="pad"), (224, 224))
+    assert np.abs(ours - image_tools.resize_with_pad(pixels, 224, 224).astype(int)).max() <= 1
+
+
+def test_a_cameras_own_fit_goes_before_the_robots():
+    assert CameraConfig.of("scene", {"source": 0, "fit": "crop"}, fit="pad").fit == "crop"
+
+
+def test_a_crop_beyond_the_frame_is_refused():
+    with pytest.raises(InputError, match="gives 20×16 pixels, and its crop reaches to 21×16"):
+        picture(raw(RGB, "rgb8"), CameraConfig("/camera", crop=(0, 0, 21, 16)), (16, 16))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *[("crop", each) for each in ([0, 0, 8], [8, 0, 8, 8], [-1, 0, 8, 8], [0, 0, 0.5, 0.5], "all")],
+        *[("delay_s", each) for each in (-0.1, float("nan"), 200, True, "0.1")],
+        ("fit", "stretch"),
+    ],
+)
+def test_a_bad_camera_setting_is_refused_by_its_key(key, value):
+    with pytest.raises(InputError, match=f"robot.cameras.scene.{key}"):
+        CameraConfig.of("scene", {"source": "/camera", key: value})
+
+
+@pytest.mark.parametrize(
     ("frame", "cause"),
     [
         (Frame(0.0, b"", "16UC1", 4, 4, 8), "'16UC1' frames"),

@@ -23,16 +23,35 @@ _MOST_PIXELS = 4096 * 4096
 
 
 def picture(frame: Frame, camera: CameraConfig, size: tuple[int, int]) -> np.ndarray:
-    """uint8 `[*size, 3]`: the largest part of that shape in the frame's middle, so that nothing is stretched."""
+    """uint8 `[*size, 3]`: the camera's crop of the frame, cut or padded to that shape so that nothing is stretched."""
     try:
         frame = _raw(frame, camera.source)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"A frame of {camera.source} cannot be decoded ({error}). Check that camera.") from error
-    (depth, order), scale = _RAW[frame.encoding], min(frame.height / size[0], frame.width / size[1])
-    down = taps(frame.height, size[0], scale, camera.upside_down)
-    across = taps(frame.width, size[1], scale, camera.upside_down != camera.mirrored)
+    left, top, right, bottom = camera.crop or (0, 0, frame.width, frame.height)
+    if right > frame.width or bottom > frame.height:
+        raise InputError(
+            f"{camera.source} gives {frame.width}×{frame.height} pixels, and its crop reaches to {right}×{bottom}. "
+            "Correct `crop` in robot.cameras: it is [left,top,right,bottom]."
+        )
+    given = bottom - top, right - left
+    if camera.fit == "pad":
+        # Rounded as in openpi's `resize_with_pad`, which made the pictures that its checkpoints learnt from.
+        ratio = max(given[0] / size[0], given[1] / size[1])
+        height, width = (max(int(side / ratio), 1) for side in given)
+        scales = given[0] / height, given[1] / width
+    else:
+        (height, width), scales = size, (min(given[0] / size[0], given[1] / size[1]),) * 2
+    down = taps(frame.height, top, bottom, height, scales[0], camera.upside_down)
+    across = taps(frame.width, left, right, width, scales[1], camera.upside_down != camera.mirrored)
+    depth, order = _RAW[frame.encoding]
     order = order[::-1] if camera.swap_red_blue else order
-    return resample(np.frombuffer(frame.data, np.uint8), frame.step, depth, order, down, across)
+    pixels = resample(np.frombuffer(frame.data, np.uint8), frame.step, depth, order, down, across)
+    if (height, width) == tuple(size):
+        return pixels
+    padded, above, beside = np.zeros((*size, 3), np.uint8), (size[0] - height) // 2, (size[1] - width) // 2
+    padded[above : above + height, beside : beside + width] = pixels
+    return padded
 
 
 def _raw(frame: Frame, source: str) -> Frame:

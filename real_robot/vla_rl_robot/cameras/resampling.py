@@ -10,13 +10,17 @@ Taps = tuple[np.ndarray, np.ndarray]
 
 
 @lru_cache(64)
-def taps(given: int, wanted: int, scale: float, backwards: bool) -> Taps:
-    """For `wanted` pixels, each `scale` times as wide, from the middle of those `given`. The filter is a triangle."""
+def taps(side: int, start: int, stop: int, wanted: int, scale: float, backwards: bool) -> Taps:
+    """For `wanted` pixels, each `scale` times as wide, from the middle of `start:stop`. The filter is a triangle.
+
+    `backwards` counts and reads from the far end of the `side`.
+    """
+    given, offset = stop - start, side - stop if backwards else start
     centres, reach = (given - 1) / 2 + scale * (np.arange(wanted) - (wanted - 1) / 2), max(scale, 1.0)
     centres, count = centres[::-1] if backwards else centres, min(int(np.ceil(2 * reach)), given)
     first = np.clip(np.floor(centres - reach) + 1, 0, given - count)
     weights = np.maximum(1 - np.abs(first[:, None] + np.arange(count) - centres[:, None]) / reach, 0)
-    return first.astype(np.int64), (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+    return offset + first.astype(np.int64), (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 @njit(cache=True, fastmath=True, nogil=True)
