@@ -3,8 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from vla_rl.contracts import Conventions
 from vla_rl.contracts.ranges import MAX_WIDTH, bounded
+from vla_rl.policy.conventions import PRESETS, load_conventions
 from vla_rl.policy.folder import list_files
+from vla_rl.policy.trained_in import as_trained
 from vla_rl_policies.fine_tuning import FamilyConfig
 from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.precision import Precision
@@ -21,6 +24,13 @@ class BackboneConfig(FamilyConfig):
 
     def unused_keys(self) -> dict[str, str]:
         return {} if self.train == "lora" else {"lora_rank": "policy.train is not lora"}
+
+    def _as_trained(self, conventions: Conventions) -> Conventions:
+        """A preset says where its published checkpoints were trained, and a fine-tune of one knows better."""
+        return as_trained(conventions, self.path, stated=self.conventions not in (None, *PRESETS))
+
+    def _given(self) -> Conventions | None:
+        return None if self.conventions is None else self._as_trained(load_conventions(self.conventions))
 
     def for_export(self) -> Self:
         """Adapters are merged in float32, so that is the arithmetic in which the export is compared with them."""

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
-from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.contracts.conventions import AXIS_ANGLE, action_for
 from vla_rl.contracts.errors import require
 from vla_rl.policy import Motion, Policy, PolicyConfig
 from vla_rl.policy.conventions import LIBERO
 
 _ARM_POSE = ("eef_pos", "eef_quat", "finger_pos")
 _SAME_AS_POSE = ("joint_pos", "gripper_pos")
+# They follow the pace of execution, which a person and a policy do not share, and invite copying the last action.
+ONLY_IF_NAMED = ("eef_force", "eef_torque", "eef_vel")
 
 
 @dataclass
@@ -29,8 +31,16 @@ class FamilyConfig(PolicyConfig):
         return self._load(spec, device, ())
 
     def load_for_sft(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
-        policy = self._load(spec, device, motions)
-        policy.caveats += unread_inputs(policy.conventions, spec)
+        policy = self._load(replace(spec, state_frame=None), device, motions)  # it may learn another frame
+        policy.caveats += unread_inputs(
+            policy.conventions, spec, stored_conventions(spec, motions).state if motions else ()
+        )
+        was, now = policy.conventions.state_frame, spec.state_frame
+        if was and now and was != now and "eef_pos" in policy.conventions.state and not self.new_robot:
+            policy.caveats += (
+                f"The checkpoint knew the tool's position in the {was} frame, and learns the {now} frame.",
+            )
+        policy.conventions = policy.conventions.trained_in(spec)
         return policy
 
     @abstractmethod
@@ -58,13 +68,18 @@ def unread_state(state: Sequence[str], spec: EnvSpec) -> tuple[str, ...]:
     """The fields of `spec` that would add to `state`, such as a goal. Joints add nothing to the pose of the tool."""
     read = {"eef_quat" if field == AXIS_ANGLE else field for field in state}
     known = read | set(_SAME_AS_POSE) if set(_ARM_POSE) <= read else read
+    if spec.group == "robot":
+        known = known | set(ONLY_IF_NAMED)
     return tuple(field for field in spec.state if field not in known)
 
 
-def unread_inputs(conventions: Conventions, spec: EnvSpec) -> tuple[str, ...]:
+def unread_inputs(conventions: Conventions, spec: EnvSpec, named: Sequence[str] = ()) -> tuple[str, ...]:
     """A caveat that names the cameras and the state which a policy of these `conventions` is not given."""
     unread = [f"the camera '{role}'" for role in spec.cameras if role not in conventions.cameras]
-    unread += [f"the state field '{field}'" for field in unread_state(conventions.state, spec)]
+    wanted = [field for field in named if field in ONLY_IF_NAMED and field not in conventions.state]
+    unread += [
+        f"the state field '{field}'" for field in dict.fromkeys((*unread_state(conventions.state, spec), *wanted))
+    ]
     return (f"The policy does not read {', '.join(unread)}.",) if unread else ()
 
 
@@ -84,7 +99,8 @@ def demonstrated_conventions(spec: EnvSpec, motions: Sequence[Motion]) -> Conven
 
 def with_demonstrated_range(conventions: Conventions, spec: EnvSpec) -> Conventions:
     """Where the numbers mean the same, a fine-tuned policy takes the range and the scaling of what it is taught."""
-    return conventions if conventions.action.differences(spec.action) else replace(conventions, action=spec.action)
+    differs = action_for(conventions.action, spec.action).differences(spec.action)
+    return conventions if differs else replace(conventions, action=spec.action)
 
 
 def resized(weight: Tensor, shape: Sequence[int]) -> Tensor:

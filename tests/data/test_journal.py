@@ -5,15 +5,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.data import script
 from tests.data.script import read, record
 from vla_rl.contracts import ActionSpec, Episode, InputError
 from vla_rl.data.lerobot import journal
 from vla_rl.data.lerobot.journal import Journal
+from vla_rl.data.recording import journal_of
+from vla_rl.policy import Motion
 from vla_rl.policy.conventions import LIBERO
+from vla_rl_policies.mini import MiniConfig
 
 ROBOT = script.spec("robot")
+WITH_FORCE = replace(ROBOT, state={**ROBOT.state, "eef_force": 3}, state_frame="base")
 either = pytest.mark.parametrize("video", [False, True], ids=["images", "video"])
 
 
@@ -24,6 +29,12 @@ def short_listings(monkeypatch):
 
 def opened(root, video=False, spec=ROBOT, conventions=LIBERO):
     return Journal(root, spec, conventions, video)
+
+
+def record_with_force(ours):
+    seen = script.observations(0, 5)
+    seen = replace(seen, state={**seen.state, "eef_force": np.tile([0.0, 0.0, -3.0], (5, 1))})
+    ours.add(Episode("script", 0, "test", 0), seen, script.actions(0, 5), True, np.zeros(5, bool))
 
 
 def assert_holds(root, numbers, video=False):
@@ -125,14 +136,51 @@ def test_a_journal_goes_on_after_an_add_that_failed(tmp_path, monkeypatch):
         ({"spec": replace(ROBOT, action=ActionSpec(rate_hz=10.0))}, "rate_hz is 20.0 there and 10.0 here"),
         ({"spec": replace(ROBOT, cameras={"scene": (8, 8)})}, "cameras is"),
         ({"conventions": replace(LIBERO, axis_angle="shortest")}, "axis_angle is"),
+        ({"spec": replace(ROBOT, protocol={"chunks": "gain 2"})}, "chunks is 'not set' there and 'gain 2' here"),
         ({"video": True}, "video is False there"),
     ],
 )
 def test_other_settings_are_refused_by_name(tmp_path, other, named):
     record(opened(tmp_path), 0)
-    assert opened(tmp_path, spec=replace(ROBOT, protocol={"judge": "keys"}, caveats=("Late.",))).episodes == 1
+    assert opened(tmp_path, spec=replace(ROBOT, caveats=("Late.",))).episodes == 1
     with pytest.raises(InputError, match=named):
         opened(tmp_path, **other)
+
+
+def test_an_earlier_versions_recording_is_left_as_it_is_and_is_read_beside_a_new_one(tmp_path):
+    record(opened(old := tmp_path / "old"), 0)
+    before = script.fingerprint(old)
+    with pytest.raises(InputError, match=r"earlier version.*1 episodes are unchanged.*\[OLD,NEW\]"):
+        opened(old, spec=WITH_FORCE)
+    assert script.fingerprint(old) == before
+    record_with_force(opened(new := tmp_path / "new", spec=WITH_FORCE))
+    assert read(new).episodes[0].unseen.state["eef_force"].tolist() == [[0, 0, -3]] * 4
+    both = read([old, new])
+    assert len(both.episodes) == 2 and both.spec.state == ROBOT.state and "eef_force" in both.notes[0]
+
+
+def test_a_run_that_is_resumed_on_other_dynamics_records_apart_and_both_are_read(tmp_path):
+    record(journal_of(tmp_path / "recorded", ROBOT), 0)
+    for _ in range(2):
+        record_with_force(journal_of(tmp_path / "recorded", WITH_FORCE))
+    assert [len(read(tmp_path / name).episodes) for name in ("recorded", "recorded-2", ".")] == [1, 2, 3]
+
+
+def test_recordings_in_two_frames_are_not_read_together(tmp_path):
+    for frame in ("base", "world"):
+        record(opened(tmp_path / frame, spec=replace(ROBOT, state_frame=frame)), 0)
+    with pytest.raises(InputError, match=r"in the base frame in .* and in the world frame"):
+        read([tmp_path / "base", tmp_path / "world"])
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_policy_reads_the_force_only_if_the_conventions_name_it(tmp_path, named):
+    record_with_force(opened(root := tmp_path / "recorded", spec=WITH_FORCE))
+    (file := tmp_path / "state.json").write_text(json.dumps(LIBERO.to_dict() | {"state": ["eef_pos", "eef_force"]}))
+    data = read(root, conventions=str(file) if named else None)
+    motions = [Motion(each.unseen, each.actions, data.conventions) for each in data.episodes]
+    policy = MiniConfig(new_robot=True).load_for_sft(data.spec, torch.device("cpu"), motions)
+    assert ("eef_force" in policy.conventions.state) == named
 
 
 def test_a_folder_with_other_files_is_refused(tmp_path):

@@ -164,6 +164,7 @@ def test_the_greeting_keeps_the_keys_that_clients_read():
         action = client.metadata["vla_rl"].pop("action")
     inputs = {"cameras": {"scene": [4, 6]}, "state": {"x": 1}, "history": 1}
     offers = {"plans": True, "takes_overlaps": True, "hash": hash_checkpoint(agent)}
+    offers |= {"state_frame": None, "share": None, "rotation_share": None}
     assert client.metadata == {"vla_rl": {"protocol": 1, "label": "toy", "chunk": 2, "caveats": [], **inputs, **offers}}
     names = "size space frame mode rotation metres_per_unit radians_per_unit rate_hz gripper_close gripper_open"
     assert set(action) >= set(names.split())

@@ -10,7 +10,7 @@ import numpy as np
 
 from vla_rl.contracts.action import ActionSpec, Conversion
 from vla_rl.contracts.arrays import Array, flipped
-from vla_rl.contracts.errors import InputError, unknown
+from vla_rl.contracts.errors import InputError, require, unknown
 from vla_rl.contracts.observation import Observation
 from vla_rl.contracts.specs import EnvSpec
 
@@ -22,6 +22,18 @@ RESCALE_ADVICE = (
     "or sim.rescale=true if -1 and 1 stand for the Box's ends."
 )
 
+OF_TRAINING = ("state_frame", "share", "rotation_share")
+"""The fields that `Conventions` and `EnvSpec` have in common."""
+
+DROID_VELOCITIES = ActionSpec(
+    size=8, space="joint", mode="velocity", radians_per_unit=1.0, rate_hz=15.0, gripper_close=1.0, gripper_open=0.0
+)
+DROID_DELTAS = replace(DROID_VELOCITIES, mode="delta", radians_per_unit=0.2)
+"""DROID calls its actions velocities, and executes each as a target up to 0.2 rad from the measured joints."""
+
+MAX_SHARE = 2.0
+
+_STATE_FRAMES = ("base", "world")
 _BRANCHES = ("keep_sign", "positive_x", "shortest")
 
 
@@ -42,6 +54,9 @@ class Conventions:
     vectors. `axis_angle` picks one: the simulator's own sign, x >= 0, or w >= 0.
 
     `columns` is for datasets only: where a state field, `state` (the vector), `action` or `success` is stored.
+
+    `state_frame`, `share` and `rotation_share` are those of the `EnvSpec` that it was trained in, and None where they
+    are not known. They are stored with that spec, and are no part of a policy's identity.
     """
 
     action: ActionSpec
@@ -49,17 +64,33 @@ class Conventions:
     state: tuple[str, ...] = ("eef_pos", AXIS_ANGLE, "finger_pos")
     axis_angle: str = "keep_sign"
     columns: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict, compare=False)
+    state_frame: str | None = field(default=None, compare=False)
+    share: float | None = field(default=None, compare=False)
+    rotation_share: float | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.axis_angle not in _BRANCHES:
             raise unknown("axis_angle branch", self.axis_angle, _BRANCHES)
+        if self.state_frame not in (None, *_STATE_FRAMES):
+            raise unknown("state_frame", self.state_frame, _STATE_FRAMES)
+        for name in ("share", "rotation_share"):
+            share = getattr(self, name)
+            fits = share is None or (isinstance(share, (int, float)) and 0 < share <= MAX_SHARE)
+            require(fits, name, share, f"above 0 and at most {MAX_SHARE:g}, or null")
+        if self.share is None and not self.action.differences(DROID_VELOCITIES):
+            per_action = self.action.radians_per_unit / self.action.rate_hz
+            object.__setattr__(self, "share", per_action / DROID_DELTAS.radians_per_unit)
+
+    def trained_in(self, other: EnvSpec | Conventions) -> Conventions:
+        """These, with the state's frame and the shares of `other`."""
+        return replace(self, **{name: getattr(other, name) for name in OF_TRAINING})
 
     def misfits(self, spec: EnvSpec, subject: str = "the policy") -> list[str]:
         """In words, where an environment's actions, cameras or state do not mean what `subject` expects."""
         place = "robot" if spec.group == "robot" else "simulator"
         problems = [
             f"action {name} is {ours} for {subject} and {theirs} for the {place}"
-            for name, (ours, theirs) in self.action.differences(spec.action).items()
+            for name, (ours, theirs) in action_for(self.action, spec.action).differences(spec.action).items()
         ]
         for what, needed, offered in (
             ("camera", list(self.cameras), spec.cameras),
@@ -74,7 +105,7 @@ class Conventions:
 
     def conversion(self, spec: EnvSpec) -> Conversion:
         """As `check`, but actions may differ where they convert exactly. The caller must apply what it returns."""
-        conversion = self.action.conversion(spec.action)
+        conversion = action_for(self.action, spec.action).conversion(spec.action)
         if self.action.rescaled and scaling_in_doubt(self.action, spec) and conversion == Conversion():
             middle, half = spec.action.scale
             conversion = Conversion(tuple(range(len(half))), tuple(half.tolist()), tuple(middle.tolist()))
@@ -106,6 +137,11 @@ class Conventions:
                 f"The policy does not fit {spec.choice}: {'; '.join(problems)}. "
                 f"Choose a policy= or policy.path= that was trained for this {advice}."
             )
+        if "eef_pos" in self.state and {self.state_frame, spec.state_frame} == set(_STATE_FRAMES):
+            raise InputError(
+                f"The policy knows the tool's position in the {self.state_frame} frame, and {spec.choice} gives it in "
+                f"the {spec.state_frame} frame. {_frame_advice(spec)}"
+            )
 
     def state_size(self, spec: EnvSpec) -> int:
         return sum(3 if name == AXIS_ANGLE else spec.state[name] for name in self.state)
@@ -128,6 +164,7 @@ class Conventions:
 
     def to_dict(self) -> dict[str, Any]:
         values = {key: value for key, value in asdict(self).items() if key != "columns" or value}
+        values = {key: value for key, value in values.items() if key not in OF_TRAINING}
         return {**values, "action": self.action.to_dict()}
 
     @classmethod
@@ -150,6 +187,24 @@ class Conventions:
             raise InputError(
                 f"{source} does not hold valid conventions: {cause}. See docs/conventions.md for the keys."
             ) from error
+
+
+def action_for(action: ActionSpec, target: ActionSpec) -> ActionSpec:
+    """`action`, or where it is DROID's and `target` has DROID's law, the same numbers as deltas."""
+    if action.differences(DROID_VELOCITIES) or target.differences(DROID_DELTAS):
+        return action
+    return replace(target, rescaled=action.rescaled)
+
+
+def _frame_advice(spec: EnvSpec) -> str:
+    if spec.group != "robot":
+        return "Fine-tune it with `vla-rl sft` on this simulator's demonstrations, or choose another policy."
+    if spec.state_frame == "world":
+        return "Leave out robot.state_frame."
+    return (
+        "Say where the arm's base stood in that world: robot.state_frame=libero_table or another scene of "
+        "docs/conventions.md, or robot.state_frame='{base_position: [X,Y,Z]}'."
+    )
 
 
 def scaling_in_doubt(action: ActionSpec, spec: EnvSpec) -> bool:

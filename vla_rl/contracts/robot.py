@@ -11,6 +11,7 @@ import numpy as np
 
 from vla_rl.contracts.env import Env, SimConfig
 from vla_rl.contracts.episode import Episode
+from vla_rl.contracts.errors import InputError
 from vla_rl.contracts.observation import Observation
 
 if TYPE_CHECKING:
@@ -46,6 +47,12 @@ class Robot(Env):
         """For `summary.json`: timing, holds and restarts so far, with `caveats` in words."""
 
 
+@dataclass(frozen=True)
+class Calibration:
+    settings: dict[str, Any]  # plain values by their key below `robot.`, such as "safety.max_tare"
+    findings: tuple[str, ...]  # what was measured, in sentences
+
+
 @dataclass
 class RobotConfig(SimConfig):
     """The `robot.*` settings."""
@@ -54,3 +61,7 @@ class RobotConfig(SimConfig):
 
     @abstractmethod
     def open(self) -> Robot: ...
+
+    def calibrate(self, step_m: float) -> Calibration:
+        """Open the robot, measure it by motions of `step_m` metres once the operator agrees, and close it."""
+        raise InputError(f"{type(self).__name__} has no calibration. Give it a `calibrate` method.")

@@ -30,6 +30,13 @@ class EnvSpec:
     holds whatever else a published score must state, such as the renderer. `caveats` are sentences that
     a run prints and its report shows. `group` is the section of the settings that it follows from.
 
+    `state_frame` is that of `eef_pos`: "base" for the arm's base and a Franka Hand's tool centre, "world" for a
+    simulator's own origin and grip site, or None if it is not known.
+
+    `share` is how much of a delta of position or of joints the arm moves in the end, and `rotation_share` the same
+    for a delta of rotation. A controller that adds each delta to the measured pose has a share below 1, since the next
+    action replaces what the last had still to do. They are None until they have been measured.
+
     A spec may join several suites. `parts` then holds the spec of each, and `tasks` all of theirs, numbered anew.
     An episode still names its own suite and its task's index there: see `episode` and `task_of`.
     """
@@ -44,6 +51,9 @@ class EnvSpec:
     caveats: tuple[str, ...] = ()
     group: str = "sim"  # or "robot"
     parts: tuple[EnvSpec, ...] = ()
+    state_frame: str | None = None
+    share: float | None = field(default=None, compare=False)
+    rotation_share: float | None = field(default=None, compare=False)
 
     @property
     def choice(self) -> str:

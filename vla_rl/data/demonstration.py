@@ -39,6 +39,7 @@ class Demonstration:
     intervened: np.ndarray | None = None  # bool [T]: the actions that a person chose; None: the source does not say
     after: Observation | None = None  # like `unseen`, one row: what followed the last action, and is frame T
     notes: tuple[str, ...] = ()  # what the reader assumed or changed, each to follow "In 3 episodes of PATH,"
+    dataset: str = ""  # the path that it was read from
 
     def __len__(self) -> int:
         return len(self.actions)

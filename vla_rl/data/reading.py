@@ -15,6 +15,8 @@ from vla_rl.data.files import Files, named_files
 from vla_rl.data.hdf5.reader import open_hdf5
 from vla_rl.data.lerobot.layout import INFO
 from vla_rl.data.lerobot.reader import open_lerobot
+from vla_rl.policy.known import with_known
+from vla_rl.policy.shares import with_shares
 from vla_rl.storage import user_path
 
 RECORDED = "recorded"  # in the folder of a run on a robot
@@ -30,6 +32,7 @@ _UNUSED = {
     "split": "the data has no splits",
 }
 _NEAR_END = 0.3  # of the way between a gripper's ends
+_SAME_SHARE = 1.25  # the ratio up to which two measured shares may be of one arm
 _NAMED = 3  # of the episodes that are left out
 
 
@@ -69,7 +72,7 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
             told = dict.fromkeys(text for each in chosen for text in each.unseen.instructions)
             longest = task.max_steps or max(map(len, chosen))
             tasks += [replace(task, instruction=text, max_steps=longest) for text in told]
-            episodes += chosen
+            episodes += [each if each.dataset else replace(each, dataset=path) for each in chosen]
     paths = ", ".join(map(str, data.paths))
     if not episodes:
         raise InputError(
@@ -87,6 +90,9 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
         extremes = np.stack([end(each.actions, axis=0) for each in episodes for end in (np.min, np.max)])
         doubts = _action_notes(spec.action, extremes, paths)
         spec = replace(spec, action=spec.action.demonstrated(extremes, paths))
+    if to_imitate:
+        notes += _dynamics_notes(spec, episodes)
+        spec = _measured(spec, episodes)
     stored = sources[0][1].conventions
     if stored is not None:
         stored = None if stored.misfits(replace(spec, action=stored.action)) else replace(stored, action=spec.action)
@@ -109,9 +115,12 @@ class DamagedPictures:
             self._tell(self.notes[-1])
 
 
-def lerobot_root(path: Path) -> Path | None:
-    """The LeRobot dataset that a folder is or, if it is a run's, has recorded."""
-    return next((root for root in (path, path / RECORDED) if (root / INFO).exists()), None)
+def lerobot_roots(path: Path) -> list[Path]:
+    """The LeRobot dataset that a folder is or, if it is a run's, those that it has recorded."""
+    if (path / INFO).exists():
+        return [path]
+    numbered = sorted(path.glob(f"{RECORDED}-[0-9]*")) if (path / RECORDED).is_dir() else []
+    return [root for root in (path / RECORDED, *numbered) if (root / INFO).exists()]
 
 
 def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Source]:
@@ -123,10 +132,10 @@ def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Source]:
         if Path(f"{path}{UNFINISHED}").is_dir():
             raise InputError(f"`collect` has not finished {path}. If it was stopped, run the same command again.")
         return {text: open_lerobot(named_files(text, INFO, _ADVICE), data)}
-    if root := lerobot_root(path):
-        return {text: open_lerobot(Files(root), data)}
+    if roots := lerobot_roots(path):
+        return {text if root == roots[0] else str(root): open_lerobot(Files(root), data) for root in roots}
     if path.is_file() and path.suffix.lower() not in _HDF5 and not h5py.is_hdf5(path):
-        root = next(filter(None, map(lerobot_root, path.absolute().parents)), None)
+        root = next((root for parent in path.absolute().parents for root in lerobot_roots(parent)), None)
         raise InputError(
             f"{path} is no HDF5 file. {f'Did you mean {root}?' if root else 'Unpack any archive.'} {_ADVICE}"
         )
@@ -147,6 +156,26 @@ def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Source]:
     inner = [file.parents[1] for file in sorted(path.glob(f"*/{INFO}"))] + [f.parent for f in _hdf5_files(path, "*/*")]
     hint = f" Did you mean {inner[0]}?" if inner else ""
     raise InputError(f"{path} holds neither {INFO} nor an HDF5 file.{hint} {_ADVICE}")
+
+
+def _measured(spec: EnvSpec, episodes: Sequence[Demonstration]) -> EnvSpec:
+    """Only so many steps are fitted, so they are drawn from all over."""
+    order = np.random.default_rng(0).permutation(len(episodes))
+    return with_shares(spec, ((episodes[index].unseen.state, episodes[index].actions) for index in order))
+
+
+def _dynamics_notes(spec: EnvSpec, episodes: Sequence[Demonstration]) -> list[str]:
+    by_path: dict[str, list[Demonstration]] = {}
+    for episode in episodes:
+        by_path.setdefault(episode.dataset, []).append(episode)
+    if len(by_path) < 2:
+        return []
+    found = {path: _measured(replace(spec, share=None), each).share for path, each in by_path.items()}
+    shares = {path: share for path, share in found.items() if share is not None}
+    if not shares or max(shares.values()) <= _SAME_SHARE * min(shares.values()):
+        return []
+    listed = " and ".join(f"{share:.0%} in {path}" for path, share in shares.items())
+    return [f"The data mixes dynamics: of each delta, the arm moved {listed}. The policy will learn a blend of them."]
 
 
 def _hdf5_files(folder: Path, pattern: str) -> list[Path]:
@@ -171,6 +200,10 @@ def _common_spec(sources: list[tuple[str, Source]], notes: list[str]) -> EnvSpec
                 raise InputError(f"{first} and {name} differ in their {part}: {difference}. Use one kind of data.")
         if unlike:
             notes.append(f"The actions of {name} are converted to those of {first} ({', '.join(unlike)}).")
+    frames = {frame: name for name, source in sources if (frame := with_known(source.spec).state_frame)}
+    if "eef_pos" in state and len(frames) > 1:
+        found = " and ".join(f"in the {frame} frame in {name}" for frame, name in frames.items())
+        raise InputError(f"The tool's position is {found}. Use one kind of data, or record with robot.state_frame.")
     if dropped := dict.fromkeys(key for _, source in sources for key in source.spec.state if key not in state):
         notes.append(f"Only some of the data has the state {', '.join(dropped)}, so that is left out.")
     return replace(spec, suite="+".join(dict.fromkeys(source.spec.suite for _, source in sources)), state=state)

@@ -1,12 +1,14 @@
 """Recording the episodes of whoever acts, with one observation before each action."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Step
-from vla_rl.data.lerobot.journal import Journal
+from vla_rl.data.lerobot.journal import Journal, OtherSettings
 from vla_rl.data.lerobot.writer import plain_conventions
 from vla_rl.rollout.play import Actor, Outcome, Playing, play
 
@@ -17,8 +19,12 @@ Keep = Callable[[Episode, Observation, np.ndarray, bool], None]
 
 
 def journal_of(folder: Path, spec: EnvSpec) -> Journal:
-    """For the episodes of a run on a robot."""
-    return Journal(folder, spec, plain_conventions(spec), video=False)
+    """For the episodes of a run on a robot. Resumed on one that acts otherwise, it records beside `folder`."""
+    for number in count(1):
+        with suppress(OtherSettings):
+            root = folder.with_name(f"{folder.name}-{number}") if number > 1 else folder
+            return Journal(root, spec, plain_conventions(spec), video=False)
+    raise AssertionError("a folder that does not exist takes any settings")
 
 
 class Expert(Actor):

@@ -3,6 +3,8 @@
 from vla_rl.config.text import read_yaml
 from vla_rl.config.values import build
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError
+from vla_rl.contracts.conventions import DROID_VELOCITIES
+from vla_rl.policy.known import KNOWN
 from vla_rl.storage import read_json, user_path
 
 # LIBERO draws upside down and its datasets turn that by 180°, which leaves an upright mirror image.
@@ -12,15 +14,15 @@ LIBERO = Conventions(
         "scene": Camera("observation.images.image", mirror=True),
         "wrist": Camera("observation.images.image2", mirror=True),
     },
+    **KNOWN["libero"],
 )
 
 # Seven joint velocities and the gripper's position, which like `gripper_pos` runs from 0 (open) to 1 (closed).
 DROID = Conventions(
-    ActionSpec(
-        size=8, space="joint", mode="velocity", radians_per_unit=1.0, rate_hz=15.0, gripper_close=1.0, gripper_open=0.0
-    ),
+    DROID_VELOCITIES,
     {"scene": Camera("observation.images.base_0_rgb"), "wrist": Camera("observation.images.left_wrist_0_rgb")},
     ("joint_pos", "gripper_pos"),
+    **KNOWN["droid"],
 )
 
 PRESETS = {"libero": LIBERO, "droid": DROID}

@@ -4,24 +4,26 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from vla_rl.config.arguments import TARGET, escaped
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.recipes import options, read_stored
-from vla_rl.contracts import EnvSpec, InputError
+from vla_rl.contracts import Conventions, EnvSpec, InputError
+from vla_rl.contracts.conventions import OF_TRAINING
 from vla_rl.policy.config import PolicyConfig
 from vla_rl.policy.exposure import UNKNOWN, Exposure
-from vla_rl.policy.folder import find_folder
+from vla_rl.policy.folder import MANIFEST, find_folder
+from vla_rl.policy.known import with_known
 from vla_rl.policy.task_settings import task_settings
-from vla_rl.storage import damaged, read_json, write_json
+from vla_rl.storage import damaged, read_json, user_path, write_json
 
 TRAINED_IN = "vla_rl_env.json"
 
 _EXPOSURE, _SIM = "start_states", "sim"
-_RUN_CONFIG, _RUN_POLICY = "config.yaml", "policy"
+_RUN_CONFIG, _RUN_POLICY, _BASE = "config.yaml", "policy", "base"
 _OPENED_BY_SUITE = ("tabletop", "tabletop_warp", "libero", "robosuite")  # the others need more than a spec tells
 _MODULE_OR_URL = re.compile(r"[^\[]*:")  # a colon within brackets is a slice of an observation
 
@@ -31,7 +33,7 @@ def write_trained_in(
 ) -> None:
     """`sim` is that section of the run's settings, if it played in a simulator."""
     settings = {_SIM: task_settings(sim)} if sim else {}
-    write_json(folder / TRAINED_IN, asdict(spec) | {_EXPOSURE: asdict(exposure)} | settings)
+    write_json(folder / TRAINED_IN, asdict(with_known(spec)) | {_EXPOSURE: asdict(exposure)} | settings)
 
 
 def read_trained_in(folder: Path) -> EnvSpec | None:
@@ -40,9 +42,27 @@ def read_trained_in(folder: Path) -> EnvSpec | None:
         return None
     values = read_json(folder / TRAINED_IN)
     try:
-        return EnvSpec.from_dict({key: value for key, value in values.items() if key not in (_EXPOSURE, _SIM)})
+        spec = EnvSpec.from_dict({key: value for key, value in values.items() if key not in (_EXPOSURE, _SIM)})
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder / TRAINED_IN, error) from error
+    return with_known(spec)
+
+
+def as_trained(conventions: Conventions, path: str | None, stated: bool = False) -> Conventions:
+    """`conventions` with the state's frame and the shares of where the checkpoint at `path` was last trained.
+
+    If they were `stated` by the user, only what they leave open is filled in.
+    """
+    if path is None or (file := _find(path) or _find_above(path)) is None:
+        return conventions
+    spec = read_trained_in(file.parent)
+    assert spec is not None
+    if stated:
+        spec = replace(spec, **{key: own for key in OF_TRAINING if (own := getattr(conventions, key)) is not None})
+    try:
+        return conventions.trained_in(spec)
+    except InputError as error:
+        raise damaged(file, error) from error
 
 
 def read_exposure(config: PolicyConfig) -> Exposure:
@@ -104,6 +124,14 @@ def _find(path: str) -> Path | None:
     except InputError:  # a user's own class may take any text as its path
         return None
     return file if file.exists() else None
+
+
+def _find_above(path: str) -> Path | None:
+    """Of the off-policy result whose base lies at `path`."""
+    folder = user_path(path).resolve()
+    while folder.name == _BASE and (folder.parent / MANIFEST).is_file():
+        folder = folder.parent
+    return file if (file := folder / TRAINED_IN).is_file() else None
 
 
 def _sim_of_run(folder: Path) -> Any:

@@ -4,13 +4,13 @@ from dataclasses import asdict, dataclass
 from itertools import count
 
 import numpy as np
-import torch
 
 from vla_rl.contracts import EnvSpec, InputError, Observation
-from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.contracts.conventions import AXIS_ANGLE, OF_TRAINING
 from vla_rl.contracts.episode import derive_seed
-from vla_rl.policy import Agent, Memory, Policy
+from vla_rl.policy import Agent, Memory
 from vla_rl.policy.base import Model
+from vla_rl.policy.state_check import far_from_statistics
 from vla_rl.runs.hashes import hash_checkpoint
 from vla_rl.sampling.deployment import Sampled
 from vla_rl.serving.batching import Answer, Request
@@ -20,8 +20,6 @@ from vla_rl.serving.messages import Inputs, Message, read_flag
 from vla_rl.serving.openpi import Example, Translator, lengthened
 from vla_rl.serving.overlaps import read_overlap
 from vla_rl.serving.wire import PROTOCOL, decode, encode
-
-_FAR = 5.0  # normalised units, in which the training data lies within about ±1 (bounds) or ±3 (deviations)
 
 
 @dataclass
@@ -40,7 +38,6 @@ class Answering:
         self.inputs = _inputs(models, spec)
         with_state = [each for each in models if each.conventions.state] or models
         self._translator = Translator(self.inputs, with_state[-1].conventions, spec.action)
-        self._policies = [each for each in models if isinstance(each, Policy) and each.conventions.state]
         self._resizes = isinstance(agent, Sampled) and agent.policy.resizes_frames
         self._queues = any(isinstance(each, Agent) and each.queues_actions for each in models)
         self._episodes, self._prompts = count(), {task.instruction for task in spec.tasks}
@@ -49,6 +46,7 @@ class Answering:
         agent = self._agent
         described = {"protocol": PROTOCOL, "label": agent.label, "chunk": agent.chunk, "caveats": agent.caveats}
         described |= {"plans": True, "takes_overlaps": agent.takes_overlaps, "hash": hash_checkpoint(agent)}
+        described |= {name: getattr(agent.conventions, name) for name in OF_TRAINING}
         return encode({"vla_rl": described | asdict(self.inputs) | {"action": asdict(self._spec.action)}})
 
     def read(self, data: bytes | str, conversation: Conversation) -> tuple[Request, Example | None]:
@@ -80,20 +78,8 @@ class Answering:
 
     def check_state(self, observation: Observation) -> None:
         """Note a state that the policy's statistics say it has never seen. It runs on the policy's thread."""
-        for policy in self._policies:
-            conventions = policy.conventions
-            state = conventions.state_vector(observation)
-            if (normalised := policy.normalise_state(torch.from_numpy(state))) is None:
-                continue
-            sizes = {name: 3 if name == AXIS_ANGLE else self.inputs.state[name] for name in conventions.state}
-            names = [f"{name}[{index}]" for name, size in sizes.items() for index in range(size)]
-            for row, column in (normalised.abs() > _FAR).nonzero().tolist():
-                self._log.note(
-                    f"A client's {names[column]} is {state[row, column]:.3g}, which the policy's statistics normalise "
-                    f"to {normalised[row, column]:.3g}, where training data stays within about ±3. Check its sign, "
-                    "unit and frame.",
-                    topic=names[column],
-                )
+        for name, clause in far_from_statistics(self._agent, observation):
+            self._log.note(f"A client's {clause}. Check its sign, unit and frame.", topic=name)
 
     def _fitted(self, role: str, frames: np.ndarray) -> np.ndarray:
         camera = self.inputs.cameras[role]

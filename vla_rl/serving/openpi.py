@@ -8,18 +8,23 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError, Observation
-from vla_rl.contracts.conventions import AXIS_ANGLE, quaternion
+from vla_rl.contracts.conventions import AXIS_ANGLE, DROID_DELTAS, DROID_VELOCITIES, quaternion
+from vla_rl.policy.known import KNOWN
+from vla_rl.serving.frames import resized
 from vla_rl.serving.messages import Inputs, Message
 
 OPENPI_LIBERO = Conventions(
     ActionSpec(),
     {"scene": Camera("observation/image", mirror=True), "wrist": Camera("observation/wrist_image", mirror=True)},
+    **KNOWN["libero"],
 )
 _STATE = "observation/state"
 _LIBERO_STATE = {"eef_pos": 3, AXIS_ANGLE: 3, "finger_pos": 2}
 _LIBERO_FIELDS = {"eef_pos": 3, "eef_quat": 4, "finger_pos": 2}
 _DROID_CAMERAS = {"scene": Camera("observation/exterior_image_1_left"), "wrist": Camera("observation/wrist_image_left")}
 _DROID_STATE = {"joint_pos": "observation/joint_position", "gripper_pos": "observation/gripper_position"}
+OPENPI_DROID = Conventions(DROID_VELOCITIES, _DROID_CAMERAS, tuple(_DROID_STATE), **KNOWN["droid"])
+_DROID_IMAGE = 224, 224
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,8 @@ class Translator:
 
     def _droid_state(self, message: Message) -> dict[str, np.ndarray]:
         action = self._action
-        if action.size != 8 or any(part.mode != "velocity" for part in action.coordinates[:7]):
+        velocities = action.size == 8 and all(part.mode == "velocity" for part in action.coordinates[:7])
+        if not velocities and action.differences(DROID_DELTAS):
             raise InputError(
                 f"These are the keys of openpi's DROID client, which executes 7 joint velocities and a gripper. This "
                 f"policy gives {action.size} numbers ({action.space}, {action.coordinates[0].mode}). Serve a DROID "
@@ -147,3 +153,10 @@ def as_libero(observation: Observation, row: int) -> dict[str, Any]:
     one = observation.take([row])
     frames = {key: frame[0] for key, frame in OPENPI_LIBERO.frames(one).items()}
     return {**frames, _STATE: OPENPI_LIBERO.state_vector(one)[0], "prompt": one.instructions[0]}
+
+
+def as_droid(observation: Observation, row: int) -> dict[str, Any]:
+    """What openpi's DROID example sends."""
+    one = observation.take([row])
+    frames = {key: resized(frame, _DROID_IMAGE)[0] for key, frame in OPENPI_DROID.frames(one).items()}
+    return {**frames, **{key: one.state[name][0] for name, key in _DROID_STATE.items()}, "prompt": one.instructions[0]}

@@ -11,7 +11,7 @@ from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.files import Files
 from vla_rl.data.lerobot.layout import Origin
-from vla_rl.data.reading import lerobot_root, read_demonstrations
+from vla_rl.data.reading import lerobot_roots, read_demonstrations
 from vla_rl.storage import user_path
 from vla_rl.success.config import ClassifierConfig, LabelsConfig
 from vla_rl.success.inputs import Inputs
@@ -21,12 +21,12 @@ from vla_rl.success.pictures import read_pictures
 
 def read_labels(labels: LabelsConfig, config: ClassifierConfig) -> Labels:
     """What `labels.path` holds: recordings, or else folders of pictures."""
-    found = [lerobot_root(user_path(path)) for path in labels.paths]
-    if not (roots := [root for root in found if root]):
+    found = [lerobot_roots(user_path(path)) for path in labels.paths]
+    if not (roots := [root for each in found for root in each]):
         return read_pictures(labels.paths, config)
-    if None in found:
+    if [] in found:
         raise InputError(
-            f"labels.path names the recording {roots[0]}, and {labels.paths[found.index(None)]}, which is none. "
+            f"labels.path names the recording {roots[0]}, and {labels.paths[found.index([])]}, which is none. "
             "Give only recordings, or only folders of pictures."
         )
     return _read_recordings(roots, labels.reaction_s, config)

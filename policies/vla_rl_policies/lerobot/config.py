@@ -17,7 +17,6 @@ from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.contracts.errors import require_extra
 from vla_rl.policy import Motion, Policy
 from vla_rl.policy.config import Unstated
-from vla_rl.policy.conventions import load_conventions
 from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl.policy.folder import Source
 from vla_rl_policies.backbone_config import BackboneConfig
@@ -61,7 +60,7 @@ class LeRobotConfig(BackboneConfig):
         self._require_extra()
         if defaults := self._defaults(spec):
             return replace(self, **defaults)._load(spec, device, motions)
-        given = None if self.conventions is None else load_conventions(self.conventions)
+        given = self._given()
         if given is not None:
             given.conversion(spec)
         if self.path is not None:
@@ -177,7 +176,7 @@ class LeRobotConfig(BackboneConfig):
             stored = Manifest(conventions, chunk, config[family.steps_key(config)], "auto", caveats)
         precision = stored.precision if self.precision == "auto" else self.precision
         return Manifest(
-            conventions=given or stored.conventions,
+            conventions=given or self._as_trained(stored.conventions),
             chunk=self.choose_chunk(stored.chunk, checkpoint.horizon - family.lead(config)),
             denoising_steps=self.denoising_steps or stored.denoising_steps,
             # Rounding a trained backbone on the next load would undo much of its training.

@@ -16,7 +16,7 @@ ASSUMED_LIBERO = (
 def own_conventions(spec: EnvSpec) -> Conventions:
     """For random weights: the environment's own actions, cameras and state, with LIBERO's mirroring."""
     cameras = {role: Camera(f"observation.images.{role}", mirror=True) for role in spec.cameras}
-    return Conventions(spec.action, cameras, arm_state(spec))
+    return Conventions(spec.action, cameras, arm_state(spec), state_frame=spec.state_frame)
 
 
 def foreign_conventions(checkpoint: Checkpoint, spec: EnvSpec) -> tuple[Conventions, tuple[str, ...]]:

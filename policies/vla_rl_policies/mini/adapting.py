@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vla_rl.contracts import Camera, Conventions, EnvSpec
 from vla_rl.policy import Motion
-from vla_rl_policies.fine_tuning import demonstrated_conventions, resized, unread_state
+from vla_rl_policies.fine_tuning import ONLY_IF_NAMED, demonstrated_conventions, resized, unread_state
 from vla_rl_policies.mini.backbone import Eye
 from vla_rl_policies.mini.heads import seeded_policy
 from vla_rl_policies.mini.policy import MiniPolicy
@@ -34,6 +34,7 @@ def for_new_robot(policy: MiniPolicy, spec: EnvSpec, motions: Sequence[Motion]) 
     old, shown = policy.conventions, demonstrated_conventions(spec, motions)
     cameras = {role: camera for role, camera in old.cameras.items() if role in spec.cameras}
     keeps_state = not replace(old, action=spec.action, cameras={}).misfits(spec) and not unread_state(old.state, spec)
+    keeps_state = keeps_state and not set(ONLY_IF_NAMED) & set(shown.state) - set(old.state)
     keeps_state = keeps_state and old.state_size(spec) == policy.architecture.state_size
     conventions = Conventions(spec.action, cameras, old.state if keeps_state else shown.state, old.axis_angle)
     sizes = {role: list(spec.cameras[role]) for role in cameras}

@@ -12,6 +12,8 @@ from vla_rl.policy import Motion
 from vla_rl.policy.exposure import Exposure
 from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
+from vla_rl.policy.known import KNOWN
+from vla_rl.policy.trained_in import as_trained
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 from vla_rl_policies.fine_tuning import FamilyConfig, arm_state, unread_state, with_demonstrated_range
 from vla_rl_policies.mini.adapting import for_new_robot, with_words
@@ -61,6 +63,10 @@ class MiniConfig(FamilyConfig):
             if not isinstance(manifest[key], int) or manifest[key] < 1:
                 raise damaged(folder / MANIFEST, f"{key} is {manifest[key]!r}, not a positive whole number")
         conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
+        if self.path is None:
+            conventions = replace(conventions, **KNOWN["libero" if folder.name.startswith("libero_") else "tabletop"])
+        else:
+            conventions = as_trained(conventions, self.path)
         try:
             policy = HEADS[self.kind](Architecture(**manifest["architecture"]), conventions)
         except (TypeError, RuntimeError) as error:

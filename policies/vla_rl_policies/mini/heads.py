@@ -101,7 +101,9 @@ def new_policy(
     """An untrained flow policy for the cameras and words of these suites, and for `state` or else the arm's."""
     spec = specs[0]
     cameras = {role: Camera(role) for role in spec.cameras}
-    conventions = Conventions(spec.action, cameras, state or arm_state(spec), "positive_x")
+    conventions = Conventions(
+        spec.action, cameras, state or arm_state(spec), "positive_x", state_frame=spec.state_frame
+    )
     words = sorted({word for each in specs for task in each.tasks for word in split_words(task.instruction)})
     sizes = {role: list(size) for role, size in spec.cameras.items()}
     return seeded_policy(MiniFlow.kind, Architecture(words, sizes, conventions.state_size(spec), horizon), conventions)

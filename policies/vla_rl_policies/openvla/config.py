@@ -114,7 +114,7 @@ class OpenVLAConfig(BackboneConfig):
         precision = stored.precision if self.precision == "auto" else self.precision
         return replace(
             stored,
-            conventions=given or stored.conventions,
+            conventions=self._as_trained(given or stored.conventions),
             statistics=self.statistics or stored.statistics,
             crop=self.crop or stored.crop,
             # Rounding a trained backbone on the next load would undo much of its training.

@@ -12,7 +12,6 @@ from vla_rl.contracts.errors import require
 from vla_rl.contracts.ranges import MAX_WIDTH, bounded
 from vla_rl.policy import FlowPolicy, Motion
 from vla_rl.policy.config import Unstated
-from vla_rl.policy.conventions import load_conventions
 from vla_rl.policy.folder import Source
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest, find_small_files
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
@@ -91,7 +90,7 @@ class Pi0Config(LeRobotConfig):
             raise InputError(f"{source} holds a full-size model. Use policy={self.family.kind}.")
         if is_openpi(folder):
             require(not self.old_lerobot, "policy.old_lerobot", "true", f"null, since {source} is in openpi's layout")
-            given = None if self.conventions is None else load_conventions(self.conventions)
+            given = self._given()
             if self.new_robot:  # `_plan` takes the demonstrations' conventions in place of this stand-in
                 training = replace(training, statistics=NONE, relative=training.relative or [])
                 given = given or own_conventions(spec)

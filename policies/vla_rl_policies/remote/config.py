@@ -9,6 +9,7 @@ from websockets.exceptions import InvalidURI
 from websockets.uri import parse_uri
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, RunError
+from vla_rl.contracts.conventions import OF_TRAINING
 from vla_rl.contracts.errors import require
 from vla_rl.contracts.ranges import bounded
 from vla_rl.policy import PolicyConfig
@@ -16,14 +17,14 @@ from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
 from vla_rl.serving.client import Client, allow_connections, is_loopback
 from vla_rl.serving.messages import Inputs
-from vla_rl.serving.openpi import OPENPI_LIBERO, as_libero
+from vla_rl.serving.openpi import DROID, LIBERO, OPENPI_DROID, OPENPI_LIBERO, as_droid, as_libero
 from vla_rl.serving.wire import PROTOCOL
 from vla_rl.storage import read_json
 from vla_rl_policies.remote.agent import FIRST_PATIENCE, KIND, Remote, served_hash
 
 _LOCAL = "ws://127.0.0.1:8000"
 _MOST_EPISODES = 4096  # at once
-_OPENPI_CHUNK = 5  # what its LIBERO example executes
+_OPENPI = {"libero": (LIBERO, OPENPI_LIBERO, as_libero), "droid": (DROID, OPENPI_DROID, as_droid)}
 
 
 @dataclass
@@ -31,7 +32,7 @@ class RemoteConfig(PolicyConfig):
     why_no_sampler: ClassVar[str] = "policy=remote samples on its server"
 
     url: str | None = None  # null: the one that `path` stores, else port 8000 of this machine
-    conventions: Literal["libero"] | None = None  # for openpi's own server, which does not say what it expects
+    conventions: Literal["libero", "droid"] | None = None  # for openpi's own server, which does not say what it expects
     timeout_s: float = bounded(60.0, gt=0, le=10**6)  # the first request may take ten times as long
 
     def __post_init__(self) -> None:
@@ -49,8 +50,9 @@ class RemoteConfig(PolicyConfig):
                 greeting = client.metadata
         except RunError as error:
             raise InputError(str(error)) from error
-        if self.conventions == "libero":
-            agent = Remote(url, self.timeout_s, OPENPI_LIBERO, self.chunk or _OPENPI_CHUNK, as_libero, self.conventions)
+        if self.conventions is not None:
+            example, conventions, write = _OPENPI[self.conventions]
+            agent = Remote(url, self.timeout_s, conventions, self.chunk or example.executes, write, self.conventions)
         else:
             agent = self._described(url, greeting.get("vla_rl"), spec)
         agent.conversion, agent.served_hash = agent.conventions.conversion(spec), served_hash(greeting)
@@ -58,9 +60,7 @@ class RemoteConfig(PolicyConfig):
 
     def _described(self, url: str, described: object, spec: EnvSpec) -> Remote:
         if not isinstance(described, dict):
-            raise InputError(
-                f"The server at {url} is not ours. For openpi's LIBERO one, set policy.conventions=libero."
-            )
+            raise InputError(f"The server at {url} is not ours. For openpi's, set policy.conventions=libero or droid.")
         if described.get("protocol") != PROTOCOL:
             raise InputError(f"The server at {url} speaks another protocol. Use one version of vla-rl on both.")
         try:
@@ -75,7 +75,8 @@ class RemoteConfig(PolicyConfig):
         cameras = {role: (height, width) for role, (height, width) in described["cameras"].items()}
         inputs = Inputs(cameras, described["state"], described["history"])
         keys = {role: Camera(f"images/{role}") for role in cameras}
-        conventions = Conventions(ActionSpec.from_dict(described["action"]), keys, tuple(inputs.state))
+        trained = {name: described.get(name) for name in OF_TRAINING}
+        conventions = Conventions(ActionSpec.from_dict(described["action"]), keys, tuple(inputs.state), **trained)
         agent = Remote(
             url, self.timeout_s, conventions, self.choose_chunk(described["chunk"], described["chunk"]), inputs.write
         )

@@ -80,6 +80,7 @@ def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) ->
         action=action_spec(env),
         protocol=protocol,
         caveats=tuple(caveats),
+        state_frame="world",
     )
 
 

@@ -114,6 +114,7 @@ class OscConfig(WorldConfig):
             action=ActionSpec(low=-1.0, high=1.0),
             protocol={**protocol, "physics": self.physics, "renderer": renderer, "mujoco": PINS["mujoco"], **size},
             caveats=tuple(caveats),
+            state_frame="world",
         )
 
     def _cameras(self) -> dict[str, str]:

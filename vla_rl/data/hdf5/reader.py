@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, Observation, Task
-from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.contracts.conventions import AXIS_ANGLE, OF_TRAINING
 from vla_rl.contracts.errors import unknown
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration, Source, Unusable, corrupt
@@ -66,6 +66,8 @@ def open_hdf5(path: Path, data: DataConfig) -> Source:
     task = Task(0, layout.task, "", 0)
     sizes = {role: found[camera.key] for role, camera in meanings.cameras.items()}
     spec = EnvSpec(layout.simulator, layout.suite, (task,), sizes, state, meanings.action)
+    if conventions is not None:
+        spec = replace(spec, **{name: getattr(conventions, name) for name in OF_TRAINING})
     read = partial(_episode, path, layout, spec, meanings, data)
 
     given, used = data.load_conventions(), ["split"] * masked

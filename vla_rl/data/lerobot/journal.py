@@ -18,7 +18,10 @@ from vla_rl.data.lerobot.writer import Writer, read_table
 from vla_rl.storage import damaged
 
 _EPISODES_PER_LISTING = 25  # the newest listing is rewritten by each `add`, and a reader opens them all
-_MAY_DIFFER = ("protocol", "caveats", "columns")
+
+
+class OtherSettings(InputError):
+    """A recording cannot be continued, since its episodes would no longer be of one kind."""
 
 
 class Journal:
@@ -104,11 +107,17 @@ class _Appender(Writer):
     def _restore(self, origin: Origin) -> None:
         count = len(origin.episodes)
         contents = read_contents(Files(self._root), count)
+        if origin.spec.state_frame is None and self._spec.state_frame is not None:
+            raise OtherSettings(
+                f"{self._root} was recorded by an earlier version of vla-rl, which executed actions otherwise, so it "
+                f"cannot be continued. Its {count} episodes are unchanged. Record into a new folder; `sft` and "
+                "`train` take both, as data.path=[OLD,NEW]."
+            )
         differences = [*_differences(origin.spec, self._spec), *_differences(origin.conventions, self._conventions)]
         if contents.pictures and contents.episodes and (video := bool(contents.episodes[0].clips)) != self._video:
             differences.append(f"video is {video} there and {self._video} here")
         if differences:
-            raise InputError(
+            raise OtherSettings(
                 f"{self._root} was recorded with other settings: {'; '.join(dict.fromkeys(differences))}. "
                 "Use the same ones to continue it, or record into a new folder."
             )
@@ -123,10 +132,13 @@ class _Appender(Writer):
 
 
 def _differences(stored: EnvSpec | Conventions, given: EnvSpec | Conventions) -> Iterator[str]:
-    for name in (field.name for field in fields(stored) if field.name not in _MAY_DIFFER):
+    for name in (field.name for field in fields(stored) if field.compare and field.name != "caveats"):
         there, here = getattr(stored, name), getattr(given, name)
         if name == "action":
             pairs = {f"action {part}": pair for part, pair in there.differences(here).items()}
+        elif name == "protocol":  # it holds the pace, the limits and all else that decides what an action does
+            both = ((key, there.get(key, "not set"), here.get(key, "not set")) for key in {**there, **here})
+            pairs = {key: (f"'{was}'", f"'{now}'") for key, was, now in both if was != now}
         else:
             pairs = {name: (there, here)} if there != here else {}
         yield from (f"{what} is {pair[0]} there and {pair[1]} here" for what, pair in pairs.items())

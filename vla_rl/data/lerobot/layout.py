@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from vla_rl.contracts import Conventions, EnvSpec, Episode
+from vla_rl.contracts.conventions import OF_TRAINING
 from vla_rl.data.files import Files
 from vla_rl.policy.conventions import load_conventions
+from vla_rl.policy.known import with_known
 from vla_rl.storage import damaged, read_json, write_json
 
 INFO, STATISTICS, TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parquet"
@@ -46,7 +48,9 @@ class Origin:
         return self.histograms is not None
 
     def write(self, root: Path) -> None:
-        write_json(root / CONVENTIONS, self.conventions.to_dict())
+        known = with_known(self.spec)
+        stated = {name: value for name in OF_TRAINING if (value := getattr(known, name)) is not None}
+        write_json(root / CONVENTIONS, self.conventions.to_dict() | stated)
         values = {"spec": asdict(self.spec), "episodes": [vars(each) for each in self.episodes]}
         write_json(root / ORIGIN, values | ({"histograms": self.histograms} if self.is_journal else {}))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, Observation, Task
+from vla_rl.contracts.conventions import OF_TRAINING
 from vla_rl.contracts.errors import unknown
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration, Frames, Source, Unusable, corrupt
@@ -53,12 +54,18 @@ def _ours(files: Files, contents: Contents, origin: Origin, data: DataConfig) ->
     else:  # they were written as they finished, which depends on how many ran at once
         pairs.sort(key=lambda pair: (pair[0].task, pair[0].index))
     episodes = [(task := origin.spec.task(ours.task), partial(reader.read, listed, task)) for ours, listed in pairs]
-    used = ["split"] + ["conventions"] * _agree(data.load_conventions(), origin.conventions)
-    return Source(origin.spec, episodes, tuple(notes), origin.conventions, used=used, ours=True)
+    given, stored, used = data.load_conventions(), origin.conventions, ["split"]
+    if given is not None and _agree(given, stored):
+        used.append("conventions")
+        if data.conventions not in PRESETS:  # every field is stored, so a file may choose others for the state vector
+            stored = replace(stored, state=given.state)
+            if problems := stored.misfits(origin.spec, "data.conventions"):
+                raise InputError(f"{files.name} was recorded otherwise: {'; '.join(problems)}. Correct its `state`.")
+    return Source(origin.spec, episodes, tuple(notes), stored, used=used, ours=True)
 
 
-def _agree(given: Conventions | None, stored: Conventions) -> bool:
-    return given is not None and not given.action.differences(stored.action) and given.cameras == stored.cameras
+def _agree(given: Conventions, stored: Conventions) -> bool:
+    return not given.action.differences(stored.action) and given.cameras == stored.cameras
 
 
 def _foreign(files: Files, contents: Contents, data: DataConfig) -> Source:
@@ -92,6 +99,7 @@ def _foreign(files: Files, contents: Contents, data: DataConfig) -> Source:
         cameras={role: reader.sizes[camera.key] for role, camera in conventions.cameras.items()},
         state=observed_sizes({field: width(each) for field, each in columns.state.items()}),
         action=action,
+        **{name: getattr(given, name) for name in OF_TRAINING},
     )
     notes += _unread_notes(files, contents, conventions, columns)
     used = ["conventions", "split"] + ["state_sizes"] * (set(data.state_sizes or ()) <= columns.state.keys())
@@ -201,6 +209,7 @@ class _Reader:
             self._origin.episodes[listed.index] if self._origin else None,
             columns[INTERVENED][:, 0].astype(bool) if INTERVENED in columns else None,
             notes=tuple(dict.fromkeys(notes)),
+            dataset=self._files.name,
         )
         return _without_rest(whole) if self._origin and self._origin.is_journal else whole
 

@@ -11,7 +11,7 @@ import numpy as np
 import ray
 import torch
 
-from vla_rl.contracts import Episode, RunError
+from vla_rl.contracts import EnvSpec, Episode, RunError
 from vla_rl.distributed.cluster import nodes
 from vla_rl.distributed.cluster.actors import Actor, ActorLost, Pulse, Role
 from vla_rl.distributed.cluster.simulators import open_simulators
@@ -57,6 +57,10 @@ class Inference(Role):
 
     def preflight(self) -> tuple[tuple[str, ...], Tally]:
         return self._players.preflight(self._sampler.policy), Tally()
+
+    def measured_spec(self) -> tuple[EnvSpec, Tally]:
+        with on_actions(self._count):
+            return self._players.measured_spec(), Tally()
 
     def start_digests(self, episodes: Sequence[Episode]) -> tuple[list[str], Tally]:
         return self._players.start_digests(episodes), Tally()
@@ -174,6 +178,9 @@ class RemotePlayers(Players, Outsourced):
 
     def preflight(self, policy: Model) -> tuple[str, ...]:
         return self._actors[0].result(self._actors[0].submit("preflight"))
+
+    def measured_spec(self) -> EnvSpec:
+        return self._actors[0].result(self._actors[0].submit("measured_spec"))
 
     def start_digests(self, episodes: Sequence[Episode]) -> list[str]:
         return self._actors[0].result(self._actors[0].submit("start_digests", episodes))

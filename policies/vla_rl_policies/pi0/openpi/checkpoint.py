@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.policy.conventions import LIBERO
+from vla_rl.policy.trained_in import as_trained
 from vla_rl.storage import damaged, read_json, write_text
 from vla_rl_policies.lerobot.checkpoint import CONFIG, Checkpoint, Manifest
 from vla_rl_policies.lerobot.family import Family
@@ -71,7 +72,7 @@ def read_openpi(
     norm_stats = NormStats.find(folder, training.statistics)
     published = known.conventions if (known := family.known(source)) else None
     manifest = Manifest.read(folder) or _manifest(source, given or published, spec, base=norm_stats is None)
-    conventions = given or manifest.conventions
+    conventions = given or as_trained(manifest.conventions, source)
     conventions.conversion(spec)
 
     sizes = {STATE: conventions.state_size(spec), ACTION: conventions.action.size}
