@@ -119,14 +119,15 @@ $(OLDEST)/.ready: | $(UV)
 	$(INSTALL) --no-config --python $(OLDEST) numpy gymnasium
 	@touch $@
 
-# franka_msgs goes into a folder of its own, so that tests can run with it and without.
-FRANKA_MSGS := tests/robot/ros/franka_msgs_source
-$(ROS2)/.ready: requirements/ros2.txt $(wildcard $(FRANKA_MSGS)/*.* $(FRANKA_MSGS)/*/*) | $(UV)
+# The interfaces go into a folder of their own, so that tests can run with them and without.
+INTERFACES := tests/robot/ros/interfaces
+$(ROS2)/.ready: requirements/ros2.txt $(wildcard $(INTERFACES)/*.cmake $(INTERFACES)/*/*.* $(INTERFACES)/*/*/*) | $(UV)
 	@sh tools/system-packages.sh ros
 	$(UV) venv --clear --no-project --python 3.12 $(ROS2)
 	$(INSTALL) --quiet --compile-bytecode --no-config --python $(ROS2) --no-deps --requirements requirements/ros2.txt
-	export AMENT_PREFIX_PATH=$(abspath $(ROS2)) && \
-		cmake -S $(FRANKA_MSGS) -B $(ROS2)/build -DBUILD_TESTING=OFF -DCMAKE_PREFIX_PATH=$$AMENT_PREFIX_PATH \
-			-DCMAKE_INSTALL_PREFIX=$(ROS2)/franka -DPython3_EXECUTABLE=$$AMENT_PREFIX_PATH/bin/python >/dev/null && \
-		cmake --build $(ROS2)/build --parallel 2 --target install >/dev/null
+	export AMENT_PREFIX_PATH=$(abspath $(ROS2)) && for package in franka_msgs controller_manager_msgs; do \
+		cmake -S $(INTERFACES)/$$package -B $(ROS2)/build/$$package -DBUILD_TESTING=OFF \
+			-DCMAKE_PREFIX_PATH=$$AMENT_PREFIX_PATH -DCMAKE_INSTALL_PREFIX=$(ROS2)/franka \
+			-DPython3_EXECUTABLE=$$AMENT_PREFIX_PATH/bin/python >/dev/null && \
+		cmake --build $(ROS2)/build/$$package --parallel 2 --target install >/dev/null || exit; done
 	@touch $@

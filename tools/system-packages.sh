@@ -6,7 +6,7 @@ packages="libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0 libosmesa6"
 for group in "$@"; do
     [ "$group" != browser ] || packages="$packages chromium"
     [ "$group" != ros ] || packages="$packages python3-rosmaster python3-rospy python3-actionlib python3-actionlib-msgs
-        python3-sensor-msgs python3-geometry-msgs python3-std-msgs python3-numpy cmake g++"
+        python3-sensor-msgs python3-geometry-msgs python3-std-msgs python3-dynamic-reconfigure python3-numpy cmake g++"
 done
 
 command -v apt-get >/dev/null || exit 0

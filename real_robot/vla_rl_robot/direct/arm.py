@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.direct.config import FrankaDirectConfig
+from vla_rl_robot.compliance import Stiffness
 from vla_rl_robot.direct.device import Device
+from vla_rl_robot.direct.settings import DirectSettings
+from vla_rl_robot.libfranka import described_arm, wrench_on_tool, wrong_arm
 from vla_rl_robot.safety import ArmState, Space
 
 _STOPPED = ("Reflex", "UserStopped", "AutomaticErrorRecovery")  # libfranka's modes
@@ -30,12 +32,13 @@ _UNREACHED = "Check robot.host and the cable, activate FCI in Desk, and end any 
 class Arm(Device):
     """Only a command that is no hold starts control. Until then, and after a reflex, the arm holds itself."""
 
-    def __init__(self, franky: Any, config: FrankaDirectConfig) -> None:
+    def __init__(self, franky: Any, config: DirectSettings) -> None:
         super().__init__("The arm")
         self._franky, self._config, self._poses = franky, config, config.action.commanded is Space.POSE
         self.state: ArmState | None = None
         self._commands: deque[tuple[np.ndarray, bool]] = deque(maxlen=1)
         self._tracker: Any = None
+        self._stiffness = self._applied = Stiffness()  # asked for, and what the tracker has
         self._aborted = self._recover = False
         self._clock, self._read = -1, time.monotonic()  # the arm's own milliseconds, and when they were last read
         connected: Future[None] = Future()
@@ -45,12 +48,20 @@ class Arm(Device):
         except Exception as error:
             fix = _FIXES.get(type(error).__name__, _UNREACHED)
             raise InputError(f"No connection to the arm at {config.host} ({str(error).strip()}). {fix}") from error
+        found = described_arm(getattr(self._robot, "model_urdf", ""))  # builds for old systems have none
+        if found not in (None, config.safety.arm):
+            self.close()
+            raise InputError(wrong_arm(f"the model that {config.host} sent", str(found), config.safety.arm))
 
     def command(self, values: np.ndarray, holding: bool) -> None:
         self._commands.append((values, holding))
 
+    def set_stiffness(self, stiffness: Stiffness) -> None:
+        self._stiffness = stiffness
+
     def recover(self) -> None:
-        self._recover = True
+        """With no error to recover from, the spring stays on."""
+        self._recover = self._aborted or self.state is None or self.state.reflex
 
     def _run(self, connected: Future[None]) -> None:
         """libfranka may give the thread that connects real-time priority, which the bridge's others must not share."""
@@ -97,6 +108,9 @@ class Arm(Device):
             if holding or self._aborted:
                 return
             self._tracker = self._track()
+        if (stiffness := self._stiffness) != self._applied:
+            self._tracker.set_gains(gains=self._franky.CartesianImpedanceGains.diagonal(self._diagonal(stiffness)))
+            self._applied = stiffness
         self._tracker.set_target(self._franky.Affine(values[:3], values[3:]) if self._poses else values)
 
     def _track(self) -> Any:
@@ -104,12 +118,16 @@ class Arm(Device):
         franky, robot, stiffness = self._franky, self._robot, self._config.stiffness
         if not self._poses:
             return franky.JointImpedanceTracker(robot, stiffness=stiffness.joints)
+        self._applied = self._stiffness
         return franky.CartesianImpedanceTracker(
             robot,
-            translational_stiffness=stiffness.translation,
-            rotational_stiffness=stiffness.rotation,
+            gains=franky.CartesianImpedanceGains.diagonal(self._diagonal(self._applied)),
             posture_task=franky.PostureTask(robot.state.q, float(stiffness.posture)),
         )
+
+    def _diagonal(self, stiffness: Stiffness) -> np.ndarray:
+        own = self._config.stiffness
+        return stiffness.diagonal(np.repeat((own.translation, own.rotation), 3))
 
     def _measure(self) -> None:
         """During control franky repeats its last state. One that is new came after the read before this one."""
@@ -119,7 +137,8 @@ class Arm(Device):
             self._clock, tool = clock, state.O_T_EE
             pose = np.concatenate((tool.translation, tool.quaternion))
             reflex = self._aborted or state.robot_mode.name in _STOPPED
-            self.state = ArmState(stamp, pose, np.array(state.q), np.array(state.O_F_ext_hat_K[:3]), reflex)
+            force, torque = wrench_on_tool(tool.matrix, state.EE_T_K.matrix, state.K_F_ext_hat_K)
+            self.state = ArmState(stamp, pose, np.array(state.q), force, reflex, torque)
 
     def _stop(self) -> None:
         """Bring the arm to rest and hand it back to its own controller, as far as it still listens."""

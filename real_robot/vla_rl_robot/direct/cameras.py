@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.direct.config import CaptureConfig
 from vla_rl_robot.direct.device import Device, library
+from vla_rl_robot.direct.settings import CaptureConfig
 from vla_rl_robot.driver import Frame
 
 REALSENSE = "realsense:"

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 import numpy as np
 
 from vla_rl.contracts import InputError
+from vla_rl_robot.compliance import Stiffness
 from vla_rl_robot.direct.arm import Arm
 from vla_rl_robot.direct.cameras import open_camera
-from vla_rl_robot.direct.config import FrankaDirectConfig
 from vla_rl_robot.direct.device import library
 from vla_rl_robot.direct.hand import Hand
-from vla_rl_robot.driver import Driver
+from vla_rl_robot.direct.settings import DirectSettings
+from vla_rl_robot.driver import Driver, GoalStatus
+
+_SILENT_HAND = "The Franka Hand has fallen silent. Check its cable, and start again."
 
 
 class DirectDriver(Driver):
-    def __init__(self, config: FrankaDirectConfig, say: Callable[[str], None]) -> None:
+    def __init__(self, config: DirectSettings, say: Callable[[str], None]) -> None:
         super().__init__(say)
         franky = library("franky", "robot=franka_direct")
         if not hasattr(franky, "PostureTask"):
@@ -29,23 +31,24 @@ class DirectDriver(Driver):
                 for role, camera in config.sources().items()
             }
             self._arm = stack.enter_context(closing(Arm(franky, config)))
-            self._hand = stack.enter_context(closing(Hand(franky, config)))
+            self._hand = stack.enter_context(closing(Hand(franky, config, self._report_goal)))
             self._stack = stack.pop_all()
 
     def refresh(self) -> None:
-        state, silent_since = self._arm.state, self._hand.silent_since
-        if state is not None and silent_since is not None:  # a policy must not go on with a width that is frozen
-            state = replace(state, stamp=min(state.stamp, silent_since))
-        self.state, self.width = state, self._hand.width
+        self.state, self.width = self._arm.state, self._hand.width
+        self.unavailable = _SILENT_HAND if self._hand.silent else None
         self.frames = {role: camera.frame for role, camera in self._cameras.items() if camera.frame is not None}
 
     def command(self, values: np.ndarray, holding: bool) -> None:
         self._arm.command(values, holding)
         if holding:
-            self._hand.grip(None)
+            self._hand.drop_waiting_goal()
 
     def grip(self, close: bool) -> None:
         self._hand.grip(close)
+
+    def set_stiffness(self, stiffness: Stiffness) -> None:
+        self._arm.set_stiffness(stiffness)
 
     def recover(self) -> None:
         self._arm.recover()
@@ -53,3 +56,7 @@ class DirectDriver(Driver):
     def close(self) -> None:
         self._arm.close()  # before anything that could take long
         self._stack.close()
+
+    def _report_goal(self, status: GoalStatus, error: str) -> None:
+        self.goal_error = error  # first, since the tick reads it once it sees the status
+        self.goal = status

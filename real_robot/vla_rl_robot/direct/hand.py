@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import time
-from collections import deque
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.direct.config import FrankaDirectConfig
 from vla_rl_robot.direct.device import Device
-from vla_rl_robot.driver import OPEN_WIDTH
+from vla_rl_robot.direct.settings import DirectSettings
+from vla_rl_robot.driver import OPEN_WIDTH, GoalStatus
 
 _POLL_S = 0.01
 _RETRY_S = 0.1
 
 
 class Hand(Device):
-    """A command waits for the one before it to finish, and is dropped if another comes meanwhile."""
+    """A goal waits for the one before it, unless another replaces it. `report` gets the latest one's outcome."""
 
-    def __init__(self, franky: Any, config: FrankaDirectConfig) -> None:
+    def __init__(self, franky: Any, config: DirectSettings, report: Callable[[GoalStatus, str], None]) -> None:
         super().__init__("The hand")
-        self._config = config.gripper
+        self._config, self._report = config.gripper, report
         try:
             self._gripper = franky.Gripper(config.host)
             state = self._gripper.state
@@ -33,34 +33,52 @@ class Hand(Device):
             raise InputError("The Franka Hand does not know its stroke. Empty it, and home it in Desk.")
         self._open = min(state.max_width, OPEN_WIDTH)
         self.width: float = state.width
-        self.silent_since: float | None = None  # once libfranka has given up waiting for its state
-        self._commands: deque[bool | None] = deque(maxlen=1)
+        self.silent = False  # libfranka has given up waiting for its state
+        self._waiting: bool | None = None  # to close
+        self._goals = 0
+        self._lock = threading.Lock()  # over those two and `report`, and never held while the hand is asked
         self._start(self._watch)
         self._start(self._obey)
 
-    def grip(self, close: bool | None) -> None:
-        """None drops a command that has not begun."""
-        self._commands.append(close)
+    def grip(self, close: bool) -> None:
+        with self._lock:
+            self._waiting, self._goals = close, self._goals + 1
+            self._report(GoalStatus.ACTIVE, "")
+
+    def drop_waiting_goal(self) -> None:
+        """One that has begun finishes: stopping the hand would let go of what it holds."""
+        with self._lock:
+            if self._waiting is not None:
+                self._waiting = None
+                self._report(GoalStatus.FAILED, "The arm was held before the goal began.")
 
     def _watch(self) -> None:
-        heard = time.monotonic()
         while not self._closing.is_set():
             try:
-                self.width = self._gripper.width  # waits for the next state
-                heard, self.silent_since = time.monotonic(), None
+                self.width, self.silent = self._gripper.width, False  # waits for the next state
             except Exception as error:
-                self.silent_since = heard
+                self.silent = True
                 self._tell(f"No state ({error}).")
                 self._closing.wait(_RETRY_S)
 
     def _obey(self) -> None:
         while not self._closing.wait(_POLL_S):
-            if not self._commands or (close := self._commands.pop()) is None:
-                continue
-            try:
-                if close:  # the hand keeps up its force only on an object that is as wide as expected: allow any
-                    self._gripper.grasp(0.0, self._config.speed, self._config.force, OPEN_WIDTH, OPEN_WIDTH)
-                else:
-                    self._gripper.move(self._open, self._config.speed)
-            except Exception as error:
-                self._tell(f"It did not {'close' if close else 'open'} ({error}).")
+            with self._lock:
+                close, self._waiting, number = self._waiting, None, self._goals
+            if close is not None:
+                error = self._execute(close)
+                with self._lock:
+                    if number == self._goals:
+                        self._report(GoalStatus.FAILED if error else GoalStatus.SUCCEEDED, error)
+
+    def _execute(self, close: bool) -> str:
+        """Returns the error, or "" for success."""
+        speed = self._config.speed
+        try:
+            if close:  # the hand keeps up its force only on an object that is as wide as expected: allow any
+                succeeded = self._gripper.grasp(0.0, speed, self._config.force, OPEN_WIDTH, OPEN_WIDTH)
+            else:
+                succeeded = self._gripper.move(self._open, speed)
+        except Exception as error:
+            return str(error).strip() or repr(error)
+        return "" if succeeded else "The hand reports that it did not succeed."

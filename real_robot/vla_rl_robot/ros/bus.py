@@ -15,13 +15,26 @@ from typing import Any
 _REPEAT_S = 30.0  # between two warnings about one topic
 
 
+class ServiceError(Exception):
+    """A service is absent, did not answer or refused. The text is a sentence for the operator."""
+
+
 @dataclass(frozen=True)
-class Outlet:
-    """A topic to publish on, or an action to send goals to. Neither call blocks."""
+class Publisher:
+    """No call blocks."""
 
     name: str
     send: Callable[[Mapping[str, Any]], None]  # takes fields by their dotted paths
-    heard: Callable[[], bool]
+    connected: Callable[[], bool]  # to any subscriber
+
+
+@dataclass(frozen=True)
+class ActionClient:
+    """No call blocks."""
+
+    name: str
+    send: Callable[[Mapping[str, Any], Callable[[str], None]], None]  # calls back with the error, or "" for success
+    connected: Callable[[], bool]
 
 
 class Bus(ABC):
@@ -39,15 +52,30 @@ class Bus(ABC):
         """To events, none of which is from before this call. With `stops`, old ones and doubles may come too."""
 
     @abstractmethod
-    def publisher(self, topic: str, kind: str, depth: int = 1) -> Outlet: ...
+    def publisher(self, topic: str, kind: str, depth: int = 1) -> Publisher: ...
 
     @abstractmethod
-    def client(self, action: str, kind: str) -> Outlet:
-        """A goal that fails gives a warning."""
+    def subscribers(self, topic: str) -> list[str]:
+        """The names of the nodes that subscribe to a topic of ours."""
 
     @abstractmethod
-    def serve(self, action: str, kind: str, take: Callable[[Any], None]) -> None:
-        """Every goal succeeds at once."""
+    def action_client(self, action: str, kind: str) -> ActionClient: ...
+
+    @abstractmethod
+    def service_client(self, service: str, kind: str) -> Callable[[Mapping[str, Any]], Any]:
+        """A function from a request's fields to the response. It blocks, and may raise a ServiceError."""
+
+    @abstractmethod
+    def serve_action(self, action: str, kind: str, take: Callable[[Any, Callable[[str], None]], None]) -> None:
+        """`take` gets each goal, and a function with which any thread ends it: with an error, or "" for success."""
+
+    @abstractmethod
+    def serve(self, service: str, kind: str, answer: Callable[[Any], Mapping[str, Any]]) -> None:
+        """`answer` gets each request, and returns the response's fields."""
+
+    @abstractmethod
+    def message(self, kind: str, fields: Mapping[str, Any]) -> Any:
+        """A message to put in a field of another."""
 
     @abstractmethod
     def age(self, stamp: Any) -> float:
@@ -57,7 +85,7 @@ class Bus(ABC):
     def stamp(self, age: float = 0.0) -> Any: ...
 
     def start(self) -> None:  # noqa: B027 - optional
-        """Called once all topics and actions are set up."""
+        """Called once all topics, services and actions are set up."""
 
     @abstractmethod
     def close(self) -> None:
@@ -87,6 +115,13 @@ def filled(message: Any, fields: Mapping[str, Any]) -> Any:
     return message
 
 
-def succeeded(result: Any) -> Any:
-    """An action's result, which may have no fields."""
-    return filled(result, {"success": True} if hasattr(result, "success") else {})
+def with_outcome(result: Any, error: str) -> Any:
+    """An action's result. That of ErrorRecovery has no fields."""
+    return filled(result, {"success": not error, "error": error} if hasattr(result, "success") else {})
+
+
+def error_of(result: Any, succeeded: bool, text: str = "") -> str:
+    """Empty if a goal succeeded. franka_gripper may report success as its status, and failure in its result."""
+    if succeeded and getattr(result, "success", True):
+        return ""
+    return getattr(result, "error", "") or text or "The server gave no reason."

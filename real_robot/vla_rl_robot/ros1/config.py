@@ -1,4 +1,4 @@
-"""The settings of `robot=franka_ros1`. The defaults are SERL's topics."""
+"""`robot=franka_ros1`: how its driver, its virtual node and a rehearsal's master are made."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from vla_rl_robot.driver import Driver, Node
-from vla_rl_robot.ros.bus import Bus
-from vla_rl_robot.ros.config import RosConfig
+from vla_rl_robot.ros1.settings import Ros1Settings
+
+if TYPE_CHECKING:
+    from vla_rl_robot.ros1.bus import Ros1Bus
 
 _REMEDY = (
     "Source ROS 1's setup.bash first, or name its Python in robot.python. On Debian: sudo apt-get install "
@@ -21,31 +23,23 @@ _LOOPBACK = {"ROS_IP": "127.0.0.1", "ROS_HOSTNAME": "127.0.0.1", "ROS_IPV6": "of
 
 
 @dataclass
-class FrankaRos1Config(RosConfig):
-    _name: ClassVar[str] = "franka_ros1"
-    _takes_joints: ClassVar[bool] = False
-
-    base_frame: str = "panda_link0"
-    target_topic: str = "/cartesian_impedance_controller/equilibrium_pose"
-    state_topic: str = "/franka_state_controller/franka_states"  # FrankaState
-    recovery_action: str = "/franka_control/error_recovery"
-
+class FrankaRos1Config(Ros1Settings):
     def connect(self, say: Callable[[str], None]) -> Driver:
         from vla_rl_robot.ros1.driver import Ros1Driver
 
-        return Ros1Driver(self, self._bus("vla_rl_bridge"), say)
+        return Ros1Driver(self.in_namespace(), self._bus("vla_rl_bridge"), say)
 
     def node(self, send: Callable[[str, Any], None]) -> Node:
         from vla_rl_robot.ros1.node import Ros1Node
 
-        return Ros1Node(self, self._bus("virtual_franka"), send)
+        return Ros1Node(self.in_namespace(), self._bus("virtual_franka"), send)
 
     def master(self) -> Any:
         """In a process under `python`: a master for any free port, not yet started."""
         try:
             from rosmaster.master import Master
         except ImportError as error:
-            raise self._lacking(error, _REMEDY) from None
+            raise self._import_error(error, _REMEDY) from None
         return Master(port=0)
 
     @contextmanager
@@ -59,18 +53,9 @@ class FrankaRos1Config(RosConfig):
             with closing(ChildProcess("The rehearsal's ROS master", entry, self, python, variables)) as master:
                 yield {**variables, "ROS_MASTER_URI": master.ask("uri", timeout=self.connect_s)}
 
-    def _bus(self, name: str) -> Bus:
+    def _bus(self, name: str) -> Ros1Bus:
         try:
             from vla_rl_robot.ros1.bus import Ros1Bus
         except ImportError as error:
-            raise self._lacking(error, _REMEDY) from None
+            raise self._import_error(error, _REMEDY) from None
         return Ros1Bus(name, self.connect_s)
-
-    def _needs(self, part: str) -> tuple[str, str]:
-        if part == "gripper":
-            served = self._named("move_action", "grasp_action")
-            return f"{self._named('fingers_topic')} is published", f"franka_gripper serves {served}"
-        return (
-            f"{self._named('state_topic')} is published (for an older franka_ros, source its workspace)",
-            f"a controller subscribes to {self._named('target_topic')} and can reach this machine's ROS_IP",
-        )

@@ -1,4 +1,7 @@
-"""The layout of franka_ros's messages, for a machine without them. ROS refuses a peer whose layout differs."""
+"""The layout of messages of franka_ros, ros_control and dynamic_reconfigure, for a machine without them.
+
+ROS refuses a peer whose layout differs.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,7 @@ joint_via_motion_generator_planning_joint_limit_violation base_acceleration_init
 base_acceleration_invalid_reading
 """
 _HEADER = "std_msgs/Header header"
+_PARAMETERS = {"Bool": "bool", "Int": "int32", "Str": "string", "Double": "float64"}
 _OUTCOME = ["bool success", "string error"]
 
 
@@ -72,4 +76,19 @@ DEFINITIONS = {
         ["float64 width", "franka_gripper/GraspEpsilon epsilon", *_floats("speed force")],
         _OUTCOME,
     ),
+    "controller_manager_msgs/HardwareInterfaceResources": ["string hardware_interface", "string[] resources"],
+    "controller_manager_msgs/ControllerState": [
+        *(f"string {name}" for name in ("name", "state", "type")),
+        "controller_manager_msgs/HardwareInterfaceResources[] claimed_resources",
+    ],
+    "controller_manager_msgs/ListControllersRequest": [],
+    "controller_manager_msgs/ListControllersResponse": ["controller_manager_msgs/ControllerState[] controller"],
+    **{f"dynamic_reconfigure/{name}Parameter": ["string name", f"{kind} value"] for name, kind in _PARAMETERS.items()},
+    "dynamic_reconfigure/GroupState": ["string name", "bool state", "int32 id", "int32 parent"],
+    "dynamic_reconfigure/Config": [
+        *(f"dynamic_reconfigure/{name}Parameter[] {name.lower()}s" for name in _PARAMETERS),
+        "dynamic_reconfigure/GroupState[] groups",
+    ],
+    "dynamic_reconfigure/ReconfigureRequest": ["dynamic_reconfigure/Config config"],
+    "dynamic_reconfigure/ReconfigureResponse": ["dynamic_reconfigure/Config config"],
 }

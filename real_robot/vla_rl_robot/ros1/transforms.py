@@ -15,9 +15,13 @@ def transform_of(pose: np.ndarray) -> list[float]:
     return columns.ravel().tolist()
 
 
+def matrix_from(transform: Sequence[float]) -> np.ndarray:
+    return np.reshape(transform, (4, 4)).T
+
+
 def pose_from(transform: Sequence[float]) -> np.ndarray:
     """`[7]`. What is no rigid transform gives NaN, which the safety layer refuses."""
-    matrix = np.reshape(transform, (4, 4)).T
+    matrix = matrix_from(transform)
     turn = matrix[:3, :3]
     if not (np.abs(turn @ turn.T - np.eye(3)).max() < 0.01 and np.linalg.det(turn) > 0):
         return np.full(7, np.nan)

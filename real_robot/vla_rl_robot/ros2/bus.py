@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import queue
 import threading
 import time
 from array import array
@@ -11,21 +11,25 @@ from importlib import import_module
 from typing import Any
 
 import rclpy
+import rclpy.action
 from action_msgs.msg import GoalStatus
-from rclpy.action import ActionClient, ActionServer
+from rclpy.callback_groups import ReentrantCallbackGroup
 from rclpy.duration import Duration
 from rclpy.exceptions import InvalidTopicNameException
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.qos import QoSProfile, ReliabilityPolicy
+from rclpy.serialization import deserialize_message
 from rclpy.signals import SignalHandlerOptions
+from rclpy.task import Future
 from rclpy.time import Time
 from rclpy.validate_full_topic_name import validate_full_topic_name
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.ros.bus import Bus, Outlet, filled, succeeded
+from vla_rl_robot.ros.bus import ActionClient, Bus, Publisher, ServiceError, error_of, filled, with_outcome
 
 _EVENTS = 100  # that may wait
 _BREATH_S = 0.001  # after each callback: topics of 1 kHz would keep the interpreter from the bridge's ticks
+_ANSWER_S = 5.0  # for a service
 _FLUSH_S = 0.5  # at most, for each publisher
 
 
@@ -37,7 +41,7 @@ class Ros2Bus(Bus):
         arguments = ["--ros-args", "--disable-external-lib-logs"]  # no log files
         try:
             rclpy.init(args=arguments, signal_handler_options=SignalHandlerOptions.NO)
-            self._node = rclpy.create_node(f"{name}_{os.getpid()}", enable_rosout=False, start_parameter_services=False)
+            self._node = rclpy.create_node(name, enable_rosout=False, start_parameter_services=False)
         except RuntimeError as error:
             raise InputError(f"ROS 2 did not start ({error}). Check ROS_DOMAIN_ID and RMW_IMPLEMENTATION.") from None
         self._prefix, self._closing = prefix, threading.Event()
@@ -52,12 +56,25 @@ class Ros2Bus(Bus):
     def subscribe(self, topic: str, kind: str, take: Callable[[Any], None]) -> None:
         self._subscribe(topic, kind, take, 1, ReliabilityPolicy.BEST_EFFORT)
 
+    def sample(self, topic: str, kind: str, take: Callable[[Any], None], period: float) -> None:
+        """Like `subscribe`, but it unpacks at most one message a period: for a large one that comes at 1 kHz."""
+        make, due = _type(kind, "msg"), 0.0
+
+        def unpack(data: bytes) -> None:
+            nonlocal due
+            if (now := time.monotonic()) >= due:
+                due = now + period
+                take(deserialize_message(data, make))
+
+        quality = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
+        self._node.create_subscription(make, self._full(topic), self._guarded(topic, unpack), quality, raw=True)
+
     def listen(self, topic: str, kind: str, take: Callable[[Any], None], stops: bool = False) -> None:
         self._subscribe(topic, kind, take, _EVENTS, ReliabilityPolicy.BEST_EFFORT)
         if stops:  # so that one that is lost is sent again
             self._subscribe(topic, kind, take, _EVENTS, ReliabilityPolicy.RELIABLE)
 
-    def publisher(self, topic: str, kind: str, depth: int = 1) -> Outlet:
+    def publisher(self, topic: str, kind: str, depth: int = 1) -> Publisher:
         make = _type(kind, "msg")
         publisher = self._node.create_publisher(make, self._full(topic), depth)
         self._publishers.append(publisher)
@@ -67,39 +84,73 @@ class Ros2Bus(Bus):
             whole = {path: array("B", value) if isinstance(value, bytes) else value for path, value in fields.items()}
             publisher.publish(filled(make(), whole))
 
-        return Outlet(topic, send, lambda: publisher.get_subscription_count() > 0)
+        return Publisher(topic, send, lambda: publisher.get_subscription_count() > 0)
 
-    def client(self, action: str, kind: str) -> Outlet:
+    def subscribers(self, topic: str) -> list[str]:
+        return [each.node_name for each in self._node.get_subscriptions_info_by_topic(self._full(topic))]
+
+    def count_publishers(self, topic: str) -> int:
+        return int(self._node.count_publishers(self._full(topic)))
+
+    def action_client(self, action: str, kind: str) -> ActionClient:
         make = _type(kind, "action")
-        client = ActionClient(self._node, make, self._full(action))
+        client = rclpy.action.ActionClient(self._node, make, self._full(action))
 
-        def take_answer(future: Any) -> None:
-            if future.result().accepted:
-                future.result().get_result_async().add_done_callback(take_result)
-            else:
-                self.warn(action, "a goal was refused.")
+        def send(fields: Mapping[str, Any], finish: Callable[[str], None]) -> None:
+            def take_answer(future: Any) -> None:
+                if future.result().accepted:
+                    future.result().get_result_async().add_done_callback(take_result)
+                else:
+                    finish("The server refused the goal.")
 
-        def take_result(future: Any) -> None:
-            status, result = future.result().status, future.result().result
-            if status == GoalStatus.STATUS_ABORTED or not getattr(result, "success", True):
-                self.warn(action, f"a goal failed. {getattr(result, 'error', '')}")
+            def take_result(future: Any) -> None:
+                finish(error_of(future.result().result, future.result().status == GoalStatus.STATUS_SUCCEEDED))
 
-        def send(fields: Mapping[str, Any]) -> None:
             # On the executor's thread, or the answer could come before Humble's client has noted the request.
             goal = filled(make.Goal(), fields)
             self._executor.create_task(lambda: client.send_goal_async(goal).add_done_callback(take_answer))
 
-        return Outlet(action, send, client.server_is_ready)
+        return ActionClient(action, send, client.server_is_ready)
 
-    def serve(self, action: str, kind: str, take: Callable[[Any], None]) -> None:
+    def service_client(self, service: str, kind: str) -> Callable[[Mapping[str, Any]], Any]:
+        make = _type(kind, "srv")
+        client = self._node.create_client(make, self._full(service))
+
+        def call(fields: Mapping[str, Any]) -> Any:
+            if self._closing.is_set() or not client.service_is_ready():
+                raise ServiceError(f"Nothing serves {service}.")
+            request = filled(make.Request(), fields)
+            answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            self._executor.create_task(lambda: client.call_async(request).add_done_callback(answers.put))
+            try:
+                return answers.get(timeout=_ANSWER_S).result()
+            except queue.Empty:
+                raise ServiceError(f"{service} did not answer within {_ANSWER_S:g} s.") from None
+
+        return call
+
+    def serve_action(self, action: str, kind: str, take: Callable[[Any, Callable[[str], None]], None]) -> None:
         make = _type(kind, "action")
 
-        def execute(handle: Any) -> Any:
-            take(handle.request)
-            handle.succeed()
-            return succeeded(make.Result())
+        async def execute(handle: Any) -> Any:
+            ended = Future(executor=self._executor)
+            ended.add_done_callback(lambda _: None)  # whose task wakes the executor
+            take(handle.request, lambda error: self._executor.create_task(ended.set_result, error))
+            error = await ended
+            (handle.abort if error else handle.succeed)()
+            return with_outcome(make.Result(), error)
 
-        ActionServer(self._node, make, self._full(action), execute)
+        group = ReentrantCallbackGroup()  # a goal under way must not keep other callbacks waiting
+        rclpy.action.ActionServer(self._node, make, self._full(action), execute, callback_group=group)
+
+    def serve(self, service: str, kind: str, answer: Callable[[Any], Mapping[str, Any]]) -> None:
+        make = _type(kind, "srv")
+        self._node.create_service(
+            make, self._full(service), lambda request, response: filled(response, answer(request))
+        )
+
+    def message(self, kind: str, fields: Mapping[str, Any]) -> Any:
+        return filled(_type(kind, "msg")(), fields)
 
     def age(self, stamp: Any) -> float:
         nanoseconds = stamp.sec * 10**9 + stamp.nanosec

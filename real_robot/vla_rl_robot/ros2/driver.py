@@ -1,74 +1,86 @@
-"""The driver for CRISP and franka_ros2, whose state comes in several topics."""
+"""The driver for CRISP and franka_ros2."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vla_rl_robot.ros.bus import Bus, Outlet
+from vla_rl_robot.libfranka import wrong_arm
 from vla_rl_robot.ros.driver import RosDriver
-from vla_rl_robot.ros.fields import joints_of, pose_of, xyz
-from vla_rl_robot.ros2.config import FrankaRos2Config, has_franka_msgs
-from vla_rl_robot.safety import ArmState, Space
+from vla_rl_robot.ros.hand import ActionHand, TopicHand
+from vla_rl_robot.ros2.controller import Ros2Monitor, second_publisher
+from vla_rl_robot.ros2.parameters import ParameterClient
+from vla_rl_robot.ros2.settings import Ros2Settings, installed
+from vla_rl_robot.ros2.state import StateTopics
+from vla_rl_robot.safety import ArmState
+
+if TYPE_CHECKING:
+    from vla_rl_robot.ros2.bus import Ros2Bus
+
+_OVERDUE_S = 0.07  # two periods of the slowest topic, at 30 Hz
 
 
 class Ros2Driver(RosDriver):
-    _config: FrankaRos2Config
+    _config: Ros2Settings
+    _bus: Ros2Bus
+    _controller: Ros2Monitor | None
 
-    def __init__(self, config: FrankaRos2Config, bus: Bus, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Ros2Settings, bus: Ros2Bus, say: Callable[[str], None]) -> None:
         super().__init__(config, bus, say)
-        self._parts: dict[str, tuple[float, Any]] = {}  # stamp and value, by field of ArmState
-        self._topics: dict[str, str] = {}  # the same
-        self._add("pose", config.pose_topic, "geometry_msgs/PoseStamped", pose_of)
-        self._add("joints", config.joints_topic, "sensor_msgs/JointState", partial(joints_of, names=config.joints()))
-        if config.wrench_topic:
-            self._add("force", config.wrench_topic, "geometry_msgs/WrenchStamped", lambda each: xyz(each.wrench.force))
-        if config.state_topic and has_franka_msgs():
-            halted = partial(self._halted, config.state_topic)
-            self._add("reflex", config.state_topic, "franka_msgs/FrankaRobotState", halted)
-        elif config.state_topic and not config.virtual:
-            bus.warn(config.state_topic, "not read without franka_msgs, so a reflex will not be seen as one.")
-        bus.start()
+        self._state = StateTopics(config, bus, self._captured, self._halted)
+        self._overdue = False
+        if not config.safety.dry_run:
+            self._advertise()
+        if config.managed:
+            publish = partial(self._publish, holding=True)
+            self._controller = Ros2Monitor(config, bus, self._state, self._recovery, publish)
+        self._start()
 
-    def _add(self, part: str, topic: str, kind: str, read: Callable[[Any], Any]) -> None:
-        def take(message: Any) -> None:
-            if (value := read(message)) is not None:
-                self._parts[part] = self._captured(message), value
+    def recover(self) -> None:
+        if self._controller is None:
+            super().recover()
+        elif not self._config.safety.dry_run:
+            self._controller.recover()
 
-        self._topics[part] = topic
-        self._bus.subscribe(topic, kind, take)
-
-    def _advertise(self) -> dict[str, Outlet]:
+    def _advertise(self) -> None:
         config, bus = self._config, self._bus
-        if config.action.commanded is Space.POSE:
-            outlets = {"target": bus.publisher(config.target_topic, "geometry_msgs/PoseStamped")}
-        else:
-            outlets = {"target": bus.publisher(config.joint_target_topic, "sensor_msgs/JointState")}
+        kind = "geometry_msgs/PoseStamped" if config.takes_poses else "sensor_msgs/JointState"
+        self._targets = bus.publisher(config.commanded_topic, kind)
         if config.gripper_topic:
-            outlets["open"] = outlets["close"] = bus.publisher(config.gripper_topic, "std_msgs/Float64MultiArray")
+            self._hand = TopicHand(config.gripper_topic, bus)
         else:
-            outlets["open"] = bus.client(config.move_action, "franka_msgs/Move")
-            outlets["close"] = bus.client(config.grasp_action, "franka_msgs/Grasp")
-        if has_franka_msgs():
-            outlets["recover"] = bus.client(config.recovery_action, "franka_msgs/ErrorRecovery")
-        return outlets
+            self._hand = ActionHand(config, bus, "franka_msgs", self._report_goal)
+        if installed("franka_msgs"):
+            self._recovery = bus.action_client(config.recovery_action, "franka_msgs/ErrorRecovery")
+        if config.compliance.given():
+            self._stiffness = ParameterClient(config, bus)
 
     def _measured(self) -> ArmState | None:
-        parts = dict(self._parts)
-        if silent := [topic for part, topic in self._topics.items() if part not in parts]:
-            for topic in silent:
-                self._miss(topic, "nothing has come, so the arm has no state.")
+        state = self._state.latest()
+        if state is None:
+            for topic in self._state.silent():
+                self._warn_late(topic, "nothing has come, so the arm has no state.")
             return None
-        oldest = min(stamp for stamp, _ in parts.values())
-        return ArmState(oldest, **{part: value for part, (_, value) in parts.items()})
+        if self._controller is None:
+            return state
+        overdue = time.monotonic() - state.stamp > _OVERDUE_S
+        if overdue and not self._overdue:  # a reflex must be known as one before the state counts as stale
+            self._controller.wake()
+        self._overdue = overdue
+        return replace(state, reflex=True) if self._controller.reflex else state
+
+    def _controller_problem(self) -> str | None:
+        config, model = self._config, self._state.model
+        if model is not None and model != config.safety.arm:
+            return wrong_arm(f"the names in {config.joints_topic}", model, config.safety.arm)
+        return second_publisher(self._bus, config.commanded_topic) or super()._controller_problem()
 
     def _target_fields(self, values: np.ndarray) -> dict[str, Any]:
-        if self._config.action.commanded is Space.POSE:
+        if self._config.takes_poses:
             return super()._target_fields(values)
-        return {"name": list(self._config.joints()), "position": values.tolist()}
-
-    def _grip_fields(self, close: bool) -> dict[str, Any]:
-        return {"data": [0.0 if close else 1.0]} if self._config.gripper_topic else super()._grip_fields(close)
+        return {"name": self._state.joint_names, "position": values.tolist()}

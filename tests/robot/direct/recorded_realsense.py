@@ -10,7 +10,7 @@ import pyrealsense2 as rs
 
 from vla_rl.contracts import InputError
 from vla_rl_robot.direct import cameras
-from vla_rl_robot.direct.config import CaptureConfig
+from vla_rl_robot.direct.settings import CaptureConfig
 
 PIXELS = np.full((48, 64, 3), (200, 100, 50), np.uint8)
 

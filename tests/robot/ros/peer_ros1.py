@@ -1,18 +1,21 @@
 """franka_ros, SERL's controller, two cameras and an operator, in plain rospy and actionlib.
 
-Of the code under test it takes only the Franka's message classes, whose checksums another test compares.
+Of the code under test it takes only the classes of the Franka's and ros_control's types, whose checksums another test
+compares.
 """
 
 import os
 
 import actionlib
 import rospy
+from dynamic_reconfigure.msg import Config, DoubleParameter
+from dynamic_reconfigure.srv import Reconfigure
 from geometry_msgs.msg import PoseStamped, Twist, Vector3
 from scripted import HEARD, WORLD, run
 from sensor_msgs.msg import CompressedImage, Image, JointState, Joy
 from std_msgs.msg import Empty, Header, String
 
-from vla_rl_robot.ros1.kinds import message_class
+from vla_rl_robot.ros1.message_types import message_class, service_class
 
 rospy.init_node("peer", disable_rosout=True)
 FrankaState = message_class("franka_msgs/FrankaState")
@@ -26,7 +29,13 @@ operator = {
     "twist": rospy.Publisher("/vla_rl/twist", Twist, queue_size=10),
     "joy": rospy.Publisher("/joy", Joy, queue_size=10),
 }
+operator["fixed"] = operator["word"]
 kept = {}
+# SERL's defaults and upper limits.
+GAINS = {"translational_stiffness": 2000, "translational_damping": 89, "rotational_stiffness": 150}
+GAINS["rotational_damping"] = 7
+WORLD["most"] = dict(zip(GAINS, (6000, 400, 300, 30), strict=True))
+WORLD["controller"] = "initialized"
 
 
 def header(topic):
@@ -36,10 +45,9 @@ def header(topic):
 
 def publish():
     columns = [WORLD["matrix"][row][column] for column in range(4) for row in range(4)]
-    wrench = [*WORLD["force"], 7.0, 8.0, 9.0]
-    state.publish(
-        header=header("pose"), O_T_EE=columns, q=WORLD["joints"], O_F_ext_hat_K=wrench, robot_mode=WORLD["mode"]
-    )
+    measured = {"O_T_EE": columns, "EE_T_K": [1.0 * (index % 5 == 0) for index in range(16)], "q": WORLD["joints"]}
+    wrenches = {"K_F_ext_hat_K": WORLD["tool_wrench"], "O_F_ext_hat_K": WORLD["base_wrench"]}
+    state.publish(header=header("pose"), robot_mode=WORLD["mode"], **measured, **wrenches)
     names = ["panda_finger_joint1", "panda_finger_joint2"]
     fingers.publish(header=header("fingers"), name=names, position=WORLD["fingers"])
     raw.publish(header=header("scene"), **{**WORLD["raw"], "data": bytes.fromhex(WORLD["raw"]["data"])})
@@ -72,8 +80,26 @@ def recover(goal):
     WORLD["mode"] = 2
 
 
+def list_controllers(request):
+    state = message_class("controller_manager_msgs/ControllerState")
+    return [[state(name="cartesian_impedance_controller", state=WORLD["controller"])]]
+
+
+def reconfigure(request):
+    GAINS.update({each.name: min(each.value, WORLD["most"][each.name]) for each in request.config.doubles})
+    return Config(doubles=[DoubleParameter(*each) for each in GAINS.items()])
+
+
+rospy.Service(
+    "/controller_manager/list_controllers", service_class("controller_manager_msgs/ListControllers"), list_controllers
+)
+
+
 def start(part):
     if part == "controller":
+        WORLD["controller"] = "running"
+        server = "/cartesian_impedance_controllerdynamic_reconfigure_compliance_param_node"
+        rospy.Service(f"{server}/set_parameters", Reconfigure, reconfigure)
         kept[part] = rospy.Subscriber("/cartesian_impedance_controller/equilibrium_pose", PoseStamped, take_target)
     elif part == "gripper":
         serve(
@@ -86,9 +112,13 @@ def start(part):
 
 orders = {
     "start": start,
-    "end_controller": lambda: kept["controller"].unregister(),
-    "connected": lambda: all(each.get_num_connections() for each in operator.values()),
+    "unsubscribe": lambda: kept["controller"].unregister(),
+    "deactivate": lambda: WORLD.update(controller="stopped"),
+    "gains": lambda: GAINS,
+    "describe": lambda urdf: rospy.set_param("/robot_description", urdf),
+    "connected": lambda topics: all(each.get_num_connections() for each in map(operator.get, topics)),
     "stop": lambda: operator["stop"].publish(),
+    "fixed": lambda text: operator["fixed"].publish(text),
     "word": lambda text: operator["word"].publish(text),
     "twist": lambda values: operator["twist"].publish(Vector3(*values[:3]), Vector3(*values[3:])),
     "joy": lambda axes, buttons: operator["joy"].publish(axes=axes, buttons=buttons),

@@ -6,14 +6,13 @@ import threading
 import time
 
 WORLD = {
-    "force": [1.0, -2.0, 3.0],
     "fingers": [0.03, 0.031],
     "mode": 2,
     "age": {},  # seconds by topic, or None for a stamp of zero
     "grasp_error": "",
     **json.loads(sys.argv[1]),
 }
-HEARD = {"target": [], "joint_target": [], "move": [], "grasp": [], "gripper": [], "recover": []}
+HEARD = {"target": [], "joint_target": [], "move": [], "grasp": [], "gripper": [], "recover": [], "steps": []}
 
 
 def run(publish, orders):

@@ -1,21 +1,14 @@
 """Each driver against a peer that shares none of its logic."""
 
 import subprocess
-from contextlib import closing
 
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from tests.robot.ros.lab import COLOUR, JOINTS, PICTURE, PYTHONS, RAW, TURN, XYZ, until
+from tests.robot.ros.lab import COLOUR, FORCE, JOINTS, PICTURE, PYTHONS, RAW, TORQUE, TURN, XYZ, only, until, warned
 from vla_rl.contracts import Episode, InputError
-from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.safety import Mode, Reason
-
-
-def warned(capfd, text):
-    seen = []
-    return until(lambda: seen.append(capfd.readouterr().err) or text in "".join(seen))
 
 
 def test_an_observation_is_what_the_arm_and_cameras_published(lab):
@@ -26,9 +19,20 @@ def test_an_observation_is_what_the_arm_and_cameras_published(lab):
     assert (Rotation.from_quat(seen.state["eef_quat"][0]) * TURN.inv()).magnitude() < 1e-6
     np.testing.assert_allclose(seen.state["joint_pos"][0], JOINTS)
     np.testing.assert_allclose(seen.state["finger_pos"][0], [0.0305, -0.0305])
-    np.testing.assert_allclose(lab.status().state.force, [1, -2, 3])
     np.testing.assert_array_equal(seen.images["scene"][0], PICTURE)
     np.testing.assert_allclose(seen.images["wrist"][0], np.broadcast_to(COLOUR, (16, 16, 3)), atol=3)
+
+
+def test_force_and_torque_are_the_surroundings_on_the_tool(lab):
+    frames = ["stiffness", "base"] if lab.version == 2 else [None]
+    lab.start()
+    for frame in frames:
+        topic = (
+            [f"robot.wrench_topic=/franka_robot_state_broadcaster/external_wrench_in_{frame}_frame"] if frame else []
+        )
+        env, state = lab.open(*topic), lab.status().state  # there is no tare before arming
+        np.testing.assert_allclose([state.force, state.torque], [FORCE, TORQUE], atol=1e-9)
+        env.close()
 
 
 def test_targets_flow_only_from_arming_and_end_in_a_hold(lab):
@@ -60,15 +64,17 @@ def test_targets_flow_only_from_arming_and_end_in_a_hold(lab):
     until(lambda: last_is(XYZ, TURN))
 
 
-def test_the_gripper_gets_goals_and_a_failed_one_is_told_of(lab, capfd):
-    lab.start().open("robot.gripper.speed=0.05", "robot.gripper.force=33")
-    lab.peer(grasp_error="Nothing to grasp.")
+def test_the_gripper_gets_goals_and_a_failed_one_holds_the_arm_with_the_server_s_reason(lab):
+    lab.start().peer(fingers=[0.04, 0.04], grasp_error="Nothing to grasp.")
+    lab.open("robot.gripper.speed=0.05", "robot.gripper.force=33")
+    lab.tell("grip", lab.arm(), True)
+    assert "Nothing to grasp" in str(lab.wait(lambda report: report.mode is Mode.HOLDING).fault)
+    assert lab.peer(grasp_error="")["grasp"] == [[0.0, 0.05, 33.0, 0.08, 0.08]] * 3
     epoch = lab.arm()
     lab.tell("grip", epoch, True)
-    assert until(lambda: lab.peer()["grasp"]) == [[0.0, 0.05, 33.0, 0.08, 0.08]]
-    warned(capfd, "/franka_gripper/grasp: a goal failed. Nothing to grasp.")
+    lab.wait(lambda report: report.holds_object)  # the fingers stand still, so only the result tells
     lab.tell("grip", epoch, False)
-    assert until(lambda: lab.peer()["move"]) == [[0.08, 0.05]]
+    assert until(lambda: lab.peer()["move"])[0] == [0.08, 0.05] and len(lab.peer()["grasp"]) == 4
 
 
 def test_a_reflex_a_user_stop_and_guiding_each_need_recovery(lab):
@@ -133,37 +139,34 @@ def test_a_dry_run_advertises_nothing_and_untrusted_stamps_are_ignored(lab):
     assert not any(lab.peer("controllers").values())
 
 
-def test_state_and_width_are_withheld_until_their_commands_would_be_heard(lab):
-    config = lab.start([]).config()
-    bridge = lab.enter_context(closing(ChildProcess("The bridge", "vla_rl_robot.bridge:serve", config, config.python)))
+def test_by_default_the_network_can_stop_the_arm_and_do_nothing_else(lab, capfd):
+    lab.start().open("robot.operator_topic=null", "robot.twist_topic=null", topics=["stop", "fixed"])
+    until(lambda: lab.peer("fixed", text="arm") and "only 'stop' is heard" in capfd.readouterr().err)
+    for word in ("arm", "success", "up"):
+        lab.peer("fixed", text=word)
+    lab.peer("twist", values=[1.0] * 6)
+    report = lab.a_moment_later()
+    assert report.mode is Mode.DISARMED and report.twist is None and not lab.words
+    for order, arguments in (("fixed", {"text": "stop"}), ("stop", {})):
+        lab.wait(lambda report: report.mode is Mode.RUNNING, lambda: lab.tell("say", "arm"))
+        lab.peer(order, **arguments)
+        assert lab.wait(lambda report: report.mode is Mode.HOLDING).fault.reason is Reason.STOP
 
-    def a_while_after(condition):
-        began = until(lambda: (report := bridge.ask("report", True)) and condition(report) and report).time
-        return until(lambda: (report := bridge.ask("report", True)).time > began + 0.5 and report)
 
-    report = a_while_after(lambda report: len(report.frames) == 2)
-    assert report.state is None and report.width is None
-    assert f"subscribes to {config.target_topic} (robot.target_topic)" in config.advice("state")
+def test_what_is_missing_is_named_and_the_state_flows_meanwhile(lab):
+    lab.start([]).open()
+    lab.refusal("'cartesian_impedance_controller' is in")  # inactive, or initialized
     lab.peer("start", part="controller")
-    assert a_while_after(lambda report: report.state).width is None
-    assert f"{config.grasp_action} (robot.grasp_action)" in config.advice("gripper")
+    lab.refusal("/franka_gripper/move (robot.move_action)")
     lab.peer("start", part="gripper")
-    until(lambda: bridge.ask("report", False).width)
-
-
-def test_the_state_ceases_without_a_controller_or_fingers(lab, capfd):
-    lab.start().open()
+    lab.arm()
     lab.peer(age={"fingers": 100})
-    warned(capfd, "the gripper has fallen silent")
-    last = lab.status().state.stamp
-    assert lab.settle().state.stamp == last
-    lab.peer(age={})
-    lab.wait(lambda report: report.state.stamp > last)
-    lab.peer("end_controller")
-    lab.wait(lambda report: report.time - report.state.stamp > 1)
+    held = lab.wait(lambda report: report.mode is Mode.HOLDING)
+    assert held.fault.reason is Reason.UNAVAILABLE and "gripper is silent" in str(held.fault)
+    lab.wait(lambda report: report.state.stamp > held.time)
 
 
-@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.ros1)])
+@only(1)
 def test_a_word_that_is_latched_after_the_start_is_heard_as_from_rostopic(lab):
     lab.start().open()
     script = (
@@ -175,22 +178,27 @@ def test_a_word_that_is_latched_after_the_start_is_heard_as_from_rostopic(lab):
         rostopic.communicate(b"\n")
 
 
-@pytest.mark.parametrize("version", [pytest.param(2, marks=pytest.mark.ros2)])
+@only(2)
 def test_joint_velocities_and_crisp_s_gripper_need_no_franka_msgs(lab):
     joint = "robot.action.space=joint", "robot.action.mode=velocity"
-    lab.start()
+    lab.start(controller="joint_impedance_controller").peer(fingers=[0.04, 0.04])
     with pytest.raises(InputError, match=r"need franka_msgs.*robot.gripper_topic"):
         lab.open(franka_msgs=False)
-    lab.open(*joint, f"robot.gripper_topic={lab.prefix}/gripper", franka_msgs=False)
+    with pytest.raises(InputError, match=r"controller_manager_msgs.*robot.controller_manager=null"):
+        lab.open("robot.gripper_topic=/gripper", franka_msgs=False)
+    lab.open(*joint, "robot.gripper_topic=/gripper", "robot.controller_manager=null", franka_msgs=False)
     epoch, velocity = lab.arm(), np.array([0.1, 0, -0.05, 0, 0, 0, 0.2])
 
     def moved():
         return next((each for each in lab.peer()["joint_target"] if each[1][6] > JOINTS[6] + 0.03), None)
 
-    names, angles = until(moved, lambda: lab.tell("act", epoch, velocity, True))
-    assert names == [f"panda_joint{number}" for number in range(1, 8)]
+    names, angles = until(moved, lambda: lab.tell("act", epoch, velocity))
+    assert names == [f"fr3_joint{number}" for number in range(1, 8)]
     way = np.subtract(angles, JOINTS)
     np.testing.assert_allclose(way / way[6], velocity / velocity[6], atol=0.05)
-    lab.tell("grip", epoch, False)
-    until(lambda: lab.peer()["gripper"] == [[0.0], [1.0]])
+    lab.tell("grip", epoch, True)
+    assert until(lambda: lab.peer()["gripper"])[0] == [0.0]
+    lab.peer(fingers=[0.0, 0.0])
+    lab.wait(lambda report: report.width == 0 and not report.gripping)
+    until(lambda: lab.peer()["gripper"][-1] == [1.0], lambda: lab.tell("grip", lab.arm(), False))
     assert not lab.peer()["target"]

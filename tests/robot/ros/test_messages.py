@@ -13,7 +13,8 @@ from tests.conftest import ROOT
 from tests.robot.lockstep import robot_config
 from vla_rl.contracts import InputError
 from vla_rl_robot.driver import Frame
-from vla_rl_robot.ros.fields import joints_of, width_of
+from vla_rl_robot.libfranka import described_arm, wrench_on_tool
+from vla_rl_robot.ros.fields import find_arm, joints_of, width_of
 from vla_rl_robot.ros.images import frame_of, image_fields
 from vla_rl_robot.ros1.transforms import pose_from, transform_of
 
@@ -31,13 +32,32 @@ def joint_state(**positions):
 
 def under_ros1(script, *folders):
     path = ":".join(map(str, (*folders, ROOT, ROOT / "real_robot")))
-    command = ["/usr/bin/python3", "-B", "-c", f"from vla_rl_robot.ros1.kinds import message_class\n{script}"]
+    command = ["/usr/bin/python3", "-B", "-c", f"from vla_rl_robot.ros1.message_types import *\n{script}"]
     return subprocess.check_output(command, env={"PYTHONPATH": path}, text=True).split()
 
 
 @pytest.mark.ros1
 def test_built_messages_have_franka_ros_s_checksums():
     assert under_ros1(f"for kind in {[*PUBLISHED]}: print(message_class(kind)._md5sum)") == [*PUBLISHED.values()]
+
+
+@pytest.mark.ros1
+def test_built_services_have_the_checksums_that_ros_s_own_generator_gives():
+    script = """
+import dynamic_reconfigure.srv, genmsg, genmsg.msg_loader as loader
+print(built_service("dynamic_reconfigure/Reconfigure")._md5sum, dynamic_reconfigure.srv.Reconfigure._md5sum)
+context, package = genmsg.MsgContext.create_default(), "controller_manager_msgs/"
+for name, text in {
+    "HardwareInterfaceResources": "string hardware_interface|string[] resources",
+    "ControllerState": "string name|string state|string type|HardwareInterfaceResources[] claimed_resources",
+}.items():
+    loader.load_msg_from_string(context, text.replace("|", chr(10)), package + name)
+service = "---" + chr(10) + "ControllerState[] controller"
+spec = loader.load_srv_from_string(context, service, package + "ListControllers")
+print(built_service(package + "ListControllers")._md5sum, genmsg.compute_md5(context, spec))
+"""
+    checksums = under_ros1(script)
+    assert len(checksums) == 4 and checksums[::2] == checksums[1::2]
 
 
 @pytest.mark.ros1
@@ -76,18 +96,64 @@ def test_a_compressed_frame_of_another_format_is_refused():
 def test_the_width_is_read_from_any_of_its_forms():
     assert width_of(joint_state(**ARM, fr3_finger_joint1=0.01, fr3_finger_joint2=0.02)) == pytest.approx(0.03)
     assert width_of(joint_state(fr3_finger_joint1=0.01)) == 0.02
-    assert width_of(joint_state(gripper_joint=0.05)) == 0.05
+    assert width_of(joint_state(width=0.05)) == 0.05
+    assert width_of(joint_state(gripper_joint=0.5)) == 0.04  # CRISP's share of the stroke
     assert width_of(joint_state(**ARM)) is None
-    for malformed in (joint_state(), joint_state(finger=np.nan), SimpleNamespace(name=["finger"], position=[])):
+    for malformed in (
+        joint_state(),
+        joint_state(finger=np.nan),
+        joint_state(opening=1.0),
+        SimpleNamespace(name=["finger"], position=[]),
+    ):
         with pytest.raises(ValueError):
             width_of(malformed)
 
 
 def test_fingers_alone_are_passed_over_and_another_arm_s_joints_are_named():
-    names = robot_config("robot=franka_ros2").joints()
+    names = [f"panda_joint{number}" for number in range(1, 8)]
     assert joints_of(joint_state(panda_finger_joint1=0.01), names) is None
-    with pytest.raises(ValueError, match=r"fr3_joint1.*panda_joint1.*robot.safety.arm"):
+    with pytest.raises(ValueError, match=r"fr3_joint1.*panda_joint1.*robot.joint_names"):
         joints_of(joint_state(**ARM), names)
+
+
+@pytest.mark.parametrize(
+    ("stem", "model"), [("fr3", "fr3"), ("left_fr3v2", "fr3"), ("fer", "panda"), ("panda", "panda")]
+)
+def test_the_joints_names_tell_the_model(stem, model):
+    names = [f"{stem}_joint{number}" for number in range(1, 8)]
+    assert find_arm([f"{stem}_finger_joint1", *names[::-1]]) == (model, names)
+    assert find_arm([f"{stem}_finger_joint1"]) is None
+    with pytest.raises(ValueError, match="not those of one Franka"):
+        find_arm([*names, "right_fr3_joint1"])
+
+
+@pytest.mark.parametrize(
+    ("lower", "model"), [(-0.0175, "panda"), (0.5445, "fr3"), (0.4398, "fr3"), (-3, None), ("x", None)]
+)
+def test_a_description_tells_the_model_by_its_sixth_joint_whatever_its_name(lower, model):
+    assert described_arm(f'<robot><joint name="panda_joint6"><limit lower="{lower}"/></joint></robot>') == model
+
+
+def test_a_wrench_in_a_stiffness_frame_beside_the_tool_is_moved_to_the_tool():
+    tool, frame = np.diag([1.0, -1, -1, 1]), np.eye(4)  # pointing down
+    frame[:3, :3], frame[2, 3] = Rotation.from_euler("z", 90, degrees=True).as_matrix(), 0.1
+    # The frame's x is the base's -y. The arm pushes that way, so the wall pushes along +y, 0.1 m below the tool.
+    force, torque = wrench_on_tool(tool, frame, [10, 0, 0, 0, 0, 2])
+    np.testing.assert_allclose([force, torque], [[0, 10, 0], [1, 0, 2]], atol=1e-12)
+
+
+def test_a_namespace_goes_before_the_arm_s_names_alone():
+    config = robot_config("robot=franka_ros2", "robot.namespace=NS_1", "robot.cameras.scene=/image").in_namespace()
+    assert (config.target_topic, config.move_action) == ("/NS_1/target_pose", "/NS_1/franka_gripper/move")
+    assert config.controller_path == "/NS_1/cartesian_impedance_controller"
+    assert (config.stop_topic, config.sources()["scene"].source) == ("/vla_rl/stop", "/image")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_only_a_rehearsal_hears_an_operator_on_the_network_by_default(number):
+    real, virtual = robot_config(f"robot=franka_ros{number}"), robot_config(f"robot=virtual_ros{number}")
+    assert real.words_topic is real.steering_topic is real.joy_topic is None
+    assert (virtual.words_topic, virtual.steering_topic) == ("/vla_rl/operator", "/vla_rl/twist")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +169,13 @@ def test_fingers_alone_are_passed_over_and_another_arm_s_joints_are_named():
         (1, "joy_buttons.stop=-1", "a button's number"),
         (1, "joy_buttons.stop=1", "Add robot.joy_topic"),
         (2, "joint_names=[a,b,c,d,e,f,f]", "seven different names"),
+        (1, "compliance.task.translation=[500,500,100]", "one stiffness for all axes"),
+        (2, "compliance.task.translation=[500,500]", "robot.compliance.task.translation has 2 entries"),
+        (2, "compliance.reset.rotation=0", "robot.compliance.reset.rotation is 0.*from 1 to 300"),
+        (2, "compliance.task.translation=[500,500,7000]", "from 10 to 6000"),
+        (2, "namespace=a-b", "robot.namespace"),
+        (2, "wrench_frame=world", "tool, base or null"),
+        (2, "wrench_sign=0", "-1 or 1"),
         (2, "wrench_topic=null", "waive_force_limit"),
     ],
 )

@@ -20,29 +20,65 @@ from vla_rl_robot.safety import Mode
 ros1, ros2 = pytest.mark.ros1, pytest.mark.ros2
 
 
+def rehearsal(number, monkeypatch, *settings, franka_msgs=True):
+    settings = [f"robot=virtual_ros{number}", f"robot.python={PYTHONS[number]}", *PATIENT, *settings]
+    if number == 2 and franka_msgs:
+        settings.append("robot.gripper_topic=null")
+        for name, value in FRANKA_MSGS.items():
+            monkeypatch.setenv(name, value)
+    return closing(robot_config(*settings).open())
+
+
 @pytest.mark.parametrize(
     ("number", "franka_msgs"),
     [pytest.param(1, True, marks=ros1), pytest.param(2, False, marks=ros2), pytest.param(2, True, marks=ros2)],
 )
 def test_a_short_episode_moves_the_virtual_arm(number, franka_msgs, monkeypatch):
-    settings = [f"robot=virtual_ros{number}", f"robot.python={PYTHONS[number]}", *PATIENT]
-    if number == 2 and franka_msgs:
-        settings.append("robot.gripper_topic=null")
-        for name, value in FRANKA_MSGS.items():
-            monkeypatch.setenv(name, value)
-    with closing(robot_config(*settings).open()) as env:
+    with rehearsal(number, monkeypatch, franka_msgs=franka_msgs) as env:
         first = env.reset([0], [Episode(env.spec.suite, 0, "train", 0)])
         assert all(frames.std() > 5 for frames in first.images.values())
-        seen, actions = first, np.tile([0, 0.3, 0, 0, 0, 0, 1.0], (1, 5, 1))
+        seen, actions = first, np.tile([0, 0.3, 0, 0, 0, 0, 1.0], (1, 2, 1))
         while seen.state["gripper_pos"][0, 0] < 0.9 or (seen.state["eef_pos"] - first.state["eef_pos"])[0, 1] < 0.02:
-            env.submit([0], actions)
-            seen = env.wait().observation
-            assert env.client.status().mode is Mode.RUNNING and not env._running[0].verdict
+            step = env.step([0], actions)
+            seen = step.observation
+            assert env.client.status().mode is Mode.RUNNING and not (step.terminated[0] or step.truncated[0])
         np.testing.assert_allclose(seen.state["eef_pos"][0, ::2], first.state["eef_pos"][0, ::2], atol=0.02)
-        if franka_msgs:
-            env.scene.ask("fail", "reflex")
-            until(lambda: env.client.status().mode is Mode.REFLEX)
-            env.client.arm()
+
+
+@pytest.mark.parametrize(
+    ("number", "report"),
+    [pytest.param(1, "mode", marks=ros1), pytest.param(2, "silent", marks=ros2), pytest.param(2, "frozen", marks=ros2)],
+)
+def test_after_a_reflex_the_virtual_arm_stays_where_it_was_guided(number, report, monkeypatch):
+    with rehearsal(number, monkeypatch, f"robot.scene.reflex_report={report}") as env:
+        env.client.arm()
+        env.scene.ask("fail", "reflex")
+        until(lambda: env.client.status().mode is Mode.REFLEX)
+        env.scene.ask("guide", [0, 0.03, 0.03])
+        guided = env.scene.ask("tool")
+        env.client.arm()
+        armed = env.client.status().time
+        until(lambda: env.client.status().state.stamp > armed + 0.7)
+        np.testing.assert_allclose(env.scene.ask("tool"), guided, atol=0.003)
+
+
+@pytest.mark.parametrize(
+    ("number", "stiffness"), [pytest.param(1, "1000", marks=ros1), pytest.param(2, "[300,1000,300]", marks=ros2)]
+)
+def test_a_push_is_measured_and_the_virtual_arm_yields_by_the_stiffness_that_was_set(number, stiffness, monkeypatch):
+    """The push is above what the joints' friction can hold, and the laws' own stiffnesses are 2000 and 400 N/m."""
+    with rehearsal(number, monkeypatch, f"robot.compliance.task.translation={stiffness}") as env:
+        env.reset([0], [Episode(env.spec.suite, 0, "train", 0)])
+
+        def after(seconds):
+            began = env.client.status().time
+            return until(lambda: (report := env.client.status()).state.stamp > began + seconds and report).state
+
+        before = after(1)
+        env.scene.ask("push", [0, 9, 0])
+        pushed = after(1)
+        np.testing.assert_allclose(pushed.force - before.force, [0, 9, 0], atol=1)
+        assert pushed.pose[1] - before.pose[1] == pytest.approx(9 / 1000, abs=0.003)
 
 
 @ros1
@@ -109,7 +145,7 @@ def test_every_module_imports_under_python_3_8():
     modules = [f"{path.parent.name}.{path.stem}" for path in package.glob("ros*/[a-z]*.py")]
     ros = "actionlib actionlib_msgs.msg action_msgs.msg genpy.dynamic geometry_msgs.msg sensor_msgs.msg std_msgs.msg"
     ros += " rosgraph rospy rclpy.action rclpy.duration rclpy.exceptions rclpy.executors rclpy.qos rclpy.signals"
-    ros += " rclpy.time rclpy.validate_full_topic_name"
+    ros += " rclpy.callback_groups rclpy.serialization rclpy.task rclpy.time rclpy.validate_full_topic_name"
     script = (
         "import sys, unittest.mock\n"
         f"for name in {ros.split()}: sys.modules[name] = sys.modules[name.split('.')[0]] = unittest.mock.Mock()\n"

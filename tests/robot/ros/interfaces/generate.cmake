@@ -1,6 +1,4 @@
-# Built against the wheels in requirements/ros2.txt, which have no franka_msgs.
-cmake_minimum_required(VERSION 3.20)
-project(franka_msgs)
+# Builds the project's msg, srv and action folders against the wheels. DEPENDS names the packages whose types they use.
 
 # Of ament_cmake_ros the generators need only this setting, and it would bring test frameworks.
 set(BUILD_SHARED_LIBS ON)
@@ -13,11 +11,11 @@ foreach(package ament_cmake rosidl_cmake rosidl_generator_type_description rosid
 endforeach()
 
 # The wheels name Python's headers where they were on the machine that built them.
-foreach(package std_msgs action_msgs builtin_interfaces service_msgs unique_identifier_msgs)
+foreach(package ${DEPENDS} action_msgs builtin_interfaces service_msgs unique_identifier_msgs)
   find_package(${package} REQUIRED)
   set_target_properties(${package}::${package}__rosidl_generator_py PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "")
 endforeach()
 
-rosidl_generate_interfaces(franka_msgs msg/FrankaRobotState.msg msg/GraspEpsilon.msg
-  action/ErrorRecovery.action action/Grasp.action action/Move.action DEPENDENCIES std_msgs)
+file(GLOB files RELATIVE ${CMAKE_SOURCE_DIR} msg/* srv/* action/*)
+rosidl_generate_interfaces(${PROJECT_NAME} ${files} DEPENDENCIES ${DEPENDS})
 ament_package()

@@ -1,7 +1,8 @@
-"""Message classes by name: the installed ones, or else those built from their definitions."""
+"""Message and service classes by name: the installed ones, or else those built from their definitions."""
 
 from __future__ import annotations
 
+import hashlib
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
@@ -21,6 +22,23 @@ def message_class(kind: str) -> Any:
         return getattr(import_module(f"{package}.msg"), name)
     except (ImportError, AttributeError):
         return _built()[kind]
+
+
+def service_class(kind: str) -> Any:
+    package, name = kind.split("/")
+    try:
+        return getattr(import_module(f"{package}.srv"), name)
+    except (ImportError, AttributeError):
+        return built_service(kind)
+
+
+def built_service(kind: str) -> Any:
+    """Its checksum is over the fields of both halves, with each field's own checksum in place of its type."""
+    request, response = f"{kind}Request", f"{kind}Response"
+    fields = [line.split() for line in (*DEFINITIONS[request], *DEFINITIONS[response])]  # at most one in each
+    text = "".join(f"{_built()[part.rstrip('[]')]._md5sum} {name}" for part, name in fields)
+    halves = {"_request_class": _built()[request], "_response_class": _built()[response]}
+    return type(kind, (), {"_type": kind, "_md5sum": hashlib.md5(text.encode()).hexdigest(), **halves})
 
 
 @lru_cache(maxsize=None)

@@ -1,0 +1,4 @@
+string name
+string data_type
+bool is_available
+bool is_claimed
