@@ -5,24 +5,30 @@ from __future__ import annotations
 import math
 import queue
 import signal
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from vla_rl.contracts import InputError, RunError
+from vla_rl.contracts.errors import require
 from vla_rl_robot.channel import Channel
+from vla_rl_robot.compliance import Stiffness
 from vla_rl_robot.driver import WORDS, Driver, Frame, Twist
-from vla_rl_robot.safety import ArmState, Fault, Mode, Space, Supervisor
+from vla_rl_robot.gripper import Gripper
+from vla_rl_robot.safety import ArmState, Fault, LimitCounts, Mode, Reason, Supervisor
 from vla_rl_robot.safety.hold import BRAKING_S
+from vla_rl_robot.safety.watches import describe_setup
 from vla_rl_robot.settings import FrankaSettings
 
 _LAST_TICKS = 10  # of the hold, before the process ends: one message may be lost
+_RELAXING_S = 0.6  # of rest before the stiffness changes: SERL and franka_ros filter a target over 0.2 s
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +40,7 @@ class BridgeStatus:
     epoch: int  # counts changes of mode. An action is obeyed only in the epoch of its observation.
     fault: Fault | None
     command: np.ndarray | None  # the latest, sent or not
-    state: ArmState | None
+    state: ArmState | None  # with the tare taken off its force and torque
     width: float | None
     frames: dict[str, Frame]  # if asked for, those that no earlier report had
     twist: Twist | None
@@ -42,24 +48,35 @@ class BridgeStatus:
     velocity: np.ndarray | None = None  # [6]: the tool's, linear and angular, on the base's axes
     gripping: bool = False  # the hand has not finished what it was asked for
     holds_object: bool = False  # the fingers have closed on something
+    settling: bool = False  # the arm is braking to rest, or its stiffness has yet to change
+    tare: np.ndarray = field(default_factory=lambda: np.zeros(6))  # a force and a torque
+    limits: LimitCounts = field(default_factory=LimitCounts)  # since the bridge began
 
 
 class Bridge:
     """It *rests* after arming and between episodes: the arm stays where it is, and no action is awaited."""
 
     def __init__(self, config: FrankaSettings, connect: Callable[[Callable[[str], None]], Driver]) -> None:
-        self._config, self._space = config, config.action.commanded
-        self._supervisor = Supervisor(config.safety, self._space, list(config.sources()))
+        self._config, safety = config, config.safety
+        self._delays = {role: camera.delay_s for role, camera in config.sources().items()}
+        for role, delay in self._delays.items():
+            expected = f"above robot.cameras.{role}.delay_s, {delay:g} s, by at least the time between two frames"
+            require(safety.frame_timeout > delay, "robot.safety.frame_timeout", safety.frame_timeout, expected)
+        if not config.virtual:
+            safety.require_box()
+        space, cameras = config.action.commanded, list(self._delays)
+        self._supervisor = Supervisor(safety, space, cameras, config.period_s, real=not config.virtual)
         self._words: deque[str] = deque(maxlen=256)
         self.driver = connect(self.say)
+        self._gripper = Gripper(config.gripper, self.driver)
         self._decision = self._supervisor.tick(0.0, None)
         self._epoch = 0
         self._reported: dict[str, Frame] = {}
         self._action: Any = None  # for the next tick
-        self._latest: Any = None
-        self._rest: np.ndarray | None = None
-        self._close: bool | None = None  # what the gripper is to do,
-        self._gripped: tuple[bool | None, float] = None, -math.inf  # and what it was last told, and when
+        self._described = config.virtual
+        self._moved = -math.inf  # when the arm last followed an action
+        self._stiffness = self._applied = Stiffness()  # that is wanted, and that the controller was last given
+        self._stiffness_due = False
 
     def say(self, word: str) -> None:
         """An operator's word, from any thread. Any other text is ignored."""
@@ -73,52 +90,98 @@ class Bridge:
 
     def act(self, epoch: int, target: Any, close: bool | None = None) -> None:
         if epoch == self._epoch:
-            self._action, self._latest, self._rest = target, target, None
+            self._action = target
             self.grip(epoch, close)
 
     def keep_alive(self, epoch: int) -> None:
-        """The last action stays in force, and counts as new."""
-        if epoch == self._epoch and self._rest is None:
-            self._action = self._latest
+        """The last target stays in force, and the policy does not count as silent. A joint velocity still expires."""
+        if epoch == self._epoch:
+            self._supervisor.keep_alive()
 
     def comply(self, phase: str) -> None:
-        """Take the stiffness of the "task" or of the "reset"."""
-        self.driver.set_stiffness(getattr(self._config.compliance, phase))
+        """Take the stiffness of the "task" or of the "reset". A change rests the arm, and actions wait for it.
+
+        A stiffer spring on a command that leads the tool would throw it forwards.
+        """
+        stiffness = getattr(self._config.compliance, phase)
+        if stiffness != self._stiffness:
+            self._stiffness, self._stiffness_due, self._action = stiffness, True, None
+            self._supervisor.rest()
 
     def grip(self, epoch: int, close: bool | None) -> None:
-        if epoch == self._epoch and close is not None:
-            self._close = close
+        if epoch == self._epoch and close is not None and self._decision.live:
+            self._gripper.want(close)
 
     def rest(self) -> None:
-        still = self._space is Space.JOINT_VELOCITY
-        self._action, self._close, self._rest = None, None, np.zeros(7) if still else self._decision.preview
+        """Let go of the last action and stay on the measured pose. The fingers stay as they are."""
+        self._action = None
+        self._gripper.want(None)
+        self._supervisor.rest()
 
     def report(self, now: float, with_frames: bool) -> BridgeStatus:
-        driver, decision = self.driver, self._decision
+        driver, decision, supervisor = self.driver, self._decision, self._supervisor
         words = tuple(self._words.popleft() for _ in range(len(self._words)))
         latest = dict(driver.frames) if with_frames else {}
         frames = {role: frame for role, frame in latest.items() if frame is not self._reported.get(role)}
         self._reported.update(frames)
-        sensed = driver.state, driver.width, frames, driver.twist
-        return BridgeStatus(now, decision.mode, self._epoch, decision.fault, decision.preview, *sensed, words)
+        return BridgeStatus(
+            time=now,
+            mode=decision.mode,
+            epoch=self._epoch,
+            fault=decision.fault,
+            command=decision.preview,
+            state=supervisor.sensing.shown(driver.state),
+            width=driver.width,
+            frames={role: self._as_captured(role, frame) for role, frame in frames.items()},
+            twist=driver.twist,
+            words=words,
+            velocity=supervisor.tool_velocity(),
+            gripping=decision.live and self._gripper.busy,
+            holds_object=self._gripper.holds_object,
+            settling=supervisor.settling or (decision.live and self._stiffness_due),
+            tare=supervisor.sensing.tare,
+            limits=supervisor.counts,
+        )
 
     def tick(self, now: float) -> None:
-        driver = self.driver
+        driver, supervisor = self.driver, self._supervisor
         driver.refresh()
-        action, self._action = self._action if self._rest is None else self._rest, None
-        stamps = {role: frame.stamp for role, frame in dict(driver.frames).items()}
-        decision = self._decision = self._supervisor.tick(now, driver.state, action, stamps)
+        action = None
+        if not (self._stiffness_due and self._decision.live):
+            action, self._action = self._action, None
+        stamps = {role: frame.stamp - self._delays.get(role, 0.0) for role, frame in dict(driver.frames).items()}
+        trouble, unavailable = self._gripper.tick(now), driver.unavailable
+        if unavailable is not None:
+            trouble = Fault(Reason.UNAVAILABLE, unavailable)
+        decision = self._decision = supervisor.tick(now, driver.state, action, stamps, trouble)
         if decision.clear_queue:
-            self._epoch, self._gripped = self._epoch + 1, (None, self._gripped[1])
-            self.rest()
+            self._epoch, self._action = self._epoch + 1, None
+            self._gripper.want(None)
+            self._stiffness_due |= self._stiffness != Stiffness()  # the controller may be restarted during a hold
         if decision.command is not None:
             driver.command(decision.command, holding=not decision.live)
         if decision.recover:
             driver.recover()
-        told, when = self._gripped
-        if decision.live and self._close not in (None, told) and now - when >= self._config.gripper.interval_s:
-            driver.grip(bool(self._close))
-            self._gripped = self._close, now
+        if not supervisor.resting:
+            self._moved = now
+        if decision.live:
+            self._gripper.send(now)
+            if self._stiffness_due and now - self._moved >= _RELAXING_S:
+                self._change_stiffness()
+        if not self._described and supervisor.sensing.state is not None:
+            self._described = True
+            print(describe_setup(self._config.safety, supervisor.sensing.state), file=sys.stderr, flush=True)
+
+    def _change_stiffness(self) -> None:
+        old, new = (each.diagonal(np.full(6, np.nan))[2] for each in (self._applied, self._stiffness))
+        if math.isfinite(old / new):  # the vertical stiffness is known before and after
+            self._supervisor.rescale_sag(old / new)
+        self._applied, self._stiffness_due = self._stiffness, False
+        self.driver.set_stiffness(self._stiffness)
+
+    def _as_captured(self, role: str, frame: Frame) -> Frame:
+        delay = self._delays.get(role)
+        return replace(frame, stamp=frame.stamp - delay) if delay else frame
 
 
 def serve(descriptor: int, virtual_arm: int = -1) -> None:
@@ -131,7 +194,7 @@ def serve(descriptor: int, virtual_arm: int = -1) -> None:
         else:
             from vla_rl_robot.virtual_franka.relay import ChannelDriver
 
-            bridge = Bridge(config, lambda say: ChannelDriver(say, Channel(virtual_arm), config.action.commanded))
+            bridge = Bridge(config, lambda say: ChannelDriver(say, Channel(virtual_arm), config))
     except (InputError, RunError) as error:
         channel.send(error, None)
         return

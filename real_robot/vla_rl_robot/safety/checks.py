@@ -21,7 +21,7 @@ def vector(value: object, size: int) -> np.ndarray | None:
     if array.shape != (size,) or array.dtype.kind not in "fiu":
         return None
     array = array.astype(np.float64)
-    return array if np.isfinite(array).all() else None
+    return array if all(map(math.isfinite, array.tolist())) else None
 
 
 def unit_quaternion(value: object) -> np.ndarray | None:
@@ -29,15 +29,16 @@ def unit_quaternion(value: object) -> np.ndarray | None:
     quaternion = vector(value, 4)
     if quaternion is None:
         return None
-    norm = math.hypot(*quaternion)
+    norm = math.hypot(*quaternion.tolist())
     return quaternion / norm if abs(norm - 1) <= UNIT_TOLERANCE else None
 
 
 def _pose(value: object) -> np.ndarray | None:
     pose = vector(value, 7)
-    if pose is None or (quaternion := unit_quaternion(pose[3:])) is None:
+    if pose is None or not abs((norm := math.hypot(*pose[3:].tolist())) - 1) <= UNIT_TOLERANCE:
         return None
-    return np.concatenate((pose[:3], quaternion))
+    pose[3:] /= norm
+    return pose
 
 
 def checked_action(action: object, space: Space) -> np.ndarray:
@@ -48,19 +49,16 @@ def checked_action(action: object, space: Space) -> np.ndarray:
     return checked
 
 
-def checked_state(state: ArmState | None, now: float, timeout: float) -> ArmState:
-    """A force that is not three finite numbers counts as not reported."""
-    if state is None:
-        raise Fault(Reason.STALE_STATE, "The arm has reported no state. Check that its driver is running.")
-    check_age(Reason.STALE_STATE, "The arm's state", state.stamp, now, timeout, "state_timeout")
+def checked_state(state: ArmState) -> ArmState:
+    """A force or torque that is not three finite numbers counts as not reported."""
     pose, joints = _pose(state.pose), vector(state.joints, 7)
-    if pose is None or joints is None or max(np.abs(pose).max(), np.abs(joints).max()) > PLAUSIBLE:
+    if pose is None or joints is None or max(map(abs, pose.tolist() + joints.tolist())) > PLAUSIBLE:
         raise Fault(
             Reason.BAD_STATE,
             f"The arm reports the pose {state.pose!r:.200} and the joints {state.joints!r:.200}, but they must be "
             "a position in metres with a unit quaternion, and seven angles in radians.",
         )
-    return ArmState(state.stamp, pose, joints, vector(state.force, 3), bool(state.reflex))
+    return ArmState(state.stamp, pose, joints, vector(state.force, 3), bool(state.reflex), vector(state.torque, 3))
 
 
 def check_age(reason: Reason, what: str, stamp: float | None, now: float, timeout: float, key: str) -> None:

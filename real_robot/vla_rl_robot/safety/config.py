@@ -8,9 +8,11 @@ from numbers import Real
 
 import numpy as np
 
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts.errors import InputError, require, unknown
 from vla_rl_robot.safety.arms import ARMS, Rates
 from vla_rl_robot.safety.checks import unit_quaternion, vector
+
+_TRIAL_BOX = (0.3, -0.3, 0.05), (0.7, 0.3, 0.6)  # for an arm that cannot hit anything: a dry run's, or a virtual one
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class SafetyConfig:
 
     arm: str = "panda"  # or "fr3"
     dry_run: bool = False
+    tool_offset: tuple[float, ...] | None = (0.0, 0.0, 0.1034)  # from the flange, on its axes: the Franka Hand's
 
-    box_low: tuple[float, ...] = (0.3, -0.3, 0.05)
-    box_high: tuple[float, ...] = (0.7, 0.3, 0.6)
+    box_low: tuple[float, ...] | None = None  # a real arm needs both corners
+    box_high: tuple[float, ...] | None = None
     reference: tuple[float, ...] = (1.0, 0.0, 0.0, 0.0)  # xyzw: the tool pointing down
     max_rotation: float = 0.8  # from the reference, about any axis
     joint_margin: float = 0.1  # from the stops; an FR3 keeps more where its own speed limit asks for it
@@ -43,8 +46,13 @@ class SafetyConfig:
     joint_jerk: float = 300.0
     joint_lead: float = 0.2
 
-    max_force: float = 25.0
+    # SERL's controller presses with at most 20 N on an axis, and franka_ros has its reflex there, untared.
+    max_force: float = 15.0
+    max_torque: float = 4.0  # Nm
+    tare: tuple[float, ...] | None = None  # the force that the free arm reports, if it has been measured
+    max_tare: float = 5.0  # a reading further than this from `tare`, or from zero, counts as a contact
     waive_force_limit: bool = False  # for a driver that reports no force
+    stall_timeout: float = 3.0  # of pressing without moving
 
     state_timeout: float = 0.2
     frame_timeout: float = 0.5
@@ -61,9 +69,24 @@ class SafetyConfig:
             self._check_rates(motion)
         for name, most in (("translation_lead", 0.2), ("rotation_lead", 1.0), ("joint_lead", 1.0)):
             self._positive(name, most)
-        self._positive("max_force", note="; to do without a limit, set robot.safety.waive_force_limit=true")
-        for name in ("state_timeout", "frame_timeout", "policy_timeout", "tick_timeout"):
+        for name in ("max_force", "max_torque"):
+            self._positive(name, note="; to do without a limit, set robot.safety.waive_force_limit=true")
+        for name in ("max_tare", "stall_timeout", "state_timeout", "frame_timeout", "policy_timeout", "tick_timeout"):
             self._positive(name)
+
+    @property
+    def box(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The low and the high corner that are in force."""
+        low, high = _TRIAL_BOX
+        return low if self.box_low is None else self.box_low, high if self.box_high is None else self.box_high
+
+    def require_box(self) -> None:
+        """For a real arm: no default can know where its table and its walls are."""
+        if not self.dry_run and (self.box_low is None or self.box_high is None):
+            raise InputError(
+                "A real arm needs a workspace. Set robot.safety.box_low=[X,Y,Z] and robot.safety.box_high=[X,Y,Z] to "
+                "its corners, in metres from the base. robot.safety.dry_run=true runs without one and moves nothing."
+            )
 
     def rates(self, motion: str) -> Rates:
         """The limits of "translation", "rotation" or "joint"."""
@@ -73,10 +96,12 @@ class SafetyConfig:
         return ARMS[self.arm].joint_range(self.joint_margin, self.joint_speed)
 
     def _check_workspace(self) -> None:
-        for name in ("box_low", "box_high"):
-            self._require(name, vector(getattr(self, name), 3) is not None, "three finite numbers")
-        ordered = all(low < high for low, high in zip(self.box_low, self.box_high))
-        self._require("box_high", ordered, f"above robot.safety.box_low, {self.box_low}, on every axis")
+        for name in ("box_low", "box_high", "tool_offset", "tare"):
+            value = getattr(self, name)
+            self._require(name, value is None or vector(value, 3) is not None, "three finite numbers")
+        low, high = self.box
+        ordered = all(below < above for below, above in zip(low, high))
+        require(ordered, "robot.safety.box_high", high, f"above robot.safety.box_low, {low}, on every axis")
         self._require("reference", unit_quaternion(self.reference) is not None, "a unit quaternion, xyzw")
         self._positive("max_rotation", 3.0)
         self._positive("joint_margin", 1.0)

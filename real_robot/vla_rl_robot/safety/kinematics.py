@@ -19,6 +19,7 @@ LINKS = (
     (0.0, 0.0, math.pi / 2),
     (0.088, 0.0, math.pi / 2),
 )
+FLANGE = 0.107  # metres along the last joint's axis
 
 
 def _wrist(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -43,6 +44,11 @@ class Tool:
         position, quaternion = _wrist(state.joints)
         self._offset = rotate(inverse(quaternion), state.pose[:3] - position)
         self._turn = multiply(inverse(quaternion), state.pose[3:])
+
+    @property
+    def offset(self) -> np.ndarray:
+        """`[3]`: from the flange to the tool, on the flange's axes."""
+        return self._offset - (0.0, 0.0, FLANGE)
 
     def pose(self, joints: np.ndarray) -> np.ndarray:
         position, quaternion = _wrist(joints)

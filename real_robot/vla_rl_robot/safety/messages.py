@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import numpy as np
@@ -37,6 +37,15 @@ class Reason(Enum):
     LEAD = "lead"
     JOINT_LIMIT = "joint_limit"
     TOOL_LIMIT = "tool_limit"
+    STALL = "stall"
+    GRIPPER = "gripper"
+    UNAVAILABLE = "unavailable"
+    WRONG_SETUP = "wrong_setup"
+
+    @property
+    def earned(self) -> bool:
+        """Whether the policy brought it about, or a person stopped the policy. That fails an episode."""
+        return self.value in ("stop", "reflex", "force", "stall", "lead", "joint_limit", "tool_limit")
 
 
 class Fault(Exception):
@@ -60,6 +69,26 @@ class ArmState:
     force: np.ndarray | None = None  # [3]: the force of the surroundings on the tool, on the base's axes
     reflex: bool = False  # the arm has stopped itself and waits for error recovery
     torque: np.ndarray | None = None  # [3]: the external torque on the tool, about its origin
+
+
+@dataclass(frozen=True)
+class LimitCounts:
+    """Actions that have ended, and those that a limit was holding back when they did.
+
+    The limits are "speed", "box", "rotation", "joint_range" and "lead".
+    """
+
+    actions: int = 0
+    scaled: dict[str, int] = field(default_factory=dict)  # by limit: the command moved, but not as asked
+    blocked: dict[str, int] = field(default_factory=dict)  # by limit: the command stood still
+
+    def counting(self, limit: str | None, blocked: bool) -> LimitCounts:
+        """With one more action."""
+        if limit is None:
+            return LimitCounts(self.actions + 1, self.scaled, self.blocked)
+        if blocked:
+            return LimitCounts(self.actions + 1, self.scaled, {**self.blocked, limit: self.blocked.get(limit, 0) + 1})
+        return LimitCounts(self.actions + 1, {**self.scaled, limit: self.scaled.get(limit, 0) + 1}, self.blocked)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ from vla_rl_robot.safety.arms import Rates
 from vla_rl_robot.safety.config import SafetyConfig
 from vla_rl_robot.safety.geometry import length, separation, turn_between, turned, within
 from vla_rl_robot.safety.messages import ArmState, Fault, Reason
-from vla_rl_robot.safety.smoother import REACH, Smoother
+from vla_rl_robot.safety.smoother import BLOCKED, REACH, Smoother
 
-JOINT_PLAY = 0.02  # radians by which a joint that is already near its stop may wander while the tool moves
+_NO_TURN = np.zeros(3)
 
 
 def rotation_vector_rates(limits: Rates) -> Rates:
@@ -27,29 +27,45 @@ def rotation_vector_rates(limits: Rates) -> Rates:
 
 
 class PoseLimiter:
-    """Starts at rest on the measured pose.
+    """Starts at rest on the pose `start`.
 
     An orientation is handled as its rotation vector from the reference. The bound is then a ball, and neither
     the sign of a quaternion nor an Euler angle's wrap at ±π exists.
     """
 
-    def __init__(self, config: SafetyConfig, state: ArmState) -> None:
+    def __init__(self, config: SafetyConfig, start: np.ndarray) -> None:
         self._config = config
+        self._low, self._high = (np.array(corner, float) for corner in config.box)
         self._reference = np.array(config.reference) / math.hypot(*config.reference)
-        self._position = Smoother(state.pose[:3], config.rates("translation"))
-        turn = turn_between(self._reference, state.pose[3:])
+        self._position = Smoother(start[:3], config.rates("translation"))
+        turn = turn_between(self._reference, start[3:])
         self._turn = Smoother(turn, rotation_vector_rates(config.rates("rotation")))
-        self._joint_range = config.joint_range()
-        self._joints_low, self._joints_high = state.joints - JOINT_PLAY, state.joints + JOINT_PLAY
-        self.command = self.target = state.pose
+        self.command = start
+        self.strain = 0.0  # the largest share of a lead that is in use
+        self._measured: ArmState | None = None
+        self._step = self._position.guide, turn, 0.0  # the guides before the latest tick, and the time they had
+        self.aim(start)
 
-    def advance(self, dt: float, state: ArmState) -> None:
-        self._watch_joints(state.joints)
-        position = self._position.advance(self._next_position(dt, state.pose[:3]), dt)
-        quaternion = turned(self._reference, self._turn.advance(self._next_turn(dt, state.pose[3:]), dt))
-        command = np.concatenate((position, quaternion if quaternion @ self.target[3:] >= 0 else -quaternion))
-        distance, angle = separation(command, state.pose)
-        if distance > self._config.translation_lead or angle > self._config.rotation_lead:
+    def aim(self, target: np.ndarray) -> None:
+        self._target, self._target_turn = target, turn_between(self._reference, target[3:])
+
+    def destination(self) -> np.ndarray:
+        """Where the command would come to rest if it began to brake now."""
+        return np.concatenate((self._position.guide, turned(self._reference, self._turn.guide)))
+
+    def advance(self, dt: float, state: ArmState, waiting: bool = False) -> None:
+        """While it is `waiting` the guide stands still, and the command brakes."""
+        moving_s = 0.0 if waiting else dt
+        if state is not self._measured:
+            self._measured, self._measured_turn = state, turn_between(self._reference, state.pose[3:])
+        if moving_s > 0:
+            self._step = self._position.guide, self._turn.guide, moving_s
+        position = self._position.advance(self._next_position(moving_s, state.pose[:3]), dt)
+        quaternion = turned(self._reference, self._turn.advance(self._next_turn(moving_s), dt))
+        command = np.concatenate((position, quaternion if quaternion.dot(self._target[3:]) >= 0 else -quaternion))
+        distance, angle = separation(command, state.pose).tolist()
+        self.strain = max(distance / self._config.translation_lead, angle / self._config.rotation_lead)
+        if self.strain > 1:
             raise Fault(
                 Reason.LEAD,
                 f"The tool is {distance:.3f} m and {angle:.3f} rad from its command, which is beyond "
@@ -57,31 +73,37 @@ class PoseLimiter:
             )
         self.command = command
 
+    def binding(self) -> tuple[str | None, bool]:
+        """The limit that keeps the guide from the target, if any does, and whether the guide stands still."""
+        position, turn, (earlier_position, earlier_turn, dt) = self._position, self._turn, self._step
+        used = max(
+            length(position.guide - earlier_position) / position.speed, length(turn.guide - earlier_turn) / turn.speed
+        )
+        blocked = used < BLOCKED * dt
+        if length(self._in_box(self._target[:3]) - self._target[:3]) > 1e-6:
+            return "box", blocked
+        if length(self._target_turn) > max(self._config.max_rotation, length(turn.guide)) + 1e-6:
+            return "rotation", blocked
+        if max(length(self._target[:3] - position.guide), length(self._target_turn - turn.guide)) < 1e-6:
+            return None, False
+        return "speed" if used > 0.999 * dt else "lead", blocked
+
+    def _in_box(self, point: np.ndarray) -> np.ndarray:
+        """The box takes in a guide that is outside it."""
+        rows = zip(point.tolist(), self._position.guide.tolist(), self._low.tolist(), self._high.tolist())
+        return np.array([min(max(value, min(low, guide)), max(high, guide)) for value, guide, low, high in rows])
+
     def _next_position(self, dt: float, measured: np.ndarray) -> np.ndarray:
-        guide = self._position.guide
-        low, high = np.minimum(self._config.box_low, guide), np.maximum(self._config.box_high, guide)
-        goal = within(np.clip(self.target[:3], low, high), measured, REACH * self._config.translation_lead)
-        # The measurement may be outside the box, and may have drawn the goal out with it.
-        return within(np.clip(goal, low, high), guide, self._position.speed * dt)
+        inside = self._in_box(self._target[:3])
+        goal = within(inside, measured, REACH * self._config.translation_lead)
+        if goal is not inside:  # the measurement may be outside the box, and may have drawn the goal out with it
+            goal = self._in_box(goal)
+        return within(goal, self._position.guide, self._position.speed * dt)
 
-    def _next_turn(self, dt: float, quaternion: np.ndarray) -> np.ndarray:
-        guide, origin = self._turn.guide, np.zeros(3)
+    def _next_turn(self, dt: float) -> np.ndarray:
+        guide, measured = self._turn.guide, self._measured_turn
         bound = max(self._config.max_rotation, length(guide))
-        measured = turn_between(self._reference, quaternion)
-        if length(measured - guide) > math.pi and length(measured) > math.pi / 2:
-            measured *= 1 - 2 * math.pi / length(measured)  # the same orientation, from the guide's side of π
-        goal = within(turn_between(self._reference, self.target[3:]), origin, bound)
-        goal = within(goal, measured, REACH * self._config.rotation_lead)
-        return within(within(goal, origin, bound), guide, self._turn.speed * dt)
-
-    def _watch_joints(self, joints: np.ndarray) -> None:
-        """A joint outside its range may only come back, so that the arm can be led out after such a hold."""
-        low, high = self._joint_range
-        self._joints_low = np.minimum(low, np.maximum(self._joints_low, joints - JOINT_PLAY))
-        self._joints_high = np.maximum(high, np.minimum(self._joints_high, joints + JOINT_PLAY))
-        for index in np.flatnonzero((joints < self._joints_low) | (joints > self._joints_high)):
-            raise Fault(
-                Reason.JOINT_LIMIT,
-                f"Joint {index + 1} is at {joints[index]:.3f} rad, but it must stay between {low[index]:.3f} and "
-                f"{high[index]:.3f}. Arm again and move the tool back.",
-            )
+        if (angle := length(measured)) > math.pi / 2 and length(measured - guide) > math.pi:
+            measured = measured * (1 - 2 * math.pi / angle)  # the same orientation, from the guide's side of π
+        goal = within(within(self._target_turn, _NO_TURN, bound), measured, REACH * self._config.rotation_lead)
+        return within(within(goal, _NO_TURN, bound), guide, self._turn.speed * dt)

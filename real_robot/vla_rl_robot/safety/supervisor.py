@@ -2,7 +2,10 @@
 
 DISARMED, HOLDING --arm(), with no fault--> RUNNING --stop() or a fault--> HOLDING
 any mode --the arm reports a reflex--> REFLEX --recover()--> RECOVERING --stop()--> REFLEX
-RECOVERING --the arm reports none--> HOLDING, or DISARMED if it was never armed
+DISARMED, HOLDING --recover()--> RECOVERING --stop()--> where it came from
+RECOVERING --a fresh state has no reflex--> HOLDING, or DISARMED if it was never armed
+
+While RUNNING the arm *rests* from arming or `rest()` until the next action: it is held, and no action is awaited.
 """
 
 from __future__ import annotations
@@ -11,16 +14,27 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from vla_rl_robot.safety.checks import check_age, checked_action, checked_state
+import numpy as np
+
+from vla_rl_robot.safety.checks import check_age, checked_action
 from vla_rl_robot.safety.config import SafetyConfig
-from vla_rl_robot.safety.geometry import length
+from vla_rl_robot.safety.coordinates import Coordinates
 from vla_rl_robot.safety.hold import Hold
 from vla_rl_robot.safety.joint_limiter import JointLimiter
-from vla_rl_robot.safety.messages import ArmState, Decision, Fault, Mode, Reason, Space
+from vla_rl_robot.safety.load import Load
+from vla_rl_robot.safety.messages import ArmState, Decision, Fault, LimitCounts, Mode, Reason, Space
 from vla_rl_robot.safety.pose_limiter import PoseLimiter
+from vla_rl_robot.safety.sensing import Sensing
+from vla_rl_robot.safety.smoother import REACH
+from vla_rl_robot.safety.watches import JointWatch, StallWatch, check_setup, check_wrench
 
 _BLIND_TICKS = 10  # for which a hold is repeated without a usable state, since one message may be lost
-_FREE = (Reason.STOP, Reason.STALE_FRAME, Reason.SILENT_POLICY, Reason.BAD_ACTION)  # no sign of an obstacle
+_VELOCITY_PERIODS = 1.5  # for which a joint velocity lasts
+# After this share of its timeout without a new state, the command waits for one. If none comes, the stop is spread
+# out, and a springy arm swings back less.
+_OVERDUE = 0.3
+_GUIDED = 0.005  # metres or radians: an arm in a reflex that has moved less is only settling
+_TOOL = Coordinates(Space.POSE)
 
 
 class Supervisor:
@@ -28,17 +42,33 @@ class Supervisor:
 
     Those three take effect on the next tick, so a bridge that is told to exit must tick on for `BRAKING_S` and
     publish the hold. A request that cannot be met on that tick is dropped, and a stop cancels the other two.
+
+    `period_s` is the length of an action. With `real`, the arm's model and tool are checked at arming.
     """
 
-    def __init__(self, config: SafetyConfig, space: Space, cameras: Sequence[str] = ()) -> None:
-        self._config, self._space, self._cameras = config, Space(space), tuple(cameras)
+    def __init__(
+        self,
+        config: SafetyConfig,
+        space: Space,
+        cameras: Sequence[str] = (),
+        period_s: float = math.inf,
+        real: bool = False,
+    ) -> None:
+        self._config, self._space, self._period_s, self._real = config, Space(space), period_s, real
+        self._cameras = {camera: f"The frame of the camera '{camera}'" for camera in cameras}
+        self._coordinates = Coordinates(self._space)
+        self.sensing, self._load = Sensing(config), Load(self._coordinates)
+        self.counts = LimitCounts()
         self._requests: deque[tuple[str, str]] = deque()  # appends are atomic; a lock could deadlock a handler
-        self._mode = Mode.DISARMED
+        self._mode = self._before_recovery = Mode.DISARMED
         self._fault: Fault | None = None
         self._source: PoseLimiter | JointLimiter | Hold | None = None  # of the command; None until first armed
-        self._measured: ArmState | None = None  # the latest usable state
-        self._ticked = self._acted = math.nan
-        self._blind = 0  # ticks since the last usable state
+        self._latched: ArmState | None = None  # the state on which the last hold was placed
+        self._joints: JointWatch | None = None
+        self._stall = StallWatch(config)
+        self._ticked = self._alive = math.nan  # the times of the last tick, and of the policy's last sign of life
+        self._acted: float | None = None  # when the action that is in force came
+        self._blind = 0  # ticks since the last usable state, not counting those of gliding
 
     def arm(self) -> None:
         """Hand the arm to the policy, unless there is a fault."""
@@ -48,92 +78,143 @@ class Supervisor:
         self._requests.append(("stop", by))
 
     def recover(self) -> None:
-        """Allow one attempt at error recovery after a reflex. Arming is a separate, later step."""
+        """Allow one attempt at error recovery, unless the arm is running. Arming is a separate, later step."""
         self._requests.append(("recover", ""))
 
+    def rest(self) -> None:
+        """From the next tick on, let go of the last action and keep the arm where it is."""
+        self._requests.append(("rest", ""))
+
+    def keep_alive(self) -> None:
+        """The policy has not fallen silent. This does not prolong a joint velocity."""
+        self._requests.append(("keep_alive", ""))
+
+    def rescale_sag(self, share: float) -> None:
+        """Between ticks, at rest: the stiffness changes so that a load makes the arm sag by this share of before."""
+        source, state = self._source, self.sensing.state
+        assert isinstance(source, Hold) and state is not None
+        sag = self._load.sag(state, source.command)
+        self._load.rescale(share)
+        self._source = self._hold_at(self._coordinates.moved(source.command, (share - 1) * sag), source.command)
+
+    @property
+    def resting(self) -> bool:
+        """No action is in force."""
+        return self._source is None or isinstance(self._source, Hold)
+
+    @property
+    def settling(self) -> bool:
+        """The command is braking, or is about to."""
+        if isinstance(self._source, Hold):
+            return self._source.braking
+        return self._source is not None and ("rest", "") in self._requests.copy()
+
+    def tool_velocity(self) -> np.ndarray:
+        """`[6]`: linear and angular, on the base's axes."""
+        return self.sensing.velocity(_TOOL)
+
     def tick(
-        self, now: float, state: ArmState | None, action: object = None, frames: Mapping[str, float] | None = None
+        self,
+        now: float,
+        state: ArmState | None,
+        action: object = None,
+        frames: Mapping[str, float] | None = None,
+        trouble: Fault | None = None,
     ) -> Decision:
         """`now` is in seconds on a monotonic clock, and `frames` has each camera's latest capture time on it.
 
-        Pass the latest `state` on every tick, new or not.
+        Pass the latest `state` on every tick, new or not, and any `trouble` that the driver or the hand has.
         Pass an `action` only on the tick when it is new: it stays in force, and its age is the policy's silence.
         Actions are ignored unless the arm was running before this tick.
         """
         requests = dict(self._requests.popleft() for _ in range(len(self._requests)))
         before, dt, self._ticked = self._mode, float(now) - self._ticked, float(now)
-        fresh: ArmState | None = None
-        fault: Fault | None = None
-        try:
-            fresh = self._measured = checked_state(state, now, self._config.state_timeout)
-            self._check_surroundings(now, fresh, frames or {})
-        except Fault as found:
-            fault = found
-        free = fault is None or fault.reason in _FREE
-        if isinstance(self._source, Hold) and fresh is not None:
-            self._source.follow(dt if free else math.inf, fresh)  # a force ends the braking for good
+        earlier = self.sensing.state
+        fresh, fault = self._sense(now, state, frames or {}, trouble)
         if "stop" in requests:
             fault, requests = Fault(Reason.STOP, f"Stopped by {requests['stop']}."), {"stop": ""}
+        if fresh is not None and self._source is not None:
+            self._follow(dt, fresh, fresh is not earlier)
+        elif isinstance(self._source, Hold):
+            self._source.follow_blindly(dt)
 
         reflex = state is not None and bool(state.reflex)  # believed even if the rest of the state is unusable
-        recover = False
+        recover = "recover" in requests and before is not Mode.RUNNING
         if before in (Mode.REFLEX, Mode.RECOVERING):
-            recover = "recover" in requests
-            self._await_recovery(recover, "stop" in requests, fresh)
+            self._await_recovery(recover, "stop" in requests, reflex, fresh)
         elif reflex:
-            self._hold(Mode.REFLEX, Fault(Reason.REFLEX, "The arm stopped itself. Clear the cause, recover, then arm."))
+            recover = False  # it was asked for before anybody knew of this reflex
+            self._enter_reflex(Mode.REFLEX, fresh)
         elif before is Mode.RUNNING:
-            if fault := fault or self._run(now, dt, action):
-                limiter = self._source
-                self._hold(Mode.HOLDING, fault)
-                if free and fault.reason in _FREE and isinstance(limiter, PoseLimiter):
-                    assert isinstance(self._source, Hold)
-                    self._source.brake(limiter.command)
+            if fault := fault or self._run(now, dt, action, requests, fresh is not earlier):
+                self._mode, self._fault = Mode.HOLDING, fault
+                self._let_go(fresh)
+        elif recover:
+            self._mode, self._before_recovery = Mode.RECOVERING, before
         elif "arm" in requests:
-            self._start(now, fault)
+            self._start(fault)
 
         if isinstance(self._source, Hold) and fresh is not None:
-            if self._blind:
-                self._latch()  # the arm may have been moved meanwhile, or its controller restarted
             self._source.keep_near(fresh)
-        self._blind = 0 if fresh is not None else self._blind + 1
+        if fresh is not None:
+            self._blind = 0
+        elif not (self._blind and self.settling):
+            self._blind += 1
         preview = None if self._source is None else self._source.command.copy()
         sending = not self._config.dry_run
         command = preview if sending and self._blind <= _BLIND_TICKS else None
-        clear_queue = self._mode is not before
-        return Decision(self._mode, command, preview, self._fault, clear_queue, recover and sending)
+        return Decision(self._mode, command, preview, self._fault, self._mode is not before, recover and sending)
 
-    def _check_surroundings(self, now: float, state: ArmState, frames: Mapping[str, float]) -> None:
-        config = self._config
-        if not config.waive_force_limit:
-            if state.force is None:
-                raise Fault(
-                    Reason.BAD_STATE,
-                    "The arm reports no force, or one that is not three finite numbers. To run without a force "
-                    "limit, set robot.safety.waive_force_limit=true.",
-                )
-            if (force := length(state.force)) > config.max_force:
-                raise Fault(
-                    Reason.FORCE, f"The force is {force:.3g} N, but robot.safety.max_force is {config.max_force} N."
-                )
-        for camera in self._cameras:
-            what = f"The frame of the camera '{camera}'"
-            check_age(Reason.STALE_FRAME, what, frames.get(camera), now, config.frame_timeout, "frame_timeout")
+    def _sense(
+        self, now: float, state: ArmState | None, frames: Mapping[str, float], trouble: Fault | None
+    ) -> tuple[ArmState | None, Fault | None]:
+        """The state if it is usable, and what forbids motion."""
+        config, fresh = self._config, None
+        try:
+            fresh = self.sensing.read(state, now)
+            check_wrench(config, fresh)
+            for camera, what in self._cameras.items():
+                check_age(Reason.STALE_FRAME, what, frames.get(camera), now, config.frame_timeout, "frame_timeout")
+        except Fault as fault:
+            if fresh is None and trouble is not None:
+                return None, Fault(fault.reason, f"{fault} {trouble}")
+            return fresh, fault
+        return fresh, trouble
 
-    def _start(self, now: float, fault: Fault | None) -> None:
+    def _follow(self, dt: float, fresh: ArmState, new: bool) -> None:
+        source = self._source
+        assert source is not None
+        if self._blind:
+            self._latch(fresh, brake=True)  # the arm may have been moved meanwhile, or its controller restarted
+        elif isinstance(source, Hold) and source.braking:
+            source.follow(dt, fresh, self.sensing.velocity(self._coordinates), self._load.contact(fresh))
+        if new and not fresh.reflex and not self._config.dry_run:  # only an arm that follows shows its sag
+            self._load.observe(fresh, source.command)
+
+    def _start(self, fault: Fault | None) -> None:
+        state = self.sensing.state
+        if fault is None and self._real and state is not None:
+            try:
+                check_setup(self._config, state)
+            except Fault as found:
+                fault = found
         self._fault = fault
         if fault is not None:
             return
-        assert self._measured is not None
-        if self._space is Space.POSE:
-            self._source = PoseLimiter(self._config, self._measured)
-        else:
-            self._source = JointLimiter(self._config, self._measured, self._space is Space.JOINT_VELOCITY)
-        self._mode, self._acted = Mode.RUNNING, now
+        assert state is not None
+        tare = self.sensing.tare
+        self.sensing.take_tare()
+        if (change := self.sensing.tare - tare)[:3].any():
+            self._load.retare(change[:3])
+        if not isinstance(self._source, Hold):
+            self._source = Hold(self._config, self._coordinates, self._coordinates.measured(state))
+        self._source.keep_near(state, REACH)
+        self._joints = JointWatch(self._config, state) if self._space is Space.POSE else None
+        self._mode = Mode.RUNNING
 
-    def _run(self, now: float, dt: float, action: object) -> Fault | None:
-        config, limiter = self._config, self._source
-        assert isinstance(limiter, (PoseLimiter, JointLimiter)) and self._measured is not None
+    def _run(self, now: float, dt: float, action: object, requests: Mapping[str, str], new: bool) -> Fault | None:
+        config, state = self._config, self.sensing.state
+        assert state is not None
         if not 0 <= dt <= config.tick_timeout:
             return Fault(
                 Reason.CLOCK,
@@ -141,30 +222,111 @@ class Supervisor:
                 f"robot.safety.tick_timeout, {config.tick_timeout} s.",
             )
         try:
+            if "rest" in requests:
+                self._let_go(state)
+            if "keep_alive" in requests:
+                self._alive = now
             if action is not None:
-                limiter.target, self._acted = checked_action(action, self._space), now
+                self._aim(now, checked_action(action, self._space), state)
+            source = self._source
+            assert source is not None
+            if new and self._joints is not None:
+                self._joints.check(state.joints)
+            if isinstance(source, Hold):
+                if not source.braking and source.keep_near(state):
+                    self._latch(state, brake=False)
+                    raise Fault(Reason.LEAD, "The resting arm has been pushed further than its lead.")
+                return None
             what = "The policy's last action"
-            check_age(Reason.SILENT_POLICY, what, self._acted, now, config.policy_timeout, "policy_timeout")
-            limiter.advance(dt, self._measured)
+            check_age(Reason.SILENT_POLICY, what, self._alive, now, config.policy_timeout, "policy_timeout")
+            lasted = 0.0 if self._acted is None else now - self._acted
+            if self._space is Space.JOINT_VELOCITY and lasted >= _VELOCITY_PERIODS * self._period_s:
+                self._end_action()
+                source.aim(np.zeros(7))
+            source.advance(dt, state, waiting=now - self.sensing.arrived > _OVERDUE * config.state_timeout)
+            if new:
+                self._stall.check(now, state, source.strain, self._load.contact(state))
         except Fault as fault:
             return fault
         return None
 
-    def _hold(self, mode: Mode, fault: Fault) -> None:
-        self._mode, self._fault = mode, fault
-        self._latch()
+    def _aim(self, now: float, target: np.ndarray, state: ArmState) -> None:
+        self._end_action()
+        source, config = self._source, self._config
+        if isinstance(source, Hold):
+            if self._space is Space.POSE:
+                source = PoseLimiter(config, source.command)
+            else:
+                source = JointLimiter(config, source.command, state, self._space is Space.JOINT_VELOCITY)
+            self._source, self._stall = source, StallWatch(config)
+        assert source is not None
+        source.aim(target)
+        self._acted = self._alive = now
 
-    def _latch(self) -> None:
-        if self._source is not None and self._measured is not None:
-            self._source = Hold(self._config, self._space, self._measured)
+    def _end_action(self) -> None:
+        if self._acted is not None and isinstance(self._source, (PoseLimiter, JointLimiter)):
+            self.counts = self.counts.counting(*self._source.binding())
+        self._acted = None
 
-    def _await_recovery(self, recover: bool, stop: bool, fresh: ArmState | None) -> None:
-        if fresh is not None and fresh.reflex:
-            self._latch()  # a braked arm cannot sag, and its controller must not wake up to an old target
-        if stop:
-            self._mode = Mode.REFLEX
+    def _let_go(self, fresh: ArmState | None) -> None:
+        """Stop following actions. A hold that is already in force stays as it is."""
+        source = self._source
+        if isinstance(source, (PoseLimiter, JointLimiter)) and fresh is not None:
+            self._latch(fresh, brake=True)
+        elif source is not None and fresh is None:
+            # The tool has passed its last measurement by an unknown way, so a command that went there would go back.
+            self._end_action()
+            self._source = Hold(self._config, self._coordinates, source.command)
+            if not isinstance(source, Hold) and self.sensing.state is not None:
+                self._source.glide(self.sensing.state, self.tool_velocity())
+
+    def _latch(self, state: ArmState, brake: bool) -> None:
+        """Hold the measured pose, with the lead that a load needs to stay there."""
+        source, coordinates = self._source, self._coordinates
+        if source is None:
+            return
+        self._end_action()
+        self._latched = state
+        measured = coordinates.measured(state)
+        sag = self._load.sag(state, source.command)
+        hold = self._source = self._hold_at(coordinates.moved(measured, sag), measured)
+        # An arm that is beyond the lead was pushed there, and is not on its way to the command.
+        if brake and not Hold(self._config, coordinates, source.command).keep_near(state):
+            hold.brake(state, self.sensing.velocity(coordinates), source.command, source.destination())
+
+    def _hold_at(self, command: np.ndarray, inside: np.ndarray) -> Hold:
+        """A load's sag must not lift the command out of the box, unless the point `inside` is as far out."""
+        if self._coordinates.poses:
+            command[2] = min(command[2], max(self._config.box[1][2], inside[2]))
+        return Hold(self._config, self._coordinates, command)
+
+    def _enter_reflex(self, mode: Mode, fresh: ArmState | None) -> None:
+        self._mode, self._before_recovery = mode, Mode.REFLEX
+        self._fault = Fault(Reason.REFLEX, "The arm stopped itself. Clear the cause, recover, then arm.")
+        self._latched = None
+        self._stay_with(fresh or self.sensing.state)
+
+    def _stay_with(self, state: ArmState | None) -> None:
+        """An arm in a reflex may be guided by hand, and its controller must not wake up to an old target."""
+        if state is None:
+            return
+        latched, coordinates = self._latched, self._coordinates
+        if latched is not None and self._mode is Mode.REFLEX:
+            moved = coordinates.step(coordinates.measured(latched), coordinates.measured(state))
+            if np.abs(moved).max() < _GUIDED:
+                return
+        self._latch(state, brake=False)
+
+    def _await_recovery(self, recover: bool, stop: bool, reflex: bool, fresh: ArmState | None) -> None:
+        if reflex and self._before_recovery is not Mode.REFLEX:
+            self._enter_reflex(self._mode, fresh)
+        elif reflex:
+            self._stay_with(fresh)
+        if stop and self._mode is Mode.RECOVERING:
+            self._mode = self._before_recovery
         elif recover:
             self._mode = Mode.RECOVERING
-        elif self._mode is Mode.RECOVERING and fresh is not None and not fresh.reflex:
+        elif self._mode is Mode.RECOVERING and fresh is not None and not reflex:
             self._mode = Mode.DISARMED if self._source is None else Mode.HOLDING
-            self._fault = Fault(Reason.REFLEX, "The arm has recovered from a reflex. Arm it to go on.")
+            if self._before_recovery is Mode.REFLEX:
+                self._fault = Fault(Reason.REFLEX, "The arm has recovered from a reflex. Arm it to go on.")

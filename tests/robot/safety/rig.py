@@ -47,9 +47,9 @@ def angles(first, second):
 class Rig:
     """The arm reaches each command by the next tick, unless it is `blocked`."""
 
-    def __init__(self, space=Space.POSE, start=None, cameras=(), **settings):
+    def __init__(self, space=Space.POSE, start=None, cameras=(), period_s=np.inf, real=False, **settings):
         self.config, self.space = SafetyConfig(**settings), space
-        self.supervisor = Supervisor(self.config, space, cameras)
+        self.supervisor = Supervisor(self.config, space, cameras, period_s, real)
         self.now, self.blocked, self.cameras = 100.0, False, cameras
         self.pose, self.joints = pose(), HOME
         self.place(start if start is not None else self.measured)
@@ -65,11 +65,11 @@ class Rig:
         else:
             self.joints, self.pose = where, tool_poses(where[None])[0]
 
-    def tick(self, action=None, dt=0.01, frames=None, **state):
+    def tick(self, action=None, dt=0.01, frames=None, trouble=None, **state):
         self.now += dt
         state = ArmState(**{"stamp": self.now, "pose": self.pose, "joints": self.joints, "force": np.zeros(3), **state})
         frames = dict.fromkeys(self.cameras, self.now) if frames is None else frames
-        decision = self.supervisor.tick(self.now, state, action, frames)
+        decision = self.supervisor.tick(self.now, state, action, frames, trouble)
         if decision.command is not None:
             self.times.append(self.now)
             self.commands.append(decision.command)

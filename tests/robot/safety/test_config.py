@@ -11,7 +11,8 @@ from vla_rl_robot.safety import SafetyConfig
 
 @pytest.mark.parametrize("name", [field.name for field in fields(SafetyConfig)])
 def test_every_setting_refuses_nonsense(name):
-    for value in (math.nan, math.inf, -1.0, 0, None, "false", (1.0, 2.0), (math.nan,) * 3):
+    null = () if name in ("box_low", "box_high", "tool_offset", "tare") else (None,)
+    for value in (math.nan, math.inf, -1.0, 0, *null, "false", (1.0, 2.0), (math.nan,) * 3):
         with pytest.raises(InputError, match=rf"robot\.safety\.{name}\b"):
             SafetyConfig(**{name: value})
 

@@ -55,8 +55,8 @@ def shares(rig, times, commands):
     """Asserts the bounds on position, and returns each rate's peak as a share of its limit."""
     config = rig.config
     poses = commands if rig.space is Space.POSE else tool_poses(commands)
-    assert (poses[:, :3] >= np.array(config.box_low) - 1e-8).all()
-    assert (poses[:, :3] <= np.array(config.box_high) + 1e-8).all()
+    assert (poses[:, :3] >= np.array(config.box[0]) - 1e-8).all()
+    assert (poses[:, :3] <= np.array(config.box[1]) + 1e-8).all()
     assert angles(poses, pose()).max() <= config.max_rotation + 1e-8
     np.testing.assert_allclose(np.linalg.norm(poses[:, 3:], axis=1), 1.0, atol=1e-12)
     moving = peaks(times, np.diff(poses[:, :3], axis=0)) / config.rates("translation")
@@ -241,7 +241,7 @@ def test_an_arm_outside_the_workspace_only_moves_back(seed):
     rig.run(pose(), 4.0, dt=0.1)
     np.testing.assert_allclose(np.abs(rig.commands[-1]), pose(), atol=1e-9)
     commands = np.array(rig.commands)
-    outside = np.abs(commands[:, :3] - np.clip(commands[:, :3], rig.config.box_low, rig.config.box_high))
+    outside = np.abs(commands[:, :3] - np.clip(commands[:, :3], *rig.config.box))
     assert (np.diff(outside, axis=0) <= 1e-12).all()
     assert angles(commands, pose()).max() <= 1.2 + 1e-9
     again = rig.run(start, 3.0, dt=0.1)

@@ -8,10 +8,10 @@ import pytest
 
 from tests.conftest import OLDEST_PYTHON
 from tests.robot.safety.rig import HOME, Rig, angles, pose
-from vla_rl_robot.safety import Mode, Reason, Space
+from vla_rl_robot.safety import Fault, Mode, Reason, Space
 
 AWAY = pose((0.6, 0.1, 0.4), (0.0, 0.0, 0.5))
-SURROUNDINGS = [
+UNUSABLE = [
     (Reason.STALE_STATE, {"stamp": 99.0}),
     (Reason.STALE_STATE, {"stamp": 1.7e9}),
     (Reason.STALE_STATE, {"stamp": np.nan}),
@@ -20,9 +20,13 @@ SURROUNDINGS = [
     (Reason.BAD_STATE, {"pose": np.zeros(7)}),
     (Reason.BAD_STATE, {"pose": pose((500.0, 0.0, 300.0))}),
     (Reason.BAD_STATE, {"joints": np.zeros(9)}),
+]
+SURROUNDINGS = [
     (Reason.BAD_STATE, {"force": None}),
     (Reason.BAD_STATE, {"force": [0.0, np.nan, 0.0]}),
-    (Reason.FORCE, {"force": [15.0, -15.0, 15.0]}),
+    (Reason.FORCE, {"force": [9.0, -9.0, 9.0]}),
+    (Reason.FORCE, {"torque": [0.0, 3.0, -3.0]}),
+    (Reason.UNAVAILABLE, {"trouble": Fault(Reason.UNAVAILABLE, "Nobody listens.")}),
     (Reason.STALE_FRAME, {"frames": {"wrist": 99.0}}),
     (Reason.STALE_FRAME, {"frames": {}}),
 ]
@@ -56,7 +60,6 @@ def pressing(**settings):
 
 def test_nothing_is_sent_until_the_operator_arms():
     rig = Rig()
-    rig.supervisor.recover()
     for decision in (rig.tick(AWAY), rig.supervisor.tick(rig.now, None, AWAY)):
         assert decision.mode is Mode.DISARMED and decision.preview is decision.command is None
         assert not decision.live and not decision.recover
@@ -78,7 +81,7 @@ def test_a_fault_holds_the_measured_pose_until_arming(reason, trouble):
     np.testing.assert_allclose(rig.armed().run(None, 0.1)[-1], pose(), atol=1e-12)  # the old target is forgotten
 
 
-@pytest.mark.parametrize(("reason", "trouble"), SURROUNDINGS)
+@pytest.mark.parametrize(("reason", "trouble"), UNUSABLE + SURROUNDINGS)
 def test_arming_is_refused_during_a_fault_and_is_not_remembered(reason, trouble):
     rig = Rig(cameras=("wrist",))
     rig.supervisor.arm()
@@ -87,18 +90,45 @@ def test_arming_is_refused_during_a_fault_and_is_not_remembered(reason, trouble)
     assert rig.tick().mode is Mode.DISARMED
 
 
-def test_a_lost_state_or_clock_holds_the_last_measurement():
-    for now, state in ((100.4, None), (np.nan, None)):
-        decision = pressing().supervisor.tick(now, state, AWAY)
+@pytest.mark.parametrize(("reason", "trouble"), UNUSABLE)
+def test_without_a_usable_state_the_command_freezes_until_one_comes(reason, trouble):
+    rig = pressing()
+    last = rig.commands[-1]
+    for _ in range(3):
+        decision = rig.tick(AWAY, **trouble)
+        assert (decision.mode, decision.fault.reason) == (Mode.HOLDING, reason)
+        np.testing.assert_array_equal(decision.command, last)
+    np.testing.assert_array_equal(rig.tick(AWAY).command, pose())
+
+
+def test_a_lost_state_or_clock_freezes_the_command():
+    for now in (100.4, np.nan):
+        rig = pressing()
+        decision = rig.supervisor.tick(now, None, AWAY)
         assert decision.fault.reason is Reason.STALE_STATE
-        np.testing.assert_array_equal(decision.command, pose())
+        np.testing.assert_array_equal(decision.command, rig.commands[-1])
 
 
-@pytest.mark.parametrize("acted", [False, True])
-def test_a_silent_policy_is_held_at_its_deadline(acted):
+def test_the_command_waits_for_a_state_that_is_overdue_but_not_for_one_that_is_always_old():
+    waiting, late = Rig().armed(), Rig().armed()
+    stamp = waiting.now
+    for _ in range(19):
+        assert waiting.tick(AWAY, stamp=stamp).live and late.tick(AWAY, stamp=late.now - 0.15).live
+    moved = [np.linalg.norm(rig.commands[-1][:3] - pose()[:3]) for rig in (waiting, late)]
+    assert moved[0] <= 0.06 * 0.1 and moved[1] == pytest.approx((0.19 - 0.07) * 0.1, abs=1e-4)
+
+
+def test_no_action_is_awaited_after_arming_or_a_rest():
     rig = Rig().armed()
-    if acted:
-        rig.run(AWAY, 1.0, dt=0.1)
+    rig.run(None, 2.0, dt=0.1)
+    rig.run(AWAY, 0.2)
+    rig.supervisor.rest()
+    rig.run(None, 2.0, dt=0.1)
+
+
+def test_a_silent_policy_is_held_at_its_deadline():
+    rig = Rig().armed()
+    rig.run(AWAY, 1.0, dt=0.1)
     rig.run(None, 0.49, dt=0.07)
     decision = rig.tick(dt=0.02)
     assert decision.fault.reason is Reason.SILENT_POLICY and "robot.safety.policy_timeout" in str(decision.fault)
@@ -152,9 +182,9 @@ def test_a_joint_near_its_stop_may_be_led_back_but_no_further():
 
 
 def test_the_force_limit_is_waived_only_by_its_own_setting():
-    assert pressing().tick(AWAY, force=[0.0, 0.0, 24.9]).live
+    assert pressing().tick(AWAY, force=[0.0, 0.0, 14.9], torque=[3.9, 0.0, 0.0]).live
     rig = pressing(waive_force_limit=True)
-    assert rig.tick(AWAY, force=None).live and rig.tick(AWAY, force=[0.0, 0.0, 500.0]).live
+    assert rig.tick(AWAY, force=None).live and rig.tick(AWAY, force=[0.0, 0.0, 500.0], torque=[50.0, 0.0, 0.0]).live
 
 
 @pytest.mark.parametrize("before", [Mode.DISARMED, Mode.RUNNING, Mode.HOLDING])
@@ -185,6 +215,26 @@ def test_a_reflex_needs_recovery_and_then_arming(before):
         np.testing.assert_array_equal(decision.command, moved)
     assert not rig.tick(AWAY).live
     rig.armed()
+
+
+@pytest.mark.parametrize("before", [Mode.DISARMED, Mode.HOLDING])
+def test_recovery_is_tried_in_any_hold_though_the_state_is_silent(before):
+    rig = Rig() if before is Mode.DISARMED else Rig().armed()
+    assert rig.tick(stamp=0.0).mode is before
+    for _ in range(2):
+        rig.supervisor.recover()
+        assert [rig.tick(stamp=0.0).recover for _ in range(3)] == [True, False, False]
+    assert rig.tick().mode is before
+    rig.armed().supervisor.recover()
+    decision = rig.tick()
+    assert decision.live and not decision.recover
+
+
+def test_a_silent_state_that_turns_out_to_be_a_reflex_counts_as_one():
+    rig = pressing()
+    assert not rig.tick(stamp=0.0).fault.reason.earned
+    decision = rig.tick(stamp=0.0, reflex=True)
+    assert (decision.mode, decision.fault.reason, decision.fault.reason.earned) == (Mode.REFLEX, Reason.REFLEX, True)
 
 
 def test_a_stop_cancels_recovery():

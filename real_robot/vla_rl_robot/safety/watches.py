@@ -1,0 +1,115 @@
+"""What cannot be commanded is watched. Each check raises a Fault."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from vla_rl_robot.safety.arms import ARMS
+from vla_rl_robot.safety.config import SafetyConfig
+from vla_rl_robot.safety.geometry import length, separation
+from vla_rl_robot.safety.kinematics import Tool
+from vla_rl_robot.safety.messages import ArmState, Fault, Reason
+
+JOINT_PLAY = 0.02  # radians by which a joint that is already near its stop may wander while the tool moves
+TOOL_TOLERANCE = 0.01  # metres
+_STALL_STRAIN = 0.7  # of a lead. The command of a blocked arm waits at 0.8.
+_STALL_FORCE = 0.5  # of the force limit
+_STALL_M, _STALL_RAD = 0.002, 0.02  # less than this is no progress
+
+
+def check_wrench(config: SafetyConfig, state: ArmState) -> None:
+    if config.waive_force_limit:
+        return
+    if state.force is None:
+        raise Fault(
+            Reason.BAD_STATE,
+            "The arm reports no force, or one that is not three finite numbers. To run without a force limit, set "
+            "robot.safety.waive_force_limit=true.",
+        )
+    if (force := length(state.force)) > config.max_force:
+        raise Fault(Reason.FORCE, f"The force is {force:.3g} N, but robot.safety.max_force is {config.max_force} N.")
+    if state.torque is not None and (torque := length(state.torque)) > config.max_torque:
+        raise Fault(
+            Reason.FORCE, f"The torque is {torque:.3g} Nm, but robot.safety.max_torque is {config.max_torque} Nm."
+        )
+
+
+def check_setup(config: SafetyConfig, state: ArmState) -> None:
+    """Whether a real arm at rest is the model, with the tool, that the limits were written for."""
+    fitting = [
+        name
+        for name, arm in ARMS.items()
+        if (np.abs(state.joints - np.clip(state.joints, arm.low, arm.high)) <= JOINT_PLAY).all()
+    ]
+    if fitting and config.arm not in fitting:
+        raise Fault(
+            Reason.WRONG_SETUP,
+            f"The joints are at {_rounded(state.joints)}, which the {config.arm} cannot reach. "
+            f"Set robot.safety.arm={fitting[0]}.",
+        )
+    offset = Tool(state).offset
+    if config.tool_offset is not None and length(offset - config.tool_offset) > TOOL_TOLERANCE:
+        raise Fault(
+            Reason.WRONG_SETUP,
+            f"The arm reports a tool at {_rounded(offset)} m from its flange, but robot.safety.tool_offset is "
+            f"{_rounded(config.tool_offset)}, and the box applies to the reported point. Choose the right end effector "
+            f"in Desk, or if this one is right, set robot.safety.tool_offset={_rounded(offset)}.",
+        )
+
+
+def describe_setup(config: SafetyConfig, state: ArmState) -> str:
+    return (
+        f"The arm reports a tool at {_rounded(Tool(state).offset)} m from its flange, now at "
+        f"{_rounded(state.pose[:3])} m. It is given the limits of the {config.arm} (robot.safety.arm)."
+    )
+
+
+def _rounded(values: np.ndarray | tuple[float, ...]) -> str:
+    return f"[{','.join(f'{round(float(each), 3) + 0.0:g}' for each in values)}]"
+
+
+class JointWatch:
+    """With pose targets the controller chooses the joints.
+
+    A joint outside its range may only come back, so that the arm can be led out after such a hold.
+    """
+
+    def __init__(self, config: SafetyConfig, state: ArmState) -> None:
+        self._range = config.joint_range()
+        self._low, self._high = state.joints - JOINT_PLAY, state.joints + JOINT_PLAY
+
+    def check(self, joints: np.ndarray) -> None:
+        low, high = self._range
+        self._low = np.minimum(low, np.maximum(self._low, joints - JOINT_PLAY))
+        self._high = np.maximum(high, np.minimum(self._high, joints + JOINT_PLAY))
+        for index in ((joints < self._low) | (joints > self._high)).nonzero()[0]:
+            raise Fault(
+                Reason.JOINT_LIMIT,
+                f"Joint {index + 1} is at {joints[index]:.3f} rad, but it must stay between {low[index]:.3f} and "
+                f"{high[index]:.3f}. Arm again and move the tool back.",
+            )
+
+
+class StallWatch:
+    """A soft controller never reaches the force limit: at 200 N/m the whole lead is 8 N."""
+
+    def __init__(self, config: SafetyConfig) -> None:
+        self._config, self._since = config, math.nan
+        self._pose: np.ndarray | None = None  # at which the tool has been pressing
+
+    def check(self, now: float, state: ArmState, strain: float, contact: np.ndarray) -> None:
+        """`strain` is the share of a lead that the command uses."""
+        config = self._config
+        forced = not config.waive_force_limit and length(contact) > _STALL_FORCE * config.max_force
+        if config.dry_run or not (forced or strain > _STALL_STRAIN):
+            self._pose = None
+        elif self._pose is None or (separation(self._pose, state.pose) > (_STALL_M, _STALL_RAD)).any():
+            self._pose, self._since = state.pose, now
+        elif now - self._since > config.stall_timeout:
+            raise Fault(
+                Reason.STALL,
+                f"The arm has pressed for {config.stall_timeout:g} s without moving, which is "
+                "robot.safety.stall_timeout. Check what is in its way, and that its controller is running.",
+            )
