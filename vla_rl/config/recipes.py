@@ -20,7 +20,8 @@ _VERSION = "format_version"
 class Recipe:
     choices: dict[str, str] = field(default_factory=dict)  # `defaults: [sim: libero]`
     values: dict[str, Any] = field(default_factory=dict)  # by section
-    is_own: bool = False  # the user wrote it: it is neither shipped nor a run's config.yaml
+    own_values: dict[str, Any] = field(default_factory=dict)  # those from neither a shipped file nor a config.yaml
+    files: tuple[Path, ...] = ()  # resolved: its own, then those that it builds on
 
 
 def options(group: str) -> list[str]:
@@ -36,10 +37,13 @@ def find_recipe(name: str) -> Path:
 
 
 def load_recipe(name: str | None) -> Recipe:
-    """Of `recipe=NAME`."""
-    if name is None:
-        return Recipe()
-    path = find_recipe(name)
+    """Of `recipe=NAME`. With `defaults: [recipe: OTHER]` it lies over another, whose path starts at its folder."""
+    return Recipe() if name is None else _load(find_recipe(name), ())
+
+
+def _load(path: Path, above: tuple[Path, ...]) -> Recipe:
+    if path.resolve() in above:
+        raise InputError(f"{path} builds on itself. Take `recipe:` out of the defaults of {above[-1]}.")
     values = read_yaml(path)
     is_own = _VERSION not in values and FOLDER not in path.parents
     _check_version(path, values.pop(_VERSION, FORMAT_VERSION))
@@ -49,7 +53,30 @@ def load_recipe(name: str | None) -> Recipe:
             raise InputError(f"{path} has `{group}: {section.text}`. Write `defaults: [{group}: {section.text}]`.")
         if isinstance(section, dict) and isinstance(section.get(TARGET), Typed):
             section[TARGET] = section[TARGET].content
-    return Recipe(choices, values, is_own)
+    base = choices.pop("recipe", None)
+    recipe = Recipe(choices, values, values if is_own else {}, (path.resolve(),))
+    if base is None:
+        return recipe
+    return _over(_load(path.parent / find_recipe(base), (*above, *recipe.files)), recipe)
+
+
+def _over(base: Recipe, top: Recipe) -> Recipe:
+    from vla_rl.config.layers import overlay  # these two bring pydantic, for which a mistyped key should not wait
+    from vla_rl.config.limits import check_limits
+
+    for group, choice in top.choices.items():
+        section = base.values.get(group)
+        # What was tuned for one algorithm or policy does not suit another. The robots share their keys.
+        differs = group != "robot" and base.choices.get(group, choice) != choice
+        if differs or (isinstance(section, dict) and TARGET in section):
+            raise InputError(
+                f"{top.files[0]} chooses {group}={choice}, but builds on {base.files[0]}, which has its own {group}. "
+                "Choose it in one of them, or on the command line."
+            )
+    values = overlay(base.values, top.values)
+    check_limits(None, base.values.get("robot"), values.get("robot"))
+    own = overlay(base.own_values, top.own_values)
+    return Recipe(base.choices | top.choices, values, own, top.files + base.files)
 
 
 def read_stored(path: Path) -> dict[str, Any]:
@@ -69,8 +96,8 @@ def _choices(path: Path, entries: Any) -> dict[str, str]:
             raise InputError(f"{path} lists '{shown}' under defaults. Each entry is a choice, such as `sim: libero`.")
         for key, choice in entry.items():
             group = str(key).removeprefix("override ").lstrip("/")
-            if group not in GROUPS:
-                raise unknown(f"group in {path}", group, GROUPS)
+            if group not in (*GROUPS, "recipe"):
+                raise unknown(f"group in {path}", group, (*GROUPS, "recipe"))
             if group in choices:
                 raise InputError(f"{path} chooses a {group} twice under defaults. Keep one.")
             choices[group] = choice.content if isinstance(choice, Typed) else "null" if choice is None else "[...]"

@@ -12,8 +12,9 @@ from typing import Any, TypeVar, get_type_hints
 from hydra.utils import get_object
 
 from vla_rl.config.arguments import GROUPS, TARGET, by_key, split_arguments
-from vla_rl.config.groups import compose_groups, overlay
+from vla_rl.config.groups import compose_groups
 from vla_rl.config.interpolation import interpolate
+from vla_rl.config.layers import overlay
 from vla_rl.config.limits import check_limits
 from vla_rl.config.recipes import Recipe, load_recipe, options
 from vla_rl.config.sections import StandaloneEvalConfig, TrainRunConfig
@@ -35,7 +36,7 @@ SWEPT = ("suite", "shift")
 _ALL_SECTIONS = (
     *GROUPS,
     *("eval", "val", "run", "data", "expert", "sft", "labels", "classifier", "reward", "serve", "doctor"),
-    *("seed", "device"),
+    *("calibrate", "seed", "device"),
 )
 _RESULT = "off_policy"
 _REPLACEABLE = {"logger", "runtime"}  # when a run is resumed

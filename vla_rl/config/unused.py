@@ -42,7 +42,7 @@ def _unused_by_command(settings: Any) -> dict[str, str]:
 def _changed_by_recipe(sections: Mapping[str, Any], recipe_name: str | None) -> Iterator[str]:
     """The keys of the user's own recipe that depart from their defaults."""
     recipe = load_recipe(recipe_name)
-    for name, values in recipe.values.items() if recipe.is_own else ():
+    for name, values in recipe.own_values.items():
         if name in sections and isinstance(values, dict):
             for key in map(str, values):
                 if getattr(sections[name], key, None) != getattr(type(sections[name]), key, None):
