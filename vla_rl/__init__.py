@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vla_rl.cli.calibrate import calibrate
     from vla_rl.cli.classifier import classifier
     from vla_rl.cli.collect import collect
     from vla_rl.cli.compare import compare
@@ -33,6 +34,7 @@ __all__ = [
     "RunError",
     "Score",
     "Summary",
+    "calibrate",
     "classifier",
     "collect",
     "compare",

@@ -37,6 +37,7 @@ NEEDS = {
     "collect": "data.path=new",
     "sft": "data.path=folder",
     "deploy": "robot=virtual",
+    "calibrate": "robot=virtual",
     "compare": "runs=[A,B]",
     "export": "policy.path=folder",
     "train data.path=": "algo=residual",
@@ -52,6 +53,7 @@ NEEDS = {
 }
 # What each command calls once it has its settings. For the others it is `choose_device`.
 FIRST_WORK = {
+    "calibrate": "Display",
     "collect": "user_path",
     "compare": "read_entrant",
     "conform": "Display",

@@ -73,6 +73,7 @@ def test_help_lists_the_keys_of_a_choice(capsys):
         ("sft", ["data.path=x"]),
         ("collect", ["data.path=x"]),
         ("deploy", ["robot=virtual"]),
+        ("calibrate", ["robot=virtual"]),
     ],
 )
 def test_cfg_job_prints_a_recipe_that_gives_the_same_settings(tmp_path, monkeypatch, capsys, command, arguments):

@@ -83,6 +83,13 @@ Example: vla-rl serve policy.path=runs/first/policy""",
   Nothing moves until you arm it. Read docs/robot.md first.
 
 Example: vla-rl deploy robot=virtual eval.episodes=1""",
+    "calibrate": """Measure a Franka's lag, tool, force and cameras by small motions, and write a recipe.
+
+  recipe=FILE.yaml, which the new one builds on, or robot=NAME and its keys as for deploy
+  calibrate.path=FILE.yaml  calibrate.overwrite=true  calibrate.step_m=0.02
+  Nothing moves until you arm it and say go. Read docs/calibration.md first.
+
+Example: vla-rl calibrate robot=virtual""",
     "setup": """Install a simulator that conflicts with this environment in one of its own.
 
   sim=libero|robosuite|maniskill|isaac|tabletop_warp

@@ -23,6 +23,10 @@ class OperatorInput:
     asks for the same or the person says "handback".
     """
 
+    motion: np.ndarray | None  # [6] while the person is in control, and then perhaps zero
+    _request: bool | None
+    _control_until: float
+
     def __init__(self, deadband: float, period_s: float = 0.1, fastest: np.ndarray = _KEY_MOVE) -> None:
         """`fastest` `[6]`: the largest action that the speed limits execute, which is a device's full travel."""
         self._deadband, self._fastest = deadband, fastest
@@ -90,13 +94,13 @@ class OperatorInput:
             self.said.append(word)
 
     def _control(self, until: float) -> None:
-        self._control_until: float = max(self._control_until, until)
+        self._control_until = max(self._control_until, until)
 
     def _hand_back(self) -> None:
-        self.motion: np.ndarray | None = None  # [6] while the person is in control, and then perhaps zero
+        self.motion = None
         self._keyed, self._keyed_until, self._control_until = np.zeros(6), -math.inf, -math.inf
         self._latched = False
-        self._request: bool | None = None
+        self._request = None
 
 
 def _steering(twist: Twist | None, now: float, deadband: float) -> np.ndarray:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from tests.robot.lockstep import robot_config
 from vla_rl.contracts import InputError
 from vla_rl_robot.teleop.config import TeleopConfig
 from vla_rl_robot.teleop.device import DeviceReader
@@ -22,7 +23,7 @@ FULL = 350
 class Hidapi:
     def __init__(self, ffi):
         self._ffi, self.product, self.plugged, self.permitted, self.reports = ffi, COMPACT, True, True, deque()
-        self.handles = 0
+        self.handles, self.held = 0, None
 
     def push(self, x=0, y=0, z=0, rx=0, ry=0, rz=0):
         """In USB's frame: x to the right, y towards the user, z down, and right-handed turns."""
@@ -50,6 +51,8 @@ class Hidapi:
         if not self.plugged:
             return -1
         report = self.reports.popleft()[:size] if self.reports else b""
+        if self.held and not report:
+            self.push(**self.held)
         self._ffi.memmove(buffer, report, len(report))
         return len(report)
 
@@ -170,13 +173,21 @@ def test_what_is_lacking_is_named(usb, monkeypatch, lacking, advice):
         pass
 
 
-def test_it_is_read_on_a_thread_and_closed_at_the_end(usb):
-    deadline, said = time.monotonic() + 20, []
-    with open_inputs(TeleopConfig("spacemouse"), said.append, pytest.fail) as inputs:
-        assert inputs.help == "Buttons of the SpaceMouse: left = close, right = open"
-        while not said:
-            assert time.monotonic() < deadline
-            usb.press(0, 1)
-            time.sleep(0.02)
-    assert (said[0], usb.handles) == ("close", 0)
-    assert inputs.twist.stamp < time.monotonic() < inputs.twist.stamp + 20
+@pytest.mark.slow
+def test_beside_a_running_bridge_it_steers_at_the_speed_limit_and_unplugging_it_holds_the_arm(usb, capsys):
+    patient = (f"robot.safety.{each}_timeout=10" for each in ("state", "frame", "policy", "tick"))
+    with robot_config("robot.teleop.device=spacemouse", *patient).open() as robot:
+        client, deadline = robot.client, time.monotonic() + 60
+        client.arm()
+        time.sleep(0.5)  # in which it is seen at rest
+        usb.press(1)
+        usb.held = {"z": -FULL}
+        assert client.wait_until(lambda _: client.operator.moving or time.monotonic() > deadline)
+        assert client.operator.motion == pytest.approx([0, 0, 0.1 * 0.1 / 0.05, 0, 0, 0])  # 0.1 m/s for 0.1 s
+        assert client.operator.closed
+        usb.plugged = False
+        assert not client.wait_until(lambda _: time.monotonic() > deadline)
+    said = capsys.readouterr().out
+    assert "Buttons of the SpaceMouse: left = close, right = open" in said
+    assert "Stopped by a SpaceMouse that was unplugged while it steered" in said
+    assert usb.handles == 0
