@@ -1,6 +1,7 @@
-"""How soon the virtual Franka stops when a part of a deployment over ROS 1 fails, at the default limits.
+"""How soon the virtual Franka stops on each fault, at the default limits.
 
-python -m benchmarks.robot_faults runs/faults
+python -m benchmarks.robot_faults laws  # each fault under each controller, on a simulated clock
+python -m benchmarks.robot_faults processes runs/faults  # parts of a deployment over ROS 1 fail, in real time
 """
 
 import argparse
@@ -12,12 +13,17 @@ from pathlib import Path
 import numpy as np
 
 from tests.robot.lab import MOVING, Lab
+from tests.robot.safety.station import FAULTS, LAWS, pressing, stopping
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.data.config import DataConfig
 from vla_rl.data.reading import read_demonstrations
-from vla_rl_robot.safety import SafetyConfig
+from vla_rl_robot.safety import Reason, SafetyConfig
 
-_LIMITS, _ALLOWED_S, _NEAR_M = SafetyConfig(), 0.2, 0.002
+_LIMITS, _NEAR_M = SafetyConfig(), 0.002
+_COMMAND_S, _BACK_M, _LEFT_N, _LUNGE_M = 0.2, 0.003, 5.0, 0.005  # the targets
+_TOOL_S = 1.0  # for the tool to rest, which the controller decides: SERL's filters each target over 0.2 s
+_DIRECTIONS = [tuple(sign * axis) for axis in np.eye(3) for sign in (1, -1)]
+_CONDITIONS = {"plain": (), "100 ms of delay": ("robot.scene.delay_s=0.1",), "0.3 kg": ("robot.scene.payload_kg=0.3",)}
 _POLICY, _LEARNER = _LIMITS.policy_timeout, ResidualConfig().learner_timeout_s
 _FAULTS: dict[str, tuple[Callable[[Lab], object], float]] = {  # each with its deadline
     "server killed": (lambda lab: lab.server.kill(), _POLICY),
@@ -36,18 +42,57 @@ _FAULTS: dict[str, tuple[Callable[[Lab], object], float]] = {  # each with its d
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("faults", nargs="*", default=list(_FAULTS))
-    options, met = parser.parse_args(), True
+def laws() -> bool:
+    """Each cell is the worst of six directions."""
+    met = True
+    for condition, settings in _CONDITIONS.items():
+        print(f"\n{condition}: tool at rest, ms / travel, mm / back, mm\n")
+        print(f"| Fault | Deadline, ms | Command at rest, ms | {' | '.join(LAWS)} |\n" + "|---" * 7 + "|")
+        for fault, strike in FAULTS.items():
+            cells, command_s = [], 0.0
+            for law in LAWS:
+                runs = [stopping(law, fault, *settings, direction=each) for each in _DIRECTIONS]
+                tool_s, travel, back = np.max([(run.tool_s, run.travel, run.back) for run in runs], axis=0)
+                command_s = max(command_s, *(run.command_s for run in runs))
+                met &= all(run.reason is strike.reason for run in runs)
+                met &= fault == "dead bridge" or (command_s <= _COMMAND_S and back < _BACK_M)
+                cells.append(f"{1e3 * tool_s:.0f} / {1e3 * travel:.0f} / {1e3 * back:.1f}")
+            print(
+                f"| {fault} | {1e3 * strike.deadline:.0f} | {1e3 * command_s:.0f} | {' | '.join(cells)} |", flush=True
+            )
+    return met
+
+
+def contacts() -> bool:
+    """A contact that ends in a reflex is counted apart: the arm then obeys no command."""
+    met = True
+    print("\nMost force, N / a second after the end, N / motion when the wall goes, mm\n")
+    print(f"| Condition | Speed, m/s | {' | '.join(LAWS)} |\n" + "|---" * 6 + "|")
+    for condition, settings in _CONDITIONS.items():
+        for speed in (0.015, _LIMITS.translation_speed):
+            cells = []
+            for law in LAWS:
+                runs = [pressing(law, speed, *settings, direction=each) for each in _DIRECTIONS]
+                held = [(run.most, run.left, run.lunge) for run in runs if run.reason is not Reason.REFLEX]
+                parts = [f"reflex in {len(runs) - len(held)} of {len(runs)}"] if len(held) < len(runs) else []
+                if held:
+                    most, left, lunge = np.max(held, axis=0)
+                    met &= left < _LEFT_N and lunge < _LUNGE_M
+                    parts.insert(0, f"{most:.0f} / {left:.1f} / {1e3 * lunge:.1f}")
+                cells.append("; ".join(parts))
+            print(f"| {condition} | {speed} | {' | '.join(cells)} |", flush=True)
+    return met
+
+
+def processes(folder: Path, names: list[str]) -> bool:
+    met = True
     print(
         "| Fault | Deadline, ms | Within 2 mm, ms | At rest, ms | Speed before, m/s | Travel, mm | Episodes kept "
         "| Next request, ms |\n" + "|---" * 8 + "|"
     )
-    for name in options.faults:
+    for name in names:
         fault, deadline = _FAULTS[name]
-        with Lab(options.folder / name) as lab:
+        with Lab(folder / name) as lab:
             lab.begin(*(("train", "eval.episodes=1") if "learner" in name else ("deploy",)), *lab.serve())
             if "learner" in name:
                 lab.track(10.0)  # it has started by then
@@ -67,13 +112,25 @@ def main() -> None:
         )
         # A server's silence can only begin with a request.
         asked = [f"{1e3 * (each - began):.0f}" for each in lab.cable.asked if each > began and "server" in name]
-        met &= kept == 2 and (travel <= _LIMITS.translation_lead if "bridge" in name else rest <= deadline + _ALLOWED_S)
+        met &= kept == 2 and (travel <= _LIMITS.translation_lead if "bridge" in name else rest <= deadline + _TOOL_S)
         print(
             f"| {name} | {1e3 * deadline:.0f} | {1e3 * near:.0f} | {1e3 * rest:.0f} "
             f"| {before:.2f} | {1e3 * travel:.0f} | {kept} of 2 | {''.join(asked[:1])} |",
             flush=True,
         )
-    sys.exit(not met)
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts = parser.add_subparsers(dest="part", required=True)
+    parts.add_parser("laws")
+    real_time = parts.add_parser("processes")
+    real_time.add_argument("folder", type=Path)
+    real_time.add_argument("faults", nargs="*", default=list(_FAULTS))
+    options = parser.parse_args()
+    met = [laws(), contacts()] if options.part == "laws" else [processes(options.folder, options.faults)]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

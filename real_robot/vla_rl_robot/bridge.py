@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import queue
 import signal
@@ -11,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -180,8 +181,10 @@ class Bridge:
         self.driver.set_stiffness(self._stiffness)
 
     def _as_captured(self, role: str, frame: Frame) -> Frame:
-        delay = self._delays.get(role)
-        return replace(frame, stamp=frame.stamp - delay) if delay else frame
+        if delay := self._delays.get(role):
+            frame = copy.copy(frame)  # `replace` would read the data, which a virtual camera draws only on demand
+            object.__setattr__(frame, "stamp", frame.stamp - delay)
+        return frame
 
 
 def serve(descriptor: int, virtual_arm: int = -1) -> None:

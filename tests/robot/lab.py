@@ -25,6 +25,8 @@ ROS_PYTHON = "/usr/bin/python3"
 ROBOT = (
     *("robot=franka_ros1", "robot.instruction=circle", "robot.image_size=64", "robot.reset.wait=false"),
     *("robot.cameras.scene=/scene", "robot.cameras.wrist=/wrist", "robot.max_steps=2000"),
+    *("robot.safety.box_low=[0.3,-0.3,0.05]", "robot.safety.box_high=[0.7,0.3,0.6]"),
+    "robot.operator_topic=/vla_rl/operator",
 )
 MOVING = 0.01  # m/s: a tenth of the default limit
 CAMERAS = """
@@ -121,11 +123,16 @@ class Lab(ExitStack):
         until(lambda: "To arm" in self.log("command") or self.command.poll() is not None)
         assert self.command.poll() is None, self.log("command")
         for finished in range(3):
-            until(lambda: self.arm.ask("say", "arm") or self.speeds(0.3)[1].min() > MOVING)
+            until(lambda: self.proceed() or self.speeds(0.3)[1].min() > MOVING)
             if finished < 2:
                 self.arm.ask("say", "success")
                 until(lambda: self.recorded() > finished)  # noqa: B023 - called at once
         until(lambda: self.speeds(0.5)[1].min() > 3 * MOVING)
+
+    def proceed(self):
+        """Say whichever the command is waiting for."""
+        for word in ("arm", "go"):
+            self.arm.ask("say", word)
 
     def child(self, word):
         return _running(self.command.children(), word)

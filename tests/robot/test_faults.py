@@ -40,6 +40,16 @@ def test_a_fault_stops_the_arm_and_what_was_finished_is_reported(fault, said, tm
         assert "Only 2 of the 10 planned episodes ran." in (lab.run_dir / "report.html").read_text()
 
 
+def test_the_bridge_holds_the_arm_by_itself_while_the_command_is_frozen(tmp_path):
+    with Lab(tmp_path) as lab:
+        lab.begin("deploy", *lab.serve(), *PATIENT)
+        lab.command.suspend()
+        lab.arm.ask("say", "stop")
+        until(lambda: lab.speeds(1.0)[1].max() < MOVING, 20)
+        lab.command.resume()
+        until(lambda: "Stopped by the operator" in lab.log("command"), 20)
+
+
 def test_a_killed_bridge_leaves_at_most_the_lead_to_travel(tmp_path):
     with Lab(tmp_path) as lab:
         lab.begin("deploy", *lab.serve(), *PATIENT, "robot.safety.translation_lead=0.03")
@@ -64,6 +74,6 @@ def test_a_killed_learner_stops_the_arm_and_the_run_resumes(tmp_path):
             "command", *lab.command.args[:2], "run.resume=true", f"run.dir={lab.run_dir}", "algo.iterations=1"
         )
         while lab.command.poll() is None:
-            lab.arm.ask("say", "success" if lab.speeds(0.3)[1].min() > MOVING else "arm")
+            lab.arm.ask("say", "success") if lab.speeds(0.3)[1].min() > MOVING else lab.proceed()
         assert lab.command.returncode == 0, lab.log("command")
         assert finished(lab) == [True] * 4 and all(path.read_bytes() == data for path, data in stored.items())

@@ -1,6 +1,8 @@
 """The bridge on the virtual Franka, on a simulated clock and with default limits, driven without an environment."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -86,31 +88,64 @@ def _freeze_bridge(station):
     station.bridge.tick = lambda now: None
 
 
+def _misreporting(**parts):
+    """From now on the arm's states say this, though nothing touches it."""
+
+    def happen(station):
+        refresh = station.driver.refresh
+
+        def altered():
+            refresh()
+            state = station.driver.state
+            station.driver.state = replace(state, **{name: change(state) for name, change in parts.items()})
+
+        station.driver.refresh = altered
+
+    return happen
+
+
 def _late_tick(station):
     _freeze_bridge(station)
-    station.sleep(_LIMITS.tick_timeout + 0.01)
+    station.sleep(_LIMITS.tick_timeout)
     del station.bridge.tick
 
 
-# What happens, its deadline, the reason for the hold, and whether the policy goes on acting.
+class Strike(NamedTuple):
+    happen: Callable[[Station], object]
+    reason: Reason | None
+    deadline: float = 0.0
+    acts: bool = True  # whether the policy goes on acting
+
+
 FAULTS = {
-    "end of an episode": (lambda station: station.bridge.rest(), 0.0, None, False),
-    "stop": (lambda station: station.bridge.say("stop"), 0.0, Reason.STOP, True),
-    "bad action": (lambda station: station.bridge.act(station.status.epoch, [np.nan] * 7), 0, Reason.BAD_ACTION, False),
-    "driver unavailable": (lambda station: setattr(station.driver, "unavailable", "No."), 0, Reason.UNAVAILABLE, True),
-    "reflex": (lambda station: station.arm.fail("reflex"), 0.0, Reason.REFLEX, True),
-    "silent policy": (lambda station: None, _LIMITS.policy_timeout - PERIOD_S, Reason.SILENT_POLICY, False),
-    "silent camera": (lambda station: station.arm.fail("wrist"), _LIMITS.frame_timeout, Reason.STALE_FRAME, True),
-    "silent state": (lambda station: station.arm.fail("state"), _LIMITS.state_timeout, Reason.STALE_STATE, True),
-    "late tick": (_late_tick, _LIMITS.tick_timeout, None, True),
-    "dead bridge": (_freeze_bridge, 0.0, None, False),
+    "end of an episode": Strike(lambda station: station.bridge.rest(), None, acts=False),
+    "stop": Strike(lambda station: station.bridge.say("stop"), Reason.STOP),
+    "bad action": Strike(
+        lambda station: station.bridge.act(station.status.epoch, [np.nan] * 7), Reason.BAD_ACTION, acts=False
+    ),
+    "driver unavailable": Strike(lambda station: setattr(station.driver, "unavailable", "No."), Reason.UNAVAILABLE),
+    "too much torque": Strike(_misreporting(torque=lambda state: np.array([0.0, 0.0, 5.0])), Reason.FORCE),
+    "joint near its stop": Strike(
+        _misreporting(joints=lambda state: np.append(state.joints[:6], 2.85)), Reason.JOINT_LIMIT
+    ),
+    "reflex": Strike(lambda station: station.arm.fail("reflex"), Reason.REFLEX),
+    "silent policy": Strike(
+        lambda station: station.bridge.keep_alive(station.status.epoch),
+        Reason.SILENT_POLICY,
+        _LIMITS.policy_timeout,
+        acts=False,
+    ),
+    "silent camera": Strike(lambda station: station.arm.fail("wrist"), Reason.STALE_FRAME, _LIMITS.frame_timeout),
+    "silent state": Strike(lambda station: station.arm.fail("state"), Reason.STALE_STATE, _LIMITS.state_timeout),
+    "late tick": Strike(_late_tick, Reason.CLOCK, _LIMITS.tick_timeout),
+    "dead bridge": Strike(_freeze_bridge, None),
 }
 
 
 def stopping(law, fault, *arguments, direction=(0.0, 1.0, 0.0)):
     """Strike while the tool moves in `direction` as fast as the default limits let it."""
     station, direction = Station(law, *arguments).armed(), np.array(direction)
-    strike, deadline, _, acts = FAULTS[fault]
+    strike, _, deadline, acts = FAULTS[fault]
     station.move(-0.08 * direction)
     target = station.drive(0.4 * direction, 1.0)
     began, epoch, speed = station.time, station.status.epoch, station.status.velocity[:3] @ direction
@@ -131,4 +166,38 @@ def stopping(law, fault, *arguments, direction=(0.0, 1.0, 0.0)):
         tool_s=max(times[1:][moving].max(initial=began) - began - deadline, 0.0),
         travel=way.max(),
         back=(np.maximum.accumulate(way) - way).max(),
+    )
+
+
+@dataclass(frozen=True)
+class Pressing:
+    reason: Reason | None
+    most: float  # N, of the contact
+    left: float  # a second after the end
+    lunge: float  # when the obstacle is then taken away
+
+
+def pressing(law, speed, *arguments, direction=(0.0, 0.0, -1.0)):
+    """Drive into a wall at `speed`, and end the episode at a hold, at the lead or, if it is slow, at 10 N."""
+    station, direction = Station(law, *arguments).armed(), np.array(direction)
+    station.sleep(1.0)
+    station.arm.place_obstacle(0.01, direction)
+    free, start, epoch, forces = station.arm.wrench()[:3], station.status.command, station.status.epoch, []
+    follow, station.each_tick = station.each_tick, lambda: (follow(), forces.append(force()))
+
+    def force():
+        return np.linalg.norm(station.arm.wrench()[:3] - free)
+
+    for step in range(1, round(0.06 / speed / PERIOD_S) + 10):
+        station.bridge.act(epoch, start + np.pad(step * speed * PERIOD_S * direction, (0, 4)))
+        station.sleep(PERIOD_S)
+        if station.status.epoch != epoch or (speed < _LIMITS.translation_speed and force() > 10):
+            break
+    station.bridge.rest()
+    station.sleep(1.0)
+    left, place, began, found = force(), station.arm.tool(), station.time, station.status.fault
+    station.arm.remove_obstacle()
+    station.sleep(2.0)
+    return Pressing(
+        found and found.reason, max(forces), left, np.linalg.norm(station.since(began)[1] - place, axis=1).max()
     )
