@@ -28,6 +28,7 @@ from vla_rl_sims.tabletop.world import TabletopWorld
 
 TICK_S = 0.01
 GRAVITY = 9.81
+_SETTLING_S = 4.0
 _SENSE_EVERY = 3  # ticks: 33 Hz, as franka_ros and most cameras have about
 _JUDGE_EVERY = 10  # as often as the simulator judges
 # The simulator's noise on angles is up to 5 mrad, which no encoder has. This share is up to 0.1 mm at the tool.
@@ -64,7 +65,10 @@ class VirtualArm:
         self._world.reset(first)
         self._adopt(first)
         self._loop.start()
-        self.set_payload(scene.payload_kg)
+        if scene.payload_kg:  # it has hung there since before anybody connected
+            self.set_payload(scene.payload_kg)
+            self._advance(round(_SETTLING_S / self._suite.timestep))
+            self._adopt(first)
         self._state = self._measure(0.0)
         self._compile()
 
@@ -144,10 +148,7 @@ class VirtualArm:
         while self._under_way and self._under_way[0][0] <= self._ticks:
             self._obey(*self._under_way.popleft()[1:])
         self._hand.advance(TICK_S)
-        for _ in range(self._steps):
-            if self._loop.drive():
-                self._reflex()
-            self._world.advance(1)
+        self._advance(self._steps)
         self._cameras.tick()
         self._ticks += 1
         if self._hardware:
@@ -159,8 +160,14 @@ class VirtualArm:
             self._judging = False
             self.say("success")
 
+    def _advance(self, steps: int) -> None:
+        for _ in range(steps):
+            if self._loop.drive():
+                self._reflex()
+            self._world.advance(1)
+
     def _adopt(self, episode: Episode) -> None:
-        """Take over the world, which has just been reset."""
+        """Take over the world at the start of `episode`."""
         world, config = self._world, self._config
         world.model = copy.copy(world.model)  # the plain one is shared
         self._hand.attach(world.model, world.data)
@@ -168,16 +175,21 @@ class VirtualArm:
             self._hand.hand_over(config.gripper.speed, config.gripper.force)
         self._loop.attach(world.model, world.data)
         self._cameras = Cameras(world, episode, self._side, round(config.scene.camera_delay_s / TICK_S), self._scratch)
-        self._demonstrator = Demonstrator(self._suite, episode, world, self._loop)
+        self._demonstrator = Demonstrator(self._suite, episode, world, config)
         self._delay = round(world.variation.delay_s / TICK_S)
         self._noise = np.random.default_rng(noise_seed("state", episode, 0))
 
     def _compile(self) -> None:
         """Before anything is timed."""
         self._loop.drive()
-        self._demonstrator.act(self._hand.closing)
+        self._demonstrate()
         for frame in self._cameras.capture(0.0, self._roles).values():
             assert frame.data
+
+    def _demonstrate(self) -> tuple[np.ndarray, bool]:
+        sent = next((value for _, kind, value in reversed(self._under_way) if kind == "pose"), None)
+        owed = self._loop.owed(self._loop.state["target"] if sent is None else np.asarray(sent))
+        return self._demonstrator.act(self._hand.closing, owed)
 
     def _obey(self, kind: str, value: Any) -> None:
         if kind in ("pose", "joints"):
@@ -238,6 +250,6 @@ class VirtualArm:
         self._send("publish_lifecycle", self._hardware, self._controller, self._clock)
         self._send("publish", None if "state" in self._failed else state, self._hand.width, frames)
         if self._teleoperating and self._judging:
-            motion, close = self._demonstrator.act(self._hand.closing)
+            motion, close = self._demonstrate()
             self._send("publish_twist", Twist(now, motion))
             self.say("close" if close else "open")

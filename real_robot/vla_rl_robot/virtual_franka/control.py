@@ -59,13 +59,12 @@ class ControlLoop:
         w, x, y, z = (quaternion if quaternion[1] >= 0 else -quaternion).tolist()
         return np.array([*position.tolist(), x, y, z, w])
 
-    def owed(self) -> np.ndarray:
-        """How far the tool has yet to move and turn `[6]` to come to rest, if it touches nothing."""
-        state = self.state
+    def owed(self, target: np.ndarray) -> np.ndarray:
+        """How far the tool has yet to move and turn `[6]` to come to rest under a pose `target`, in free space."""
         position, rotation, _ = impedance.believed_pose(self.joints(), self._offset)
-        sag = state["load"] / self._stiffness[:3]
-        turn = panda.turn_between(rotation, Rotation.from_quat(state["target"][3:]).as_matrix())
-        return np.concatenate((state["target"][:3] + sag - position, turn))
+        sag = self.state["load"] / self._stiffness[:3]
+        turn = panda.turn_between(rotation, Rotation.from_quat(target[3:]).as_matrix())
+        return np.concatenate((target[:3] + sag - position, turn))
 
     def aim(self, target: np.ndarray) -> None:
         if self._running:

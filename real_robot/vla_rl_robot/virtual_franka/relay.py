@@ -23,14 +23,10 @@ class ChannelDriver(Driver):
 
     def __init__(self, say: Callable[[str], None], channel: Channel, config: FrankaSettings) -> None:
         super().__init__(say)
-        if isinstance(config, Space):  # TRANSITION
-            from types import SimpleNamespace as N
-
-            config = N(action=N(commanded=config), scene=N(hand="goals"), gripper=N(speed=0.1, force=30.0))
         self._channel, self._config = channel, config
         self._kind = "pose" if config.action.commanded is Space.POSE else "joints"
         self._hardware = self._controller = True
-        self._restarting = False  # the controller is to be activated once the state is back
+        self._awaited: str | None = None  # by a recovery that is under way: the "hardware", then the "controller"
         self._goals = 0
 
     def refresh(self) -> None:
@@ -46,6 +42,8 @@ class ChannelDriver(Driver):
             self._take_state(state)
         elif kind == "publish_lifecycle":
             self._hardware, self._controller, _ = values
+            if self._awaited == "controller" and (self._controller or not self._hardware):
+                self._awaited = None
         elif kind == "publish_result":
             number, error = values
             if number == self._goals:
@@ -72,18 +70,18 @@ class ChannelDriver(Driver):
     def recover(self) -> None:
         if self._hardware and self._controller:
             self._send("recover", None)
-            return
-        self._send("controller", False)
-        self._send("recover", None)
-        self._send("hardware", True)
-        self._restarting = True
+        elif self._awaited is None:
+            self._awaited = "hardware"
+            self._send("controller", False)
+            self._send("recover", None)
+            self._send("hardware", True)
 
     def close(self) -> None:
         self._channel.connection.close()
 
     def _take_state(self, state: ArmState | None) -> None:
-        if self._restarting and self._hardware and state is not None:
-            self._restarting = False
+        if self._awaited == "hardware" and self._hardware and not self._controller and state is not None:
+            self._awaited = "controller"
             self._send(self._kind, state.pose if self._kind == "pose" else state.joints)
             self._send("controller", True)
         if not self._hardware or state is None:

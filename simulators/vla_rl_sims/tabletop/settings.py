@@ -64,6 +64,7 @@ class TabletopSettings(HostedConfig):
             cameras=dict.fromkeys(CAMERAS, (self.image_size, self.image_size)),
             state={"eef_pos": 3, "eef_quat": 4, "finger_pos": 2, "joint_pos": 7},
             action=ACTION,
+            state_frame="base",
             protocol={
                 "renderer": f"built in, {self.image_size} px",
                 "mujoco": mujoco.mj_versionString(),
