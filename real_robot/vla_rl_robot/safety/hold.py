@@ -12,10 +12,10 @@ from vla_rl_robot.safety.messages import ArmState
 BRAKING_S = 0.17
 # While it brakes, the command is ahead of the tool by so many seconds at the tool's speed, at first and at last. It
 # trails at first, to brake hard, and ends where a tool that still moves will come to rest.
-_COASTING_S = -0.07, 0.12
-# A command that led the tool by more than this many seconds has a filter or a delay behind it. This share of the excess
-# is given up gradually, because the tool would be pulled back before the braking could notice.
-_PROMPT_S, _GRADUAL = 0.1, 0.5
+_COASTING_S = -0.09, 0.135
+# A command that led the tool by more than this many seconds has a filter or a delay behind it. So many times the
+# excess is given up gradually, because the tool would be pulled back before the braking could notice.
+_PROMPT_S, _GRADUAL = 0.14, 1.1
 _GLIDING_S = 0.08  # at its last known speed: the way by which a springy arm overshoots a command that stops dead
 _MOVING = 0.01  # m/s
 _TOUCH_N = 3.0  # a hold does not go with a tool that moves against more than this

@@ -26,7 +26,7 @@ from vla_rl_robot.safety.messages import ArmState, Decision, Fault, LimitCounts,
 from vla_rl_robot.safety.pose_limiter import PoseLimiter
 from vla_rl_robot.safety.sensing import Sensing
 from vla_rl_robot.safety.smoother import REACH
-from vla_rl_robot.safety.watches import JointWatch, StallWatch, check_setup, check_wrench
+from vla_rl_robot.safety.watches import JointWatch, StallWatch, WrenchWatch, check_setup
 
 _BLIND_TICKS = 10  # for which a hold is repeated without a usable state, since one message may be lost
 _VELOCITY_PERIODS = 1.5  # for which a joint velocity lasts
@@ -65,7 +65,7 @@ class Supervisor:
         self._source: PoseLimiter | JointLimiter | Hold | None = None  # of the command; None until first armed
         self._latched: ArmState | None = None  # the state on which the last hold was placed
         self._joints: JointWatch | None = None
-        self._stall = StallWatch(config)
+        self._stall, self._wrench = StallWatch(config), WrenchWatch(config)
         self._ticked = self._alive = math.nan  # the times of the last tick, and of the policy's last sign of life
         self._acted: float | None = None  # when the action that is in force came
         self._blind = 0  # ticks since the last usable state, not counting those of gliding
@@ -169,10 +169,11 @@ class Supervisor:
         self, now: float, state: ArmState | None, frames: Mapping[str, float], trouble: Fault | None
     ) -> tuple[ArmState | None, Fault | None]:
         """The state if it is usable, and what forbids motion."""
-        config, fresh = self._config, None
+        config, source, fresh = self._config, self._source, None
+        strain = source.strain if isinstance(source, (PoseLimiter, JointLimiter)) else math.inf
         try:
             fresh = self.sensing.read(state, now)
-            check_wrench(config, fresh)
+            self._wrench.check(now, fresh, strain)
             for camera, what in self._cameras.items():
                 check_age(Reason.STALE_FRAME, what, frames.get(camera), now, config.frame_timeout, "frame_timeout")
         except Fault as fault:
@@ -243,7 +244,8 @@ class Supervisor:
             if self._space is Space.JOINT_VELOCITY and lasted >= _VELOCITY_PERIODS * self._period_s:
                 self._end_action()
                 source.aim(np.zeros(7))
-            source.advance(dt, state, waiting=now - self.sensing.arrived > _OVERDUE * config.state_timeout)
+            overdue = now - self.sensing.arrived > _OVERDUE * config.state_timeout
+            source.advance(dt, state, waiting=overdue or self._wrench.over)
             if new:
                 self._stall.check(now, state, source.strain, self._load.contact(state))
         except Fault as fault:

@@ -14,26 +14,10 @@ from vla_rl_robot.safety.messages import ArmState, Fault, Reason
 
 JOINT_PLAY = 0.02  # radians by which a joint that is already near its stop may wander while the tool moves
 TOOL_TOLERANCE = 0.01  # metres
+_TAP_S, _TAP_FORCE, _TAP_STRAIN = 0.05, 1.25, 0.4  # a tap's most: seconds, and shares of the force limit and a lead
 _STALL_STRAIN = 0.7  # of a lead. The command of a blocked arm waits at 0.8.
 _STALL_FORCE = 0.5  # of the force limit
 _STALL_M, _STALL_RAD = 0.002, 0.02  # less than this is no progress
-
-
-def check_wrench(config: SafetyConfig, state: ArmState) -> None:
-    if config.waive_force_limit:
-        return
-    if state.force is None:
-        raise Fault(
-            Reason.BAD_STATE,
-            "The arm reports no force, or one that is not three finite numbers. To run without a force limit, set "
-            "robot.safety.waive_force_limit=true.",
-        )
-    if (force := length(state.force)) > config.max_force:
-        raise Fault(Reason.FORCE, f"The force is {force:.3g} N, but robot.safety.max_force is {config.max_force} N.")
-    if state.torque is not None and (torque := length(state.torque)) > config.max_torque:
-        raise Fault(
-            Reason.FORCE, f"The torque is {torque:.3g} Nm, but robot.safety.max_torque is {config.max_torque} Nm."
-        )
 
 
 def check_setup(config: SafetyConfig, state: ArmState) -> None:
@@ -113,3 +97,38 @@ class StallWatch:
                 f"The arm has pressed for {config.stall_timeout:g} s without moving, which is "
                 "robot.safety.stall_timeout. Check what is in its way, and that its controller is running.",
             )
+
+
+class WrenchWatch:
+    """Setting an object down makes the force peak for some 30 ms, which no hold could prevent. Such a tap may pass."""
+
+    def __init__(self, config: SafetyConfig) -> None:
+        self._config = config
+        self._over: float | None = None  # since when the force has been over its limit
+
+    @property
+    def over(self) -> bool:
+        return self._over is not None
+
+    def check(self, now: float, state: ArmState, strain: float) -> None:
+        """`strain` is the share of a lead that the command uses. A command that is far ahead will press on."""
+        config = self._config
+        if config.waive_force_limit:
+            return
+        if state.force is None:
+            raise Fault(
+                Reason.BAD_STATE,
+                "The arm reports no force, or one that is not three finite numbers. To run without a force limit, set "
+                "robot.safety.waive_force_limit=true.",
+            )
+        if state.torque is not None and (torque := length(state.torque)) > config.max_torque:
+            limit = f"robot.safety.max_torque is {config.max_torque} Nm"
+            raise Fault(Reason.FORCE, f"The torque is {torque:.3g} Nm, but {limit}.")
+        if (force := length(state.force)) <= config.max_force:
+            self._over = None
+            return
+        if self._over is None:
+            self._over = now
+        if force > _TAP_FORCE * config.max_force or strain > _TAP_STRAIN or not 0 <= now - self._over < _TAP_S:
+            limit = f"robot.safety.max_force is {config.max_force} N"
+            raise Fault(Reason.FORCE, f"The force is {force:.3g} N, but {limit}.")

@@ -1,5 +1,6 @@
 """The hand's goals, on the virtual Franka's hand and, for what that never does, on a scripted one."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -41,7 +42,7 @@ def test_a_policy_that_changes_its_mind_during_a_stroke_gets_its_last_wish(hand)
     station.sleep(3.0)
     sent = [time for time, kind, _ in station.sent if kind in ("goal", "grip")]
     assert station.status.width < 0.002 and station.status.mode is Mode.RUNNING
-    assert all(later - earlier > 0.75 for earlier, later in zip(sent, sent[1:], strict=False))
+    assert all(later - earlier > 0.75 for earlier, later in pairwise(sent))
 
 
 @pytest.mark.parametrize("hand", HANDS)

@@ -99,6 +99,7 @@ PROMISES = {
         "test_under_every_law_a_steady_press_ends_in_a_hold_and_not_in_a_reflex",
         "test_a_press_that_is_brief_or_slides_is_no_stall",
     ],
+    "A tap": ["test_a_tap_may_pass_but_not_a_force_that_lasts_or_is_large_or_that_the_command_presses_into"],
     "trips nothing": ["test_an_unknown_load_trips_nothing"],
     "does not step down": ["test_a_loaded_arm_sags_once_and_no_rest_hold_or_arming_lowers_it_further"],
     # The hand

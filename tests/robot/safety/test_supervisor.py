@@ -181,6 +181,20 @@ def test_a_joint_near_its_stop_may_be_led_back_but_no_further():
     assert modes == [Mode.RUNNING, Mode.RUNNING, Mode.HOLDING]
 
 
+def test_a_tap_may_pass_but_not_a_force_that_lasts_or_is_large_or_that_the_command_presses_into():
+    def held_after(forces, rig):
+        return [rig.tick(AWAY, force=[0.0, 0.0, force]).live for force in forces].count(True)
+
+    def moving():
+        rig = Rig().armed()
+        rig.run(AWAY, 0.3)
+        return rig
+
+    assert held_after([18] * 4 + [5] + [18] * 4, moving()) == 9
+    assert held_after([16] * 9, moving()) in (5, 6)
+    assert held_after([19], moving()) == held_after([16], pressing()) == held_after([16], Rig().armed()) == 0
+
+
 def test_the_force_limit_is_waived_only_by_its_own_setting():
     assert pressing().tick(AWAY, force=[0.0, 0.0, 14.9], torque=[3.9, 0.0, 0.0]).live
     rig = pressing(waive_force_limit=True)
