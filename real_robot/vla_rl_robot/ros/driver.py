@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from vla_rl_robot.ros.worker import Worker
 from vla_rl_robot.safety import ArmState
 
 _FINGERS_S = 1.0  # for which they may be silent: they report more slowly than the arm
+_CHECK_S = 0.05  # between looks at the graph, which cost more than the rest of a tick
 _DISCOVERY_S = 5.0  # before a peer that is missing is worth a warning
 
 
@@ -42,6 +44,7 @@ class RosDriver(Driver):
         self._controller: ControllerMonitor | None = None
         self._stiffness: StiffnessClient | None = None
         self._fingers_stamp: float | None = None
+        self._checked = -math.inf
         self._active = True  # the controller, at the last refresh
         self._restarted = False  # it has been inactive since our last target
         bus.subscribe(config.fingers_topic, "sensor_msgs/JointState", self._take_fingers)
@@ -57,7 +60,12 @@ class RosDriver(Driver):
         active = self._controller is None or self._controller.active
         if active and not self._active and self._stiffness is not None:
             self._stiffness.repeat()
-        self._active, self._restarted = active, self._restarted or not active
+        changed, self._active, self._restarted = active != self._active, active, self._restarted or not active
+        if changed or time.monotonic() - self._checked >= _CHECK_S:
+            self._check_peers()
+
+    def _check_peers(self) -> None:
+        self._checked = time.monotonic()
         problem = self._controller_problem()
         if problem and (self._config.safety.dry_run or self.state is None):  # no fault would tell of it
             self._warn_late("The arm", problem)

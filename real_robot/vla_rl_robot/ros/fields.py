@@ -13,7 +13,7 @@ from vla_rl_robot.driver import OPEN_WIDTH
 
 ROBOT_MODES = ("other", "idle", "move", "guiding", "reflex", "user_stopped", "automatic_error_recovery")
 """libfranka's, by number."""
-_FIRST_JOINT = re.compile(r"((?:.*_)?(panda|fer|fr3)(?:v\w+)?_joint)1")  # franka_description calls the Panda "fer"
+_FIRST_JOINT = re.compile(r"((?:.*_)?(panda|fer|fr3)(?:v\d[\d_]*)?_joint)1")  # franka_description calls the Panda "fer"
 _NORMALISED = "gripper_joint"  # of CRISP's adapter, on which 1 is open
 _WIDEST = 0.2  # metres: more than any fingers on a Franka Hand
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from vla_rl_robot.driver import WORDS, Driver, Twist
 from vla_rl_robot.ros.bus import Bus
 from vla_rl_robot.ros.fields import twist_of
-from vla_rl_robot.ros.settings import WORDS_TOPIC, RosSettings
+from vla_rl_robot.ros.settings import RosSettings
 from vla_rl_robot.teleop.joystick import Joystick
 
 
@@ -26,7 +27,8 @@ class OperatorTopics:
             bus.listen(config.words_topic, "std_msgs/String", self._take_word)
             bus.listen(config.words_topic, "std_msgs/String", self._take_stop, stops=True)
         elif config.stop_topic:
-            bus.listen(WORDS_TOPIC, "std_msgs/String", self._take_only_stop, stops=True)
+            beside = f"{config.stop_topic.rpartition('/')[0]}/operator"
+            bus.listen(beside, "std_msgs/String", partial(self._take_only_stop, beside), stops=True)
         if config.steering_topic:
             bus.subscribe(config.steering_topic, "geometry_msgs/Twist", lambda each: self._steer(twist_of(each)))
         if config.joy_topic:
@@ -41,11 +43,11 @@ class OperatorTopics:
         if _word(message) == "stop":
             self._driver.say("stop")
 
-    def _take_only_stop(self, message: Any) -> None:
+    def _take_only_stop(self, topic: str, message: Any) -> None:
         if _word(message) != "stop":
             raise ValueError(
-                f"only 'stop' is heard. To let anyone on the ROS network operate the arm, set "
-                f"robot.operator_topic={WORDS_TOPIC}."
+                "only 'stop' is heard. To let anyone on the ROS network operate the arm, set "
+                f"robot.operator_topic={topic}."
             )
         self._driver.say("stop")
 

@@ -14,7 +14,7 @@ from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.ros.images import image_kind
 from vla_rl_robot.teleop.joystick import check_mapping
 
-WORDS_TOPIC = "/vla_rl/operator"
+_WORDS_TOPIC = "/vla_rl/operator"
 _TWIST_TOPIC = "/vla_rl/twist"
 _OPERATOR_KEYS = ("stop_topic", "operator_topic", "twist_topic", "joy_topic")
 _NAME = re.compile(r"/?[A-Za-z_]\w*(/\w+)*", re.ASCII)
@@ -58,7 +58,7 @@ class RosSettings(FrankaConfig):
     @property
     def words_topic(self) -> str | None:
         """`operator_topic`. The virtual Franka's graph is private, so its operator needs no consent."""
-        return self.operator_topic or (WORDS_TOPIC if self.virtual else None)
+        return self.operator_topic or (_WORDS_TOPIC if self.virtual else None)
 
     @property
     def steering_topic(self) -> str | None:

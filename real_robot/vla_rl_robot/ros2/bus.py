@@ -28,7 +28,8 @@ from vla_rl.contracts import InputError
 from vla_rl_robot.ros.bus import ActionClient, Bus, Publisher, ServiceError, error_of, filled, with_outcome
 
 _EVENTS = 100  # that may wait
-_BREATH_S = 0.001  # after each callback: topics of 1 kHz would keep the interpreter from the bridge's ticks
+# Topics of 1 kHz would keep the interpreter from the bridge's ticks, so a thread pauses after so much work.
+_WORK_S, _PAUSE_S = 0.002, 0.001
 _ANSWER_S = 5.0  # for a service
 _FLUSH_S = 0.5  # at most, for each publisher
 
@@ -41,17 +42,25 @@ class Ros2Bus(Bus):
         arguments = ["--ros-args", "--disable-external-lib-logs"]  # no log files
         try:
             rclpy.init(args=arguments, signal_handler_options=SignalHandlerOptions.NO)
-            self._node = rclpy.create_node(name, enable_rosout=False, start_parameter_services=False)
+            # An executor's every wait costs time for each of its entities, so requests and goals have their own.
+            self._node, self._requests = (
+                rclpy.create_node(each, enable_rosout=False, start_parameter_services=False)
+                for each in (name, f"{name}_requests")
+            )
         except RuntimeError as error:
             raise InputError(f"ROS 2 did not start ({error}). Check ROS_DOMAIN_ID and RMW_IMPLEMENTATION.") from None
         self._prefix, self._closing = prefix, threading.Event()
         self._publishers: list[Any] = []
-        self._executor = SingleThreadedExecutor()
-        self._executor.add_node(self._node)
-        self._thread = threading.Thread(target=self._spin, daemon=True)
+        topics, self._executor = SingleThreadedExecutor(), SingleThreadedExecutor()
+        topics.add_node(self._node)
+        self._executor.add_node(self._requests)
+        self._threads = [
+            threading.Thread(target=self._spin, args=(each,), daemon=True) for each in (topics, self._executor)
+        ]
 
     def start(self) -> None:
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
 
     def subscribe(self, topic: str, kind: str, take: Callable[[Any], None]) -> None:
         self._subscribe(topic, kind, take, 1, ReliabilityPolicy.BEST_EFFORT)
@@ -94,7 +103,7 @@ class Ros2Bus(Bus):
 
     def action_client(self, action: str, kind: str) -> ActionClient:
         make = _type(kind, "action")
-        client = rclpy.action.ActionClient(self._node, make, self._full(action))
+        client = rclpy.action.ActionClient(self._requests, make, self._full(action))
 
         def send(fields: Mapping[str, Any], finish: Callable[[str], None]) -> None:
             def take_answer(future: Any) -> None:
@@ -114,7 +123,7 @@ class Ros2Bus(Bus):
 
     def service_client(self, service: str, kind: str) -> Callable[[Mapping[str, Any]], Any]:
         make = _type(kind, "srv")
-        client = self._node.create_client(make, self._full(service))
+        client = self._requests.create_client(make, self._full(service))
 
         def call(fields: Mapping[str, Any]) -> Any:
             if self._closing.is_set() or not client.service_is_ready():
@@ -141,11 +150,11 @@ class Ros2Bus(Bus):
             return with_outcome(make.Result(), error)
 
         group = ReentrantCallbackGroup()  # a goal under way must not keep other callbacks waiting
-        rclpy.action.ActionServer(self._node, make, self._full(action), execute, callback_group=group)
+        rclpy.action.ActionServer(self._requests, make, self._full(action), execute, callback_group=group)
 
     def serve(self, service: str, kind: str, answer: Callable[[Any], Mapping[str, Any]]) -> None:
         make = _type(kind, "srv")
-        self._node.create_service(
+        self._requests.create_service(
             make, self._full(service), lambda request, response: filled(response, answer(request))
         )
 
@@ -163,8 +172,10 @@ class Ros2Bus(Bus):
         for publisher in self._publishers:
             publisher.wait_for_all_acked(Duration(seconds=_FLUSH_S))
         self._closing.set()
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
         self._node.destroy_node()
+        self._requests.destroy_node()
         rclpy.shutdown()
 
     def _subscribe(self, topic: str, kind: str, take: Callable[[Any], None], depth: int, reliability: Any) -> None:
@@ -179,11 +190,13 @@ class Ros2Bus(Bus):
             raise InputError(f"ROS 2 refuses the name {name}. {error}") from None
         return full
 
-    def _spin(self) -> None:
-        spin_once = self._guarded("ROS 2", self._executor.spin_once)
+    def _spin(self, executor: Any) -> None:
+        spin_once, paused = self._guarded("ROS 2", executor.spin_once), time.thread_time()
         while not self._closing.is_set():
             spin_once(0.1)
-            time.sleep(_BREATH_S)
+            if time.thread_time() - paused > _WORK_S:
+                time.sleep(_PAUSE_S)
+                paused = time.thread_time()
 
 
 def _type(kind: str, folder: str) -> Any:

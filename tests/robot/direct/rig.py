@@ -23,7 +23,16 @@ JOINT_VELOCITIES = ("robot.action.space=joint", "robot.action.mode=velocity", "r
 def direct_config(*arguments):
     timeouts = (f"robot.safety.{each}_timeout=30" for each in ("state", "frame", "policy", "tick"))
     usual = (f"robot.host={HOST}", f"robot.python={PYTHON}", "robot.waive_realtime=true", "robot.reset.wait=false")
-    return robot_config("robot=franka_direct", "robot.instruction=test", *usual, *timeouts, *arguments)
+    box = "robot.safety.box_low=[0.2,-0.4,0.05]", "robot.safety.box_high=[0.75,0.4,0.75]"
+    given = (
+        *usual,
+        *timeouts,
+        *box,
+        "robot.safety.tool_offset=[0,0,0]",
+        *arguments,
+    )  # the simulator's tool is the flange
+    chosen = {each.partition("=")[0]: each for each in given}
+    return robot_config("robot=franka_direct", "robot.instruction=test", *chosen.values())
 
 
 def eventually(get, meanwhile=lambda: time.sleep(0.03)):
@@ -65,7 +74,7 @@ class Simulator:
 
 class Operator:
     def __init__(self, env):
-        self.env, self.look = env, env.client.look
+        self.env, self.status = env, env.client.status
 
     def say(self, word):
         self.env.client.bridge.tell("say", word)

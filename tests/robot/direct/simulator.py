@@ -93,7 +93,9 @@ def answer(server):
         if request == "collide":
             server._abort_with_error(CARTESIAN_REFLEX, "a collision", server.motion_limits.motion_id)
         elif request == "force":
-            state["O_F_ext_hat_K"] = [*map(float, values), 0.0, 0.0, 0.0]
+            axes = np.reshape(physics.get_robot_state()["O_T_EE"], (4, 4)).T[:3, :3]
+            # The request is the surroundings' wrench on the base's axes, and libfranka's is what the arm exerts.
+            state["K_F_ext_hat_K"] = (-np.array(values, float).reshape(2, 3) @ axes).ravel().tolist()
         elif request == "unplug":
             server.gripper_server.stop()
         elif request == "guide":

@@ -160,10 +160,10 @@ def test_a_reflex_needs_recovery_and_arming_and_control_resumes_where_the_arm_is
 def test_the_external_force_holds_the_arm(connect, simulator):
     operator = connect()
     operator.begin()
-    simulator.ask("force", 3, -4, 26)
+    simulator.ask("force", 3, -4, 26, 0.5, 1, -2)
     report = operator.sees(Mode.HOLDING)
     assert report.fault.reason is Reason.FORCE
-    np.testing.assert_allclose(report.state.force, [3, -4, 26])
+    np.testing.assert_allclose([report.state.force, report.state.torque], [[3, -4, 26], [0.5, 1, -2]], atol=0.2)
 
 
 @pytest.mark.parametrize("cut", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
@@ -180,10 +180,32 @@ def test_a_lost_connection_voids_the_episode_and_the_bridge_still_ends_by_itself
 
 
 def test_a_hand_that_falls_silent_holds_the_arm(connect, simulator):
-    operator = connect("robot.safety.state_timeout=3")
+    operator = connect()
     operator.begin()
     simulator.ask("unplug")
-    assert operator.sees(Mode.HOLDING).fault.reason is Reason.STALE_STATE
+    held = operator.sees(Mode.HOLDING)
+    assert held.fault.reason is Reason.UNAVAILABLE and "Hand has fallen silent" in str(held.fault)
+    eventually(lambda: operator.status().state.stamp > held.time)
+
+
+def test_the_task_s_stiffness_is_set_for_each_of_the_base_s_axes(connect, simulator):
+    """At 10 N/m the spring cannot overcome the joints' friction."""
+    operator = connect("robot.compliance.task.translation=[3000,10,3000]", "robot.pace.mode=clock")
+    operator.begin()
+    eventually(lambda: not operator.status().settling)
+    start = simulator.run_for(700)
+    operator.step(0.4, 0.4)
+    x, y, _ = moved(start, simulator.run_for(1500))
+    assert x > 0.015 and abs(y) < 0.005
+
+
+def test_recovering_in_a_plain_hold_leaves_the_spring_on(connect, simulator):
+    operator = connect()
+    operator.begin()
+    operator.say("stop")
+    operator.sees(Mode.HOLDING)
+    operator.say("recover")
+    assert not simulator.run_for(500)["finished"]
 
 
 def test_closing_hands_the_arm_back_without_a_reflex(connect, simulator):

@@ -29,6 +29,7 @@ def test_the_defaults_enforce_real_time_and_an_fr3s_limits():
         ("stiffness.translation=5000", "robot.stiffness.translation"),
         ("stiffness.rotation=0", "robot.stiffness.rotation"),
         ("stiffness.joints=[100,100]", "robot.stiffness.joints"),
+        ("compliance.task.translation=[100,100,4000]", "at most 3000 with robot=franka_direct"),
         ("reflex.force=0", "robot.reflex.force"),
         ("capture.fps=0", "robot.capture.fps"),
     ],
@@ -70,3 +71,9 @@ def test_a_kernel_without_real_time_is_refused_unless_that_is_waived(connect):
         pytest.skip("this kernel is a real-time one")
     with pytest.raises(InputError, match=r"PREEMPT_RT.*robot\.waive_realtime=true"):
         connect("robot.waive_realtime=false")
+
+
+@pytest.mark.franky
+def test_an_fr3_is_refused_under_a_panda_s_limits(connect):
+    with pytest.raises(InputError, match=r"the arm is 'fr3'.*Set robot\.safety\.arm=fr3"):
+        connect("robot.safety.arm=panda")

@@ -29,7 +29,6 @@ operator = {
     "twist": rospy.Publisher("/vla_rl/twist", Twist, queue_size=10),
     "joy": rospy.Publisher("/joy", Joy, queue_size=10),
 }
-operator["fixed"] = operator["word"]
 kept = {}
 # SERL's defaults and upper limits.
 GAINS = {"translational_stiffness": 2000, "translational_damping": 89, "rotational_stiffness": 150}
@@ -118,7 +117,6 @@ orders = {
     "describe": lambda urdf: rospy.set_param("/robot_description", urdf),
     "connected": lambda topics: all(each.get_num_connections() for each in map(operator.get, topics)),
     "stop": lambda: operator["stop"].publish(),
-    "fixed": lambda text: operator["fixed"].publish(text),
     "word": lambda text: operator["word"].publish(text),
     "twist": lambda values: operator["twist"].publish(Vector3(*values[:3]), Vector3(*values[3:])),
     "joy": lambda axes, buttons: operator["joy"].publish(axes=axes, buttons=buttons),

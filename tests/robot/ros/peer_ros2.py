@@ -46,7 +46,6 @@ latched = QoSProfile(depth=10, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 operator = {
     "stop": node.create_publisher(Empty, "vla_rl/stop", 10),
     "word": node.create_publisher(String, "vla_rl/operator", latched),
-    "fixed": node.create_publisher(String, "/vla_rl/operator", 10),
     "twist": node.create_publisher(Twist, "vla_rl/twist", 10),
     "joy": node.create_publisher(Joy, "joy", qos_profile_sensor_data),
 }
@@ -232,7 +231,6 @@ orders = {
     "gains": lambda: {name: crisp.get_parameter(name).value for name in GAINS},
     "connected": lambda topics: all(each.get_subscription_count() for each in map(operator.get, topics)),
     "stop": lambda: operator["stop"].publish(Empty()),
-    "fixed": lambda text: operator["fixed"].publish(String(data=text)),
     "word": lambda text: operator["word"].publish(String(data=text)),
     "twist": lambda values: operator["twist"].publish(Twist(linear=vector(values), angular=vector(values[3:]))),
     "joy": lambda axes, buttons: operator["joy"].publish(Joy(axes=[float(each) for each in axes], buttons=buttons)),

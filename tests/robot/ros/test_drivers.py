@@ -41,14 +41,15 @@ def test_targets_flow_only_from_arming_and_end_in_a_hold(lab):
     assert lab.settle().mode is Mode.DISARMED
     assert not any(lab.peer().values())
 
-    turned, moved = Rotation.from_rotvec([0.02, -0.05, 0.08]) * TURN, np.add(XYZ, [0.01, -0.005, 0.015])
+    turned, moved = Rotation.from_rotvec([0.02, -0.05, 0.08]) * TURN, np.add(XYZ, [0.01, -0.005, -0.015])
 
-    def last_is(xyz, turn):
+    def last_is(xyz, turn=None):
+        """The peer never follows, and a hold may take a turn that it has not made for the sag of a load."""
         last = (lab.peer()["target"] or [None])[-1]
         if last is None or not np.allclose(last["xyz"], xyz, atol=1e-5):
             return False
         assert last["frame"] == {1: "panda_link0", 2: "base"}[lab.version]
-        return (Rotation.from_quat(last["wxyz"], scalar_first=True) * turn.inv()).magnitude() < 1e-4
+        return turn is None or (Rotation.from_quat(last["wxyz"], scalar_first=True) * turn.inv()).magnitude() < 1e-4
 
     def move():
         lab.arm()
@@ -58,10 +59,10 @@ def test_targets_flow_only_from_arming_and_end_in_a_hold(lab):
     move()
     lab.peer("stop")
     assert lab.wait(lambda report: report.mode is Mode.HOLDING).fault.reason is Reason.STOP
-    until(lambda: last_is(XYZ, TURN))
+    until(lambda: last_is(XYZ))
     move()
     env.close()
-    until(lambda: last_is(XYZ, TURN))
+    until(lambda: last_is(XYZ))
 
 
 def test_the_gripper_gets_goals_and_a_failed_one_holds_the_arm_with_the_server_s_reason(lab):
@@ -140,14 +141,14 @@ def test_a_dry_run_advertises_nothing_and_untrusted_stamps_are_ignored(lab):
 
 
 def test_by_default_the_network_can_stop_the_arm_and_do_nothing_else(lab, capfd):
-    lab.start().open("robot.operator_topic=null", "robot.twist_topic=null", topics=["stop", "fixed"])
-    until(lambda: lab.peer("fixed", text="arm") and "only 'stop' is heard" in capfd.readouterr().err)
+    lab.start().open("robot.operator_topic=null", "robot.twist_topic=null", topics=["stop", "word"])
+    until(lambda: lab.peer("word", text="arm") and "only 'stop' is heard" in capfd.readouterr().err)
     for word in ("arm", "success", "up"):
-        lab.peer("fixed", text=word)
+        lab.peer("word", text=word)
     lab.peer("twist", values=[1.0] * 6)
     report = lab.a_moment_later()
     assert report.mode is Mode.DISARMED and report.twist is None and not lab.words
-    for order, arguments in (("fixed", {"text": "stop"}), ("stop", {})):
+    for order, arguments in (("word", {"text": "stop"}), ("stop", {})):
         lab.wait(lambda report: report.mode is Mode.RUNNING, lambda: lab.tell("say", "arm"))
         lab.peer(order, **arguments)
         assert lab.wait(lambda report: report.mode is Mode.HOLDING).fault.reason is Reason.STOP

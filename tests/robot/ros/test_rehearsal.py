@@ -18,6 +18,7 @@ from vla_rl.contracts import Episode, InputError
 from vla_rl_robot.safety import Mode
 
 ros1, ros2 = pytest.mark.ros1, pytest.mark.ros2
+DRY = "robot.safety.dry_run=true"
 
 
 def rehearsal(number, monkeypatch, *settings, franka_msgs=True):
@@ -127,14 +128,14 @@ def test_a_missing_master_is_refused(mute, monkeypatch):
             ours.listen()
         monkeypatch.setenv("ROS_MASTER_URI", f"http://127.0.0.1:{ours.getsockname()[1]}")
         with pytest.raises(InputError, match=r"No ROS master answers.*ROS_MASTER_URI"):
-            robot_config("robot=franka_ros1", "robot.instruction=lift", "robot.connect_s=0.5").open()
+            robot_config("robot=franka_ros1", "robot.instruction=lift", "robot.connect_s=0.5", DRY).open()
 
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", ["franka_ros1", "franka_ros2", "virtual_ros1"])
 def test_a_python_3_8_without_ros_gets_as_far_as_saying_so(name, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    instruction = ["robot.instruction=lift"] * name.startswith("franka")
+    instruction = ["robot.instruction=lift", DRY] * name.startswith("franka")
     with pytest.raises(InputError, match=r"cannot import ROS.*setup.bash"):
         robot_config(f"robot={name}", f"robot.python={OLDEST_PYTHON}", *instruction).open()
 
