@@ -56,7 +56,6 @@ def test_the_written_recipe_adds_the_measurements_to_the_user_s_own_and_follows_
     assert [each.delay_s for each in cameras.values()] == pytest.approx([0.1, 0.1], abs=0.025)
     with robot.open() as opened:  # the weight is above `max_tare`, so only the recipe takes it off
         opened.client.arm()
-        opened.client.sleep(2.0)
         assert np.abs(opened.client.status().state.force).max() < 0.5
 
 
