@@ -5,6 +5,6 @@ robot:
   unattended: true
   image_size: 64
   safety:
-    box_low: [0.25, -0.35, 0.005]
+    box_low: [0.25, -0.35, 0.015]  # the fingertips reach 9 mm below the tool, and more when it tilts
     box_high: [0.72, 0.35, 0.45]
     max_rotation: 1.5

@@ -20,7 +20,7 @@ class LazyFrame(Frame):
         vars(self).update(stamp=stamp, encoding="rgb8", height=side, width=side, step=3 * side, _draw=draw)
 
     @cached_property
-    def data(self) -> bytes:  # type: ignore[override]
+    def data(self) -> bytes:
         return self._draw().tobytes()
 
 

@@ -1,5 +1,7 @@
 """The virtual arm by itself, with nothing in place of the bridge."""
 
+import numpy as np
+
 from tests.robot.lockstep import robot_config
 from vla_rl_robot.virtual_franka.arm import TICK_S, VirtualArm
 
@@ -24,7 +26,7 @@ class Bench:
         self.run(seconds)
 
     def shifted(self, x=0.0, y=0.0, z=0.0):
-        return self.state.pose + [x, y, z, 0, 0, 0, 0]
+        return self.state.pose + np.array([x, y, z, 0, 0, 0, 0])
 
     def _take(self, kind, *values):
         if kind == "publish":
