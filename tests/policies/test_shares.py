@@ -11,7 +11,9 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import vla_rl
+from tests.robot.lockstep import robot_config
 from tests.serving.served import served
+from vla_rl.algorithms.off_policy.loader import OffPolicyResultConfig
 from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, Episode, InputError, Observation, Task, World
 from vla_rl.contracts.conventions import DROID_DELTAS, DROID_VELOCITIES
 from vla_rl.data.config import DataConfig
@@ -180,3 +182,12 @@ def test_a_file_with_a_senseless_share_or_frame_is_refused(tmp_path, values):
     (file := tmp_path / "mine.json").write_text(json.dumps(LIBERO.to_dict() | values))
     with pytest.raises(InputError, match=next(iter(values))):
         load_conventions(str(file))
+
+
+@pytest.mark.slow
+def test_a_residual_that_was_trained_on_a_robot_keeps_the_share_of_its_base(retrained, tmp_path):
+    robot = "robot=virtual", "robot.scene.clock=simulated", "robot.tasks=0", "robot.max_steps=2"
+    quick = "algo=residual", "algo.iterations=1", "algo.episodes=1", "eval.episodes=1", "eval.videos=0"
+    result = vla_rl.train(*robot, *quick, f"policy.path={retrained}", f"run.dir={tmp_path}/run").dir / "policy"
+    for config in (OffPolicyResultConfig(path=str(result)), MiniConfig(path=str(result / "base"))):
+        assert trained(config.load(robot_config(*robot).spec(), CPU).conventions) == ("base", 0.5, 0.7)

@@ -21,5 +21,5 @@ KNOWN: dict[str, dict[str, Any]] = {
 
 def with_known(spec: EnvSpec) -> EnvSpec:
     """`spec`, with what is known in place of what it leaves open."""
-    known = {"state_frame": "base"} if spec.group == "robot" else KNOWN.get(spec.simulator, {})
+    known: dict[str, Any] = {"state_frame": "base"} if spec.group == "robot" else KNOWN.get(spec.simulator, {})
     return replace(spec, **{name: value for name, value in known.items() if getattr(spec, name) is None})

@@ -75,7 +75,7 @@ class RemoteConfig(PolicyConfig):
         cameras = {role: (height, width) for role, (height, width) in described["cameras"].items()}
         inputs = Inputs(cameras, described["state"], described["history"])
         keys = {role: Camera(f"images/{role}") for role in cameras}
-        trained = {name: described.get(name) for name in OF_TRAINING}
+        trained: dict[str, Any] = {name: described.get(name) for name in OF_TRAINING}
         conventions = Conventions(ActionSpec.from_dict(described["action"]), keys, tuple(inputs.state), **trained)
         agent = Remote(
             url, self.timeout_s, conventions, self.choose_chunk(described["chunk"], described["chunk"]), inputs.write
