@@ -16,8 +16,8 @@ import psutil
 import torch
 
 from vla_rl.algorithms.off_policy.experience import Experience
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.algorithms.off_policy.replay import Replay
-from vla_rl.algorithms.off_policy.senses import Percept
 
 STEPS, LENGTH, BATCH, FRAMES = 100_000, 25, 128, (2, 64, 64, 3)
 EARLY = 10_000  # steps; fewer would fit in the processor's cache

@@ -3,7 +3,7 @@ import torch
 
 from tests.data import script
 from vla_rl.algorithms.off_policy.demonstrations import as_experience
-from vla_rl.algorithms.off_policy.senses import Percept
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.data.lerobot.journal import Journal
 from vla_rl.policy.conventions import LIBERO
 

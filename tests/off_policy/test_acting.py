@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from tests.off_policy.toys import Counting, CountingConfig, start
+from tests.off_policy.toys import UNGUARDED, Counting, CountingConfig, start
 from tests.toy_heads import Bins, Constant, GaussianDiffusion
 from tests.toy_sims import LineConfig, LinesConfig
 from tests.toys import GaussianFlow, nowhere
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.off_policy.agent import Blueprint
+from vla_rl.algorithms.off_policy.corrections import bounds_for
 from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.algorithms.off_policy.exploring import Explorer
-from vla_rl.algorithms.off_policy.residual import bounds_for
-from vla_rl.algorithms.off_policy.rlpd import Standalone
-from vla_rl.algorithms.off_policy.senses import Senses, own_conventions
+from vla_rl.algorithms.off_policy.inputs import InputSpec, own_conventions
+from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionSpec, RunError
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
@@ -90,7 +90,7 @@ def explored(algorithm, sim, change=lambda step: step):
         wait = env.wait
         env.wait = lambda: change(wait())
         result = algorithm.iterate(env, 0, lambda outcome: None)
-    return result, [Experience.read(algorithm.stores.online.path(n)) for n in range(len(result.outcomes))]
+    return result, [Experience.read(algorithm.buffers.online.path(n)) for n in range(len(result.outcomes))]
 
 
 @pytest.mark.parametrize("encoder", ["frozen", "trained"])
@@ -126,7 +126,7 @@ def test_the_bases_queue_is_cleared_at_both_kinds_of_ending(tmp_path, goal, step
 
 @pytest.mark.parametrize("sim", [LineConfig(), LinesConfig(tensors=True, slots=3)], ids=["scenes", "lockstep"])
 def test_exploration_stays_within_the_bounds_and_the_actions_range(tmp_path, sim):
-    config = ResidualConfig(episodes=16, bound=0.2, noise=5.0)
+    config = ResidualConfig(**UNGUARDED, episodes=16, bound=0.2, noise=5.0)
     episodes = explored(start(config, sim.spec(), tmp_path, CountingConfig(speed=1.4)), sim)[1]
     actions = torch.cat([each.choices for each in episodes])
     corrections = actions - torch.cat([each.seen.base[:-1] for each in episodes])
@@ -163,8 +163,9 @@ def test_replay_holds_what_a_person_did_and_draws_it_as_a_demonstration(tmp_path
     for episode in episodes:
         assert episode.intervened.tolist() == (episode.choices[:, 0] == -0.9).tolist() == [False] * 2 + [True] * 4
     assert result.metrics["intervened"] == pytest.approx(4 / 6)
-    batch = algorithm.stores.draw(4000, torch.Generator().manual_seed(0))
-    assert (batch.choice[:, 0] == -0.9).float().mean() == pytest.approx(0.5 + 0.5 * 4 / 6, abs=0.02)
+    batch = algorithm.buffers.draw(4000, torch.Generator().manual_seed(0))
+    # The first of the four steps holds the choice that was overruled.
+    assert (batch.choice[:, 0] == -0.9).float().mean() == pytest.approx(0.5 + 0.5 * 3 / 6, abs=0.02)
 
 
 def test_only_a_residuals_base_runs_ahead_and_not_for_demonstrations(tmp_path):
@@ -180,7 +181,7 @@ def test_only_a_residuals_base_runs_ahead_and_not_for_demonstrations(tmp_path):
 
 def test_an_episode_that_starts_over_keeps_nothing_of_its_lost_attempt(tmp_path):
     sim, kept = LineConfig(slots=1, goal=0.5), []
-    agent = start(ResidualConfig(noise=0), sim.spec(), tmp_path, CountingConfig()).agent
+    agent = start(ResidualConfig(**UNGUARDED, noise=0), sim.spec(), tmp_path, CountingConfig()).agent
     explorer = Explorer(agent, lambda playing, episode: kept.append(episode), lambda: None)
     with sim.open() as env:
         episode = evaluation_plan(env.spec, "val", 1)[0]
@@ -196,7 +197,7 @@ def test_an_episode_that_starts_over_keeps_nothing_of_its_lost_attempt(tmp_path)
 
 def test_rlpd_keeps_to_the_demonstrated_range_and_learns_in_its_units():
     spec = LineConfig().spec()
-    agent = Standalone(Blueprint(own_conventions(spec), Senses.own(spec, 8), 8, {}), None)
+    agent = RLPDAgent(Blueprint(own_conventions(spec), InputSpec.own(spec, 8), 8, {}), None)
     agent.range_scale = 1.5
     agent.adapt_to(torch.tensor([[-0.2, 1.0], [0.6, 1.0]]))
     choices = torch.tensor([[-1.0, -1.0], [0.5, 0.0], [1.0, 1.0]])
@@ -211,7 +212,7 @@ def test_the_trained_encoder_makes_do_with_pictures_alone_or_with_state_alone(tm
         def describe(self):
             return replace(super().describe(), **{lacking: {}})
 
-    config = ResidualConfig(warmup_actions=0, critic_only_updates=0, replay_on_disk=True)
+    config = ResidualConfig(**UNGUARDED, warmup_actions=0, critic_only_updates=0, replay_on_disk=True)
     result, episodes = explored(start(config, Bare().spec(), tmp_path, CountingConfig()), Bare())
     assert result.metrics["correction"] > 0
     seen = episodes[0].seen

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from tests.off_policy.test_acting import executed, explored
-from tests.off_policy.toys import CountingConfig, start
+from tests.off_policy.toys import UNGUARDED, CountingConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.algorithms.off_policy import demonstrations
 from vla_rl.algorithms.off_policy.agent import Blueprint
-from vla_rl.algorithms.off_policy.residual import bounds_for, gains
-from vla_rl.algorithms.off_policy.rlpd import Standalone
-from vla_rl.algorithms.off_policy.senses import Senses, own_conventions
+from vla_rl.algorithms.off_policy.corrections import bounds_for
+from vla_rl.algorithms.off_policy.inputs import InputSpec, own_conventions
+from vla_rl.algorithms.off_policy.residual import gains
+from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionPart, ActionSpec, InputError, Observation
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
@@ -34,14 +35,14 @@ class OtherLine(LineConfig):
 
 
 def standalone(spec, range_scale):
-    agent = Standalone(Blueprint(own_conventions(spec), Senses.own(spec, 8), 16, {}), None)
+    agent = RLPDAgent(Blueprint(own_conventions(spec), InputSpec.own(spec, 8), 16, {}), None)
     agent.range_scale = range_scale
     return agent
 
 
 @pytest.mark.parametrize(("action", "reach"), [(PIXELS, 25.6), (TARGETS, 0.1)])
 def test_a_residual_corrects_targets_within_a_share_of_their_range(tmp_path, action, reach):
-    sim, config = OtherLine(action=action), ResidualConfig(bound=0.1, noise=5.0, episodes=8)
+    sim, config = OtherLine(action=action), ResidualConfig(**UNGUARDED, bound=0.1, noise=5.0, episodes=8)
     algorithm = start(config, sim.spec(), tmp_path, CountingConfig(speed=300))
     for actions in executed(sim, algorithm.agent, 1).values():
         assert np.array(actions)[:, 0] == pytest.approx(300)

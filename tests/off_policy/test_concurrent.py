@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import vla_rl
-from tests.off_policy.toys import DARTS, CountingConfig, DartsConfig, start
+from tests.off_policy.toys import DARTS, UNGUARDED, CountingConfig, DartsConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig, RLPDConfig
 from vla_rl.algorithms.off_policy import process
@@ -63,7 +63,7 @@ def test_nothing_starts_or_is_written_before_the_first_iteration(tmp_path):
 @pytest.mark.slow
 def test_a_residual_learns_and_makes_exactly_the_updates_that_are_due(tmp_path):
     changes = {"episodes": 16, "warmup_actions": 150}
-    config = ResidualConfig(**SMALL | changes, bound=0.6, critic_only_updates=60, actor_learning_rate=3e-3)
+    config = ResidualConfig(**SMALL | changes | UNGUARDED, bound=0.6, critic_only_updates=60, actor_learning_rate=3e-3)
     with running(config, tmp_path) as (algorithm, env, _):
         assert success(algorithm, env) < 0.5
         for number in range(10):
@@ -149,7 +149,7 @@ def hang(generator):
 @pytest.mark.slow
 def test_an_update_that_hangs_halts_the_robot_though_the_heartbeat_goes_on(tmp_path, monkeypatch):
     with running(ResidualConfig(**SMALL | {"learner_timeout_s": 10}), tmp_path) as (algorithm, env, halts):
-        algorithm._study.update = hang
+        algorithm._schedule.update = hang
         iterate(algorithm, env, 0)
         monkeypatch.setattr(process, "_WORK_TIMEOUT_S", 2)
         assert "stuck for 2 s" in halts.get(timeout=PATIENCE_S)
@@ -175,7 +175,7 @@ def test_an_error_in_the_learner_halts_the_robot_and_is_named(tmp_path):
     config = ResidualConfig(**SMALL, update_ratio=10**6, replay_on_disk=True)
     with running(config, tmp_path, policy=CountingConfig()) as (algorithm, env, halts):
         iterate(algorithm, env, 0)
-        algorithm.stores.online.path(0).unlink()
+        algorithm.buffers.online.path(0).unlink()
         assert "00000000.safetensors is missing" in halts.get(timeout=PATIENCE_S)
         with pytest.raises(RunError, match=r"The learner failed: .* is missing"):
             algorithm.settle()

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.off_policy.toys import DartsConfig, start
+from tests.off_policy.toys import UNGUARDED, DartsConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.off_policy.experience import n_step
+from vla_rl.algorithms.off_policy.inputs import seen_by_base
 from vla_rl.algorithms.off_policy.replay import Transitions
 from vla_rl.algorithms.off_policy.residual import combine
-from vla_rl.algorithms.off_policy.senses import seen_by_base
 
 QUICK = {
     "value_head": "scalar",
@@ -50,7 +50,9 @@ def test_the_values_of_a_chain_are_powers_of_gamma(tmp_path, value_head, n):
 
 def test_the_correction_goes_to_the_best_action_as_far_as_its_bound_allows(tmp_path):
     algorithm = start(
-        ResidualConfig(**QUICK, bound=0.3, penalty=0, actor_learning_rate=1e-3), LineConfig().spec(), tmp_path
+        ResidualConfig(**UNGUARDED, **QUICK, bound=0.3, penalty=0, actor_learning_rate=1e-3),
+        LineConfig().spec(),
+        tmp_path,
     )
     agent, best = algorithm.agent, torch.tensor([0.9, -0.35])
     percept = replace(seen_by_base(torch.zeros(ROWS, 1)), base=torch.tensor([0.1, -0.2]).expand(ROWS, -1))
@@ -64,7 +66,7 @@ def test_the_correction_goes_to_the_best_action_as_far_as_its_bound_allows(tmp_p
 
 
 def test_a_gain_escapes_the_penalty_and_goes_to_the_best_as_far_as_its_bound_allows(tmp_path):
-    config = ResidualConfig(**QUICK, bound=1.0, gain_bound=0.5, penalty=100, actor_learning_rate=1e-3)
+    config = ResidualConfig(**UNGUARDED, **QUICK, bound=1.0, gain_bound=0.5, penalty=100, actor_learning_rate=1e-3)
     algorithm = start(config, LineConfig().spec(), tmp_path)
     agent, best, blind = algorithm.agent, torch.tensor([2.0, 0.75]), seen_by_base(torch.zeros(ROWS, 1))
     probe = replace(blind, base=torch.tensor([[0.3, 0.3], [-0.3, -0.3]]).repeat(ROWS // 2, 1))
@@ -80,7 +82,9 @@ def test_a_gain_escapes_the_penalty_and_goes_to_the_best_as_far_as_its_bound_all
 
 @pytest.mark.slow
 def test_a_persons_actions_far_outside_the_bounds_mislead_neither_critics_nor_actor(tmp_path):
-    config = ResidualConfig(**QUICK | {"value_head": "hl_gauss"}, bounds=[0.05, 0.0], actor_learning_rate=1e-3)
+    config = ResidualConfig(
+        **UNGUARDED, **QUICK | {"value_head": "hl_gauss"}, bounds=[0.05, 0.0], actor_learning_rate=1e-3
+    )
     algorithm = start(config, LineConfig().spec(), tmp_path)
 
     def batch(generator):
@@ -133,7 +137,7 @@ def test_a_target_is_the_least_of_a_random_pair_of_the_slow_critics(tmp_path):
 
 
 def test_only_the_critics_train_the_encoder_and_the_actor_waits_for_them(tmp_path):
-    config = ResidualConfig(encoder="trained", critic_only_updates=2, actor_every=1)
+    config = ResidualConfig(**UNGUARDED, encoder="trained", critic_only_updates=2, actor_every=1)
     algorithm = start(config, DartsConfig().spec(), tmp_path)
     learner, network = algorithm.learner, algorithm.agent.network
     frames = torch.randint(256, (8, 1, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

@@ -8,8 +8,8 @@ from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.critic import Critic
 from vla_rl.algorithms.hl_gauss import HLGauss
+from vla_rl.algorithms.off_policy.inputs import InputSpec, own_conventions
 from vla_rl.algorithms.off_policy.networks import Critics, random_shift, seeded
-from vla_rl.algorithms.off_policy.senses import Senses, own_conventions
 from vla_rl.algorithms.off_policy.soft import squashed
 from vla_rl.contracts import ActionSpec, EnvSpec, Observation, Task
 
@@ -59,7 +59,7 @@ def test_large_frames_are_averaged_down_and_the_instruction_is_told_apart():
     spec = EnvSpec("toy", "toy", tasks, {"scene": (4, 4)}, {"x": 1}, ActionSpec())
     frames = np.arange(16, dtype=np.uint8).reshape(1, 4, 4, 1).repeat(3, axis=3) * 2
     observation = Observation({"scene": frames}, {"x": np.array([[0.25]])}, ("right",))
-    percept = Senses.own(spec, image_size=2).read(observation, own_conventions(spec), torch.device("cpu"))
+    percept = InputSpec.own(spec, image_size=2).read(observation, own_conventions(spec), torch.device("cpu"))
     assert percept.frames[0, 0, ..., 0].tolist() == [[5, 9], [21, 25]] and percept.frames.dtype == torch.uint8
     assert percept.vector.tolist() == [[0.25, 0, 1]]
 
@@ -83,7 +83,7 @@ def test_new_critics_value_everything_near_zero(histogram):
 )
 def test_the_discount_follows_the_steps_of_an_episode_unless_it_is_given(tmp_path, config, limit, expected):
     algorithm = start(config, LineConfig(max_steps=limit).spec(), tmp_path)
-    algorithm.stores.online.store(0, numbered_episode(0, 5))
-    algorithm.stores.online.admit()
-    discounts = algorithm.stores.draw(100, torch.Generator().manual_seed(0)).discount
+    algorithm.buffers.online.store(0, numbered_episode(0, 5))
+    algorithm.buffers.online.admit()
+    discounts = algorithm.buffers.draw(100, torch.Generator().manual_seed(0)).discount
     assert discounts.max().item() == pytest.approx(expected)  # of the last step, which looks one step on

@@ -20,11 +20,12 @@ SMALL = "device=cpu eval.videos=0 eval.episodes=20 val.episodes=10 val.every=3 a
 # With one slot, no batch depends on which episodes an interruption left to play.
 QUICK = f"{SMALL} sim.slots=1 algo.episodes=16 algo.warmup_actions=150"
 QUICK += " algo.critic_only_updates=60 algo.actor_learning_rate=3e-3"
+ACTOR_ALONE = "algo=residual algo.base_episodes=0 algo.critic_skill=null"
 JOBS = {
-    "residual": f"{QUICK} {LINE} {FLOW} algo=residual algo.max_actions=800 algo.bound=0.6",
-    "black box": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.replay_steps=250 algo.hidden=128",
+    "residual": f"{QUICK} {LINE} {FLOW} algo=residual algo.max_actions=800 algo.bound=0.6 algo.search_episodes=48",
+    "black box": f"{QUICK} {LINE} {COUNTING} {ACTOR_ALONE} algo.max_actions=800 algo.replay_steps=250 algo.hidden=128",
     # The penalty leaves the network nothing to do.
-    "gain": f"{QUICK} {LINE} {COUNTING} algo=residual algo.max_actions=800 algo.gain_bound=1 algo.penalty=100"
+    "gain": f"{QUICK} {LINE} {COUNTING} {ACTOR_ALONE} algo.max_actions=800 algo.gain_bound=1 algo.penalty=100"
     " algo.bound=0.6 algo.warmup_actions=300 algo.critic_only_updates=300",
     "dsrl": f"{QUICK} {LINE} {FLOW} algo=dsrl algo.max_actions=800 algo.update_ratio=1",
 }
@@ -119,7 +120,7 @@ def test_half_of_a_batch_is_demonstrated_and_knows_what_the_base_would_have_done
     algorithm = start(config, sim.spec(), tmp_path, CountingConfig(speed=5.0), DataConfig(path=str(throws)))
     with sim.open() as env:
         algorithm.iterate(env, 0, lambda outcome: None)
-    batch = algorithm.stores.draw(64, torch.Generator().manual_seed(0))
+    batch = algorithm.buffers.draw(64, torch.Generator().manual_seed(0))
     shown = batch.reward == 1  # the base throws far beyond every dot
     assert shown.sum() == 32 and not batch.discount[shown].any()
     assert batch.percept.base.tolist() == [[1.0, 0.0]] * 64
@@ -130,9 +131,9 @@ def test_half_of_a_batch_is_demonstrated_and_knows_what_the_base_would_have_done
 @pytest.mark.parametrize(
     "job",
     [
-        "algo=residual data.path={data} algo.value_head=hl_gauss policy=mini_token",
-        "algo=residual algo.encoder=trained algo.image_size=32 algo.replay_on_disk=true",
-        "algo=dsrl policy=mini_diffusion algo.encoder=trained",
+        f"{ACTOR_ALONE} data.path={{data}} algo.value_head=hl_gauss policy=mini_token",
+        f"{ACTOR_ALONE} algo.encoder=trained algo.image_size=32 algo.replay_on_disk=true",
+        "algo=dsrl policy=mini_diffusion algo.encoder=trained algo.base_episodes=2",
         "algo=rlpd data.path={data} algo.encoder=frozen",
     ],
 )

@@ -10,7 +10,7 @@ from tests.toy_sims import ACTION
 from tests.toys import GaussianFlow, ToyConfig
 from vla_rl.algorithms.base import Setup
 from vla_rl.algorithms.off_policy.experience import Experience
-from vla_rl.algorithms.off_policy.senses import Percept
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.contracts import Conventions, EnvSpec, Task, World, WorldConfig
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.sampling import FlowSDEConfig
@@ -20,6 +20,8 @@ LINE = "sim._target_=tests.toy_sims.LineConfig"
 DARTS = "sim._target_=tests.off_policy.toys.DartsConfig"
 FLOW = "policy._target_=tests.off_policy.toys.SavedFlowConfig"
 COUNTING = "policy._target_=tests.off_policy.toys.CountingConfig"
+# A residual whose actor explores and learns from the first episode on.
+UNGUARDED = {"base_episodes": 0, "critic_skill": None}
 
 
 class Darts(World):
@@ -92,9 +94,9 @@ class CountingConfig(PolicyConfig):
         return Counting(self.speed if self.path is None else read_json(Path(self.path, "speed.json"))["speed"])
 
 
-def start(config, spec, folder, policy=None, data=None, sampler=None, halt=None):
+def start(config, spec, folder, policy=None, data=None, sampler=None, **others):
     setup = Setup(spec, policy or ToyConfig(), sampler or FlowSDEConfig(), data, 0, torch.device("cpu"), folder)
-    return config.start(replace(setup, halt=halt))
+    return config.start(replace(setup, **others))
 
 
 def numbered_episode(number, steps, success=False, terminated=False, intervened=()):

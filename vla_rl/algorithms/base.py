@@ -33,6 +33,7 @@ class Setup:
     # A robot's thread-safe emergency hold, which takes the reason. With it, acting must not wait for updates.
     halt: Callable[[str], None] | None = None
     team: Team = ALONE
+    validates: bool = False  # whether `val` episodes choose the policy that the run keeps
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Algorithm(ABC):
     policy: Model  # what learns, and is saved
     agent: Agent  # the same as it is evaluated
     shards = 0  # learners among whom the `divisible` part of its state is divided; 0: it has none
+    deploys_only_gains = False  # whether `policy` leaves out what has not beaten the start, whatever exploring does
 
     def prepare(self, env: Env) -> tuple[str, ...]:
         """Refuse a plan that cannot work, before anything is written. Returns what the user should know."""

@@ -162,7 +162,11 @@ class _Loop:
 
     def _goes_on(self, each: Playing, step: Step, row: int) -> bool:
         each.steps += int(step.steps[row])
-        each.helped |= step.intervened is not None and bool(step.intervened[row].any())
+        if step.intervened is not None and step.intervened[row].any():
+            each.helped = True
+            # What was planned before a takeover answers a scene that the person has changed.
+            for planner in [key for key in each.kept if getattr(key, "queues_actions", False)]:
+                del each.kept[planner]
         if not (step.terminated[row] or step.truncated[row]):
             return True
         video = self.env.video(each.slot) if each.episode in self.film else None

@@ -37,7 +37,8 @@ class Member:
         setup = Setup(
             env.spec, settings.policy, settings.sampler, settings.demonstrations, settings.seed, device, folder.replay
         )
-        self.algorithm = settings.algo.start(replace(setup, halt=robot.halt if robot else None, team=team))
+        setup = replace(setup, halt=robot.halt if robot else None, team=team, validates=settings.val.episodes > 0)
+        self.algorithm = settings.algo.start(setup)
         self.policy, self._agent = self.algorithm.policy, self.algorithm.agent
         if robot:
             self._agent = robot.pace(self._agent)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from vla_rl.contracts import Env, Episode
-from vla_rl.diagnosis.preflight import preflight
+from vla_rl.contracts import Env, EnvSpec, Episode
+from vla_rl.diagnosis.preflight import measured_spec, preflight
 from vla_rl.evaluation.evaluate import Trial
 from vla_rl.evaluation.starts import start_digests
 from vla_rl.policy import Agent
@@ -43,6 +43,10 @@ class Players(ABC):
     @abstractmethod
     def preflight(self, policy: Model) -> tuple[str, ...]: ...
 
+    @abstractmethod
+    def measured_spec(self) -> EnvSpec:
+        """The spec with its shares, to store with the policy."""
+
     def start_digests(self, episodes: Sequence[Episode]) -> list[str]:
         """A hash of each episode's first observation."""
         return start_digests(self.env, episodes)
@@ -74,6 +78,9 @@ class LocalPlayers(Players):
 
     def preflight(self, policy: Model) -> tuple[str, ...]:
         return preflight(policy, self._settings.place, self.env)
+
+    def measured_spec(self) -> EnvSpec:
+        return measured_spec(self._settings.place, self.env)
 
     def evaluate(self, trial: Trial, agent: Agent, on_finish: OnFinish) -> list[Outcome]:
         return trial.play(self._judge, agent, on_finish)

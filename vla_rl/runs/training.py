@@ -82,7 +82,7 @@ class Training:
         return "Raise algo.iterations to train further."
 
     def run(self, log: Log) -> Summary:
-        folder = self._folder
+        folder, self._spec = self._folder, self._member.players.measured_spec()
         for line in self._member.plan:
             self._display.say(line)
         if self._settings.reward.path is not None:
@@ -230,6 +230,7 @@ class Training:
                     self._stop.release()
 
                 status = f"success {row['success']:.0%} while exploring"
+                status += f", {row['assisted_success']:.0%} more with help" if "assisted_success" in row else ""
                 status += f", {row['val_success']:.0%} on val" if "val_success" in row else ""
                 status += f", {clock(max(left, 0))} left"
                 show(number, status, last)
@@ -249,7 +250,7 @@ class Training:
         return wanted if left is None else min(wanted, self.counters.iteration + left)
 
     def _iterate(self) -> Row:
-        counters, val = self.counters, self._settings.val
+        counters, val, robot_s = self.counters, self._settings.val, self._robot_s()
         with self._display.episodes("Exploring", self._settings.algo.episodes) as count:
             result, tally = self._member.iterate(counters.iteration, count)
         if result.caveat and result.caveat not in self._caveats:
@@ -266,6 +267,8 @@ class Training:
             **result.metrics,
             **tally.metrics(),
         }
+        if robot_s is not None:
+            row["robot_minutes"] = round(((self._robot_s() or robot_s) - robot_s) / 60, 3)
         if diverged := sum(outcome.diverged for outcome in result.outcomes):
             row["diverged"] = diverged
             if _DIVERGED not in self._caveats:
@@ -315,6 +318,8 @@ class Training:
         return kept, is_start, fall
 
     def _fall(self, val: float | None) -> Fall | None:
+        if self._algorithm.deploys_only_gains:
+            return None
         settings, tasks = self._settings, len(self._spec.tasks)
         return find_fall(self._metrics, settings.algo, self.counters.start_val, val, settings.val.episodes, tasks)
 
@@ -377,7 +382,8 @@ class Training:
         return summary
 
     def _is_barren(self) -> bool:
-        patience, rewards = self._settings.algo.patience, [row["reward"] for row in self._metrics]
+        patience = self._settings.algo.patience
+        rewards = [row["reward"] or row.get("assisted_success") for row in self._metrics]
         return patience is not None and len(rewards) >= patience and not any(rewards[-patience:])
 
     def _lost_reward(self) -> bool:
@@ -396,6 +402,11 @@ class Training:
     def warn(self, text: str) -> None:
         self._caveats.append(text)
         self._display.note(text)
+
+    def _robot_s(self) -> float | None:
+        """By the robot's own clock, if it keeps one."""
+        robot = self._member.robot
+        return robot.facts().get("robot", {}).get("seconds") if robot else None
 
     def _wall_s(self) -> float:
         return self._earlier_s + time.monotonic() - self._started

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.algorithms.off_policy.base import BASE, Base
+from vla_rl.algorithms.off_policy.inputs import InputSpec, Percept, seen_by_base
 from vla_rl.algorithms.off_policy.networks import Encoder, new_head
-from vla_rl.algorithms.off_policy.senses import Percept, Senses, seen_by_base
 from vla_rl.contracts import Conventions, Conversion, Observation
 from vla_rl.policy import Agent, Batch, Memory
 from vla_rl.policy.folder import MANIFEST
@@ -29,7 +29,7 @@ class Blueprint:
     """With the base, it says all about an agent but its weights."""
 
     conventions: Conventions
-    senses: Senses
+    senses: InputSpec
     hidden: int
     acting: dict[str, Any]  # what the algorithm's own agent adds, such as bounds
 
@@ -38,6 +38,8 @@ class Blueprint:
 class Look:
     percept: Percept
     context: Batch | None  # the base's, if it has had to encode the observation
+    queues: Sequence[Any] = ()  # what a residual keeps of each episode
+    affine: Tensor | None = None  # [B, P]: a residual's, while it explores
 
 
 class Network(nn.Module):
@@ -68,6 +70,7 @@ class OffPolicyAgent(Agent):
         self.guard: Callable[[], None] | None = None  # raises if acting must stop
         if base is not None:
             self.base = base.agent
+            self.conventions = self.conventions.trained_in(self.base.conventions)
             self.label = f"{self.algorithm} over {self.base.label}"
             self.history, self.caveats = self.base.history, self.base.caveats
 
@@ -78,8 +81,8 @@ class OffPolicyAgent(Agent):
         return self.conversion(self.execute(look, self.choose(look.percept, None)))
 
     @torch.no_grad()
-    def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:
-        """Once for each observation of an episode, in order."""
+    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> Look:
+        """Once for each observation of an episode, in order. A residual explores with an `affine` term `[B, P]`."""
         senses = self.blueprint.senses
         if not senses.frozen:
             return Look(senses.read(observation, self.conventions, self.device), None)
@@ -87,8 +90,11 @@ class OffPolicyAgent(Agent):
         return Look(seen_by_base(self.open_base.policy.features(context)), context)
 
     @abstractmethod
-    def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
-        """As deployed or, given `noise` `[B, choices]`, while exploring."""
+    def choose(self, percept: Percept, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
+        """As deployed or, given `noise` `[B, choices]`, while exploring.
+
+        A row that is not `by_actor` `[B]` leaves the network out, if there is a base.
+        """
 
     @abstractmethod
     def execute(self, look: Look, choice: Tensor) -> np.ndarray: ...
@@ -96,6 +102,11 @@ class OffPolicyAgent(Agent):
     def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
         """What the critics learn about: the `executed` `[B, C, D]` action, whoever chose it."""
         return executed[:, 0]
+
+    @property
+    def changed(self) -> bool:
+        """Whether it is deployed otherwise than before it had learnt."""
+        return bool(self.network.trained)
 
     def adapt_to(self, demonstrated: Tensor) -> None:
         """See the demonstrations' actions `[N, D]`, before anything is played."""

@@ -1,5 +1,6 @@
-"""What every algorithm settles at its start: who does the seeing, and where the learning happens."""
+"""Choose the encoder (frozen or trained) and the learner (in this process or in another)."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +9,15 @@ from vla_rl.algorithms.off_policy.agent import Blueprint, OffPolicyAgent
 from vla_rl.algorithms.off_policy.base import Base
 from vla_rl.algorithms.off_policy.concurrent import Concurrent
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
+from vla_rl.algorithms.off_policy.guard import Guard
+from vla_rl.algorithms.off_policy.inputs import CONTACT_SCALES, InputSpec, least_scales, own_conventions
 from vla_rl.algorithms.off_policy.learner import Learner
 from vla_rl.algorithms.off_policy.loop import OffPolicy
 from vla_rl.algorithms.off_policy.networks import seeded
-from vla_rl.algorithms.off_policy.senses import Senses, own_conventions
+from vla_rl.contracts import EnvSpec
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.contracts.errors import require
+from vla_rl.data.reading import read_demonstrations
 from vla_rl.sampling.deployment import Sampled
 
 
@@ -30,15 +34,35 @@ def new_agent(
         require(isinstance(agent, Sampled), "algo.encoder", "frozen", "trained, since a black box shows no features")
         assert isinstance(agent, Sampled)
         conventions = replace(agent.conventions, action=setup.spec.action)  # the base converts its own to these
-        senses = Senses(True, agent.policy.feature_size)
+        senses = InputSpec(True, agent.policy.feature_size)
     else:
-        conventions = own_conventions(setup.spec, config.task_state)
-        senses = Senses.own(setup.spec, config.image_size, config.task_state)
+        spec = _spec_for_encoder(config, setup)
+        conventions = own_conventions(spec, config.task_state)
+        senses = InputSpec.own(spec, config.image_size, config.task_state)
     with seeded(derive_seed("actor", setup.seed)):
         fresh: OffPolicyAgent = kind(Blueprint(conventions, senses, config.hidden, acting), base)
+    if not senses.frozen:
+        fresh.network.encoder.require_scales(least_scales(conventions, setup.spec))
     fresh.network.to(setup.device)
     return fresh
 
 
-def new_loop(agent: OffPolicyAgent, learner: Learner, setup: Setup, remark: str) -> OffPolicy:
-    return (OffPolicy if setup.halt is None else Concurrent)(agent, learner, setup, remark)
+def new_loop(
+    agent: OffPolicyAgent, learner: Learner, setup: Setup, remark: str, guard: Guard | None = None
+) -> OffPolicy:
+    return (OffPolicy if setup.halt is None else Concurrent)(agent, learner, setup, remark, guard)
+
+
+def _spec_for_encoder(config: OffPolicyConfig, setup: Setup) -> EnvSpec:
+    """Resolves `algo.contact_state`. The run stores the result, since it may resume without its demonstrations."""
+    spec, contact = setup.spec, CONTACT_SCALES.keys() & setup.spec.state.keys()
+    if contact and config.task_state and config.contact_state is None:
+        config.contact_state = setup.data is None or contact <= read_demonstrations(setup.data).spec.state.keys()
+        if not config.contact_state:
+            logging.getLogger("vla_rl").warning(
+                "Note: The demonstrations lack some of %s, so the networks read none of them.",
+                ", ".join(sorted(contact)),
+            )
+    if config.contact_state:
+        return spec
+    return replace(spec, state={name: size for name, size in spec.state.items() if name not in contact})

@@ -2,28 +2,29 @@
 
 from vla_rl.algorithms.base import Setup
 from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
+from vla_rl.algorithms.off_policy.guard import Guard
 from vla_rl.algorithms.off_policy.learner import Learner
 from vla_rl.algorithms.off_policy.loop import OffPolicy
 from vla_rl.algorithms.off_policy.messages import Admit, Begin, Report, as_tensors
 from vla_rl.algorithms.off_policy.process import LearnerProcess
-from vla_rl.algorithms.off_policy.study import held_episodes
+from vla_rl.algorithms.off_policy.schedule import held_episodes
 from vla_rl.algorithms.parts import Parts, split_parts
 
 
 class Concurrent(OffPolicy):
-    """Here `learner` is only what that process starts from, and `stores` writes files and admits none."""
+    """Here `learner` is only what that process starts from, and `buffers` writes files and admits none."""
 
-    def __init__(self, agent: OffPolicyAgent, learner: Learner, setup: Setup, remark: str) -> None:
-        super().__init__(agent, learner, setup, remark)
+    def __init__(self, agent: OffPolicyAgent, learner: Learner, setup: Setup, remark: str, guard: Guard | None) -> None:
+        super().__init__(agent, learner, setup, remark, guard)
         assert setup.halt is not None
         self._halt = setup.halt
         self._process: LearnerProcess | None = None
-        self._parts = self._study.parts()  # the last snapshot
+        self._parts = self._schedule.parts()  # the last snapshot
         self._offered = 0  # episodes
         self._taken: Report | None = None
 
     def settle(self) -> None:
-        if self._process is not None or self._study.due:  # a resumed run may owe updates
+        if self._process is not None or self._schedule.due:  # a resumed run may owe updates
             self._take(self._running().wait(lambda report: report.admitted == self._offered and not report.due))
 
     def close(self) -> None:
@@ -31,7 +32,7 @@ class Concurrent(OffPolicy):
             self._process.close()
 
     def checkpointed(self) -> None:
-        self.stores.online.prune(held_episodes(self._parts)[0])
+        self.buffers.online.prune(held_episodes(self._parts)[0])
 
     @property
     def _learner_pid(self) -> int | None:
@@ -42,9 +43,9 @@ class Concurrent(OffPolicy):
 
     def _offer(self, stop: int) -> None:
         # Replay admits in order. Files from `stop` on are an interrupted run's, and wait for their iteration.
-        while self._offered < stop and self.stores.online.path(self._offered).exists():
+        while self._offered < stop and self.buffers.online.path(self._offered).exists():
             self._offered += 1
-        self._running().send(Admit(self._offered))
+        self._running().send(Admit(self._offered, self._review(self._offered)))
 
     def _refresh(self) -> None:
         self._take(self._running().wait())
@@ -71,7 +72,7 @@ class Concurrent(OffPolicy):
 
     def _running(self) -> LearnerProcess:
         if self._process is None:
-            begin = Begin(self._study, self._parts, self._seed)
+            begin = Begin(self._schedule, self._parts, self._seed)
             self._process = LearnerProcess(begin, self.config.learner_timeout_s, self._halt)
             self.agent.guard = self._process.check
         return self._process
@@ -80,3 +81,5 @@ class Concurrent(OffPolicy):
         if report is not self._taken:
             self.agent.network.load_state_dict(as_tensors(report.weights))
             self._taken = report
+            if self.guard is not None:
+                self.guard.deploy()

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
 from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_BATCH, MAX_PIXELS, MAX_STEPS, MAX_WIDTH, bounded
+from vla_rl.contracts.ranges import MAX_BATCH, MAX_EPISODES, MAX_PIXELS, MAX_STEPS, MAX_WIDTH, bounded
 
 _MAX_ACTIONS = 10**10
 _LOWEST_GAMMA = 0.95
@@ -39,6 +39,9 @@ class OffPolicyConfig(AlgorithmConfig):
     image_size: int = bounded(96, ge=8, le=MAX_PIXELS)  # the most pixels a side for the trained encoder
     random_shift: int = bounded(2, ge=0, le=MAX_PIXELS)  # pixels
     task_state: bool = True  # whether that encoder also reads the fields beyond the arm's, such as a goal
+    contact_state: bool | None = (
+        None  # and, of those, force, torque and velocity; null: unless demonstrations lack them
+    )
 
     hidden: int = bounded(128, ge=1, le=MAX_WIDTH)
     critics: int = bounded(2, ge=1, le=100)
@@ -55,11 +58,14 @@ class OffPolicyConfig(AlgorithmConfig):
 
     @classmethod
     def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        return {"task_state": False}
+        return {"task_state": False, "contact_state": False}
 
     def unused_keys(self) -> dict[str, str]:
-        blind = ("image_size", "random_shift", "task_state") if self.encoder == "frozen" else ()
-        return dict.fromkeys(blind, "algo.encoder is frozen")
+        if self.encoder == "frozen":
+            return dict.fromkeys(
+                ("image_size", "random_shift", "task_state", "contact_state"), "algo.encoder is frozen"
+            )
+        return {} if self.task_state else {"contact_state": "algo.task_state is false"}
 
     @property
     def discount(self) -> float:
@@ -80,10 +86,18 @@ class OffPolicyConfig(AlgorithmConfig):
 
 @dataclass
 class ResidualConfig(OffPolicyConfig):
-    bound: float = bounded(0.3, gt=0)  # on each coordinate of the correction, as a share of half its range
-    rotation_bound: float = bounded(0.1, ge=0)
+    base_episodes: int = bounded(16, ge=0, le=MAX_EPISODES)  # that measure the base; 0: nothing is compared with it
+    search_episodes: int = bounded(192, ge=0, le=_MAX_ACTIONS)  # that look for an affine term before the actor learns
+    critic_skill: float | None = bounded(3.0, ge=0, le=6)  # the z-score that the actor waits for; null: it does not
+
+    # On each coordinate of the correction, as a share of half its range. null: follows the base's motion.
+    bound: float | None = bounded(None, gt=0)
+    rotation_bound: float | None = bounded(None, ge=0)
     gripper_bound: float = bounded(0.0, ge=0)
     bounds: Any = None  # a list with one for each coordinate, in place of the three above
+    motion_bound: float = bounded(1.0, gt=0)  # a bound that follows the base's motion, as a multiple of its RMS
+    drift_steps: float | None = bounded(3.0, gt=0)  # the bounds that corrections may add up to; null: any number
+    rotation_drift_steps: float | None = bounded(12.0, gt=0)
     gain_bound: float = bounded(0.0, ge=0)  # on a learnt multiple of the base's action, which is part of the correction
     noise: float = bounded(0.4, ge=0)  # the deviation while exploring, as a share of the bound
     target_noise: float = bounded(0.1, ge=0)  # the same in the critic's target
@@ -96,9 +110,25 @@ class ResidualConfig(OffPolicyConfig):
             valid = numbers and any(self.bounds) and all(0 <= each <= 2 for each in self.bounds)
             require(valid, "algo.bounds", self.bounds, "a list of numbers from 0 to 2, not all of them 0")
 
+    @classmethod
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().migrate(stored) | {
+            "base_episodes": 0,
+            "critic_skill": None,
+            "drift_steps": None,
+            "rotation_drift_steps": None,
+        }
+
     def unused_keys(self) -> dict[str, str]:
-        replaced = () if self.bounds is None else ("bound", "rotation_bound", "gripper_bound")
-        return super().unused_keys() | dict.fromkeys(replaced, "algo.bounds sets every bound")
+        unused = super().unused_keys()
+        if self.bounds is not None:
+            replaced = "bound", "rotation_bound", "gripper_bound", "motion_bound"
+            unused |= dict.fromkeys(replaced, "algo.bounds sets every bound")
+        elif self.bound is not None and self.rotation_bound is not None:
+            unused["motion_bound"] = "algo.bound and algo.rotation_bound are given"
+        if not self.base_episodes:
+            unused |= dict.fromkeys(("search_episodes", "motion_bound"), "algo.base_episodes is 0")
+        return unused
 
     def start(self, setup: Setup) -> Algorithm:
         from vla_rl.algorithms.off_policy.residual import start
@@ -120,8 +150,13 @@ class DSRLConfig(SoftConfig):
 
     max_actions: int = 200_000
     episodes: int = 32
+    base_episodes: int = bounded(16, ge=0, le=MAX_EPISODES)  # the fewest that measure the base; 0: it never returns
     noise_bound: float = bounded(2.0, gt=0)
     tied_noise: bool = True  # one vector serves every action of the horizon
+
+    @classmethod
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().migrate(stored) | {"base_episodes": 0}
 
     def start(self, setup: Setup) -> Algorithm:
         from vla_rl.algorithms.off_policy.dsrl import start

@@ -8,13 +8,14 @@ import torch
 from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
 from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.contracts import EnvSpec, InputError
-from vla_rl.contracts.conventions import AXIS_ANGLE, RESCALE_ADVICE, scaling_in_doubt
+from vla_rl.contracts.conventions import AXIS_ANGLE, RESCALE_ADVICE, action_for, scaling_in_doubt
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.policy import Memory
 from vla_rl.policy.base import Model
 from vla_rl.policy.batch import concatenate
+from vla_rl.policy.known import with_known
 
 
 def usable_demonstrations(
@@ -24,7 +25,7 @@ def usable_demonstrations(
     found, where = read_demonstrations(data), f"The demonstrations in {', '.join(map(str, data.paths))}"
     if scaling_in_doubt(found.spec.action, spec):
         raise InputError(f"{where} do not say how their actions are meant. {RESCALE_ADVICE}")
-    conversion = found.spec.action.conversion(spec.action)
+    conversion = action_for(found.spec.action, spec.action).conversion(spec.action)
     described = found.spec if conversion is None else replace(found.spec, action=spec.action)
     if problems := _misfits(described, spec, agent):
         raise InputError(
@@ -56,6 +57,9 @@ def _misfits(theirs: EnvSpec, ours: EnvSpec, agent: OffPolicyAgent) -> list[str]
         f"action {name} is {stored} there and {here} here"
         for name, (stored, here) in theirs.action.differences(ours.action).items()
     ]
+    frame = with_known(theirs).state_frame
+    if {frame, ours.state_frame} == {"base", "world"} and "eef_pos" in theirs.state:
+        problems.append(f"the tool's position is in the {frame} frame there and the {ours.state_frame} frame here")
     for part in (each for each in agent.modules() if isinstance(each, Model)):
         for name in ("eef_quat" if each == AXIS_ANGLE else each for each in part.conventions.state):
             if (found := theirs.state.get(name, "missing")) != ours.state[name]:

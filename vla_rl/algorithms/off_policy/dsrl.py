@@ -11,15 +11,16 @@ from vla_rl.algorithms.off_policy.agent import Blueprint, Look
 from vla_rl.algorithms.off_policy.base import Base
 from vla_rl.algorithms.off_policy.beginning import load_base, new_agent, new_loop
 from vla_rl.algorithms.off_policy.config import DSRLConfig
+from vla_rl.algorithms.off_policy.guard import Guard
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.algorithms.off_policy.loop import OffPolicy
-from vla_rl.algorithms.off_policy.senses import Percept
 from vla_rl.algorithms.off_policy.soft import SoftAgent, SoftLearner
 from vla_rl.contracts import InputError, Observation
 from vla_rl.policy import DiffusionPolicy, FlowPolicy, Memory
 from vla_rl.sampling.deployment import Sampled
 
 
-class Steered(SoftAgent):
+class DSRLAgent(SoftAgent):
     """Its choice is the noise, as a share of the bound. Until it has learnt anything, it is its base."""
 
     algorithm = "dsrl"
@@ -42,14 +43,18 @@ class Steered(SoftAgent):
         self.require_fit_to_act()
         return self.conversion(self.base.act(observation, memories))
 
-    def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:
+    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> Look:
         look = super().look(observation, memories)
         return Look(look.percept, self.open_base.look(observation)) if look.context is None else look
 
-    def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
-        if noise is None or self.network.trained:
+    def choose(self, percept: Percept, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
+        if noise is None:
             return super().choose(percept, noise)
-        return (noise / self._bound).clamp(-1, 1)
+        unsteered = (noise / self._bound).clamp(-1, 1)
+        if not self.network.trained:
+            return unsteered
+        steered = super().choose(percept, noise)
+        return steered if by_actor is None else steered.where(by_actor[:, None], unsteered)
 
     @torch.no_grad()
     def execute(self, look: Look, choice: Tensor) -> np.ndarray:
@@ -65,6 +70,7 @@ class Steered(SoftAgent):
 def start(config: DSRLConfig, setup: Setup) -> OffPolicy:
     base = load_base(setup)
     frozen = isinstance(base.agent, Sampled)
-    agent = new_agent(Steered, config, setup, base, frozen, bound=config.noise_bound, tied=config.tied_noise)
+    agent = new_agent(DSRLAgent, config, setup, base, frozen, bound=config.noise_bound, tied=config.tied_noise)
     remark = f"It chooses {agent.choices} numbers of noise within ±{config.noise_bound:g}."
-    return new_loop(agent, SoftLearner(config, agent.network, setup.seed), setup, remark)
+    guard = Guard(agent.network, config.base_episodes) if config.base_episodes else None
+    return new_loop(agent, SoftLearner(config, agent.network, setup.seed), setup, remark, guard)

@@ -8,9 +8,9 @@ import torch
 
 from vla_rl.algorithms.base import Setup
 from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
+from vla_rl.algorithms.off_policy.buffers import ReplayBuffers
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.demonstrations import as_experience, usable_demonstrations
-from vla_rl.algorithms.off_policy.stores import Stores
 from vla_rl.contracts import InputError
 from vla_rl.contracts.episode import derive_seed
 from vla_rl.contracts.errors import require
@@ -24,21 +24,21 @@ _MIB = 2**20
 class Intake:
     """Constructing it writes nothing. `plan` is what the user should know."""
 
-    def __init__(self, config: OffPolicyConfig, agent: OffPolicyAgent, setup: Setup, stores: Stores) -> None:
-        self._config, self._agent, self._setup, self._stores = config, agent, setup, stores
+    def __init__(self, config: OffPolicyConfig, agent: OffPolicyAgent, setup: Setup, buffers: ReplayBuffers) -> None:
+        self._config, self._agent, self._setup, self._buffers = config, agent, setup, buffers
         longest = math.ceil(max(task.max_steps for task in setup.spec.tasks) / agent.chunk) + 1
         require(
             config.replay_steps >= longest, "algo.replay_steps", config.replay_steps, f"at least {longest}: an episode"
         )
         self._waiting: list[Demonstration] = []
         self.plan: list[str] = []
-        copied = stores.demonstrated_rows()  # a resumed run has its own copy
+        copied = buffers.demonstrated_rows()  # a resumed run has its own copy
         if copied is None and setup.data is not None:
             self._waiting, self.plan = usable_demonstrations(setup.data, setup.spec, agent)
             agent.adapt_to(torch.from_numpy(np.concatenate([each.actions for each in self._waiting])).float())
             self.plan.append(f"Half of each batch comes from {len(self._waiting)} demonstrations.")
         elif copied is not None:  # so that it starts as it did, should the starting weights be needed again
-            agent.adapt_to(stores.demonstrated_actions())
+            agent.adapt_to(buffers.demonstrated_actions())
         self._rows = copied or sum(len(each) + 1 for each in self._waiting)
         self.plan.append(self._require_room(config.replay_steps + self._rows))
 
@@ -49,7 +49,7 @@ class Intake:
                 for number, each in enumerate(self._waiting)
             )
             with self._agent.watching():
-                self._stores.store_demonstrations(watched, self._rows)
+                self._buffers.store_demonstrations(watched, self._rows)
             self._waiting = []
 
     def _require_room(self, rows: int) -> str:

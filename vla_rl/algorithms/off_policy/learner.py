@@ -1,6 +1,7 @@
 """The critics' update, which the algorithms share. It needs neither an environment nor the base."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 
@@ -10,15 +11,18 @@ from torch import Tensor
 from vla_rl.algorithms.hl_gauss import HLGauss
 from vla_rl.algorithms.off_policy.agent import Network
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
+from vla_rl.algorithms.off_policy.guard import Directive
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.algorithms.off_policy.networks import Critics, random_shift, seeded
 from vla_rl.algorithms.off_policy.replay import Transitions
-from vla_rl.algorithms.off_policy.senses import Percept
 from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.parts import Parts
 from vla_rl.contracts.episode import derive_seed
 
 
 class Learner(ABC):
+    has_demonstrations = False
+
     def __init__(self, config: OffPolicyConfig, network: Network, seed: int) -> None:
         self.config, self.network, self.device, self.updates = config, network, network.trained.device, 0
         histogram = HLGauss(0.0, 1.0) if config.value_head == "hl_gauss" else None
@@ -28,7 +32,32 @@ class Learner(ABC):
         self.targets = deepcopy(self.critics).requires_grad_(False)
         by_critic = dict(self.critics.named_parameters()) | dict(self.network.encoder.named_parameters("encoder"))
         self._critic_optimizer = GuardedAdam(by_critic, config.max_grad_norm)
-        self._actor_optimizer = GuardedAdam(dict(self.network.head.named_parameters()), config.max_grad_norm)
+        self._actor_optimizer = self._new_actor_optimizer()
+        self.returns, self._held = 0, False
+        self._actor_from = config.critic_only_updates  # the last update that leaves the actor alone
+
+    def follow(self, directive: Directive) -> None:
+        self._held = directive.holds_actor
+        if directive.returns > self.returns:
+            self.returns = directive.returns
+            self.restart_actor()
+
+    @torch.no_grad()
+    def restart_actor(self) -> None:
+        """Its outputs are zero again, and it waits for the critics as it did at the start."""
+        head = self.network.head
+        for weight in (*head[-1].parameters(), *head.parameters(recurse=False)):
+            weight.zero_()
+        self.network.trained.fill_(False)
+        self._actor_optimizer = self._new_actor_optimizer()
+        self._actor_from = self.updates + self.config.critic_only_updates
+
+    def test_critics(self, newest: Callable[[], Transitions], success: bool) -> None:  # noqa: B027 - optional
+        """`newest` gives an episode that the agent played alone, and that no update has drawn from yet."""
+
+    @property
+    def actor_learns(self) -> bool:
+        return self.updates > self._actor_from and not self._held
 
     def critic_action(self, choice: Tensor, percept: Percept) -> Tensor:
         """A stored choice as the critics take it."""
@@ -59,7 +88,7 @@ class Learner(ABC):
                 slow.lerp_(fast, config.target_rate)
 
         self.updates += 1
-        if self.updates > config.critic_only_updates and self.updates % config.actor_every == 0:
+        if self.actor_learns and self.updates % config.actor_every == 0:
             loss, found = self.actor_loss(features.detach(), batch.percept, generator)
             loss.backward(inputs=list(self.network.head.parameters()))
             if self._actor_optimizer.step(loss.item(), config.actor_learning_rate) is not None:
@@ -81,12 +110,13 @@ class Learner(ABC):
         return torch.randn(shape, generator=generator).to(self.device)
 
     def parts(self) -> Parts:
+        counts = {"updates": self.updates, "returns": self.returns, "held": self._held, "actor_from": self._actor_from}
         return {
             "critics": self.critics.state_dict(),
             "targets": self.targets.state_dict(),
             "critic_optimizer": self._critic_optimizer.state(),
             "actor_optimizer": self._actor_optimizer.state(),
-            "learner": {"updates": torch.tensor(self.updates)},
+            "learner": {name: torch.tensor(value) for name, value in counts.items()},
         }
 
     def load_parts(self, parts: Parts) -> None:
@@ -94,7 +124,12 @@ class Learner(ABC):
         self.targets.load_state_dict(parts["targets"])
         self._critic_optimizer.load_state(parts["critic_optimizer"])
         self._actor_optimizer.load_state(parts["actor_optimizer"])
-        self.updates = int(parts["learner"]["updates"])
+        counts = parts["learner"]
+        self.updates, self.returns = int(counts["updates"]), int(counts.get("returns", 0))
+        self._held, self._actor_from = bool(counts.get("held")), int(counts.get("actor_from", self._actor_from))
+
+    def _new_actor_optimizer(self) -> GuardedAdam:
+        return GuardedAdam(dict(self.network.head.named_parameters()), self.config.max_grad_norm)
 
     def _encode(self, percept: Percept, generator: torch.Generator) -> Tensor:
         frames = random_shift(percept.frames, self.config.random_shift, generator)

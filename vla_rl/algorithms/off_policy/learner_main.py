@@ -22,7 +22,7 @@ from vla_rl.algorithms.off_policy.messages import (
     as_arrays,
     encode,
 )
-from vla_rl.algorithms.off_policy.study import Tally, held_episodes
+from vla_rl.algorithms.off_policy.schedule import Tally, held_episodes
 from vla_rl.algorithms.parts import join_parts
 from vla_rl.contracts import InputError, RunError
 from vla_rl.contracts.episode import derive_seed
@@ -73,35 +73,37 @@ def main(descriptor: int, heartbeat_s: float) -> None:
 
 
 def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel, stopwatch: _Stopwatch) -> None:
-    study, learner, replay = begin.study, begin.study.learner, begin.study.stores.online
+    schedule, learner, replay = begin.schedule, begin.schedule.learner, begin.schedule.buffers.online
     if learner.device.type == "cuda":
         use_gpu(learner.device)
     fit_threads(learner.device)
     torch.set_num_threads(max(torch.get_num_threads() - 1, 1))  # a core is left for acting
-    study.load_parts(begin.parts)
+    schedule.load_parts(begin.parts)
     replay.restore(*held_episodes(begin.parts))
-    study.stores.admit_demonstrations()
+    schedule.buffers.admit_demonstrations()
     generator = torch.Generator().manual_seed(derive_seed("concurrent updates", begin.seed, learner.updates))
 
     def report(tally: Tally, state: Arrays | None = None) -> None:
         weights = as_arrays(learner.network.state_dict())
-        channel.send(encode(Report(weights, learner.updates, study.due, replay.next, replay.steps, tally, state)))
+        channel.send(encode(Report(weights, learner.updates, schedule.due, replay.next, replay.steps, tally, state)))
         stopwatch.restart()
 
     report(Tally())
     while True:
-        if study.due and inbox.empty():
+        if schedule.due and inbox.empty():
             tally, deadline = Tally(), time.monotonic() + _REPORT_INTERVAL_S
-            while study.due and inbox.empty() and time.monotonic() < deadline:
-                tally.note(study.update(generator))
+            while schedule.due and inbox.empty() and time.monotonic() < deadline:
+                tally.note(schedule.update(generator))
             report(tally)
         elif isinstance(request := stopwatch.wait_for(inbox), Admit):
+            if request.directive is not None:
+                learner.follow(request.directive)
             # One by one, so that the schedule does not depend on how they were announced.
             while replay.next < request.stop:
-                study.admit(replay.next + 1)
+                schedule.admit(replay.next + 1)
             report(Tally())
         else:
-            report(Tally(), as_arrays(join_parts(study.parts())))
+            report(Tally(), as_arrays(join_parts(schedule.parts())))
 
 
 def _exit_after(task: Callable[[], None], channel: Channel) -> None:

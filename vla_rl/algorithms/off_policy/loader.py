@@ -10,6 +10,7 @@ from vla_rl.contracts.errors import require
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
 from vla_rl.policy.kinds import require_kind
+from vla_rl.policy.trained_in import as_trained
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 
 
@@ -41,16 +42,16 @@ class OffPolicyResultConfig(PolicyConfig):
     def load(self, spec: EnvSpec, device: torch.device) -> Agent:
         from vla_rl.algorithms.off_policy.agent import KIND, WEIGHTS, Blueprint, OffPolicyAgent
         from vla_rl.algorithms.off_policy.base import BASE, Base
-        from vla_rl.algorithms.off_policy.dsrl import Steered
-        from vla_rl.algorithms.off_policy.residual import Corrected
-        from vla_rl.algorithms.off_policy.rlpd import Standalone
-        from vla_rl.algorithms.off_policy.senses import Senses
+        from vla_rl.algorithms.off_policy.dsrl import DSRLAgent
+        from vla_rl.algorithms.off_policy.inputs import InputSpec
+        from vla_rl.algorithms.off_policy.residual import ResidualAgent
+        from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 
         require(self.path is not None, "policy.path", None, "the policy/ folder of a residual, dsrl or rlpd run")
         folder = find_folder(str(self.path))
         require_kind(str(folder), KIND)
         manifest = read_json(folder / MANIFEST, "algorithm", "conventions", "senses", "hidden", "acting", "base")
-        conventions = Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST))
+        conventions = as_trained(Conventions.from_dict(manifest["conventions"], str(folder / MANIFEST)), self.path)
         if "low" not in manifest["conventions"]["action"]:  # stored without a range, it learnt within -1 and 1
             conventions = replace(conventions, action=replace(conventions.action, low=-1.0, high=1.0))
         if (conversion := conventions.conversion(spec)) != Conversion():
@@ -61,8 +62,8 @@ class OffPolicyResultConfig(PolicyConfig):
             raise InputError(f"{folder} has no base, so policy.path is the only policy.* key that it takes.")
         try:
             base = manifest["base"] and Base.reload(folder / BASE, manifest["base"], self, spec, device)
-            senses = Senses.from_dict(manifest["senses"])
-            kind = {each.algorithm: each for each in (Corrected, Steered, Standalone)}[manifest["algorithm"]]
+            senses = InputSpec.from_dict(manifest["senses"])
+            kind = {each.algorithm: each for each in (ResidualAgent, DSRLAgent, RLPDAgent)}[manifest["algorithm"]]
             agent: OffPolicyAgent = kind(Blueprint(conventions, senses, manifest["hidden"], manifest["acting"]), base)
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(folder / MANIFEST, repr(error)) from error

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.off_policy.study import Study, Tally
+from vla_rl.algorithms.off_policy.guard import Directive
+from vla_rl.algorithms.off_policy.schedule import Tally, UpdateSchedule
 from vla_rl.algorithms.parts import Parts
 
 _LENGTH_BYTES = 8
@@ -23,7 +24,7 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Begin:
-    study: Study  # with empty replays
+    schedule: UpdateSchedule  # with empty replays
     parts: Parts  # to go on from
     seed: int
 
@@ -31,6 +32,7 @@ class Begin:
 @dataclass(frozen=True)
 class Admit:
     stop: int  # every episode before this number is stored
+    directive: Directive | None  # in the light of them
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vla_rl.algorithms.hl_gauss import HLGauss
-from vla_rl.algorithms.off_policy.senses import Percept, Senses
+from vla_rl.algorithms.off_policy.inputs import InputSpec, Percept
 
 _KEYPOINTS = 32
 _SMALLEST_SCALE = 0.01  # of an input that hardly varied during the warm-up
@@ -68,18 +68,24 @@ class Encoder(nn.Module):
 
     mean: Tensor
     scale: Tensor
+    least_scale: Tensor
 
-    def __init__(self, senses: Senses, base_size: int) -> None:
+    def __init__(self, senses: InputSpec, base_size: int) -> None:
         super().__init__()
         self.eyes = nn.ModuleList(Eye() for _ in senses.cameras)
         self.size = senses.vector_size + base_size + Eye.size * len(self.eyes)
         self.register_buffer("mean", torch.zeros(senses.vector_size + base_size))
         self.register_buffer("scale", torch.ones(senses.vector_size + base_size))
+        self.register_buffer("least_scale", torch.full_like(self.scale, _SMALLEST_SCALE), persistent=False)
+
+    def require_scales(self, least: list[float]) -> None:
+        """Of the first inputs."""
+        self.least_scale[: len(least)].clamp_(min=torch.tensor(least))
 
     def fit(self, vectors: Tensor, bases: Tensor) -> None:
         numbers = torch.cat([vectors, bases], dim=1)
         self.mean.copy_(numbers.mean(dim=0))
-        self.scale.copy_(numbers.std(dim=0, correction=0).clamp(min=_SMALLEST_SCALE))
+        self.scale.copy_(numbers.std(dim=0, correction=0).clamp(min=self.least_scale))
 
     def forward(self, percept: Percept) -> Tensor:
         """Features `[B, size]`."""

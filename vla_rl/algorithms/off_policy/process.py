@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from vla_rl.algorithms.off_policy.messages import Begin, Channel, Failure, Heartbeat, Report, Snapshot, encode
-from vla_rl.algorithms.off_policy.study import Tally
+from vla_rl.algorithms.off_policy.schedule import Tally
 from vla_rl.contracts import RunError
 
 # Ctrl-C and a hang-up are the acting process's to handle, also during the seconds that importing torch takes.

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.off_policy.experience import Experience, frames_offset, n_step
-from vla_rl.algorithms.off_policy.senses import Percept
+from vla_rl.algorithms.off_policy.experience import Experience, Targets, frames_offset, targets_of
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.contracts import InputError
 from vla_rl.policy import Batch
 from vla_rl.storage import damaged, remove, without_advice
@@ -34,7 +34,7 @@ class _Rows(Batch):
     choice: Tensor
     reward: Tensor
     discount: Tensor
-    hop: Tensor  # rows to `later`; zero for an episode's last, from which no step begins
+    hop: Tensor  # rows to `later`; zero for an episode's last, and for a step that is left out
     place: Tensor  # [N, 2]: its episode's number, and the byte of that file at which its frames begin
 
 
@@ -44,13 +44,16 @@ class Replay:
     It holds at most `capacity` observations, dropping its oldest episodes whole. An episode of T steps has T + 1.
     """
 
-    def __init__(self, folder: Path, capacity: int, gamma: float, n: int, on_disk: bool) -> None:
+    def __init__(
+        self, folder: Path, capacity: int, gamma: float, n: int, on_disk: bool, learns_from_people: bool = True
+    ) -> None:
+        self._learns_from_people = learns_from_people
         self.folder, self._capacity, self._gamma, self._n, self._on_disk = folder, capacity, gamma, n, on_disk
         self.oldest = self.next = 0  # episode numbers
-        self.steps = 0  # that can be drawn
+        self.steps = 0  # of the episodes that it holds
         self._lengths: deque[int] = deque()  # 0 for an episode that was lost
         self._tail = self._head = 0  # rows ever dropped and admitted: one's place in the ring is this modulo capacity
-        self._guided = torch.zeros(0, dtype=torch.long)  # likewise, the rows of steps in which a person intervened
+        self._guided = torch.zeros(0, dtype=torch.long)  # likewise, the rows of steps that hold a person's action
         self._pruned = self._needed = 0  # episode numbers: the files before the first are gone
 
     def path(self, number: int) -> Path:
@@ -61,7 +64,8 @@ class Replay:
 
     def admit(self) -> Experience:
         path, episode = self.path(self.next), Experience.read(self.path(self.next))
-        seen, count, rows = episode.seen, len(episode) + 1, self._rows_of(episode, frames_offset(path))
+        targets = targets_of(episode, self._gamma, self._n, self._learns_from_people)
+        seen, count, rows = episode.seen, len(episode) + 1, self._rows_of(episode, targets, frames_offset(path))
         if not self._head:
             self._rows, self._frame_shape = rows.allocate(self._capacity), seen.frames.shape[1:]
             self._frames = torch.empty((0 if self._on_disk else self._capacity, *self._frame_shape), dtype=torch.uint8)
@@ -74,7 +78,7 @@ class Replay:
         self._rows[numbers % self._capacity] = rows
         if not self._on_disk:
             self._frames[numbers % self._capacity] = seen.frames
-        self._guided = torch.cat([self._guided[self._guided >= self._tail], numbers[:-1][episode.intervened]])
+        self._guided = torch.cat([self._guided[self._guided >= self._tail], numbers[:-1][targets.guided]])
         self._lengths.append(len(episode))
         self._head, self.steps, self.next = self._head + count, self.steps + len(episode), self.next + 1
         return episode
@@ -116,7 +120,7 @@ class Replay:
 
     @property
     def guided(self) -> int:
-        """How many of the steps a person intervened in."""
+        """How many of the steps hold a person's action."""
         return len(self._guided)
 
     def numbers(self) -> tuple[Tensor, Tensor]:
@@ -136,9 +140,13 @@ class Replay:
         chosen = torch.randint(len(self._guided), (size,), generator=generator)
         return self._transitions(self._guided[chosen] % self._capacity)
 
-    def _rows_of(self, episode: Experience, offset: int) -> _Rows:
+    def newest(self) -> Transitions:
+        """All the steps of the episode that was admitted last."""
+        return self._transitions(torch.arange(self._head - 1 - self._lengths[-1], self._head - 1) % self._capacity)
+
+    def _rows_of(self, episode: Experience, targets: Targets, offset: int) -> _Rows:
         seen, count = episode.seen, len(episode) + 1
-        by_step = episode.choices, *n_step(len(episode), episode.success, episode.terminated, self._gamma, self._n)
+        by_step = targets.choices, targets.hops, targets.rewards, targets.discounts
         choice, hop, reward, discount = (torch.cat([part, torch.zeros_like(part[:1])]) for part in by_step)
         place = torch.full((count,), self.next), offset + seen.frames[0].numel() * torch.arange(count)
         return _Rows(seen.vector, seen.base, choice, reward, discount, hop, torch.stack(place, dim=1))

@@ -1,5 +1,6 @@
 """Residual RL (ResFiT; Ankile et al., 2025): TD3 on a bounded correction to each action of a frozen policy."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,17 +15,23 @@ from vla_rl.algorithms.off_policy.agent import Blueprint, Look, Network, OffPoli
 from vla_rl.algorithms.off_policy.base import Base
 from vla_rl.algorithms.off_policy.beginning import load_base, new_agent, new_loop
 from vla_rl.algorithms.off_policy.config import ResidualConfig
+from vla_rl.algorithms.off_policy.corrections import Corrections, bounds_for
+from vla_rl.algorithms.off_policy.guard import Directive
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.algorithms.off_policy.learner import Learner
 from vla_rl.algorithms.off_policy.loop import OffPolicy
-from vla_rl.algorithms.off_policy.senses import Percept
-from vla_rl.contracts import ActionSpec, Conversion, EnvSpec, Observation
-from vla_rl.contracts.errors import require
+from vla_rl.algorithms.off_policy.replay import Transitions
+from vla_rl.algorithms.off_policy.residual_guard import ResidualGuard
+from vla_rl.algorithms.parts import Parts
+from vla_rl.contracts import Conversion, Observation
 from vla_rl.policy import Agent, Memory
 from vla_rl.sampling.deployment import Sampled
 
 _CHEAP_PARAMETERS = 5_000_000  # a larger base is too slow to encode before every action
 _TARGET_NOISE_LIMIT = 2.5  # standard deviations
 _GAIN_PACE = 5.0  # Adam moves each number alike, and a gain is one number where the head has thousands
+_PENALTY_GROWTH = 3.0  # with each return to the base
+_SKILL_EPISODES = 64  # the latest
 
 
 def gains(network: Network) -> Tensor:
@@ -45,8 +52,19 @@ def combine(network: Network, base: Tensor, share: Tensor) -> Tensor:
     return (base + network.get_buffer("bounds") * share.clamp(-1, 1)).clamp(*network.get_buffer("limits"))
 
 
-class Corrected(OffPolicyAgent):
-    """action = clip(base + bounds·share), where the network gives the share in [-1, 1].
+class _Queue(deque[np.ndarray]):
+    """The base's actions that are still to come in an episode."""
+
+    past: tuple[Tensor, Tensor] | None = None  # the last action, and what the corrections have added up to
+
+    def copy(self) -> "_Queue":
+        copied = _Queue(self)
+        copied.past = self.past
+        return copied
+
+
+class ResidualAgent(OffPolicyAgent):
+    """action = clip(base + bounds·share), where the network or an affine term gives the share in [-1, 1].
 
     Choices, bounds and the base's part of a percept are normalised, so that each bounded range runs from -1 to 1.
     """
@@ -67,15 +85,21 @@ class Corrected(OffPolicyAgent):
             targets = [part.mode == "absolute" and not action.rescaled for part in action.coordinates]
             buffers["gain_bound"] = np.where(targets, 0.0, gain_bound)
             self.network.head.register_parameter("gain", nn.Parameter(torch.zeros(action.size)))
-        for name, values in buffers.items():
-            self.network.register_buffer(name, torch.tensor(values).float(), persistent=False)
+        drift_steps = map(blueprint.acting.get, ("drift_steps", "rotation_drift_steps"))
+        self.corrections = Corrections(action, blueprint.acting["bounds"], *drift_steps)
+        self._guarded = bool(blueprint.acting.get("guarded"))  # whether a guard decides these, and so they are stored
+        decided = {"bounds": buffers.pop("bounds"), "affine": np.zeros(self.corrections.size)}
+        for name, values in (buffers | decided).items():
+            stored = self._guarded and name in decided
+            self.network.register_buffer(name, torch.tensor(values).float(), persistent=stored)
+        self.network.register_buffer("enabled", torch.tensor(not self._guarded), persistent=self._guarded)
         self._ask = self.base.act  # a method, so that an agent which stands in for the base is no submodule
 
     @torch.no_grad()
-    def look(self, observation: Observation, memories: Sequence[Memory]) -> Look:
+    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> Look:
         """Takes the next of the base's actions, which is asked for a chunk only when it has none left."""
         look = super().look(observation, memories)
-        queues = [each.kept.setdefault(self, deque()) for each in memories]
+        queues = [each.kept.setdefault(self, _Queue()) for each in memories]
         if empty := [row for row, queue in enumerate(queues) if not queue]:
             theirs = [memories[row] for row in empty]
             if look.context is None:
@@ -88,14 +112,34 @@ class Corrected(OffPolicyAgent):
         base = torch.from_numpy(proposed).to(self.device)
         # Clipping would hide an infinite action from the environment, which refuses it.
         base = base.where(base.isinf(), base.clamp(*self.network.get_buffer("limits")))
-        return replace(look, percept=replace(look.percept, base=base))
+        return replace(look, percept=replace(look.percept, base=base), queues=queues, affine=affine)
 
-    def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
+    def choose(self, percept: Percept, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         share, _ = shares(self.network, self.network.encoder(percept), percept.base)
+        share = share.where(self.network.get_buffer("enabled") if by_actor is None else by_actor[:, None], 0.0)
         return combine(self.network, percept.base, share if noise is None else share + self.noise * noise)
 
     def execute(self, look: Look, choice: Tensor) -> np.ndarray:
-        return self._to_env(choice[:, None].cpu().numpy())
+        base, bounds = look.percept.base, self.network.get_buffer("bounds")
+        previous, drift = self._past(look.queues)
+        if self._guarded:
+            affine = self.network.get_buffer("affine")[None] if look.affine is None else look.affine
+            choice = choice + self.corrections.affine_term(base, previous, affine, bounds)
+            choice = choice.clamp(*self.network.get_buffer("limits"))
+        correction, drift = self.corrections.limited(choice - base, base, drift, bounds)
+        action = choice.where(correction == choice - base, base + correction)  # adding it back would round
+        for row, queue in enumerate(look.queues):
+            queue.past = action[row], drift[row]
+        return self._to_env(action[:, None].cpu().numpy())
+
+    def _past(self, queues: Sequence[_Queue]) -> tuple[Tensor, Tensor]:
+        rest = self.corrections.rest.to(self.device)
+        actions, drifts = zip(*(each.past or (rest, torch.zeros_like(rest)) for each in queues), strict=True)
+        return torch.stack(actions), torch.stack(drifts)
+
+    @property
+    def changed(self) -> bool:
+        return bool((super().changed and self.network.get_buffer("enabled")) or self.network.get_buffer("affine").any())
 
     def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
         return self._from_env(executed[:, 0])
@@ -120,12 +164,60 @@ class ResidualLearner(Learner):
 
     def __init__(self, config: ResidualConfig, network: Network, seed: int) -> None:
         super().__init__(config, network, seed)
-        bounds = network.get_buffer("bounds")
-        self._free, self._scale = bounds > 0, bounds.where(bounds > 0, 1.0)
+        self._free = network.get_buffer("bounds") > 0
+        self._skill = torch.zeros((0, 2))  # of episodes: the mean value that the critics gave, and the success
+
+    def follow(self, directive: Directive) -> None:
+        super().follow(directive)
+        self.network.get_buffer("bounds").copy_(torch.tensor(directive.bounds))
+
+    def restart_actor(self) -> None:
+        super().restart_actor()
+        self._skill = self._skill[:0]
+
+    @torch.no_grad()
+    def test_critics(self, newest: Callable[[], Transitions], success: bool) -> None:
+        if self.network.trained or self.config.critic_skill is None:
+            return
+        batch = newest().to(self.device)
+        values = self.critics(self.network.encoder(batch.percept), self.critic_action(batch.choice, batch.percept))
+        self._skill = torch.cat([self._skill, torch.tensor([[values.mean().item(), success]])])[-_SKILL_EPISODES:]
+
+    @property
+    def critic_skill(self) -> float:
+        """The z-score with which the critics rate new episodes that succeed above new episodes that fail."""
+        if len(self._skill) < 2:
+            return 0.0
+        return torch.corrcoef(self._skill.T)[0, 1].nan_to_num().item() * math.sqrt(len(self._skill) - 1)
+
+    @property
+    def actor_learns(self) -> bool:
+        return super().actor_learns and not self._awaits_skill
+
+    @property
+    def _awaits_skill(self) -> bool:
+        if self.config.critic_skill is None or self.network.trained:
+            return False
+        if self.has_demonstrations and len(self._skill) and not self._skill[:, 1].any():
+            return False  # there is no success to lose, and only the actor can find the first
+        return self.critic_skill < self.config.critic_skill
+
+    def update(self, batch: Transitions, generator: torch.Generator) -> dict[str, float]:
+        metrics = super().update(batch, generator)
+        tested = self.config.critic_skill is not None and not self.network.trained
+        return metrics | {"critic_skill": self.critic_skill} if tested else metrics
+
+    def parts(self) -> Parts:
+        return super().parts() | {"skill": {"episodes": self._skill}}
+
+    def load_parts(self, parts: Parts) -> None:
+        super().load_parts(parts)
+        if "skill" in parts:
+            self._skill = parts["skill"]["episodes"].clone()
 
     def critic_action(self, choice: Tensor, percept: Percept) -> Tensor:
         """The combined action as a share of the bounds, which makes a small correction a large input."""
-        return (choice - percept.base) / self._scale
+        return (choice - percept.base) / self.network.get_buffer("bounds").where(self._free, 1.0)
 
     def next_action(self, features: Tensor, percept: Percept, generator: torch.Generator) -> Tensor:
         share, _ = shares(self.network, features, percept.base)
@@ -141,29 +233,22 @@ class ResidualLearner(Learner):
         metrics = {"correction": share[:, self._free].square().mean().sqrt().item()}
         if self.config.gain_bound:
             metrics["gain"] = gains(self.network)[self._free].mean().item()
-        return self.config.penalty * own[:, self._free].square().mean() - values.mean(), metrics
-
-
-def bounds_for(config: ResidualConfig, spec: EnvSpec) -> list[float]:
-    """As shares of half each coordinate's range."""
-    action = spec.action
-    if config.bounds is not None:
-        require(len(config.bounds) == action.size, "algo.bounds", config.bounds, f"{action.size} numbers: one for each")
-        return [float(each) for each in config.bounds]
-    by_kind = {"rotation": config.rotation_bound, "gripper": config.gripper_bound}
-    # Joints with the default `gripper_*` keys may end in a joint, for which a gripper's bound is too wide.
-    unstated = (action.gripper_close, action.gripper_open) == (ActionSpec.gripper_close, ActionSpec.gripper_open)
-    if unstated and action.space == "joint" and not {"finger_pos", "gripper_pos"} & spec.state.keys():
-        del by_kind["gripper"]
-    return [by_kind.get(part.kind, config.bound) for part in action.coordinates]
+        penalty = self.config.penalty * _PENALTY_GROWTH**self.returns
+        return penalty * own[:, self._free].square().mean() - values.mean(), metrics
 
 
 def start(config: ResidualConfig, setup: Setup) -> OffPolicy:
     bounds, base = bounds_for(config, setup.spec), load_base(setup)
     cheap = isinstance(base.agent, Sampled) and sum(map(torch.numel, base.agent.parameters())) < _CHEAP_PARAMETERS
-    agent = new_agent(Corrected, config, setup, base, frozen=cheap, bounds=bounds, gain_bound=config.gain_bound)
-    assert isinstance(agent, Corrected)
-    agent.noise = config.noise
-    return new_loop(
-        agent, ResidualLearner(config, agent.network, setup.seed), setup, f"Corrections stay within ±{bounds}."
-    )
+    acting = {key: getattr(config, key) for key in ("gain_bound", "drift_steps", "rotation_drift_steps")}
+    acting["guarded"] = config.base_episodes > 0
+    agent = new_agent(ResidualAgent, config, setup, base, frozen=cheap, bounds=bounds, **acting)
+    assert isinstance(agent, ResidualAgent)
+    agent.noise, guard, remark = config.noise, None, f"Corrections stay within ±{bounds}"
+    if config.base_episodes:
+        guard = ResidualGuard(agent.network, config, setup.spec, agent.corrections, setup.validates)
+        if config.bounds is None and None in (config.bound, config.rotation_bound):
+            remark += f", and within the base's own motion in its first {config.base_episodes} episodes"
+    loop = new_loop(agent, ResidualLearner(config, agent.network, setup.seed), setup, f"{remark}.", guard)
+    loop.deploys_only_gains = guard is not None and not setup.validates
+    return loop

@@ -19,7 +19,7 @@ from vla_rl.policy import Agent
 _SMALLEST_REACH = 0.05  # each way from the middle of what was demonstrated, as a share of half the range
 
 
-class Standalone(SoftAgent):
+class RLPDAgent(SoftAgent):
     """It chooses the whole action, within a range. A base, if there is one, only sees for it."""
 
     algorithm = "rlpd"
@@ -62,7 +62,7 @@ def start(config: RLPDConfig, setup: Setup) -> OffPolicy:
     if not (frozen := config.encoder == "frozen"):
         expected = "null, since algo=rlpd starts from nothing. algo.encoder=frozen would use that policy's features"
         require(setup.policy.path is None, "policy.path", setup.policy.path, expected)
-    agent = new_agent(Standalone, config, setup, load_base(setup) if frozen else None, frozen)
-    assert isinstance(agent, Standalone)
+    agent = new_agent(RLPDAgent, config, setup, load_base(setup) if frozen else None, frozen)
+    assert isinstance(agent, RLPDAgent)
     agent.range_scale = config.range_scale
     return new_loop(agent, SoftLearner(config, agent.network, setup.seed), setup, "")

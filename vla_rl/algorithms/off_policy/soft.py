@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from vla_rl.algorithms.off_policy.agent import Network, OffPolicyAgent
 from vla_rl.algorithms.off_policy.config import SoftConfig
+from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.algorithms.off_policy.learner import Learner
-from vla_rl.algorithms.off_policy.senses import Percept
 from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.parts import Parts
 
@@ -31,7 +31,7 @@ def squashed(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 class SoftAgent(OffPolicyAgent):
     """Deployed, it takes its median choice."""
 
-    def choose(self, percept: Percept, noise: Tensor | None) -> Tensor:
+    def choose(self, percept: Percept, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         outputs = self.network.head(self.network.encoder(percept))
         return squashed(outputs, torch.zeros_like(outputs[:, : self.choices]) if noise is None else noise)[0]
 

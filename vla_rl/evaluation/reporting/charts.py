@@ -16,7 +16,7 @@ _FEW_POINTS = 30
 class Series:
     label: str
     points: Sequence[Point]
-    tone: str = "main"  # or "quiet"
+    tone: str = "main"  # or "quiet" or "helped"
     stairs: bool = False
 
 

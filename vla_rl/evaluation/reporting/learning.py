@@ -1,10 +1,13 @@
 """What `metrics.jsonl` tells: learning curves, the optimiser's health, and where the time went."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from vla_rl.evaluation.reporting.charts import Chart, Point, Series, chart
 from vla_rl.evaluation.results import Results
 
+UNAIDED, WITH_RESCUES = "train, unaided", "train, with a person's help"
 _ACTIONS = "Actions spent on learning"
 # A metric's title, how to read it, and whether it is a share. A run shows those that it logged.
 _HEALTH = {
@@ -21,6 +24,13 @@ _HEALTH = {
     "groups_kept": ("Groups kept", "Groups whose episodes all end alike teach nothing.", False),
     "value": ("Critics' target", "Growth beyond the largest return is overestimation.", False),
     "correction": ("Residual's size", "RMS share of its bounds. Near 100% it is saturated.", True),
+    "base_success": ("Base's success", "In all the train episodes that it has played alone.", True),
+    "returns_to_base": ("Returns to the base", "Each follows a clear fall below it.", False),
+    "affine_offset": ("Constant offset", "The largest that is deployed, as a share of its bound.", True),
+    "affine_gain": ("Constant gain", "The deployed factor on the base's motion.", False),
+    "affine_damping": ("Constant damping", "The deployed share of the last action that is taken off.", False),
+    "critic_skill": ("Critics' skill", "A z-score. The actor waits until it reaches algo.critic_skill.", False),
+    "actor_deployed": ("Actor deployed", "1 while the policy includes the residual's network.", False),
     "temperature": ("Temperature", "The weight of entropy.", False),
     "updates_behind": ("Updates behind", "How far the learner lags the robot.", False),
     "intervened": ("Steps by a person", "It should fall as the policy improves.", True),
@@ -40,9 +50,11 @@ class Phase:
 
 def curves(results: Results) -> list[Chart]:
     """The main one first."""
+    helped = with_rescues(results.metrics)
     success = [
-        Series("train, while exploring", _points(results, "success"), "quiet"),
+        Series(UNAIDED if helped else "train, while exploring", _points(results, "success"), "quiet"),
         Series("val", _validation(results)),
+        Series(WITH_RESCUES, helped, "helped"),
     ]
     reward = _points(results, "reward")
     reward = [] if reward == _points(results, "success") else reward  # as with a sparse reward
@@ -54,6 +66,13 @@ def curves(results: Results) -> list[Chart]:
         chart("Imitation loss", "On the demonstrations that it trains on.", "Steps", loss),
     ]
     return [each for each in found if each]
+
+
+def with_rescues(metrics: Sequence[Mapping[str, Any]]) -> list[Point]:
+    """Success in train episodes, with those counted that a person helped in. Empty if nobody did."""
+    if not any("assisted_success" in row for row in metrics):
+        return []
+    return [(row["env_steps"], row["success"] + row.get("assisted_success", 0.0)) for row in metrics]
 
 
 def health(results: Results) -> list[Chart]:

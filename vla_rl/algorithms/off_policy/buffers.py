@@ -15,9 +15,10 @@ from vla_rl.policy.batch import concatenate
 from vla_rl.storage import read_json, replacing, without_advice, write_json
 
 _INDEX = "index.json"
+_OVERSAMPLING = 4  # a person's step is drawn at most about so many times more, for each draw of an ordinary step
 
 
-class Stores:
+class ReplayBuffers:
     """Constructing it writes nothing, and it takes no memory until something is admitted."""
 
     def __init__(self, config: OffPolicyConfig, folder: Path, learns_from_people: bool) -> None:
@@ -59,17 +60,20 @@ class Stores:
             self.demonstrations.restore(0, index["episodes"])
 
     def draw(self, size: int, generator: torch.Generator) -> Transitions:
-        """Half from what people did, if there is any: demonstrations and interventions alike (RLPD, HIL-SERL)."""
-        shown = self.demonstrations.steps if self.demonstrations else 0
-        guided = self.online.guided if self._learns_from_people else 0
+        """Up to half from what people did: demonstrations and interventions alike (RLPD, HIL-SERL).
+
+        Demonstrations fill that half. Interventions take a share of it that grows with their number.
+        """
+        shown, guided = self.demonstrations.steps if self.demonstrations else 0, self.online.guided
         if not shown + guided:
             return self.online.draw(size, generator)
         parts = [self.online.draw(size - size // 2, generator)]
-        from_guided = int((torch.rand(size // 2, generator=generator) * (shown + guided) >= shown).sum())
+        pool = max(shown + guided, self.online.steps / _OVERSAMPLING)
+        from_guided = int((torch.rand(size // 2, generator=generator) * pool < guided).sum())
         if from_guided:
             parts.append(self.online.draw_guided(from_guided, generator))
-        if self.demonstrations and from_guided < size // 2:
-            parts.append(self.demonstrations.draw(size // 2 - from_guided, generator))
+        if from_guided < size // 2:
+            parts.append((self.demonstrations or self.online).draw(size // 2 - from_guided, generator))
         return concatenate(parts)
 
     def numbers(self) -> tuple[Tensor, Tensor]:
@@ -77,4 +81,5 @@ class Stores:
         return torch.cat(vectors), torch.cat(bases)
 
     def _replay_of(self, folder: Path, rows: int) -> Replay:
-        return Replay(folder, rows, self._config.discount, self._config.n_step, self._config.replay_on_disk)
+        config = self._config
+        return Replay(folder, rows, config.discount, config.n_step, config.replay_on_disk, self._learns_from_people)

@@ -13,6 +13,9 @@ from vla_rl.contracts.arrays import Array
 from vla_rl.policy import Batch
 
 _TOOL = {"eef_pos", "eef_quat", "finger_pos"}
+# The least scale of each, in N, N·m, and m/s or rad/s. A warm-up without contact shows only the sensor's noise, and
+# against that every later contact would look alike.
+CONTACT_SCALES = {"eef_force": 2.0, "eef_torque": 0.3, "eef_vel": 0.02}
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Percept(Batch):
 
 
 @dataclass(frozen=True)
-class Senses:
+class InputSpec:
     """With `frozen`, the base policy does the seeing, and the last three fields are empty."""
 
     frozen: bool
@@ -35,7 +38,7 @@ class Senses:
     instructions: tuple[str, ...] = ()
 
     @classmethod
-    def own(cls, spec: EnvSpec, image_size: int, task_state: bool = True) -> "Senses":
+    def own(cls, spec: EnvSpec, image_size: int, task_state: bool = True) -> "InputSpec":
         instructions = tuple(dict.fromkeys(task.instruction for task in spec.tasks))
         height, width = (
             min(max((size[axis] for size in spec.cameras.values()), default=0), image_size) for axis in (0, 1)
@@ -45,7 +48,7 @@ class Senses:
         return cls(False, size, tuple(spec.cameras), (height, width), instructions)
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Senses":
+    def from_dict(cls, values: dict[str, Any]) -> "InputSpec":
         tuples: dict[str, Any] = {key: tuple(values[key]) for key in ("cameras", "frame_size", "instructions")}
         return cls(**values | tuples)
 
@@ -66,6 +69,12 @@ class Senses:
         return shrunk.round().byte().permute(0, 2, 3, 1)
 
 
+def least_scales(conventions: Conventions, spec: EnvSpec) -> list[float]:
+    """For each number of the state, with which a trained encoder's vector begins."""
+    sizes = {name: replace(conventions, state=(name,)).state_size(spec) for name in conventions.state}
+    return [CONTACT_SCALES.get(name, 0.0) for name, size in sizes.items() for _ in range(size)]
+
+
 def seen_by_base(features: Tensor) -> Percept:
     rows = len(features)
     return Percept(features, features.new_zeros((rows, 0, 0, 0, 3), dtype=torch.uint8), features.new_zeros((rows, 0)))
@@ -77,4 +86,4 @@ def own_conventions(spec: EnvSpec, task_state: bool = True) -> Conventions:
     if set(state) >= _TOOL:
         others = [name for name in state if name not in {*_TOOL, "joint_pos", "gripper_pos"}]
         state = (*Conventions.state, *others) if task_state else Conventions.state
-    return Conventions(spec.action, cameras, state, "positive_x")
+    return Conventions(spec.action, cameras, state, "positive_x", state_frame=spec.state_frame)

@@ -7,8 +7,8 @@ from statistics import fmean
 
 import torch
 
+from vla_rl.algorithms.off_policy.buffers import ReplayBuffers
 from vla_rl.algorithms.off_policy.learner import Learner
-from vla_rl.algorithms.off_policy.stores import Stores
 from vla_rl.algorithms.optimizer import not_finite
 from vla_rl.algorithms.parts import Parts
 
@@ -36,23 +36,26 @@ class Tally:
         return {name: fmean(values) for name, values in self.found.items()}
 
 
-class Study:
+class UpdateSchedule:
     """All of the learning, in whichever process it happens. It needs neither an environment nor the base."""
 
-    def __init__(self, learner: Learner, stores: Stores) -> None:
-        self.learner, self.stores, self._config = learner, stores, learner.config
+    def __init__(self, learner: Learner, buffers: ReplayBuffers) -> None:
+        self.learner, self.buffers, self._config = learner, buffers, learner.config
         self._actions = 0
         self._steps = 0  # since the warm-up
 
     def admit(self, stop: int) -> None:
         """Admit the episodes before number `stop`. If they end the warm-up, all of their steps earn updates."""
-        replay, steps = self.stores.online, 0
+        replay, steps = self.buffers.online, 0
+        self.learner.has_demonstrations = self.buffers.demonstrations is not None
         while replay.next < stop:
             episode = replay.admit()
             steps, self._actions = steps + len(episode), self._actions + episode.actions
+            if self.learner.updates and not episode.intervened.any():
+                self.learner.test_critics(replay.newest, episode.success)
         if self._actions >= self._config.warmup_actions:
             if not self._steps:
-                self.learner.network.encoder.fit(*self.stores.numbers())
+                self.learner.network.encoder.fit(*self.buffers.numbers())
             self._steps += steps
 
     @property
@@ -62,10 +65,10 @@ class Study:
         return max(earned - self.learner.updates, 0)
 
     def update(self, generator: torch.Generator) -> dict[str, float]:
-        return self.learner.update(self.stores.draw(self._config.batch_size, generator), generator)
+        return self.learner.update(self.buffers.draw(self._config.batch_size, generator), generator)
 
     def parts(self) -> Parts:
-        replay = self.stores.online
+        replay = self.buffers.online
         counts = {"actions": torch.tensor(self._actions), "steps": torch.tensor(self._steps)}
         held = {"episodes": torch.tensor([replay.oldest, replay.next])}
         return self.learner.parts() | {"counts": counts, "replay": held}
