@@ -18,6 +18,7 @@ from tests.robot.lockstep import robot_config
 from vla_rl.contracts import Episode
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl_policies.remote import RemoteConfig
+from vla_rl_robot.safety import Mode
 
 _EPISODE, _STEPS, _ALLOWED_MS = Episode("real", 0, "test", 0), 100, 5.0
 _LISTENER = """
@@ -42,9 +43,11 @@ while not rospy.is_shutdown():
 
 
 def _armed(lab: Lab, *arguments: str) -> Any:
+    """On the fixed clock, since waiting for the arm would hide a late action."""
     os.environ.update(lab.variables)
-    robot = lab.enter_context(robot_config(*ROBOT, *arguments).open())
+    robot = lab.enter_context(robot_config(*ROBOT, "robot.pace.mode=clock", *arguments).open())
     robot.client.bridge.tell("say", "arm")
+    until(lambda: robot.client.status().mode is Mode.RUNNING)  # so that the reset does not ask
     return robot
 
 
@@ -62,7 +65,7 @@ def latency(folder: Path, frame: tuple[int, int], size: int) -> tuple[np.ndarray
         for number in range(_STEPS):  # 1 mm to and fro, so that the command is at rest before each
             action[..., 0] += 0.001 * (-1) ** number
             robot.step([0], action)
-            due.append(robot._due)
+            due.append(robot._executor._due)
         lines = [line.split() for line in lab.log("listener").splitlines()[:-1]]
     target, bare = (np.array([line[1:] for line in lines if line[0] == name], float) for name in ("target", "bare"))
     changes = target[1:, 0][np.diff(target[:, 1]) != 0]

@@ -45,7 +45,8 @@ def test_the_bridge_holds_the_arm_by_itself_while_the_command_is_frozen(tmp_path
         lab.begin("deploy", *lab.serve(), *PATIENT)
         lab.command.suspend()
         lab.arm.ask("say", "stop")
-        until(lambda: lab.speeds(1.0)[1].max() < MOVING, 20)
+        lab.track(3.5)  # had the stop gone unheard, the policy's silence would be the cause by now
+        assert lab.speeds(0.5)[1].max() < MOVING
         lab.command.resume()
         until(lambda: "Stopped by the operator" in lab.log("command"), 20)
 

@@ -120,10 +120,12 @@ class Supervisor:
         action: object = None,
         frames: Mapping[str, float] | None = None,
         trouble: Fault | None = None,
+        following: bool = True,
     ) -> Decision:
         """`now` is in seconds on a monotonic clock, and `frames` has each camera's latest capture time on it.
 
         Pass the latest `state` on every tick, new or not, and any `trouble` that the driver or the hand has.
+        An arm that is not `following` has no controller that obeys the commands, and may be guided anywhere.
         Pass an `action` only on the tick when it is new: it stays in force, and its age is the policy's silence.
         Actions are ignored unless the arm was running before this tick.
         """
@@ -133,7 +135,9 @@ class Supervisor:
         fresh, fault = self._sense(now, state, frames or {}, trouble)
         if "stop" in requests:
             fault, requests = Fault(Reason.STOP, f"Stopped by {requests['stop']}."), {"stop": ""}
-        if fresh is not None and self._source is not None:
+        if fresh is not None and not following and before is not Mode.RUNNING:
+            self._latch(fresh, brake=False)
+        elif fresh is not None and self._source is not None:
             self._follow(dt, fresh, fresh is not earlier)
         elif isinstance(self._source, Hold):
             self._source.follow_blindly(dt)

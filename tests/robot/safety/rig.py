@@ -65,11 +65,11 @@ class Rig:
         else:
             self.joints, self.pose = where, tool_poses(where[None])[0]
 
-    def tick(self, action=None, dt=0.01, frames=None, trouble=None, **state):
+    def tick(self, action=None, dt=0.01, frames=None, trouble=None, following=True, **state):
         self.now += dt
         state = ArmState(**{"stamp": self.now, "pose": self.pose, "joints": self.joints, "force": np.zeros(3), **state})
         frames = dict.fromkeys(self.cameras, self.now) if frames is None else frames
-        decision = self.supervisor.tick(self.now, state, action, frames, trouble)
+        decision = self.supervisor.tick(self.now, state, action, frames, trouble, following)
         if decision.command is not None:
             self.times.append(self.now)
             self.commands.append(decision.command)

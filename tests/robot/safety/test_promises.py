@@ -91,7 +91,10 @@ PROMISES = {
     ],
     "ten more times": ["test_without_a_state_the_hold_falls_silent_and_then_takes_up_the_arm_where_it_is"],
     "works in any hold": ["test_recovery_is_tried_in_any_hold_though_the_state_is_silent"],
-    "where it was guided": ["test_after_a_reflex_the_arm_stays_where_it_was_guided"],
+    "where it was guided": [
+        "test_after_a_reflex_the_arm_stays_where_it_was_guided",
+        "test_an_arm_that_was_guided_while_no_controller_ran_is_armed_where_it_is",
+    ],
     # Contact and loads
     "stops pressing": ["test_an_episode_that_ends_in_contact_stops_pressing_and_does_not_lunge"],
     "steady press": ["test_under_every_law_a_steady_press_ends_in_a_hold_and_not_in_a_reflex"],

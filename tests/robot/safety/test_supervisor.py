@@ -251,6 +251,21 @@ def test_a_silent_state_that_turns_out_to_be_a_reflex_counts_as_one():
     assert (decision.mode, decision.fault.reason, decision.fault.reason.earned) == (Mode.REFLEX, Reason.REFLEX, True)
 
 
+def test_an_arm_that_was_guided_while_no_controller_ran_is_armed_where_it_is():
+    rig = Rig().armed()
+    rig.blocked = True
+    rig.supervisor.stop()
+    rig.tick()
+    rig.place(guided := pose((0.5, 0.02, 0.28)))
+    for _ in range(100):
+        rig.tick(following=False)
+    rig.supervisor.arm()
+    assert rig.tick(following=False).live
+    rig.run(guided, 0.1)
+    rig.supervisor.rest()
+    np.testing.assert_allclose(rig.run(None, 0.3)[-1], guided, atol=1e-12)  # the gap was not taken for a load's sag
+
+
 def test_a_stop_cancels_recovery():
     rig = pressing()
     assert rig.tick(reflex=True, pose=None).mode is Mode.REFLEX
