@@ -154,8 +154,7 @@ class Bridge:
         trouble, unavailable = self._gripper.tick(now), driver.unavailable
         if unavailable is not None:
             trouble = Fault(Reason.UNAVAILABLE, unavailable)
-        following = getattr(driver, "following", True)
-        decision = self._decision = supervisor.tick(now, driver.state, action, stamps, trouble, following)
+        decision = self._decision = supervisor.tick(now, driver.state, action, stamps, trouble, driver.following)
         if decision.clear_queue:
             self._epoch, self._action = self._epoch + 1, None
             self._gripper.want(None)

@@ -57,6 +57,7 @@ class Driver(ABC):
         self.goal = GoalStatus.UNKNOWN  # a hand that reports results makes it ACTIVE within `grip`
         self.goal_error = ""  # the hand's own words for a failure
         self.unavailable: str | None = None  # why the arm may not move although its state is good, for the operator
+        self.following = True  # False while no controller obeys the commands, so that a person may guide the arm
         self.frames: dict[str, Frame] = {}  # by role
         self.twist: Twist | None = None
 

@@ -53,6 +53,10 @@ class Arm(Device):
             self.close()
             raise InputError(wrong_arm(f"the model that {config.host} sent", str(found), config.safety.arm))
 
+    @property
+    def in_control(self) -> bool:
+        return self._tracker is not None
+
     def command(self, values: np.ndarray, holding: bool) -> None:
         self._commands.append((values, holding))
 

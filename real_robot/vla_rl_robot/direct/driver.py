@@ -35,7 +35,7 @@ class DirectDriver(Driver):
             self._stack = stack.pop_all()
 
     def refresh(self) -> None:
-        self.state, self.width = self._arm.state, self._hand.width
+        self.state, self.width, self.following = self._arm.state, self._hand.width, self._arm.in_control
         self.unavailable = _SILENT_HAND if self._hand.silent else None
         self.frames = {role: camera.frame for role, camera in self._cameras.items() if camera.frame is not None}
 

@@ -61,6 +61,7 @@ class RosDriver(Driver):
         if active and not self._active and self._stiffness is not None:
             self._stiffness.repeat()
         changed, self._active, self._restarted = active != self._active, active, self._restarted or not active
+        self.following = not self._restarted
         if changed or time.monotonic() - self._checked >= _CHECK_S:
             self._check_peers()
 

@@ -335,4 +335,5 @@ class Supervisor:
         elif self._mode is Mode.RECOVERING and fresh is not None and not reflex:
             self._mode = Mode.DISARMED if self._source is None else Mode.HOLDING
             if self._before_recovery is Mode.REFLEX:
+                self._latch(fresh, brake=False)  # it may have been guided since its last state in the reflex
                 self._fault = Fault(Reason.REFLEX, "The arm has recovered from a reflex. Arm it to go on.")

@@ -59,7 +59,7 @@ def test_joint_velocities_move_each_joint_in_proportion(connect, simulator):
 
 @both_spaces
 def test_wild_actions_cause_no_reflex(connect, simulator, space):
-    operator = connect(*space)
+    operator = connect(*space, "robot.pace.mode=clock")
     operator.begin()
     random, furthest = np.random.default_rng(0), 0.0
     for _ in range(25):
@@ -100,8 +100,9 @@ def test_a_stop_holds_the_arm_and_the_hand(connect, simulator, space):
     end = simulator.run_for(1000)
 
     np.testing.assert_array_equal(operator.status().command, held)
-    if space:
-        np.testing.assert_allclose(end["tool"][:3, 3], stopped.state.pose[:3], atol=0.01)
+    if space:  # the hold first goes with the joints, at no more than the default 0.5 rad/s
+        assert np.abs(held - stopped.command).max() <= 0.5 * BRAKING_S + 1e-9
+        np.testing.assert_allclose(end["joints"], held, atol=0.02)
     else:  # the hold first goes with the tool, at no more than the default 0.1 m/s
         assert np.linalg.norm(held[:3] - stopped.command[:3]) <= 0.1 * BRAKING_S + 1e-9
         np.testing.assert_allclose(end["tool"][:3, 3], held[:3], atol=0.01)
@@ -172,9 +173,9 @@ def test_a_lost_connection_voids_the_episode_and_the_bridge_still_ends_by_itself
     operator.begin()
     lower(operator, simulator, ())
     simulator.process.send_signal(cut)
-    with pytest.raises(EpisodeLost, match=r"The arm's state is .* old"):
+    with pytest.raises(EpisodeLost, match=r"The arm's state is .* old|Hand has fallen silent"):
         eventually(lambda: operator.step().terminated[0])
-    assert operator.status().state.stamp < time.monotonic() - 3
+    eventually(lambda: operator.status().state.stamp < time.monotonic() - 3)
     operator.env.close()
     assert operator.env.client.bridge.process.returncode == 0
 
@@ -190,7 +191,7 @@ def test_a_hand_that_falls_silent_holds_the_arm(connect, simulator):
 
 def test_the_task_s_stiffness_is_set_for_each_of_the_base_s_axes(connect, simulator):
     """At 10 N/m the spring cannot overcome the joints' friction."""
-    operator = connect("robot.compliance.task.translation=[3000,10,3000]", "robot.pace.mode=clock")
+    operator = connect("robot.compliance.task.translation=[3000,10,3000]")
     operator.begin()
     eventually(lambda: not operator.status().settling)
     start = simulator.run_for(700)

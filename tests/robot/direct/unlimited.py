@@ -7,10 +7,12 @@ import time
 import numpy as np
 
 from vla_rl_robot.direct import FrankaDirectConfig
+from vla_rl_robot.safety import SafetyConfig
 from vla_rl_robot.settings import ActionConfig
 
 host, space = sys.argv[1:]
-driver = FrankaDirectConfig(host=host, waive_realtime=True, action=ActionConfig(space=space)).connect(print)
+action, safety = ActionConfig(space=space), SafetyConfig(arm="fr3")
+driver = FrankaDirectConfig(host=host, waive_realtime=True, action=action, safety=safety).connect(print)
 deadline, target = time.monotonic() + 30, None
 while time.monotonic() < deadline and not (driver.state and driver.state.reflex):
     time.sleep(0.01)

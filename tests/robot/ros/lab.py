@@ -86,6 +86,8 @@ class Lab(ExitStack):
             env={**os.environ, **variables},
         )
         self.enter_context(self._peer)
+        if self.version == 1:  # rospy is slow to shut down. A killed ROS 2 node would leave its shared memory behind.
+            self.callback(self._peer.kill)
         for part in parts:
             self.peer("start", part=part)
         return self

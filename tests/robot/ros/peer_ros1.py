@@ -112,6 +112,7 @@ def start(part):
 orders = {
     "start": start,
     "unsubscribe": lambda: kept["controller"].unregister(),
+    "activate": lambda: WORLD.update(controller="running"),
     "deactivate": lambda: WORLD.update(controller="stopped"),
     "gains": lambda: GAINS,
     "describe": lambda urdf: rospy.set_param("/robot_description", urdf),

@@ -225,6 +225,7 @@ def between_callbacks(change):
 orders = {
     "start": lambda part: between_callbacks(lambda: start(part)),
     "unsubscribe": lambda: between_callbacks(lambda: crisp.destroy_subscription(kept["controller"])),
+    "activate": lambda: CONTROLLERS.update({OURS: "active"}),
     "deactivate": lambda: CONTROLLERS.update({OURS: "inactive"}),
     "reflex": reflex,
     "pending": lambda: WORLD["pending"],

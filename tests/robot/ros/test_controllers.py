@@ -38,6 +38,20 @@ def test_an_inactive_controller_holds_the_arm_and_gets_no_targets(lab):
     assert count_stands(lab)
 
 
+def test_an_arm_that_was_moved_while_its_controller_was_inactive_is_armed_where_it_is(lab):
+    lab.start().open()
+    lab.arm()
+    lab.peer("deactivate")
+    sees(lab, Mode.HOLDING)
+    moved, matrix = np.add(XYZ, [0, 0.02, 0]), np.eye(4)
+    matrix[:3, :3], matrix[:3, 3] = TURN.as_matrix(), moved
+    lab.peer(xyz=moved.tolist(), matrix=matrix.tolist())
+    lab.wait(lambda report: np.allclose(report.state.pose[:3], moved))
+    sent = len(lab.peer("activate")["target"])
+    lab.arm()
+    np.testing.assert_allclose(until(lambda: lab.peer()["target"][sent:])[0]["xyz"], moved)
+
+
 def test_a_recorder_does_not_count_as_the_controller(lab):
     lab.start().open()
     lab.arm()

@@ -21,65 +21,93 @@ ros1, ros2 = pytest.mark.ros1, pytest.mark.ros2
 DRY = "robot.safety.dry_run=true"
 
 
-def rehearsal(number, monkeypatch, *settings, franka_msgs=True):
+def rehearsal(number, *settings, franka_msgs=True):
     settings = [f"robot=virtual_ros{number}", f"robot.python={PYTHONS[number]}", *PATIENT, *settings]
-    if number == 2 and franka_msgs:
-        settings.append("robot.gripper_topic=null")
-        for name, value in FRANKA_MSGS.items():
-            monkeypatch.setenv(name, value)
-    return closing(robot_config(*settings).open())
+    with pytest.MonkeyPatch.context() as patch:
+        if number == 2 and franka_msgs:
+            settings.append("robot.gripper_topic=null")
+            for name, value in FRANKA_MSGS.items():
+                patch.setenv(name, value)
+        return closing(robot_config(*settings).open())
 
 
-@pytest.mark.parametrize(
-    ("number", "franka_msgs"),
-    [pytest.param(1, True, marks=ros1), pytest.param(2, False, marks=ros2), pytest.param(2, True, marks=ros2)],
-)
-def test_a_short_episode_moves_the_virtual_arm(number, franka_msgs, monkeypatch):
-    with rehearsal(number, monkeypatch, franka_msgs=franka_msgs) as env:
-        first = env.reset([0], [Episode(env.spec.suite, 0, "train", 0)])
-        assert all(frames.std() > 5 for frames in first.images.values())
-        seen, actions = first, np.tile([0, 0.3, 0, 0, 0, 0, 1.0], (1, 2, 1))
-        while seen.state["gripper_pos"][0, 0] < 0.9 or (seen.state["eef_pos"] - first.state["eef_pos"])[0, 1] < 0.02:
-            step = env.step([0], actions)
-            seen = step.observation
-            assert env.client.status().mode is Mode.RUNNING and not (step.terminated[0] or step.truncated[0])
-        np.testing.assert_allclose(seen.state["eef_pos"][0, ::2], first.state["eef_pos"][0, ::2], atol=0.02)
+def begin(env):
+    return env.reset([0], [Episode(env.spec.suite, 0, "train", 0)])
 
 
-@pytest.mark.parametrize(
-    ("number", "report"),
-    [pytest.param(1, "mode", marks=ros1), pytest.param(2, "silent", marks=ros2), pytest.param(2, "frozen", marks=ros2)],
-)
-def test_after_a_reflex_the_virtual_arm_stays_where_it_was_guided(number, report, monkeypatch):
-    with rehearsal(number, monkeypatch, f"robot.scene.reflex_report={report}") as env:
-        env.client.arm()
-        env.scene.ask("fail", "reflex")
-        until(lambda: env.client.status().mode is Mode.REFLEX)
-        env.scene.ask("guide", [0, 0.03, 0.03])
-        guided = env.scene.ask("tool")
-        env.client.arm()
-        armed = env.client.status().time
-        until(lambda: env.client.status().state.stamp > armed + 0.7)
-        np.testing.assert_allclose(env.scene.ask("tool"), guided, atol=0.003)
+def at_rest(env):
+    """The state, once the arm has had a second of its own ticks, however long a busy machine takes over them."""
+    stamps = set()
+    until(lambda: stamps.add(env.client.status().state.stamp) or len(stamps) > 30)
+    return env.client.status().state
 
 
-@pytest.mark.parametrize(
-    ("number", "stiffness"), [pytest.param(1, "1000", marks=ros1), pytest.param(2, "[300,1000,300]", marks=ros2)]
-)
-def test_a_push_is_measured_and_the_virtual_arm_yields_by_the_stiffness_that_was_set(number, stiffness, monkeypatch):
-    """The push is above what the joints' friction can hold, and the laws' own stiffnesses are 2000 and 400 N/m."""
-    with rehearsal(number, monkeypatch, f"robot.compliance.task.translation={stiffness}") as env:
-        env.reset([0], [Episode(env.spec.suite, 0, "train", 0)])
+def check_a_short_episode(env):
+    first = begin(env)
+    assert all(frames.std() > 5 for frames in first.images.values())
+    seen, actions = first, np.tile([0, 0.3, 0, 0, 0, 0, 1.0], (1, 2, 1))
+    while seen.state["gripper_pos"][0, 0] < 0.9 or (seen.state["eef_pos"] - first.state["eef_pos"])[0, 1] < 0.02:
+        step = env.step([0], actions)
+        seen = step.observation
+        assert env.client.status().mode is Mode.RUNNING and not (step.terminated[0] or step.truncated[0])
+    np.testing.assert_allclose(seen.state["eef_pos"][0, ::2], first.state["eef_pos"][0, ::2], atol=0.02)
+    env.client.bridge.tell("rest")
 
-        def after(seconds):
-            began = env.client.status().time
-            return until(lambda: (report := env.client.status()).state.stamp > began + seconds and report).state
 
-        before = after(1)
-        env.scene.ask("push", [0, 9, 0])
-        pushed = after(1)
+def check_recovery(env, reports_guiding):
+    env.client.arm()
+    env.scene.ask("fail", "reflex")
+    until(lambda: env.client.status().mode is Mode.REFLEX)
+    env.scene.ask("guide", [0, 0.03, 0.03])
+    guided = env.scene.ask("tool")
+    if reports_guiding:  # no hand moves the arm and says "recover" between two states
+        until(lambda: np.allclose(env.client.status().state.pose[:3], guided, atol=0.002))
+    env.client.arm()
+    at_rest(env)
+    np.testing.assert_allclose(env.scene.ask("tool"), guided, atol=0.003)
+
+
+class TestThroughEachDriver:
+    """They share a rehearsal, which takes seconds to start."""
+
+    @pytest.fixture(scope="class", params=[pytest.param(1, marks=ros1), pytest.param(2, marks=ros2)])
+    @staticmethod
+    def number(request):
+        return request.param
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def env(number):
+        stiffness = {1: "1000", 2: "[300,1000,300]"}[number]  # the laws' own are 2000 and 400 N/m
+        with rehearsal(number, f"robot.compliance.task.translation={stiffness}") as opened:
+            yield opened
+
+    def test_a_push_is_measured_and_the_virtual_arm_yields_by_the_stiffness_that_was_set(self, env):
+        begin(env)
+        before = at_rest(env)
+        env.scene.ask("push", [0, 9, 0])  # more than the joints' friction can hold
+        pushed = at_rest(env)
+        env.scene.ask("push", [0, 0, 0])
         np.testing.assert_allclose(pushed.force - before.force, [0, 9, 0], atol=1)
         assert pushed.pose[1] - before.pose[1] == pytest.approx(9 / 1000, abs=0.003)
+
+    def test_a_short_episode_moves_the_virtual_arm(self, env):
+        check_a_short_episode(env)
+
+    def test_after_a_reflex_the_virtual_arm_stays_where_it_was_guided(self, env, number):
+        check_recovery(env, reports_guiding=number == 1)
+
+
+@ros2
+def test_a_short_episode_needs_no_franka_msgs():
+    with rehearsal(2, franka_msgs=False) as env:
+        check_a_short_episode(env)
+
+
+@ros2
+def test_after_a_reflex_that_freezes_the_state_the_virtual_arm_stays_where_it_was_guided():
+    with rehearsal(2, "robot.scene.reflex_report=frozen") as env:
+        check_recovery(env, reports_guiding=False)
 
 
 @ros1

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.robot.lockstep import Lockstep, robot_config
+from vla_rl.contracts import Episode
 from vla_rl_robot.safety import Mode, Reason, SafetyConfig
 
 LAWS = ("serl", "franka_ros", "crisp", "franky")
@@ -201,3 +202,20 @@ def pressing(law, speed, *arguments, direction=(0.0, 0.0, -1.0)):
     return Pressing(
         found and found.reason, max(forces), left, np.linalg.norm(station.since(began)[1] - place, axis=1).max()
     )
+
+
+def sinking(law, *arguments, picked_up=False, seconds=30.0):
+    """How far the tool is below its start, at the end and at most, in an episode of near-zero actions with 0.3 kg.
+
+    The load hangs there from before the arming, or is `picked_up` as the episode begins.
+    """
+    load = () if picked_up else ("robot.scene.payload_kg=0.3",)
+    station = Station(law, "robot.suite=reach", "robot.max_steps=1000", *load, *arguments)
+    station.env.reset([0], [Episode("reach", 0, "val", 0)])
+    began, random = station.time, np.random.default_rng(0)
+    station.arm.set_payload(0.3)
+    while station.time < began + seconds:
+        step = station.env.step([0], np.float32([[[*random.normal(0, 1e-4, 6), -1]]]))
+        assert not step.terminated[0], station.status.fault
+    heights = station.since(began)[1][:, 2]
+    return heights[0] - heights[-1], heights[0] - heights.min()

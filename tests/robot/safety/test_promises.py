@@ -93,6 +93,7 @@ PROMISES = {
     "works in any hold": ["test_recovery_is_tried_in_any_hold_though_the_state_is_silent"],
     "where it was guided": [
         "test_after_a_reflex_the_arm_stays_where_it_was_guided",
+        "test_an_arm_that_was_guided_after_its_last_state_in_a_reflex_is_held_where_it_recovers",
         "test_an_arm_that_was_guided_while_no_controller_ran_is_armed_where_it_is",
     ],
     # Contact and loads

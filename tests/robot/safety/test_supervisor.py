@@ -266,6 +266,15 @@ def test_an_arm_that_was_guided_while_no_controller_ran_is_armed_where_it_is():
     np.testing.assert_allclose(rig.run(None, 0.3)[-1], guided, atol=1e-12)  # the gap was not taken for a load's sag
 
 
+def test_an_arm_that_was_guided_after_its_last_state_in_a_reflex_is_held_where_it_recovers():
+    rig = Rig().armed()
+    rig.tick(reflex=True)
+    rig.supervisor.recover()
+    rig.tick(reflex=True)
+    rig.place(guided := pose((0.5, 0.02, 0.28)))
+    np.testing.assert_array_equal(rig.tick().command, guided)
+
+
 def test_a_stop_cancels_recovery():
     rig = pressing()
     assert rig.tick(reflex=True, pose=None).mode is Mode.REFLEX
