@@ -70,7 +70,7 @@ def test_the_affine_term_is_an_offset_a_gain_and_a_damping():
     corrections, bounds = Corrections(ActionSpec(), [0.3] * 6 + [0.0], None, None), torch.tensor([0.3] * 6 + [0.0])
     proposed, previous = torch.tensor([[0.1, 0.2, 0.9, 0.1, 0.1, 0.1, 1.0]]), torch.full((1, 7), 0.5)
     affine = torch.tensor([[2.0, 0, 0, 4 * np.log(2), 1.0]]).float()  # half a bound, twice the motion, 0.2 of the last
-    expected = [0.15 + 0.1 - 0.1, 0.2 - 0.1, 0.9 - 0.1, 0, 0, 0, 0]
+    expected = [2 * (0.1 + 0.15) - 0.1 - 0.1, 0.2 - 0.1, 0.9 - 0.1, 0, 0, 0, 0]
     assert corrections.affine_term(proposed, previous, affine, bounds)[0].tolist() == pytest.approx(expected, abs=1e-6)
 
 
@@ -85,6 +85,12 @@ def test_the_search_finds_a_better_point_and_seldom_claims_one_where_the_base_is
     best = np.array([0, 2.0, 0, -1.0, 0])
     assert fitted(0, best, 600).proven() == pytest.approx(best, abs=0.5)
     assert sum(fitted(seed, np.zeros(5), 100).proven().any() for seed in range(60)) <= 6
+
+
+def test_a_few_dozen_lucky_episodes_prove_nothing():
+    """Where the numbers have no effect at all, so that every claim is a false one."""
+    rngs = map(np.random.default_rng, range(60))
+    assert sum(SuccessModel.fit(rng.normal(size=(40, 5)), rng.random(40).round()).proven().any() for rng in rngs) <= 1
 
 
 def first_alarm(rng, rate):
@@ -188,7 +194,6 @@ def test_a_warm_up_without_contact_leaves_later_forces_apart(tmp_path):
 
 @pytest.mark.slow
 def test_demonstrations_without_forces_serve_and_the_run_remembers_to_read_none(tmp_path):
-
     data = vla_rl.collect(DARTS, f"data.path={tmp_path / 'data'}", "data.episodes_per_task=1")
     spec, config = DartsConfig().spec(), RLPDConfig()
     spec = replace(spec, state={**spec.state, "eef_force": 3})

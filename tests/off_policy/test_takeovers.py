@@ -11,9 +11,9 @@ from tests.off_policy.test_acting import explored
 from tests.off_policy.toys import FLOW, CountingConfig, numbered_episode, start
 from tests.runs.test_training import rows
 from tests.toy_sims import Line, LineConfig
-from vla_rl.algorithms import ResidualConfig
+from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.off_policy.buffers import ReplayBuffers
-from vla_rl.algorithms.off_policy.experience import targets_of
+from vla_rl.algorithms.off_policy.experience import Experience, targets_of
 
 RESCUED = "sim._target_=tests.off_policy.test_takeovers.RescuedLine"
 
@@ -92,10 +92,27 @@ def test_the_base_plans_anew_after_a_takeover(tmp_path):
         return replace(step, intervened=step.observation.images["scene"][:, 0, 0, :1] == 2)
 
     sim = LineConfig(goal=9.0)
-    episode = explored(start(ResidualConfig(episodes=1), sim.spec(), tmp_path, CountingConfig()), sim, second_step)[1][
-        0
-    ]
+    algorithm = start(ResidualConfig(episodes=1), sim.spec(), tmp_path, CountingConfig())
+    _, (episode,) = explored(algorithm, sim, second_step)
     assert episode.seen.base[:5, 1].tolist() == pytest.approx([0.0, 0.01, 0.1, 0.11, 0.12])
+
+
+def test_a_chunk_that_ends_as_a_person_hands_back_counts_only_its_executed_actions(tmp_path):
+    def handed_back_after_one(step):
+        rest = [(0, 0), (0, algorithm.agent.chunk - 1)]
+        rewards, actions = np.pad(step.rewards, rest), np.pad(step.actions, [*rest, (0, 0)])
+        return replace(step, rewards=rewards, actions=actions, intervened=np.pad([[True]], rest))
+
+    sim = LineConfig(goal=9.0, slots=1)
+    algorithm = start(DSRLConfig(episodes=1), sim.spec(), tmp_path)
+    with sim.open() as env:
+        submit, wait = env.submit, env.wait
+        env.submit = lambda slots, actions, frames: submit(slots, actions[:, :1], frames)
+        env.wait = lambda: handed_back_after_one(wait())
+        (outcome,) = algorithm.iterate(env, 0, lambda outcome: None).outcomes
+    episode = Experience.read(algorithm.buffers.online.path(0))
+    assert algorithm.agent.chunk > 1 and outcome.steps == episode.actions == len(episode) == 6
+    assert episode.intervened.all() and episode.executed[:, 0].all() and not episode.executed[:, 1:].any()
 
 
 @pytest.mark.slow

@@ -39,9 +39,8 @@ class OffPolicyConfig(AlgorithmConfig):
     image_size: int = bounded(96, ge=8, le=MAX_PIXELS)  # the most pixels a side for the trained encoder
     random_shift: int = bounded(2, ge=0, le=MAX_PIXELS)  # pixels
     task_state: bool = True  # whether that encoder also reads the fields beyond the arm's, such as a goal
-    contact_state: bool | None = (
-        None  # and, of those, force, torque and velocity; null: unless demonstrations lack them
-    )
+    # Whether force, torque and velocity are among those. null: unless the demonstrations lack them.
+    contact_state: bool | None = None
 
     hidden: int = bounded(128, ge=1, le=MAX_WIDTH)
     critics: int = bounded(2, ge=1, le=100)

@@ -67,11 +67,14 @@ def _adds_up(part: ActionPart) -> bool:
 
 
 class Corrections:
-    """The affine term adds c + g·b − k·a to the base's action b, where a is the action before.
+    """The affine term turns the base's action b into (1 + g)·(b + c) − k·a, where a is the action before.
 
     Its P numbers are an offset c for each coordinate, and then a gain g and a damping k for each part that is a motion.
     The damping takes off motion that a lagging arm has still to make, as a Smith predictor does. Rotations and
     grippers have none of these.
+
+    The gain applies to c too, so that c alone says where the arm comes to rest. Otherwise a gain would weaken the
+    offsets that the search tries, and would seem to be good for that.
     """
 
     def __init__(
@@ -103,7 +106,7 @@ class Corrections:
 
     def affine_term(self, proposed: Tensor, previous: Tensor, affine: Tensor, bounds: Tensor) -> Tensor:
         (offsets, gains, dampings), rest = self.terms(affine), self.rest.to(proposed)
-        return bounds * offsets + gains * (proposed - rest) - dampings * (previous - rest)
+        return (1 + gains) * bounds * offsets + gains * (proposed - rest) - dampings * (previous - rest)
 
     def limited(self, correction: Tensor, proposed: Tensor, drift: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
         """What may be executed of `correction`, and the `drift` after it. All but `bounds` are `[B, D]`.

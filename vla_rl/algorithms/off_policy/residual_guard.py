@@ -19,8 +19,7 @@ from vla_rl.evaluation.statistics import LEVEL, chance_of_fall
 _CONTROL_SHARE, _CONTROL_EPISODES = 1 / 6, 36
 _NOISE_EPISODES = 32  # come between the search and the actor
 _EXPLORING_CAUTION = 0.5  # standard deviations
-# Success is sharply peaked in an offset, so it is soon found. Exploring it as widely for ever would cost episodes, and
-# would favour a high gain, which withstands the offsets that are tried.
+# Success is sharply peaked in an offset, so it is soon found. Exploring it as widely for ever would cost episodes.
 _WIDE_EPISODES, _LATER_OFFSETS = 96, 0.4
 _FITTED_EPISODES = 1000  # the latest
 _WINDOWS = (32, 128)  # of the actor's latest episodes: a large gain shows in the first, and a small one in the second

@@ -14,6 +14,9 @@ LIMIT = 4.0  # on each number
 _GRID = np.linspace(-LIMIT, LIMIT, 81)
 _SWEEPS, _NEWTON_STEPS = 3, 12
 _PROOF = 2.3  # standard deviations: more than for a single test, since the point was chosen for its gain
+# With fewer episodes than this, a proof takes more deviations, as in O'Brien and Fleming's boundary: a gain that
+# seems certain so early is a large one, and so is the step that chance would have led to.
+_EARLY_EPISODES = 80
 _SPREADS = (0.5, 1.5)
 # Priors. The curvature's says that a large change is likelier to do harm than good.
 _LEVEL_STD, _SLOPE_STD = 2.5, 1.0
@@ -24,6 +27,7 @@ _CURVATURE, _CURVATURE_STD, _LEAST_CURVATURE = 0.2, 0.2, 0.05
 class SuccessModel:
     mean: np.ndarray  # [1 + 2P]: a, w and h
     covariance: np.ndarray
+    episodes: int
 
     @classmethod
     def fit(cls, points: np.ndarray, successes: np.ndarray) -> "SuccessModel":
@@ -43,7 +47,7 @@ class SuccessModel:
             step = np.linalg.solve(hessian, features.T @ (successes - chances) - precision @ (mean - prior))
             mean = min((mean + step / 2**halvings for halvings in range(6)), key=cost)
         mean[1 + size :] = mean[1 + size :].clip(min=_LEAST_CURVATURE)
-        return cls(mean, np.linalg.inv(hessian))
+        return cls(mean, np.linalg.inv(hessian), len(points))
 
     def best(self, caution: float) -> np.ndarray:
         """The point `[P]` with the most gain over the base, less `caution` deviations of it. Zero if none has any."""
@@ -57,9 +61,10 @@ class SuccessModel:
 
     def proven(self) -> np.ndarray:
         """A good point whose gain over the base is beyond chance, or else zero."""
-        for caution in (1.0, _PROOF):
+        proof = _PROOF * np.sqrt(max(_EARLY_EPISODES / max(self.episodes, 1), 1.0))
+        for caution in (1.0, proof):
             gain, spread = self._gains((point := self.best(caution))[None])
-            if gain[0] > _PROOF * spread[0]:
+            if gain[0] > proof * spread[0]:
                 return point
         return np.zeros_like(point)
 
