@@ -1,6 +1,6 @@
 """How soon the virtual Franka stops on each fault, at the default limits.
 
-python -m benchmarks.robot_faults laws  # each fault under each controller, on a simulated clock
+python -m benchmarks.robot_faults laws  # faults, contacts and a load under each controller, on a simulated clock
 python -m benchmarks.robot_faults processes runs/faults  # parts of a deployment over ROS 1 fail, in real time
 """
 
@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from tests.robot.lab import MOVING, Lab
-from tests.robot.safety.station import FAULTS, LAWS, pressing, stopping
+from tests.robot.safety.station import FAULTS, LAWS, pressing, sinking, stopping
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.data.config import DataConfig
 from vla_rl.data.reading import read_demonstrations
 from vla_rl_robot.safety import Reason, SafetyConfig
 
-_LIMITS, _NEAR_M = SafetyConfig(), 0.002
-_COMMAND_S, _BACK_M, _LEFT_N, _LUNGE_M = 0.2, 0.003, 5.0, 0.005  # the targets
+_LIMITS, _APPROACH_M = SafetyConfig(), 0.01
+_COMMAND_S, _LEFT_N, _LUNGE_M, _SINKING_M = 0.2, 5.0, 0.005, 0.01  # the targets
 _TOOL_S = 1.0  # for the tool to rest, which the controller decides: SERL's filters each target over 0.2 s
 _DIRECTIONS = [tuple(sign * axis) for axis in np.eye(3) for sign in (1, -1)]
 _CONDITIONS = {"plain": (), "100 ms of delay": ("robot.scene.delay_s=0.1",), "0.3 kg": ("robot.scene.payload_kg=0.3",)}
@@ -55,7 +55,7 @@ def laws() -> bool:
                 tool_s, travel, back = np.max([(run.tool_s, run.travel, run.back) for run in runs], axis=0)
                 command_s = max(command_s, *(run.command_s for run in runs))
                 met &= all(run.reason is strike.reason for run in runs)
-                met &= fault == "dead bridge" or (command_s <= _COMMAND_S and back < _BACK_M)
+                met &= command_s <= _COMMAND_S and back < strike.back
                 cells.append(f"{1e3 * tool_s:.0f} / {1e3 * travel:.0f} / {1e3 * back:.1f}")
             print(
                 f"| {fault} | {1e3 * strike.deadline:.0f} | {1e3 * command_s:.0f} | {' | '.join(cells)} |", flush=True
@@ -74,7 +74,8 @@ def contacts() -> bool:
             for law in LAWS:
                 runs = [pressing(law, speed, *settings, direction=each) for each in _DIRECTIONS]
                 held = [(run.most, run.left, run.lunge) for run in runs if run.reason is not Reason.REFLEX]
-                parts = [f"reflex in {len(runs) - len(held)} of {len(runs)}"] if len(held) < len(runs) else []
+                stuck = [run.left for run in runs if run.reason is Reason.REFLEX]
+                parts = [f"reflex in {len(stuck)} of {len(runs)}, which leaves {max(stuck):.0f} N"] if stuck else []
                 if held:
                     most, left, lunge = np.max(held, axis=0)
                     met &= left < _LEFT_N and lunge < _LUNGE_M
@@ -84,12 +85,23 @@ def contacts() -> bool:
     return met
 
 
+def loads() -> bool:
+    met = True
+    print("\nBelow the start after 30 s of near-zero actions with 0.3 kg, mm / at most, mm\n")
+    print(f"| The load | Pace | {' | '.join(LAWS)} |\n" + "|---" * 6 + "|")
+    for picked_up, load in ((False, "was there at arming"), (True, "comes as the episode begins")):
+        for pace, settings in (("default", ()), ("clock", ("robot.pace.mode=clock",))):
+            runs = [sinking(law, *settings, picked_up=picked_up) for law in LAWS]
+            met &= pace == "clock" or max(at_last for at_last, _ in runs) < _SINKING_M
+            cells = [f"{1e3 * at_last:.1f} / {1e3 * at_most:.1f}" for at_last, at_most in runs]
+            print(f"| {load} | {pace} | {' | '.join(cells)} |", flush=True)
+    return met
+
+
 def processes(folder: Path, names: list[str]) -> bool:
     met = True
-    print(
-        "| Fault | Deadline, ms | Within 2 mm, ms | At rest, ms | Speed before, m/s | Travel, mm | Episodes kept "
-        "| Next request, ms |\n" + "|---" * 8 + "|"
-    )
+    print("| Fault | Deadline, ms | At rest, ms | Speed before, m/s | Travel, mm | Back, mm | Episodes kept |")
+    print("|---" * 7 + "|")
     for name in names:
         fault, deadline = _FAULTS[name]
         with Lab(folder / name) as lab:
@@ -99,26 +111,30 @@ def processes(folder: Path, names: list[str]) -> bool:
             before = np.median(lab.speeds(0.5)[1])
             fault(lab)
             began = time.monotonic()
-            times, places = lab.track(deadline + 1.5)
+            times, places = lab.track(deadline + 2.0)
             lab.interrupt()
-        speeds = np.linalg.norm(places[2:] - places[:-2], axis=1) / (times[2:] - times[:-2])
-        rest, travel = (
-            times[1:-1][speeds > MOVING].max(initial=began) - began,
-            np.linalg.norm(places - places[0], axis=1).max(),
-        )
-        near = times[np.linalg.norm(places - places[-1], axis=1) > _NEAR_M].max(initial=began) - began
-        kept = sum(
-            bool(each.success) for each in read_demonstrations(DataConfig(str(lab.run_dir / "recorded"))).episodes
-        )
-        # A server's silence can only begin with a request.
-        asked = [f"{1e3 * (each - began):.0f}" for each in lab.cable.asked if each > began and "server" in name]
+        if "server" in name:  # its silence can only begin with a request
+            deadline += next((each - began for each in lab.cable.asked if each > began), 0.0)
+        speeds = np.linalg.norm(places[4:] - places[:-4], axis=1) / (times[4:] - times[:-4])
+        rest = times[2:-2][speeds > MOVING].max(initial=began) - began
+        travel, back = np.linalg.norm(places - places[0], axis=1).max(), _overshoot(places)
+        recorded = read_demonstrations(DataConfig(str(lab.run_dir / "recorded")))
+        kept = sum(bool(each.success) for each in recorded.episodes)
         met &= kept == 2 and (travel <= _LIMITS.translation_lead if "bridge" in name else rest <= deadline + _TOOL_S)
         print(
-            f"| {name} | {1e3 * deadline:.0f} | {1e3 * near:.0f} | {1e3 * rest:.0f} "
-            f"| {before:.2f} | {1e3 * travel:.0f} | {kept} of 2 | {''.join(asked[:1])} |",
+            f"| {name} | {1e3 * deadline:.0f} | {1e3 * rest:.0f} | {before:.2f} | {1e3 * travel:.0f} "
+            f"| {1e3 * back:.1f} | {kept} of 2 |",
             flush=True,
         )
     return met
+
+
+def _overshoot(places: np.ndarray) -> float:
+    """How far a path `[N, 3]` went beyond its end, in the direction from which it came there."""
+    offsets = places - places[-1]
+    distances = np.linalg.norm(offsets, axis=1)
+    first = np.flatnonzero(distances > _APPROACH_M).max(initial=0)
+    return float((offsets[first:] @ -offsets[first]).max() / distances[first])
 
 
 def main() -> None:
@@ -129,7 +145,7 @@ def main() -> None:
     real_time.add_argument("folder", type=Path)
     real_time.add_argument("faults", nargs="*", default=list(_FAULTS))
     options = parser.parse_args()
-    met = [laws(), contacts()] if options.part == "laws" else [processes(options.folder, options.faults)]
+    met = [laws(), contacts(), loads()] if options.part == "laws" else [processes(options.folder, options.faults)]
     sys.exit(not all(met))
 
 

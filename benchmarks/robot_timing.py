@@ -43,9 +43,8 @@ while not rospy.is_shutdown():
 
 
 def _armed(lab: Lab, *arguments: str) -> Any:
-    """On the fixed clock, since waiting for the arm would hide a late action."""
     os.environ.update(lab.variables)
-    robot = lab.enter_context(robot_config(*ROBOT, "robot.pace.mode=clock", *arguments).open())
+    robot = lab.enter_context(robot_config(*ROBOT, *arguments).open())
     robot.client.bridge.tell("say", "arm")
     until(lambda: robot.client.status().mode is Mode.RUNNING)  # so that the reset does not ask
     return robot

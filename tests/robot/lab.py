@@ -27,7 +27,9 @@ ROBOT = (
     *("robot.cameras.scene=/scene", "robot.cameras.wrist=/wrist", "robot.max_steps=2000"),
     *("robot.safety.box_low=[0.3,-0.3,0.05]", "robot.safety.box_high=[0.7,0.3,0.6]"),
     "robot.operator_topic=/vla_rl/operator",
+    "robot.pace.mode=clock",  # the tool then moves steadily, and no wait for it hides a late action
 )
+SWEEP = "policy._target_=tests.robot.sweep.SweepConfig"  # a policy that drives in circles
 MOVING = 0.01  # m/s: a tenth of the default limit
 CAMERAS = """
 import sys, rospy
@@ -111,8 +113,7 @@ class Lab(ExitStack):
 
     def serve(self, *arguments):
         """The arguments that reach the circling policy, by way of `cable`."""
-        sweep = "policy._target_=tests.robot.sweep.SweepConfig"
-        self.server = self.start("server", *_command("serve"), sweep, "serve.port=0", *arguments)
+        self.server = self.start("server", *_command("serve"), SWEEP, "serve.port=0", *arguments)
         self.cable = Cable(int(until(lambda: re.search(r"at ws://.*:(\d+)", self.log("server")))[1]))
         self.callback(self.cable.close)
         return "policy=remote", f"policy.url=ws://127.0.0.1:{self.cable.port}"
@@ -123,11 +124,14 @@ class Lab(ExitStack):
         until(lambda: "To arm" in self.log("command") or self.command.poll() is not None)
         assert self.command.poll() is None, self.log("command")
         for finished in range(3):
-            until(lambda: self.proceed() or self.speeds(0.3)[1].min() > MOVING)
+            self.get_going()
             if finished < 2:
                 self.arm.ask("say", "success")
                 until(lambda: self.recorded() > finished)  # noqa: B023 - called at once
         until(lambda: self.speeds(0.5)[1].min() > 3 * MOVING)
+
+    def get_going(self):
+        until(lambda: self.proceed() or self.speeds(0.3)[1].min() > MOVING)
 
     def proceed(self):
         """Say whichever the command is waiting for."""

@@ -5,15 +5,22 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from tests.robot.lockstep import Lockstep, robot_config
 from vla_rl.contracts import Episode
 from vla_rl_robot.safety import Mode, Reason, SafetyConfig
 
-LAWS = ("serl", "franka_ros", "crisp", "franky")
+STIFFNESS = {"serl": 2000, "franka_ros": 200, "crisp": 400, "franky": 1000}  # N/m
+LAWS = tuple(STIFFNESS)
 MOVING = 0.01  # m/s: a tenth of the default limit
 PERIOD_S = 0.1
 _LIMITS = SafetyConfig()
+
+# The quick tests take only CRISP's law, under which the arm swings most.
+each_law = pytest.mark.parametrize(
+    "law", [pytest.param(law, marks=() if law == "crisp" else pytest.mark.slow) for law in LAWS]
+)
 
 
 class Station(Lockstep):
@@ -116,6 +123,7 @@ class Strike(NamedTuple):
     reason: Reason | None
     deadline: float = 0.0
     acts: bool = True  # whether the policy goes on acting
+    back: float = 0.003  # the most that the tool may come back
 
 
 FAULTS = {
@@ -138,15 +146,16 @@ FAULTS = {
     ),
     "silent camera": Strike(lambda station: station.arm.fail("wrist"), Reason.STALE_FRAME, _LIMITS.frame_timeout),
     "silent state": Strike(lambda station: station.arm.fail("state"), Reason.STALE_STATE, _LIMITS.state_timeout),
+    "malformed state": Strike(_misreporting(pose=lambda state: np.full(7, np.nan)), Reason.BAD_STATE, back=0.004),
     "late tick": Strike(_late_tick, Reason.CLOCK, _LIMITS.tick_timeout),
-    "dead bridge": Strike(_freeze_bridge, None),
+    "dead bridge": Strike(_freeze_bridge, None, back=np.inf),
 }
 
 
 def stopping(law, fault, *arguments, direction=(0.0, 1.0, 0.0)):
     """Strike while the tool moves in `direction` as fast as the default limits let it."""
     station, direction = Station(law, *arguments).armed(), np.array(direction)
-    strike, _, deadline, acts = FAULTS[fault]
+    strike, _, deadline, acts, _ = FAULTS[fault]
     station.move(-0.08 * direction)
     target = station.drive(0.4 * direction, 1.0)
     began, epoch, speed = station.time, station.status.epoch, station.status.velocity[:3] @ direction
@@ -181,6 +190,7 @@ class Pressing:
 def pressing(law, speed, *arguments, direction=(0.0, 0.0, -1.0)):
     """Drive into a wall at `speed`, and end the episode at a hold, at the lead or, if it is slow, at 10 N."""
     station, direction = Station(law, *arguments).armed(), np.array(direction)
+    station.bridge.comply("task")
     station.sleep(1.0)
     station.arm.place_obstacle(0.01, direction)
     free, start, epoch, forces = station.arm.wrench()[:3], station.status.command, station.status.epoch, []

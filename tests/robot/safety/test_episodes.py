@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.robot.safety.station import LAWS, Station
+from tests.robot.safety.station import FAULTS, STIFFNESS, Station, each_law, sinking
 from vla_rl.contracts import Episode
 from vla_rl.contracts.errors import EpisodeLost
 from vla_rl_robot.safety import Reason
@@ -13,12 +13,13 @@ DOWN = (0, 0, -0.1, 0, 0, 0, -1)
 
 
 def started(law, *arguments):
-    station = Station(law, "robot.suite=reach", *arguments)
+    """On the fixed clock, where the actions press on whatever the arm meets."""
+    station = Station(law, "robot.suite=reach", "robot.pace.mode=clock", "robot.max_steps=100", *arguments)
     station.env.reset([0], [EPISODE])
     return station
 
 
-def play(station, action, actions=30):
+def play(station, action, actions=60):
     """The last step, at the episode's end or after so many actions."""
     for _ in range(actions):
         step = station.env.step([0], np.float32([[action]]))
@@ -27,7 +28,7 @@ def play(station, action, actions=30):
     return step
 
 
-@pytest.mark.parametrize("law", LAWS)
+@each_law
 def test_an_episode_that_the_operator_ends_in_contact_stops_pressing(law):
     station = started(law)
     station.arm.place_obstacle(0.002)
@@ -42,6 +43,13 @@ def test_an_episode_that_the_operator_ends_in_contact_stops_pressing(law):
     station.arm.remove_obstacle()
     station.sleep(2.0)
     assert force < 2.5 and np.linalg.norm(station.since(began)[1] - place, axis=1).max() < 0.005
+
+
+@pytest.mark.slow
+@each_law
+def test_with_near_zero_actions_an_unknown_load_does_not_sink(law):
+    at_last, at_most = sinking(law, picked_up=True)
+    assert at_last < 0.003 and at_most < 0.3 * 9.81 / STIFFNESS[law] + 0.002
 
 
 @pytest.mark.parametrize(
@@ -79,6 +87,7 @@ def _late(station):
     ("cause", "reason"),
     [
         (lambda station: station.arm.fail("state"), Reason.STALE_STATE),
+        (FAULTS["malformed state"].happen, Reason.BAD_STATE),
         (lambda station: station.arm.fail("wrist"), Reason.STALE_FRAME),
         (lambda station: station.sleep(0.6), Reason.SILENT_POLICY),
         (_late, Reason.CLOCK),

@@ -8,8 +8,9 @@ ROOT = Path(__file__).parents[3]
 PROMISES = {
     "Every command to": ["test_no_actions_take_a_command_out_of_the_box_or_above_the_speed"],
     "a frozen or dead policy": [
-        "test_the_bridge_holds_the_arm_by_itself_while_the_command_is_frozen",
-        "test_a_fault_stops_the_arm_and_what_was_finished_is_reported",
+        "test_the_bridge_holds_the_arm_while_the_command_is_frozen_and_leaves_at_most_the_lead_if_it_is_killed",
+        "test_a_killed_server_stops_the_arm_and_what_was_finished_is_reported",
+        "test_frozen_cameras_void_an_episode_and_ctrl_c_reports_those_that_were_finished",
     ],
     # Arming
     "A real arm needs a box": ["test_a_real_arm_needs_a_box_before_anything_is_connected_unless_it_is_a_dry_run"],
@@ -36,7 +37,7 @@ PROMISES = {
     "A command is a position": ["test_garbage_stalls_and_pushes_never_give_a_command_beyond_the_lead"],
     "if the bridge itself is killed": [
         "test_a_dead_bridge_leaves_at_most_the_lead_to_travel",
-        "test_a_killed_bridge_leaves_at_most_the_lead_to_travel",
+        "test_the_bridge_holds_the_arm_while_the_command_is_frozen_and_leaves_at_most_the_lead_if_it_is_killed",
     ],
     "from the same tick on": ["test_a_fault_holds_the_measured_pose_until_arming"],
     "Only arming ends a hold": ["test_a_fault_holds_the_measured_pose_until_arming"],
@@ -66,8 +67,9 @@ PROMISES = {
     ],
     "Stale state or frames": ["test_a_hold_that_is_no_fault_of_the_policy_voids_the_episode"],
     "Finished episodes are kept": [
-        "test_a_fault_stops_the_arm_and_what_was_finished_is_reported",
-        "test_a_killed_bridge_leaves_at_most_the_lead_to_travel",
+        "test_a_killed_server_stops_the_arm_and_what_was_finished_is_reported",
+        "test_frozen_cameras_void_an_episode_and_ctrl_c_reports_those_that_were_finished",
+        "test_the_bridge_holds_the_arm_while_the_command_is_frozen_and_leaves_at_most_the_lead_if_it_is_killed",
         "test_a_killed_learner_stops_the_arm_and_the_run_resumes",
         "test_an_action_that_is_not_finite_holds_the_arm_and_ends_the_run",
     ],
@@ -81,6 +83,7 @@ PROMISES = {
     ],
     "within 200 ms": [
         "test_on_every_fault_the_command_rests_within_200_ms_and_the_tool_comes_back_under_3_mm",
+        "test_the_other_faults_and_a_rest_brake_exactly_as_a_stop_does",
         "test_a_delay_or_a_load_does_not_make_the_tool_come_back",
         "test_joint_commands_stop_without_coming_back",
     ],
@@ -103,9 +106,11 @@ PROMISES = {
         "test_under_every_law_a_steady_press_ends_in_a_hold_and_not_in_a_reflex",
         "test_a_press_that_is_brief_or_slides_is_no_stall",
     ],
+    "avoids that": ["test_under_serl_s_law_a_softer_spring_meets_a_wall_at_full_speed_without_a_reflex"],
     "A tap": ["test_a_tap_may_pass_but_not_a_force_that_lasts_or_is_large_or_that_the_command_presses_into"],
     "trips nothing": ["test_an_unknown_load_trips_nothing"],
     "does not step down": ["test_a_loaded_arm_sags_once_and_no_rest_hold_or_arming_lowers_it_further"],
+    "does not sink": ["test_with_near_zero_actions_an_unknown_load_does_not_sink"],
     # The hand
     "One goal is under way": ["test_a_policy_that_changes_its_mind_during_a_stroke_gets_its_last_wish"],
     "three times in all": [

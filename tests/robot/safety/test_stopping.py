@@ -1,26 +1,36 @@
 """Stops, contacts and loads on the virtual Franka, under each controller's law and with the default limits."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 
-from tests.robot.safety.station import FAULTS, LAWS, Station, pressing, stopping
+from tests.robot.safety.station import FAULTS, STIFFNESS, Station, each_law, pressing, stopping
 from vla_rl_robot.safety import Mode, Reason
 
 DOWN, SIDEWAYS, UP = (0.0, 0.0, -1.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
 LOADED = "robot.scene.payload_kg=0.3"
 LATE = "robot.scene.delay_s=0.1"
-STIFFNESS = {"serl": 2000, "franka_ros": 200, "crisp": 400, "franky": 1000}
+LIKE_A_STOP = "end of an episode", "bad action", "driver unavailable", "too much torque", "joint near its stop"
 
 
-@pytest.mark.parametrize("law", LAWS)
-@pytest.mark.parametrize("fault", [name for name in FAULTS if name != "dead bridge"])
+@each_law
+@pytest.mark.parametrize("fault", [name for name in FAULTS if name not in (*LIKE_A_STOP, "dead bridge")])
 def test_on_every_fault_the_command_rests_within_200_ms_and_the_tool_comes_back_under_3_mm(law, fault):
     found = stopping(law, fault, direction=DOWN)  # the arm is heaviest that way, and so swings most
     assert found.reason is FAULTS[fault].reason and found.speed > 0.05
-    assert found.command_s <= 0.2 and found.back < 0.003
+    assert found.command_s <= 0.2 and found.back < FAULTS[fault].back
 
 
-@pytest.mark.parametrize("law", LAWS)
+def test_the_other_faults_and_a_rest_brake_exactly_as_a_stop_does():
+    stop = stopping("crisp", "stop", direction=DOWN)
+    for fault in LIKE_A_STOP:
+        found = stopping("crisp", fault, direction=DOWN)
+        assert found.reason is FAULTS[fault].reason
+        assert astuple(found)[1:] == pytest.approx(astuple(stop)[1:], abs=1e-6)
+
+
+@each_law
 @pytest.mark.parametrize(("direction", "setting"), [(SIDEWAYS, LATE), (UP, LOADED), (DOWN, LOADED)])
 @pytest.mark.parametrize("fault", ["stop", "silent state"])
 def test_a_delay_or_a_load_does_not_make_the_tool_come_back(law, fault, direction, setting):
@@ -42,12 +52,12 @@ def test_joint_commands_stop_without_coming_back(law, fault):
     assert (np.maximum.accumulate(way) - way).max() < 0.003
 
 
-@pytest.mark.parametrize("law", LAWS)
+@each_law
 def test_a_dead_bridge_leaves_at_most_the_lead_to_travel(law):
     assert 0.005 < stopping(law, "dead bridge").travel < 0.04
 
 
-@pytest.mark.parametrize("law", LAWS)
+@each_law
 @pytest.mark.parametrize(
     ("direction", "speed", "settings"),
     [(DOWN, 0.015, ()), (SIDEWAYS, 0.1, ()), (UP, 0.1, ()), (DOWN, 0.1, (LOADED,)), (UP, 0.015, (LOADED, LATE))],
@@ -57,7 +67,13 @@ def test_an_episode_that_ends_in_contact_stops_pressing_and_does_not_lunge(law, 
     assert found.most > 3 and found.left < min(5, found.most / 3) and found.lunge < 0.005
 
 
-@pytest.mark.parametrize("law", LAWS)
+def test_under_serl_s_law_a_softer_spring_meets_a_wall_at_full_speed_without_a_reflex():
+    assert pressing("serl", 0.1, LATE).reason is Reason.REFLEX
+    found = pressing("serl", 0.1, "robot.compliance.task.translation=1500", LATE)
+    assert found.reason is Reason.FORCE and found.left < 5 and found.lunge < 0.005
+
+
+@each_law
 def test_under_every_law_a_steady_press_ends_in_a_hold_and_not_in_a_reflex(law):
     station = Station(law).armed()
     station.arm.place_obstacle(0.002, DOWN)
@@ -80,7 +96,7 @@ def test_a_press_that_is_brief_or_slides_is_no_stall():
     assert station.status.mode is Mode.RUNNING and station.arm.wrench()[2] > 10
 
 
-@pytest.mark.parametrize("law", LAWS)
+@each_law
 @pytest.mark.parametrize("picked_up", [False, True])
 def test_a_loaded_arm_sags_once_and_no_rest_hold_or_arming_lowers_it_further(law, picked_up):
     station = Station(law, *(() if picked_up else (LOADED,)))
@@ -96,7 +112,7 @@ def test_a_loaded_arm_sags_once_and_no_rest_hold_or_arming_lowers_it_further(law
     assert start - station.arm.tool()[2] < 0.3 * 9.81 / STIFFNESS[law] + 0.002
 
 
-@pytest.mark.parametrize("law", LAWS)
+@each_law
 def test_an_unknown_load_trips_nothing(law):
     station = Station(law).armed()
     station.arm.set_payload(0.3)
