@@ -1,9 +1,9 @@
-"""From the simulator to the virtual Franka over ROS 1, and residual RL there after a harder shift.
+"""From the simulator to the virtual Franka, with default settings.
 
-python benchmarks/robot_rehearsal.py runs/rehearsal [policy] [transfer] [residual]
+python benchmarks/robot_rehearsal.py runs/rehearsal [policy] [laws] [ros1] [ros2] [--ros2-python PATH]
 
-The last two parts run in real time. Without the first, they take its result from `rehearsal_policy/`. What the folder
-already holds is not repeated.
+`laws` runs on the simulated clock, and the last two in real time. Without the first part, they take its result from
+`rehearsal_policy/`. What the folder already holds is not repeated.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from measure import percent, run
@@ -21,11 +22,9 @@ import vla_rl
 from vla_rl.evaluation.statistics import paired_difference
 
 _EPISODES = "eval.episodes=17"  # of each of six tasks
-_ARM = "robot=virtual_ros1", "robot.scene.randomise=true"
-_DELAY, _GAIN, _EAGER = "robot.scene.delay_s=0.1", "robot.gain=2", "policy.chunk=1"
+_LAWS = "serl", "franka_ros", "crisp", "franky"
+_ALLOWED_POINTS = {0.1: 5, 0.2: 10}  # below the randomised simulator, by the delay in seconds
 _PPO = "sim.max_delay_s=0.25", "algo.iterations=120", "algo.anneal_iterations=120", "val.episodes=20"
-_SHIFT = "robot.scene.shift=vision", "robot.scene.rig=0", "robot.gain=1.3"  # so the lag is only partly made up for
-_RESIDUAL = "algo.max_actions=12000 algo.rotation_bound=0 algo.gain_bound=1 algo.penalty=0.1"
 
 
 def make_policy(folder: Path) -> bool:
@@ -57,9 +56,9 @@ def served(*policy: str) -> Iterator[tuple[str, str]]:
             server.terminate()
 
 
-def outcomes(folder: Path, stage: str = "eval") -> dict[tuple[int, int], bool]:
+def outcomes(folder: Path) -> dict[tuple[int, int], bool]:
     rows = map(json.loads, (folder / "episodes.jsonl").read_text().splitlines())
-    return {(row["task"], row["index"]): row["success"] for row in rows if row["stage"] == stage}
+    return {(row["task"], row["index"]): row["success"] for row in rows}
 
 
 def difference(first: dict[tuple[int, int], bool], second: dict[tuple[int, int], bool]) -> tuple[float, str]:
@@ -70,40 +69,49 @@ def difference(first: dict[tuple[int, int], bool], second: dict[tuple[int, int],
     return points, f"{points:+.1f} ({won} won, {lost} lost, p = {change.p:.2g})"
 
 
-def transfer(folder: Path) -> bool:
-    policy = chosen_policy(folder)
-    runs = {"plain": run("eval", folder / "plain", policy, _EPISODES)}
-    runs["randomised"] = run("eval", folder / "randomised", policy, _EPISODES, "sim.randomise=true")
-    runs["plain-eager"] = run("eval", folder / "plain-eager", policy, _EPISODES, _EAGER)
-    with served(policy, _EAGER) as remote:
-        runs["arm"] = run("deploy", folder / "arm", *_ARM, _DELAY, _GAIN, *remote, _EPISODES)
-    with served(policy) as remote:
-        runs["arm-defaults"] = run("deploy", folder / "arm-defaults", *_ARM, _DELAY, *remote, _EPISODES)
-    print("| Run | Success, % | Against the plain simulator, points |\n|---|---|---|")
-    changes = {name: difference(outcomes(folder / "plain"), outcomes(folder / name)) for name in runs}
-    for name, measured in runs.items():
-        print(f"| {name} | {percent(measured.summary['eval'])} | {changes[name][1]} |", flush=True)
-    return runs["plain"].summary["eval"]["success"] >= 0.8 and changes["arm"][0] >= -10
+def simulator(folder: Path) -> Path:
+    run("eval", place := folder / "simulator", chosen_policy(folder), _EPISODES, "sim.randomise=true")
+    return place
 
 
-def residual(folder: Path) -> bool:
-    policy, place = chosen_policy(folder), folder / "residual"
-    measured = run("train", place, *_ARM, _DELAY, *_SHIFT, _EAGER, *_RESIDUAL.split(), policy, "eval.episodes=11")
-    summary, minutes = measured.summary, sum(row["simulate_s"] + row["infer_s"] for row in measured.metrics) / 60
-    points, change = difference(outcomes(place, "before"), outcomes(place, "after"))
-    costs = f"{summary['env_steps']:,} | {minutes:.1f}"
-    print("| Before, % | After, % | Change, points | Actions | Minutes, with resets |\n|---|---|---|---|---|")
-    print(f"| {percent(summary['before'])} | {percent(summary['after'])} | {change} | {costs} |")
-    return points >= 20 and minutes <= 30
+def row(folder: Path, name: str, delay_s: float, *arguments: str) -> bool:
+    """Deploy, and print the result against the simulator's on the same episodes."""
+    place, scene = folder / f"{name}-{delay_s}", ("robot.scene.randomise=true", f"robot.scene.delay_s={delay_s}")
+    summary = run("deploy", place, *arguments, *scene, _EPISODES).summary
+    (points, change), robot = difference(outcomes(simulator(folder)), outcomes(place)), summary["robot"]
+    times = f"{robot['stretch']:.1f} | {robot['acting_seconds'] / summary['eval']['episodes']:.1f}"
+    print(f"| {name} | {delay_s} | {percent(summary['eval'])} | {change} | {times} | {robot['holds']} |", flush=True)
+    return points >= -_ALLOWED_POINTS[delay_s]
+
+
+def laws(folder: Path) -> bool:
+    arm = "robot=virtual", "robot.scene.clock=simulated", chosen_policy(folder)
+    cases = product(_ALLOWED_POINTS, _LAWS)
+    met = [row(folder, law, delay, *arm, f"robot.scene.controller={law}") for delay, law in cases]
+    return all(met)
+
+
+def through_ros(folder: Path, name: str, *arguments: str) -> bool:
+    with served(chosen_policy(folder)) as remote:
+        return row(folder, name, 0.1, f"robot=virtual_{name}", *remote, *arguments)
 
 
 def main() -> None:
-    parts = {"policy": make_policy, "transfer": transfer, "residual": residual}
+    parts = {
+        "policy": make_policy,
+        "laws": laws,
+        "ros1": lambda folder: through_ros(folder, "ros1"),
+        "ros2": lambda folder: through_ros(folder, "ros2", f"robot.python={options.ros2_python}"),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--ros2-python", default=sys.executable, help="an interpreter that has rclpy")
     options = parser.parse_args()
+    print("| Arm | Delay, s | Success, % | Against the simulator | Stretch | Episode, s | Holds |\n" + "|---" * 7 + "|")
     met = [parts[name](options.folder.resolve()) for name in options.parts]
+    summary = json.loads((simulator(options.folder.resolve()) / "summary.json").read_text())
+    print(f"The randomised simulator: {percent(summary['eval'])}")
     sys.exit(not all(met))
 
 

@@ -14,12 +14,15 @@ from vla_rl.contracts import InputError, RunError
 from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.driver import OPEN_WIDTH, Frame
-from vla_rl_robot.safety import Mode
+from vla_rl_robot.safety import Mode, Reason
 from vla_rl_robot.settings import FrankaSettings
 from vla_rl_robot.teleop.inputs import Inputs
 from vla_rl_robot.teleop.operator import OperatorInput
 
 _POLL_S = 0.03
+_RESTING_SPEED, _FOLLOWING_S = 0.004, 1.0  # m/s; and how long it is awaited, since noise may hide it
+# ROS 2 tells of a reflex only after its state has fallen silent or its controller has stopped.
+MAYBE_REFLEX = Reason.STALE_STATE, Reason.UNAVAILABLE
 OPEN = 0.9 * OPEN_WIDTH  # wider than this, the gripper counts as open
 
 
@@ -40,6 +43,7 @@ class BridgeClient:
         self.operator = OperatorInput(config.deadband, config.period_s, _fastest(config))
         self.epoch = -1  # in which the arm was last seen to be armed
         self.holds: Counter[str] = Counter()  # by reason
+        self._held_by: Reason | None = None  # at the latest hold
         self._halted: str | None = None
         self._told = ""
         self._frames: dict[str, Frame] = {}  # the latest of each camera
@@ -59,8 +63,12 @@ class BridgeClient:
         if self.epoch >= 0 and status.epoch != self.epoch:
             self.epoch = -1
             if status.fault is not None:
-                self.holds[status.fault.reason.value] += 1
+                self._held_by = status.fault.reason
+                self.holds[self._held_by.value] += 1
                 self.tell(f"Holding. {status.fault}")
+        elif self.epoch < 0 and status.mode is Mode.REFLEX and self._held_by in MAYBE_REFLEX:
+            self.holds = self.holds + Counter([Reason.REFLEX.value]) - Counter([self._held_by.value])
+            self._held_by = Reason.REFLEX
         self._frames = self._frames | status.frames
         return replace(status, frames=self._frames)
 
@@ -108,6 +116,16 @@ class BridgeClient:
                 return True
             self.sleep(_POLL_S)
         return False
+
+    def wait_for_rest(self) -> bool:
+        """Until the command has braked and the tool has followed it. False if the arm is held meanwhile."""
+        deadline = self.now() + _FOLLOWING_S
+
+        def rests(status: BridgeStatus) -> bool:
+            slow = status.velocity is None or np.linalg.norm(status.velocity[:3]) < _RESTING_SPEED
+            return not status.settling and (slow or status.time > deadline)
+
+        return self.wait_until(rests)
 
     def wait_for_go(self, news: str, meanwhile: Callable[[BridgeStatus], None] = lambda _: None) -> bool:
         def gone(status: BridgeStatus) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from vla_rl.contracts import EnvSpec, Task
 from vla_rl.contracts.errors import require
-from vla_rl.contracts.robot import Robot
+from vla_rl.contracts.robot import Calibration, Robot
 from vla_rl_robot.settings import DEFAULT_STEPS, FrankaSettings
 from vla_rl_robot.state_frame import StateFrame
 
@@ -26,10 +26,12 @@ class FrankaConfig(FrankaSettings):
         if frame.name != "base":
             protocol["state_frame"] = str(frame)
         if self.virtual:
+            from vla_rl_robot.virtual_franka.controllers import controller_name
             from vla_rl_robot.virtual_franka.tabletop import describe
 
             suite, tasks = describe(self)
             protocol.update({name: str(value) for name, value in asdict(self.scene).items() if value not in (None, "")})
+            protocol["controller"] = controller_name(self)
         else:
             suite, tasks = self.suite or "real", self._tasks()
         return EnvSpec(
@@ -50,12 +52,19 @@ class FrankaConfig(FrankaSettings):
 
         return open_franka(self, self.spec())
 
+    def calibrate(self, step_m: float) -> Calibration:
+        from vla_rl_robot.calibration import calibrate
+
+        return calibrate(self, step_m)
+
     def _protocol(self) -> dict[str, str]:
         """All that changes what an action does."""
         safety, slowed = self.safety, f", {self.slowdown:g} times slower" if self.slowdown != 1 else ""
+        angular = safety.rotation_speed if self.action.space == "cartesian" else safety.joint_speed
+        speeds = f"{safety.translation_speed:g} m/s and {angular:g} rad/s"
         protocol = {
             "arm": "virtual" if self.virtual else safety.arm,
-            "control": f"{self.action.rate_hz:g} Hz{slowed}, at most {safety.translation_speed:g} m/s",
+            "control": f"{self.action.rate_hz:g} Hz{slowed}, at most {speeds}",
             "chunks": f"anchor {self.anchor}, gain {self.gain:g}{', real-time chunking' if self.rtc else ''}",
         }
         if self.paced:

@@ -18,13 +18,13 @@ from vla_rl.rollout.history import begin_history
 from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.cameras.images import picture
 from vla_rl_robot.channel import ChildProcess
-from vla_rl_robot.client import BridgeClient
+from vla_rl_robot.client import MAYBE_REFLEX, BridgeClient
 from vla_rl_robot.driver import OPEN_WIDTH, Frame
 from vla_rl_robot.execution.executor import Executed, Executor
 from vla_rl_robot.execution.statistics import RunStatistics, ages
 from vla_rl_robot.execution.targets import Share
 from vla_rl_robot.resets import Resets
-from vla_rl_robot.safety import Reason
+from vla_rl_robot.safety import Fault
 from vla_rl_robot.settings import DEFAULT_STEPS, FrankaSettings
 from vla_rl_robot.state_frame import StateFrame
 
@@ -33,8 +33,7 @@ if TYPE_CHECKING:
     from vla_rl.policy import Agent
     from vla_rl_robot.execution.async_agent import AsyncAgent
 
-# Holds that a policy brings about, or that a person makes of it. They fail its episode, and the others void it.
-_EARNED = (Reason.STOP, Reason.REFLEX, Reason.FORCE, Reason.LEAD, Reason.JOINT_LIMIT, Reason.TOOL_LIMIT)
+_REFLEX_NEWS_S = 1.0  # for a hold to turn out to be a reflex
 _TRIALS = 3  # of a policy's speed
 _MOST_LOST = 5  # episodes in a row, with nobody there to mend the cause
 _NO_SHARE = "{} does not say how far its arm moved for each delta, so all of each is executed. robot.share sets it."
@@ -174,8 +173,10 @@ class FrankaEnv(ChunkEnv, Robot):
         config, conventions = self._config, agent.conventions
         share = config.share or conventions.share
         self._share = Share(share or 1.0, conventions.rotation_share or 1.0)
-        if share is None and (config.anchor, config.action.mode) == ("command", "delta"):
-            self._tell_once(_NO_SHARE.format(agent.label))
+        if (config.anchor, config.action.mode) == ("command", "delta"):
+            self.spec = replace(self.spec, share=self._share.motion, rotation_share=self._share.rotation)
+            if share is None:
+                self._tell_once(_NO_SHARE.format(agent.label))
 
     def _check_state(self) -> None:
         if (agent := self._unchecked) is not None:
@@ -191,17 +192,26 @@ class FrankaEnv(ChunkEnv, Robot):
             self.client.tell(caveat)
 
     def _verdict(self) -> Verdict:
-        said, status = self.client.operator.said, self._status
+        said = self.client.operator.said
         if "discard" in said:
             raise self._lose("the operator discarded it")
-        held = status.epoch != self._epoch
-        if held and not self._late and status.fault is not None and status.fault.reason in _EARNED:
+        held = self._status.epoch != self._epoch
+        fault = self._final_fault() if held else None
+        if fault is not None and fault.reason.earned and not self._late:
             return Verdict.FAILURE
         if "success" in said:
             return Verdict.SUCCESS
         if held:
-            raise self._lose(self._late or str(status.fault))
+            raise self._lose(self._late or str(fault))
         return Verdict.FAILURE if "keep" in said else Verdict.GOING
+
+    def _final_fault(self) -> Fault | None:
+        """Why the arm is held, once a reflex has had the time to show as one."""
+        client, fault, deadline = self.client, self._status.fault, self.client.now() + _REFLEX_NEWS_S
+        while fault is not None and fault.reason in MAYBE_REFLEX and client.now() < deadline:
+            client.sleep(_REFLEX_NEWS_S / 20)
+            fault = client.status().fault or fault
+        return fault
 
     def _on_late(self, reason: str) -> None:
         self._late = reason

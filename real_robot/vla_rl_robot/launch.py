@@ -18,6 +18,8 @@ _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_"
 
 
 def open_franka(config: FrankaSettings, spec: EnvSpec) -> FrankaEnv:
+    if not config.virtual:
+        config.safety.require_box()
     python = interpreter(config.python)
     with ExitStack() as stack:
         scene, variables, sockets = start_virtual_franka(config, stack) if config.virtual else (None, {}, [])

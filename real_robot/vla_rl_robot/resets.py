@@ -55,6 +55,8 @@ class Resets:
         ):
             return False
         client.bridge.tell("comply", "task")
+        if not client.wait_for_rest():
+            return False
         if self._scene is not None:
             self._scene.ask("lay_out", episode)
             if not client.wait_for_frames(after=client.now()):
@@ -117,7 +119,7 @@ class Resets:
         return answered and client.wait_until(lambda status: not status.gripping)
 
     def _inside(self, start: np.ndarray) -> np.ndarray:
-        low, high = self._config.safety.box_low, self._config.safety.box_high
+        low, high = self._config.safety.box
         if self._config.action.commanded is Space.POSE and (np.clip(start[:3], low, high) != start[:3]).any():
             raise InputError(
                 f"The virtual Franka's episode starts at {np.round(start[:3], 2).tolist()}, outside the box from "
@@ -133,7 +135,7 @@ class Resets:
             return [*path, self._inside(start)], close
         if path:
             pose = config.action.commanded is Space.POSE
-            low, high = (config.safety.box_low, config.safety.box_high) if pose else config.safety.joint_range()
+            low, high = config.safety.box if pose else config.safety.joint_range()
             shift = config.reset.scatter * np.random.default_rng(episode.start_seed).uniform(-1, 1, len(low))
             path[-1][: len(low)] = np.clip(path[-1][: len(low)] + shift, low, high)
         return path, {"open": False, "close": True, "keep": None}[config.reset.gripper]

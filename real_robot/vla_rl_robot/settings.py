@@ -78,7 +78,7 @@ class PaceConfig:
     mode: str = "progress"
     tolerance: float = bounded(0.02, gt=0, le=0.2)  # metres that the tool may still have to go; less after a small step
     stall_s: float = bounded(0.5, gt=0, le=10)  # an arm that has stood still for so long will get no nearer
-    timeout_s: float = bounded(2.0, gt=0, le=30)  # the longest that an action waits
+    timeout_s: float = bounded(2.0, gt=0, le=30)  # the longest that an action waits for the arm
 
     def __post_init__(self) -> None:
         if self.mode not in _PACES:
@@ -238,8 +238,10 @@ class FrankaSettings(RobotConfig):
         quaternion = None if pose is None else unit_quaternion(pose[3:])
         require(quaternion is not None, key, given, "[x,y,z], or that and a unit quaternion xyzw")
         assert pose is not None and quaternion is not None
-        inside = bool(((safety.box_low <= pose[:3]) & (pose[:3] <= safety.box_high)).all())
-        require(inside, key, given, f"inside the box from {safety.box_low} to {safety.box_high}")
+        low, high = safety.box
+        require(
+            bool(((low <= pose[:3]) & (pose[:3] <= high)).all()), key, given, f"inside the box from {low} to {high}"
+        )
         turned = length(turn_between(np.array(safety.reference), quaternion))
         require(turned <= safety.max_rotation, key, given, "within robot.safety.max_rotation of the reference")
         return np.concatenate((pose[:3], quaternion))

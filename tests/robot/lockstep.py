@@ -6,6 +6,8 @@ from vla_rl.config.settings import load_settings
 from vla_rl.contracts.robot import RobotConfig
 from vla_rl_robot import lockstep
 
+_PATIENCE_S = 300
+
 
 @dataclass
 class _Settings:
@@ -32,5 +34,6 @@ class Lockstep(lockstep.Lockstep):
         super().send(kind, value)
 
     def _tick_bridge(self):
+        assert self.time < _PATIENCE_S, "the robot waits for something that the test never does"
         self.each_tick()
         super()._tick_bridge()

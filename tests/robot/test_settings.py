@@ -38,6 +38,8 @@ CAMERAS = "robot.cameras.scene=/a", "robot.cameras.wrist=/b"
         (["robot.reset.path=home"], "a unit quaternion"),
         (["robot.scene.shift=vison"], "robot.scene.shift.*Did you mean 'vision'"),
         (["robot.anchor=plan"], "robot.anchor"),
+        (["robot.gain=2"], "robot.anchor=step robot.pace.mode=clock"),
+        (["robot.pace.mode=arm"], "robot.pace.mode"),
         (["robot=virtual_ros1", "robot.virtual=false", "robot.unattended=false"], "must not drive a real arm"),
         ([*REAL, "robot.unattended=true"], "a person must arm"),
         ([*REAL, "robot.scene.delay_s=0.1"], "robot.virtual=true"),
@@ -90,7 +92,7 @@ def test_a_recipe_and_the_command_line_each_change_one_limit_and_keep_the_rest(t
     recipe = tmp_path / "my lab.yaml"
     recipe.write_text("defaults: [robot: virtual]\nrobot:\n  safety: {max_force: 1e1, joint_speed: 0.2}\n")
     safety = load_settings(DeploySettings, [f"recipe={recipe}", "robot.safety.joint_speed=0.3"]).robot.safety
-    assert (safety.max_force, safety.joint_speed, safety.translation_speed) == (10, 0.3, 0.6)
+    assert (safety.max_force, safety.joint_speed, safety.max_rotation) == (10, 0.3, 1.5)
     assert robot_config_of(recipe, "robot.safety={joint_speed: 0.3}").safety == safety
 
 
@@ -126,16 +128,20 @@ def test_a_real_arm_is_slow_and_attended_by_default():
     assert (config.safety.translation_speed, config.unattended, config.virtual) == (0.1, False, False)
 
 
+def flattened(values, prefix=""):
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
 def test_the_manual_gives_every_shared_key_with_its_default():
-    pages = "".join(
-        (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text("utf-8") for page in ("robot", "safety")
-    )
-    documented = {
-        key: yaml.safe_load(value) for key, value in re.findall(r"^\| `robot\.([\w.]+)` \| `([^`]*)`", pages, re.M)
-    }
-    values, found = asdict(robot_config("robot=franka_ros2")), {}
-    for name in {each.name for each in fields(FrankaConfig)} - {"python"}:
-        parts = values[name] if isinstance(values[name], dict) and name != "cameras" else None
-        found |= {f"{name}.{key}": value for key, value in parts.items()} if parts else {name: values[name]}
-    documented.pop("python")
-    assert documented == yaml.safe_load(yaml.safe_dump(found))
+    documented = {}
+    for page, prefix in (("robot", "robot."), ("safety", "robot."), ("virtual_franka", "")):
+        text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text("utf-8").partition("## Keys")[2]
+        rows = re.findall(rf"^\| `{prefix}([\w.]+)` \| `([^`]*)`", text.partition("\n## ")[0], re.M)
+        documented |= {key if prefix else f"scene.{key}": yaml.safe_load(value) for key, value in rows}
+    values = asdict(robot_config("robot=franka_ros1"))
+    shared = dict(flattened({each.name: values[each.name] for each in fields(FrankaConfig)}))
+    assert documented == yaml.safe_load(yaml.safe_dump(shared | {"python": None}))  # ROS 1 has its own

@@ -20,6 +20,11 @@ def contact_force(status: BridgeStatus, safety: SafetyConfig) -> np.ndarray | No
     return force if length(force) > _TOUCHING * safety.max_force else None
 
 
+def press_share(force: np.ndarray, safety: SafetyConfig) -> float:
+    """1 at the most force that actions build up."""
+    return length(force) / (_PRESSING * safety.max_force)
+
+
 def yielding(step: np.ndarray, owed: np.ndarray, force: np.ndarray, safety: SafetyConfig) -> np.ndarray:
     """A `step` `[3]` of a target that is `owed` ahead of a tool in contact, changed so that it winds nothing up.
 
@@ -29,4 +34,4 @@ def yielding(step: np.ndarray, owed: np.ndarray, force: np.ndarray, safety: Safe
     outward = float(step @ normal)
     if outward > 0:
         return step + max(-float(owed @ normal), 0.0) * normal
-    return step - outward * normal if length(force) > _PRESSING * safety.max_force else step
+    return step - outward * normal if press_share(force, safety) > 1 else step

@@ -68,8 +68,8 @@ class Poses(Coordinates):
         return np.concatenate((translation, rotation))
 
     def inside(self, point: np.ndarray, last: np.ndarray) -> np.ndarray:
-        safety = self._safety
-        position = np.clip(point[:3], np.minimum(safety.box_low, last[:3]), np.maximum(safety.box_high, last[:3]))
+        safety, (low, high) = self._safety, self._safety.box
+        position = np.clip(point[:3], np.minimum(low, last[:3]), np.maximum(high, last[:3]))
         reference = np.array(safety.reference) / math.hypot(*safety.reference)
         bound = max(safety.max_rotation, length(turn_between(reference, last[3:])))
         turn = within(turn_between(reference, point[3:]), np.zeros(3), bound)

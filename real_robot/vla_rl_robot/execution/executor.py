@@ -57,13 +57,12 @@ class Executor:
     def execute(self, action: np.ndarray) -> Executed:
         config, client, seen, period = self._config, self._client, self._status, self._config.period_s
         action, target, by_person = self._choose(action.copy())
-        self._tracker.send(target, client.operator.closed)
+        gliding_s = self._send(target)
         sent = client.now()
         paused = self._due is not None and sent - self._due > period / 2
         due = (sent if paused or self._due is None else self._due) + period
         if self._waits():
-            client.sleep(max(due - client.now(), 0.0))
-            progress = self._catch_up(sent)
+            progress = self._catch_up(sent, (due, sent + gliding_s + config.pace.timeout_s))
             due = due if client.now() - due < period / 2 else client.now()
         else:
             progress = None
@@ -92,10 +91,18 @@ class Executor:
             action[-1] = targets.gripper_value(closed)
         return action, targets.follow(action, seen), by_person
 
+    def _send(self, target: np.ndarray) -> float:
+        """Returns the seconds until the setpoint is there."""
+        config, closed = self._config, self._client.operator.closed
+        if self._waits() and config.action.space == "cartesian":
+            return self._tracker.glide(target, self._targets.motion_m / config.period_s, closed, self._status)
+        self._tracker.send(target, closed)
+        return 0.0
+
     def _waits(self) -> bool:
         return self._config.paced and not self._steered and not self._config.safety.dry_run
 
-    def _catch_up(self, sent: float) -> Progress:
+    def _catch_up(self, sent: float, until: tuple[float, float]) -> Progress:
         """In training the arm owed about one action's motion when it was observed, and so it may here."""
         client, pace, operator = self._client, self._config.pace, self._client.operator
 
@@ -103,7 +110,7 @@ class Executor:
             return bool(operator.said) or (self._config.action.steerable and operator.in_control) or self._overdue()
 
         tolerance = min(max(self._targets.motion_m, _FINEST_M), pace.tolerance)
-        progress = self._tracker.wait(tolerance, sent, pace.timeout_s, interrupted)
+        progress = self._tracker.wait(tolerance, sent, until, interrupted)
         # A slow camera costs time as well: its frame must show the arm as it is now.
         oldest = client.now() - self._config.period_s
         while True:
@@ -111,7 +118,7 @@ class Executor:
             fresh = all(frame.stamp >= oldest for frame in status.frames.values())
             if fresh or status.epoch != client.epoch or interrupted():
                 return progress
-            client.bridge.tell("keep_alive", client.epoch)
+            self._tracker.keep_going(status)
             client.sleep(_FRAMES_POLL_S)
 
     def _sleep_until(self, due: float) -> None:

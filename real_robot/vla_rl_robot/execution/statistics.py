@@ -12,6 +12,7 @@ from vla_rl_robot.execution.executor import Executed
 from vla_rl_robot.execution.tracking import Progress
 
 _WINDOW = 5  # actions over which motion is summed, so that jerks to and fro count for nothing
+_OFTEN = 0.1  # of the actions
 _LAGGING, _TELLING_M = 0.55, 0.2  # a share of the motion that was asked for, once that is at least so far
 
 
@@ -22,6 +23,8 @@ class RunStatistics:
         self._pauses = 0
         self._asked_m = self._moved_m = self._acting_s = 0.0
         self._waits: Counter[str] = Counter()  # by how they ended
+        self._scaled: Counter[str] = Counter()  # actions, by the safety layer's limit
+        self._blocked: Counter[str] = Counter()
         self._answers: list[float] = []
         self._ages: dict[str, list[float]] = defaultdict(list)
 
@@ -30,6 +33,12 @@ class RunStatistics:
         self._answers.append(executed.answer_s)
         self._pauses += executed.paused
         self._acting_s += executed.status.time - seen.time
+        before, after = seen.limits, executed.status.limits
+        blocked = Counter(after.blocked) - Counter(before.blocked)
+        if blocked.total() == after.actions - before.actions:  # the bridge counts each setpoint of an action
+            self._blocked.update(list(blocked))
+        else:
+            self._scaled.update(list(Counter(after.scaled) - Counter(before.scaled) + blocked))
         if executed.progress is not None:
             self._waits[executed.progress.value] += 1
         for name, age in ages(seen).items():
@@ -44,13 +53,14 @@ class RunStatistics:
 
     def facts(self, holds: Mapping[str, int], seconds: float) -> dict[str, Any]:
         """`seconds`: the robot's whole time, resets included."""
-        held = ", ".join(f"{reason.replace('_', ' ')} {count}" for reason, count in holds.items())
         covered = self._moved_m / self._asked_m if self._asked_m >= _TELLING_M else None
         actions, timeouts = len(self._answers), self._waits[Progress.TIMED_OUT.value]
         stretch = self._acting_s / (actions * self._period_s) if actions else None
+        often_blocked = self._blocked.total() > _OFTEN * actions
         caveats = {
             f"The arm waited for {self._pauses} of {actions} actions.": self._pauses,
-            f"Holds by the safety layer: {held}.": held,
+            f"Holds by the safety layer: {_listed(holds)}.": holds,
+            f"Of {actions} actions, limits of robot.safety blocked: {_listed(self._blocked)}.": often_blocked,
             f"Episodes that were discarded or cut short by a fault, and played again: {self.restarts}.": self.restarts,
             f"Evaluated episodes that count as failures because a person helped: {self.helped}.": self.helped,
             f"{timeouts} of {actions} actions ended at robot.pace.timeout_s, before the arm had caught up.": timeouts,
@@ -67,6 +77,8 @@ class RunStatistics:
             "pauses": self._pauses,
             "restarts": self.restarts,
             "holds": dict(holds),
+            "scaled": dict(self._scaled),
+            "blocked": dict(self._blocked),
             "covered": covered,
             "answer_ms": _median_ms(self._answers),
             "age_ms": {name: _median_ms(each) for name, each in self._ages.items()},
@@ -79,6 +91,10 @@ def ages(status: BridgeStatus) -> dict[str, float]:
     assert status.state is not None
     stamps = {"state": status.state.stamp, **{role: frame.stamp for role, frame in status.frames.items()}}
     return {name: status.time - stamp for name, stamp in stamps.items()}
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in counts.items())
 
 
 def _median_ms(seconds: list[float]) -> float | None:

@@ -10,10 +10,11 @@ from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.client import BridgeClient
 from vla_rl_robot.execution.contact import contact_force
 from vla_rl_robot.execution.coordinates import coordinates_of
+from vla_rl_robot.execution.glide import Glide
 from vla_rl_robot.safety import Space
 from vla_rl_robot.settings import FrankaSettings
 
-_POLL_S = 0.02
+_POLL_S, _INSTANT_S = 0.02, 1e-6
 _STILL_M = 0.001  # an arm that moves less within `pace.stall_s` has stalled
 _MOST_DEFLECTION = 0.5  # of the lead
 _ARRIVED_M, _NEAR_M = 0.003, 0.02  # a waypoint is reached; and it will do, if friction allows no better
@@ -42,6 +43,8 @@ class Tracker:
         self._velocities = config.action.commanded is Space.JOINT_VELOCITY
         self._target = np.empty(0)
         self._deflection = np.empty(0)
+        self._glide: Glide | None = None
+        self._close = self._braking = False  # while gliding
 
     def start(self, status: BridgeStatus) -> np.ndarray:
         """Begin with an arm at rest. Returns the target that keeps it there."""
@@ -55,35 +58,67 @@ class Tracker:
 
     def send(self, target: np.ndarray, close: bool | None = None) -> None:
         """A pose or joint angles or, for such actions, joint velocities."""
-        self._target = target
-        command = target if self._velocities else self.space.moved(target, self._deflection)
-        self._client.bridge.tell("act", self._client.epoch, command, close)
+        self._target, self._glide = target, None
+        self._command(target, close)
 
-    def wait(self, tolerance: float, since: float, timeout_s: float, interrupted: Callable[[], bool]) -> Progress:
-        """Until the hand is through, and the tool within `tolerance` metres of the target sent at `since`."""
+    def glide(self, target: np.ndarray, asked_speed: float, close: bool, seen: BridgeStatus) -> float:
+        """Lead the tool to a pose, during `wait`. Returns the seconds that its setpoint needs."""
+        now = self._client.now()
+        if self._glide is None:
+            self._glide = Glide(self._config.safety, self.commanded(seen), now)
+        self._target = target
+        self._glide.aim(target, asked_speed, now - _POLL_S)
+        self._close = close
+        self.keep_going(seen)
+        return self._glide.seconds_left
+
+    def wait(
+        self, tolerance: float, since: float, until: tuple[float, float], interrupted: Callable[[], bool]
+    ) -> Progress:
+        """Until the hand is through, and the tool within `tolerance` metres of the target sent at `since`.
+
+        `until` holds the earliest and the latest time at which to return.
+        """
         client, space, epoch = self._client, self.space, self._client.epoch
-        stall_s, moved_at, was = self._config.pace.stall_s, since, None
+        (earliest, latest), stall_s, moved_at, was = until, self._config.pace.stall_s, since, None
         while True:
+            client.sleep(min(_POLL_S, left) if (left := earliest - client.now()) > _INSTANT_S else _POLL_S)
             status = client.status()
-            if status.epoch != epoch or interrupted():
+            due = status.time >= earliest - _INSTANT_S
+            if status.epoch != epoch or (due and interrupted()):
                 return Progress.INTERRUPTED
             assert status.state is not None
             measured = space.measured(status.state)
             if was is None or space.distance(was, measured) > _STILL_M:
                 moved_at, was = since if was is None else status.time, measured
-            if not status.gripping and (progress := self._judge(status, tolerance, status.time - moved_at >= stall_s)):
+            still = status.time - moved_at >= stall_s
+            if due and not status.gripping and (progress := self._judge(status, tolerance, still)):
                 return progress
-            if status.time - since >= timeout_s:
+            if due and status.time >= latest:
                 return Progress.TIMED_OUT
-            client.bridge.tell("keep_alive", epoch)
-            client.sleep(_POLL_S)
+            self.keep_going(status)
+
+    def keep_going(self, status: BridgeStatus) -> None:
+        """While the last action lasts."""
+        client, glide = self._client, self._glide
+        if glide is None:
+            client.bridge.tell("keep_alive", client.epoch)
+        elif glide.strikes(status):  # the command's lead, which was only lag, would now turn into force
+            client.bridge.tell("rest")
+            client.bridge.tell("grip", client.epoch, self._close)
+            self._braking = True
+        elif self._braking:
+            glide.restart(self.commanded(status), client.now())
+            self._braking = status.settling
+        else:
+            self._command(glide.advance(status, client.now()), self._close)
 
     def move(self, goal: np.ndarray, tolerance: float = _ARRIVED_M) -> bool:
         """Drive to a pose or to joint angles, and rest. False if the arm is held on the way, as it is when blocked."""
         client = self._client
-        if (status := client.status()).epoch != client.epoch:
+        if not client.wait_for_rest():
             return False
-        self.start(status)
+        self.start(client.status())
         for _ in range(_STALLS):
             progress = self._approach(goal, tolerance)
             if progress is not Progress.STALLED:
@@ -98,6 +133,10 @@ class Tracker:
         client.bridge.tell("rest")
         return True
 
+    def _command(self, point: np.ndarray, close: bool | None = None) -> None:
+        command = point if self._velocities else self.space.moved(point, self._deflection)
+        self._client.bridge.tell("act", self._client.epoch, command, close)
+
     def _approach(self, goal: np.ndarray, tolerance: float) -> Progress:
         client = self._client
 
@@ -110,7 +149,7 @@ class Tracker:
         self._target = goal
         if not self._velocities:
             self.send(goal)
-        return self.wait(tolerance, client.now(), math.inf, steer)
+        return self.wait(tolerance, client.now(), (0.0, math.inf), steer)
 
     def _judge(self, status: BridgeStatus, tolerance: float, still: bool) -> Progress | None:
         assert status.state is not None
@@ -119,7 +158,7 @@ class Tracker:
             return Progress.ARRIVED
         if not still:
             return None
-        if contact_force(status, self._config.safety) is not None:
+        if contact_force(status, self._config.safety) is not None or (self._glide and self._glide.in_contact):
             return Progress.BLOCKED
         self._measure_deflection(status)
         return Progress.STALLED

@@ -176,3 +176,10 @@ def test_a_frozen_job_does_not_keep_the_process_alive():
         "import threading, vla_rl_robot.execution.background as b; x = b.Background(); x.submit(threading.Event().wait)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=Path(__file__).parents[3])
+
+
+def test_the_first_action_after_a_takeover_comes_from_what_is_seen_then():
+    agent, steps = Numbered(50, 50), [0]
+    rig = Rig(agent, 0.25, steered=lambda: 2 <= steps[-1] < 22)
+    planned_at = rig.play(30, lambda step: steps.append(step) or seen(step))[:, 0]
+    assert planned_at[:2].tolist() == [0, 0] and planned_at[22:].tolist() == [22] * 8
