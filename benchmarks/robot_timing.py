@@ -45,8 +45,8 @@ while not rospy.is_shutdown():
 def _armed(lab: Lab, *arguments: str) -> Any:
     os.environ.update(lab.variables)
     robot = lab.enter_context(robot_config(*ROBOT, *arguments).open())
-    robot.client.bridge.tell("say", "arm")
-    until(lambda: robot.client.status().mode is Mode.RUNNING)  # so that the reset does not ask
+    client = robot.client  # armed now, so that the reset does not ask
+    until(lambda: client.status().mode is Mode.RUNNING or client.bridge.tell("say", "arm"))
     return robot
 
 

@@ -19,7 +19,7 @@ from vla_rl_robot.safety import ArmState
 if TYPE_CHECKING:
     from vla_rl_robot.ros1.bus import Ros1Bus
 
-_UNCHANGED = 1e-6  # metres, or of a quaternion's components
+_UNCHANGED = 1e-9  # metres, or of a quaternion's components. A motion's first command may differ by less than 1 µm.
 
 
 class Ros1Driver(RosDriver):

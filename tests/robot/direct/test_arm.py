@@ -44,6 +44,14 @@ def test_a_cartesian_delta_moves_and_turns_the_tool_on_the_axes_of_the_base(conn
     np.testing.assert_allclose(seen.joints, end["joints"], atol=0.02)
 
 
+def test_deltas_that_are_each_too_small_for_the_joints_friction_add_up(connect, simulator):
+    operator = connect("robot.pace.mode=clock")
+    operator.begin()
+    for _ in range(15):
+        operator.step(0.0, 0.02)  # 1 mm, and so 1 N
+    assert 0.015 - 0.006 < moved(simulator.start, simulator.run_for(700))[1] < 0.016
+
+
 def test_joint_velocities_move_each_joint_in_proportion(connect, simulator):
     operator = connect(*JOINT_VELOCITIES)
     operator.begin()

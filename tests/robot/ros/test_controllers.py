@@ -9,6 +9,7 @@ from tests.robot.ros.lab import PYTHONS, TURN, XYZ, only, until, warned
 from vla_rl.contracts import InputError
 from vla_rl_robot.safety import Mode, Reason
 
+pytestmark = pytest.mark.slow
 OURS = "cartesian_impedance_controller"
 GUIDED = [0.45, -0.05, 0.38]
 RECORDER = (

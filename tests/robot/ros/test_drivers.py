@@ -10,6 +10,8 @@ from tests.robot.ros.lab import COLOUR, FORCE, JOINTS, PICTURE, PYTHONS, RAW, TO
 from vla_rl.contracts import Episode, InputError
 from vla_rl_robot.safety import Mode, Reason
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_observation_is_what_the_arm_and_cameras_published(lab):
     env = lab.start().open()

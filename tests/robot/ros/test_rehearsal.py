@@ -67,6 +67,7 @@ def check_recovery(env, reports_guiding):
     np.testing.assert_allclose(env.scene.ask("tool"), guided, atol=0.003)
 
 
+@pytest.mark.slow
 class TestThroughEachDriver:
     """They share a rehearsal, which takes seconds to start."""
 
@@ -99,12 +100,14 @@ class TestThroughEachDriver:
 
 
 @ros2
+@pytest.mark.slow
 def test_a_short_episode_needs_no_franka_msgs():
     with rehearsal(2, franka_msgs=False) as env:
         check_a_short_episode(env)
 
 
 @ros2
+@pytest.mark.slow
 def test_after_a_reflex_that_freezes_the_state_the_virtual_arm_stays_where_it_was_guided():
     with rehearsal(2, "robot.scene.reflex_report=frozen") as env:
         check_recovery(env, reports_guiding=False)
