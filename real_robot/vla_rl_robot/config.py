@@ -16,13 +16,14 @@ STATE = {
 }
 _VIRTUAL = "The arm is the virtual Franka, a simulation."
 _UNUSED = "The virtual Franka has tasks of its own, so robot.instruction is not used."
+_OWN_START = "The virtual Franka starts as its task does, so robot.reset.scatter and .gripper are not used."
 _DRY = "A dry run: nothing was sent to the arm, so the score means nothing."
 
 
 @dataclass
 class FrankaConfig(FrankaSettings):
     def spec(self) -> EnvSpec:
-        safety, frame, protocol = self.safety, StateFrame.of(self.state_frame), self._protocol()
+        frame, protocol = StateFrame.of(self.state_frame), self._protocol()
         if frame.name != "base":
             protocol["state_frame"] = str(frame)
         if self.virtual:
@@ -42,7 +43,7 @@ class FrankaConfig(FrankaSettings):
             state=STATE,
             action=self.action.spec,
             protocol=protocol,
-            caveats=(_VIRTUAL, *[_UNUSED] * bool(self.instruction)) * self.virtual + (_DRY,) * safety.dry_run,
+            caveats=self._caveats(),
             group="robot",
             state_frame=frame.name,
         )
@@ -57,14 +58,23 @@ class FrankaConfig(FrankaSettings):
 
         return calibrate(self, step_m)
 
+    def _caveats(self) -> tuple[str, ...]:
+        applies = {
+            _VIRTUAL: self.virtual,
+            _UNUSED: self.virtual and self.instruction,
+            _OWN_START: self.virtual and (self.reset.scatter or self.reset.gripper != "open"),
+            _DRY: self.safety.dry_run,
+        }
+        return tuple(text for text, true in applies.items() if true)
+
     def _protocol(self) -> dict[str, str]:
         """All that changes what an action does."""
         safety, slowed = self.safety, f", {self.slowdown:g} times slower" if self.slowdown != 1 else ""
         angular = safety.rotation_speed if self.action.space == "cartesian" else safety.joint_speed
-        speeds = f"{safety.translation_speed:g} m/s and {angular:g} rad/s"
         protocol = {
             "arm": "virtual" if self.virtual else safety.arm,
-            "control": f"{self.action.rate_hz:g} Hz{slowed}, at most {speeds}",
+            "control": f"{self.action.rate_hz:g} Hz{slowed}, at most {safety.translation_speed:g} m/s",
+            "turning": f"at most {angular:g} rad/s",
             "chunks": f"anchor {self.anchor}, gain {self.gain:g}{', real-time chunking' if self.rtc else ''}",
         }
         if self.paced:

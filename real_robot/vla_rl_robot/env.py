@@ -159,12 +159,15 @@ class FrankaEnv(ChunkEnv, Robot):
 
         config, background = self._config, Inline() if self.client.simulated else Background()
         timing = config.period_s, config.safety.policy_timeout, self._on_late
-        made = AsyncAgent(agent, *timing, config.anchor, config.rtc, background, self._steered, self.spec.action)
+        patient = config.paced and not config.rtc
+        made = AsyncAgent(
+            agent, *timing, config.anchor, config.rtc, background, self._steered, self.spec.action, patient
+        )
         self._agents.append(made)
         return made
 
     def _steered(self) -> bool:
-        return self._config.action.steerable and self.client.operator.in_control
+        return self.client.operator.in_control
 
     def _overdue(self) -> bool:
         return any(each.overdue() for each in self._agents)

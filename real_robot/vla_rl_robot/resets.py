@@ -32,6 +32,7 @@ class Resets:
     def prepare(self, episode: Episode, instruction: str) -> None:
         """Returns once the arm is armed and at the start. A hold on the way begins it again."""
         attempts = 0
+        self._client.operator.forget()
         while not self._attempt(episode, instruction):
             attempts += 1
             if self._config.unattended and attempts >= _ATTEMPTS:
@@ -61,7 +62,9 @@ class Resets:
             self._scene.ask("lay_out", episode)
             if not client.wait_for_frames(after=client.now()):
                 return False
+        taken_over = operator.taken_over
         operator.forget()
+        operator.hear(client.now(), ["takeover"] if taken_over else [])
         operator.closed = _is_closed(client.status())
         # Demonstrations that begin by standing still teach a policy to stand still.
         began = client.wait_until(lambda _: not self.teleoperated or operator.in_control)
@@ -106,7 +109,8 @@ class Resets:
                 return
             if operator.in_control:
                 assert operator.motion is not None
-                targets, due = targets or Targets(config, self._tracker.start(status)), status.time + config.period_s
+                targets = targets or Targets(config, self._tracker.start(status), self._tracker.contact)
+                due = status.time + config.period_s
                 self._tracker.send(targets.steer(targets.by_person(operator.motion, operator.closed), status))
             elif targets is not None:
                 targets = None

@@ -102,3 +102,15 @@ def test_the_operator_can_move_the_arm_and_the_gripper_between_episodes():
 def test_a_rehearsal_whose_box_leaves_out_the_start_says_so():
     with pytest.raises(InputError, match="outside the box"):
         started("robot.safety.box_high=[0.72,0.35,0.06]")
+
+
+def test_a_takeover_before_go_lasts_into_the_episode_and_no_further():
+    lab = Lockstep(robot_config("robot.unattended=false", "robot.max_steps=2"))
+    at(lab, arm=0.0, go=0.5)
+    asked = lab.each_tick
+    lab.each_tick = lambda: (asked(), [lab.bridge.say(word) for word in ("takeover", "go") if lab.time > 8])
+    lab.env.reset([0], [EPISODE])
+    lab.each_tick = lambda: lab.bridge.say("go") if lab.time > 12 else None
+    assert step(lab, UP, 2).intervened.all()
+    lab.env.reset([0], [EPISODE])
+    assert not step(lab, UP, 2).intervened.any()

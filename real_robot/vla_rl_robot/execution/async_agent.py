@@ -32,6 +32,7 @@ class _Request:
 
 @dataclass
 class _Episode:
+    memory: Memory  # the agent's own, since the caller's may not outlive a call
     step: int = 0  # actions handed out
     pending: _Request | None = None
     actions: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # the present plan
@@ -54,6 +55,8 @@ class AsyncAgent(Agent):
     It never makes an action up: with none left, or with a request older than `deadline_s`, it waits. In the
     latter case it first tells `on_late`, on the caller's thread. `steered` says whether a person has taken over:
     when they let go, all that was planned is dropped, and the robot waits for a plan from what it sees then.
+
+    If `patient`, each plan is awaited, so the actions are those of a simulator however long inference takes.
     """
 
     def __init__(
@@ -67,6 +70,7 @@ class AsyncAgent(Agent):
         background: Background | None = None,
         steered: Callable[[], bool] = lambda: False,
         action: ActionSpec | None = None,  # the robot's, where the agent converts its own to it
+        patient: bool = False,
     ) -> None:
         super().__init__()
         if rtc and not agent.takes_overlaps:
@@ -80,6 +84,7 @@ class AsyncAgent(Agent):
         self._period_s, self._deadline_s, self._on_late, self._rtc = period_s, deadline_s, on_late, rtc
         self._path = path_for(anchor, action or agent.conventions.action)
         self._background, self._steered = background or Background(), steered
+        self._grace_s = math.inf if patient else _GRACE * period_s
         self._latencies: deque[float] = deque(maxlen=_RECENT)
         self._episode: Callable[[], _Episode | None] = lambda: None  # the latest, while it lasts
 
@@ -87,16 +92,18 @@ class AsyncAgent(Agent):
         if len(memories) != 1:
             raise ValueError(f"AsyncAgent drives one robot, and was given a batch of {len(memories)}.")
         (memory,), steered = memories, self._steered()
-        episode = memory.kept.setdefault(self, _Episode())
+        if self not in memory.kept:
+            memory.kept[self] = _Episode(Memory(memory.rng))
+        episode: _Episode = memory.kept[self]
         if episode.steered and not steered:  # every plan so far is for a scene that the person has changed
-            episode = memory.kept[self] = _Episode()
+            episode = memory.kept[self] = _Episode(episode.memory)
         episode.steered, self._episode = steered, weakref.ref(episode)
         if steered and len(episode.actions):
-            return self._stand_by(episode, observation, memory)
+            return self._stand_by(episode, observation)
         self._collect(episode, patience_s=0.0)
         if episode.pending is None and (episode.done >= self.agent.chunk or episode.left <= self._delay()):
-            self._ask(episode, observation, memory)
-            self._collect(episode, _GRACE * self._period_s)
+            self._ask(episode, observation)
+            self._collect(episode, self._grace_s)
         action = self._rest(episode, observation)[0]
         episode.step += 1
         return action[None, None].copy()
@@ -118,10 +125,10 @@ class AsyncAgent(Agent):
     def save(self, folder: Path) -> None:
         self.agent.save(folder)
 
-    def _stand_by(self, episode: _Episode, observation: Observation, memory: Memory) -> np.ndarray:
+    def _stand_by(self, episode: _Episode, observation: Observation) -> np.ndarray:
         """The policy's latest proposal, which is not executed. A person's motion never waits for a newer one."""
         if episode.pending is None:
-            episode.pending = _Request(self._submit(observation, memory, None, afresh=True), episode.step)
+            episode.pending = _Request(self._submit(observation, episode.memory, None, afresh=True), episode.step)
         if self._background.wait((request := episode.pending).answer, _GRACE * self._period_s):
             episode.actions, episode.planned_at, episode.pending = request.answer.result()[0], request.step, None
         action = episode.actions[min(episode.done, len(episode.actions) - 1)]
@@ -130,8 +137,8 @@ class AsyncAgent(Agent):
 
     def _delay(self) -> int:
         """How many actions are handed out between a request and its answer, at the worst of the recent latencies."""
-        periods = max(self._latencies, default=0.0) / self._period_s
-        return 0 if periods <= _GRACE else math.ceil(periods)
+        latency_s = max(self._latencies, default=0.0)
+        return 0 if latency_s <= self._grace_s else math.ceil(latency_s / self._period_s)
 
     def _rest(self, episode: _Episode, observation: Observation) -> np.ndarray:
         """What is left of the plan, from `observation` on."""
@@ -139,13 +146,13 @@ class AsyncAgent(Agent):
             return episode.actions[episode.done :]
         return self._path.rest(episode.actions, episode.start, episode.done, observation)
 
-    def _ask(self, episode: _Episode, observation: Observation, memory: Memory) -> None:
+    def _ask(self, episode: _Episode, observation: Observation) -> None:
         overlap = None
         if self._rtc and episode.left:
             overlap = Overlap(self._rest(episode, observation), min(self._delay(), episode.left))
         start = self._path.position(observation) if self._path else np.empty(0)
         asked_s = self._background.now()
-        answer = self._submit(observation, memory, overlap, afresh=not len(episode.actions))
+        answer = self._submit(observation, episode.memory, overlap, afresh=not len(episode.actions))
         episode.pending = _Request(answer, episode.step, start, asked_s)
 
     def _submit(

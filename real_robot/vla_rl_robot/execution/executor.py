@@ -9,6 +9,7 @@ from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.client import BridgeClient
 from vla_rl_robot.execution.targets import Share, Targets
 from vla_rl_robot.execution.tracking import Progress, Tracker
+from vla_rl_robot.safety.geometry import length
 from vla_rl_robot.settings import FrankaSettings
 
 _FINEST_M = 0.003  # the arm is never awaited more closely
@@ -25,6 +26,7 @@ class Executed:
     answer_s: float  # from the observation to the action
     paused: bool  # the action came over half a period late
     progress: Progress | None  # None on the fixed clock
+    clipped: bool  # by the workspace
 
 
 class Executor:
@@ -45,7 +47,7 @@ class Executor:
         self._config, self._client = config, client
         self._prepare, self._overdue = prepare, overdue
         self._tracker = Tracker(config, client)
-        self._targets = Targets(config, self._tracker.start(start), share)
+        self._targets = Targets(config, self._tracker.start(start), self._tracker.contact, share)
         self._status = start
         self._due: float | None = None  # when the last observation was
         self._steered = False
@@ -56,8 +58,9 @@ class Executor:
 
     def execute(self, action: np.ndarray) -> Executed:
         config, client, seen, period = self._config, self._client, self._status, self._config.period_s
+        before = self._targets.target
         action, target, by_person = self._choose(action.copy())
-        gliding_s = self._send(target)
+        gliding_s = self._send(before, target)
         sent = client.now()
         paused = self._due is not None and sent - self._due > period / 2
         due = (sent if paused or self._due is None else self._due) + period
@@ -71,18 +74,20 @@ class Executor:
         self._due = due
         if config.safety.dry_run:
             self._show(target)
-        return Executed(action, by_person, self._status, sent - seen.time, paused, progress)
+        return Executed(action, by_person, self._status, sent - seen.time, paused, progress, self._targets.clipped)
 
     def _choose(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
         """The action that is executed, its target, and whether a person had a part in it."""
         operator, targets, seen = self._client.operator, self._targets, self._status
-        was_steered, self._steered = self._steered, self._config.action.steerable and operator.in_control
+        was_steered, self._steered = self._steered, operator.in_control
         if self._config.safety.dry_run:  # the arm has not followed
             assert seen.state is not None
             targets.stop_at(self._tracker.space.measured(seen.state))
         elif self._steered and not was_steered:
             targets.stop_at(self._tracker.commanded(seen))
         closed, by_person = operator.gripper(wish := targets.gripper_wish(action))
+        if self._steered and not self._config.action.steerable:  # a person can only keep such an arm still
+            return self.resting(), targets.stay(), True
         if self._steered:
             assert operator.motion is not None
             action = targets.by_person(operator.motion, closed)
@@ -91,11 +96,11 @@ class Executor:
             action[-1] = targets.gripper_value(closed)
         return action, targets.follow(action, seen), by_person
 
-    def _send(self, target: np.ndarray) -> float:
+    def _send(self, before: np.ndarray, target: np.ndarray) -> float:
         """Returns the seconds until the setpoint is there."""
         config, closed = self._config, self._client.operator.closed
         if self._waits() and config.action.space == "cartesian":
-            return self._tracker.glide(target, self._targets.motion_m / config.period_s, closed, self._status)
+            return self._tracker.glide(target, length(target[:3] - before[:3]) / config.period_s, closed, self._status)
         self._tracker.send(target, closed)
         return 0.0
 
@@ -107,7 +112,7 @@ class Executor:
         client, pace, operator = self._client, self._config.pace, self._client.operator
 
         def interrupted() -> bool:
-            return bool(operator.said) or (self._config.action.steerable and operator.in_control) or self._overdue()
+            return bool(operator.said) or operator.in_control or self._overdue()
 
         tolerance = min(max(self._targets.motion_m, _FINEST_M), pace.tolerance)
         progress = self._tracker.wait(tolerance, sent, until, interrupted)

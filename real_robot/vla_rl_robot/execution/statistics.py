@@ -12,7 +12,7 @@ from vla_rl_robot.execution.executor import Executed
 from vla_rl_robot.execution.tracking import Progress
 
 _WINDOW = 5  # actions over which motion is summed, so that jerks to and fro count for nothing
-_OFTEN = 0.1  # of the actions
+_OFTEN = 0.2  # of the actions
 _LAGGING, _TELLING_M = 0.55, 0.2  # a share of the motion that was asked for, once that is at least so far
 
 
@@ -20,7 +20,7 @@ class RunStatistics:
     def __init__(self, period_s: float) -> None:
         self._period_s = period_s
         self.restarts = self.helped = 0
-        self._pauses = 0
+        self._pauses = self._clipped = 0
         self._asked_m = self._moved_m = self._acting_s = 0.0
         self._waits: Counter[str] = Counter()  # by how they ended
         self._scaled: Counter[str] = Counter()  # actions, by the safety layer's limit
@@ -35,6 +35,8 @@ class RunStatistics:
         self._acting_s += executed.status.time - seen.time
         before, after = seen.limits, executed.status.limits
         blocked = Counter(after.blocked) - Counter(before.blocked)
+        if executed.clipped:  # before the bridge could see it
+            self._clipped += 1
         if blocked.total() == after.actions - before.actions:  # the bridge counts each setpoint of an action
             self._blocked.update(list(blocked))
         else:
@@ -56,11 +58,12 @@ class RunStatistics:
         covered = self._moved_m / self._asked_m if self._asked_m >= _TELLING_M else None
         actions, timeouts = len(self._answers), self._waits[Progress.TIMED_OUT.value]
         stretch = self._acting_s / (actions * self._period_s) if actions else None
-        often_blocked = self._blocked.total() > _OFTEN * actions
+        often_blocked, often_clipped = (each > _OFTEN * actions for each in (self._blocked.total(), self._clipped))
         caveats = {
             f"The arm waited for {self._pauses} of {actions} actions.": self._pauses,
             f"Holds by the safety layer: {_listed(holds)}.": holds,
             f"Of {actions} actions, limits of robot.safety blocked: {_listed(self._blocked)}.": often_blocked,
+            f"{self._clipped} of {actions} actions were cut short at the workspace's edge.": often_clipped,
             f"Episodes that were discarded or cut short by a fault, and played again: {self.restarts}.": self.restarts,
             f"Evaluated episodes that count as failures because a person helped: {self.helped}.": self.helped,
             f"{timeouts} of {actions} actions ended at robot.pace.timeout_s, before the arm had caught up.": timeouts,
@@ -77,6 +80,7 @@ class RunStatistics:
             "pauses": self._pauses,
             "restarts": self.restarts,
             "holds": dict(holds),
+            "clipped": self._clipped,
             "scaled": dict(self._scaled),
             "blocked": dict(self._blocked),
             "covered": covered,

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vla_rl_robot.bridge import BridgeStatus
-from vla_rl_robot.execution.contact import contact_force, yielding
+from vla_rl_robot.execution.contact import Contact
 from vla_rl_robot.execution.coordinates import coordinates_of
 from vla_rl_robot.safety import ArmState
 from vla_rl_robot.safety.geometry import turn_between, turned
 from vla_rl_robot.settings import FrankaSettings
 
 _IDENTITY = np.array([0.0, 0.0, 0.0, 1.0])
+_NOTHING_M = 1e-6
 _CLEARLY = 0.5  # of the way from the middle of the gripper's range to its open end
 
 
@@ -32,13 +33,14 @@ class Targets:
     delta instead of losing it, and one that hangs below its target does not sink further with each step.
     """
 
-    def __init__(self, config: FrankaSettings, start: np.ndarray, share: Share = WHOLE) -> None:
-        self._config, self._action = config, config.action
+    def __init__(self, config: FrankaSettings, start: np.ndarray, contact: Contact, share: Share = WHOLE) -> None:
+        self._config, self._action, self._contact = config, config.action, contact
         own = share if config.anchor == "command" else Share(1.0, share.rotation)
         self._share = np.repeat(own, 3) if config.action.space == "cartesian" else np.full(7, own.motion)
         self._space = coordinates_of(config.action.commanded, config.safety)
         self.target = start
         self.motion_m = 0.0  # how far the last action moved it
+        self.clipped = False  # whether the workspace shortened it
         self._wanted_open = False
 
     def follow(self, action: np.ndarray, seen: BridgeStatus) -> np.ndarray:
@@ -60,6 +62,11 @@ class Targets:
     def steer(self, action: np.ndarray, seen: BridgeStatus) -> np.ndarray:
         """The target after a person's `action`."""
         return self._add(self._share * self._values(action), seen, waits=False)
+
+    def stay(self) -> np.ndarray:
+        """The target, or the joint velocities, with which the arm stays where it is."""
+        self.motion_m, self.clipped = 0.0, False
+        return np.zeros(7) if self._action.mode == "velocity" else self.target
 
     def stop_at(self, point: np.ndarray) -> None:
         """Forget the motion that the arm still owes."""
@@ -110,8 +117,9 @@ class Targets:
         config, space = self._config, self._space
         assert seen.state is not None and seen.command is not None
         start = self.target
-        if config.action.space == "cartesian" and (force := contact_force(seen, config.safety)) is not None:
-            motion[:3] = yielding(motion[:3], start[:3] - seen.state.pose[:3], force, config.safety)
+        if config.action.space == "cartesian":
+            self._contact.update(seen)
+            motion[:3] = self._contact.yielding(motion[:3], start[:3])
         if waits:
             start = space.near(start, space.measured(seen.state), leads=1.0)
             return self._adopt(space.moved(start, motion))
@@ -121,7 +129,8 @@ class Targets:
         start = space.near(start, seen.command, leads=0.5, seconds=config.period_s)
         return self._adopt(space.moved(start, space.limited(motion, seconds=config.period_s)))
 
-    def _adopt(self, target: np.ndarray) -> np.ndarray:
-        target = self._space.inside(target, self.target)
+    def _adopt(self, asked: np.ndarray) -> np.ndarray:
+        target = self._space.inside(asked, self.target)
+        self.clipped = self._space.distance(asked, target) > _NOTHING_M
         self.target, self.motion_m = target, self._space.distance(self.target, target)
         return target

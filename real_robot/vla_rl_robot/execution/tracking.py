@@ -8,7 +8,7 @@ import numpy as np
 
 from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.client import BridgeClient
-from vla_rl_robot.execution.contact import contact_force
+from vla_rl_robot.execution.contact import Contact
 from vla_rl_robot.execution.coordinates import coordinates_of
 from vla_rl_robot.execution.glide import Glide
 from vla_rl_robot.safety import Space
@@ -34,7 +34,8 @@ class Tracker:
     """An impedance controller is a spring, which a load or friction keeps from its command.
 
     Whenever the arm has stalled in free space, that *deflection* is measured, and added to the later targets. So it is
-    the measured pose that reaches a target, and an unknown payload does not lower the tool.
+    the measured pose that reaches a target, and an unknown payload does not lower the tool. If the tool does not follow
+    such a correction, it is against something too light to feel, and the correction is taken back.
     """
 
     def __init__(self, config: FrankaSettings, client: BridgeClient) -> None:
@@ -45,10 +46,13 @@ class Tracker:
         self._deflection = np.empty(0)
         self._glide: Glide | None = None
         self._close = self._braking = False  # while gliding
+        self.contact, self._strikes = Contact(config.safety), 0
+        self._correction: np.ndarray | None = None  # the last change of the deflection, until the tool has followed it
+        self._stuck = False  # it did not, and has not arrived since
 
     def start(self, status: BridgeStatus) -> np.ndarray:
         """Begin with an arm at rest. Returns the target that keeps it there."""
-        self._measure_deflection(status)
+        self._deflection, self._correction, self._stuck = self._measured_deflection(status), None, False
         return self.commanded(status)
 
     def commanded(self, status: BridgeStatus) -> np.ndarray:
@@ -65,7 +69,7 @@ class Tracker:
         """Lead the tool to a pose, during `wait`. Returns the seconds that its setpoint needs."""
         now = self._client.now()
         if self._glide is None:
-            self._glide = Glide(self._config.safety, self.commanded(seen), now)
+            self._glide = Glide(self._config.safety, self.contact, self.commanded(seen), now)
         self._target = target
         self._glide.aim(target, asked_speed, now - _POLL_S)
         self._close = close
@@ -101,9 +105,11 @@ class Tracker:
     def keep_going(self, status: BridgeStatus) -> None:
         """While the last action lasts."""
         client, glide = self._client, self._glide
+        self.contact.update(status)
+        struck, self._strikes = self.contact.strikes > self._strikes, self.contact.strikes
         if glide is None:
             client.bridge.tell("keep_alive", client.epoch)
-        elif glide.strikes(status):  # the command's lead, which was only lag, would now turn into force
+        elif struck:  # the command's lead, which was only lag, would now turn into force
             client.bridge.tell("rest")
             client.bridge.tell("grip", client.epoch, self._close)
             self._braking = True
@@ -111,7 +117,7 @@ class Tracker:
             glide.restart(self.commanded(status), client.now())
             self._braking = status.settling
         else:
-            self._command(glide.advance(status, client.now()), self._close)
+            self._command(glide.advance(client.now()), self._close)
 
     def move(self, goal: np.ndarray, tolerance: float = _ARRIVED_M) -> bool:
         """Drive to a pose or to joint angles, and rest. False if the arm is held on the way, as it is when blocked."""
@@ -128,7 +134,7 @@ class Tracker:
             return False
         assert status.state is not None
         if progress is Progress.BLOCKED or self.space.distance(self.space.measured(status.state), goal) > _NEAR_M:
-            client.bridge.tell("stop", "a reset that is blocked")
+            client.bridge.tell("stop", "a reset that is blocked, or a load that the arm does not know of")
             return client.wait_until(lambda _: False)
         client.bridge.tell("rest")
         return True
@@ -153,17 +159,29 @@ class Tracker:
 
     def _judge(self, status: BridgeStatus, tolerance: float, still: bool) -> Progress | None:
         assert status.state is not None
-        error = self.space.between(self.space.measured(status.state), self._target)
-        if self.space.metres(error) <= tolerance:
+        error = self.space.distance(self.space.measured(status.state), self._target)
+        if self._correction is not None and error < self.space.metres(self._correction) / 2:
+            self._correction = None
+        if error <= tolerance:
+            self._stuck = False
             return Progress.ARRIVED
-        if not still:
-            return None
-        if contact_force(status, self._config.safety) is not None or (self._glide and self._glide.in_contact):
+        return self._correct(status) if still else None
+
+    def _correct(self, status: BridgeStatus) -> Progress:
+        """For an arm that stands short of its target."""
+        assert status.state is not None and status.command is not None
+        space, touching = self.space, self.contact.outward is not None
+        missing = space.metres(space.between(space.measured(status.state), status.command) - self._deflection)
+        if self._correction is not None and (touching or missing > space.metres(self._correction) / 2):
+            self._deflection, self._correction, self._stuck = self._deflection - self._correction, None, True
+        if touching:
             return Progress.BLOCKED
-        self._measure_deflection(status)
+        if not self._stuck:
+            deflection = self._measured_deflection(status)
+            self._deflection, self._correction = deflection, deflection - self._deflection
         return Progress.STALLED
 
-    def _measure_deflection(self, status: BridgeStatus) -> None:
+    def _measured_deflection(self, status: BridgeStatus) -> np.ndarray:
         assert status.state is not None and status.command is not None
         deflection = self.space.between(self.space.measured(status.state), status.command)
-        self._deflection = self.space.limited(deflection, leads=_MOST_DEFLECTION)
+        return self.space.limited(deflection, leads=_MOST_DEFLECTION)

@@ -16,7 +16,7 @@ JOINT_PLAY = 0.02  # radians by which a joint that is already near its stop may 
 TOOL_TOLERANCE = 0.01  # metres
 _TAP_S, _TAP_FORCE, _TAP_STRAIN = 0.05, 1.25, 0.4  # a tap's most: seconds, and shares of the force limit and a lead
 _STALL_STRAIN = 0.7  # of a lead. The command of a blocked arm waits at 0.8.
-_STALL_FORCE = 0.5  # of the force limit
+_STALL_FORCE = 0.7  # of the force limit: more than a policy's actions build up
 _STALL_M, _STALL_RAD = 0.002, 0.02  # less than this is no progress
 
 

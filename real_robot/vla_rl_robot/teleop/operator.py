@@ -44,6 +44,11 @@ class OperatorInput:
         return self.motion is not None
 
     @property
+    def taken_over(self) -> bool:
+        """Until "handback"."""
+        return self._control_until == math.inf
+
+    @property
     def moving(self) -> bool:
         return self.motion is not None and bool(self.motion.any())
 

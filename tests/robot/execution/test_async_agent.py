@@ -11,6 +11,7 @@ from tests.robot.execution.rig import PERIOD, Numbered, Rig, episode, seen
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
 from vla_rl.contracts import ActionSpec, InputError, RunError
+from vla_rl.policy import Memory
 from vla_rl.policy.probe import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
@@ -183,3 +184,15 @@ def test_the_first_action_after_a_takeover_comes_from_what_is_seen_then():
     rig = Rig(agent, 0.25, steered=lambda: 2 <= steps[-1] < 22)
     planned_at = rig.play(30, lambda step: steps.append(step) or seen(step))[:, 0]
     assert planned_at[:2].tolist() == [0, 0] and planned_at[22:].tolist() == [22] * 8
+
+
+def test_a_request_outlives_the_memory_that_its_caller_made_for_one_call():
+    rig, kept = Rig(Numbered(2, 4), 0.15), {}
+    for step in range(8):
+        assert rig.ahead.act(seen(step), [Memory(np.random.default_rng(0), kept)])[0, 0, 1] == step
+        rig.clock.advance(rig.clock.time + PERIOD)
+
+
+def test_at_the_arms_pace_a_slow_policy_takes_the_actions_of_a_simulator():
+    actions = Rig(Numbered(2, 4), 0.25, patient=True).play(6)
+    assert actions.tolist() == [[0, 0], [0, 1], [2, 2], [2, 3], [4, 4], [4, 5]]

@@ -85,7 +85,7 @@ def test_the_tool_does_not_spring_back_when_the_actions_stop(pace):
 
 @pytest.mark.parametrize("law", ["serl", "crisp", "franky"])
 def test_a_policy_can_press_on_a_surface_without_a_hold_and_leaves_it_at_once(law):
-    lab, _ = under(law, "robot.scene.delay_s=0.1", "robot.safety.stall_timeout=60")
+    lab, _ = under(law, "robot.scene.delay_s=0.1")
     lab.arm.place_obstacle(0.01)
     forces = watch(lab, lambda: lab.arm.wrench()[2])
     assert not step(lab, [0, 0, -0.06, 0, 0, 0, -1], 25).terminated[0]
@@ -172,3 +172,44 @@ def test_a_policy_from_the_simulator_works_untuned_on_a_lagging_arm(tmp_path):
     episodes = "eval.split=val", "eval.episodes=1", "eval.videos=0"
     summary = vla_rl.deploy(*arm, *episodes, f"policy.path={REHEARSAL_POLICY}", f"run.dir={tmp_path}")
     assert summary.eval.success >= 5 / 6
+
+
+@pytest.mark.parametrize(("law", "force"), [("crisp", (0, 10, 0)), ("serl", (0, 0, -10)), ("franky", (0, 0, -6))])
+def test_the_arm_does_not_follow_a_steady_pull(law, force):
+    lab, _ = under(law, "robot.safety.stall_timeout=60")
+    lab.arm.push(force)
+    start, rng = lab.arm.tool(), np.random.default_rng(0)
+    for _ in range(12):
+        assert not step(lab, [*rng.normal(0, 1e-3, 6), -1]).terminated[0]
+    spring = np.linalg.norm(force) / {"crisp": 400, "serl": 2000, "franky": 1000}[law]
+    assert np.linalg.norm(lab.arm.tool() - start) < spring + 0.005
+
+
+@pytest.mark.parametrize("law", ["franka_ros", "crisp"])
+def test_a_touch_too_light_to_feel_winds_nothing_up(law):
+    lab, _ = under(law)
+    lab.arm.place_obstacle()
+    step(lab, [0, 0, -0.1, 0, 0, 0, -1])  # 5 mm into it
+    step(lab, STILL, 10)
+    surface = lab.arm.tool()[2]
+    lab.arm.remove_obstacle()
+    heights = watch(lab, lambda: lab.arm.tool()[2])
+    step(lab, STILL, 6)
+    assert surface - min(heights) < 0.007
+
+
+def test_actions_beyond_the_box_are_reported():
+    lab, _ = started("robot.safety.box_high=[0.72,0.35,0.21]")
+    step(lab, [0, 0, 0.4, 0, 0, 0, -1], 5)
+    assert any("4 of 5 actions were cut short" in each for each in lab.env.facts()["caveats"])
+
+
+@pytest.mark.parametrize("mode", ["delta", "velocity"])
+def test_a_takeover_keeps_an_arm_still_that_a_person_cannot_steer(mode):
+    lab, _ = started("robot.action.space=joint", f"robot.action.mode={mode}")
+    lab.bridge.say("takeover")
+    step(lab, [0] * 7 + [-1])
+    start = lab.arm.tool()
+    last = step(lab, [0.2] * 7 + [1], 10)
+    assert np.linalg.norm(lab.arm.tool() - start) < 0.001 and last.intervened.all()
+    assert last.actions[0, -1].tolist() == [0] * 7 + [-1]
