@@ -1,9 +1,10 @@
 """Make the archive of files that the first release wrote, with what that release read from them.
 
     git worktree add ../release b542c8a && cd ../release
-    PYTHONPATH=.:policies:simulators:real_robot OMP_NUM_THREADS=1 python CHECKOUT/tests/stored/make.py
+    PYTHONPATH=.:policies:simulators:real_robot OMP_NUM_THREADS=1 python CHECKOUT/tests/stored/make.py [robot]
 
-The archive stands for files that users have, so it is never made again with later code.
+With `robot` it makes a second archive, of runs on the virtual Franka. Both stand for files that users have, so they are
+never made again with later code.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ import torch
 from readings import CPU, SLIDE
 
 import vla_rl
+from vla_rl.cli.deploy import DeploySettings
 from vla_rl.config.settings import load_settings
 from vla_rl.policy.trained_in import read_exposure, read_trained_in, write_trained_in
 from vla_rl.runs import environment
@@ -62,7 +64,8 @@ def stopped(command, folder, file, lines, *arguments):
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         getattr(vla_rl, command)(*arguments, f"run.dir={folder}")
-    assert not armed and not (Path(folder) / "summary.json").exists(), f"{folder} was not stopped"
+    ended = command != "deploy" and (Path(folder) / "summary.json").exists()  # which `deploy` writes in any case
+    assert not armed and not ended, f"{folder} was not stopped"
 
 
 @torch.no_grad()
@@ -135,6 +138,17 @@ def write():
     shutil.rmtree("untrained")
 
 
+def write_robot():
+    patient = [f"robot.safety.{name}_timeout=5" for name in ("state", "frame", "policy", "tick")]
+    arm = ("robot=virtual", "robot.suite=reach", "robot.tasks=0", "robot.max_steps=4", "robot.image_size=32", *patient)
+    arm += ("robot.gain=2", "policy.path=base", "eval.videos=0", "device=cpu")
+    narrow_mini(load_settings(DeploySettings, arm[:5]).robot.spec(), "base")
+    stopped("deploy", "deploy_stopped", "episodes.jsonl", 1, *arm, "eval.episodes=3")
+    small = ("algo.hidden=8", "algo.batch_size=8", "algo.warmup_actions=4", "algo.critic_only_updates=2")
+    brief = ("algo.iterations=1", "algo.episodes=2", "algo.learner_timeout_s=60", "eval.episodes=1")
+    vla_rl.train(*arm, *small, *brief, "run.dir=residual")
+
+
 def read():
     runs = ("sft", "ppo_finished", "ppo_stopped", "residual_stopped", "dsrl", "rlpd")
     boxes = ("box_stopped", "box_residual")
@@ -162,12 +176,14 @@ def main():
     environment._processor = environment.platform.platform = lambda: "unnamed"
     WORK.mkdir()
     os.chdir(WORK)
-    write()
-    with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:
+    on_robot = sys.argv[1:] == ["robot"]
+    (write_robot if on_robot else write)()
+    with tarfile.open(ARCHIVE.with_name("b542c8a-robot.tar.xz") if on_robot else ARCHIVE, "w:xz", preset=9) as archive:
         for path in sorted(Path().iterdir()):
             archive.add(path, filter=anonymous)
-        Path("expected.json").write_text(json.dumps(read()))  # afterwards, since resuming changes the runs
-        archive.add("expected.json", filter=anonymous)
+        if not on_robot:
+            Path("expected.json").write_text(json.dumps(read()))  # afterwards, since resuming changes the runs
+            archive.add("expected.json", filter=anonymous)
     shutil.rmtree(WORK)
 
 
