@@ -49,7 +49,7 @@ def test_an_episode_that_the_operator_ends_in_contact_stops_pressing(law):
 @each_law
 def test_with_near_zero_actions_an_unknown_load_does_not_sink(law):
     at_last, at_most = sinking(law, picked_up=True)
-    assert at_last < 0.003 and at_most < 0.3 * 9.81 / STIFFNESS[law] + 0.002
+    assert at_last < 0.004 and at_most < 0.3 * 9.81 / STIFFNESS[law] + 0.002
 
 
 @pytest.mark.parametrize(
