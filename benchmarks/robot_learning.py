@@ -34,7 +34,7 @@ _BUDGETS, _LAG_EPISODES = (2_000, 10_000, 30_000), "eval.episodes=150"  # of eac
 _ARM = "robot=virtual", "robot.scene.clock=simulated", "robot.scene.randomise=true", "robot.scene.delay_s=0.1"
 _KNOCK = "robot.scene.camera_offsets={wrist:[0,0,0,0,0.175,0]}"  # 10 degrees
 _ARM_MINUTES, _ARM_EPISODES = 30, "eval.episodes=17"
-_FIRST_ITERATIONS = 4  # from which the minutes of one are known
+_FIRST_ITERATIONS = 2  # from which the minutes of one are known
 _RESCUED = "sim._target_=benchmarks.robot_learning.RescuedConfig", "sim.workers=0"
 _LEARNERS = {
     "residual": "recipe=residual_insert algo.max_actions=30000",

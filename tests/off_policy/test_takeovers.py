@@ -1,6 +1,7 @@
 """A rescue is never credited to the policy: not in replay, and not in a curve."""
 
 from dataclasses import dataclass, replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.toy_sims import Line, LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.off_policy.buffers import ReplayBuffers
 from vla_rl.algorithms.off_policy.experience import Experience, targets_of
+from vla_rl.algorithms.off_policy.schedule import UpdateSchedule
 
 RESCUED = "sim._target_=tests.off_policy.test_takeovers.RescuedLine"
 
@@ -85,6 +87,18 @@ def test_a_persons_share_of_a_batch_grows_with_their_steps(tmp_path, guided, sha
     number, time = buffers.draw(40_000, torch.Generator().manual_seed(0)).percept.vector.T
     by_person = (number < 2) & (time < guided // 2 + number * (guided % 2))
     assert by_person.float().mean() == pytest.approx(share, rel=0.15)
+
+
+def test_the_critics_are_tested_on_a_rescued_episode_as_on_a_failure_that_ends_at_the_takeover(tmp_path):
+    """Otherwise a person who rescues every failure would keep the actor waiting for ever."""
+    config, tested = ResidualConfig(), []
+    learner = Mock(config=config, updates=1)
+    learner.test_critics = lambda newest, success: tested.append((newest().percept.vector.tolist(), success))
+    buffers = ReplayBuffers(config, tmp_path, learns_from_people=True)
+    for number, by_person in enumerate([(), (1,), (0, 1)]):
+        buffers.online.store(number, numbered_episode(number, 3, success=True, intervened=by_person))
+    UpdateSchedule(learner, buffers).admit(3)
+    assert tested == [([[0, 0], [0, 1], [0, 2]], True), ([[1, 0]], False)]
 
 
 def test_the_base_plans_anew_after_a_takeover(tmp_path):

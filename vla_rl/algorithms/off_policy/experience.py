@@ -43,6 +43,11 @@ class Experience:
         """Whether it is a success of the agent's own."""
         return self.success and not self.intervened.any()
 
+    @property
+    def unaided_steps(self) -> int:
+        """How many steps come before the first takeover."""
+        return int((self.intervened.cumsum(dim=0) == 0).sum())
+
     def write(self, path: Path) -> None:
         values = {name: getattr(self, name) for name in (*_BY_STEP, *_FACTS, *_OPTIONAL)}
         tensors = {name: torch.as_tensor(value) for name, value in values.items() if value is not None}

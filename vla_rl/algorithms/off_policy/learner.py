@@ -53,7 +53,7 @@ class Learner(ABC):
         self._actor_from = self.updates + self.config.critic_only_updates
 
     def test_critics(self, newest: Callable[[], Transitions], success: bool) -> None:  # noqa: B027 - optional
-        """`newest` gives an episode that the agent played alone, and that no update has drawn from yet."""
+        """`newest` gives an episode up to its first takeover, if it has one. No update has drawn from it yet."""
 
     @property
     def actor_learns(self) -> bool:

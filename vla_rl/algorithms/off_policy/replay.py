@@ -140,9 +140,10 @@ class Replay:
         chosen = torch.randint(len(self._guided), (size,), generator=generator)
         return self._transitions(self._guided[chosen] % self._capacity)
 
-    def newest(self) -> Transitions:
-        """All the steps of the episode that was admitted last."""
-        return self._transitions(torch.arange(self._head - 1 - self._lengths[-1], self._head - 1) % self._capacity)
+    def newest(self, steps: int) -> Transitions:
+        """The first `steps` of the episode that was admitted last."""
+        first = self._head - 1 - self._lengths[-1]
+        return self._transitions(torch.arange(first, first + steps) % self._capacity)
 
     def _rows_of(self, episode: Experience, targets: Targets, offset: int) -> _Rows:
         seen, count = episode.seen, len(episode) + 1

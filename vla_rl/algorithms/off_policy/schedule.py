@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -51,8 +52,9 @@ class UpdateSchedule:
         while replay.next < stop:
             episode = replay.admit()
             steps, self._actions = steps + len(episode), self._actions + episode.actions
-            if self.learner.updates and not episode.intervened.any():
-                self.learner.test_critics(replay.newest, episode.success)
+            # A rescue counts as a failure. Beside a person who rescues every episode, there would be no other.
+            if self.learner.updates and episode.unaided_steps:
+                self.learner.test_critics(partial(replay.newest, episode.unaided_steps), episode.unaided)
         if self._actions >= self._config.warmup_actions:
             if not self._steps:
                 self.learner.network.encoder.fit(*self.buffers.numbers())
