@@ -32,9 +32,8 @@ _QUIET = "val.episodes=0", "eval.videos=0"
 _LAG = "sim.randomise=true", "sim.max_delay_s=0.3", "sim.workers=0"
 _BUDGETS, _LAG_EPISODES = (2_000, 10_000, 30_000), "eval.episodes=150"  # of each of six tasks
 _ARM = "robot=virtual", "robot.scene.clock=simulated", "robot.scene.randomise=true", "robot.scene.delay_s=0.1"
-_KNOCK = "robot.scene.camera_offsets={wrist:[0,0,0,0,0.175,0]}"  # 10 degrees
+_KNOCKS = {"sideways": "0,0.175,0", "upwards": "0.175,0,0", "none": "0,0,0"}  # 10 degrees of the wrist camera
 _ARM_MINUTES, _ARM_EPISODES = 30, "eval.episodes=17"
-_FIRST_ITERATIONS = 2  # from which the minutes of one are known
 _RESCUED = "sim._target_=benchmarks.robot_learning.RescuedConfig", "sim.workers=0"
 _LEARNERS = {
     "residual": "recipe=residual_insert algo.max_actions=30000",
@@ -141,30 +140,22 @@ def lag(folder: Path, seeds: Sequence[int]) -> bool:
     return bool(np.min(points) >= -3 and np.mean(points, axis=0)[-1] > 0)
 
 
-def iterations_in_time(place: Path) -> int:
-    """How many a run on the arm can have in all, if none takes longer than its longest so far."""
-    minutes = [row["robot_minutes"] for row in rows(place / "metrics.jsonl")]
-    return len(minutes) + int((_ARM_MINUTES - sum(minutes)) / max(minutes))
-
-
 def camera(folder: Path, seeds: Sequence[int]) -> bool:
-    def tested(name: str, *arguments: str) -> Outcomes:
-        run("deploy", folder / name, *_ARM, _KNOCK, _ARM_EPISODES, "eval.videos=0", *arguments)
-        return outcomes(folder / name)
-
-    base, met, table = tested("base", _BASE), True, []
-    for seed in seeds:
-        place, first = folder / f"seed{seed}", f"algo.iterations={_FIRST_ITERATIONS}"
-        run("train", place, *_ARM, _KNOCK, _BASE, *_QUIET, "eval.episodes=1", first, f"seed={seed}")
-        while (fitting := iterations_in_time(place)) > len(rows(place / "metrics.jsonl")):
-            vla_rl.train("run.resume=true", f"algo.iterations={fitting}", f"run.dir={place}")
-        metrics, after = rows(place / "metrics.jsonl"), tested(f"seed{seed}-test", f"policy.path={place / 'policy'}")
-        (points, text), minutes = change(base, after), sum(row["robot_minutes"] for row in metrics)
-        spent = f"{sum(row['episodes'] for row in metrics)} | {metrics[-1]['env_steps']:,} | {minutes:.1f}"
-        table.append(f"| {seed} | {percent(base)} | {percent(after)} | {text} | {spent} |")
-        met &= points >= 20 and minutes <= _ARM_MINUTES
-    print("| Seed | Before, % | After, % | Change, points | Episodes | Actions | Robot minutes, with resets |")
-    print("|---" * 7 + "|", *table, sep="\n", flush=True)
+    met, table = True, []
+    for name, knock in _KNOCKS.items():
+        arm = *_ARM, f"robot.scene.camera_offsets={{wrist:[0,0,0,{knock}]}}", "eval.videos=0"
+        run("deploy", folder / f"{name}-base", *arm, _ARM_EPISODES, _BASE)
+        base = outcomes(folder / f"{name}-base")
+        for seed in seeds if name == "sideways" else seeds[:1]:
+            place, test = folder / f"{name}-{seed}", folder / f"{name}-{seed}-test"
+            run("train", place, "recipe=recalibrate", *arm, _BASE, "eval.episodes=1", f"seed={seed}")
+            run("deploy", test, *arm, _ARM_EPISODES, f"policy.path={place / 'policy'}")
+            metrics, after = rows(place / "metrics.jsonl"), outcomes(test)
+            (points, text), minutes = change(base, after), sum(row["robot_minutes"] for row in metrics)
+            table.append(f"| {name} | {seed} | {percent(base)} | {percent(after)} | {text} | {minutes:.1f} |")
+            met &= name != "sideways" or (points >= 20 and minutes <= _ARM_MINUTES)
+    print("| Knock | Seed | Before, % | After, % | Change, points | Robot minutes, with resets |")
+    print("|---" * 6 + "|", *table, sep="\n", flush=True)
     return met
 
 

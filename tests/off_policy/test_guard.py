@@ -22,6 +22,7 @@ from vla_rl.contracts import ActionSpec
 from vla_rl.data.config import DataConfig
 from vla_rl.storage import read_tensors
 
+PROOF = ResidualConfig.search_proof
 SMALL = {"hidden": 16, "batch_size": 16, "warmup_actions": 0, "critic_only_updates": 0, "update_ratio": 0.1}
 
 
@@ -83,14 +84,15 @@ def fitted(seed, best, episodes):
 
 def test_the_search_finds_a_better_point_and_seldom_claims_one_where_the_base_is_best():
     best = np.array([0, 2.0, 0, -1.0, 0])
-    assert fitted(0, best, 600).proven() == pytest.approx(best, abs=0.5)
-    assert sum(fitted(seed, np.zeros(5), 100).proven().any() for seed in range(60)) <= 6
+    assert fitted(0, best, 600).proven(PROOF) == pytest.approx(best, abs=0.5)
+    assert sum(fitted(seed, np.zeros(5), 100).proven(PROOF).any() for seed in range(60)) <= 6
 
 
 def test_a_few_dozen_lucky_episodes_prove_nothing():
     """Where the numbers have no effect at all, so that every claim is a false one."""
     rngs = map(np.random.default_rng, range(60))
-    assert sum(SuccessModel.fit(rng.normal(size=(40, 5)), rng.random(40).round()).proven().any() for rng in rngs) <= 1
+    models = [SuccessModel.fit(rng.normal(size=(40, 5)), rng.random(40).round()) for rng in rngs]
+    assert sum(each.proven(PROOF).any() for each in models) <= 1
 
 
 def first_alarm(rng, rate):
@@ -178,6 +180,17 @@ def test_with_default_settings_the_search_alone_mends_a_base_that_falls_short(tm
     assert json.loads((summary.dir / "metrics.jsonl").read_text().splitlines()[-1])["updates"] == 0
     again = vla_rl.eval(LINE, f"policy.path={summary.dir / 'policy'}", "eval.videos=0", f"run.dir={tmp_path / 'eval'}")
     assert again.eval.success == 1
+
+
+@pytest.mark.slow
+def test_recalibrating_spends_its_few_episodes_on_offsets_and_mends_a_base_with_them(tmp_path):
+    job = f"recipe=recalibrate {LINE} {COUNTING} val.episodes=0 eval.episodes=20 eval.videos=0"
+    summary = vla_rl.train(*job.split(), "device=cpu", f"run.dir={tmp_path / 'run'}")
+    assert summary.before.success == 0 and summary.after.success == 1
+    played = [Experience.read(path) for path in (summary.dir / "replay" / "episodes").iterdir()]
+    searched = torch.stack([each.affine for each in played if each.role == Role.SEARCH])
+    assert len(played) == 56 and len(searched) >= 46
+    assert searched[:, :2].all() and not searched[:, 2:].any()
 
 
 @dataclass

@@ -87,6 +87,9 @@ class OffPolicyConfig(AlgorithmConfig):
 class ResidualConfig(OffPolicyConfig):
     base_episodes: int = bounded(16, ge=0, le=MAX_EPISODES)  # that measure the base; 0: nothing is compared with it
     search_episodes: int = bounded(192, ge=0, le=_MAX_ACTIONS)  # that look for an affine term before the actor learns
+    search_gains: bool = True  # whether that term has gains and dampings besides its offsets
+    # The deviations by which its gain must show. More than for a single test, since it was chosen for its gain.
+    search_proof: float = bounded(2.3, ge=0, le=6)
     critic_skill: float | None = bounded(3.0, ge=0, le=6)  # the z-score that the actor waits for; null: it does not
 
     # On each coordinate of the correction, as a share of half its range. null: follows the base's motion.
@@ -125,8 +128,11 @@ class ResidualConfig(OffPolicyConfig):
             unused |= dict.fromkeys(replaced, "algo.bounds sets every bound")
         elif self.bound is not None and self.rotation_bound is not None:
             unused["motion_bound"] = "algo.bound and algo.rotation_bound are given"
+        searching = "search_gains", "search_proof"
         if not self.base_episodes:
-            unused |= dict.fromkeys(("search_episodes", "motion_bound"), "algo.base_episodes is 0")
+            unused |= dict.fromkeys((*searching, "search_episodes", "motion_bound"), "algo.base_episodes is 0")
+        elif not self.search_episodes:
+            unused |= dict.fromkeys(searching, "algo.search_episodes is 0")
         return unused
 
     def start(self, setup: Setup) -> Algorithm:

@@ -15,8 +15,8 @@ from vla_rl.algorithms.off_policy.search import LIMIT, SuccessModel
 from vla_rl.contracts import EnvSpec
 from vla_rl.evaluation.statistics import LEVEL, chance_of_fall
 
-# The base plays one episode in six, and ever fewer once it has played this many.
-_CONTROL_SHARE, _CONTROL_EPISODES = 1 / 6, 36
+# After its first episodes, the base plays as many again in each round, up to a share, and ever fewer once it has 36.
+_CONTROL_ROUND, _CONTROL_SHARE, _CONTROL_EPISODES = 96, 1 / 6, 36
 _NOISE_EPISODES = 32  # come between the search and the actor
 _EXPLORING_CAUTION = 0.5  # standard deviations
 # Success is sharply peaked in an offset, so it is soon found. Exploring it as widely for ever would cost episodes.
@@ -42,7 +42,8 @@ class ResidualGuard(Guard):
 
     def assign(self, rng: np.random.Generator) -> Assignment:
         none, noise = (0.0,) * self._corrections.size, max(_QUIETER**self._quietings, _QUIETEST)
-        control = _CONTROL_SHARE * min(_CONTROL_EPISODES / max(len(self._of_base()), 1), 1.0)
+        share = min(self._base_episodes / _CONTROL_ROUND, _CONTROL_SHARE)
+        control = share * min(_CONTROL_EPISODES / max(len(self._of_base()), 1), 1.0)
         if self._measuring or rng.random() < control:
             return Assignment(Role.BASE, 0.0, none)
         # The search keeps half of the episodes while the actor is behind it.
@@ -51,6 +52,8 @@ class ResidualGuard(Guard):
         spread = noise * self._model.spread()
         if self._roles.count(Role.SEARCH) >= _WIDE_EPISODES:
             spread[: self._corrections.offsets] *= _LATER_OFFSETS
+        if not self._config.search_gains:
+            spread[self._corrections.offsets :] = 0
         point = self._centre + spread * rng.standard_normal(len(spread))
         return Assignment(Role.SEARCH, 0.0, tuple(point.clip(-LIMIT, LIMIT).tolist()))
 
@@ -116,7 +119,7 @@ class ResidualGuard(Guard):
         chosen = np.flatnonzero(np.isin(self._roles, (Role.BASE, Role.SEARCH)))[-_FITTED_EPISODES:]
         points = np.array(self._points).reshape(self.episodes, self._corrections.size)[chosen]
         self._model = SuccessModel.fit(points, np.array(self._successes, float)[chosen])
-        self._centre, self._proven = self._model.best(_EXPLORING_CAUTION), self._model.proven()
+        self._centre, self._proven = self._model.best(_EXPLORING_CAUTION), self._model.proven(self._config.search_proof)
 
     def _actor_leads(self) -> bool:
         """Whether its latest episodes are at least as good as the proven affine term, or the base if there is none."""

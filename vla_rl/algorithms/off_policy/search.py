@@ -13,7 +13,6 @@ import numpy as np
 LIMIT = 4.0  # on each number
 _GRID = np.linspace(-LIMIT, LIMIT, 81)
 _SWEEPS, _NEWTON_STEPS = 3, 12
-_PROOF = 2.3  # standard deviations: more than for a single test, since the point was chosen for its gain
 # With fewer episodes than this, a proof takes more deviations, as in O'Brien and Fleming's boundary: a gain that
 # seems certain so early is a large one, and so is the step that chance would have led to.
 _EARLY_EPISODES = 80
@@ -59,9 +58,9 @@ class SuccessModel:
             point = candidates[np.argmax(gains - caution * spreads)]
         return point
 
-    def proven(self) -> np.ndarray:
-        """A good point whose gain over the base is beyond chance, or else zero."""
-        proof = _PROOF * np.sqrt(max(_EARLY_EPISODES / max(self.episodes, 1), 1.0))
+    def proven(self, deviations: float) -> np.ndarray:
+        """A good point whose gain over the base exceeds so many `deviations` of it, or else zero."""
+        proof = deviations * np.sqrt(max(_EARLY_EPISODES / max(self.episodes, 1), 1.0))
         for caution in (1.0, proof):
             gain, spread = self._gains((point := self.best(caution))[None])
             if gain[0] > proof * spread[0]:
