@@ -230,8 +230,8 @@ class FrankaSettings(RobotConfig):
     def _waypoint(self, given: Any) -> np.ndarray:
         key, safety = "A waypoint of robot.reset.path", self.safety
         if self.action.commanded is not Space.POSE:
-            joints, (low, high) = vector(given, 7), safety.joint_range()
-            inside = joints is not None and bool(((low <= joints) & (joints <= high)).all())
+            joints, (least, most) = vector(given, 7), safety.joint_range()
+            inside = joints is not None and bool(((least <= joints) & (joints <= most)).all())
             require(inside, key, given, "seven angles within the joints' range")
             return np.array(given, float)
         pose = vector([*given, *safety.reference] if vector(given, 3) is not None else given, 7)
