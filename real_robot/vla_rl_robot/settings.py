@@ -78,7 +78,7 @@ class PaceConfig:
     mode: str = "progress"
     tolerance: float = bounded(0.02, gt=0, le=0.2)  # metres that the tool may still have to go; less after a small step
     stall_s: float = bounded(0.5, gt=0, le=10)  # an arm that has stood still for so long will get no nearer
-    timeout_s: float = bounded(2.0, gt=0, le=30)  # the longest that an action waits for the arm
+    timeout_s: float = bounded(5.0, gt=0, le=30)  # the longest that an action waits for the arm
 
     def __post_init__(self) -> None:
         if self.mode not in _PACES:

@@ -86,7 +86,8 @@ def test_an_action_waits_longer_only_where_the_arm_needs_it():
         return {key: value for key, value in settings.items() if key.startswith("pace.")}
 
     slow = measurements(dead_time=0.42, time_constant=0.5)
-    assert pace(slow) == {"pace.stall_s": 1.1, "pace.timeout_s": 3.0}  # with 0.05 m at 0.1 m/s
+    assert pace(slow) == {"pace.stall_s": 1.1}
+    assert pace(slow, "robot.pace.timeout_s=2")["pace.timeout_s"] == 3.0  # with 0.05 m at 0.1 m/s
     assert pace(measurements()) == pace(slow, "robot.pace.mode=clock") == {}
 
 
