@@ -80,12 +80,12 @@ class Encoder(nn.Module):
 
     def require_scales(self, least: list[float]) -> None:
         """Of the first inputs."""
-        self.least_scale[: len(least)].clamp_(min=torch.tensor(least))
+        self.least_scale[: len(least)].clamp_(min=self.scale.new_tensor(least))
 
     def fit(self, vectors: Tensor, bases: Tensor) -> None:
         numbers = torch.cat([vectors, bases], dim=1)
         self.mean.copy_(numbers.mean(dim=0))
-        self.scale.copy_(numbers.std(dim=0, correction=0).clamp(min=self.least_scale))
+        self.scale.copy_(numbers.std(dim=0, correction=0)).clamp_(min=self.least_scale)
 
     def forward(self, percept: Percept) -> Tensor:
         """Features `[B, size]`."""
