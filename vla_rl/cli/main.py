@@ -78,7 +78,8 @@ Example: vla-rl serve policy.path=runs/first/policy""",
 
   robot=franka_ros1|franka_ros2|franka_direct, or to rehearse robot=virtual|virtual_ros1|virtual_ros2
   robot.instruction=TEXT  robot.cameras.ROLE=SOURCE  robot.image_size=N  robot.python=PATH
-  robot.safety.dry_run=true  robot.safety.box_low=[X,Y,Z]  robot.safety.box_high=[X,Y,Z]  robot.teleop.device=NAME
+  robot.safety.dry_run=true  robot.safety.box_low=[X,Y,Z]  robot.safety.box_high=[X,Y,Z]
+  robot.teleop.device=spacemouse|gamepad
   policy.path=FOLDER, or policy=remote  eval.episodes=N  reward.path=FOLDER  recipe=FILE.yaml  run.resume=true
   Nothing moves until you arm it. Read docs/robot.md first.
 
