@@ -6,17 +6,16 @@ import pytest
 
 from tests.off_policy.toys import Counting
 from tests.serving.served import at, served
-from tests.serving.test_remote import plain_server, remote
+from tests.serving.test_remote import LIKE_LIBERO, plain_server, remote
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
-from vla_rl.contracts import ActionSpec, RunError
+from vla_rl.contracts import RunError
 from vla_rl.policy import Memory, Overlap
 from vla_rl.policy.probe import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl.serving.batching import Batcher, Request
 from vla_rl.serving.client import Client
-from vla_rl_sims.tabletop import TabletopConfig
 
 OVERLAP = Overlap(np.full((2, 2), -0.5, np.float32), 1)
 
@@ -79,7 +78,7 @@ def test_a_bad_overlap_gets_its_cause():
 
 
 def test_the_whole_answer_of_openpis_server_is_the_plan():
-    spec = replace(TabletopConfig().spec(), action=ActionSpec())
+    spec = LIKE_LIBERO
     with plain_server(lambda _: {"actions": np.ones((10, 7))}) as url:
         agent = remote(url, spec, conventions="libero")
         assert agent.plan(probe_observation(spec, 1), memories(1)).shape == (1, 10, 7) and not agent.takes_overlaps

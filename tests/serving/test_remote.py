@@ -29,6 +29,7 @@ from vla_rl_policies.remote import RemoteConfig
 from vla_rl_sims.tabletop import TabletopConfig
 
 CPU = torch.device("cpu")
+LIKE_LIBERO = replace(TabletopConfig().spec(), action=ActionSpec(), state_frame="world")
 
 
 def remote(url, spec=None, **settings):
@@ -83,6 +84,7 @@ def test_a_connection_ends_with_its_episode_and_noise_repeats():
 def test_a_remote_policy_is_a_residuals_base_and_the_result_finds_a_moved_server(tmp_path):
     job = (LINE, "eval.episodes=4", "eval.videos=0", "device=cpu")
     learning = ("algo=residual", "algo.iterations=2", "algo.warmup_actions=0", "algo.critic_only_updates=0")
+    learning += "algo.base_episodes=0", "algo.critic_skill=null"  # so that the actor learns at once
     with served(Counting(0.45)) as url:
         summary = vla_rl.train(
             *job, *learning, "val.episodes=0", "policy=remote", f"policy.url={url}", f"run.dir={tmp_path / 'run'}"
@@ -125,7 +127,7 @@ def test_what_does_not_fit_the_server_is_refused_at_loading():
     ],
 )
 def test_a_server_of_openpis_kind_gets_its_own_keys_and_is_held_to_a_deadline(answer, error):
-    spec, received = replace(TabletopConfig().spec(), action=ActionSpec()), []
+    spec, received = LIKE_LIBERO, []
     seen, memories = probe_observation(spec, 1), [Memory(np.random.default_rng(0))]
     with plain_server(lambda message: received.append(message) or answer) as url:
         agent = remote(url, spec, conventions="libero", timeout_s=30 if answer else 0.3)
@@ -149,7 +151,7 @@ def test_a_server_that_goes_away_stops_the_run_with_the_cause():
 
 
 def test_only_the_first_request_is_given_time_for_a_compilation():
-    spec, answers = replace(TabletopConfig().spec(), action=ActionSpec()), [None, {"actions": np.ones((10, 7))}]
+    spec, answers = LIKE_LIBERO, [None, {"actions": np.ones((10, 7))}]
     seen, memories = probe_observation(spec, 1), [Memory(np.random.default_rng(0))]
 
     def slowly(_):
