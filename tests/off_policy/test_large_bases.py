@@ -40,7 +40,8 @@ def first_actions(arguments):
     ids=lambda value: value.split()[0],
 )
 def test_iterations_complete_and_the_base_is_saved_unchanged(tmp_path, sim, policy, algo):
-    job = f"{sim} policy={policy} algo={algo} {BRIEF} device=cpu eval.videos=0"
+    job = f"{sim} policy={policy} algo={algo} {BRIEF} device=cpu eval.videos=0 algo.base_episodes=0"
+    job += "" if algo == "dsrl" else " algo.critic_skill=null"  # so the actor learns at once
     folder = vla_rl.train(*job.split(), f"run.dir={tmp_path}").dir
     assert all("policy_loss" in row for row in rows(folder / "metrics.jsonl"))
     assert json.loads((folder / "summary.json").read_text())["kept_iteration"] == 2

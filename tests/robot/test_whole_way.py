@@ -36,6 +36,7 @@ def test_teleoperate_then_sft_then_deploy_then_residual_rl(tmp_path):
 
     quick = "algo.iterations=2", "algo.episodes=3", "algo.warmup_actions=10", "algo.critic_only_updates=10"
     quick += "algo.learner_timeout_s=30", "eval.episodes=2", f"data.path={data}"
+    quick += "algo.base_episodes=0", "algo.critic_skill=null"  # so the actor learns at once
     trained = vla_rl.train(*robot, policy, *quick, f"run.dir={tmp_path / 'residual'}")
     weights = load_file(trained.dir / "policy" / "actor.safetensors")
     assert json.loads((trained.dir / "policy" / "vla_rl.json").read_text())["algorithm"] == "residual"
