@@ -51,6 +51,12 @@ def test_a_reset_lifts_the_tool_before_it_moves_sideways():
     assert moved[np.argmax(np.abs(moved[:, 1]) > 0.005), 2] > 0.035
 
 
+def test_an_arm_that_is_slow_to_start_is_not_taken_for_a_blocked_one(capsys):
+    lab, first = started("robot.scene.controller=franka_ros", "robot.scene.delay_s=0.4")
+    assert first.state["eef_pos"][0] == pytest.approx(lab.arm.start_of(EPISODE)[0][:3], abs=5e-3)
+    assert "Holding" not in capsys.readouterr().out
+
+
 def test_a_reset_that_is_blocked_a_little_short_has_not_arrived():
     lab, _ = started("robot.max_steps=2")
     step(lab, [0, 0, 1, 0, 0, 0, -1], 2)

@@ -155,7 +155,8 @@ class Tracker:
         self._target = goal
         if not self._velocities:
             self.send(goal)
-        return self.wait(tolerance, client.now(), (0.0, math.inf), steer)
+        # From rest, a soft arm needs its delay and then some lead to overcome friction. That is no stall.
+        return self.wait(tolerance, client.now() + self._config.pace.stall_s, (0.0, math.inf), steer)
 
     def _judge(self, status: BridgeStatus, tolerance: float, still: bool) -> Progress | None:
         assert status.state is not None
