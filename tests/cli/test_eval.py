@@ -108,6 +108,7 @@ def test_interruptions_change_no_row_and_repeat_no_finished_episode(whole, tmp_p
     assert summary(tmp_path) | {"wall_s": 0} == summary(whole) | {"wall_s": 0}
 
 
+@pytest.mark.slow
 def test_workers_that_warm_up_as_the_policy_loads_give_the_same_rows(whole, tmp_path):
     assert rows(run(tmp_path, *BOTH, "sim.workers=2").dir) == rows(whole)
 

@@ -103,6 +103,7 @@ def test_a_non_finite_action_is_never_executed(env):
         ("raise", "a bug in the simulator"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_worker_is_named_and_leaves_no_process(fault, message):
     others = set(psutil.Process().children())
     with LineConfig(workers=1, fault=fault, restarts=1, timeout_s=4 if fault == "freeze" else 60).open() as env:

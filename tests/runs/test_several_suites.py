@@ -61,6 +61,7 @@ def test_the_curriculum_tells_apart_tasks_of_the_same_number():
     assert sum(each.suite == "stack" for each in curriculum.plan(spec, range(100))) > 90
 
 
+@pytest.mark.slow
 def test_a_run_is_reported_by_suite_and_resumes(tmp_path):
     whole, halves = tmp_path / "whole", tmp_path / "halves"
     job = *TABLETOP, *SHORT, "sim.max_steps=8", "algo.patience=null"

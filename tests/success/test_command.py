@@ -165,6 +165,7 @@ def test_labels_from_the_expert_alone_come_with_a_caveat(tmp_path, chosen):
 
 
 @pytest.mark.parametrize("ending", ["SIGTERM", "crash"])
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_to_the_same_classifier(lamps, monkeypatch, ending):
     whole, step, taken = train(lamps, "whole", "classifier.steps=130"), ClassifierFit.step, []
 

@@ -83,6 +83,7 @@ def test_one_changed_bit_of_a_tensor_is_noticed(tmp_path):
         ("counters.json", "zeroed"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_previous_one(runs, stopped, name, how):
     saved = (stopped / "policy/toy.safetensors").read_bytes()
     damage(stopped / "checkpoints/000004" / name, how)

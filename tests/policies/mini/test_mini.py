@@ -74,6 +74,7 @@ def test_an_episode_ends_alike_alone_and_last(env, policy):
     assert [evaluate(env, [episode], agent, seed=0)[0] for episode in plan[-8:]] == together[-8:]
 
 
+@pytest.mark.slow
 def test_the_base_succeeds_sometimes_and_needs_its_instruction(tmp_path):
     job = "eval.split=val", "eval.episodes=25", "eval.videos=0", "sim.workers=0"
     told, shuffled = (
