@@ -148,7 +148,7 @@ def camera(folder: Path, seeds: Sequence[int]) -> bool:
         base = outcomes(folder / f"{name}-base")
         for seed in seeds if name == "sideways" else seeds[:1]:
             place, test = folder / f"{name}-{seed}", folder / f"{name}-{seed}-test"
-            run("train", place, "recipe=recalibrate", *arm, _BASE, "eval.episodes=1", f"seed={seed}")
+            run("train", place, "algo=recalibrate", *arm, _BASE, "eval.episodes=1", f"seed={seed}")
             run("deploy", test, *arm, _ARM_EPISODES, f"policy.path={place / 'policy'}")
             metrics, after = rows(place / "metrics.jsonl"), outcomes(test)
             (points, text), minutes = change(base, after), sum(row["robot_minutes"] for row in metrics)

@@ -1,6 +1,7 @@
 """What keeps learning from doing harm: measured bounds, the limit on drift, the search, and the return to the base."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -183,14 +184,25 @@ def test_with_default_settings_the_search_alone_mends_a_base_that_falls_short(tm
 
 
 @pytest.mark.slow
-def test_recalibrating_spends_its_few_episodes_on_offsets_and_mends_a_base_with_them(tmp_path):
-    job = f"recipe=recalibrate {LINE} {COUNTING} val.episodes=0 eval.episodes=20 eval.videos=0"
+def test_recalibrating_spends_its_few_episodes_on_offsets_and_mends_a_base_with_them(tmp_path, capsys):
+    job = f"algo=recalibrate {LINE} {COUNTING} val.episodes=0 eval.episodes=20 eval.videos=0"
     summary = vla_rl.train(*job.split(), "device=cpu", f"run.dir={tmp_path / 'run'}")
     assert summary.before.success == 0 and summary.after.success == 1
     played = [Experience.read(path) for path in (summary.dir / "replay" / "episodes").iterdir()]
     searched = torch.stack([each.affine for each in played if each.role == Role.SEARCH])
     assert len(played) == 56 and len(searched) >= 46
     assert searched[:, :2].all() and not searched[:, 2:].any()
+    saved = read_tensors(summary.dir / "policy" / "actor.safetensors")
+    told = json.loads(re.search(r"gets an offset of (\[.*\])\.", capsys.readouterr().out)[1])
+    assert told[0] > 0 and told == pytest.approx((saved["affine"][:2] / 4 * saved["bounds"]).tolist(), abs=1e-3)
+
+
+def test_a_search_that_proves_nothing_is_not_blamed_on_the_warm_up(tmp_path):
+    sim = LineConfig(goal=9.0)
+    algorithm = start(ResidualConfig(), sim.spec(), tmp_path, CountingConfig())
+    with sim.open() as env:
+        iterate(algorithm, env, range(2))
+    assert "search" in algorithm.warming_up(2)
 
 
 @dataclass

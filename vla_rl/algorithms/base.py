@@ -73,6 +73,10 @@ class Algorithm(ABC):
         """The key that has kept the loaded policy, that of `done` iterations, as it began, if one has."""
         return None
 
+    def describe_change(self) -> str | None:
+        """How the loaded policy differs from the start, if a sentence can say it."""
+        return None
+
     def checkpointed(self) -> None:  # noqa: B027 - optional
         """The last `state` is on disk, so what neither it nor the one before needs can go."""
 

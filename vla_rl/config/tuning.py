@@ -5,9 +5,11 @@ from dataclasses import fields
 from typing import Any
 
 from hydra.utils import get_class
+from omegaconf import OmegaConf
 
 from vla_rl.config.arguments import TARGET
 from vla_rl.config.groups import compose_groups
+from vla_rl.config.recipes import FOLDER
 
 TUNED = ("algo", "sampler")
 _BY_SAMPLER = "algo_by_sampler"  # in a policy's file: the `algo` keys that another sampler needs with that policy
@@ -20,6 +22,8 @@ def compose_policy(choices: Mapping[str, str]) -> dict[str, Any]:
     for group in TUNED:
         own = compose_groups({name: choice for name, choice in choices.items() if name != group})
         values[group] = carry_over(values[group], own[group], values[group])
+    if "algo" in choices:  # what its own file sets was not tuned for another algorithm
+        values["algo"] = dict(OmegaConf.load(FOLDER / "algo" / f"{choices['algo']}.yaml")) | values["algo"]
     # A policy's file limits the iterations only to make it a short trial, which holds for any algorithm.
     alone = compose_groups({"policy": choices["policy"]})["algo"] if "policy" in choices else {}
     if "iterations" in alone:

@@ -314,6 +314,8 @@ class Training:
             self.warn(f"The run ended within {idle}, so the policy has not changed.")
         elif is_start and not fall:
             self.warn("No iteration did as well on val as the starting policy, so that is the one kept.")
+        elif change := self._algorithm.describe_change():
+            self.warn(change)
         self._save_policy()
         return kept, is_start, fall
 

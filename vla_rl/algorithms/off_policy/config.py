@@ -89,7 +89,7 @@ class ResidualConfig(OffPolicyConfig):
     search_episodes: int = bounded(192, ge=0, le=_MAX_ACTIONS)  # that look for an affine term before the actor learns
     search_gains: bool = True  # whether that term has gains and dampings besides its offsets
     # The deviations by which its gain must show. More than for a single test, since it was chosen for its gain.
-    search_proof: float = bounded(2.3, ge=0, le=6)
+    search_proof: float = bounded(2.3, ge=1, le=6)
     critic_skill: float | None = bounded(3.0, ge=0, le=6)  # the z-score that the actor waits for; null: it does not
 
     # On each coordinate of the correction, as a share of half its range. null: follows the base's motion.

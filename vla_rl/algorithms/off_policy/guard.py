@@ -75,6 +75,10 @@ class Guard:
     def returns(self) -> int:
         return len(self._returns)
 
+    @property
+    def has_searched(self) -> bool:
+        return Role.SEARCH in self._roles
+
     def assign(self, rng: np.random.Generator) -> Assignment:
         return Assignment(Role.ACTOR if self._network.trained and not self._measuring else Role.BASE)
 
@@ -90,6 +94,10 @@ class Guard:
 
     def deploy(self) -> None:
         """Write into the network how it acts when it is not exploring."""
+
+    def describe_change(self) -> str | None:
+        """What the network adds to the base, if a sentence can say it."""
+        return None
 
     def directive(self) -> Directive:
         return Directive(self.returns, self._measuring)

@@ -108,7 +108,12 @@ class OffPolicy(Algorithm):
     def warming_up(self, done: int) -> str | None:
         if self.agent.changed:
             return None
-        return _UNPROVEN if self.guard and self._played >= self.config.warmup_actions else "algo.warmup_actions"
+        if self.guard and (self.guard.has_searched or self._played >= self.config.warmup_actions):
+            return _UNPROVEN
+        return "algo.warmup_actions"
+
+    def describe_change(self) -> str | None:
+        return self.guard.describe_change() if self.guard else None
 
     def checkpointed(self) -> None:
         self.buffers.online.prune()

@@ -82,6 +82,17 @@ class ResidualGuard(Guard):
         network.get_buffer("affine").copy_(torch.from_numpy(np.zeros_like(self._proven) if enabled else self._proven))
         network.get_buffer("bounds").copy_(torch.tensor(self._bounds))
 
+    def describe_change(self) -> str | None:
+        affine, bounds = self._network.get_buffer("affine"), self._network.get_buffer("bounds")
+        if not affine.any():
+            return None
+        offsets, gains, dampings = (each[0].cpu().numpy() for each in self._corrections.terms(affine[None]))
+        terms = {"an offset": offsets * bounds.cpu().numpy() * self._spec.action.scale[1]}
+        if gains.any() or dampings.any():
+            terms |= {"a gain": 1 + gains, "a damping": dampings}
+        listed = [f"{name} of {(values.astype(float).round(3) + 0.0).tolist()}" for name, values in terms.items()]
+        return f"The policy is the base with no network added. Each action, in its own units, gets {', '.join(listed)}."
+
     def directive(self) -> Directive:
         return Directive(self.returns, self._holding, tuple(self._bounds))
 
