@@ -21,9 +21,9 @@ from benchmarks.gpu_models import Baseline, policy_arguments, write_checkpoint
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Observation
 from vla_rl.policy import Memory, Policy
-from vla_rl.policy.probe import probe_observation
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling.deployment import deploy
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.pi0.stand_ins import write_cut_checkpoint
 
 _SIM = "sim=libero", "sim.renderer=fast"
@@ -46,7 +46,7 @@ def host_ms(policy: Policy, observation: Observation) -> float:
 
     with (
         mock.patch.object(type(policy), "device", torch.device("meta")),
-        mock.patch("vla_rl.policy.frames.upload", upload),
+        mock.patch("vla_rl.policy.batch.upload", upload),
     ):
         return (
             1000 * statistics.median(seconds(lambda: policy._inputs(observation)) for _ in range(30)) / len(observation)

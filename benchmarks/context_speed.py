@@ -19,10 +19,10 @@ from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TO
 from vla_rl.algorithms.policy_update import PolicyUpdate, Targets
 from vla_rl.algorithms.scorer import Scorer
 from vla_rl.config.settings import load_settings
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.rollout.collector import Chunks, Rollout
 from vla_rl.rollout.contexts import Capacity, ContextCache
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.lerobot.processors import lerobot_inputs
 from vla_rl_policies.pi0.stand_ins import write_cut_checkpoint
 

@@ -35,14 +35,14 @@ import torch
 import vla_rl
 from benchmarks.gpu_models import CONVENTIONS, Baseline, policy_arguments, write_checkpoint
 from vla_rl.config.settings import load_settings
+from vla_rl.distributed.device import choose_device
 from vla_rl.policy import Memory, Policy
-from vla_rl.policy.probe import probe_observation
-from vla_rl.runs.device import choose_device
+from vla_rl.policy.checks import probe_observation
 from vla_rl.runs.environment import describe_environment
 from vla_rl.runs.loggers import Log, LoggerConfig
-from vla_rl.runs.settings import TrainSettings
 from vla_rl.sampling.deployment import deploy
 from vla_rl.storage import write_json
+from vla_rl.training.settings import TrainSettings
 from vla_rl_sims import libero
 
 KINDS = ("pi0", "pi05", "smolvla")

@@ -90,13 +90,13 @@ def _second(work: Callable[[], Any]) -> Counts:
 
 def _settings(arguments: list[str]) -> Any:
     from vla_rl.config.settings import load_settings
-    from vla_rl.runs.settings import TrainSettings
+    from vla_rl.training.settings import TrainSettings
 
     return load_settings(TrainSettings, [*_SIM, *arguments])
 
 
 def _observation() -> Any:
-    from vla_rl.policy.probe import probe_observation
+    from vla_rl.policy.checks import probe_observation
 
     return probe_observation(_settings([]).sim.spec(), 2)
 

@@ -17,13 +17,12 @@ import psutil
 import torch
 from measure import run
 
-from vla_rl.algorithms.footprint import measure_footprint
-from vla_rl.algorithms.memory import Machine, plan_memory
+from vla_rl.algorithms.memory import Machine, measure_footprint, plan_memory
 from vla_rl.config.settings import load_settings
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.rollout.collector import chunks_per_episode
 from vla_rl.runs.loggers import Log, LoggerConfig
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 
 _MIB = 2**20
 _BRIEF = ("logger._target_=growth.Resident", "eval.episodes=1", "eval.videos=0", "sim.workers=2")

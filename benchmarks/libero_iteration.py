@@ -51,7 +51,7 @@ def iterate(iterations: int, warm: bool, arguments: list[str]) -> None:
     from vla_rl.config.settings import load_settings
     from vla_rl.contracts import Episode
     from vla_rl.evaluation.plans import training_plan
-    from vla_rl.runs.settings import TrainSettings
+    from vla_rl.training.settings import TrainSettings
 
     settings, loads = load_settings(TrainSettings, [*_JOB, *_AS_FOR_PI0, *arguments]), Path(os.environ["LOADS"])
     with settings.sim.open() as env:

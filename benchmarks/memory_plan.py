@@ -8,22 +8,21 @@ OpenGL is taken to draw on the GPU.
 import argparse
 from unittest import mock
 
-from vla_rl.algorithms.footprint import Footprint, measure_footprint
-from vla_rl.algorithms.memory import Machine, MemoryPlan, plan_memory
+from vla_rl.algorithms.memory import Machine, MemoryPlan, PolicyFootprint, measure_footprint, plan_memory
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
 from vla_rl.contracts.machine import Resources
-from vla_rl.policy.probe import probe_observation
-from vla_rl.policy.room import GIB
+from vla_rl.policy.checks import probe_observation
+from vla_rl.policy.memory import GIB
 from vla_rl.rollout.collector import chunks_per_episode
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.pi0.stand_ins import meta_policy
 from vla_rl_sims.osc.config import OscConfig
 
 MIB = 2**20
 
 
-def measure(settings: TrainSettings, train: str) -> tuple[Footprint, int]:
+def measure(settings: TrainSettings, train: str) -> tuple[PolicyFootprint, int]:
     """With the most chunks of an episode. A horizon of 50, LeRobot's default, is the costly case."""
     spec = settings.sim.spec()
     policy = meta_policy(settings.policy.family.kind, train, spec, chunk_size=50)
@@ -33,7 +32,7 @@ def measure(settings: TrainSettings, train: str) -> tuple[Footprint, int]:
 
 
 def plan(
-    settings: TrainSettings, size: Footprint, chunks: int, resources: Resources
+    settings: TrainSettings, size: PolicyFootprint, chunks: int, resources: Resources
 ) -> tuple[OscConfig, Machine, MemoryPlan]:
     with mock.patch.object(OscConfig, "_draws_on_gpu", lambda *_: True):
         sim = settings.sim.fitted(resources)

@@ -15,9 +15,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from vla_rl.algorithms.off_policy.experience import Experience
-from vla_rl.algorithms.off_policy.inputs import Percept
-from vla_rl.algorithms.off_policy.replay import Replay
+from vla_rl.algorithms.off_policy.agent import EncodedObservation
+from vla_rl.algorithms.off_policy.replay import Experience, Replay
 
 STEPS, LENGTH, BATCH, FRAMES = 100_000, 25, 128, (2, 64, 64, 3)
 EARLY = 10_000  # steps; fewer would fit in the processor's cache
@@ -27,7 +26,7 @@ _MIB = 2**20
 def fill(folder: Path, steps: int, on_disk: bool) -> Replay:
     replay, actions = Replay(folder, STEPS + STEPS // LENGTH, 0.95, 3, on_disk), torch.zeros(LENGTH, 7)
     frames = torch.randint(256, (LENGTH + 1, *FRAMES), dtype=torch.uint8)
-    seen = Percept(torch.zeros(LENGTH + 1, 10), frames, torch.zeros(LENGTH + 1, 7))
+    seen = EncodedObservation(torch.zeros(LENGTH + 1, 10), frames, torch.zeros(LENGTH + 1, 7))
     ending = torch.zeros(LENGTH, dtype=torch.bool), LENGTH, True, True
     while replay.steps < steps:
         replay.store(replay.next, Experience(seen, actions, actions[:, None].clone(), *ending))

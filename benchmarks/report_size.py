@@ -15,13 +15,13 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from vla_rl.cli.eval import EvalSettings
+from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import Task, Video
-from vla_rl.data.recording import Expert
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.evaluation.video import write_video
 from vla_rl.rollout.play import play
+from vla_rl.rollout.recording import Expert
 from vla_rl.runs.folder import Row, RunFolder
 from vla_rl.storage import write_json
 
@@ -76,7 +76,7 @@ def main() -> None:
     write_videos(folder, settings, rows, given.videos, given.grain)
 
     started, cpu_s = time.perf_counter(), time.process_time()
-    from vla_rl.evaluation.report import write_report  # its libraries' imports count
+    from vla_rl.reports.run import write_report  # its libraries' imports count
 
     write_report(folder)
     seconds, cpu_s = time.perf_counter() - started, time.process_time() - cpu_s

@@ -21,7 +21,7 @@ import numpy as np
 
 import vla_rl
 from vla_rl.contracts import Env, Episode, Observation, Step
-from vla_rl.contracts.arrays import Array
+from vla_rl.contracts.observation import Array
 from vla_rl.evaluation.statistics import paired_difference
 from vla_rl_sims.tabletop import TabletopConfig
 

@@ -14,7 +14,7 @@ from measure import run
 
 from vla_rl.contracts import Observation
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.rollout.play import Actor, Playing, play
+from vla_rl.rollout.play import EpisodeState, Player, play
 from vla_rl_sims.tabletop import TabletopConfig
 
 # The policy does not learn, so every run plays the same episodes. The first iteration builds the tasks.
@@ -32,7 +32,7 @@ _RUNS = {
 }
 
 
-class Busy(Actor):
+class Busy(Player):
     """Keeps a core busy for a set time per row, and leaves the arm where it is."""
 
     overlaps = True
@@ -40,7 +40,7 @@ class Busy(Actor):
     def __init__(self, row_s: float) -> None:
         self._row_s = row_s
 
-    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+    def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
         end = time.thread_time() + self._row_s * len(playing)
         while time.thread_time() < end:
             pass

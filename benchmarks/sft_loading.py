@@ -28,15 +28,15 @@ import torch
 from lerobot.configs.video import RGBEncoderConfig
 from lerobot.datasets import LeRobotDataset
 
-from vla_rl.cli.collect import collect
+from vla_rl.commands.collect import collect
 from vla_rl.contracts import Observation
 from vla_rl.contracts.machine import usable_cores
 from vla_rl.data.config import DataConfig
 from vla_rl.data.examples import supply_examples
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.policy import Batch
+from vla_rl.policy.batch import frames_on
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.frames import frames_on
 
 CODECS = {"H.264": "h264", "AV1": "libsvtav1"}
 SIDE, BATCH, HORIZON, FPS, EPISODE = 256, 32, 50, 20, 150

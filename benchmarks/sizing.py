@@ -6,15 +6,14 @@ python benchmarks/sizing.py [--gpu-gib 79] [--host-gib 1000] [--per-node 8] [key
 import argparse
 import math
 
-from vla_rl.algorithms.footprint import measure_footprint
-from vla_rl.algorithms.memory import Machine, plan_memory
+from vla_rl.algorithms.memory import Machine, measure_footprint, plan_memory
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
-from vla_rl.distributed.team import Team
-from vla_rl.policy.probe import probe_observation
-from vla_rl.policy.room import GIB
+from vla_rl.distributed.group import LearnerGroup
+from vla_rl.policy.checks import probe_observation
+from vla_rl.policy.memory import GIB
 from vla_rl.rollout.collector import chunks_per_episode
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.pi0.stand_ins import meta_policy
 
 
@@ -35,7 +34,7 @@ def main() -> None:
         policy.chunk, policy.denoising_steps = settings.policy.chunk, settings.policy.denoising_steps
         size = measure_footprint(settings.sampler.build(policy), probe_observation(spec, 1))
         for count, sharded in ((1, False), (8, False), (8, True), (64, False), (64, True)):
-            team = Team(0, count, min(count, options.per_node), sharded)
+            team = LearnerGroup(0, count, min(count, options.per_node), sharded)
             row = f"| `{train}` | {count}{', FSDP' * sharded} | {math.ceil(algo.episodes / count)} |"
             try:
                 plan = plan_memory(

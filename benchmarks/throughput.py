@@ -13,11 +13,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from vla_rl.cli.conform import ConformSettings
+from vla_rl.commands.conform import ConformSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError, Observation
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.rollout.play import Actor, Playing, play
+from vla_rl.rollout.play import EpisodeState, Player, play
 
 CHUNK = 5
 PAIRS = {
@@ -26,11 +26,11 @@ PAIRS = {
 }
 
 
-class Wanderer(Actor):
+class Wanderer(Player):
     def __init__(self, size: int) -> None:
         self._size = size
 
-    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+    def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
         return np.stack([each.rng.uniform(-0.3, 0.3, (CHUNK, self._size)) for each in playing])
 
 

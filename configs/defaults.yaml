@@ -5,5 +5,6 @@ defaults:
   - sim: tabletop
   - policy: mini
   - robot: null
+  - reward: success
   - logger: none
   - runtime: local

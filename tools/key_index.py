@@ -33,7 +33,7 @@ def index_text() -> str:
 
 def _sections(command: str) -> Iterator[tuple[str, Any]]:
     """Each section's name and class, in all the settings that the command may load. A group has no class yet."""
-    for name, cls in vars(import_module(f"vla_rl.cli.{command}")).items():
+    for name, cls in vars(import_module(f"vla_rl.commands.{command}")).items():
         if name.endswith("Settings") and isinstance(cls, type) and is_dataclass(cls):
             for field in fields(cls):
                 hint = get_type_hints(cls)[field.name]

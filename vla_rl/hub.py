@@ -12,9 +12,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vla_rl.contracts import InputError, RunError
-from vla_rl.contracts.downloads import Download
+from vla_rl.contracts import Download, InputError, RunError
 from vla_rl.storage import write_text
+
+__all__ = ["Repository", "open_repository", "split_reference"]
 
 T = TypeVar("T")
 

@@ -15,6 +15,19 @@ from safetensors import SafetensorError, safe_open
 
 from vla_rl.contracts import InputError, RunError
 
+__all__ = [
+    "check_shapes",
+    "check_tensors",
+    "damaged",
+    "read_json",
+    "read_tensors",
+    "replacing",
+    "user_path",
+    "write_json",
+    "write_tensors",
+    "write_text",
+]
+
 if TYPE_CHECKING:
     from torch import Tensor
 

@@ -3,11 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from vla_rl.contracts import Conventions
-from vla_rl.contracts.ranges import MAX_WIDTH, bounded
-from vla_rl.policy.conventions import PRESETS, load_conventions
-from vla_rl.policy.folder import list_files
-from vla_rl.policy.trained_in import as_trained
+from vla_rl.contracts import MAX_WIDTH, Conventions, bounded
+from vla_rl.policy import PRESETS, as_trained, list_files, load_conventions
 from vla_rl_policies.fine_tuning import FamilyConfig
 from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.precision import Precision

@@ -8,11 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
-from vla_rl.contracts.conventions import AXIS_ANGLE, action_for
-from vla_rl.contracts.errors import require
-from vla_rl.policy import Motion, Policy, PolicyConfig
-from vla_rl.policy.conventions import LIBERO
+from vla_rl.contracts import AXIS_ANGLE, Camera, Conventions, EnvSpec, InputError, action_for, require
+from vla_rl.policy import LIBERO, Motion, Policy, PolicyConfig
 
 _ARM_POSE = ("eef_pos", "eef_quat", "finger_pos")
 _SAME_AS_POSE = ("joint_pos", "gripper_pos")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import require
 from vla_rl.storage import check_shapes, damaged, read_tensors, write_tensors
 
 ADAPTERS = "vla_rl_adapters.safetensors"

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl.contracts import Conventions, EnvSpec
-from vla_rl.contracts.conventions import AXIS_ANGLE
+from vla_rl.contracts import AXIS_ANGLE, Conventions, EnvSpec
 from vla_rl.policy import Motion
 
 QUANTILES = {"min": 0.0, "q01": 0.01, "q10": 0.1, "q90": 0.9, "q99": 0.99, "max": 1.0}

@@ -17,8 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import InputError, RunError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, RunError, require
 from vla_rl_robot.channel import Channel
 from vla_rl_robot.compliance import Stiffness
 from vla_rl_robot.driver import WORDS, Driver, Frame, Twist

@@ -2,70 +2,19 @@
 
 from __future__ import annotations
 
-import io
-import pickle
 import socket
-import struct
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from multiprocessing.connection import wait
 from typing import Any
 
-import numpy as np
-
+from vla_rl import process
 from vla_rl.contracts import InputError, RunError
-from vla_rl.rollout.messages import decode, encode
-from vla_rl.rollout.spawn import reap, spawn
-from vla_rl_robot.driver import Frame
 
 _START_S = 300.0  # a first start may compile the virtual Franka's renderer
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Frame):
-            data = pickle.PickleBuffer(value.data)
-            return Frame, (value.stamp, data, value.encoding, value.height, value.width, value.step)
-        return (decode, (encode(value),)) if isinstance(value, (np.ndarray, np.generic)) else NotImplemented
-
-
-class Channel:
-    """Any thread may send. Once the other end is gone, both directions raise EOFError or OSError.
-
-    A message is a pickle and then the bytes of each of its frames, which only the kernel copies.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self.connection, self._sending = socket.socket(fileno=descriptor), threading.Lock()
-        self.connection.setblocking(True)
-
+class Channel(process.Channel):
     def send(self, *message: Any) -> None:
-        body = io.BytesIO()
-        frames: list[memoryview] = []
-        _Pickler(body, 5, buffer_callback=lambda data: frames.append(data.raw())).dump(message)
-        head = struct.pack(f"{2 + len(frames)}Q", len(frames), body.tell(), *map(len, frames))
-        with self._sending:
-            self.connection.sendall(head + body.getvalue())
-            for frame in frames:
-                self.connection.sendall(frame)
-
-    def waiting(self, timeout: float = 0.0) -> bool:
-        if self.connection.fileno() < 0:
-            raise EOFError
-        return bool(wait([self.connection], max(timeout, 0.0)))
-
-    def receive(self) -> tuple[Any, ...]:
-        count, size = struct.unpack("2Q", self._read(16))
-        sizes = struct.unpack(f"{count}Q", self._read(8 * count))
-        return pickle.loads(self._read(size), buffers=[self._read(each) for each in sizes])
-
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:  # a signal cuts the wait short
-            if not (more := self.connection.recv(size - len(data), socket.MSG_WAITALL)):
-                raise EOFError
-            data += more
-        return data
+        super().send(message)
 
 
 class ChildProcess:
@@ -84,16 +33,16 @@ class ChildProcess:
         sockets: Sequence[socket.socket] = (),
     ) -> None:
         self._name, self._python, self._answered = name, python, False
-        ours, theirs = socket.socketpair()
-        self._channel = Channel(ours.detach())
         lend: Iterable[str] = ("vla_rl_robot", type(config).__module__.partition(".")[0])
+        variables = {**process.ONE_THREAD, **(variables or {})}
         try:
-            self.process = spawn(entry, [each.fileno() for each in (theirs, *sockets)], python, lend, variables or {})
+            self._child = process.ChildProcess(entry, python, lend, variables, [each.fileno() for each in sockets])
         except OSError as error:
             raise InputError(f"robot.python={python} could not be started: {error.strerror}.") from error
         finally:
-            for each in (theirs, *sockets):
+            for each in sockets:
                 each.close()
+        self.process, self._channel = self._child.popen, self._child.channel
         try:
             self.ask(config, timeout=_START_S)
         except BaseException:
@@ -102,7 +51,7 @@ class ChildProcess:
 
     def tell(self, *message: Any) -> None:
         try:
-            self._channel.send(*message)
+            self._channel.send(message)
         except OSError as error:
             raise self._died() from error
 
@@ -122,10 +71,10 @@ class ChildProcess:
 
     def close(self) -> None:
         self._channel.connection.close()
-        reap(self.process)
+        self._child.join()
 
     def _died(self) -> Exception:
-        status = reap(self.process)
+        status = self._child.join()
         if self._python is not None and not self._answered:
             return InputError(
                 f"robot.python={self._python} ended with status {status} before it answered. It must be Python 3.8 or "

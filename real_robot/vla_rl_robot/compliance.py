@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import require
 
 PHASES = ("task", "reset")
 # The most is SERL's. A controller that allows less refuses the value when it is set.

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 
-from vla_rl.contracts import EnvSpec, Task
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.robot import Calibration, Robot
+from vla_rl.contracts import Calibration, EnvSpec, Robot, Task, require
 from vla_rl_robot.settings import DEFAULT_STEPS, FrankaSettings
 from vla_rl_robot.state_frame import StateFrame
 

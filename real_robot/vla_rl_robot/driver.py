@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -30,6 +32,11 @@ class Frame:
     height: int = 0
     width: int = 0
     step: int = 0  # bytes per row, padding included
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[Frame], tuple[object, ...]]:
+        """Between processes, its bytes travel beside the pickle and are not copied into it."""
+        data = pickle.PickleBuffer(self.data) if int(protocol) >= 5 else self.data  # `copy` asks for 4
+        return Frame, (self.stamp, data, self.encoding, self.height, self.width, self.step)
 
 
 @dataclass(frozen=True, eq=False)

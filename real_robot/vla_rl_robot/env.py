@@ -9,12 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vla_rl.contracts import EnvSpec, Episode, InputError, Observation, RunError, Step, Verdict
-from vla_rl.contracts.errors import EpisodeLost
-from vla_rl.contracts.robot import Robot
-from vla_rl.contracts.world import side_by_side
-from vla_rl.rollout.chunks import ChunkEnv, Running
-from vla_rl.rollout.history import begin_history
+from vla_rl.contracts import (
+    EnvSpec,
+    Episode,
+    EpisodeLost,
+    InputError,
+    Observation,
+    Robot,
+    RunError,
+    Step,
+    Verdict,
+    side_by_side,
+)
+from vla_rl.envs import ChunkEnv, RunningEpisode
+from vla_rl.rollout import begin_history
 from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.cameras.images import picture
 from vla_rl_robot.channel import ChildProcess
@@ -63,7 +71,7 @@ class FrankaEnv(ChunkEnv, Robot):
 
         config, self._agents, self._unchecked = self._config, [], agent
         self._adopt_share(agent)
-        paced = agent._running_ahead(self._run_ahead)
+        paced = agent.running_ahead(self._run_ahead)
         if not self._agents and (config.rtc or config.anchor == "chunk"):
             raise InputError(f"{agent.label} acts step by step here. Leave out robot.rtc and robot.anchor=chunk.")
         seen = self._observe(self.client.status(frames=True), self.spec.tasks[0].instruction)
@@ -100,7 +108,7 @@ class FrankaEnv(ChunkEnv, Robot):
         if self._resets.teleoperated and self._config.max_steps is None:  # a person's clock does not wait for the arm
             task = replace(task, max_steps=DEFAULT_STEPS)
         self._resets.prepare(self._episode, task.instruction)
-        self._running[0], self._late = Running(task, 1 if film else None), None
+        self._running[0], self._late = RunningEpisode(task, 1 if film else None), None
         self._epoch, self._status = self.client.epoch, self.client.status(frames=True)
         self._executor = Executor(self._config, self.client, self._status, self._share, self._images, self._overdue)
         self._seen = [self._observe(self._status, task.instruction)]
@@ -183,7 +191,7 @@ class FrankaEnv(ChunkEnv, Robot):
 
     def _check_state(self) -> None:
         if (agent := self._unchecked) is not None:
-            from vla_rl.policy.state_check import state_caveats
+            from vla_rl.policy import state_caveats
 
             self._unchecked = None
             for text in state_caveats(agent, self._seen[0]):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import require
 from vla_rl_robot.driver import OPEN_WIDTH, Driver, GoalStatus
 from vla_rl_robot.safety import Fault, Reason
 

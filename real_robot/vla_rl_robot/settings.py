@@ -10,10 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, InputError
-from vla_rl.contracts.errors import require, unknown
-from vla_rl.contracts.ranges import bounded
-from vla_rl.contracts.robot import RobotConfig
+from vla_rl.contracts import ActionSpec, InputError, RobotConfig, bounded, require, unknown
 from vla_rl_robot.cameras.config import CameraConfig
 from vla_rl_robot.compliance import ComplianceConfig
 from vla_rl_robot.driver import Driver, Node

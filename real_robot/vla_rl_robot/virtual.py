@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.robot import Robot
+from vla_rl.contracts import Robot, require
 from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.driver import Driver
 

@@ -8,10 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from vla_rl.contracts import EnvSpec, InputError
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.gpu import policy_gpu
-from vla_rl.contracts.machine import Footprint
+from vla_rl.contracts import EnvSpec, Footprint, InputError, policy_gpu, require
 
 MIB, GIB = 2**20, 2**30
 _CONTEXT_BYTES = GIB // 2  # of CUDA, in each worker

@@ -14,9 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, InputError, RunError
-from vla_rl.contracts.arrays import Array, flipped, to_numpy
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts import ActionSpec, Array, InputError, RunError, flipped, require, to_numpy, unknown
 
 _SOURCE = re.compile(r"(?P<path>[^\[\]:]+)(\[(?P<start>-?\d+)?:(?P<stop>-?\d+)?\])?(:(?P<option>\w+))?")
 _CHANNELS = {1: [0, 0, 0], 3: [0, 1, 2], 4: [0, 1, 2]}

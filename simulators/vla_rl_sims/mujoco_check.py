@@ -3,7 +3,7 @@
 import sys
 
 from vla_rl.contracts import InputError
-from vla_rl.contracts.side_environment import installed_version
+from vla_rl.envs import installed_version
 
 
 def refuse_mixed_mujoco() -> None:

@@ -6,8 +6,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, require
 
 
 def import_named(module: str, value: str, key: str = "sim.suite") -> ModuleType:

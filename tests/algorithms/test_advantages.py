@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vla_rl.algorithms.advantages import gae, standardise
+from vla_rl.algorithms.losses import gae, standardise
 
 TERMINATED, TRUNCATED = [0.21712, 0.246, 0.3], [0.590368, 0.7644, 1.02]
 

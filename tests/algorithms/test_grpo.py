@@ -6,7 +6,7 @@ import torch
 from tests.toy_heads import SAMPLERS
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import GRPOConfig
-from vla_rl.algorithms.advantages import group_advantages
+from vla_rl.algorithms.losses import group_advantages
 from vla_rl.config.values import build
 from vla_rl.contracts import InputError
 from vla_rl.rollout.contexts import Capacity

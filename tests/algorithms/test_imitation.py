@@ -3,7 +3,7 @@ import torch
 
 from tests.toy_heads import Bins, Constant, GaussianDiffusion
 from tests.toys import GaussianFlow, nowhere
-from vla_rl.algorithms.imitation import draw_noise, imitation_errors
+from vla_rl.algorithms.sft import draw_noise, imitation_errors
 
 
 @pytest.mark.parametrize(

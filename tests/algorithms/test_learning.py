@@ -6,8 +6,8 @@ import torch
 from tests.toy_heads import SAMPLERS, Scaled
 from tests.toy_sims import LineConfig
 from vla_rl.config.settings import load_settings
-from vla_rl.runs.settings import TrainSettings
 from vla_rl.sampling import FlowSDEConfig
+from vla_rl.training.settings import TrainSettings
 
 SMALL = ("algo.episodes=48", "algo.learning_rate=0.01")
 CASES = [

@@ -7,14 +7,13 @@ import torch
 from tests.toy_heads import Constant
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import GRPOConfig
-from vla_rl.algorithms.footprint import Footprint, measure_footprint
-from vla_rl.algorithms.memory import Machine, plan_memory
+from vla_rl.algorithms.memory import Machine, PolicyFootprint, measure_footprint, plan_memory
 from vla_rl.contracts import InputError
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import GaussianConfig
 
 GIB, MIB = 2**30, 2**20
-LARGE = Footprint(
+LARGE = PolicyFootprint(
     7 * GIB,
     GIB,
     0,

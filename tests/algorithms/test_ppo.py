@@ -10,7 +10,7 @@ from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.algorithms.ppo_config import PPOConfig
 from vla_rl.contracts import RunError
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.sampling.flow_sde import FlowSDEConfig
+from vla_rl.sampling.flow import FlowSDEConfig
 
 
 def make(stochastic="all", policy=None, **settings):

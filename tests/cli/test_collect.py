@@ -14,11 +14,11 @@ from tests.data.script import read
 from tests.toy_sims import LineConfig
 from tests.toys import ARGUMENTS
 from vla_rl.contracts import Episode, Observation
-from vla_rl.data.lerobot.unfinished import Unfinished
+from vla_rl.data.lerobot.journal import Unfinished
 from vla_rl.data.lerobot.writer import Writer, plain_conventions
-from vla_rl.data.recording import record
 from vla_rl.policy.conventions import load_conventions
-from vla_rl.rollout.play import Actor
+from vla_rl.rollout.play import Player
+from vla_rl.rollout.recording import record
 from vla_rl_sims.tabletop import TabletopConfig
 
 TABLETOP = ("sim.workers=0", "sim.suite=reach", "sim.tasks=[1,2]", "data.episodes_per_task=2")
@@ -62,7 +62,7 @@ def test_a_policy_is_recorded_on_a_simulator_without_an_expert_and_its_failures_
 
 @pytest.mark.parametrize(("history", "chunk"), [(3, 1), (3, 2), (2, 4)])
 def test_an_actor_with_a_history_gets_it_and_is_recorded_once_per_action(history, chunk):
-    class Steady(Actor):
+    class Steady(Player):
         def act(self, observation, playing):
             assert len(observation.earlier) == history - 1
             return np.full((len(playing), chunk, 2), 0.55)

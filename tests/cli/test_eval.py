@@ -15,7 +15,7 @@ from vla_rl import InputError
 from vla_rl.data.config import DataConfig
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.runs.folder import RunFolder
-from vla_rl.runs.sitting import Sitting
+from vla_rl.runs.job import Job
 
 BOTH = ("sim.suite=[a,b]", "policy.jump=0.4", "eval.videos=0")
 
@@ -225,7 +225,7 @@ def test_a_deployment_goes_on_after_its_finished_episodes(tmp_path, monkeypatch)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Sitting, "tick", press_ctrl_c)  # after the first episode
+        patched.setattr(Job, "tick", press_ctrl_c)  # after the first episode
         vla_rl.deploy(*job, "device=cpu", f"run.dir={tmp_path}")
     assert "Only 1 of the 2 planned episodes ran." in summary(tmp_path)["caveats"]
     with pytest.raises(InputError, match=r"robot\.safety"):

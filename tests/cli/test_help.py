@@ -86,9 +86,9 @@ def accepts(tmp_path, monkeypatch):
 
     def run(command, arguments):
         if "run.resume=true" in arguments:
-            stored = import_module(f"vla_rl.cli.{command}").load(NEEDS.get(command, "").split(), None)[1]
+            stored = import_module(f"vla_rl.commands.{command}").load(NEEDS.get(command, "").split(), None)[1]
             write_text(tmp_path / "stopped" / "config.yaml", yaml.safe_dump(stored))
-        monkeypatch.setattr(import_module(f"vla_rl.cli.{command}"), FIRST_WORK.get(command, "choose_device"), stop)
+        monkeypatch.setattr(import_module(f"vla_rl.commands.{command}"), FIRST_WORK.get(command, "choose_device"), stop)
         with pytest.raises(Accepted):
             getattr(vla_rl, command)(*arguments)
 

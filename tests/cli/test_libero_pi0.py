@@ -9,7 +9,7 @@ import vla_rl
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Episode
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 
 pytestmark = [pytest.mark.libero, pytest.mark.lerobot, pytest.mark.slow]
 SHORT = ("sim=libero", "sim.tasks=0", "sim.max_steps=20", "sim.image_size=64", "sim.slots=1", "eval.episodes=1")

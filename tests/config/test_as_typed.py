@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import pytest
 
 from vla_rl.algorithms import PPOConfig
-from vla_rl.cli.deploy import DeploySettings
-from vla_rl.cli.eval import EvalSettings
-from vla_rl.cli.sft import SFTSettings
+from vla_rl.commands.deploy import DeploySettings
+from vla_rl.commands.eval import EvalSettings
+from vla_rl.commands.sft import SFTSettings
 from vla_rl.config.arguments import as_argument
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.policy.conventions import LIBERO, load_conventions
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_sims.tabletop import TabletopConfig
 
 GYMNASIUM = "defaults: [sim: gymnasium]\n"

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vla_rl.cli.collect import CollectSettings
-from vla_rl.cli.eval import EvalSettings
-from vla_rl.cli.serve import ServeSettings
-from vla_rl.cli.sft import SFTSettings
+from vla_rl.commands.collect import CollectSettings
+from vla_rl.commands.eval import EvalSettings
+from vla_rl.commands.serve import ServeSettings
+from vla_rl.commands.sft import SFTSettings
 from vla_rl.config.recipes import options
 from vla_rl.config.settings import load_settings, to_values
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("configuration.md", "cluster.md"))

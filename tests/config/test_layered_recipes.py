@@ -5,7 +5,7 @@ import pytest
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
 from vla_rl.contracts.robot import RobotConfig
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 
 LAB = """
 defaults: [robot: franka_ros1]

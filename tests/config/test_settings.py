@@ -2,11 +2,11 @@ import pytest
 import yaml
 from hydra import compose, initialize_config_dir
 
-from vla_rl.cli.eval import EvalSettings
+from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.recipes import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 
 
 def load(*arguments):

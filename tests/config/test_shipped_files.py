@@ -3,12 +3,12 @@ from dataclasses import fields
 import pytest
 
 from vla_rl.algorithms import DPPOConfig, GRPOConfig, PPOConfig, ResidualConfig
-from vla_rl.cli.sft import SFTSettings
+from vla_rl.commands.sft import SFTSettings
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.recipes import find_recipe, options
 from vla_rl.config.settings import load_settings
-from vla_rl.runs.settings import TrainSettings
 from vla_rl.sampling import FlowNoiseConfig, TokensConfig
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.mini import MiniTokenConfig
 from vla_rl_policies.mini.config import BASE
 

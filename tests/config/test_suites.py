@@ -4,12 +4,12 @@ import codecs
 
 import pytest
 
-from vla_rl.cli.conform import ConformSettings
-from vla_rl.cli.eval import EvalSettings
+from vla_rl.commands.conform import ConformSettings
+from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.config.suites import load_suites
 from vla_rl.contracts import InputError
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_sims.tabletop import TabletopConfig
 
 ENCODINGS = {"utf-8": b"", "utf-8-sig": b"", "utf-16-le": codecs.BOM_UTF16_LE, "utf-16-be": codecs.BOM_UTF16_BE}

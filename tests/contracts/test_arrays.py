@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vla_rl.contracts.arrays import flipped
+from vla_rl.contracts.observation import flipped
 
 
 @pytest.mark.parametrize("axes", [[], [1], [2], [1, 2]])

@@ -13,7 +13,7 @@ from vla_rl.contracts.conventions import axis_angle
 
 
 def test_contracts_and_workers_do_not_import_torch():
-    code = "import sys, vla_rl.contracts, vla_rl.rollout.worker, vla_rl.cli.main; print('torch' in sys.modules)"
+    code = "import sys, vla_rl.contracts, vla_rl.envs.worker, vla_rl.cli.main; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

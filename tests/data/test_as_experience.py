@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.data import script
+from vla_rl.algorithms.off_policy.agent import EncodedObservation
 from vla_rl.algorithms.off_policy.demonstrations import as_experience
-from vla_rl.algorithms.off_policy.inputs import Percept
 from vla_rl.data.lerobot.journal import Journal
 from vla_rl.policy.conventions import LIBERO
 
@@ -14,7 +14,9 @@ class Watcher:
     history, conventions = 1, LIBERO
 
     def look(self, observation, memories):
-        self.percept = Percept(torch.tensor(observation.state["eef_pos"]), torch.zeros(1, 0), torch.zeros(1, 0))
+        self.encoded = EncodedObservation(
+            torch.tensor(observation.state["eef_pos"]), torch.zeros(1, 0), torch.zeros(1, 0)
+        )
         return self
 
     def chosen(self, choices, executed):

@@ -11,14 +11,15 @@ import torch
 from tests.data import layouts, script
 from vla_rl.algorithms.sft import SFTConfig, fit
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError, Observation, RunError
-from vla_rl.data import demonstration, loading
+from vla_rl.data import demonstration
+from vla_rl.data import examples as loading
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration, corrupt
 from vla_rl.data.examples import supply_examples
 from vla_rl.data.reading import DamagedPictures
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, NoiseSchedule, RegressionPolicy, TokenPolicy
+from vla_rl.policy.batch import frames_on
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.frames import frames_on
 
 ROOMY, PICTURES_ONLY, TIGHT = 10**9, 10**6, 10**5
 

@@ -12,9 +12,9 @@ from tests.data.script import read, record
 from vla_rl.contracts import ActionSpec, Episode, InputError
 from vla_rl.data.lerobot import journal
 from vla_rl.data.lerobot.journal import Journal
-from vla_rl.data.recording import journal_of
 from vla_rl.policy import Motion
 from vla_rl.policy.conventions import LIBERO
+from vla_rl.rollout.recording import journal_of
 from vla_rl_policies.mini import MiniConfig
 
 ROBOT = script.spec("robot")

@@ -11,7 +11,7 @@ from tests.data import layouts, script
 from tests.data.script import read
 from tests.hub.server import StandInHub
 from vla_rl.contracts import InputError, Observation
-from vla_rl.data.stored import observed_state
+from vla_rl.data.demonstration import observed_state
 from vla_rl.policy.conventions import LIBERO
 
 TABLE, VIDEO = "data/chunk-000/episode_000001.parquet", "videos/chunk-000/observation.images.image2/episode_000001.mp4"

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from ray.scripts import scripts
 
-from vla_rl.distributed.cluster.connection import confined
+from vla_rl.training.cluster.connection import confined
 
 if __name__ == "__main__":
     # The constant that gives nodes a loopback address also makes the command line refuse a second node.

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import vla_rl
 from tests.runs.toy_runs import rows
-from vla_rl.distributed.rows import read_rows
+from vla_rl.distributed.shards import read_rows
 
 ROOT = Path(__file__).parents[2]
 

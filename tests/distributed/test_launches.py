@@ -17,7 +17,7 @@ import torch
 from tests.distributed.documented import JOB, ROOT, batch_script, block, free_port
 from tests.runs.toy_runs import rows
 from vla_rl.distributed.config import LocalRuntime
-from vla_rl.distributed.group import joined
+from vla_rl.distributed.group import join_group
 
 pytestmark = pytest.mark.slow
 DEADLINE_S = 300
@@ -92,7 +92,7 @@ def test_the_ray_script_starts_on_a_fresh_account_and_a_missing_or_wrong_token_i
     script = batch_script("ray", run := tmp_path / "run", port := free_port())
     with job(script, tmp_path / "job", 10_000) as shell:
         until_it_trains(shell, run)
-        joining = f"from vla_rl.distributed.cluster.connection import connected\nwith connected('127.0.0.1:{port}'): 0"
+        joining = f"from vla_rl.training.cluster.connection import connected\nwith connected('127.0.0.1:{port}'): 0"
         for token in ({}, {"RAY_AUTH_TOKEN": "another"}):
             variables = shell.variables | {"HOME": str(tmp_path)} | token
             done = subprocess.run([sys.executable, "-c", joining], env=variables, capture_output=True, text=True)
@@ -112,5 +112,5 @@ def test_the_private_launch_of_one_node_listens_on_loopback_alone(tmp_path):
 @pytest.mark.parametrize(("grace_s", "noted"), [(20, False), (60, True)])
 def test_a_grace_that_torchrun_would_cut_short_is_noted(monkeypatch, caplog, grace_s, noted):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    with joined(LocalRuntime(grace_s=grace_s), torch.device("cpu"), 0, 1):
+    with join_group(LocalRuntime(grace_s=grace_s), torch.device("cpu"), 0, 1):
         assert ("torchrun kills its learners 30 s" in caplog.text) == noted

@@ -16,23 +16,22 @@ from tests.toys import Position
 from vla_rl.algorithms import GRPOConfig, PPOConfig
 from vla_rl.algorithms.losses import behaviour_weights
 from vla_rl.algorithms.scorer import Scorer
-from vla_rl.distributed.group import take_own_gpu
-from vla_rl.distributed.rows import own_rows, read_rows, write_rows
-from vla_rl.distributed.team import Team
+from vla_rl.distributed.group import LearnerGroup, take_own_gpu
+from vla_rl.distributed.shards import own_rows, read_rows, write_rows
 from vla_rl.rollout.contexts import Capacity
-from vla_rl.rollout.outsourced import Outsourced, fulfil
-from vla_rl.rollout.play import unheeded
+from vla_rl.rollout.play import noop
+from vla_rl.rollout.remote import RemoteEnv, fulfil
 from vla_rl.sampling import FlowSDEConfig
 
 
-class Elsewhere(Outsourced):
+class Elsewhere(RemoteEnv):
     def __init__(self, env, staleness=0):
         self._env, self.spec, self.slots, self.staleness = env, env.spec, env.slots, staleness
         self.orders, self.sent = [], set()
 
     def order(self, order, sampler):
         self.orders.append(twin := copy.deepcopy(sampler))
-        deliveries = fulfil(order, self._env, twin, unheeded)
+        deliveries = fulfil(order, self._env, twin, noop)
         self.sent |= {type(each.seen).__name__ for each in deliveries}
         return lambda on_finish: deliveries
 
@@ -59,7 +58,7 @@ def test_an_update_is_the_same_and_the_smaller_record_is_sent(config, policy, ro
         algorithm.capacity = room and Capacity(0, room)
         with LineConfig().open() as env:
             where = wrap(env)
-            results = [algorithm.iterate(where, number, unheeded) for number in range(2)]
+            results = [algorithm.iterate(where, number, noop) for number in range(2)]
         return [(each.outcomes, each.reward, each.metrics) for each in results], where
 
     (expected, _), (found, elsewhere) = learned(lambda env: env), learned(Elsewhere)
@@ -75,7 +74,7 @@ def test_the_weights_that_explore_lag_by_the_staleness_and_no_more(staleness):
         elsewhere = Elsewhere(env, staleness)
         for number in range(5):
             versions.append(ppo.policy.mean.tolist())
-            ppo.iterate(elsewhere, number, unheeded)
+            ppo.iterate(elsewhere, number, noop)
     used = [versions.index(each.policy.mean.tolist()) for each in elsewhere.orders]
     assert used == [max(number - staleness, 0) for number in range(5)]
 
@@ -149,10 +148,10 @@ def test_offloaded_moments_wait_on_the_host_and_give_the_same_update():
         sampler = FlowSDEConfig().build(Scaled(0.45).cuda())
         encode = sampler.policy.encode
         sampler.policy.encode = lambda observation: encode(observation).to(torch.device("cuda"))
-        ppo = PPOConfig(episodes=8, critic_warmup=0).build(sampler, 0, Scorer(sampler, Team(offload=offload)))
+        ppo = PPOConfig(episodes=8, critic_warmup=0).build(sampler, 0, Scorer(sampler, LearnerGroup(offload=offload)))
         with LineConfig().open() as env:
             for number in range(2):
-                ppo.iterate(env, number, unheeded)
+                ppo.iterate(env, number, noop)
         assert ppo.state()["policy_optimizer:mean/exp_avg"].is_cuda != offload
         return ppo.policy.mean
 

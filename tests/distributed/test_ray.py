@@ -33,7 +33,7 @@ def local(tmp_path_factory, notes):
 def test_a_cluster_of_its_own_stays_on_loopback_and_is_gone_afterwards():
     import ray
 
-    from vla_rl.distributed.cluster.connection import connected
+    from vla_rl.training.cluster.connection import connected
 
     others = set(psutil.Process().children(recursive=True))
     with connected(None):
@@ -65,7 +65,8 @@ def restarts(folder):
 def test_actors_go_to_the_nodes_that_they_are_dealt_to(cluster):
     import ray
 
-    from vla_rl.distributed.cluster import connection, nodes
+    from vla_rl.training.cluster import actors as nodes
+    from vla_rl.training.cluster import connection
 
     class Where:
         def node(self):
@@ -113,8 +114,8 @@ def test_a_learner_that_is_stuck_is_replaced(cluster, local, notes, tmp_path, ca
 def test_separate_simulators_see_the_gpus_that_they_were_given(cluster, gpus, seen):
     import ray
 
-    from vla_rl.distributed.cluster.connection import connected
-    from vla_rl.distributed.cluster.simulators import open_simulators
+    from vla_rl.training.cluster.connection import connected
+    from vla_rl.training.cluster.simulators import open_simulators
 
     runtime = RayRuntime(placement="separate", simulator_gpus=gpus)
     with connected(cluster.address), open_simulators(LineConfig(workers=2), runtime, 0, 1) as env:
@@ -134,9 +135,9 @@ def test_separate_simulators_see_the_gpus_that_they_were_given(cluster, gpus, se
     [(True, 0, "simulator_gpus=1 or more, or sim.device=cpu"), (False, 1, "finds no GPU")],
 )
 def test_a_separate_simulator_may_not_run_on_another_device_than_it_reports(monkeypatch, on_gpu, gpus, message):
-    from vla_rl.distributed.cluster.simulators import require_described_device
+    from vla_rl.training.cluster.simulators import require_described_device
 
-    monkeypatch.setattr(LinesConfig, "_on_gpu", lambda *_: on_gpu)
+    monkeypatch.setattr(LinesConfig, "runs_on_gpu", lambda *_: on_gpu)
     monkeypatch.setattr(LinesConfig, "device", "auto", raising=False)
     with pytest.raises(vla_rl.InputError, match=message):
         require_described_device(LinesConfig(), RayRuntime(placement="separate", simulator_gpus=gpus))

@@ -46,7 +46,7 @@ class TwoNodes:
 def two_nodes():
     from ray.cluster_utils import Cluster
 
-    from vla_rl.distributed.cluster.connection import confined
+    from vla_rl.training.cluster.connection import confined
 
     with confined():
         cluster = Cluster(True, head_node_args=_NODE | {"include_dashboard": False, "_system_config": _QUICK})

@@ -15,7 +15,7 @@ from tests.toys import ARGUMENTS
 from vla_rl.algorithms.memory import Machine
 from vla_rl.contracts import InputError
 from vla_rl.diagnosis.drafts import guess, write_draft
-from vla_rl.diagnosis.machine import check_install
+from vla_rl.diagnosis.system import check_install
 from vla_rl.diagnosis.views import View, best_view
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
@@ -57,7 +57,7 @@ def test_a_run_that_outgrows_the_machine_is_told_how_to_shrink(visible, tmp_path
 
 def test_a_missing_device_and_unmet_pins_are_findings(tmp_path, monkeypatch):
     assert "device=auto" in str(faults(tmp_path, "device=cuda:99")["devices"])
-    monkeypatch.setattr("vla_rl.contracts.side_environment.installed_version", lambda name: "9.9")
+    monkeypatch.setattr("vla_rl.envs.side_environment.installed_version", lambda name: "9.9")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (fault,) = vla_rl.doctor("sim=libero", f"run.dir={tmp_path}").faults
     assert "mujoco 3.3.2 (found 9.9)" in fault.text and "vla-rl setup sim=libero" in fault.fix
@@ -121,7 +121,7 @@ def test_train_reports_wrong_statistics_and_its_checks_change_no_result(tmp_path
         return results, " ".join(json.loads((folder / "summary.json").read_text())["caveats"])
 
     checked, told = run("checked")
-    monkeypatch.setattr("vla_rl.runs.players.preflight", lambda *_: ())
+    monkeypatch.setattr("vla_rl.training.backend.preflight", lambda *_: ())
     unchecked, untold = run("unchecked")
     assert checked == unchecked
     assert "The statistics normalise the live" in told and "statistics" not in untold

@@ -10,7 +10,7 @@ from tests.data.published import Dataset
 from tests.doctor.plants import CHECKPOINTS, DATASETS, as_foreign, faulty_checkpoint, faulty_dataset
 from tests.serving.served import served
 from vla_rl.cli.main import main
-from vla_rl.cli.train import settings_and_folder
+from vla_rl.commands.train import settings_and_folder
 from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.mini.config import BASE
 

@@ -9,7 +9,7 @@ import torch
 import vla_rl
 from tests.policies.pi0.scene import CPU, SPEC, observation, saved
 from vla_rl.config.settings import load_settings
-from vla_rl.diagnosis.picture import seen_by
+from vla_rl.diagnosis.views import seen_by
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.conventions import load_conventions
 from vla_rl_sims.tabletop import TabletopConfig

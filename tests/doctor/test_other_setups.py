@@ -9,13 +9,12 @@ import pytest
 import vla_rl
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, Episode, Observation, Task
 from vla_rl.data.demonstration import Demonstration
-from vla_rl.diagnosis import actions, dataset
-from vla_rl.diagnosis.agreement import check_agreement
-from vla_rl.diagnosis.findings import Diagnosis
-from vla_rl.diagnosis.moments import Moments
-from vla_rl.diagnosis.numbers import check_spread, check_weights
-from vla_rl.diagnosis.replay import replay
+from vla_rl.diagnosis import dataset
+from vla_rl.diagnosis.agreement import Moments, check_agreement
+from vla_rl.diagnosis.dataset import replay
 from vla_rl.policy import Agent
+from vla_rl.training import preflight
+from vla_rl.training.preflight import Diagnosis, check_spread, check_weights
 
 SPEC = EnvSpec("made_up", "suite", (Task(0, "go", "go", 50),), {}, {"eef_pos": 3}, ActionSpec(size=3))
 
@@ -78,13 +77,13 @@ def test_a_handful_of_moments_decides_nothing_and_absent_parts_are_not_listed():
     ],
 )
 def test_whether_a_motion_is_too_small_depends_on_the_unit(action, healthy):
-    assert (actions.check_range(replace(SPEC, action=action), np.full((4, 7), 0.02), None) is None) == healthy
+    assert (preflight.check_range(replace(SPEC, action=action), np.full((4, 7), 0.02), None) is None) == healthy
 
 
 def test_a_closed_hand_beside_a_demonstrator_who_never_closes_proves_no_inversion():
     opened, mixed = np.full((20, 7), -1.0), np.repeat([[-1.0] * 7, [1.0] * 7], 10, axis=0)
-    assert actions.compare_gripper(ActionSpec(), -opened, opened, "them").status == "warning"
-    assert actions.compare_gripper(ActionSpec(), -mixed, mixed, "them").status == "fault"
+    assert preflight.compare_gripper(ActionSpec(), -opened, opened, "them").status == "warning"
+    assert preflight.compare_gripper(ActionSpec(), -mixed, mixed, "them").status == "fault"
 
 
 def demonstration(size, positions, episode=None):
@@ -107,7 +106,7 @@ def test_fingers_without_a_declared_command_are_not_judged():
 
 
 def test_tasks_that_share_an_instruction_keep_their_own_start_states(monkeypatch):
-    monkeypatch.setattr("vla_rl.diagnosis.replay._play", lambda *_, **__: None)
+    monkeypatch.setattr("vla_rl.diagnosis.dataset._play", lambda *_, **__: None)
     spec = replace(SPEC, tasks=(Task(0, "near", "go", 50), Task(1, "far", "go", 50)))
     episodes = [Episode("suite", task, "train", 7) for task in (0, 1)]
     replays = replay(SimpleNamespace(spec=spec, slots=2), spec, [demonstration(3, 3, each) for each in episodes])

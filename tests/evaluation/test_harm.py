@@ -7,7 +7,7 @@ import pytest
 import vla_rl
 from tests.toys import ARGUMENTS
 from vla_rl.algorithms import GRPOConfig, PPOConfig, ResidualConfig
-from vla_rl.runs.harm import Fall, describe_harm, find_fall
+from vla_rl.training.harm import Fall, describe_harm, find_fall
 
 pytestmark = pytest.mark.slow
 # A first step of Adam moves every weight by the rate, and a cliff lies just behind the start.

@@ -9,7 +9,7 @@ import pytest
 import vla_rl
 from tests.toy_sims import LineConfig
 from vla_rl.evaluation.plans import evaluation_plan, training_plan
-from vla_rl.policy.exposure import UNKNOWN, Exposure
+from vla_rl.policy.start_states import UNKNOWN, SeenStartStates
 
 SPEC = LineConfig().spec()
 BORROWING = replace(SPEC, protocol={"train_states": "official test states"})
@@ -17,7 +17,7 @@ UNSEEDED = replace(SPEC, protocol={"start_states": "not seeded"})
 
 
 def trained(spec):
-    return Exposure.of(spec, training_plan(spec, 0, range(1)))  # on task 0
+    return SeenStartStates.of(spec, training_plan(spec, 0, range(1)))  # on task 0
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def trained(spec):
         (trained(BORROWING), replace(SPEC, suite="another"), "test", "none"),
         (trained(SPEC) | UNKNOWN, SPEC, "test", "unknown"),
         (trained(BORROWING) | UNKNOWN, SPEC, "test", "some"),
-        (Exposure.of(SPEC, [None]), SPEC, "test", "unknown"),
+        (SeenStartStates.of(SPEC, [None]), SPEC, "test", "unknown"),
         (trained(SPEC), UNSEEDED, "test", "unknown"),
         (trained(SPEC), replace(SPEC, group="robot"), "test", "unknown"),
     ],

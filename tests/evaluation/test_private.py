@@ -8,8 +8,8 @@ import pytest
 
 import vla_rl
 from tests.evaluation.made_up import suite, write_run
-from vla_rl.evaluation.report import write_report
-from vla_rl.evaluation.reporting.private import public_text, public_values
+from vla_rl.reports.provenance import public_text, public_values
+from vla_rl.reports.run import write_report
 
 PRIVATE = ("Ada Lovelace", "lab-gpu-7", "172.16.0.2", "s3cret", "nfs-scratch", "acme-team")
 

@@ -11,8 +11,8 @@ from scipy.stats import binomtest
 
 from tests.evaluation.made_up import AWKWARD, results, suite, write_run
 from vla_rl import InputError
-from vla_rl.evaluation.report import write_report
-from vla_rl.evaluation.reporting.charts import Series, chart
+from vla_rl.reports.charts import Series, chart
+from vla_rl.reports.run import write_report
 
 ON_ONE_LINE = [" ".join(re.sub(r"[\x00\x1b]", " ", text).split()) for text in AWKWARD]
 

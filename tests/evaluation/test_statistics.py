@@ -4,9 +4,16 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from vla_rl.evaluation.bootstrap import difference_over_seeds, score_over_seeds
-from vla_rl.evaluation.clusters import clustered_difference, clustered_score
-from vla_rl.evaluation.statistics import chance_of_fall, holm, paired_difference, score
+from vla_rl.evaluation.statistics import (
+    chance_of_fall,
+    clustered_difference,
+    clustered_score,
+    difference_over_seeds,
+    holm,
+    paired_difference,
+    score,
+    score_over_seeds,
+)
 
 TASKS = np.arange(4).repeat(50)
 SKILL = np.array([-0.3, 0.4, 0.9, 1.5])[TASKS]

@@ -26,7 +26,7 @@ def test_every_wheel_of_the_bundle_is_pinned():
 
 @pytest.mark.slow
 def test_the_commands_can_be_imported_without_pyav():
-    commands = ", ".join(f"vla_rl.cli.{name}" for name in ("train", "eval", "serve", "doctor", "classifier"))
+    commands = ", ".join(f"vla_rl.commands.{name}" for name in ("train", "eval", "serve", "doctor", "classifier"))
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['av'] = None; import {commands}"], check=True)
 
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 import vla_rl
 from tests.serving.served import served
 from tests.success.made import picture
-from vla_rl.cli.serve import ServeSettings
+from vla_rl.commands.serve import ServeSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.policy import Memory
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.remote import RemoteConfig
 
@@ -65,7 +65,7 @@ def weights(folder):
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
     """Its charts take as long as one of these runs, and use no GPU."""
-    monkeypatch.setattr("vla_rl.runs.training.write_report", lambda folder: None)
+    monkeypatch.setattr("vla_rl.training.online.write_report", lambda folder: None)
 
 
 @pytest.fixture(scope="module")

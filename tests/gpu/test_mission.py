@@ -8,7 +8,7 @@ import pytest
 import vla_rl
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts.machine import Resources
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.lerobot, pytest.mark.libero]
 GIB = 2**30

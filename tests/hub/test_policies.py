@@ -12,7 +12,7 @@ from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
 from vla_rl.hub import forget_repositories
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.mini import MiniConfig
 from vla_rl_policies.mini.config import BASE
 from vla_rl_policies.openvla import OFTConfig, OFTL1Config

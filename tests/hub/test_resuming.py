@@ -10,7 +10,7 @@ import vla_rl
 from tests.distributed.launch import train_together
 from tests.policies.pi0.scene import edit_tensors
 from vla_rl.config.settings import load_settings, to_values
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.mini.config import BASE
 
 pytestmark = pytest.mark.slow

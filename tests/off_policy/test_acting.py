@@ -9,17 +9,16 @@ from tests.toy_heads import Bins, Constant, GaussianDiffusion
 from tests.toy_sims import LineConfig, LinesConfig
 from tests.toys import GaussianFlow, nowhere
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
-from vla_rl.algorithms.off_policy.agent import Blueprint
+from vla_rl.algorithms.off_policy.agent import AgentSpec, InputSpec, own_conventions
+from vla_rl.algorithms.off_policy.algorithm import Explorer
 from vla_rl.algorithms.off_policy.corrections import bounds_for
-from vla_rl.algorithms.off_policy.experience import Experience
-from vla_rl.algorithms.off_policy.exploring import Explorer
-from vla_rl.algorithms.off_policy.inputs import InputSpec, own_conventions
+from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionSpec, RunError
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.policy import PolicyConfig
-from vla_rl.rollout.play import Playing
+from vla_rl.rollout.play import EpisodeState
 from vla_rl.runs.hashes import hash_policy
 from vla_rl.sampling import DiffusionSamplerConfig, FlowSDEConfig, GaussianConfig, TokensConfig
 from vla_rl.sampling.deployment import deploy
@@ -172,7 +171,7 @@ def test_only_a_residuals_base_runs_ahead_and_not_for_demonstrations(tmp_path):
     sim = LineConfig(slots=1)
     agent = start(ResidualConfig(), sim.spec(), tmp_path, CountingConfig(speed=0.25)).agent
     before = hash_policy(agent), list(agent.modules())
-    assert agent._running_ahead(lambda base: Counting(-base.speed)) is agent
+    assert agent.running_ahead(lambda base: Counting(-base.speed)) is agent
     assert (hash_policy(agent), list(agent.modules())) == before
     with agent.watching():
         assert {actions[0][0] for actions in executed(sim, agent, 1).values()} == {0.25}
@@ -186,18 +185,18 @@ def test_an_episode_that_starts_over_keeps_nothing_of_its_lost_attempt(tmp_path)
     with sim.open() as env:
         episode = evaluation_plan(env.spec, "val", 1)[0]
         for lost in (True, False):
-            playing, observation = Playing(0, episode, 0, np.random.default_rng(0)), env.reset([0], [episode], [])
+            playing, observation = EpisodeState(0, episode, 0, np.random.default_rng(0)), env.reset([0], [episode], [])
             for playing.chunks in range(2):
                 step = env.step([0], explorer.act(observation, [playing]), 1)
                 if not (lost and playing.chunks):
-                    explorer.witness(step, [playing])
+                    explorer.on_step(step, [playing])
                 observation = step.observation
     assert [each.seen.base[:, 1].tolist() for each in kept] == [pytest.approx([0.0, 0.01, 0.02])]
 
 
 def test_rlpd_keeps_to_the_demonstrated_range_and_learns_in_its_units():
     spec = LineConfig().spec()
-    agent = RLPDAgent(Blueprint(own_conventions(spec), InputSpec.own(spec, 8), 8, {}), None)
+    agent = RLPDAgent(AgentSpec(own_conventions(spec), InputSpec.own(spec, 8), 8, {}), None)
     agent.range_scale = 1.5
     agent.adapt_to(torch.tensor([[-0.2, 1.0], [0.6, 1.0]]))
     choices = torch.tensor([[-1.0, -1.0], [0.5, 0.0], [1.0, 1.0]])

@@ -11,9 +11,8 @@ from tests.off_policy.toys import UNGUARDED, CountingConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.algorithms.off_policy import demonstrations
-from vla_rl.algorithms.off_policy.agent import Blueprint
+from vla_rl.algorithms.off_policy.agent import AgentSpec, InputSpec, own_conventions
 from vla_rl.algorithms.off_policy.corrections import bounds_for
-from vla_rl.algorithms.off_policy.inputs import InputSpec, own_conventions
 from vla_rl.algorithms.off_policy.residual import gains
 from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionPart, ActionSpec, InputError, Observation
@@ -35,7 +34,7 @@ class OtherLine(LineConfig):
 
 
 def standalone(spec, range_scale):
-    agent = RLPDAgent(Blueprint(own_conventions(spec), InputSpec.own(spec, 8), 16, {}), None)
+    agent = RLPDAgent(AgentSpec(own_conventions(spec), InputSpec.own(spec, 8), 16, {}), None)
     agent.range_scale = range_scale
     return agent
 

@@ -16,7 +16,7 @@ from tests.off_policy.toys import DARTS, UNGUARDED, CountingConfig, DartsConfig,
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig, RLPDConfig
 from vla_rl.algorithms.off_policy import process
-from vla_rl.algorithms.off_policy.experience import Experience
+from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.contracts import RunError
 from vla_rl.data.config import DataConfig
 from vla_rl.evaluation.evaluate import evaluate

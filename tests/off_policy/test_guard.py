@@ -16,8 +16,8 @@ from tests.off_policy.toys import COUNTING, DARTS, LINE, CountingConfig, DartsCo
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig, RLPDConfig
 from vla_rl.algorithms.off_policy.corrections import Corrections, bounds_for, squared_motion
-from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.algorithms.off_policy.guard import Role, has_fallen
+from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.algorithms.off_policy.search import SuccessModel
 from vla_rl.contracts import ActionSpec
 from vla_rl.data.config import DataConfig

@@ -6,11 +6,11 @@ import torch
 import vla_rl
 from tests.runs.test_training import rows
 from tests.toys import rngs
-from vla_rl.algorithms.off_policy.experience import Experience
-from vla_rl.cli.eval import EvalSettings
+from vla_rl.algorithms.off_policy.replay import Experience
+from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.policy import Memory
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling.deployment import deploy
 
 pytestmark = pytest.mark.slow

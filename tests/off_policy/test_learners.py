@@ -8,9 +8,8 @@ import torch
 from tests.off_policy.toys import UNGUARDED, DartsConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
-from vla_rl.algorithms.off_policy.experience import n_step
-from vla_rl.algorithms.off_policy.inputs import seen_by_base
-from vla_rl.algorithms.off_policy.replay import Transitions
+from vla_rl.algorithms.off_policy.agent import seen_by_base
+from vla_rl.algorithms.off_policy.replay import Transitions, n_step
 from vla_rl.algorithms.off_policy.residual import combine
 
 QUICK = {
@@ -23,8 +22,8 @@ QUICK = {
 ROWS = 128
 
 
-def one_step(percept, choice, reward):
-    return Transitions(percept, choice, reward, torch.zeros(len(reward)), percept)
+def one_step(encoded, choice, reward):
+    return Transitions(encoded, choice, reward, torch.zeros(len(reward)), encoded)
 
 
 def learn(learner, updates, make_batch):
@@ -55,14 +54,14 @@ def test_the_correction_goes_to_the_best_action_as_far_as_its_bound_allows(tmp_p
         tmp_path,
     )
     agent, best = algorithm.agent, torch.tensor([0.9, -0.35])
-    percept = replace(seen_by_base(torch.zeros(ROWS, 1)), base=torch.tensor([0.1, -0.2]).expand(ROWS, -1))
+    encoded = replace(seen_by_base(torch.zeros(ROWS, 1)), base=torch.tensor([0.1, -0.2]).expand(ROWS, -1))
 
     def batch(generator):
-        actions = combine(agent.network, percept.base, 2 * torch.rand((ROWS, 2), generator=generator) - 1)
-        return one_step(percept, actions, -(actions - best).square().sum(dim=1))
+        actions = combine(agent.network, encoded.base, 2 * torch.rand((ROWS, 2), generator=generator) - 1)
+        return one_step(encoded, actions, -(actions - best).square().sum(dim=1))
 
     learn(algorithm.learner, 600, batch)
-    assert (agent.choose(percept, None) - percept.base)[0].tolist() == pytest.approx([0.3, -0.15], abs=0.04)
+    assert (agent.choose(encoded, None) - encoded.base)[0].tolist() == pytest.approx([0.3, -0.15], abs=0.04)
 
 
 def test_a_gain_escapes_the_penalty_and_goes_to_the_best_as_far_as_its_bound_allows(tmp_path):
@@ -96,32 +95,32 @@ def test_a_persons_actions_far_outside_the_bounds_mislead_neither_critics_nor_ac
 
     learner, fresh = algorithm.learner, batch(torch.Generator().manual_seed(1))
     assert all("value_loss" in metrics for metrics in learn(learner, 500, batch))
-    values = learner.critics(learner.network.encoder(fresh.percept), learner.critic_action(fresh.choice, fresh.percept))
-    shares = algorithm.agent.choose(fresh.percept, None) / 0.05
+    values = learner.critics(learner.network.encoder(fresh.encoded), learner.critic_action(fresh.choice, fresh.encoded))
+    shares = algorithm.agent.choose(fresh.encoded, None) / 0.05
     assert (values - fresh.reward).abs().mean() < 0.04
-    assert (shares[:, 0] - fresh.percept.vector[:, 0] / 2).abs().mean() < 0.1 and not shares[:, 1].any()
+    assert (shares[:, 0] - fresh.encoded.vector[:, 0] / 2).abs().mean() < 0.1 and not shares[:, 1].any()
 
 
 def test_the_noise_goes_to_that_which_a_linear_sampler_turns_into_the_best_action(tmp_path):
     config = DSRLConfig(**QUICK, noise_bound=2.0, actor_learning_rate=1e-3, target_entropy=-1.5)
     algorithm = start(config, LineConfig().spec(), tmp_path)
     matrix, offset = torch.tensor([[0.3, 0.1, 0.0], [-0.1, 0.3, 0.0], [0.0, 0.1, 0.3]]), torch.tensor([0.1, 0.0, -0.1])
-    best, percept = torch.tensor([0.3, -0.25, 0.0]), seen_by_base(torch.zeros(ROWS, 1))
+    best, encoded = torch.tensor([0.3, -0.25, 0.0]), seen_by_base(torch.zeros(ROWS, 1))
 
     def batch(generator):
         choices = 2 * torch.rand((ROWS, 3), generator=generator) - 1
-        return one_step(percept, choices, -(2.0 * choices @ matrix.T + offset - best).square().sum(dim=1))
+        return one_step(encoded, choices, -(2.0 * choices @ matrix.T + offset - best).square().sum(dim=1))
 
     learn(algorithm.learner, 700, batch)
-    found = 2.0 * algorithm.agent.choose(percept, None)[0].detach()
+    found = 2.0 * algorithm.agent.choose(encoded, None)[0].detach()
     torch.testing.assert_close(found, torch.linalg.solve(matrix, best - offset), atol=0.25, rtol=0)
 
 
 @pytest.mark.parametrize(("target", "rises"), [(0.6, True), (-3.0, False)])
 def test_the_temperature_moves_towards_the_target_entropy(tmp_path, target, rises):
     learner = start(DSRLConfig(critic_only_updates=0, target_entropy=target), LineConfig().spec(), tmp_path).learner
-    percept = seen_by_base(torch.zeros(ROWS, 1))
-    metrics = learn(learner, 10, lambda _: one_step(percept, torch.zeros(ROWS, 3), torch.zeros(ROWS)))
+    encoded = seen_by_base(torch.zeros(ROWS, 1))
+    metrics = learn(learner, 10, lambda _: one_step(encoded, torch.zeros(ROWS, 3), torch.zeros(ROWS)))
     assert (metrics[-1]["temperature"] > metrics[1]["temperature"]) == rises
 
 
@@ -129,8 +128,8 @@ def test_a_target_is_the_least_of_a_random_pair_of_the_slow_critics(tmp_path):
     learner = start(DSRLConfig(critics=4, critic_subset=2, value_head="scalar"), LineConfig().spec(), tmp_path).learner
     learner.targets.weights[-1].zero_()
     learner.targets.biases[-1].copy_(torch.tensor([-0.5, 0.2, 0.4, 0.8])[:, None, None])
-    percept, generator = seen_by_base(torch.zeros(1, 1)), torch.Generator().manual_seed(0)
-    batch = Transitions(percept, torch.zeros(1, 3), torch.zeros(1), torch.tensor([0.5]), percept)
+    encoded, generator = seen_by_base(torch.zeros(1, 1)), torch.Generator().manual_seed(0)
+    batch = Transitions(encoded, torch.zeros(1, 3), torch.zeros(1), torch.tensor([0.5]), encoded)
     found = [round(learner.target(batch, generator).item(), 3) for _ in range(600)]
     shares = {value: found.count(value) / 600 for value in found}
     assert shares == pytest.approx({0.0: 3 / 6, 0.1: 2 / 6, 0.2: 1 / 6}, abs=0.06)
@@ -141,8 +140,8 @@ def test_only_the_critics_train_the_encoder_and_the_actor_waits_for_them(tmp_pat
     algorithm = start(config, DartsConfig().spec(), tmp_path)
     learner, network = algorithm.learner, algorithm.agent.network
     frames = torch.randint(256, (8, 1, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    percept = replace(seen_by_base(torch.zeros(8, 1)), frames=frames, base=torch.zeros(8, 2))
-    batch, eye = one_step(percept, torch.zeros(8, 2), torch.ones(8)), network.encoder.eyes[0].maps[0].weight
+    encoded = replace(seen_by_base(torch.zeros(8, 1)), frames=frames, base=torch.zeros(8, 2))
+    batch, eye = one_step(encoded, torch.zeros(8, 2), torch.ones(8)), network.encoder.eyes[0].maps[0].weight
     before = eye.clone()
     learn(learner, 2, lambda _: batch)
     assert not torch.equal(eye, before) and not network.head[-1].weight.any()

@@ -8,9 +8,9 @@ from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.critic import Critic
 from vla_rl.algorithms.hl_gauss import HLGauss
-from vla_rl.algorithms.off_policy.inputs import InputSpec, own_conventions
-from vla_rl.algorithms.off_policy.networks import Critics, random_shift, seeded
-from vla_rl.algorithms.off_policy.soft import squashed
+from vla_rl.algorithms.off_policy.agent import InputSpec, own_conventions, seeded
+from vla_rl.algorithms.off_policy.learner import Critics, random_shift
+from vla_rl.algorithms.off_policy.sac import squashed
 from vla_rl.contracts import ActionSpec, EnvSpec, Observation, Task
 
 
@@ -59,9 +59,9 @@ def test_large_frames_are_averaged_down_and_the_instruction_is_told_apart():
     spec = EnvSpec("toy", "toy", tasks, {"scene": (4, 4)}, {"x": 1}, ActionSpec())
     frames = np.arange(16, dtype=np.uint8).reshape(1, 4, 4, 1).repeat(3, axis=3) * 2
     observation = Observation({"scene": frames}, {"x": np.array([[0.25]])}, ("right",))
-    percept = InputSpec.own(spec, image_size=2).read(observation, own_conventions(spec), torch.device("cpu"))
-    assert percept.frames[0, 0, ..., 0].tolist() == [[5, 9], [21, 25]] and percept.frames.dtype == torch.uint8
-    assert percept.vector.tolist() == [[0.25, 0, 1]]
+    encoded = InputSpec.own(spec, image_size=2).read(observation, own_conventions(spec), torch.device("cpu"))
+    assert encoded.frames[0, 0, ..., 0].tolist() == [[5, 9], [21, 25]] and encoded.frames.dtype == torch.uint8
+    assert encoded.vector.tolist() == [[0.25, 0, 1]]
 
 
 @pytest.mark.parametrize("histogram", [None, HLGauss(0.0, 1.0), HLGauss(-1.0, 3.0)])

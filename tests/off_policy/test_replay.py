@@ -30,7 +30,7 @@ def test_n_step_returns_never_cross_an_episode_however_the_ring_has_turned(tmp_p
     rng = np.random.default_rng(seed)
     episodes = [(int(rng.integers(1, 9)), bool(rng.random() < 0.4), bool(rng.random() < 0.4)) for _ in range(25)]
     batch = draw(filled(tmp_path, episodes, capacity=43, n=n, on_disk=on_disk), 300)
-    for row, (number, time) in enumerate(batch.percept.vector.int().tolist()):
+    for row, (number, time) in enumerate(batch.encoded.vector.int().tolist()):
         steps, success, failure = episodes[number]
         reward, weight, later = 0.0, 1.0, time
         while later < min(time + n, steps):  # one step at a time, as the definition has it
@@ -41,13 +41,13 @@ def test_n_step_returns_never_cross_an_episode_however_the_ring_has_turned(tmp_p
         assert batch.later.vector[row].tolist() == (-batch.later.base[row]).tolist() == [number, later]
         assert (batch.reward[row], batch.discount[row]) == pytest.approx((reward, weight))
         assert batch.choice[row].tolist() == [number + 0.5, time + 0.5]
-    for percept in (batch.percept, batch.later):
-        assert torch.equal(percept.frames, percept.vector.byte()[..., None, None, None].expand_as(percept.frames))
+    for encoded in (batch.encoded, batch.later):
+        assert torch.equal(encoded.frames, encoded.vector.byte()[..., None, None, None].expand_as(encoded.frames))
 
 
 def test_the_oldest_episodes_go_whole_and_every_other_step_is_equally_likely(tmp_path):
     replay = filled(tmp_path, [(6,), (6,), (1,), (9,), (3,)], capacity=20)
-    counts = Counter(map(tuple, draw(replay, 13_000).percept.vector.int().tolist()))
+    counts = Counter(map(tuple, draw(replay, 13_000).encoded.vector.int().tolist()))
     assert counts.keys() == {(2, 0), *((3, time) for time in range(9)), *((4, time) for time in range(3))}
     assert replay.steps == 13 and chisquare(list(counts.values())).pvalue > 0.01
 
@@ -69,9 +69,9 @@ def test_a_lost_episode_is_left_out_and_the_others_go_in_their_turn(tmp_path):
     replay = Replay(tmp_path, 20, GAMMA, 3, on_disk=True)
     assert len(replay.faults(range(5))) == 1
     replay.restore(0, 3)
-    assert replay.steps == 7 and set(draw(replay, 200).percept.vector[:, 0].tolist()) == {0, 2}
+    assert replay.steps == 7 and set(draw(replay, 200).encoded.vector[:, 0].tolist()) == {0, 2}
     replay.admit(), replay.admit()
-    assert replay.steps == 13 and set(draw(replay, 500).percept.vector[:, 0].tolist()) == {2, 3, 4}
+    assert replay.steps == 13 and set(draw(replay, 500).encoded.vector[:, 0].tolist()) == {2, 3, 4}
 
 
 def test_a_stored_episode_takes_little_more_than_each_of_its_frames_once(tmp_path):
@@ -81,7 +81,7 @@ def test_a_stored_episode_takes_little_more_than_each_of_its_frames_once(tmp_pat
 
 def test_interventions_can_be_drawn_alone_until_their_episode_goes(tmp_path):
     replay = filled(tmp_path, [(4, False, False, (0,)), (4, False, False, (1, 3)), (4,)], capacity=10)
-    found = replay.draw_guided(40, torch.Generator().manual_seed(0)).percept.vector.tolist()
+    found = replay.draw_guided(40, torch.Generator().manual_seed(0)).encoded.vector.tolist()
     assert replay.guided == 2 and set(map(tuple, found)) == {(1, 1), (1, 3)}
 
 

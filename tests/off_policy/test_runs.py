@@ -123,8 +123,8 @@ def test_half_of_a_batch_is_demonstrated_and_knows_what_the_base_would_have_done
     batch = algorithm.buffers.draw(64, torch.Generator().manual_seed(0))
     shown = batch.reward == 1  # the base throws far beyond every dot
     assert shown.sum() == 32 and not batch.discount[shown].any()
-    assert batch.percept.base.tolist() == [[1.0, 0.0]] * 64
-    columns = batch.percept.frames[shown][:, 0, 7, :, 0].argmax(dim=1) + 1
+    assert batch.encoded.base.tolist() == [[1.0, 0.0]] * 64
+    columns = batch.encoded.frames[shown][:, 0, 7, :, 0].argmax(dim=1) + 1
     torch.testing.assert_close(batch.choice[shown][:, 0], (columns - 7.5) / 8)
 
 

@@ -13,9 +13,8 @@ from tests.off_policy.toys import FLOW, CountingConfig, numbered_episode, start
 from tests.runs.test_training import rows
 from tests.toy_sims import Line, LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
-from vla_rl.algorithms.off_policy.buffers import ReplayBuffers
-from vla_rl.algorithms.off_policy.experience import Experience, targets_of
-from vla_rl.algorithms.off_policy.schedule import UpdateSchedule
+from vla_rl.algorithms.off_policy.learner import UpdateSchedule
+from vla_rl.algorithms.off_policy.replay import Experience, ReplayBuffers, targets_of
 
 RESCUED = "sim._target_=tests.off_policy.test_takeovers.RescuedLine"
 
@@ -84,7 +83,7 @@ def test_a_persons_share_of_a_batch_grows_with_their_steps(tmp_path, guided, sha
         by_person = range(guided // 2 + number * (guided % 2)) if number < 2 else ()
         buffers.online.store(number, numbered_episode(number, 250, intervened=by_person))
         buffers.online.admit()
-    number, time = buffers.draw(40_000, torch.Generator().manual_seed(0)).percept.vector.T
+    number, time = buffers.draw(40_000, torch.Generator().manual_seed(0)).encoded.vector.T
     by_person = (number < 2) & (time < guided // 2 + number * (guided % 2))
     assert by_person.float().mean() == pytest.approx(share, rel=0.15)
 
@@ -93,7 +92,7 @@ def test_the_critics_are_tested_on_a_rescued_episode_as_on_a_failure_that_ends_a
     """Otherwise a person who rescues every failure would keep the actor waiting for ever."""
     config, tested = ResidualConfig(), []
     learner = Mock(config=config, updates=1)
-    learner.test_critics = lambda newest, success: tested.append((newest().percept.vector.tolist(), success))
+    learner.test_critics = lambda newest, success: tested.append((newest().encoded.vector.tolist(), success))
     buffers = ReplayBuffers(config, tmp_path, learns_from_people=True)
     for number, by_person in enumerate([(), (1,), (0, 1)]):
         buffers.online.store(number, numbered_episode(number, 3, success=True, intervened=by_person))

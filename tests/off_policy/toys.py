@@ -9,8 +9,8 @@ import torch
 from tests.toy_sims import ACTION
 from tests.toys import GaussianFlow, ToyConfig
 from vla_rl.algorithms.base import Setup
-from vla_rl.algorithms.off_policy.experience import Experience
-from vla_rl.algorithms.off_policy.inputs import Percept
+from vla_rl.algorithms.off_policy.agent import EncodedObservation
+from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.contracts import Conventions, EnvSpec, Task, World, WorldConfig
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.sampling import FlowSDEConfig
@@ -105,5 +105,5 @@ def numbered_episode(number, steps, success=False, terminated=False, intervened=
     frames = torch.zeros((steps + 1, 2, 8, 8, 3), dtype=torch.uint8)
     frames[:, 0], frames[:, 1] = number, torch.arange(steps + 1)[:, None, None, None]
     choices, flags = vector[:-1] + 0.5, torch.tensor([time in intervened for time in range(steps)])
-    seen = Percept(vector, frames, -vector)
+    seen = EncodedObservation(vector, frames, -vector)
     return Experience(seen, choices, choices[:, None].clone(), flags, steps, success, success or terminated)

@@ -9,7 +9,7 @@ import torch
 
 from vla_rl.contracts import ActionPart, ActionSpec, EnvSpec, Observation, Task, World, WorldConfig
 from vla_rl.policy import Motion, TokenPolicy
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl_policies.diffusion import DiffusionTinyConfig
 from vla_rl_policies.mini import MiniBlindConfig, MiniConfig, MiniDiffusionConfig, MiniTokenConfig
 from vla_rl_policies.openvla import OFTL1TinyConfig, OFTTinyConfig, OpenVLATinyConfig

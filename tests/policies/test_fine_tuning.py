@@ -21,10 +21,10 @@ from tests.policies.robots import (
     round_trip,
     saved,
 )
-from vla_rl.algorithms.imitation import draw_noise, imitation_errors
+from vla_rl.algorithms.sft import draw_noise, imitation_errors
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError
 from vla_rl.policy import Memory
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.runs.hashes import hash_checkpoint, hash_policy, same_hash
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.policies.pi0.scene import SPEC
 from tests.toys import rngs
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl_policies.attention import Visibility, attend_to_prefix
 from vla_rl_policies.pi0 import Pi0TinyConfig, Pi05TinyConfig

@@ -6,12 +6,12 @@ import torch
 
 from tests.gpu.pretend import counting
 from vla_rl.algorithms.sft import SFTConfig, fit
-from vla_rl.cli.eval import EvalSettings
+from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Observation
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.examples import supply_examples
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 
 pytestmark = [pytest.mark.gpu, pytest.mark.pretend]
 DIFFUSION = pytest.param("diffusion_tiny", marks=pytest.mark.lerobot)

@@ -18,16 +18,15 @@ from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, Episode, InputErr
 from vla_rl.contracts.conventions import DROID_DELTAS, DROID_VELOCITIES
 from vla_rl.data.config import DataConfig
 from vla_rl.data.reading import read_demonstrations
-from vla_rl.data.recording import journal_of
-from vla_rl.diagnosis.preflight import measured_spec
-from vla_rl.policy.conventions import DROID, LIBERO, load_conventions
-from vla_rl.policy.known import KNOWN
+from vla_rl.envs.local import LocalEnv
+from vla_rl.policy.conventions import DROID, KNOWN, LIBERO, load_conventions
 from vla_rl.policy.shares import probe_shares, with_shares
 from vla_rl.policy.trained_in import TRAINED_IN, as_trained, write_trained_in
-from vla_rl.rollout.local import LocalEnv
+from vla_rl.rollout.recording import journal_of
 from vla_rl.runs.hashes import hash_policy
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
+from vla_rl.training.preflight import measured_spec
 from vla_rl_policies.mini import MiniConfig
 from vla_rl_policies.remote import RemoteConfig
 from vla_rl_sims.tabletop import TabletopConfig

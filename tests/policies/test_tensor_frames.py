@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from vla_rl.cli.eval import EvalSettings
+from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 
 
 @pytest.mark.slow

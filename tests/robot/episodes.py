@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.robot.lockstep import Lockstep, robot_config
 from vla_rl.contracts import Episode
-from vla_rl.rollout.play import Actor
+from vla_rl.rollout.play import Player
 
 EPISODE = Episode("pick_place", 0, "val", 0)
 UP = np.array([0, 0, 0.1, 0, 0, 0, -1], np.float32)
@@ -44,7 +44,7 @@ def watch(lab, measure):
     return values
 
 
-class Rising(Actor):
+class Rising(Player):
     def __init__(self, before_each=lambda playing: None):
         self._before_each = before_each
 

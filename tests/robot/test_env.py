@@ -9,9 +9,9 @@ from tests.robot.episodes import ATTENDED, CLOCK, EPISODE, UP, Rising, at, poses
 from tests.robot.lockstep import Lockstep, robot_config
 from vla_rl.contracts import RunError
 from vla_rl.contracts.errors import EpisodeLost
-from vla_rl.data.recording import Expert
+from vla_rl.rewards.base import ClassifiedEnv
 from vla_rl.rollout.play import play
-from vla_rl.success.reward import ClassifiedEnv
+from vla_rl.rollout.recording import Expert
 from vla_rl_robot.driver import Twist
 
 

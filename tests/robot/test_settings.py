@@ -7,7 +7,7 @@ import yaml
 
 import vla_rl
 from tests.robot.lockstep import robot_config
-from vla_rl.cli.deploy import DeploySettings
+from vla_rl.commands.deploy import DeploySettings
 from vla_rl.config.recipes import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError

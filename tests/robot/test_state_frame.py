@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 
 from tests.robot.lockstep import Lockstep, robot_config
 from vla_rl.contracts import Conventions, InputError
+from vla_rl.policy.checks import state_caveats
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.state_check import state_caveats
 from vla_rl.policy.trained_in import TRAINED_IN
 from vla_rl_policies.mini import MiniConfig
 from vla_rl_policies.mini.config import BASE

@@ -6,7 +6,7 @@ from tests.toys import GaussianFlow
 from vla_rl.evaluation.plans import training_plan
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.contexts import ContextCache
-from vla_rl.sampling.flow_sde import FlowSDEConfig
+from vla_rl.sampling.flow import FlowSDEConfig
 
 
 def collect(slots, episodes=21):

@@ -9,7 +9,7 @@ import torch
 
 import vla_rl
 from vla_rl.contracts import ActionSpec, EnvSpec, InputError, RunError, Task, Verdict, World, WorldConfig
-from vla_rl.rollout.play import Actor, play
+from vla_rl.rollout.play import Player, play
 
 
 class Scripted(World):
@@ -44,7 +44,7 @@ class ScriptedConfig(WorldConfig):
         return Scripted(self)
 
 
-class Still(Actor):
+class Still(Player):
     def act(self, observation, playing):
         return np.zeros((len(playing), 1, 2), np.float32)
 

@@ -5,13 +5,13 @@ import pytest
 
 from tests.toy_sims import Line, LineConfig, Lines, LinesConfig
 from vla_rl.contracts import Episode
-from vla_rl.evaluation.evaluate import Deployed
-from vla_rl.rollout.play import Actor, play
+from vla_rl.evaluation.evaluate import AgentPlayer
+from vla_rl.rollout.play import Player, play
 
 PLAN = [Episode("line", 0, "train", index) for index in range(8)]
 
 
-class Racer(Actor):
+class Racer(Player):
     """Its episodes end after 3, 4, 5 or 6 actions."""
 
     def __init__(self, final_frames, history=1):
@@ -22,7 +22,7 @@ class Racer(Actor):
         self.seen.append([np.asarray(each.images["scene"])[:, 0, 0, 0].tolist() for each in moments])
         return np.array([np.full((4, 2), (1.0, 0.75, 0.55, 0.0)[each.number % 4]) for each in playing])
 
-    def witness(self, step, playing):
+    def on_step(self, step, playing):
         self.last += np.asarray(step.observation.images["scene"])[step.terminated | step.truncated, 0, 0, 0].tolist()
 
 
@@ -44,7 +44,7 @@ def test_only_what_the_policy_is_shown_is_drawn(monkeypatch, config, drawer, alw
     monkeypatch.setattr(drawer, "observe", lambda *arguments: drawn.append(1) or observe(*arguments))
     assert sorted(race(config, True)[0].last) == [3, 3, 4, 4, 5, 5, 6, 6] and len(drawn) == always
     drawn.clear()
-    actor, _ = race(config, Deployed.final_frames)
+    actor, _ = race(config, AgentPlayer.final_frames)
     assert len(actor.seen) == 2 and len(drawn) == when_read
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.toy_sims import LineConfig
 from vla_rl.contracts import Episode
-from vla_rl.rollout.play import Actor, play
+from vla_rl.rollout.play import Player, play
 
 PLAN = [Episode("line", index % 2, "train", index) for index in range(23)]
 
@@ -22,7 +22,7 @@ class Jittery(LineConfig):
         return world
 
 
-class Noting(Actor):
+class Noting(Player):
     overlaps = True
 
     def __init__(self):
@@ -32,8 +32,8 @@ class Noting(Actor):
         self.events.append(("act", [(each.number, each.slot) for each in playing]))
         return np.array([np.full((1, 2), 0.95 if each.number else 0.01) for each in playing], np.float32)
 
-    def witness(self, step, playing):
-        self.events.append(("witness", [(each.number, each.slot) for each in playing]))
+    def on_step(self, step, playing):
+        self.events.append(("on_step", [(each.number, each.slot) for each in playing]))
 
 
 def events(config):

@@ -3,10 +3,10 @@ import pytest
 
 from tests.toy_sims import LineConfig
 from vla_rl.contracts import Episode
-from vla_rl.rollout.play import Actor, play
+from vla_rl.rollout.play import Player, play
 
 
-class Watcher(Actor):
+class Watcher(Player):
     """The toy's frames show how many actions their episode has executed."""
 
     def __init__(self, history, chunk):
@@ -17,7 +17,7 @@ class Watcher(Actor):
         pace = np.array([0.3 + 0.1 * each.number for each in playing])
         return np.broadcast_to(pace[:, None, None], (len(playing), self.chunk, 2))
 
-    def witness(self, step, playing):
+    def on_step(self, step, playing):
         rows = np.flatnonzero(~step.terminated)
         self.check(step.observation.take(rows), [playing[row].steps + step.steps[row] for row in rows])
 

@@ -13,7 +13,7 @@ import vla_rl
 from tests.conftest import OLDEST_PYTHON
 from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.contracts import Episode, InputError, RunError
-from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl.envs.side_environment import SideEnvironment
 
 SIM = "sim._target_=tests.toy_sims.LineConfig"
 TRAIN = ("policy=mini_blind", "algo.iterations=1", "algo.episodes=4", "eval.episodes=2", "val.episodes=0")
@@ -32,8 +32,8 @@ def side(tmp_path, monkeypatch):
         wheel.writestr("rails-1.0.dist-info/RECORD", "")
     for name, value in (("UV_OFFLINE", 1), ("UV_FIND_LINKS", tmp_path), ("XDG_CACHE_HOME", tmp_path / "mes données")):
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(LineConfig, "_side", SideEnvironment("line", {"rails": "1.0"}))
-    return LineConfig._side
+    monkeypatch.setattr(LineConfig, "side_environment", SideEnvironment("line", {"rails": "1.0"}))
+    return LineConfig.side_environment
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_setup_builds_an_environment_once_and_runs_then_use_it(side, tmp_path):
 @pytest.mark.slow
 def test_a_failed_or_outdated_build_does_not_count(side, monkeypatch):
     vla_rl.setup(SIM, "sim.workers=1")
-    monkeypatch.setattr(LineConfig, "_side", newer := SideEnvironment("line", {"rails": "2.0"}))
+    monkeypatch.setattr(LineConfig, "side_environment", newer := SideEnvironment("line", {"rails": "2.0"}))
     assert not newer.built()
     with pytest.raises(RunError, match=r"(?s)could not be built.*rails==2\.0.*sim\.python"):
         vla_rl.setup(SIM, "sim.workers=1")

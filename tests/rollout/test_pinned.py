@@ -6,8 +6,7 @@ import torch
 from tests.toys import GaussianFlow, Position
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch
-from vla_rl.rollout.contexts import Capacity, ContextCache
-from vla_rl.rollout.pinned import PinnedRows
+from vla_rl.rollout.contexts import Capacity, ContextCache, PinnedRows
 
 pytestmark = pytest.mark.gpu
 ROWS = 40
@@ -45,7 +44,7 @@ def filled(capacity):
 @pytest.mark.parametrize("capacity", [Capacity(0, ROWS), Capacity(15, 25), Capacity(9, 12)], ids=str)
 @pytest.mark.parametrize("announced", [False, True])
 def test_every_row_comes_back_in_order_from_the_gpu_the_host_or_the_encoder(capacity, announced, monkeypatch):
-    monkeypatch.setattr("vla_rl.rollout.pinned._SLAB_BYTES", 256)
+    monkeypatch.setattr("vla_rl.rollout.contexts._SLAB_BYTES", 256)
     cache, shuffler = filled(capacity), torch.Generator().manual_seed(0)
     for wanted in (ROWS, ROWS // 2):
         chosen = torch.randperm(ROWS, generator=shuffler)[:wanted]

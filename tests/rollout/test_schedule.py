@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from vla_rl.contracts import ActionSpec, EnvSpec, Episode, Task
+from vla_rl.envs.schedule import Schedule
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.rollout.schedule import Schedule
 
 SPEC = EnvSpec("toy", "suite", tuple(Task(index, "", "", 1) for index in range(90)), {}, {}, ActionSpec())
 

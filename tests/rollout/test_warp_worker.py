@@ -26,7 +26,7 @@ def test_mini_trains_through_a_worker(tmp_path):
 
 def test_without_warp_the_refusal_names_the_setup(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("vla_rl.contracts.side_environment.installed_version", lambda name: None)
+    monkeypatch.setattr("vla_rl.envs.side_environment.installed_version", lambda name: None)
     with pytest.raises(InputError, match=r"mujoco-warp 4\.2\.0.*vla-rl setup sim=tabletop_warp") as refusal:
         TabletopWarpConfig().spec()
     assert unavailable() == str(refusal.value)

@@ -11,7 +11,7 @@ import torch
 
 from vla_rl.contracts import InputError
 from vla_rl.distributed import threads
-from vla_rl.runs.device import choose_device
+from vla_rl.distributed.device import choose_device
 from vla_rl_sims.devices import choose_device as simulators_device
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -134,7 +134,7 @@ def test_torchruns_one_thread_is_told_from_the_users(machine, monkeypatch, launc
 
 _WAITING = """
 import json, os, time, psutil, torch
-from vla_rl.runs.device import choose_device
+from vla_rl.distributed.device import choose_device
 
 def rests(patience_s):
     values.add_(1)

@@ -8,11 +8,11 @@ import pytest
 import vla_rl
 from tests.runs.toy_runs import train
 from vla_rl.config.settings import load_settings
-from vla_rl.contracts.downloads import Download
+from vla_rl.contracts.env import Download
 from vla_rl.contracts.machine import usable_cores
-from vla_rl.runs import forecast
-from vla_rl.runs.plan import Workload, describe_downloads
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training import plan as forecast
+from vla_rl.training.plan import Workload, describe_downloads
+from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.mini import MiniConfig
 from vla_rl_sims.tabletop import TabletopConfig
 

@@ -9,11 +9,11 @@ import vla_rl
 from vla_rl.algorithms.curriculum import Curriculum
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Episode, InputError
-from vla_rl.contracts.joint import JointConfig
+from vla_rl.envs.joint import JointConfig
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.policy.trained_in import read_trained_in
 from vla_rl.rollout.play import Outcome
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_sims.tabletop import TabletopConfig
 
 TABLETOP = "sim.suite=[reach,stack]", "sim.tasks=[1,reach/2]", "sim.workers=0", "sim.slots=2"

@@ -33,7 +33,7 @@ def test_the_three_kinds_of_prediction_give_the_same_actions(solver):
 
 def test_the_floor_holds_where_the_schedule_has_less_noise_and_anneals():
     sampler = DiffusionSamplerConfig(noise=0.3, final_noise=0.1).build(GaussianDiffusion())
-    sample = sampler.explore(nowhere(2), rngs(2), annealed=0.5)
+    sample = sampler.explore(nowhere(2), rngs(2), progress=0.5)
     stds = (sampler.score(nowhere(2), sample.trace).entropy[0, :, 0, 0] - 0.5 * math.log(2 * math.pi * math.e)).exp()
     here, there = ALPHA_BARS[19], ALPHA_BARS[14]
     assert stds[[0, -1]].tolist() == pytest.approx([math.sqrt((1 - there) / (1 - here) * (1 - here / there)), 0.2])

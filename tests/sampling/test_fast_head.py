@@ -10,9 +10,9 @@ from tests.toys import GaussianFlow, Position, rngs
 from vla_rl.config.values import build
 from vla_rl.contracts import InputError
 from vla_rl.policy import Memory, Overlap
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import FlowNoiseConfig, FlowSDEConfig
-from vla_rl.sampling.deployment import Sampled
+from vla_rl.sampling.deployment import SampledPolicy
 from vla_rl.sampling.fast_head import padded_size
 
 
@@ -123,8 +123,8 @@ def test_a_deployed_policy_acts_alike_in_the_micro_batches_that_its_memory_allow
     def actions(agent):
         return getattr(agent, method)(observation, [Memory(rng) for rng in rngs(9)], *overlaps)
 
-    whole = actions(Sampled(FlowSDEConfig().build(Placed())))
-    monkeypatch.setattr("vla_rl.sampling.acting.total_memory", lambda device: 10_000)
-    split = Sampled(FlowSDEConfig().build(Placed()))
+    whole = actions(SampledPolicy(FlowSDEConfig().build(Placed())))
+    monkeypatch.setattr("vla_rl.sampling.base.total_memory", lambda device: 10_000)
+    split = SampledPolicy(FlowSDEConfig().build(Placed()))
     np.testing.assert_allclose(actions(split), whole, atol=1e-6)
     assert split.sampler.acting_batch < 9

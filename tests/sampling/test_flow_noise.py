@@ -3,8 +3,7 @@ import torch
 from scipy.stats import norm
 
 from tests.toys import GaussianFlow, nowhere, rngs
-from vla_rl.sampling.flow_noise import FlowNoiseConfig, bounded_std
-from vla_rl.sampling.flow_sde import FlowSDEConfig
+from vla_rl.sampling.flow import FlowNoiseConfig, FlowSDEConfig, bounded_std
 
 
 def test_the_deviation_starts_at_the_geometric_mean_of_its_bounds_and_stays_within_them():

@@ -3,7 +3,7 @@ import torch
 from scipy.stats import norm
 
 from tests.toys import GaussianFlow, nowhere, rngs
-from vla_rl.sampling.flow_sde import FlowSDEConfig, transition
+from vla_rl.sampling.flow import FlowSDEConfig, transition
 
 
 def test_step_deviations_follow_the_schedule():
@@ -37,8 +37,8 @@ def test_the_likelihood_is_the_gaussian_of_the_first_step():
 @pytest.mark.parametrize("stochastic", ["one", "all"])
 def test_unchanged_weights_give_ratio_one_in_any_batch_and_after_annealing(stochastic):
     sampler = FlowSDEConfig(stochastic=stochastic, noise=0.7, final_noise=0.3).build(GaussianFlow())
-    sample = sampler.explore(nowhere(16), rngs(16), annealed=0.25)
-    sampler.explore(nowhere(16), rngs(16), annealed=1.0)
+    sample = sampler.explore(nowhere(16), rngs(16), progress=0.25)
+    sampler.explore(nowhere(16), rngs(16), progress=1.0)
     assert sample.trace.noise.tolist() == pytest.approx([0.6] * 16)
     for rows in (slice(0, 16), slice(3, 4), torch.tensor([9, 2, 5])):
         scores = sampler.score(nowhere(16)[rows], sample.trace[rows]).log_probs

@@ -6,7 +6,7 @@ from tests.off_policy.toys import Counting
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow, nowhere, rngs
 from vla_rl.policy import Memory, Overlap
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 

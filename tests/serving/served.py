@@ -4,8 +4,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from tests.toy_sims import LineConfig
-from vla_rl.serving.config import ServeConfig
-from vla_rl.serving.server import Server, bound
+from vla_rl.serving.server import ServeConfig, Server, bound
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from tests.off_policy.toys import Counting
 from tests.serving.served import at, health, served
 from tests.serving.test_server import Fragile
 from vla_rl.contracts import RunError
-from vla_rl.serving import clients, server
+from vla_rl.serving import server
 from vla_rl.serving.client import Client
 
 
@@ -34,7 +34,7 @@ def ask(client, message=None):
 def clock(monkeypatch):
     """By which clients are silent."""
     now = SimpleNamespace(s=0.0)
-    monkeypatch.setattr(clients, "time", SimpleNamespace(monotonic=lambda: now.s))
+    monkeypatch.setattr(server, "time", SimpleNamespace(monotonic=lambda: now.s))
     return now
 
 

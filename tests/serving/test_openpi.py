@@ -18,8 +18,8 @@ from tests.toy_sims import LineConfig
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, Episode, Task
 from vla_rl.policy import Agent, Memory
+from vla_rl.policy.checks import probe_observation
 from vla_rl.policy.conventions import DROID
-from vla_rl.policy.probe import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.mini import MiniConfig

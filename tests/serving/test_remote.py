@@ -20,7 +20,7 @@ from tests.toys import GaussianFlow
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.contracts import ActionSpec, InputError, RunError
 from vla_rl.policy import Memory
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.runs.hashes import hash_policy, same_hash
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy

@@ -65,10 +65,10 @@ def test_a_simulator_computes_without_the_policys_tf32():
 @pytest.mark.parametrize(("installed", "expected"), [(True, 1), (False, 0)])
 def test_isaac_sim_gets_a_worker_outside_the_main_thread(monkeypatch, installed, expected):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: object() if installed else None)
-    monkeypatch.setattr(IsaacConfig, "_interpreter", lambda _: None)
+    monkeypatch.setattr(IsaacConfig, "find_interpreter", lambda _: None)
     with ThreadPoolExecutor(1) as aside:
-        assert aside.submit(IsaacConfig()._count_workers).result() == expected
-    assert IsaacConfig()._count_workers() == 0
+        assert aside.submit(IsaacConfig().count_workers).result() == expected
+    assert IsaacConfig().count_workers() == 0
 
 
 def test_data_centre_gpus_are_not_taken_for_rtx_ones():

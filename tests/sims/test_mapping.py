@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from vla_rl.contracts import ActionSpec, InputError
-from vla_rl.contracts.arrays import to_numpy
+from vla_rl.contracts.observation import to_numpy
 from vla_rl_sims.mapping import ObservationMap, action_spec, camera_roles
 
 RGB = np.random.default_rng(0).integers(0, 256, (3, 6, 8, 3), dtype=np.uint8)

@@ -4,7 +4,7 @@ import pytest
 
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts.machine import Resources, host_memory, usable_cores
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 from vla_rl_sims.osc.config import OscConfig
 from vla_rl_sims.osc.sizing import COSTS, Needs
 

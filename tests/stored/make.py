@@ -22,9 +22,9 @@ import torch
 from readings import CPU, SLIDE
 
 import vla_rl
-from vla_rl.cli.deploy import DeploySettings
+from vla_rl.commands.deploy import DeploySettings
 from vla_rl.config.settings import load_settings
-from vla_rl.policy.trained_in import read_exposure, read_trained_in, write_trained_in
+from vla_rl.policy.trained_in import read_seen_starts, read_trained_in, write_trained_in
 from vla_rl.runs import environment
 from vla_rl_policies.mini.heads import MiniFlow, new_policy
 
@@ -90,7 +90,7 @@ def family(name):
     config = load_settings(readings.Settings, ["policy.path=scratch/policy"]).policy
     Path(name).mkdir()
     coarse(config.load(spec, CPU)).save(Path(name))
-    write_trained_in(Path(name), spec, read_exposure(config))
+    write_trained_in(Path(name), spec, read_seen_starts(config))
     shutil.rmtree("scratch")
 
 

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 import vla_rl
-from vla_rl.algorithms.off_policy.experience import Experience
+from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Observation
 from vla_rl.data.config import DataConfig
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.policy import Memory, PolicyConfig
 from vla_rl.policy.trained_in import read_trained_in
+from vla_rl.rewards.classifier import Classifier
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
-from vla_rl.success.classifier import Classifier
 
 CPU = torch.device("cpu")
 SLIDE = ("sim=gymnasium", "sim.suite=stored_env:Slide", "sim.instruction=go", "sim.max_steps=8", "sim.workers=0")

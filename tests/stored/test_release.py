@@ -11,7 +11,7 @@ import vla_rl
 from tests.stored import readings
 from vla_rl.config.recipes import read_stored
 from vla_rl.config.settings import load_settings
-from vla_rl.runs.settings import TrainSettings
+from vla_rl.training.settings import TrainSettings
 
 HERE = Path(__file__).parent
 LEROBOT, OPENVLA = [pytest.mark.lerobot, pytest.mark.slow], [pytest.mark.openvla, pytest.mark.slow]
@@ -79,7 +79,7 @@ def test_absolute_targets_are_still_stretched_over_the_box(expected, run, monkey
 @pytest.mark.slow
 def test_a_run_with_absolute_targets_resumes(expected, monkeypatch):
     with_targets("box_stopped", "box_residual")
-    monkeypatch.setattr("vla_rl.runs.checkpoints.same_hash", lambda stored, now: True)  # the mode counts in it
+    monkeypatch.setattr("vla_rl.training.checkpoints.same_hash", lambda stored, now: True)  # the mode counts in it
     assert "absolute" in Path("box_residual/config.yaml").read_text()
     found = readings.resumed("train", "box_residual", "policy.path=box_stopped/policy", "algo.iterations=3")
     assert_holds(found, expected["resumed"]["box_residual"], 1e-3)

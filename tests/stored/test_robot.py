@@ -7,7 +7,7 @@ import pytest
 
 import vla_rl
 from tests.stored import readings
-from vla_rl.cli import deploy
+from vla_rl.commands import deploy
 from vla_rl.config.recipes import read_stored
 from vla_rl.data.config import DataConfig
 from vla_rl.data.reading import read_demonstrations

@@ -5,17 +5,15 @@ import torch
 from PIL import Image
 
 from vla_rl.contracts import Observation
-from vla_rl.success.classifier import Classifier
-from vla_rl.success.inputs import Inputs
-from vla_rl.success.labels import Labelled
-from vla_rl.success.network import Network
+from vla_rl.rewards.classifier import Classifier, ClassifierInputs, ClassifierNetwork
+from vla_rl.rewards.labels import Labelled
 
-LINE = Inputs(["scene"], 16, {"x": 1}, ["go right", "go on"])
+LINE = ClassifierInputs(["scene"], 16, {"x": 1}, ["go right", "go on"])
 
 
 def beyond(x, inputs=LINE):
     """A real network whose logit is max(position, 0) - x, so that it accepts a point beyond `x`."""
-    network = Network(inputs).eval()
+    network = ClassifierNetwork(inputs).eval()
     first, second, last = network.head[::2]
     with torch.no_grad():
         for parameter in network.head.parameters():

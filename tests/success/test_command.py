@@ -14,18 +14,18 @@ import vla_rl
 from tests.off_policy.toys import COUNTING, DARTS
 from tests.success.made import picture
 from tests.toys import ARGUMENTS
-from vla_rl.cli.classifier import ClassifierSettings
+from vla_rl.algorithms.classifier import ClassifierFit
 from vla_rl.cli.main import main
+from vla_rl.commands.classifier import ClassifierSettings
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import Observation
-from vla_rl.data.recording import Expert
 from vla_rl.evaluation.plans import evaluation_plan
+from vla_rl.rewards.classifier import Classifier
+from vla_rl.rewards.config import RewardConfig
+from vla_rl.rewards.label_files import read_pictures
+from vla_rl.rewards.labels import ClassifierConfig, split
 from vla_rl.rollout.play import play
-from vla_rl.success.classifier import Classifier
-from vla_rl.success.config import ClassifierConfig, RewardConfig
-from vla_rl.success.fit import ClassifierFit
-from vla_rl.success.labels import split
-from vla_rl.success.pictures import read_pictures
+from vla_rl.rollout.recording import Expert
 from vla_rl_sims.tabletop import TabletopConfig
 
 CPU = torch.device("cpu")
@@ -128,7 +128,7 @@ def test_a_classifier_from_the_experts_episodes_rewards_new_insertions(tmp_path)
     )
     vla_rl.classifier(*keys, *brief, "device=cpu", f"run.dir={tmp_path}")
     with TabletopConfig(suite="insert", tasks=0, workers=0, image_size=32).open() as env:
-        judged = RewardConfig(str(tmp_path)).wrap(env, CPU)
+        judged = RewardConfig(str(tmp_path)).with_detector(env, CPU)
         plan = evaluation_plan(env.spec, "test", 20)
         own, said = (play(each, plan, Expert(each, 0.5), seed=0) for each in (env, judged))
     timely = [a.success and b.success and a.steps - b.steps <= 1 for a, b in zip(own, said, strict=True)]

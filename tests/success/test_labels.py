@@ -6,15 +6,13 @@ import torch
 
 from tests.success.made import LINE, beyond, labelled
 from tests.toy_sims import LineConfig, LinesConfig
+from vla_rl.algorithms.classifier import Batches, shifted
 from vla_rl.contracts import InputError
-from vla_rl.rollout.play import Actor
-from vla_rl.success.config import ClassifierConfig
-from vla_rl.success.fit import Batches, shifted
-from vla_rl.success.labels import split
-from vla_rl.success.played import labelling_plan, play_labels
+from vla_rl.rewards.labels import ClassifierConfig, labelling_plan, play_labels, split
+from vla_rl.rollout.play import Player
 
 
-class Steady(Actor):
+class Steady(Player):
     """Even start states pass the goal at the third action. Odd ones stand still for all six."""
 
     def __init__(self, chunk):

@@ -7,8 +7,8 @@ from tests.success.made import beyond
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
 from vla_rl.algorithms.ppo_config import PPOConfig
-from vla_rl.sampling.flow_sde import FlowSDEConfig
-from vla_rl.success.reward import ClassifiedEnv
+from vla_rl.rewards.base import ClassifiedEnv
+from vla_rl.sampling.flow import FlowSDEConfig
 
 
 @pytest.mark.parametrize(("goal", "expected"), [(0.5, 0.9 * 0.8 - 0.8), (100.0, -0.8)], ids=["missed", "timeout"])

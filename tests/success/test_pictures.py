@@ -4,8 +4,8 @@ from PIL import ExifTags, Image
 
 from tests.success.made import picture
 from vla_rl.contracts import InputError
-from vla_rl.success.config import ClassifierConfig
-from vla_rl.success.pictures import read_picture, read_pictures
+from vla_rl.rewards.label_files import read_picture, read_pictures
+from vla_rl.rewards.labels import ClassifierConfig
 
 
 def read(*paths, **keys):

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from tests.success.made import beyond, labelled
-from vla_rl.success.quality import best_threshold, other_task_rate, rates
+from vla_rl.rewards.quality import best_threshold, other_task_rate, rates
 
 
 def f_half(accepted, success):

@@ -11,9 +11,10 @@ from tests.toys import ARGUMENTS
 from vla_rl.contracts import Episode, InputError, Observation
 from vla_rl.data.lerobot.journal import Journal
 from vla_rl.data.lerobot.writer import plain_conventions
-from vla_rl.success.classifier import Classifier
-from vla_rl.success.config import ClassifierConfig, LabelsConfig, RewardConfig
-from vla_rl.success.recorded import read_labels
+from vla_rl.rewards.classifier import Classifier
+from vla_rl.rewards.config import RewardConfig
+from vla_rl.rewards.label_files import read_labels
+from vla_rl.rewards.labels import ClassifierConfig, LabelsConfig
 
 SPEC = replace(script.spec("robot"), tasks=script.spec().tasks[:1], cameras={"scene": (24, 32)}, state={"x": 1})
 ROWS = 14

@@ -9,10 +9,10 @@ from scipy.special import expit
 from tests.success.made import LINE, beyond
 from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.contracts import Episode, InputError, Step
-from vla_rl.rollout.play import Actor, play
-from vla_rl.success.config import RewardConfig
-from vla_rl.success.inputs import UNTOLD
-from vla_rl.success.reward import ClassifiedEnv
+from vla_rl.rewards.base import ClassifiedEnv
+from vla_rl.rewards.classifier import UNTOLD
+from vla_rl.rewards.config import RewardConfig
+from vla_rl.rollout.play import Player, play
 
 CPU = torch.device("cpu")
 SIMULATORS = {"local": LineConfig(), "workers": LineConfig(workers=2), "lockstep": LinesConfig(tensors=True)}
@@ -33,7 +33,7 @@ def ending(step):
     return [flags.tolist() for flags in (step.success, step.terminated, step.truncated)]
 
 
-class Steady(Actor):
+class Steady(Player):
     def act(self, observation, playing):
         return np.array([[[0.3 * (each.episode.index % 3), 0.0]] for each in playing])
 
@@ -107,14 +107,14 @@ def test_other_fields_of_a_step_pass_through_and_the_simulator_stays_open(monkey
 
 def test_without_a_path_the_environment_keeps_its_own_reward():
     env = LineConfig().open()
-    assert RewardConfig().wrap(env, CPU) is env
+    assert RewardConfig().with_detector(env, CPU) is env
 
 
 @pytest.mark.parametrize("within", ["", "classifier"])
 def test_the_stored_threshold_holds_unless_another_is_given(tmp_path, within):
     replace(beyond(0.0), threshold=expit(0.75)).save(tmp_path / "classifier")
     for threshold, accepted in ((None, [False, True]), (expit(0.25), [True, True])):
-        env = RewardConfig(str(tmp_path / within), threshold).wrap(LineConfig().open(), CPU)
+        env = RewardConfig(str(tmp_path / within), threshold).with_detector(LineConfig().open(), CPU)
         assert first_step(env, [0.5, 1.0], chunk=1).success.tolist() == accepted
 
 

@@ -38,9 +38,9 @@ def _pass(where):
 class Faulty:
     """Put it before a `WorldConfig`, and give that workers."""
 
-    def _host(self, slots):
+    def open_in_process(self, slots):
         _pass("start")
-        return super()._host(slots)
+        return super().open_in_process(slots)
 
     def make_world(self):
         world = super().make_world()

@@ -17,13 +17,13 @@ import psutil
 from tests.survival.faulty import NOTES
 from vla_rl.algorithms.sft import FineTuning
 from vla_rl.cli.main import main
-from vla_rl.runs.checkpoint_folder import CheckpointFolder
-from vla_rl.runs.member import Member
+from vla_rl.runs.checkpoints import CheckpointFolder
+from vla_rl.training.loop import Member
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [__name__, "torch._dynamo", "matplotlib.backends.backend_svg", "matplotlib.figure", "scipy.stats"]
-    + [f"vla_rl.cli.{command}" for command in ("train", "eval", "sft", "collect")]
+    + [f"vla_rl.commands.{command}" for command in ("train", "eval", "sft", "collect")]
 )
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "shutil.rmtree")
 _SAVE_EVERY = 3  # steps or iterations, in place of the clock

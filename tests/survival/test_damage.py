@@ -12,7 +12,7 @@ from tests.runs.toy_runs import assert_same_run, rows, train
 from tests.survival.trials import cut, damage, snapshot
 from tests.toys import ARGUMENTS
 from vla_rl.algorithms.ppo import PPO
-from vla_rl.runs.checkpoint_folder import saved_numbers
+from vla_rl.runs.checkpoints import saved_numbers
 from vla_rl.storage import read_tensors, write_tensors
 
 JOB = "algo.episodes=16", "algo.critic_warmup=1", "val.every=2", "eval.episodes=10", "eval.videos=0"

@@ -12,7 +12,7 @@ import vla_rl
 from tests.runs.toy_runs import rows
 from tests.survival.trials import damage, snapshot
 from vla_rl.algorithms.sft import FineTuning
-from vla_rl.runs.checkpoint_folder import saved_numbers
+from vla_rl.runs.checkpoints import saved_numbers
 
 LINE = "sim._target_=tests.survival.faulty.FaultyLineWithExpert"
 TOY = "policy._target_=tests.toys.ToyConfig", "sft.steps=110", "sft.batch_size=4", "device=cpu"

@@ -13,7 +13,7 @@ import vla_rl
 from tests.distributed.launch import ROOT, torchrun
 from tests.runs.toy_runs import SMALL, assert_same_run, rows, train
 from tests.toys import ARGUMENTS
-from vla_rl.runs.checkpoint_folder import saved_numbers
+from vla_rl.runs.checkpoints import saved_numbers
 from vla_rl.stop import Stop
 
 JOB = "sim.workers=2", "val.every=10000", "eval.videos=0", "algo.episodes=8", "algo.patience=null", "runtime.grace_s=50"

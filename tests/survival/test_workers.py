@@ -14,14 +14,14 @@ from tests.survival.faulty import NOTES, FaultyLine, plant
 from tests.survival.unruly import Drifting, Leaky
 from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.contracts import Episode
-from vla_rl.rollout.play import Actor, play
+from vla_rl.rollout.play import Player, play
 
 PLAN = [Episode("line", index % 2, "train", index) for index in range(14)]
 FAULTY = "sim._target_=tests.survival.faulty.FaultyLine", "sim.workers=2", "sim.groups=2", "algo.iterations=3"
 
 
 @dataclass
-class Wanderer(Actor):
+class Wanderer(Player):
     overlaps: bool = True
 
     def act(self, observation, playing):
@@ -64,7 +64,7 @@ def test_a_simulator_that_does_not_repeat_itself_begins_its_episodes_again(notes
 
 def test_a_batch_that_steps_together_is_brought_back_too():
     class Killer(Wanderer):
-        def witness(self, step, playing):
+        def on_step(self, step, playing):
             if playing[0].chunks == 1 and not env.restarts:
                 os.kill(env._workers[0]._link._process.pid, 9)
 

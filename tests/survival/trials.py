@@ -16,7 +16,7 @@ from tests.survival.faulty import plant
 from tests.survival.sittings import REFUSALS, sit
 from vla_rl.data.config import DataConfig
 from vla_rl.data.reading import read_demonstrations
-from vla_rl.runs.checkpoint_folder import saved_numbers
+from vla_rl.runs.checkpoints import saved_numbers
 from vla_rl.runs.loggers import LoggerConfig
 from vla_rl.storage import read_tensors
 

@@ -1,6 +1,7 @@
 """The algorithm contract: all that the training loop knows about learning."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,27 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Env, EnvSpec
-from vla_rl.contracts.ranges import MAX_EPISODES, bounded
+from vla_rl.contracts import Env, EnvSpec, bounded
+from vla_rl.contracts.errors import MAX_EPISODES
 from vla_rl.data.config import DataConfig
-from vla_rl.distributed.team import ALONE, Team
-from vla_rl.policy import Agent, PolicyConfig
-from vla_rl.policy.base import Model
+from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
+from vla_rl.policy import Agent, Model, PolicyConfig
 from vla_rl.rollout.play import Outcome
 from vla_rl.sampling.base import SamplerConfig
+
+StateDict = dict[str, dict[str, Tensor]]
+
+
+def flatten_state(parts: StateDict) -> dict[str, Tensor]:
+    return {f"{part}:{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+
+def unflatten_state(state: Mapping[str, Tensor]) -> StateDict:
+    parts: StateDict = defaultdict(dict)
+    for key, tensor in state.items():
+        part, name = key.split(":", 1)
+        parts[part][name] = tensor
+    return parts
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Setup:
     replay: Path  # a folder of the algorithm's own, which it must not make before its first iteration
     # A robot's thread-safe emergency hold, which takes the reason. With it, acting must not wait for updates.
     halt: Callable[[str], None] | None = None
-    team: Team = ALONE
+    ranks: LearnerGroup = SINGLE_RANK
     validates: bool = False  # whether `val` episodes choose the policy that the run keeps
 
 
@@ -107,7 +121,7 @@ class AlgorithmConfig(ABC):
     """The `algo.*` settings. An algorithm is a subclass, named by `algo._target_`."""
 
     takes_demonstrations: ClassVar[bool] = False
-    distributes: ClassVar[bool] = False  # whether it heeds `Setup.team`, and can explore through inference actors
+    distributes: ClassVar[bool] = False  # whether it heeds `Setup.ranks`, and can explore through inference actors
 
     iterations: int = bounded(180, ge=1)
     episodes: int = bounded(128, ge=1, le=MAX_EPISODES)  # per iteration

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import EnvSpec, Episode
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import EnvSpec, Episode, derive_seed
 from vla_rl.evaluation.plans import training_plan
 from vla_rl.rollout.play import Outcome
 

@@ -10,14 +10,12 @@ from statistics import fmean
 
 import torch
 
-from vla_rl.algorithms.advantages import group_advantages
 from vla_rl.algorithms.base import Iteration
+from vla_rl.algorithms.losses import group_advantages
 from vla_rl.algorithms.on_policy import OnPolicy, phases
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.scorer import Scorer
-from vla_rl.contracts import Env, EnvSpec, Episode
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import bounded
+from vla_rl.contracts import Env, EnvSpec, Episode, bounded, require
 from vla_rl.rollout.collector import Rollout
 from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.sampling.base import Sampler
@@ -86,7 +84,9 @@ class GRPO(OnPolicy):
         return Iteration(played, exploration.reward, metrics, seconds, None if kept else _NO_GROUP)
 
     def update(self, rollout: Rollout, number: int) -> dict[str, float]:
-        returns = self.team.sum(torch.zeros(len(rollout.outcomes)).index_add(0, rollout.episode, rollout.chunks.reward))
+        returns = self.ranks.sum(
+            torch.zeros(len(rollout.outcomes)).index_add(0, rollout.episode, rollout.chunks.reward)
+        )
         advantages = group_advantages(returns.view(-1, self.config.group_size)).flatten()[rollout.episode]
         return self.policy_update.run(rollout, advantages, self.config.annealed(number), self.shuffler(number))
 

@@ -1,18 +1,69 @@
 """Estimating an on-policy run's memory, sharing out what is left, and refusing a plan that cannot fit."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
-from vla_rl.algorithms.footprint import Footprint
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
-from vla_rl.contracts import Env, InputError
-from vla_rl.distributed.cuda import taken_by_others
-from vla_rl.distributed.team import ALONE, Team
-from vla_rl.policy.room import GIB, pass_size, total_memory
+from vla_rl.contracts import Env, InputError, Observation
+from vla_rl.distributed.device import taken_by_others
+from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
+from vla_rl.policy import Batch
+from vla_rl.policy.memory import GIB, pass_size, total_memory, weight_bytes
 from vla_rl.rollout.contexts import Capacity
+from vla_rl.sampling.base import Sampler, measure_acting, weight_storages
 from vla_rl.sampling.fast_head import padded_size
+
+
+@dataclass(frozen=True)
+class PolicyFootprint:
+    """Bytes."""
+
+    weights: int  # all of them
+    trained: int  # the trainable ones among them
+    pass_overhead: int  # kept for the backward pass, whatever the batch
+    activations: int  # kept for the backward pass, per chunk
+    inference: int  # the peak while acting, per chunk, as are the rest
+    context: int
+    observation: int
+    record: int  # the trace, the likelihoods and the critic's features
+    graph: int = 0  # held by the fast path for each row of its batch, also during the update
+
+
+def measure_footprint(sampler: Sampler, observation: Observation) -> PolicyFootprint:
+    """`observation` holds one sample."""
+    policy, weights, acted = sampler.policy, weight_storages(sampler), measure_acting(sampler, observation)
+    encoded, sample = acted.encoded, acted.sample
+    one, two = (_saved_for_backward(sampler, encoded, sample.trace, copies, weights) for copies in (1, 2))
+    return PolicyFootprint(
+        weights=weight_bytes(policy),
+        trained=sum(weight.nbytes for weight in sampler.trainable().values()),
+        pass_overhead=max(2 * one - two, 0),
+        activations=max(two - one, 0) + encoded.nbytes,
+        inference=acted.peak,
+        context=encoded.nbytes,
+        observation=observation.nbytes,
+        record=sample.trace.nbytes + 3 * sample.log_probs.nbytes + 2 * 4 * policy.feature_size,
+        graph=acted.graph,
+    )
+
+
+def _saved_for_backward(sampler: Sampler, encoded: Batch, trace: Batch, copies: int, weights: Collection[int]) -> int:
+    saved: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        saved[id(storage)] = storage
+        return tensor.detach()
+
+    rows = torch.zeros(copies, dtype=torch.long)
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        sampler.score(sampler.policy.condition(encoded[rows]), trace[rows])
+    return sum(storage.nbytes() for key, storage in saved.items() if key not in weights)
+
 
 LARGEST_MICRO_BATCH = 1024  # by default; a small model gains nothing from more
 
@@ -73,13 +124,18 @@ class MemoryPlan:
 
 
 def plan_memory(
-    size: Footprint, config: OnPolicyConfig, chunks_per_episode: int, slots: int, machine: Machine, team: Team = ALONE
+    size: PolicyFootprint,
+    config: OnPolicyConfig,
+    chunks_per_episode: int,
+    slots: int,
+    machine: Machine,
+    ranks: LearnerGroup = SINGLE_RANK,
 ) -> MemoryPlan:
     """`slots` are those for which the policy acts at once."""
-    chunks = math.ceil(config.episodes / team.size) * chunks_per_episode
-    machine, shard = replace(machine, host=machine.host // team.on_node), size.trained / team.size
+    chunks = math.ceil(config.episodes / ranks.size) * chunks_per_episode
+    machine, shard = replace(machine, host=machine.host // ranks.on_node), size.trained / ranks.size
     # A gradient and two moments, and DDP's buckets. Sharded, also the weights' own shard, and one whole unit twice.
-    training = 4 * shard + size.trained / 4 if team.sharded else (3 + (team.size > 1)) * size.trained
+    training = 4 * shard + size.trained / 4 if ranks.sharded else (3 + (ranks.size > 1)) * size.trained
     fixed = _RESERVE + size.weights + training + size.pass_overhead
     acting_batch, micro_batch, learner = _passes(size, fixed, config, chunks, slots, machine)
 
@@ -96,7 +152,7 @@ def plan_memory(
 
     # Copies of the trained weights: those from the start, and the present ones while those stand in. From a GPU come
     # Adam's too, for a checkpoint or while they are offloaded.
-    copy, keeps_start = shard if team.sharded else size.trained, bool(config.start_kl_weight)
+    copy, keeps_start = shard if ranks.sharded else size.trained, bool(config.start_kl_weight)
     host = _RESERVE + copy * (3 + keeps_start) if machine.gpu else learner + 2 * copy * keeps_start
     records = 2 * chunks * size.record  # the collector's, and the rollout's copy
     if on_gpu + host_room(host + records) // size.context < chunks:
@@ -115,7 +171,7 @@ def plan_memory(
 
 
 def _passes(
-    size: Footprint, fixed: float, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine
+    size: PolicyFootprint, fixed: float, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine
 ) -> tuple[int, int, float]:
     """The chunks in one pass of acting and of learning, and the learner's bytes with the larger of the two."""
     on_gpu, learning = machine.gpu is not None, _BACKWARD * size.activations

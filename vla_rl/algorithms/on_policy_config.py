@@ -6,10 +6,9 @@ from typing import ClassVar, Literal
 
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
 from vla_rl.algorithms.scorer import Scorer
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_BATCH, MAX_GIB, bounded
-from vla_rl.policy.base import require_open
-from vla_rl.policy.probe import probe_observation
+from vla_rl.contracts import bounded, require
+from vla_rl.contracts.errors import MAX_BATCH, MAX_GIB
+from vla_rl.policy import probe_observation, require_open
 from vla_rl.sampling.base import Sampler
 
 
@@ -64,7 +63,7 @@ class OnPolicyConfig(AlgorithmConfig):
     def start(self, setup: Setup) -> Algorithm:
         policy = require_open(setup.policy.load(setup.spec, setup.device), "On-policy RL")
         sampler, probe = setup.sampler.build(policy), probe_observation(setup.spec, 1, policy.history)
-        return self.build(sampler, setup.seed, Scorer.of(sampler, setup.team, probe))
+        return self.build(sampler, setup.seed, Scorer.of(sampler, setup.ranks, probe))
 
     @abstractmethod
     def build(self, sampler: Sampler, seed: int, scorer: Scorer | None = None) -> Algorithm:

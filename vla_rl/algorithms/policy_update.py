@@ -16,8 +16,7 @@ from vla_rl.algorithms.memory import LARGEST_MICRO_BATCH
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
 from vla_rl.algorithms.scorer import Scorer
-from vla_rl.policy import Batch
-from vla_rl.policy.frames import upload
+from vla_rl.policy import Batch, upload
 from vla_rl.rollout.collector import Rollout
 
 _LARGEST_KL = 1e30  # that is logged: JSON has no infinity
@@ -36,7 +35,7 @@ class PolicyUpdate:
     """Build it while the policy has its starting weights. Every decision rests on sums over all learners."""
 
     def __init__(self, config: OnPolicyConfig, scorer: Scorer) -> None:
-        self.config, self.scorer, self.team, self.policy = config, scorer, scorer.team, scorer.sampler.policy
+        self.config, self.scorer, self.ranks, self.policy = config, scorer, scorer.ranks, scorer.sampler.policy
         self.optimizer = GuardedAdam(scorer.weights, config.max_grad_norm)
         self.micro_batch = config.micro_batch or LARGEST_MICRO_BATCH  # until a memory plan has chosen one
         self._start = scorer.copy_weights() if config.start_kl_weight else {}
@@ -55,9 +54,9 @@ class PolicyUpdate:
         rate = config.learning_rate * (1 - annealed * (1 - config.final_learning_rate_scale))
         mask = losses.ratio_mask(chunks.log_probs, chunks.steps, config.ratio)
         weights = losses.episode_weights(mask, rollout.episode) if config.normalise_length else mask.float()
-        per_epoch = min(config.minibatches, self.team.sum(len(rollout.rows)))
+        per_epoch = min(config.minibatches, self.ranks.sum(len(rollout.rows)))
         with self.scorer.learning(), self._moments_at_hand():
-            kept = min(self.team.gather(rollout.contexts.fill(rollout.rows)))
+            kept = min(self.ranks.all_gather(rollout.contexts.fill(rollout.rows)))
             targets = self._targets(rollout, advantages, weights)
             gap = self._gap(rollout, targets.index, targets.log_probs)
             steps, stopping_kl = self._steps(rollout, targets, per_epoch, rate, shuffler)
@@ -96,20 +95,20 @@ class PolicyUpdate:
         return {"likelihood_gap": gap}
 
     def _mean(self, values: Tensor) -> float:
-        return self.team.sum(float(values.sum())) / self.team.sum(values.numel())
+        return self.ranks.sum(float(values.sum())) / self.ranks.sum(values.numel())
 
     def _steps(
         self, rollout: Rollout, targets: Targets, per_epoch: int, rate: float, shuffler: torch.Generator
     ) -> tuple[list[dict[str, float] | None], float | None]:
         """Take optimiser steps. Returns each one's statistics (None: not finite), and the KL that ended them early."""
-        config, team = self.config, self.team
-        minibatches = list(team.minibatches(rollout.episode[targets.index], config.epochs, per_epoch, shuffler))
+        config, ranks = self.config, self.ranks
+        minibatches = list(ranks.minibatches(rollout.episode[targets.index], config.epochs, per_epoch, shuffler))
         rows = rollout.rows[targets.index]
         rollout.contexts.announce(part for each in minibatches for part in rows[each].split(self.micro_batch))
         steps: list[dict[str, float] | None] = []
         for minibatch in minibatches:
             sums: dict[str, Any] = defaultdict(float)  # they stay on the device, so that no pass waits for it
-            total_weight = team.sum(float(targets.weight[minibatch].sum()))
+            total_weight = ranks.sum(float(targets.weight[minibatch].sum()))
             for index in self.scorer.passes(minibatch, self.micro_batch):
                 weight = upload(targets.weight[index], self.policy.device)
                 for name, term in self._terms(rollout, targets[index]).items():
@@ -118,7 +117,7 @@ class PolicyUpdate:
                     if name == "policy_loss":
                         self.scorer.backward(share)
             own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
-            shares = team.gather(own)
+            shares = ranks.all_gather(own)
             totals = {name: sum(each[name] for each in shares) for name in own}
             if config.target_kl is not None and totals["kl"] > config.target_kl:
                 self.optimizer.discard()
@@ -134,7 +133,7 @@ class PolicyUpdate:
         self.offload()
 
     def offload(self) -> None:
-        if self.team.offload:
+        if self.ranks.offload:
             self.optimizer.move(torch.device("cpu"))
             torch.cuda.empty_cache()  # simulators in other processes cannot use what PyTorch keeps
 

@@ -6,17 +6,15 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.advantages import gae, standardise
-from vla_rl.algorithms.base import Iteration
+from vla_rl.algorithms.base import Iteration, StateDict
 from vla_rl.algorithms.critic import Critic
 from vla_rl.algorithms.hl_gauss import HLGauss
+from vla_rl.algorithms.losses import gae, standardise
 from vla_rl.algorithms.on_policy import OnPolicy, phases
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
-from vla_rl.algorithms.parts import Parts
 from vla_rl.algorithms.ppo_config import PPOConfig
 from vla_rl.algorithms.scorer import Scorer
-from vla_rl.contracts import Env, EnvSpec, Episode
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import Env, EnvSpec, Episode, derive_seed
 from vla_rl.rollout.collector import Chunks, Rollout
 from vla_rl.rollout.play import OnFinish
 
@@ -54,7 +52,7 @@ class PPO(OnPolicy):
         if number < config.critic_warmup:
             return metrics | self.policy_update.check(rollout, shuffler)
         if config.standardise_advantages:
-            advantages = standardise(advantages, among=self.team.join(advantages))
+            advantages = standardise(advantages, among=self.ranks.all_gather_cat(advantages))
         return metrics | self.policy_update.run(rollout, advantages, config.annealed(number), shuffler)
 
     @torch.no_grad()
@@ -77,18 +75,18 @@ class PPO(OnPolicy):
     def _update_critic(
         self, rollout: Rollout, values: Tensor, returns: Tensor, shuffler: torch.Generator
     ) -> dict[str, float]:
-        config, team, chunks, applied = self.config, self.team, rollout.chunks, []
-        for index in team.minibatches(rollout.episode, config.critic_epochs, config.minibatches, shuffler):
+        config, ranks, chunks, applied = self.config, self.ranks, rollout.chunks, []
+        for index in ranks.minibatches(rollout.episode, config.critic_epochs, config.minibatches, shuffler):
             features, clock = self._inputs(chunks.features[index], chunks.time_left[index])
             old, target = values[index].to(features.device), returns[index].to(features.device)
-            share = self.critic.loss(features, clock, old, target, config.value_clip).sum() / team.sum(len(index))
+            share = self.critic.loss(features, clock, old, target, config.value_clip).sum() / ranks.sum(len(index))
             share.backward()
-            team.sum_gradients(self.critic.parameters())
-            if self.critic_optimizer.step(loss := team.sum(share.item()), config.critic_learning_rate) is not None:
+            ranks.sum_gradients(self.critic.parameters())
+            if self.critic_optimizer.step(loss := ranks.sum(share.item()), config.critic_learning_rate) is not None:
                 applied.append(loss)
         if not applied:
             raise not_finite("critic")
-        values, returns = team.join(values), team.join(returns)
+        values, returns = ranks.all_gather_cat(values), ranks.all_gather_cat(returns)
         spread = float(returns.var(correction=0))
         explained = 1 - float((returns - values).var(correction=0)) / spread if spread > 0 else 0.0
         return {"value_loss": fmean(applied), "explained_variance": explained}
@@ -97,10 +95,10 @@ class PPO(OnPolicy):
         clock = time_left if self.config.timeout == "terminal" else torch.ones_like(time_left)
         return features.to(self.policy.device), clock.to(self.policy.device)
 
-    def parts(self) -> Parts:
+    def parts(self) -> StateDict:
         return super().parts() | {"critic": self.critic.state_dict(), "critic_optimizer": self.critic_optimizer.state()}
 
-    def load_parts(self, parts: Parts) -> None:
+    def load_parts(self, parts: StateDict) -> None:
         super().load_parts(parts)
         self.critic.load_state_dict(parts["critic"])
         self.critic_optimizer.load_state(parts["critic_optimizer"])

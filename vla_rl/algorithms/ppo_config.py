@@ -6,8 +6,7 @@ from typing import Literal
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.algorithms.scorer import Scorer
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import bounded
+from vla_rl.contracts import bounded, require
 from vla_rl.sampling.base import Sampler
 
 

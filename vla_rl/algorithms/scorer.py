@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.contracts import Observation
-from vla_rl.distributed.team import ALONE, Team
+from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
 from vla_rl.policy import Batch
 from vla_rl.rollout.collector import Rollout
 from vla_rl.sampling.base import Sampler, Scores
@@ -29,20 +29,20 @@ class Pass(nn.Module):
 class Scorer:
     """Use it within `learning`, and on the micro-batches that `passes` gives."""
 
-    def __init__(self, sampler: Sampler, team: Team = ALONE) -> None:
-        self.sampler, self.team = sampler, team
+    def __init__(self, sampler: Sampler, ranks: LearnerGroup = SINGLE_RANK) -> None:
+        self.sampler, self.ranks = sampler, ranks
         self.weights = sampler.trainable()  # what the optimiser steps
         self._pass: nn.Module = Pass(sampler)
 
     @staticmethod
-    def of(sampler: Sampler, team: Team, probe: Observation) -> "Scorer":
+    def of(sampler: Sampler, ranks: LearnerGroup, probe: Observation) -> "Scorer":
         """`probe` is any one observation."""
-        if team.size == 1:
-            return Scorer(sampler, team)
+        if ranks.size == 1:
+            return Scorer(sampler, ranks)
         from vla_rl.distributed.replicated import Replicated
         from vla_rl.distributed.sharded import Sharded
 
-        return (Sharded if team.sharded else Replicated)(sampler, team, probe)
+        return (Sharded if ranks.sharded else Replicated)(sampler, ranks, probe)
 
     @contextmanager
     def learning(self) -> Iterator[None]:
@@ -59,7 +59,7 @@ class Scorer:
 
     def backward(self, loss: Tensor) -> None:
         """`loss` is a share of the whole. DDP and FSDP average over the learners, where we want the sum."""
-        (loss * self.team.size).backward()
+        (loss * self.ranks.size).backward()
 
     def whole_norm(self, norm: Tensor) -> Tensor:
         """Of the gradient, given that of `weights`."""

@@ -101,7 +101,7 @@ def _with(arguments: Sequence[str], argument: str) -> list[str]:
 
 
 def _values(command: str, arguments: Sequence[str]) -> dict[str, Any]:
-    values: dict[str, Any] = import_module(f"vla_rl.cli.{command}").load(arguments, _stored(arguments))[1]
+    values: dict[str, Any] = import_module(f"vla_rl.commands.{command}").load(arguments, _stored(arguments))[1]
     return values
 
 

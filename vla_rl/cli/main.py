@@ -137,7 +137,7 @@ def _list_keys(command: str, arguments: Sequence[str]) -> None:
 
 def _run(command: str, arguments: Sequence[str]) -> int:
     from vla_rl.cli.jobs import run_jobs
-    from vla_rl.contracts.errors import InputError, RunError, unknown  # the contracts bring NumPy
+    from vla_rl.contracts import InputError, RunError, unknown
     from vla_rl.distributed.config import launched
     from vla_rl.stop import TERMINATING, handling
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from vla_rl.config.text import Typed
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import InputError, unknown
 
-GROUPS = ("algo", "sampler", "sim", "policy", "robot", "logger", "runtime")
+GROUPS = ("algo", "sampler", "sim", "policy", "robot", "reward", "logger", "runtime")
 TARGET = "_target_"
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from vla_rl.config.arguments import GROUPS, TARGET, split_arguments
 from vla_rl.config.recipes import FOLDER, load_recipe
 from vla_rl.config.text import Typed
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts import require, unknown
 
 INDEX = FOLDER / "keys.json"
 

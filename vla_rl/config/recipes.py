@@ -6,8 +6,7 @@ from typing import Any
 
 from vla_rl.config.arguments import GROUPS, TARGET
 from vla_rl.config.text import Typed, Written, read_yaml
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import InputError, unknown
 from vla_rl.storage import FORMAT_VERSION, user_path
 
 _IN_WHEEL = Path(__file__).with_name("files")
@@ -61,8 +60,10 @@ def _load(path: Path, above: tuple[Path, ...]) -> Recipe:
 
 
 def _over(base: Recipe, top: Recipe) -> Recipe:
-    from vla_rl.config.layers import overlay  # these two bring pydantic, for which a mistyped key should not wait
-    from vla_rl.config.limits import check_limits
+    from vla_rl.config.layers import (
+        check_limits,
+        overlay,  # these two bring pydantic, for which a mistyped key should not wait
+    )
 
     for group, choice in top.choices.items():
         section = base.values.get(group)

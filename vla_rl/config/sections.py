@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_EPISODES, bounded
+from vla_rl.contracts import bounded, require
+from vla_rl.contracts.errors import MAX_EPISODES
 
 
 @dataclass

@@ -12,19 +12,16 @@ from typing import Any, TypeVar, get_type_hints
 from hydra.utils import get_object
 
 from vla_rl.config.arguments import GROUPS, TARGET, by_key, split_arguments
-from vla_rl.config.groups import compose_groups
+from vla_rl.config.groups import TUNED, carry_over, compose_groups, compose_policy
 from vla_rl.config.interpolation import interpolate
-from vla_rl.config.layers import overlay
-from vla_rl.config.limits import check_limits
+from vla_rl.config.layers import check_limits, overlay
 from vla_rl.config.recipes import Recipe, load_recipe, options
 from vla_rl.config.sections import StandaloneEvalConfig, TrainRunConfig
 from vla_rl.config.task_lists import deal_tasks, distinct_entries, with_task_list
-from vla_rl.config.tuning import TUNED, carry_over, compose_policy
 from vla_rl.config.unused import refuse_unused
 from vla_rl.config.values import Typed, build, convert, unpack
-from vla_rl.contracts import InputError, SimConfig
-from vla_rl.contracts.errors import require, unknown
-from vla_rl.contracts.joint import JointConfig
+from vla_rl.contracts import InputError, SimConfig, require, unknown
+from vla_rl.envs.joint import JointConfig
 from vla_rl.hub import forget_repositories
 from vla_rl.storage import user_path
 
@@ -35,7 +32,7 @@ SWEPT = ("suite", "shift")
 
 _ALL_SECTIONS = (
     *GROUPS,
-    *("eval", "val", "run", "data", "expert", "sft", "labels", "classifier", "reward", "serve", "doctor"),
+    *("eval", "val", "run", "data", "expert", "sft", "labels", "classifier", "serve", "doctor"),
     *("calibrate", "seed", "device"),
 )
 _RESULT = "off_policy"
@@ -69,6 +66,8 @@ def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any]
 
     if stored is not None:
         stored = {name: _migrated(section) for name, section in stored.items()}
+        if isinstance(stored.get("reward"), dict):  # format version 1 names no class there
+            stored["reward"] = compose_groups({})["reward"] | stored["reward"]
         for group in (choices.keys() & stored.keys()) - _REPLACEABLE:
             if defaults[group][TARGET] != stored[group][TARGET]:
                 raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
@@ -180,7 +179,7 @@ def _class_defaults(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
 
     found = defaults_of(cls)
     for name, hint in get_type_hints(cls).items():
-        if not inspect.isabstract(hint):
+        if name not in GROUPS:
             found |= {name: defaults_of(hint)} if is_dataclass(hint) else {}
         elif isinstance(values.get(name), dict) and TARGET in values[name]:
             found[name] = defaults_of(_import_class(values[name][TARGET], hint, name))
@@ -229,7 +228,7 @@ def to_values(settings: Any) -> dict[str, Any]:
             first, joint = value.sims[0], {"suite": [sim.suite for sim in value.sims], "tasks": value.tasks}
             value = {TARGET: _public_name(type(first))} | asdict(first) | joint
         elif is_section(hints[field.name]):
-            target = {TARGET: _public_name(type(value))} if inspect.isabstract(hints[field.name]) else {}
+            target = {TARGET: _public_name(type(value))} if field.name in GROUPS else {}
             value = target | asdict(value)
         values[field.name] = value
     for section in ("policy", "reward"):
@@ -261,7 +260,7 @@ def _section(hint: type, values: Any, name: str) -> Any:
     if not isinstance(values, dict | None):
         raise InputError(f"{name} is a group of keys, so it cannot be one value. Set {name}.KEY instead.")
     values, cls = dict(values or {}), hint
-    if inspect.isabstract(hint):
+    if name in GROUPS:
         if (target := values.pop(TARGET, None)) is None:
             raise InputError(f"Choose a {name}: {name}={'|'.join(options(name))}.")
         cls = _import_class(target, hint, name)
@@ -296,7 +295,7 @@ def _is_result(values: Mapping[str, Any]) -> bool:
 
 def _kind_at(policy: Any, chosen: str | None) -> str | None:
     """The built-in kind of policy at `policy.path`, unless the user has named a class or another family."""
-    from vla_rl.policy.kinds import policy_kind
+    from vla_rl.policy import policy_kind
 
     if not isinstance(policy, dict) or not str(policy.get(TARGET)).startswith("vla_rl_policies."):
         return None

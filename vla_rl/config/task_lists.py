@@ -6,8 +6,7 @@ from typing import Any
 
 from vla_rl.config.text import read_small
 from vla_rl.config.values import convert
-from vla_rl.contracts import InputError, SimConfig
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts import InputError, SimConfig, require, unknown
 from vla_rl.storage import user_path
 
 _SUFFIX = ".txt"

@@ -13,8 +13,7 @@ import yaml
 from pydantic import Field, TypeAdapter, ValidationError
 
 from vla_rl.config.text import MAX_DEPTH, Typed, Written, parse_yaml
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import InputError, unknown
 
 __all__ = ["Typed", "bounds_of", "build", "convert", "unpack"]
 

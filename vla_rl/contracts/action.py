@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts.arrays import Array
-from vla_rl.contracts.errors import InputError, require, unknown
-from vla_rl.contracts.ranges import MAX_WIDTH
+from vla_rl.contracts.errors import MAX_WIDTH, InputError, require, unknown
+from vla_rl.contracts.observation import Array
 
 _ROTATION_SIZES = {
     "axis_angle": 3,

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts.action import ActionSpec, Conversion
-from vla_rl.contracts.arrays import Array, flipped
 from vla_rl.contracts.errors import InputError, require, unknown
-from vla_rl.contracts.observation import Observation
+from vla_rl.contracts.observation import Array, Observation, flipped
 from vla_rl.contracts.specs import EnvSpec
 
 AXIS_ANGLE = "eef_axis_angle"

@@ -7,13 +7,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from vla_rl.contracts.arrays import Array
-from vla_rl.contracts.downloads import Download
-from vla_rl.contracts.episode import Episode
-from vla_rl.contracts.errors import InputError, require, unknown
-from vla_rl.contracts.observation import Observation
-from vla_rl.contracts.ranges import MAX_STEPS, bounded
-from vla_rl.contracts.specs import EnvSpec, Task
+from vla_rl.contracts.errors import MAX_STEPS, InputError, bounded, require, unknown
+from vla_rl.contracts.observation import Array, Observation
+from vla_rl.contracts.specs import EnvSpec, Episode, Task
+
+
+@dataclass(frozen=True)
+class Download:
+    """Files of one Hub repository that are not on this machine yet."""
+
+    what: str  # such as "the checkpoint"
+    name: str
+    nbytes: int | None = None  # None: unknown
+    gated: bool = False  # whether its licence must be accepted, and the user logged in
+
 
 if TYPE_CHECKING:
     from typing import Self
@@ -24,7 +31,7 @@ class Step:
     """The outcome of one chunk of C actions in each of B slots."""
 
     observation: Observation  # after the last executed action, also where the episode ended
-    rewards: Array  # [B, C]; zero past the episode's end
+    rewards: Array  # [B, C]: what learning uses, by default 1 for a success; zero past the episode's end
     actions: Array  # [B, C, D] as really executed; zero past the episode's end
     steps: Array  # [B]: how many actions were executed
     success: Array  # [B]
@@ -34,6 +41,7 @@ class Step:
     intervened: Array | None = None  # [B, C]: where a person's action replaced the policy's; None: nobody can
     ages: Mapping[str, float] | None = None  # on a robot: seconds since each camera and the "state" were captured
     diverged: Array | None = None  # [B]: terminated because the physics broke down; None: nowhere
+    env_rewards: Array | None = None  # [B, C]: the simulator's own numbers, for `reward=env`; None: it has none
 
 
 @dataclass(frozen=True)
@@ -53,13 +61,13 @@ class Env(ABC):
     workers = 0  # processes that hold the slots; 0: this one does
     gpu_bytes = 0  # that it may come to take on the policy's GPU, which the memory plan leaves free
     host_bytes = 0  # likewise of the host's memory
-    _groups = 1  # of slots, which step while the policy acts for the others
+    slot_groups = 1  # of slots, which step while the policy acts for the others
 
     @abstractmethod
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         """Start episodes. The slots in `film` also keep pictures for `video`."""
 
-    def _begin_reset(
+    def begin_reset(
         self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
     ) -> Callable[[], Observation]:
         """`reset`, which may go on beside the caller until the result is called for."""
@@ -73,7 +81,7 @@ class Env(ABC):
         The step limit shortens a chunk beforehand. A success cannot be foreseen, so its trail may be shorter.
         """
 
-    def _submit_without_final_frames(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
+    def submit_without_final_frames(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
         """`submit`, for a caller that reads no last observation of an episode. Those may then be zeros."""
         self.submit(slots, actions, frames)
 
@@ -115,7 +123,7 @@ class SimConfig(ABC):
     """The `sim.*` settings. A simulator is a subclass, named by `sim._target_`."""
 
     _group: ClassVar[str] = "sim"
-    _distinct_starts: ClassVar[bool] = False  # each episode is known to have its own start; if not, runs compare some
+    distinct_starts: ClassVar[bool] = False  # each episode is known to have its own start; if not, runs compare some
 
     suite: str = ""
     tasks: Any = None  # an index, a name, SUITE/either, or a list of them; null: the whole suite
@@ -132,6 +140,13 @@ class SimConfig(ABC):
     def open(self) -> Env:
         """Start the environment."""
 
+    def with_rewards(self) -> SimConfig:
+        """Return the settings under which the environment fills `Step.env_rewards`, which `reward=env` needs.
+
+        Override it where computing rewards must be switched on, or to refuse where there are none.
+        """
+        return self
+
     def downloads(self) -> tuple[Download, ...]:
         """What `open` would fetch. It fetches nothing itself."""
         return ()
@@ -140,7 +155,7 @@ class SimConfig(ABC):
         """The settings of each of its suites."""
         return (self,)
 
-    def _for_one_pass(self) -> SimConfig:
+    def for_one_pass(self) -> SimConfig:
         """The settings for a command that plays each task's episodes once, and never comes back to it."""
         return self
 

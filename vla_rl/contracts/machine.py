@@ -1,4 +1,4 @@
-"""What this process may use of its machine. It does not depend on what else is running."""
+"""The cores, memory and GPU that this process may use, whatever else is running."""
 
 from __future__ import annotations
 
@@ -9,7 +9,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vla_rl.contracts.gpu import policy_gpu
+_VARIABLE = "VLA_RL_GPU"
+
+
+def policy_gpu() -> int:
+    """CUDA's number of it, among the visible devices."""
+    return int(os.environ.get(_VARIABLE) or 0)
+
+
+def set_policy_gpu(index: int) -> None:
+    if index:
+        os.environ[_VARIABLE] = str(index)
+    else:
+        os.environ.pop(_VARIABLE, None)
+
 
 _ROOT = Path("/")
 

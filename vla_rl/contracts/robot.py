@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from vla_rl.contracts.env import Env, SimConfig
-from vla_rl.contracts.episode import Episode
 from vla_rl.contracts.errors import InputError
 from vla_rl.contracts.observation import Observation
+from vla_rl.contracts.specs import Episode
 
 if TYPE_CHECKING:
     from vla_rl.policy import Agent
@@ -61,6 +61,11 @@ class RobotConfig(SimConfig):
 
     @abstractmethod
     def open(self) -> Robot: ...
+
+    def with_rewards(self) -> SimConfig:
+        raise InputError(
+            "A robot gives no reward of its own. Leave out reward=env, or name a model with reward._target_."
+        )
 
     def calibrate(self, step_m: float) -> Calibration:
         """Open the robot, measure it by motions of `step_m` metres once the operator agrees, and close it."""

@@ -1,18 +1,16 @@
-"""The short way to add a CPU simulator: write one scene, and get batches, chunks and workers."""
+"""The short ways to add a simulator: one scene (`World`), or many that step together (`WorldBatch`)."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 import numpy as np
 
-from vla_rl.contracts.env import Env
-from vla_rl.contracts.episode import Episode
 from vla_rl.contracts.errors import InputError
-from vla_rl.contracts.hosted import HostedConfig
-from vla_rl.contracts.ranges import MAX_BATCH, bounded
+from vla_rl.contracts.observation import Array, to_numpy
+from vla_rl.contracts.specs import Episode
 
 
 class Verdict(IntEnum):
@@ -43,6 +41,10 @@ class World(ABC):
     def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Frames by camera role and state by field. Observing must not change what happens next."""
 
+    def reward(self) -> float | None:
+        """Return the reward of the latest action, which `reward=env` learns from. None: there is only success."""
+        return None
+
     def picture(self) -> np.ndarray | None:
         """A frame for people to watch, if there is any."""
         return side_by_side(list(self.observe()[0].values()))
@@ -62,29 +64,54 @@ class World(ABC):
         """Release what the scene holds."""
 
 
-@dataclass
-class WorldConfig(HostedConfig):
-    """Settings of a simulator made of `World`s."""
-
-    # Of slots, each with a batch of its own. One is simulated while the policy acts for another.
-    groups: int = bounded(1, ge=1, le=MAX_BATCH)
-
-    @abstractmethod
-    def make_world(self) -> World:
-        """Build one slot."""
-
-    def _count_groups(self) -> int:
-        return self.groups
-
-    def _host(self, slots: int) -> Env:
-        from vla_rl.rollout.local import LocalEnv
-
-        return LocalEnv(self.make_world, self.spec(), slots)
-
-
 def side_by_side(frames: list[np.ndarray]) -> np.ndarray | None:
     """Frames `[H, W, 3]` in a row, the lower ones padded with black."""
     if not frames:
         return None
     height = max(len(frame) for frame in frames)
     return np.concatenate([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames], axis=1)
+
+
+class WorldBatch(ABC):
+    """N slots that step together. Any of them can be reset, and all that are due come in one call."""
+
+    film_every: int = 1
+    """Actions between the pictures of a filmed episode."""
+
+    @abstractmethod
+    def reset(self, slots: Sequence[int], episodes: Sequence[Episode]) -> None:
+        """Start `episodes` in `slots`, and leave the other slots as they are."""
+
+    @abstractmethod
+    def act(self, actions: np.ndarray, running: np.ndarray) -> Array:
+        """Execute `actions` `[N, D]`, within the spec's limits, without drawing. Return each slot's `Verdict`.
+
+        Where `running` `[N]` is false, the action is zero and nothing that happens is looked at.
+        """
+
+    @abstractmethod
+    def observe(self, slots: Sequence[int]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
+        """Frames `[B, H, W, 3]` by camera role and state `[B, n]` by field. Later calls must not overwrite them.
+
+        Frames may be tensors, which then stay on their device. A slot whose episode ended in the latest `act`
+        shows how it ended, even if the simulator has already reset it.
+        """
+
+    def rewards(self) -> Array | None:
+        """Return the rewards `[N]` of the latest `act`, which `reward=env` learns from. None: there is only success."""
+        return None
+
+    def picture(self, slot: int) -> np.ndarray | None:
+        """A frame for people to watch, if there is any."""
+        return side_by_side([to_numpy(frames[0]) for frames in self.observe([slot])[0].values()])
+
+    def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
+        """See `Env.expert_actions`."""
+        raise InputError("This simulator has no scripted expert. sim=tabletop has one.")
+
+    def landmarks(self, slots: Sequence[int]) -> np.ndarray:
+        """See `Env.landmarks`."""
+        raise InputError("This simulator does not label its objects. sim=tabletop does.")
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Release what the scenes hold."""

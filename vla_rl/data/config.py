@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vla_rl.config.text import read_yaml
-from vla_rl.contracts import Conventions, InputError
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_EPISODES, bounded
-from vla_rl.policy.conventions import PRESETS, load_conventions
+from vla_rl.contracts import Conventions, InputError, bounded, require
+from vla_rl.contracts.errors import MAX_EPISODES
+from vla_rl.policy import PRESETS, load_conventions
 from vla_rl.storage import user_path
 
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, InputError, Task
 from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Demonstration, Source, Unusable
+from vla_rl.data.demonstration import Dataset, Demonstration, Unusable
 from vla_rl.data.files import Files, named_files
 from vla_rl.data.hdf5.reader import open_hdf5
-from vla_rl.data.lerobot.layout import INFO
+from vla_rl.data.lerobot.contents import INFO
 from vla_rl.data.lerobot.reader import open_lerobot
-from vla_rl.policy.known import with_known
+from vla_rl.policy import SeenStartStates
+from vla_rl.policy.conventions import with_known
 from vla_rl.policy.shares import with_shares
 from vla_rl.storage import user_path
 
@@ -123,7 +124,7 @@ def lerobot_roots(path: Path) -> list[Path]:
     return [root for root in (path / RECORDED, *numbered) if (root / INFO).exists()]
 
 
-def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Source]:
+def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Dataset]:
     """By name. A folder of HDF5 files has one for each."""
     path = user_path(text)
     if not path.exists():
@@ -182,7 +183,7 @@ def _hdf5_files(folder: Path, pattern: str) -> list[Path]:
     return [folder / file for file in Files(folder).matching(pattern) if Path(file).suffix.lower() in _HDF5]
 
 
-def _common_spec(sources: list[tuple[str, Source]], notes: list[str]) -> EnvSpec:
+def _common_spec(sources: list[tuple[str, Dataset]], notes: list[str]) -> EnvSpec:
     """The first source's, with the state fields that all have."""
     first, spec = sources[0][0], sources[0][1].spec
     state = dict(spec.state)
@@ -210,7 +211,7 @@ def _common_spec(sources: list[tuple[str, Source]], notes: list[str]) -> EnvSpec
 
 
 def _choose(
-    path: str, sources: list[Source], spec: EnvSpec, data: DataConfig, to_imitate: bool, notes: list[str]
+    path: str, sources: list[Dataset], spec: EnvSpec, data: DataConfig, to_imitate: bool, notes: list[str]
 ) -> dict[Task, list[Demonstration]]:
     """The episodes of each task that has any, in the terms of `spec`."""
     per_task, lost = data.episodes_per_task, [each for source in sources for each in source.lost]
@@ -246,7 +247,7 @@ def _choose(
     return {task: episodes for task, episodes in choice.episodes.items() if episodes}
 
 
-def _read(sources: list[Source], spec: EnvSpec, per_task: int | None, failures: bool) -> _Choice:
+def _read(sources: list[Dataset], spec: EnvSpec, per_task: int | None, failures: bool) -> _Choice:
     choice = _Choice({task: [] for source in sources for task, _ in source.episodes})
     for source in sources:
         convert = source.spec.action.conversion(spec.action)
@@ -281,7 +282,7 @@ def _leave_out(unusable: Sequence[Unusable], total: int, what: str, any_left: bo
     return [f"{count} of the {total} {what} cannot be used, and are left out. {findings}"]
 
 
-def _refuse_unused(data: DataConfig, sources: list[Source], tasks: list[Task]) -> None:
+def _refuse_unused(data: DataConfig, sources: list[Dataset], tasks: list[Task]) -> None:
     for key, why in _UNUSED.items():
         if getattr(data, key) not in (None, "all") and not any(key in source.used for source in sources):
             raise InputError(f"data.{key} would not be used: {why}. Leave it out.")
@@ -316,3 +317,11 @@ def _action_notes(action: ActionSpec, extremes: np.ndarray, paths: str) -> list[
             f"the usual {lows[index]:g} to {highs[index]:g}. Check `mode` and the units in data.conventions."
         )
     return notes
+
+
+def demonstrated(config: DataConfig, data: Demonstrations) -> SeenStartStates:
+    """Only `collect` records them. The spec is the first dataset's, and another may have borrowed test states."""
+    doubtful = len(config.paths) > 1 and "train_states" in data.spec.protocol
+    return SeenStartStates.of(data.spec, (each.episode for each in data.episodes)) | SeenStartStates(
+        (), ("test",) * doubtful
+    )

@@ -1,14 +1,17 @@
-"""Checks of demonstrations that need no policy: what they declare, and their actions against their own states."""
+"""Checks of demonstrations that need no policy: against what they declare, and against the simulator."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
+from scipy.ndimage import gaussian_filter
 
-from vla_rl.contracts import Conventions, EnvSpec
+from vla_rl.contracts import Conventions, Conversion, Env, EnvSpec, Episode, Observation, Video
 from vla_rl.data.demonstration import Demonstration
-from vla_rl.diagnosis.actions import closing, correlations, has_gripper
-from vla_rl.diagnosis.findings import Finding
+from vla_rl.diagnosis.agreement import resized
+from vla_rl.diagnosis.views import View, beats, best_view
+from vla_rl.training.preflight import Finding, closing, correlations, has_gripper, unknown
 
 CONVERT = "Convert the dataset's actions to the simulator's, or record it again with `vla-rl collect`."
 
@@ -96,3 +99,179 @@ def check_gripper(data: EnvSpec, demonstrations: Sequence[Demonstration]) -> Fin
         text = f"Its gripper has another range, {given.min():g} to {given.max():g}. {declared}"
         return Finding("data gripper", "fault", text, fix)
     return Finding("data gripper", "ok", f"The fingers follow its commands (correlation {likeness:.2f}).")
+
+
+_CHUNK = 2
+_FREE_CHUNKS = 8  # at an episode's start, before the arm is likely to touch anything
+_SCALE = 1.5
+
+
+@dataclass
+class Replay:
+    demonstration: Demonstration
+    episode: Episode
+    own_start: bool  # whether `episode` is the one that was recorded
+    moving: list[int] = field(default_factory=list)  # the coordinates that move the tool
+    success: bool = False
+    executed: list[np.ndarray] = field(default_factory=list)  # each chunk's actions
+    seen: list[Observation] = field(default_factory=list)  # at the start, and after each of the first chunks
+    video: Video | None = None
+
+    def recorded(self) -> list[Observation]:
+        """What the demonstration saw at the times of `seen`, as far as it goes."""
+        return list(islice(self.demonstration.moments(), 0, len(self.seen) * _CHUNK, _CHUNK))
+
+
+def replay(env: Env, data: EnvSpec, demonstrations: Sequence[Demonstration]) -> list[Replay]:
+    """From each one's own start where the simulator can restore it, else from another of the same task."""
+    spec, replays = env.spec, []
+    by_instruction = {task.instruction: task.index for task in spec.tasks}
+    chosen = {(part.suite, task.index) for part in spec.parts or [spec] for task in part.tasks}
+    conversion, moving = data.action.conversion(spec.action) or Conversion(), spec.action.indices("position")
+    for number, recorded in enumerate(demonstrations):
+        own, each = recorded.episode, replace(recorded, actions=conversion(recorded.actions))
+        if own and data.simulator == spec.simulator and (own.suite, own.task) in chosen:
+            replays.append(Replay(each, own, own_start=True, moving=moving))
+        else:
+            task = by_instruction.get(each.unseen.instructions[0], spec.tasks[0].index)
+            replays.append(Replay(each, spec.episode(task, "val", number), own_start=False, moving=moving))
+    for first in range(0, len(replays), env.slots):
+        _play(env, replays[first : first + env.slots], film=[0] * (first == 0))
+    return replays
+
+
+def check_scale(replays: Sequence[Replay]) -> Finding:
+    """Metres per unit of action, by least squares: in the recording, and in the simulator."""
+    recorded, replayed = [], []
+    for each in replays:
+        actions, positions = each.demonstration.actions, each.demonstration.unseen.state.get("eef_pos")
+        if positions is None or len(each.moving) != positions.shape[1] or "eef_pos" not in each.seen[0].state:
+            break
+        for n in range(min(len(each.seen) - 1, (len(actions) - 1) // _CHUNK)):
+            start, end = n * _CHUNK, (n + 1) * _CHUNK
+            recorded.append((actions[start:end, each.moving].sum(0), positions[end] - positions[start]))
+            before, after = (moment.state["eef_pos"][0] for moment in each.seen[n : n + 2])
+            replayed.append((each.executed[n][:, each.moving].sum(0), after - before))
+    theirs, ours = _slope(recorded), _slope(replayed)
+    if not theirs * ours > 0:
+        return Finding("data action scale", "unknown", "It needs eef_pos, and demonstrations that move the tool.")
+    text = f"A unit of action moves the tool {1000 * theirs:.3g} mm in the dataset, and {1000 * ours:.3g} mm on replay."
+    if not 1 / _SCALE < theirs / ours < _SCALE:
+        return Finding("data action scale", "fault", text, CONVERT)
+    return Finding("data action scale", "ok", text)
+
+
+def check_success(replays: Sequence[Replay], data: EnvSpec, spec: EnvSpec, repeatable: bool) -> Finding:
+    counted = [each for each in replays if each.own_start and each.demonstration.success is not False]
+    if not counted or not repeatable:
+        why = "The demonstrations' start states cannot be restored here, so only their motion was compared."
+        return Finding("replay", "unknown", why, "Those that `vla-rl collect` records in the same suite can be.")
+    wins = sum(each.success for each in counted)
+    text = f"{wins} of {len(counted)} successful demonstrations succeed again from their own start states."
+    if 2 * wins >= len(counted):
+        return Finding("replay", "ok", text)
+    if changed := [f"{key} was {value}" for key, value in data.protocol.items() if spec.protocol.get(key) != value]:
+        return Finding("replay", "warning", text, f"Try the settings of the recording, where {', '.join(changed)}.")
+    return Finding("replay", "fault", text, f"Watch replay.mp4. {CONVERT}")
+
+
+def _play(env: Env, batch: Sequence[Replay], film: list[int]) -> None:
+    going = list(range(len(batch)))
+    observation, time = env.reset(going, [each.episode for each in batch], film), 0
+    for slot in going:
+        batch[slot].seen.append(observation.take([slot]).on_host())
+    while going:
+        times = range(time, time + _CHUNK)
+        step = env.step(going, np.stack([batch[n].demonstration.actions.take(times, 0, mode="clip") for n in going]))
+        time += _CHUNK
+        for row, slot in enumerate(going):
+            batch[slot].success = bool(step.success[row])
+            if time <= _FREE_CHUNKS * _CHUNK:
+                batch[slot].executed.append(step.actions[row])
+                batch[slot].seen.append(step.observation.take([row]).on_host())
+        over = step.terminated | step.truncated
+        going = [slot for row, slot in enumerate(going) if not over[row] and time < len(batch[slot].demonstration)]
+    for slot in film:
+        batch[slot].video = env.video(slot)
+
+
+def _slope(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
+    return float(sum(action @ move for action, move in pairs) / max(sum(action @ action for action, _ in pairs), 1e-12))
+
+
+_CHECKS = ("data camera roles", "data orientation", "data colour order")
+_CORRECT = "in data.conventions or, if `collect` wrote the dataset, in its meta/conventions.json."
+_THUMBNAIL = 24  # pixels a side: the layout of a scene, without its small props
+_SAME_SCENE, _SAME_FLOW = 0.5, 0.4  # correlations
+_GAIN = 0.1  # props that lie elsewhere leave an error that no flip removes
+
+
+def check_frames(replays: Sequence[Replay], starts: Observation) -> list[Finding]:
+    """Each demonstration's first frames are held against the most similar of `starts` and of the replays' own."""
+    sizes = {role: (_THUMBNAIL, _THUMBNAIL) for role in replays[0].demonstration.cameras if role in starts.images}
+    if not sizes:
+        return unknown(_CHECKS, "The dataset and the simulator share no camera role.")
+    recorded = [resized(Observation.concat(each.recorded()), sizes) for each in replays]
+    replayed = [resized(Observation.concat(each.seen), sizes) for each in replays]
+    firsts = Observation.concat([each.take([0]) for each in recorded])
+    live = Observation.concat([resized(starts, sizes), *(each.take([0]) for each in replayed)])
+
+    def errors(view: View) -> np.ndarray:
+        """1 - correlation."""
+        turned = view.of(firsts).images
+        likeness = np.mean([_unit(turned[role]) @ _unit(live.images[role]).T for role in sizes], axis=0)
+        return 1 - likeness.max(axis=1) + 1e-3  # rounding must not count as a gain
+
+    view = best_view(sizes, sizes, errors, _GAIN)
+    if (likeness := 1 - float(errors(view).mean())) < _SAME_SCENE:
+        why = f"The dataset shows another scene than the simulator (correlation {likeness:.2f})."
+        return unknown(_CHECKS, why, "Compare them in the picture.")
+    undecided = []
+    for role in sizes:
+        if not beats(errors(view), errors(mirrored := replace(view, mirrored=view.mirrored ^ {role})), _GAIN):
+            flow = _flow_likeness([view.of(each) for each in recorded], replayed, role)
+            view = mirrored if flow < -_SAME_FLOW else view
+            undecided += [role] * (abs(flow) <= _SAME_FLOW)
+
+    found = (
+        (view.swapped, f"Its {' and '.join(view.swapped)} cameras are swapped.", f"Exchange their `key`s {_CORRECT}"),
+        (view.turns(), f"It has {view.turns()}.", f"Change their `mirror` and `upside_down` accordingly {_CORRECT}"),
+        (view.bgr, "Its frames are BGR.", "Convert them to RGB: OpenCV reads and writes BGR."),
+    )
+    fine = f"Its first frames match the simulator's (correlation {likeness:.2f})."
+    findings = [
+        Finding(check, "fault", text, fix) if wrong else Finding(check, "ok", fine)
+        for check, (wrong, text, fix) in zip(_CHECKS, found, strict=True)
+    ]
+    if undecided and not view.turns():
+        why = f"The scene is too symmetric to tell whether the {' and '.join(undecided)} frames are mirrored."
+        findings[1] = Finding(_CHECKS[1], "unknown", why, "Compare them in the picture.")
+    return findings
+
+
+def _flow_likeness(recorded: Sequence[Observation], replayed: Sequence[Observation], role: str) -> float:
+    """Whether the picture moves sideways with the tool as it does in the simulator: near 1 if so, -1 if mirrored."""
+    if any("eef_pos" not in clip.state or len(clip) < 2 for clip in (*recorded, *replayed)):
+        return 0.0
+    (moves, flows), (live_moves, live_flows) = (
+        (
+            np.concatenate([np.diff(clip.state["eef_pos"], axis=0) for clip in clips]),
+            np.concatenate([_sideways_flow(clip.images[role]) for clip in clips]),
+        )
+        for clips in (recorded, replayed)
+    )
+    return float(correlations(moves @ np.linalg.lstsq(live_moves, live_flows)[0], flows)[0])
+
+
+def _sideways_flow(frames: np.ndarray) -> np.ndarray:
+    """`[T - 1, 1]`: Lucas and Kanade's estimate over the whole frame."""
+    smooth = gaussian_filter(frames.astype(np.float64), (0, 1.5, 1.5, 0))
+    slope = np.gradient(smooth[1:] + smooth[:-1], axis=2) / 2
+    return (-(np.diff(smooth, axis=0) * slope).sum((1, 2, 3)) / (np.square(slope).sum((1, 2, 3)) + 1e-9))[:, None]
+
+
+def _unit(frames: np.ndarray) -> np.ndarray:
+    """`[B, pixels]` of mean 0 and length 1, so that brightness and contrast do not count."""
+    flat = frames.reshape(len(frames), -1).astype(np.float64)
+    flat -= flat.mean(axis=1, keepdims=True)
+    return flat / np.maximum(np.linalg.norm(flat, axis=1, keepdims=True), 1e-9)

@@ -6,11 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from vla_rl.contracts import Camera, Conventions, EnvSpec
-from vla_rl.contracts.conventions import AXIS_ANGLE
-from vla_rl.policy import PolicyConfig
-from vla_rl.policy.config import Unstated
-from vla_rl.policy.folder import MANIFEST
+from vla_rl.contracts import AXIS_ANGLE, Camera, Conventions, EnvSpec
+from vla_rl.policy import MANIFEST, PolicyConfig, Unstated
 from vla_rl.storage import read_json, user_path, write_json, write_text
 
 DRAFT = "conventions.yaml"

@@ -13,27 +13,23 @@ import torch
 from vla_rl.algorithms.base import Algorithm, Setup
 from vla_rl.algorithms.off_policy.config import RLPDConfig
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
-from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, Observation, RunError
-from vla_rl.contracts.ranges import bounded
+from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, Observation, RunError, bounded
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
-from vla_rl.diagnosis import actions, agreement, dataset, drafts, machine, numbers, replay, simulator
-from vla_rl.diagnosis.budget import rehearse
-from vla_rl.diagnosis.data_frames import check_frames
-from vla_rl.diagnosis.findings import Finding, refusal, unknown
-from vla_rl.diagnosis.moments import Moments, first_actions, from_dataset, from_expert, resized, spaced
-from vla_rl.diagnosis.picture import PICTURE, seen_by, write_picture
-from vla_rl.diagnosis.trial import check_trial, play_trial
-from vla_rl.diagnosis.views import View
+from vla_rl.diagnosis import agreement, dataset, drafts, system
+from vla_rl.diagnosis.agreement import Moments, first_actions, from_dataset, from_expert, resized, spaced
+from vla_rl.diagnosis.dataset import check_frames
+from vla_rl.diagnosis.trial import check_trial, play_trial, rehearse
+from vla_rl.diagnosis.views import PICTURE, View, seen_by, write_picture
+from vla_rl.distributed.device import choose_device
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.evaluation.video import write_video
-from vla_rl.policy import Agent
-from vla_rl.policy.base import Model, require_open
-from vla_rl.policy.config import MissingConventions
-from vla_rl.rollout.history import begin_history
-from vla_rl.runs.device import choose_device
-from vla_rl.runs.settings import RobotTrainSettings, TrainSettings
+from vla_rl.policy import Agent, MissingConventions, Model, require_open
+from vla_rl.rollout.play import begin_history
 from vla_rl.sampling.deployment import deploy
+from vla_rl.training import preflight
+from vla_rl.training.preflight import Finding, refusal, unknown
+from vla_rl.training.settings import RobotTrainSettings, TrainSettings
 
 _AT_ONCE = 32
 
@@ -67,7 +63,7 @@ class Examination:
         self._wins: int | None = None
 
     def run(self) -> None:
-        self._note(machine.check_install())
+        self._note(system.check_install())
         with ExitStack() as self._stack:
             if not (self._attempt("devices", self._devices) and self._attempt("simulator", self._describe)):
                 return
@@ -109,11 +105,11 @@ class Examination:
 
     def _devices(self) -> Iterator[Finding]:
         self._device = choose_device(self._settings.device)
-        yield machine.check_device(self._settings.device, self._device)
+        yield system.check_device(self._settings.device, self._device)
 
     def _describe(self) -> Iterator[Finding]:
         self._spec = self._settings.place.spec()
-        yield simulator.describe_pins(self._settings.place, self._spec)
+        yield system.describe_pins(self._settings.place, self._spec)
 
     def _check_settings(self) -> Iterator[Finding]:
         self._settings.logger.check()
@@ -124,7 +120,7 @@ class Examination:
     def _simulator(self) -> Iterator[Finding]:
         sim, spec = self._settings.place, self._spec
         self._env = env = self._stack.enter_context(sim.open())
-        yield simulator.check_contract(sim, env)
+        yield system.check_contract(sim, env)
         # Few tasks, since building one may take seconds. Never a `test` episode: its outcome must steer no setting.
         count = self._config.episodes
         tasks = [spec.tasks[n].index for n in spaced(len(spec.tasks), max(count // 3, 1))]
@@ -134,7 +130,7 @@ class Examination:
         )
         batches = (self._plan[first : first + env.slots] for first in range(0, count, env.slots))
         self._starts = Observation.concat([env.reset(range(len(each)), each).on_host() for each in batches])
-        yield simulator.check_rendering(env, self._starts)
+        yield system.check_rendering(env, self._starts)
 
     def _dataset(self) -> Iterator[Finding]:
         read, spec, before = read_demonstrations(self._settings.data, to_imitate=True), self._spec, len(self.findings)
@@ -159,19 +155,19 @@ class Examination:
             why = "The dataset's actions cannot be replayed here."
             yield from unknown(("data orientation", "replay"), why, "Choose the simulator that it was recorded in.")
         elif self._env is not None and self._starts is not None:
-            replays = replay.replay(self._env, data, chosen)
+            replays = dataset.replay(self._env, data, chosen)
             yield from check_frames(replays, self._starts)
             if replays[0].video is not None:
                 write_video(self._folder / "replay.mp4", replays[0].video)
             if mode.status == "ok" and spec.action.mode != "absolute":
-                yield replay.check_scale(replays)
-            yield replay.check_success(replays, data, spec, "seeding" not in self._settings.place.exemptions())
+                yield dataset.check_scale(replays)
+            yield dataset.check_success(replays, data, spec, "seeding" not in self._settings.place.exemptions())
         if all(each.status != "fault" or each.check == "step limit" for each in self.findings[before:]):
             self._data = data
 
     def _load(self) -> Iterator[Finding]:
         config, spec = self._settings.policy, self._spec
-        unstated = config._unstated() if getattr(config, "conventions", "") is None else None
+        unstated = config.unstated_inputs() if getattr(config, "conventions", "") is None else None
         try:
             self._model = config.load(spec, self._device)
         except MissingConventions as error:
@@ -195,7 +191,7 @@ class Examination:
                 yield Finding(
                     "conventions", "unknown", "The checkpoint states none, so the usual ones are assumed.", fix
                 )
-        weights = numbers.check_weights(self._model)
+        weights = preflight.check_weights(self._model)
         yield replace(weights, text=" ".join((weights.text, *self._model.caveats)))
 
     def _policy(self) -> Iterator[Finding]:
@@ -210,17 +206,17 @@ class Examination:
         if starts is None:
             yield from unknown(("state statistics", *checks), *self._lack())
             return
-        starts, policy = begin_history(starts, agent.history), numbers.open_policy(agent)
+        starts, policy = begin_history(starts, agent.history), preflight.open_policy(agent)
         yield self._draw(agent, starts.take([0]))
 
-        state, conventions = numbers.check_state(policy, spec, starts) if policy else (None, None)
+        state, conventions = preflight.check_state(policy, spec, starts) if policy else (None, None)
         if state is not None:
             yield self._mended(state, conventions) if conventions else state
         view = View()
         if state is not None and state.status == "fault":
             yield from unknown(checks, "A policy with a wrong state shows nothing else.", "Mend that first.")
         elif (moments := self._moments(agent)) is not None:
-            if policy is not None and (spread := numbers.check_spread(policy, spec, moments.observation)):
+            if policy is not None and (spread := preflight.check_spread(policy, spec, moments.observation)):
                 yield spread
             found = agreement.check_agreement(agent, spec, moments, self._at_once())
             view, corrected = found.view, found.view.absorbed_by((policy or agent).conventions)
@@ -251,12 +247,12 @@ class Examination:
 
     def _undemonstrated(self, agent: Agent, starts: Observation) -> Iterator[Finding]:
         first = first_actions(agent, starts, self._at_once())
-        found = [actions.check_range(self._spec, first, starts.state.get("eef_pos"))]
-        if found[0] and np.isfinite(first).all() and (policy := numbers.open_policy(agent)):
+        found = [preflight.check_range(self._spec, first, starts.state.get("eef_pos"))]
+        if found[0] and np.isfinite(first).all() and (policy := preflight.open_policy(agent)):
             # First actions are a poor sample: demonstrators often begin at rest. The statistics must agree.
-            found = [actions.check_allowed_range(policy, self._spec, starts.take([0]))]
-        if self._env is not None and actions.has_gripper(self._spec) and simulator.fingers_start_open(self._env):
-            found.append(actions.check_first_grip(self._spec.action, first))
+            found = [preflight.check_allowed_range(policy, self._spec, starts.take([0]))]
+        if self._env is not None and preflight.has_gripper(self._spec) and system.fingers_start_open(self._env):
+            found.append(preflight.check_first_grip(self._spec.action, first))
         yield from (named := [each for each in found if each is not None])
         said = {each.check for each in named}
         left = tuple(check for check in agreement.checks_for(agent, self._spec) if check not in said)
@@ -270,14 +266,14 @@ class Examination:
 
     def _mended(self, finding: Finding, conventions: Conventions) -> Finding:
         assert self._model is not None
-        if numbers.open_policy(self._model) is None:  # a server's conventions are not the client's to change
+        if preflight.open_policy(self._model) is None:  # a server's conventions are not the client's to change
             how = "Correct the frames within this black box. For a server, run `vla-rl doctor` on its checkpoint."
         else:
             how = drafts.write_correction(self._folder, self._settings.policy, conventions)
         return replace(finding, fix=f"{finding.fix} {how}".strip())
 
     def _draw(self, agent: Agent, first: Observation) -> Finding:
-        policy = numbers.open_policy(agent)
+        policy = preflight.open_policy(agent)
         seen = seen_by(policy, first) if policy else None
         rows = {"Simulator" if self._env else "Dataset": {role: each[0] for role, each in first.images.items()}}
         if seen is None:

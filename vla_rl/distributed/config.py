@@ -5,9 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import bounded
+from vla_rl.contracts import InputError, bounded, require
 
 _MOST_ACTORS = 4096
 

@@ -1,29 +1,126 @@
-"""Forming a team's process group."""
+"""The ranks of a run: forming their process group, and the collectives among them."""
 
 import logging
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, RunError, require
 from vla_rl.distributed.config import RuntimeConfig
-from vla_rl.distributed.team import Team
+
+T = TypeVar("T")
+
+
+class RankLost(RunError):
+    """Another learner has ended or is silent, so nothing more can be done together."""
+
+
+@dataclass(frozen=True)
+class LearnerGroup:
+    """All learners must make the same calls in the same order, and all get the same answers.
+
+    Alone, it needs no process group.
+    """
+
+    rank: int = 0
+    size: int = 1
+    on_node: int = 1  # learners that share this machine's memory and cores
+    sharded: bool = False
+    offload: bool = False
+
+    def all_gather(self, value: T) -> list[T]:
+        """Everyone's, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self.communicating():
+                dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: Any) -> Any:
+        """The first learner's."""
+        values = [value]
+        if self.size > 1:
+            with self.communicating():
+                dist.broadcast_object_list(values, src=0)
+        return values[0]
+
+    def sum(self, value: Any) -> Any:
+        """Of numbers, or of small tensors on the host."""
+        first, *others = self.all_gather(value)
+        return sum(others, first)
+
+    def all_gather_cat(self, values: Tensor) -> Tensor:
+        return torch.cat(self.all_gather(values))
+
+    def sum_gradients(self, weights: Iterable[nn.Parameter]) -> None:
+        if self.size > 1:
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            flat = torch.cat([each.flatten() for each in gradients])
+            with self.communicating():
+                dist.all_reduce(flat)
+            for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+    def run_or_fail_all(self, work: Callable[[], T]) -> T:
+        """One's own result of `work`, in which nobody talks. If it fails for any learner, it fails for all."""
+        if self.size == 1:
+            return work()
+        try:
+            result = work()
+        except (InputError, RunError) as error:
+            self.all_gather(error)
+            raise
+        for rank, found in enumerate(self.all_gather(None)):
+            if isinstance(found, Exception):
+                raise (InputError if isinstance(found, InputError) else RunError)(f"Learner {rank}: {found}")
+        return result
+
+    def minibatches(self, episode: Tensor, epochs: int, per_epoch: int, shuffler: torch.Generator) -> Iterator[Tensor]:
+        """One's own rows, perhaps none, of each minibatch that a lone learner would draw from everyone's.
+
+        `episode` `[N]` orders the rows among all.
+        """
+        everyones = self.all_gather(episode)
+        rows = torch.cat(everyones).argsort(stable=True) - sum(map(len, everyones[: self.rank]))
+        for _ in range(epochs):
+            for drawn in rows[torch.randperm(len(rows), generator=shuffler)].tensor_split(min(per_epoch, len(rows))):
+                yield drawn[(drawn >= 0) & (drawn < len(episode))]
+
+    @contextmanager
+    def communicating(self) -> Iterator[None]:
+        """Around whatever may wait for the others."""
+        try:
+            yield
+        except RuntimeError as error:  # gloo has no class of its own
+            if self.size == 1 or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+                raise
+            raise RankLost(
+                f"Learner {self.rank} cannot reach another, which may have ended or been silent for runtime.timeout_s. "
+                "Its own output may say why. run.resume=true continues from the last checkpoint. "
+                f"(PyTorch: {' '.join(str(error).split())[:600]})"
+            ) from error
+
+
+SINGLE_RANK = LearnerGroup()
+
 
 _LOOPBACK = "127.0.0.1"
 _TORCHRUN_KILLS_S = 30
 
 
 @contextmanager
-def joined(
+def join_group(
     runtime: RuntimeConfig, device: torch.device, rank: int, size: int, store: dist.Store | None = None
-) -> Iterator[Team]:
+) -> Iterator[LearnerGroup]:
     """Without a `store`, torchrun's variables say where to meet. A group that the caller formed is used, and kept."""
     if "TORCHELASTIC_RUN_ID" in os.environ and runtime.grace_s >= _TORCHRUN_KILLS_S and not rank:
         logging.getLogger(__name__).warning(
@@ -31,10 +128,10 @@ def joined(
             "after a signal, also within a save. Lower it, so that the checkpoint has time too."
         )
     if size == 1:
-        yield Team(offload=runtime.offload)
+        yield LearnerGroup(offload=runtime.offload)
         return
-    team, formed = Team(rank, size), dist.is_initialized()
-    with team.talking():
+    ranks, formed = LearnerGroup(rank, size), dist.is_initialized()
+    with ranks.communicating():
         if not formed:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             timeout = timedelta(seconds=runtime.timeout_s)
@@ -42,8 +139,8 @@ def joined(
                 store = _keep_on_loopback(rank, timeout)
             dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
     try:
-        on_node = team.gather(socket.gethostname()).count(socket.gethostname())
-        yield Team(rank, size, on_node, runtime.parallel == "fsdp", runtime.offload)
+        on_node = ranks.all_gather(socket.gethostname()).count(socket.gethostname())
+        yield LearnerGroup(rank, size, on_node, runtime.parallel == "fsdp", runtime.offload)
     finally:
         if not formed:
             dist.destroy_process_group()

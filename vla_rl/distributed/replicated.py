@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vla_rl.algorithms.scorer import Scorer
 from vla_rl.contracts import Observation
-from vla_rl.distributed.team import Team
+from vla_rl.distributed.group import LearnerGroup
 from vla_rl.rollout.collector import Rollout
 from vla_rl.sampling.base import Sampler, Scores
 
@@ -18,8 +18,8 @@ from vla_rl.sampling.base import Sampler, Scores
 class Together(Scorer):
     """A learner with nothing to score must still take part in a pass. It scores a probe, and keeps no row of that."""
 
-    def __init__(self, sampler: Sampler, team: Team, probe: Observation) -> None:
-        super().__init__(sampler, team)
+    def __init__(self, sampler: Sampler, ranks: LearnerGroup, probe: Observation) -> None:
+        super().__init__(sampler, ranks)
         with torch.no_grad():
             encoded = sampler.policy.encode(probe)
             trace = sampler.explore(sampler.policy.condition(encoded), [np.random.default_rng(0)], 0.0).trace
@@ -27,7 +27,7 @@ class Together(Scorer):
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        with self.team.talking():
+        with self.ranks.communicating():
             yield
 
     def score(self, rollout: Rollout, index: Tensor) -> Scores:
@@ -39,8 +39,8 @@ class Together(Scorer):
 class Replicated(Together):
     """The learners start from equal weights, which the run checks by their hash, so none are sent."""
 
-    def __init__(self, sampler: Sampler, team: Team, probe: Observation) -> None:
-        super().__init__(sampler, team, probe)
+    def __init__(self, sampler: Sampler, ranks: LearnerGroup, probe: Observation) -> None:
+        super().__init__(sampler, ranks, probe)
         self._pass = self._ddp = DistributedDataParallel(
             self._pass,
             broadcast_buffers=False,

@@ -9,7 +9,7 @@ import threading
 import psutil
 import torch
 
-from vla_rl.contracts.machine import usable_cores
+from vla_rl.contracts import usable_cores
 
 _COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")  # torch obeys both
 _WAITING = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")

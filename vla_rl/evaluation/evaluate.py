@@ -1,24 +1,26 @@
 """Playing a policy as it would be deployed."""
 
+import gc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 
-from vla_rl.contracts import Env, EnvSpec, Episode, Observation
-from vla_rl.contracts.episode import derive_seed
-from vla_rl.policy import Agent, Memory
-from vla_rl.rollout.play import Actor, OnFinish, Outcome, Playing, play, unheeded
+from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, derive_seed
+from vla_rl.envs.joint import joint_spec
+from vla_rl.policy import Agent, Memory, Model, PolicyConfig
+from vla_rl.rollout.play import EpisodeState, OnFinish, Outcome, Player, noop, play
 
 
-class Deployed(Actor):
+class AgentPlayer(Player):
     overlaps = True
     final_frames = False
 
     def __init__(self, agent: Agent, instructions: Mapping[Episode, str] | None = None) -> None:
         self._agent, self._instructions, self.history = agent, instructions, agent.history
 
-    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+    def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
         if self._instructions is not None:
             told = tuple(self._instructions[each.episode] for each in playing)
             observation = replace(observation, instructions=told)
@@ -32,16 +34,16 @@ def evaluate(
     seed: int,
     film: Collection[Episode] = (),
     instructions: Mapping[Episode, str] | None = None,
-    on_finish: OnFinish = unheeded,
+    on_finish: OnFinish = noop,
     finished: Mapping[Episode, int] | None = None,
 ) -> list[Outcome]:
     """The outcomes of the episodes that are not `finished`, which gives the actions that each of those took."""
     chunks = {episode: -(-steps // agent.chunk) for episode, steps in (finished or {}).items()}
-    return play(env, plan, Deployed(agent, instructions), seed, film, on_finish, chunks)
+    return play(env, plan, AgentPlayer(agent, instructions), seed, film, on_finish, chunks)
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvalRequest:
     """What to `evaluate`, apart from who plays it."""
 
     plan: Sequence[Episode]
@@ -50,10 +52,10 @@ class Trial:
     instructions: Mapping[Episode, str] | None = None
     finished: Mapping[Episode, int] = field(default_factory=dict)
 
-    def play(self, env: Env, agent: Agent, on_finish: OnFinish = unheeded) -> list[Outcome]:
+    def play(self, env: Env, agent: Agent, on_finish: OnFinish = noop) -> list[Outcome]:
         return evaluate(env, self.plan, agent, self.seed, self.film, self.instructions, on_finish, self.finished)
 
-    def part(self, number: int, parts: int) -> "Trial":
+    def part(self, number: int, parts: int) -> "EvalRequest":
         return replace(self, plan=self.plan[number::parts])
 
     def in_order(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
@@ -62,13 +64,45 @@ class Trial:
         return sorted(outcomes, key=lambda outcome: places[outcome.episode])
 
 
-Player = Callable[[Trial, OnFinish], list[Outcome]]
+Evaluator = Callable[[EvalRequest, OnFinish], list[Outcome]]
 
 
-def player(env: Env, agent: Agent) -> Player:
+def evaluator(env: Env, agent: Agent) -> Evaluator:
     return lambda trial, on_finish: trial.play(env, agent, on_finish)
 
 
 def shuffled_instructions(spec: EnvSpec, plan: Sequence[Episode], seed: int) -> dict[Episode, str]:
     order = np.random.default_rng(derive_seed("shuffle", seed)).permutation(len(plan))
     return {episode: spec.task_of(plan[number]).instruction for episode, number in zip(plan, order, strict=True)}
+
+
+class JointPolicy:
+    """Loaded once for all the suites, if it can be.
+
+    A checkpoint may keep action statistics for each suite, as OpenVLA's do. It then refuses the joint spec, and is
+    loaded suite by suite: once beforehand, so that a misfit is refused before anything is played, and again in turn.
+    """
+
+    def __init__(self, config: PolicyConfig, specs: Sequence[EnvSpec], device: torch.device) -> None:
+        self._config, self._device = config, device
+        self._by_suite = {spec.suite: joint_spec([s for s in specs if s.suite == spec.suite]) for spec in specs}
+        self._suite: str | None = None  # that it is loaded for; None: all
+        try:
+            self.model = config.load(joint_spec(specs), device)
+            self.caveats = self.model.caveats
+            return
+        except InputError:
+            if config.path is None or len(self._by_suite) == 1:  # without a path, each suite could get other weights
+                raise
+        caveats = [caveat for suite in reversed(self._by_suite) for caveat in self._load(suite).caveats]
+        self.caveats = tuple(dict.fromkeys(caveats))
+
+    def of(self, spec: EnvSpec) -> Model:
+        """The model for one of the suites. Hold on to no earlier one: two may not fit in memory."""
+        return self.model if self._suite in (None, spec.suite) else self._load(spec.suite)
+
+    def _load(self, suite: str) -> Model:
+        vars(self).pop("model", None)
+        gc.collect()
+        self.model, self._suite = self._config.load(self._by_suite[suite], self._device), suite
+        return self.model

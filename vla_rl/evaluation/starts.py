@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from vla_rl.contracts import Env, Episode, Observation, SimConfig
-from vla_rl.contracts.errors import EpisodeLost
+from vla_rl.contracts import Env, Episode, EpisodeLost, Observation, SimConfig
 from vla_rl.evaluation.plans import SuitePlan
-from vla_rl.policy.exposure import UNTIED, Exposure, Overlap
+from vla_rl.policy import SeenStartStates
+from vla_rl.policy.start_states import UNTIED, TrainingOverlap
 
 Digests = Callable[[Sequence[Episode]], list[str]]
 
@@ -36,23 +36,23 @@ def start_digests(env: Env, episodes: Sequence[Episode]) -> list[str]:
     return digests
 
 
-def checked_overlap(exposure: Exposure, sim: SimConfig, suite: SuitePlan, digests: Digests) -> Overlap:
+def checked_overlap(exposure: SeenStartStates, sim: SimConfig, suite: SuitePlan, digests: Digests) -> TrainingOverlap:
     """What the episodes' numbers say, unless the starts do not follow from them as they should."""
     by_number = exposure.overlap([(suite.spec, suite.episodes)])
     met = [Episode(*place) for place in exposure.met if place[0] == suite.spec.suite]
-    if not exposure.met or by_number[0] == "some" or UNTIED in by_number[1] or sim._distinct_starts:
+    if not exposure.met or by_number[0] == "some" or UNTIED in by_number[1] or sim.distinct_starts:
         return by_number
     return worst([by_number, _observed(suite, met, digests)])
 
 
-def worst(overlaps: Iterable[Overlap]) -> Overlap:
+def worst(overlaps: Iterable[TrainingOverlap]) -> TrainingOverlap:
     """Of several suites, or of several kinds of evidence."""
     found = list(overlaps)
     verdict = max((verdict for verdict, _ in found), key=["none", "unknown", "some"].index)
     return verdict, list(dict.fromkeys(caveat for each, caveats in found if each == verdict for caveat in caveats))
 
 
-def _observed(suite: SuitePlan, met: Sequence[Episode], digests: Digests) -> Overlap:
+def _observed(suite: SuitePlan, met: Sequence[Episode], digests: Digests) -> TrainingOverlap:
     """`met` holds the first episode that the policy has met in each task and split.
 
     With none, the evaluated starts are still checked for repeats: the policy may know the suite by another name.

@@ -9,14 +9,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
-from vla_rl.contracts.downloads import Download
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_STEPS, bounded
+from vla_rl.contracts import Conventions, Download, EnvSpec, InputError, Observation, bounded, require
+from vla_rl.contracts.errors import MAX_STEPS
 from vla_rl.hub import is_pinned, split_reference
 from vla_rl.policy.base import Model, Policy, require_open
-from vla_rl.policy.exposure import UNKNOWN, Exposure
 from vla_rl.policy.folder import Source
+from vla_rl.policy.start_states import UNKNOWN, SeenStartStates
 
 _MAX_DENOISING_STEPS = 10_000
 
@@ -63,16 +61,16 @@ class PolicyConfig(ABC):
 
     def downloads(self, spec: EnvSpec) -> tuple[Download, ...]:
         """What `load` would fetch. It fetches no weights itself."""
-        found = ((source, source.repository()) for source in self._sources(spec))
+        found = ((source, source.repository()) for source in self.hub_sources(spec))
         return tuple(each for source, hub in found if hub for each in hub.downloads(source.what, source.files))
 
     def pinned(self, spec: EnvSpec) -> Self:
         """These settings with a commit for every Hub name, so that any process loads the same files at any time."""
-        return replace(self, **self._pins(spec))
+        return replace(self, **self.hub_pins(spec))
 
     def resolved(self, spec: EnvSpec, model: Model) -> dict[str, object]:
         """The settings that loading `model` has settled, such as a Hub name's commit. A run stores them."""
-        settled = self._pins(spec)
+        settled = self.hub_pins(spec)
         parts = [part for part in model.modules() if isinstance(part, Policy)]
         if parts and getattr(self, "precision", None) == "auto":  # it follows the device, which may change
             reduced = any(weight.dtype == torch.bfloat16 for part in parts for weight in part.parameters())
@@ -106,18 +104,18 @@ class PolicyConfig(ABC):
         """How the checkpoint at `path` would act otherwise in `spec`, if its own library loaded it."""
         return ()
 
-    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+    def hub_sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         """All that `load` reads which may be on the Hub. To find that out, it may download small files."""
         return ()
 
-    def _pins(self, spec: EnvSpec) -> dict[str, Any]:
-        return {source.key: hub.pinned for source in self._sources(spec) if (hub := source.repository())}
+    def hub_pins(self, spec: EnvSpec) -> dict[str, Any]:
+        return {source.key: hub.pinned for source in self.hub_sources(spec) if (hub := source.repository())}
 
-    def _unstated(self) -> Unstated | None:
+    def unstated_inputs(self) -> Unstated | None:
         """The inputs of the checkpoint at `path`, if it does not say what they mean and `conventions` could."""
         return None
 
-    def _default_exposure(self) -> Exposure:
+    def default_start_states(self) -> SeenStartStates:
         """The start states that the policy has met which no `path` gives."""
         return UNKNOWN
 

@@ -1,11 +1,33 @@
-"""`policy.conventions=`: what published checkpoints expect but do not store."""
+"""What published checkpoints and known environments expect but do not store: `policy.conventions=`."""
+
+from dataclasses import replace
+from typing import Any
 
 from vla_rl.config.text import read_yaml
 from vla_rl.config.values import build
-from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError
+from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError
 from vla_rl.contracts.conventions import DROID_VELOCITIES
-from vla_rl.policy.known import KNOWN
 from vla_rl.storage import read_json, user_path
+
+_TABLETOP = {"state_frame": "base", "share": 0.88, "rotation_share": 1.0}
+_ROBOSUITE = {"state_frame": "world", "share": 0.25, "rotation_share": 0.25}
+
+KNOWN: dict[str, dict[str, Any]] = {
+    "tabletop": _TABLETOP,
+    "tabletop_warp": _TABLETOP,
+    "libero": _ROBOSUITE,
+    "robosuite": _ROBOSUITE,
+    "maniskill": {"state_frame": "world"},
+    "droid": {"state_frame": "base", "share": 0.4},  # of DROID's controller and gains on a simulated Panda
+}
+"""By `EnvSpec.simulator`. Tests measure each share again."""
+
+
+def with_known(spec: EnvSpec) -> EnvSpec:
+    """`spec`, with what is known in place of what it leaves open."""
+    known: dict[str, Any] = {"state_frame": "base"} if spec.group == "robot" else KNOWN.get(spec.simulator, {})
+    return replace(spec, **{name: value for name, value in known.items() if getattr(spec, name) is None})
+
 
 # LIBERO draws upside down and its datasets turn that by 180°, which leaves an upright mirror image.
 LIBERO = Conventions(

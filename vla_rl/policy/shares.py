@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_rl.contracts import Env, EnvSpec
-from vla_rl.contracts.conventions import DROID_DELTAS, MAX_SHARE, action_for
+from vla_rl.contracts import Env, EnvSpec, action_for
+from vla_rl.contracts.conventions import DROID_DELTAS, MAX_SHARE
 
 Trajectory = tuple[Mapping[str, np.ndarray], np.ndarray]
 """State `[T, n]` by field, and the actions `[T or T - 1, D]` that followed its rows."""

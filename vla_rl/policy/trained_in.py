@@ -11,14 +11,24 @@ from typing import Any
 from vla_rl.config.arguments import TARGET, escaped
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.recipes import options, read_stored
-from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.contracts.conventions import OF_TRAINING
+from vla_rl.contracts import OF_TRAINING, Conventions, EnvSpec, InputError
 from vla_rl.policy.config import PolicyConfig
-from vla_rl.policy.exposure import UNKNOWN, Exposure
+from vla_rl.policy.conventions import with_known
 from vla_rl.policy.folder import MANIFEST, find_folder
-from vla_rl.policy.known import with_known
-from vla_rl.policy.task_settings import task_settings
+from vla_rl.policy.start_states import UNKNOWN, SeenStartStates
 from vla_rl.storage import damaged, read_json, user_path, write_json
+
+_OF_THE_MACHINE = (
+    *("workers", "slots", "groups", "timeout_s", "restarts", "max_growth_gib", "kept_tasks", "vector"),
+    *("python", "device", "assets", "host", "connect_s", "waive_realtime", "unattended"),
+)
+_OF_TRAINING = ("train_on_test_states",)
+
+
+def task_settings(section: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that is not known to leave the task alone counts, such as any that a user's own simulator adds."""
+    return {key: value for key, value in section.items() if key not in (*_OF_THE_MACHINE, *_OF_TRAINING)}
+
 
 TRAINED_IN = "vla_rl_env.json"
 
@@ -29,7 +39,7 @@ _MODULE_OR_URL = re.compile(r"[^\[]*:")  # a colon within brackets is a slice of
 
 
 def write_trained_in(
-    folder: Path, spec: EnvSpec, exposure: Exposure = UNKNOWN, sim: Mapping[str, Any] | None = None
+    folder: Path, spec: EnvSpec, exposure: SeenStartStates = UNKNOWN, sim: Mapping[str, Any] | None = None
 ) -> None:
     """`sim` is that section of the run's settings, if it played in a simulator."""
     settings = {_SIM: task_settings(sim)} if sim else {}
@@ -65,15 +75,15 @@ def as_trained(conventions: Conventions, path: str | None, stated: bool = False)
         raise damaged(file, error) from error
 
 
-def read_exposure(config: PolicyConfig) -> Exposure:
+def read_seen_starts(config: PolicyConfig) -> SeenStartStates:
     """Of a policy that has been loaded. Only our own checkpoints and random weights can say."""
     if config.path is None:
-        return config._default_exposure()
+        return config.default_start_states()
     if (file := _find(config.path)) is None:
         return UNKNOWN
     stored = read_json(file).get(_EXPOSURE)
     try:
-        return UNKNOWN if stored is None else Exposure.from_dict(stored)
+        return UNKNOWN if stored is None else SeenStartStates.from_dict(stored)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(file, error) from error
 

@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Step
-from vla_rl.policy import Batch, Policy
-from vla_rl.policy.batch import concatenate
+from vla_rl.policy import Batch, Policy, concatenate
 from vla_rl.rollout.contexts import ContextCache
-from vla_rl.rollout.play import Actor, OnFinish, Outcome, Playing, play, unheeded
-from vla_rl.sampling.acting import micro_batches
-from vla_rl.sampling.base import Sampler
+from vla_rl.rollout.play import EpisodeState, OnFinish, Outcome, Player, noop, play
+from vla_rl.sampling.base import Sampler, micro_batches
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Contexts(Protocol):
     def forget(self, rows: Iterable[int]) -> None: ...
 
 
-class Collector(Actor):
+class Collector(Player):
     """Numbered places for `episodes` episodes. A chunk's row depends on its place and time, never on the batch."""
 
     overlaps = True
@@ -79,11 +77,11 @@ class Collector(Actor):
         contexts: Contexts,
         episodes: int,
         seed: int,
-        annealed: float,
+        progress: float,
         final_features: bool = False,
     ) -> None:
         self._env, self._sampler, self._policy = env, sampler, sampler.policy
-        self._seed, self._annealed, self.final_frames = seed, annealed, final_features
+        self._seed, self._annealed, self.final_frames = seed, progress, final_features
         self._contexts, self._stride = contexts, chunks_per_episode(env.spec, self._policy)
         self._chunks: Chunks | None = None
         self._acted: dict[int, _Choice] = {}  # by the first slot of a batch
@@ -93,7 +91,7 @@ class Collector(Actor):
         self.inference_s = self.reward = 0.0  # of all that was played, replaced episodes too
 
     def play(
-        self, plan: Sequence[Episode], places: Sequence[int] | None = None, on_finish: OnFinish = unheeded
+        self, plan: Sequence[Episode], places: Sequence[int] | None = None, on_finish: OnFinish = noop
     ) -> list[Outcome]:
         """Each episode replaces whatever was in its place."""
         self._places = range(len(plan)) if places is None else places
@@ -126,7 +124,7 @@ class Collector(Actor):
         return Rollout(self.chunks(rows), numbers[0], numbers[1], self._contexts, outcomes)
 
     @torch.no_grad()
-    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+    def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
         started = time.perf_counter()
         for each in playing:
             if not each.chunks:
@@ -137,7 +135,7 @@ class Collector(Actor):
         self.inference_s += time.perf_counter() - started
         return choice.actions.numpy()
 
-    def _choose(self, observation: Observation, playing: Sequence[Playing]) -> _Choice:
+    def _choose(self, observation: Observation, playing: Sequence[EpisodeState]) -> _Choice:
         """On the host. The contexts are put away first, so that they travel while the head denoises."""
         policy, rows = self._policy, [self._row(each) for each in playing]
         encoded = policy.encode(observation)
@@ -150,7 +148,7 @@ class Collector(Actor):
         return _Choice(actions, sample.trace, sample.log_probs, policy.features(context)).to(torch.device("cpu"))
 
     @torch.no_grad()
-    def witness(self, step: Step, playing: Sequence[Playing]) -> None:
+    def on_step(self, step: Step, playing: Sequence[EpisodeState]) -> None:
         choice = self._acted.pop(playing[0].slot)
         policy, final = self._policy, torch.zeros_like(choice.features)
         if self.final_frames and (cut := np.flatnonzero(step.truncated).tolist()):
@@ -184,5 +182,5 @@ class Collector(Actor):
         self._outcomes[place] = outcome
         self.reward += float(self._chunks.reward[self.rows[place]].sum())
 
-    def _row(self, each: Playing) -> int:
+    def _row(self, each: EpisodeState) -> int:
         return self._places[each.number] * self._stride + each.chunks

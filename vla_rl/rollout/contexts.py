@@ -2,18 +2,101 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vla_rl.contracts import Observation
-from vla_rl.policy import Batch, Policy
-from vla_rl.policy.batch import concatenate
-from vla_rl.policy.frames import upload
-from vla_rl.rollout.observations import ObservationStore
-from vla_rl.rollout.pinned import PinnedRows
+from vla_rl.policy import Batch, Policy, concatenate, upload
+
+
+class ObservationStore:
+    """Thousands of small copies, made between a model's large temporaries, would keep the heap from reusing those."""
+
+    def __init__(self, like: Observation, rows: int) -> None:
+        self._images, self._state = (
+            {name: np.empty((rows, *array.shape[1:]), array.dtype) for name, array in part.items()}
+            for part in (like.images, like.state)
+        )
+        self._instructions = [""] * rows
+        self._earlier = [ObservationStore(moment, rows) for moment in like.earlier]
+
+    def __setitem__(self, rows: list[int], observation: Observation) -> None:
+        for ours, theirs in ((self._images, observation.images), (self._state, observation.state)):
+            for name, array in ours.items():
+                array[rows] = theirs[name]
+        for row, text in zip(rows, observation.instructions, strict=True):
+            self._instructions[row] = text
+        for store, moment in zip(self._earlier, observation.earlier, strict=True):
+            store[rows] = moment
+
+    def __getitem__(self, rows: list[int]) -> Observation:
+        return Observation(
+            {role: frames[rows] for role, frames in self._images.items()},
+            {name: values[rows] for name, values in self._state.items()},
+            tuple(self._instructions[row] for row in rows),
+            tuple(store[rows] for store in self._earlier),
+        )
+
+
+# PyTorch rounds each pinned allocation up to a power of two, so one large buffer could take twice its size.
+_SLAB_BYTES = 2**28
+
+
+class PinnedRows:
+    """Room for `rows` samples such as those of `like`. A row is one run of bytes, and so one copy."""
+
+    def __init__(self, like: Batch, rows: int, device: torch.device) -> None:
+        self._like, self._device = like.allocate(0), device
+        self._widths = [tensor.shape[1:].numel() * tensor.element_size() for tensor in like.tensors()]
+        self._width = sum(self._widths)
+        self._rows, self._per_slab = rows, max(_SLAB_BYTES // self._width, 1)
+        self._slabs: dict[int, Tensor] = {}  # made as they are needed, since pinning takes time
+        self._stream = torch.cuda.Stream(device)
+
+    def write(self, places: Sequence[int], batch: Batch) -> None:
+        columns = zip(batch.tensors(), self._widths, strict=True)
+        packed = torch.cat([_as_bytes(tensor).view(len(places), width) for tensor, width in columns], dim=1)
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            for place, row in zip(places, packed, strict=True):
+                self._row(place).copy_(row, non_blocking=True)
+        packed.record_stream(self._stream)
+
+    def fetch(self, places: Sequence[int]) -> Callable[[], Batch]:
+        """Begin to upload these rows. Returns what gives them on the device; the host waits for neither."""
+        with torch.cuda.stream(self._stream):
+            packed = torch.empty(len(places), self._width, dtype=torch.uint8, device=self._device)
+            for place, row in zip(places, packed, strict=True):
+                row.copy_(self._row(place), non_blocking=True)
+            arrived = self._stream.record_event()
+
+        def unpack() -> Batch:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(arrived)
+            packed.record_stream(stream)
+            # The copy aligns each column for its dtype.
+            columns = (each.clone(memory_format=torch.contiguous_format) for each in packed.split(self._widths, dim=1))
+            return self._like.map(
+                lambda like: next(columns).view(-1).view(like.dtype).view(len(places), *like.shape[1:])
+            )
+
+        return unpack
+
+    def _row(self, place: int) -> Tensor:
+        slab, row = divmod(place, self._per_slab)
+        if slab not in self._slabs:
+            rows = min(self._per_slab, self._rows - slab * self._per_slab)
+            self._slabs[slab] = torch.empty(rows, self._width, dtype=torch.uint8, pin_memory=True)
+        return self._slabs[slab][row]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Through a copy, since a single number counts as contiguous at any stride, and `view` needs a stride of 1."""
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from dataclasses import replace
 import torch
 
 from vla_rl.contracts import Env, Episode, Observation
-from vla_rl.distributed.team import Team
+from vla_rl.distributed.group import LearnerGroup
 from vla_rl.rollout.collector import Collector, Rollout
 from vla_rl.rollout.contexts import ContextCache
-from vla_rl.rollout.outsourced import Delivery, Order, Outsourced
-from vla_rl.rollout.play import OnFinish, Outcome, unheeded
-from vla_rl.sampling.acting import micro_batches
-from vla_rl.sampling.base import Sampler
+from vla_rl.rollout.play import OnFinish, Outcome, noop
+from vla_rl.rollout.remote import EpisodeResult, RemoteEnv, RolloutRequest
+from vla_rl.sampling.base import Sampler, micro_batches
 
 
 class Exploration:
@@ -28,15 +27,15 @@ class Exploration:
         env: Env,
         sampler: Sampler,
         contexts: ContextCache,
-        team: Team,
+        ranks: LearnerGroup,
         episodes: int,
-        order: Order,
+        order: RolloutRequest,
         stale: bool = False,
     ) -> None:
-        self._env, self._sampler, self._contexts, self._team = env, sampler, contexts, team
+        self._env, self._sampler, self._contexts, self._ranks = env, sampler, contexts, ranks
         self._order, self._stale = order, stale
-        own = -(-episodes // team.size)
-        self._collector = Collector(env, sampler, contexts, own, order.seed, order.annealed, order.final_features)
+        own = -(-episodes // ranks.size)
+        self._collector = Collector(env, sampler, contexts, own, order.seed, order.progress, order.final_features)
         self._outcomes: dict[int, Outcome] = {}
         self.reward = 0.0  # of all that was played, replaced episodes too
 
@@ -45,7 +44,7 @@ class Exploration:
         return self._collector.inference_s
 
     def play(
-        self, plan: Sequence[Episode], places: Sequence[int] | None = None, on_finish: OnFinish = unheeded
+        self, plan: Sequence[Episode], places: Sequence[int] | None = None, on_finish: OnFinish = noop
     ) -> list[Outcome]:
         """Each episode replaces whatever was in its place."""
         return self.begin(plan, places)(on_finish)
@@ -54,38 +53,38 @@ class Exploration:
         self, plan: Sequence[Episode], places: Sequence[int] | None = None
     ) -> Callable[[OnFinish], list[Outcome]]:
         """`play`, which may go on beside the caller until its result is called for."""
-        team, places = self._team, range(len(plan)) if places is None else places
-        own = {place: each for place, each in zip(places, plan, strict=True) if place % team.size == team.rank}
-        play = self._begin_own(list(own.values()), [place // team.size for place in own])
+        ranks, places = self._ranks, range(len(plan)) if places is None else places
+        own = {place: each for place, each in zip(places, plan, strict=True) if place % ranks.size == ranks.rank}
+        play = self._begin_own(list(own.values()), [place // ranks.size for place in own])
 
         def finish(on_finish: OnFinish) -> list[Outcome]:
             if not self._outcomes:
                 self._contexts.clear()  # of the iteration before
-            outcomes = dict(zip(own, team.agree(lambda: play(on_finish)), strict=True))
-            for theirs in team.gather(outcomes):
+            outcomes = dict(zip(own, ranks.run_or_fail_all(lambda: play(on_finish)), strict=True))
+            for theirs in ranks.all_gather(outcomes):
                 self._outcomes |= theirs
-            self.reward = team.sum(self._collector.reward)
+            self.reward = ranks.sum(self._collector.reward)
             return [self._outcomes[place] for place in places]
 
         return finish
 
     def rollout(self, places: Sequence[int] | None = None) -> Rollout:
-        team, places = self._team, sorted(self._outcomes) if places is None else places
-        own = {number: place // team.size for number, place in enumerate(places) if place % team.size == team.rank}
+        ranks, places = self._ranks, sorted(self._outcomes) if places is None else places
+        own = {number: place // ranks.size for number, place in enumerate(places) if place % ranks.size == ranks.rank}
         rollout = self._collector.rollout(list(own.values()))
         episode = torch.tensor(list(own), dtype=torch.long)[rollout.episode]
         outcomes = [self._outcomes[place] for place in places]
         return replace(rollout, episode=episode, outcomes=outcomes, stale=self._stale)
 
     def _begin_own(self, plan: list[Episode], places: list[int]) -> Callable[[OnFinish], list[Outcome]]:
-        if not isinstance(self._env, Outsourced):
+        if not isinstance(self._env, RemoteEnv):
             return lambda on_finish: self._collector.play(plan, places, on_finish)
         order = replace(self._order, plan=plan, needs_observations=self._contexts.needs_observations)
         wait = self._env.order(order, self._sampler)
         return lambda on_finish: [self._accept(*pair) for pair in zip(places, wait(on_finish), strict=True)]
 
     @torch.no_grad()
-    def _accept(self, place: int, delivery: Delivery) -> Outcome:
+    def _accept(self, place: int, delivery: EpisodeResult) -> Outcome:
         rows, seen = self._collector.adopt(place, delivery.outcome, delivery.chunks), delivery.seen
         if not isinstance(seen, Observation):
             self._contexts.put(rows, seen, None)

@@ -2,21 +2,52 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import Env, Episode, Observation, Step, Video
-from vla_rl.contracts.errors import EpisodeLost
-from vla_rl.rollout.history import begin_history, extend_history
-from vla_rl.rollout.pace import count_actions
-from vla_rl.rollout.schedule import Schedule
+from vla_rl.contracts import Env, Episode, EpisodeLost, Observation, Step, Video
+from vla_rl.envs.schedule import Schedule
+
+_listener: ContextVar[Callable[[int], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def on_actions(listener: Callable[[int], None]) -> Iterator[None]:
+    """`listener` gets the number of actions of each step that this thread plays."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def count_actions(count: int) -> None:
+    if (listener := _listener.get()) is not None:
+        listener(count)
+
+
+def begin_history(first: Observation, history: int) -> Observation:
+    return replace(first, earlier=(first,) * (history - 1))
+
+
+def extend_history(before: Observation, step: Step) -> Observation:
+    """The observation of `step`, with as long a past as `before` has. The step's trails must be as long."""
+    if not before.earlier:
+        return step.observation
+    past, rows = (*before.earlier, replace(before, earlier=())), []
+    for row, trail in enumerate(step.trails):
+        moments = [each.take([row]) for each in past] + [trail.take([time]) for time in range(len(trail))]
+        rows.append(replace(moments[-1], earlier=tuple(moments[-len(past) : -1])))
+    return Observation.concat(rows)
 
 
 @dataclass
-class Playing:
+class EpisodeState:
     """An episode under way. `number` is its place in the plan."""
 
     number: int
@@ -25,6 +56,8 @@ class Playing:
     rng: np.random.Generator
     steps: int = 0
     chunks: int = 0  # 0 also where an episode that was lost begins again
+    reward: float = 0.0  # the sum so far
+    env_return: float | None = None  # the same of the simulator's own rewards, if it gives any
     helped: bool = False  # by a person, which makes it no success of the actor's
     kept: dict[Any, Any] = field(default_factory=dict)  # whatever the actor remembers of it
 
@@ -36,36 +69,38 @@ class Outcome:
     steps: int
     video: Video | None = None
     diverged: bool = False  # the physics broke down, which counts as a failure
+    reward: float = 0.0  # the sum of `Step.rewards`
+    env_return: float | None = None  # the sum of `Step.env_rewards`, if the simulator gives any
 
 
 OnFinish = Callable[[Outcome], None]
 
 
-def unheeded(outcome: Outcome) -> None:
+def noop(outcome: Outcome) -> None:
     pass
 
 
-class Actor(ABC):
+class Player(ABC):
     history = 1  # observations that `act` sees: the present one, and `Observation.earlier`
-    frames = 1  # `witness` finds at least so many of a chunk's last observations in `Step.trails`
-    final_frames = True  # whether `witness` reads an episode's last observation; if not, it need not be drawn
-    overlaps = False  # whether it can act for other episodes between an `act` and its `witness`
+    frames = 1  # `on_step` finds at least so many of a chunk's last observations in `Step.trails`
+    final_frames = True  # whether `on_step` reads an episode's last observation; if not, it need not be drawn
+    overlaps = False  # whether it can act for other episodes between an `act` and its `on_step`
 
     @abstractmethod
-    def act(self, observation: Observation, playing: Sequence[Playing]) -> np.ndarray:
+    def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
         """A chunk `[B, C, D]` for each episode."""
 
-    def witness(self, step: Step, playing: Sequence[Playing]) -> None:  # noqa: B027 - optional
+    def on_step(self, step: Step, playing: Sequence[EpisodeState]) -> None:  # noqa: B027 - optional
         """See what the last chunks of these episodes led to, before `playing` counts them."""
 
 
 def play(
     env: Env,
     plan: Sequence[Episode],
-    actor: Actor,
+    actor: Player,
     seed: int,
     film: Collection[Episode] = (),
-    on_finish: OnFinish = unheeded,
+    on_finish: OnFinish = noop,
     finished: Mapping[Episode, int] | None = None,
 ) -> list[Outcome]:
     """Play each episode of `plan` once, refilling slots as they finish. Outcomes are in the plan's order.
@@ -81,9 +116,9 @@ class _Group:
     """Slots that share a batch."""
 
     slots: range
-    batch: list[Playing] = field(default_factory=list)
+    batch: list[EpisodeState] = field(default_factory=list)
     views: list[Observation] = field(default_factory=list)  # of the batch's episodes that are really played
-    starting: list[Playing] = field(default_factory=list)
+    starting: list[EpisodeState] = field(default_factory=list)
     first_views: Callable[[], Observation] | None = None  # waits for those of `starting`
 
 
@@ -96,14 +131,14 @@ class _Loop:
 
     env: Env
     plan: Sequence[Episode]
-    actor: Actor
+    actor: Player
     seed: int
     film: Collection[Episode]
     on_finish: OnFinish
     finished: Mapping[Episode, int]
 
     def run(self) -> list[Outcome]:
-        count = min(self.env._groups, self.env.slots) if self.actor.overlaps else 1
+        count = min(self.env.slot_groups, self.env.slots) if self.actor.overlaps else 1
         groups = [_Group(range(first, self.env.slots, count)) for first in range(count)]  # each on every worker
         self._waiting = Schedule(self.plan, self.env.slots, self.env.spec)
         self._outcomes: dict[int, Outcome] = {}
@@ -127,10 +162,12 @@ class _Loop:
         assigned = [(slot, self._again.pop(slot)) for slot in group.slots if slot in self._again]
         for slot, number in assigned + self._waiting.assign([slot for slot in group.slots if slot not in busy]):
             episode = self.plan[number]
-            group.starting.append(Playing(number, episode, slot, np.random.default_rng(episode.noise_seed(self.seed))))
+            group.starting.append(
+                EpisodeState(number, episode, slot, np.random.default_rng(episode.noise_seed(self.seed)))
+            )
         if fresh := self._real(group.starting):
             slots, filmed = [each.slot for each in fresh], [each.slot for each in fresh if each.episode in self.film]
-            group.first_views = self.env._begin_reset(slots, [each.episode for each in fresh], filmed)
+            group.first_views = self.env.begin_reset(slots, [each.episode for each in fresh], filmed)
 
     def _admit(self, group: _Group) -> None:
         if group.first_views is not None:
@@ -141,7 +178,7 @@ class _Loop:
         if playing := self._real(group.batch):
             observation = group.views[0] if len(group.views) == 1 else Observation.concat(group.views)
             chunks, group.views = _act(self.actor, observation, group.batch, playing), [observation]
-            submit = self.env.submit if self.actor.final_frames else self.env._submit_without_final_frames
+            submit = self.env.submit if self.actor.final_frames else self.env.submit_without_final_frames
             submit([each.slot for each in playing], chunks, max(self.actor.history, self.actor.frames))
 
     def _finish_step(self, group: _Group) -> None:
@@ -149,7 +186,7 @@ class _Loop:
             step = self.env.wait()
             count_actions(int(step.steps.sum()))
             step = replace(step, observation=extend_history(group.views[0], step))
-            self.actor.witness(step, playing)
+            self.actor.on_step(step, playing)
             going = [row for row, each in enumerate(playing) if self._goes_on(each, step, row)]
             group.views = [step.observation.take(going)] if going else []
         for each in group.batch:
@@ -160,8 +197,11 @@ class _Loop:
             if each.number not in self._outcomes and each.chunks < self.finished.get(each.episode, math.inf)
         ]
 
-    def _goes_on(self, each: Playing, step: Step, row: int) -> bool:
+    def _goes_on(self, each: EpisodeState, step: Step, row: int) -> bool:
         each.steps += int(step.steps[row])
+        each.reward += float(step.rewards[row].sum())
+        if step.env_rewards is not None:
+            each.env_return = (each.env_return or 0.0) + float(step.env_rewards[row].sum())
         if step.intervened is not None and step.intervened[row].any():
             each.helped = True
             # What was planned before a takeover answers a scene that the person has changed.
@@ -172,15 +212,19 @@ class _Loop:
         video = self.env.video(each.slot) if each.episode in self.film else None
         success = bool(step.success[row]) and not each.helped
         diverged = step.diverged is not None and bool(step.diverged[row])
-        self._outcomes[each.number] = Outcome(each.episode, success and not diverged, each.steps, video, diverged)
+        self._outcomes[each.number] = Outcome(
+            each.episode, success and not diverged, each.steps, video, diverged, each.reward, each.env_return
+        )
         self.on_finish(self._outcomes[each.number])
         return False
 
-    def _real(self, batch: Sequence[Playing]) -> list[Playing]:
+    def _real(self, batch: Sequence[EpisodeState]) -> list[EpisodeState]:
         return [each for each in batch if each.episode not in self.finished]
 
 
-def _act(actor: Actor, observation: Observation, batch: Sequence[Playing], playing: Sequence[Playing]) -> np.ndarray:
+def _act(
+    actor: Player, observation: Observation, batch: Sequence[EpisodeState], playing: Sequence[EpisodeState]
+) -> np.ndarray:
     """The chunks of `playing`, which `observation` is of. The other rows of `batch` are shown its first row."""
     if len(batch) == len(playing):
         return actor.act(observation, playing)

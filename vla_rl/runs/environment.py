@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from vla_rl.contracts.machine import usable_cores
+from vla_rl.contracts import usable_cores
 from vla_rl.storage import damaged, read_json, write_json
 
 _PACKAGES = (

@@ -1,12 +1,14 @@
 """The run folder: the only code that knows its file names."""
 
+import fcntl
 import json
+import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -16,19 +18,14 @@ import torch
 import yaml
 
 from vla_rl.config.recipes import read_stored
-from vla_rl.contracts import EnvSpec, InputError, RunError
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import EnvSpec, InputError, RunError, derive_seed
 from vla_rl.data.reading import RECORDED
-from vla_rl.evaluation.clusters import score_rows
 from vla_rl.evaluation.plans import SuitePlan
-from vla_rl.evaluation.statistics import Score
-from vla_rl.policy.base import Model
-from vla_rl.policy.exposure import Exposure
+from vla_rl.evaluation.statistics import Score, score_rows
+from vla_rl.policy import Model, SeenStartStates
 from vla_rl.policy.trained_in import write_trained_in
 from vla_rl.rollout.play import Outcome
 from vla_rl.runs.environment import describe_environment
-from vla_rl.runs.lock import LOCK, locked
-from vla_rl.runs.summary import Summary
 from vla_rl.storage import (
     FORMAT_VERSION,
     damaged,
@@ -42,6 +39,52 @@ from vla_rl.storage import (
     write_text,
     writing,
 )
+
+LOCK = ".lock"
+
+
+@contextmanager
+def locked(folder: Path, key: str = "run.dir") -> Iterator[None]:
+    """By a file, since NFS cannot lock a folder. The system drops the lock if this process dies."""
+    path = folder / LOCK
+    while True:
+        try:
+            file = path.open("a")
+        except OSError as error:
+            raise InputError(f"Cannot write in {key}={folder}: {error.strerror}.") from error
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"{key}={folder} holds a run that is still going. Stop it first.") from None
+            except OSError:
+                pass  # some file systems have no locks
+            if _still_there(path, file.fileno()):  # else its last holder has just deleted it
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):  # the folder may be gone, or read-only
+                        path.unlink()
+                return
+
+
+def _still_there(path: Path, descriptor: int) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    return False
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The main entries of `summary.json` in `dir`. A stage that the command does not have is None."""
+
+    dir: Path
+    wall_s: float
+    env_steps: int = 0  # actions spent on learning, critic warm-up included
+    before: Score | None = None
+    after: Score | None = None
+    eval: Score | None = None
+
 
 Row = dict[str, Any]
 
@@ -200,7 +243,7 @@ class RunFolder:
         names = [_file_name(name) for name in (row["suite"], row.get("shift")) if name]
         return self.videos / f"{'-'.join([row['stage'], *names])}-task{row['task']}-{row['index']}.mp4"
 
-    def save_policy(self, policy: Model, spec: EnvSpec, exposure: Exposure) -> None:
+    def save_policy(self, policy: Model, spec: EnvSpec, exposure: SeenStartStates) -> None:
         self.require_there()
         with replacing(self.policy) as aside:
             aside.mkdir()
@@ -249,6 +292,8 @@ def episode_row(stage: str, outcome: Outcome, shift: str | None) -> Row:
     episode = outcome.episode
     row: Row = {"stage": stage, "suite": episode.suite, "shift": shift, "task": episode.task, "split": episode.split}
     row |= {"index": episode.index, "success": outcome.success, "steps": outcome.steps}
+    if outcome.env_return is not None and math.isfinite(outcome.env_return):
+        row["return"] = outcome.env_return
     return row | ({"diverged": True} if outcome.diverged else {})
 
 

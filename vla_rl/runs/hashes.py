@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts import Conventions
-from vla_rl.policy import DiffusionPolicy
-from vla_rl.policy.base import Model
-from vla_rl.success.classifier import Classifier
-from vla_rl.success.config import RewardConfig
+from vla_rl.policy import DiffusionPolicy, Model
+from vla_rl.rewards.classifier import Classifier
+from vla_rl.rewards.config import RewardConfig
 
 _HALF = 32  # hexadecimal digits
 # What version 0.1 hashed of a policy's conventions. Its runs resume by this much.

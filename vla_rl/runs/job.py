@@ -1,120 +1,178 @@
-"""What each learner's process does, from opening its simulators to the report."""
+"""A job: one command's turn at a run's folder, which it starts or resumes."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import replace
+import shlex
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Self, TypeVar
 
 import torch
 
-from vla_rl.config.settings import to_values
-from vla_rl.contracts import RunError
-from vla_rl.contracts.machine import usable_cores
-from vla_rl.distributed.team import Team
-from vla_rl.hub import is_pinned
-from vla_rl.rollout.pace import on_actions
-from vla_rl.runs.environment import earlier_jobs, record_job
-from vla_rl.runs.folder import RunFolder
-from vla_rl.runs.forecast import Forecast
-from vla_rl.runs.loggers import open_guarded
-from vla_rl.runs.member import Member
-from vla_rl.runs.plan import Workload
-from vla_rl.runs.players import Players
-from vla_rl.runs.progress import Display, clock
-from vla_rl.runs.settings import Learning
-from vla_rl.runs.summary import Summary
-from vla_rl.runs.training import Training
-from vla_rl.stop import Stop
+from vla_rl.config.settings import folder_to_resume
+from vla_rl.contracts import InputError, RunError
+from vla_rl.runs.environment import device_name, installed_versions
+from vla_rl.runs.folder import RunFolder, Summary
+from vla_rl.runs.progress import Display
+from vla_rl.runs.scoring import Conditions
+from vla_rl.storage import read_json, user_path
+
+# Where and how fast it runs. What another path or address would change is caught by the hash of the weights.
+_MAY_CHANGE = (
+    *("run", "device", "policy.path", "policy.url", "policy.timeout_s", "reward.path"),
+    *("sim.workers", "sim.slots", "sim.groups", "sim.timeout_s", "sim.restarts", "sim.max_growth_gib"),
+    *("sim.assets", "sim.python", "sim.kept_tasks", "sampler.fast_path"),
+    *("robot.python", "robot.host", "robot.cameras", "robot.connect_s"),
+)
 
 
-def work(
-    settings: Learning,
-    folder: RunFolder,
-    team: Team,
-    device: torch.device,
-    open_players: Callable[[], Players],
-    display: Display,
-    stop: Stop,
-    started: float,
-) -> Summary:
-    """The first learner alone speaks, and writes all but the others' shards."""
-    folder = team.broadcast(folder)  # one that is named by the clock may differ
-    # So may the commit of a Hub name, which can move between two learners' look-ups.
-    commits = team.broadcast({key: value for key, value in vars(settings.policy).items() if is_pinned(value)})
-    if commits and team.rank:
-        settings = replace(settings, policy=replace(settings.policy, **commits))
-    with ExitStack() as stack:
-
-        def start() -> Member:
-            if settings.run.resume and not team.rank:
-                stack.enter_context(folder.locked())
-            players = stack.enter_context(closing(open_players()))
-            return stack.enter_context(closing(Member(settings, team, players, device, folder, stop)))
-
-        try:
-            member = team.agree(start)
-            if team.rank:
-                return member.follow()
-            try:
-                summary = _lead(settings, folder, member, device, display, stop, started, stack)
-            except BaseException as error:
-                member.dismiss(error)
-                raise
-            member.dismiss(summary)
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                "The GPU ran out of memory. Stop other programs on it, or lower sim.slots (with PPO and GRPO also "
-                "algo.device_cache_gib or algo.micro_batch), and add run.resume=true to continue."
-            ) from error
-    display.say(f"After: {summary.after}, in {clock(summary.wall_s)}", "bold")
-    display.say(f"Report: {folder.report}\nPolicy: {folder.policy}")
-    return summary
+def require_same_run(folder: str, stored: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> None:
+    """`free` names the command's own keys or sections that may change too."""
+    before = dict(_flatten(stored))
+    for key, value in _flatten(now):
+        if _plain(value) != _plain(before.get(key, value)) and not {key, key.split(".")[0]} & {*_MAY_CHANGE, *free}:
+            raise InputError(
+                f"The run in {folder} has {key}={before[key]}, and resuming cannot change it to {value}. "
+                "Leave it out, or start a new run."
+            )
 
 
-def _lead(
-    settings: Learning,
-    folder: RunFolder,
-    member: Member,
-    device: torch.device,
-    display: Display,
-    stop: Stop,
-    started: float,
-    held: ExitStack,
-) -> Summary:
-    training = Training(settings, member, folder, display, stop, started)
-    if summary := training.finished():
-        display.say(f"The run in {folder.path} is finished, and stays as it is. {training.how_to_extend()}")
+def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        yield from (
+            ((f"{name}.{key}", each) for key, each in value.items()) if isinstance(value, dict) else [(name, value)]
+        )
+
+
+def _plain(value: Any) -> Any:
+    """YAML stores a tuple as a list."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+Values = dict[str, Any]
+T = TypeVar("T")
+Load = Callable[[Sequence[str], Values | None], tuple[T, Values]]
+"""Gives the settings and their plain values, from arguments over stored values."""
+
+# The first of these sections that a stored configuration has tells which command wrote it.
+_COMMANDS = {"algo": "train", "sft": "sft", "classifier": "classifier", "robot": "deploy", "eval": "eval"}
+_CLOCK_INTERVAL_S = 10.0
+_UNCHECKED = "The evaluation was resumed, and its policy has no weights here by which to check that it is the same."
+
+
+def open_run(
+    command: str, arguments: Sequence[str], load: Load[T], may_change: Collection[str] = (), label: str | None = None
+) -> tuple[T, "Job"]:
+    """The settings and the folder of a new run or a resumed one. It writes nothing.
+
+    `may_change` names the command's own keys or sections that a resumed run may be given anew. A folder that is
+    named by the clock ends in `label`, or else in the command.
+    """
+    started = time.monotonic()
+    if (wanted := folder_to_resume(arguments)) is None:
+        settings, values = load(arguments, None)
+        if not values["run"]["resume"]:
+            folder = RunFolder.new(values["run"]["dir"], command, label)
+            return settings, Job(command, folder, values, False, started)
+        wanted = values["run"]["dir"]
+
+    folder = RunFolder(user_path(wanted))
+    stored = folder.read_config() if folder.config.is_file() else {}
+    if (found := next((name for section, name in _COMMANDS.items() if section in stored), None)) != command:
+        advice = f"Resume it with `vla-rl {found}`." if found else "Leave out run.resume to start one."
+        raise InputError(f"run.dir={wanted} holds no `{command}` run to resume. {advice}")
+    stored["run"] = stored.get("run", {}) | {"dir": wanted, "resume": True}
+    settings, values = load(arguments, stored)
+    require_same_run(wanted, load([], stored)[1], values, may_change)
+    return settings, Job(command, folder, values, True, started)
+
+
+def how_to_continue(command: str, folder: RunFolder) -> str:
+    return f"To continue: vla-rl {command} run.resume=true run.dir={shlex.quote(str(folder.path))}"
+
+
+class Job:
+    """Within it the folder is locked, and an interruption says how to go on. `open` or `begin` is its first write."""
+
+    def __init__(self, command: str, folder: RunFolder, values: Values, resumes: bool, started: float) -> None:
+        self.folder, self.resumes = folder, resumes
+        self._command, self._values, self._started = command, values, started
+        self._stack, self._earlier_s, self._noted = ExitStack(), 0.0, started
+        self._conditions: Conditions | None = None
+        self._opened = False
+
+    def __enter__(self) -> Self:
+        if self.resumes:
+            self._stack.enter_context(self.folder.locked())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._stack:
+            if not self._opened or not self.folder.config.exists():
+                return
+            if self._conditions is not None:
+                with suppress(RunError):  # the disk may be what stopped it, and only the clock is lost
+                    self._conditions.write(self.folder, self.wall_s())
+            if isinstance(error, KeyboardInterrupt | RunError | torch.OutOfMemoryError):
+                Display().say(how_to_continue(self._command, self.folder))
+
+    def finished(self) -> Summary | None:
+        """The result of a resumed run that has written one, which is then said. Ask once no work is left."""
+        if not self.resumes or (summary := self.folder.finished()) is None:
+            return None
+        Display().say(f"The run in {self.folder.path} is finished, and stays as it is.")
         return summary
-    policy, spec, values = member.policy, member.players.env.spec, to_values(settings)
-    policy.caveats += member.players.preflight(policy)
-    values["policy"] |= settings.policy.resolved(spec, policy)
-    values["run"] |= {"resume": False, "max_hours": None}  # these belong to one sitting
-    if settings.run.resume:
-        member.require_shared(folder.config)  # whatever may refuse comes before the first write
-        earlier_jobs(folder.environment)
-        folder.reopen(values, device)
-    else:
-        folder.create(values, device)
-        held.enter_context(folder.locked())
-        member.require_shared(folder.config)
-    record_job(folder.environment, device, chosen := _chosen(member))
-    where = f"{device}, {member.team.size} learners" if member.team.size > 1 else device
-    display.say(f"Training {policy.label} on {spec.simulator}/{spec.suite} ({where}) in {folder.path}", "bold")
-    display.note(*policy.caveats, *spec.caveats)
-    display.say(f"Sizes: {', '.join(f'{name} {size:,}' for name, size in chosen.items())}.")
-    workload = Workload.left_in(folder, settings, spec)
-    forecast = Forecast(settings, spec, workload, member.algorithm, member.team.size, display)
-    logger = open_guarded(settings.logger, folder.path, values, training.counters.iteration, training.warn)
-    with logger as log, on_actions(forecast.on_actions):
 
-        def on_iteration(number: int, row: Mapping[str, float]) -> None:
-            log(number, row)
-            forecast.on_iteration(number, row)
+    def settle(self, policy: Values) -> None:
+        """Store what loading has settled of the `policy` section, such as a Hub name's commit."""
+        self._values = self._values | {"policy": self._values["policy"] | policy}
 
-        return training.run(on_iteration)
+    def check(self, conditions: Conditions) -> Conditions | None:
+        """Refuse to add episodes to those of other conditions. Returns the stored ones, if there are any."""
+        folder = self.folder
+        earlier = Conditions.read(folder) if self.resumes else None
+        if earlier is None and folder.rows(folder.episodes):
+            raise InputError(f"{folder.conditions} is missing, so the run cannot be checked. Start a new run.")
+        if earlier and (change := conditions.change_from(earlier)):
+            raise InputError(f"The run in {folder.path} began with {change}. Restore that, or start a new run.")
+        return earlier
+
+    def open(self, device: torch.device, earlier_s: float = 0.0) -> None:
+        """Make the folder, or mend that of a resumed run, which has taken `earlier_s` so far."""
+        values = self._values | {"run": self._values["run"] | {"resume": False}}
+        if self.resumes:
+            self.folder.reopen(values, device)
+        else:
+            self.folder.create(values, device)
+            self._stack.enter_context(self.folder.locked())
+        self._opened, self._earlier_s = True, earlier_s
+
+    def begin(self, conditions: Conditions, device: torch.device) -> list[str]:
+        """`check` an evaluation's folder, and `open` it. Returns caveats."""
+        caveats = []
+        if earlier := self.check(conditions):
+            caveats = [_UNCHECKED] * (conditions.weights is None) + _other_environment(self.folder, device)
+        self.open(device, earlier.wall_s if earlier else 0.0)
+        conditions.write(self.folder, self.wall_s())
+        self._conditions = conditions
+        return caveats
+
+    def tick(self) -> None:
+        """Note the time now and then, so that a job that is killed still counts."""
+        if self._conditions is not None and time.monotonic() - self._noted > _CLOCK_INTERVAL_S:
+            self.folder.require_there()
+            self._conditions.write(self.folder, self.wall_s())
+            self._noted = time.monotonic()
+
+    def wall_s(self) -> float:
+        return self._earlier_s + time.monotonic() - self._started
 
 
-def _chosen(member: Member) -> dict[str, int]:
-    """What the first learner runs with, whether the user set it or it followed from the machine."""
-    env = member.players.env
-    machine = {"cores": usable_cores(), "threads": torch.get_num_threads()}
-    return machine | {"slots": env.slots, "workers": env.workers, "groups": env._groups} | member.algorithm.chosen()
+def _other_environment(folder: RunFolder, device: torch.device) -> list[str]:
+    """The report's provenance is that of the first job."""
+    stored = read_json(folder.environment, "versions", "hardware")
+    then = stored["versions"] | {"the device": stored["hardware"].get("device")}
+    now = installed_versions() | {"the device": device_name(device)}
+    changed = [f"{name} {now[name]} in place of {was}" for name, was in then.items() if now.get(name, was) != was]
+    return [f"The evaluation was resumed with {', '.join(changed)}."] if changed else []

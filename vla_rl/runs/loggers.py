@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.episode import derive_seed
-from vla_rl.contracts.errors import require_extra
+from vla_rl.contracts import InputError, derive_seed, require_extra
 from vla_rl.storage import read_json
 
 Log = Callable[[int, Mapping[str, float]], None]

@@ -1,16 +1,66 @@
 """An evaluation that writes each episode as it ends, and so can go on after an interruption."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 
 from vla_rl.contracts import Episode
-from vla_rl.evaluation.evaluate import Player, Trial, shuffled_instructions
+from vla_rl.evaluation.evaluate import EvalRequest, Evaluator, shuffled_instructions
 from vla_rl.evaluation.plans import SuitePlan
 from vla_rl.evaluation.statistics import Score, score
 from vla_rl.evaluation.video import choose_videos, first_episodes, write_video
-from vla_rl.rollout.play import OnFinish, Outcome, unheeded
+from vla_rl.policy import Model
+from vla_rl.rollout.play import OnFinish, Outcome, noop
 from vla_rl.runs.folder import Row, RunFolder, episode_row
-from vla_rl.storage import damaged, remove
+from vla_rl.runs.hashes import hash_checkpoint, how_it_acts, same_acting, same_hash
+from vla_rl.storage import damaged, read_json, remove, write_json
+
+
+@dataclass(frozen=True)
+class Conditions:
+    stage: str
+    weights: str | None  # their hash
+    acting: list[object]
+    reward: str | None  # the hash of the classifier that judges
+    suites: list[Row]
+    wall_s: float = 0.0  # spent so far, over all jobs
+
+    @classmethod
+    def of(cls, stage: str, policy: Model, reward: str | None, suites: Sequence[SuitePlan]) -> "Conditions":
+        found = cls(stage, hash_checkpoint(policy), how_it_acts(policy), reward, [each.describe() for each in suites])
+        return cls(**json.loads(json.dumps(asdict(found))))  # as it will be read back
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Conditions | None":
+        if not folder.conditions.exists():
+            return None
+        try:
+            return cls(**read_json(folder.conditions))
+        except TypeError as error:
+            raise damaged(folder.conditions, error) from error
+
+    def write(self, folder: RunFolder, wall_s: float = 0.0) -> None:
+        write_json(folder.conditions, asdict(replace(self, wall_s=round(wall_s, 1))))
+
+    def change_from(self, earlier: "Conditions") -> str | None:
+        """The first difference, in words that follow "It began with"."""
+        if self.stage != earlier.stage:
+            return f"the stage {earlier.stage}"
+        if not same_hash(earlier.weights, self.weights):
+            return f"other weights or statistics (hash {str(earlier.weights)[:12]}, now {str(self.weights)[:12]})"
+        if not same_acting(earlier.acting, self.acting):
+            return "a policy of another chunk, other denoising steps or other conventions"
+        if self.reward != earlier.reward:
+            return "another success classifier"
+        for now, then in zip(self.suites, earlier.suites, strict=False):
+            for key, was in then["protocol"].items():  # a later version may record more
+                if (found := now["protocol"].get(key)) != was:
+                    return f"another protocol: the {key} of {then['name']} was '{was}', and is now '{found}'"
+        return None if earlier.has_tasks_of(self.suites) else "other tasks, instructions or step limits"
+
+    def has_tasks_of(self, suites: Sequence[Row]) -> bool:
+        ours, theirs = ([suite | {"protocol": None} for suite in each] for each in (self.suites, suites))
+        return ours == theirs
 
 
 class Scoring:
@@ -37,7 +87,9 @@ class Scoring:
                 if key not in planned or key in self._done:
                     raise damaged(folder.episodes, f"line {number} repeats an episode, or is of none that is planned")
                 diverged = bool(row.get("diverged"))
-                self._done[key] = Outcome(key[1], bool(row["success"]), int(row["steps"]), diverged=diverged)
+                self._done[key] = Outcome(
+                    key[1], bool(row["success"]), int(row["steps"]), diverged=diverged, env_return=row.get("return")
+                )
             except (KeyError, TypeError, ValueError) as error:
                 raise damaged(folder.episodes, f"line {number} is no episode") from error
 
@@ -54,7 +106,7 @@ class Scoring:
     def has_work(self, suite: SuitePlan) -> bool:
         return len(self.outcomes(suite)) < len(suite.episodes) or bool(self._unfilmed(suite))
 
-    def play(self, suite: SuitePlan, play: Player, on_finish: OnFinish) -> None:
+    def play(self, suite: SuitePlan, play: Evaluator, on_finish: OnFinish) -> None:
         """Play what is left of `suite`. `on_finish` hears of each episode once it is on disk."""
 
         def keep(outcome: Outcome) -> None:
@@ -67,10 +119,10 @@ class Scoring:
         finished = {outcome.episode: outcome.steps for outcome in self.outcomes(suite)}
         film = first_episodes(suite.episodes, self._videos)
         told = shuffled_instructions(suite.spec, suite.episodes, self._seed) if self._shuffle else None
-        play(Trial(suite.episodes, self._seed, film, told, finished), keep)
+        play(EvalRequest(suite.episodes, self._seed, film, told, finished), keep)
 
         again = [outcome.episode for outcome in self._unfilmed(suite)]
-        for outcome in play(Trial(again, self._seed, set(again), told), unheeded):
+        for outcome in play(EvalRequest(again, self._seed, set(again), told), noop):
             if outcome.success == self._done[suite.shift, outcome.episode].success:  # another batch rounds otherwise
                 self._write_video(suite, outcome)
         self.tidy()

@@ -1,8 +1,7 @@
 """From a model's output to actions and their likelihood."""
 
 from vla_rl.sampling.diffusion import DiffusionSamplerConfig
-from vla_rl.sampling.flow_noise import FlowNoiseConfig
-from vla_rl.sampling.flow_sde import FlowSDEConfig
+from vla_rl.sampling.flow import FlowNoiseConfig, FlowSDEConfig
 from vla_rl.sampling.gaussian import GaussianConfig
 from vla_rl.sampling.tokens import TokensConfig
 

@@ -8,16 +8,12 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts import Observation
-from vla_rl.policy import Agent, Batch, Memory
-from vla_rl.policy.agent import Overlaps
-from vla_rl.policy.base import Model, require_open
-from vla_rl.policy.batch import concatenate
-from vla_rl.sampling.acting import micro_batches
-from vla_rl.sampling.base import Sampler, SamplerConfig
+from vla_rl.policy import Agent, Batch, Memory, Model, Overlaps, concatenate, require_open
+from vla_rl.sampling.base import Sampler, SamplerConfig, micro_batches
 from vla_rl.sampling.flow import FlowSampler
 
 
-class Sampled(Agent):
+class SampledPolicy(Agent):
     """A policy with a head, and the sampler that drives it."""
 
     def __init__(self, sampler: Sampler) -> None:
@@ -68,4 +64,4 @@ class Sampled(Agent):
 
 def deploy(policy: Model, sampler: SamplerConfig) -> Agent:
     """`sampler` serves only a policy that needs one."""
-    return policy if isinstance(policy, Agent) else Sampled(sampler.build(require_open(policy, "A sampler")))
+    return policy if isinstance(policy, Agent) else SampledPolicy(sampler.build(require_open(policy, "A sampler")))

@@ -7,12 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import bounded
+from vla_rl.contracts import bounded, require
 from vla_rl.policy import Batch, DiffusionPolicy, NoiseSchedule, Policy
 from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Sampler, Scores, require_head
 from vla_rl.sampling.fast_head import FastHead, Head
-from vla_rl.sampling.normal import NoiseConfig, draw_normal, normal_scores
+from vla_rl.sampling.gaussian import NoiseConfig, draw_normal, normal_scores
 
 _NOISE_BOUND = 3.0  # standard deviations
 # A coordinate that has become this unlikely gives no gradient. The paper's upper bound of 2 is left out: it does
@@ -100,9 +99,9 @@ class Diffusion(Sampler):
         return x
 
     @torch.no_grad()
-    def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
+    def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
         draws = draw_normal(self.policy, rngs, self._steps + 1)
-        floor = self.config.levels(annealed, len(rngs), draws.device)
+        floor = self.config.levels(progress, len(rngs), draws.device)
         path, steps = [draws[:, 0]], []
         with self.head.on(context) as head:
             for step in range(self._steps):

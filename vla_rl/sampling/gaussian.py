@@ -1,13 +1,46 @@
-"""A Gaussian around the actions of a head that has no randomness of its own."""
+"""Gaussian noise, and the sampler that puts it around a head with no randomness of its own."""
 
+import math
 from dataclasses import dataclass
+from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.policy import Batch, Policy, RegressionPolicy
-from vla_rl.sampling.base import Rngs, Sample, Sampler, Scores, require_head
-from vla_rl.sampling.normal import NoiseConfig, draw_normal, normal_scores
+from vla_rl.contracts import bounded
+from vla_rl.policy import Batch, Policy, RegressionPolicy, upload
+from vla_rl.sampling.base import Rngs, Sample, Sampler, SamplerConfig, Scores, require_head
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+@dataclass
+class NoiseConfig(SamplerConfig):
+    """Of a sampler whose exploration has one level."""
+
+    exploring_keys: ClassVar[tuple[str, ...]] = "noise", "final_noise"
+
+    noise: float = bounded(0.1, gt=0)
+    final_noise: float | None = bounded(None, gt=0)  # reached at `algo.anneal_iterations`; null: no annealing
+
+    def levels(self, progress: float, count: int, device: torch.device) -> Tensor:
+        """`[count]`. A trace keeps them, so that annealing cannot change a likelihood afterwards."""
+        final = self.final_noise or self.noise
+        return torch.full((count,), self.noise + progress * (final - self.noise), device=device)
+
+
+def draw_normal(policy: Policy, rngs: Rngs, count: int) -> Tensor:
+    """Standard normal `[B, count, H, W]` on the policy's device."""
+    shape = (count, policy.horizon, policy.width)
+    draws = np.stack([rng.standard_normal(shape, dtype=np.float32) for rng in rngs])
+    return upload(torch.from_numpy(draws), policy.device)
+
+
+def normal_scores(value: Tensor, mean: Tensor, std: Tensor) -> Scores:
+    log_std = std.log()
+    log_probs = -0.5 * ((value - mean) / std) ** 2 - log_std - _HALF_LOG_TWO_PI
+    return Scores(log_probs, (log_std + (0.5 + _HALF_LOG_TWO_PI)).expand_as(log_probs))
 
 
 @dataclass
@@ -35,9 +68,9 @@ class Gaussian(Sampler):
         return self.policy(context).float()
 
     @torch.no_grad()
-    def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
+    def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
         mean = self.policy(context).float()
-        std = self.config.levels(annealed, len(rngs), mean.device)
+        std = self.config.levels(progress, len(rngs), mean.device)
         actions = mean + std[:, None, None] * draw_normal(self.policy, rngs, 1)[:, 0]
         trace = GaussianTrace(self.counted(actions), std)
         return Sample(actions, trace, self._scores(trace, mean).log_probs)

@@ -10,8 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from vla_rl.policy import Batch, FlowPolicy
-from vla_rl.policy.agent import Overlaps
+from vla_rl.policy import Batch, FlowPolicy, Overlaps
 
 _LARGEST_GAIN = 10.0  # the paper's β
 _GUIDED_ACTIONS = 10  # LeRobot's `execution_horizon`

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts.ranges import bounded
+from vla_rl.contracts import bounded
 from vla_rl.policy import Batch, Policy, TokenPolicy
 from vla_rl.sampling.base import Rngs, Sample, Sampler, SamplerConfig, Scores, require_head
 
@@ -38,7 +38,7 @@ class Tokens(Sampler):
         return self.policy.from_tokens(self._generate(context, rngs, self.config.eval_temperature)[0])
 
     @torch.no_grad()
-    def explore(self, context: Batch, rngs: Rngs, annealed: float) -> Sample:
+    def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
         tokens, logits = self._generate(context, rngs, self.config.temperature)
         return Sample(self.policy.from_tokens(tokens), TokenTrace(tokens), self._scores(tokens, logits).log_probs)
 

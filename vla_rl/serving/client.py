@@ -14,7 +14,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
 from vla_rl.contracts import InputError, RunError
-from vla_rl.serving.wire import decode, encode
+from vla_rl.serving.messages import decode, encode
 
 KEY_VARIABLE = "VLA_RL_API_KEY"
 """The key is no setting, because settings are written into run folders and reports."""

@@ -1,15 +1,115 @@
-"""An observation as a message in our own keys."""
+"""The messages of a policy server, in openpi's encoding: msgpack maps, with nothing unpickled."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgpack
 import numpy as np
+from PIL import Image
 
 from vla_rl.contracts import InputError, Observation
+from vla_rl.policy import Agent, Overlap
+
+PROTOCOL = 1
+"""Of what we add to openpi's: the greeting's `vla_rl` entry, and the keys of a message."""
+
+_PLAIN_TYPE = re.compile(r"[<>|=][biufSU]\d+")
+_MOST_ITEMS = 4096  # of a list or a map: decoded, they take far more memory than on the wire
+
+
+def encode(message: Mapping[str, Any]) -> bytes:
+    return msgpack.packb(message, default=_from_numpy)
+
+
+def decode(data: bytes | str) -> dict[Any, Any]:
+    if isinstance(data, str):
+        raise InputError("The message is text, and must be a binary msgpack map.")
+    budget = _Budget()
+    try:
+        message = msgpack.unpackb(
+            data,
+            object_hook=lambda values: _to_numpy(budget.spend(values)),
+            list_hook=budget.spend,
+            max_array_len=_MOST_ITEMS,
+            max_map_len=_MOST_ITEMS,
+        )
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise InputError(f"The message is not msgpack as openpi's client writes it: {error!r:.200}") from error
+    if not isinstance(message, dict):
+        raise InputError(f"The message holds a {type(message).__name__}, and must hold a map.")
+    return message
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._left = 4 * _MOST_ITEMS
+
+    def spend(self, items: Any) -> Any:
+        self._left -= len(items) + 1
+        if self._left < 0:
+            raise ValueError("it has too many entries; send pictures as arrays, not as lists")
+        return items
+
+
+def _from_numpy(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, np.ndarray) or not _PLAIN_TYPE.fullmatch(value.dtype.str):
+        raise TypeError(f"A {type(value).__name__} of that kind cannot be sent.")
+    return {b"__ndarray__": True, b"dtype": value.dtype.str, b"shape": value.shape, b"data": value.tobytes()}
+
+
+def _to_numpy(values: dict[Any, Any]) -> Any:
+    if b"__npgeneric__" in values:
+        return values[b"data"]
+    if b"__ndarray__" not in values:
+        return values
+    if not _PLAIN_TYPE.fullmatch(values[b"dtype"]):
+        raise ValueError(f"an array has the type {values[b'dtype']}, and only numbers and text are read")
+    return np.frombuffer(values[b"data"], values[b"dtype"]).reshape(values[b"shape"])
+
+
+Size = tuple[int, int]  # height, width
+
+
+def without_bars(frames: np.ndarray, camera: Size) -> np.ndarray:
+    """`[T, H, W, 3]` without the black bars that openpi's `resize_with_pad` puts around a picture of that camera."""
+    rows, columns = _place(camera, frames.shape[1:3])
+    bars = np.ones(frames.shape[1:3], bool)
+    # A pixel of slack, since the client rounds down from its own camera's size.
+    bars[max(rows.start - 1, 0) : rows.stop + 1, max(columns.start - 1, 0) : columns.stop + 1] = False
+    return frames[:, rows, columns] if bars.any() and not frames[:, bars].any() else frames
+
+
+def same_shape(first: Size, second: Size) -> bool:
+    """Whether their sides have one ratio, but for rounding."""
+    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
+
+
+def resized(frames: np.ndarray, camera: Size) -> np.ndarray:
+    """`[T, H, W, 3]` at the camera's size, neither stretched nor cut. Another shape gets black bars, as in openpi."""
+    size = frames.shape[1:3]
+    if size == camera:
+        return frames
+    rows, columns = _place(camera if same_shape(size, camera) else size, camera)
+    fitted = np.zeros((len(frames), *camera, 3), np.uint8)
+    for frame, inner in zip(frames, fitted[:, rows, columns], strict=True):
+        inner[:] = Image.fromarray(frame).resize(inner.shape[1::-1], Image.Resampling.BILINEAR)
+    return fitted
+
+
+def _place(picture: Size, frame: Size) -> tuple[slice, slice]:
+    """The rows and columns that `picture` covers when it is scaled to fit the middle of `frame`."""
+    height = max(min(frame[0], picture[0] * frame[1] // picture[1]), 1)
+    width = max(min(frame[1], picture[1] * frame[0] // picture[0]), 1)
+    top, left = (frame[0] - height) // 2, (frame[1] - width) // 2
+    return slice(top, top + height), slice(left, left + width)
+
 
 Message = Mapping[Any, Any]
 
@@ -121,3 +221,28 @@ def _prompt(message: Message) -> str:
     if not isinstance(prompt, str) or not prompt.strip() or len(prompt) > _LONGEST_PROMPT:
         raise InputError(f"The key 'prompt' must hold the instruction, as text of 1 to {_LONGEST_PROMPT} characters.")
     return prompt
+
+
+_ACTIONS, _EXECUTED = "overlap/actions", "overlap/executed"
+_LARGEST_ACTION = 1e6  # far beyond any metre or radian, and far below float32's overflow
+
+
+def write_overlap(overlap: Overlap | None) -> dict[str, Any]:
+    return {} if overlap is None else {_ACTIONS: overlap.actions, _EXECUTED: overlap.executed}
+
+
+def read_overlap(message: Mapping[Any, Any], agent: Agent) -> Overlap | None:
+    if _ACTIONS not in message and _EXECUTED not in message:
+        return None
+    if not agent.takes_overlaps:
+        raise InputError(f"Only a flow policy with two or more denoising steps takes an overlap. Leave {_ACTIONS} out.")
+    actions, executed, size = message.get(_ACTIONS), message.get(_EXECUTED), agent.conventions.action.size
+    if not (isinstance(actions, np.ndarray) and actions.dtype.kind in "iuf"):
+        raise InputError(f"{_ACTIONS} must be an array of numbers.")
+    if actions.shape[1:] != (size,):
+        raise InputError(f"{_ACTIONS} has the shape {list(actions.shape)}, and must have [N, {size}].")
+    if not (np.abs(actions.astype(np.float64)) < _LARGEST_ACTION).all():
+        raise InputError(f"{_ACTIONS} is not finite, or is beyond ±{_LARGEST_ACTION:g}.")
+    if not isinstance(executed, int) or not 0 <= executed <= len(actions):
+        raise InputError(f"{_EXECUTED} must be a whole number from 0 to {len(actions)}, the length of {_ACTIONS}.")
+    return Overlap(actions.astype(np.float32), executed)

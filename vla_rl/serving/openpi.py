@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError, Observation
-from vla_rl.contracts.conventions import AXIS_ANGLE, DROID_DELTAS, DROID_VELOCITIES, quaternion
-from vla_rl.policy.known import KNOWN
-from vla_rl.serving.frames import resized
-from vla_rl.serving.messages import Inputs, Message
+from vla_rl.contracts import AXIS_ANGLE, ActionSpec, Camera, Conventions, InputError, Observation
+from vla_rl.contracts.conventions import DROID_DELTAS, DROID_VELOCITIES, quaternion
+from vla_rl.policy import KNOWN
+from vla_rl.serving.messages import Inputs, Message, resized
 
 OPENPI_LIBERO = Conventions(
     ActionSpec(),

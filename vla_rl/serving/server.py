@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -19,15 +20,100 @@ from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request as HttpRequest
 from websockets.http11 import Response
 
-from vla_rl.contracts import EnvSpec, InputError, RunError
-from vla_rl.policy import Agent, Memory
-from vla_rl.policy.probe import probe_observation
-from vla_rl.serving.answering import Answering, Conversation
-from vla_rl.serving.batching import Answer, Batcher, Request
-from vla_rl.serving.client import KEY_VARIABLE, allow_connections
-from vla_rl.serving.clients import Clients
-from vla_rl.serving.config import ServeConfig
-from vla_rl.serving.log import Log
+from vla_rl.contracts import MAX_PIXELS, EnvSpec, InputError, RunError, bounded
+from vla_rl.contracts.errors import MAX_BATCH
+from vla_rl.policy import Agent, Memory, probe_observation
+from vla_rl.serving.answering import Answer, Answering, Batcher, Conversation, Log, Request
+from vla_rl.serving.client import KEY_VARIABLE, allow_connections, api_key, is_loopback
+
+_SHORTEST_KEY = 16
+
+
+@dataclass
+class ServeConfig:
+    host: str = "127.0.0.1"
+    port: int = bounded(8000, ge=0, lt=2**16)  # 0: any that is free
+    batch: int = bounded(16, ge=1, le=4096)  # the most observations in one call of the policy
+    clients: int = bounded(256, ge=1, le=MAX_BATCH)  # the most connections
+    idle_s: float = bounded(10.0, ge=0)  # the silence after which a client may lose its place, if there is no other
+    message_mib: float = bounded(64.0, gt=0, le=4096)  # the largest message
+    image_size: int | None = bounded(None, ge=8, le=MAX_PIXELS)  # of the policy's cameras; null: as in training
+
+    def key(self) -> str:
+        """Empty if clients need none."""
+        if not is_loopback(self.host) and len(api_key()) < _SHORTEST_KEY:
+            raise InputError(
+                f"serve.host={self.host} is open to other machines, which needs a key. Set {KEY_VARIABLE} to at "
+                f"least {_SHORTEST_KEY} random characters, here and for the clients, or keep serve.host=127.0.0.1."
+            )
+        return api_key()
+
+
+_SPARE_HANDSHAKES = 100
+
+
+@dataclass(frozen=True)
+class _Activity:
+    has_asked: bool
+    silent_since: float | None  # None while it waits for the policy
+
+
+class Clients:
+    """Only the event loop's thread may call it."""
+
+    def __init__(self, most: int, idle_s: float) -> None:
+        self._most, self._idle_s = most, idle_s
+        self._opening: dict[ServerConnection, None] = {}  # oldest first
+        self._admitted: dict[ServerConnection, _Activity] = {}
+
+    def opened(self, connection: ServerConnection) -> None:
+        """Connections that never shake hands must not use up the process's files."""
+        self._opening[connection] = None
+        if len(self._opening) > self._most + _SPARE_HANDSHAKES:
+            self._drop(next(iter(self._opening)))
+
+    def closed(self, connection: ServerConnection) -> None:
+        self._opening.pop(connection, None)
+        self._admitted.pop(connection, None)
+
+    def has_room(self) -> bool:
+        return len(self._admitted) < self._most or self._idlest() is not None
+
+    def admit(self, connection: ServerConnection) -> bool:
+        if connection not in self._opening or not self.has_room():
+            return False
+        if len(self._admitted) >= self._most and (idlest := self._idlest()):
+            self._drop(idlest)
+        del self._opening[connection]
+        self._admitted[connection] = _Activity(False, time.monotonic())
+        return True
+
+    def asked(self, connection: ServerConnection) -> None:
+        if connection in self._admitted:
+            self._admitted[connection] = _Activity(True, None)
+
+    def answered(self, connection: ServerConnection) -> None:
+        if connection in self._admitted:
+            self._admitted[connection] = _Activity(True, time.monotonic())
+
+    def drop_all(self) -> None:
+        for connection in [*self._opening, *self._admitted]:
+            self._drop(connection)
+
+    def _idlest(self) -> ServerConnection | None:
+        """The one that may be dropped. A robot between episodes stays while any connection has never asked."""
+        silent = {
+            connection: (each.has_asked, each.silent_since)
+            for connection, each in self._admitted.items()
+            if each.silent_since is not None
+        }
+        first = min(silent, key=silent.__getitem__, default=None)
+        return first if first and time.monotonic() - silent[first][1] >= self._idle_s else None
+
+    def _drop(self, connection: ServerConnection) -> None:
+        self.closed(connection)
+        connection.transport.abort()  # a closing handshake would wait for it
+
 
 _STUCK_S = 60.0  # in one call of the policy
 _FULL = "It has as many clients as serve.clients and `ulimit -n` allow."

@@ -6,8 +6,7 @@ from typing import ClassVar, Literal
 
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import Conventions, EnvSpec, InputError, require
 from vla_rl.policy import Policy
 from vla_rl_policies.diffusion.fit import check_inputs, check_steps, resizing
 from vla_rl_policies.diffusion.tiny import read_widths, write_tiny_checkpoint

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, require
 from vla_rl_policies.lerobot.config import Plan
 from vla_rl_policies.lerobot.pipeline import STATE
 

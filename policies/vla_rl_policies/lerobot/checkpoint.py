@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from vla_rl.contracts import Conventions
-from vla_rl.policy.folder import MANIFEST, Source, find_folder, find_repository, list_files
-from vla_rl.policy.kinds import require_kind, require_weights
+from vla_rl.policy import MANIFEST, Source, find_folder, find_repository, list_files, require_kind, require_weights
 from vla_rl.storage import damaged, read_json, write_json, write_text
 from vla_rl_policies.lerobot.family import Family
 from vla_rl_policies.lerobot.legacy import pipelines_in_weights

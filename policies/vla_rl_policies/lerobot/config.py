@@ -13,12 +13,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec
-from vla_rl.contracts.errors import require_extra
-from vla_rl.policy import Motion, Policy
-from vla_rl.policy.config import Unstated
-from vla_rl.policy.exposure import UNKNOWN, Exposure
-from vla_rl.policy.folder import Source
+from vla_rl.contracts import Conventions, EnvSpec, require_extra
+from vla_rl.policy import UNKNOWN, Motion, Policy, SeenStartStates, Source, Unstated
 from vla_rl_policies.backbone_config import BackboneConfig
 from vla_rl_policies.fine_tuning import unread_inputs, with_demonstrated_range
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest
@@ -91,11 +87,11 @@ class LeRobotConfig(BackboneConfig):
         steps = self.denoising_steps or default.denoising_steps
         return {"path": default.name, "chunk": self.chunk or default.chunk, "denoising_steps": steps}
 
-    def _pins(self, spec: EnvSpec) -> dict[str, Any]:
-        pins = super()._pins(spec)
+    def hub_pins(self, spec: EnvSpec) -> dict[str, Any]:
+        pins = super().hub_pins(spec)
         return self._defaults(spec) | pins
 
-    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+    def hub_sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         self._require_extra()
         if (path := self._defaults(spec).get("path", self.path)) is None:
             return ()
@@ -106,15 +102,15 @@ class LeRobotConfig(BackboneConfig):
         """What `_build` reads beside the checkpoint."""
         return ()
 
-    def _unstated(self) -> Unstated | None:
+    def unstated_inputs(self) -> Unstated | None:
         if self.path is None or (checkpoint := Checkpoint.find(self.path, self.family)).manifest:
             return None
         # A fine-tune keeps its base's shape of the state, and only its statistics show the true size.
         sizes = [values.numel() for values in checkpoint.preprocessor.statistics(NORMALIZE, STATE).values()]
         return Unstated(tuple(checkpoint.cameras), max(sizes, default=None))
 
-    def _default_exposure(self) -> Exposure:
-        return Exposure() if self.tiny else UNKNOWN
+    def default_start_states(self) -> SeenStartStates:
+        return SeenStartStates() if self.tiny else UNKNOWN
 
     def _generates(self) -> bool:
         """Whether `_write_tiny` stands in for a `policy.path` that is not given."""

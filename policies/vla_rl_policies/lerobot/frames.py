@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts import Conventions, Observation
-from vla_rl.policy import Batch
-from vla_rl.policy.frames import frames_on
+from vla_rl.policy import Batch, frames_on
 
 _HOST = torch.device("cpu")
 

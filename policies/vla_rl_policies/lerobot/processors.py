@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
-from vla_rl.policy.frames import upload
+from vla_rl.policy import upload
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.normaliser import Normaliser
 from vla_rl_policies.lerobot.pipeline import (

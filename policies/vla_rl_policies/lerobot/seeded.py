@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from vla_rl.contracts.episode import derive_seed
-from vla_rl.policy.room import require_room
+from vla_rl.contracts import derive_seed
+from vla_rl.policy import require_room
 
 
 def fill_seeded(model: nn.Module, device: torch.device) -> None:

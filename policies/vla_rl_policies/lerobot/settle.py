@@ -1,8 +1,7 @@
 """What is known or assumed of a checkpoint that does not state its conventions."""
 
 from vla_rl.contracts import Camera, Conventions, EnvSpec
-from vla_rl.policy.config import MissingConventions
-from vla_rl.policy.conventions import LIBERO
+from vla_rl.policy import LIBERO, MissingConventions
 from vla_rl_policies.fine_tuning import arm_state
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.statistics import is_base

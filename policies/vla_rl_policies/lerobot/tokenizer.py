@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.contracts import EnvSpec, InputError
-from vla_rl.policy.folder import Source, find_folder
+from vla_rl.policy import Source, find_folder
 from vla_rl.storage import user_path
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.pipeline import TOKENIZE

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from vla_rl.contracts import InputError
-from vla_rl.policy.room import require_room
+from vla_rl.policy import require_room
 from vla_rl.storage import check_shapes, damaged, read_tensors
 from vla_rl_policies.fine_tuning import resized
 from vla_rl_policies.lerobot.config import Plan

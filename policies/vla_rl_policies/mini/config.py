@@ -8,12 +8,17 @@ from typing import Any, ClassVar
 import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.policy import Motion
-from vla_rl.policy.exposure import Exposure
-from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
-from vla_rl.policy.kinds import require_kind
-from vla_rl.policy.known import KNOWN
-from vla_rl.policy.trained_in import as_trained
+from vla_rl.policy import (
+    KNOWN,
+    MANIFEST,
+    Motion,
+    SeenStartStates,
+    Source,
+    as_trained,
+    find_folder,
+    require_kind,
+    whole_checkpoint,
+)
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 from vla_rl_policies.fine_tuning import FamilyConfig, arm_state, unread_state, with_demonstrated_range
 from vla_rl_policies.mini.adapting import for_new_robot, with_words
@@ -29,10 +34,10 @@ class MiniConfig(FamilyConfig):
 
     kind: ClassVar[str] = "mini"
 
-    def _default_exposure(self) -> Exposure:
-        return Exposure(unrecorded=("train", "val"))  # the bases have met no test state
+    def default_start_states(self) -> SeenStartStates:
+        return SeenStartStates(unrecorded=("train", "val"))  # the bases have met no test state
 
-    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+    def hub_sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         return whole_checkpoint(self.path)
 
     def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> MiniPolicy:
@@ -104,8 +109,8 @@ class MiniBlindConfig(MiniConfig):
     def unused_keys(self) -> dict[str, str]:
         return {} if self.path is None else {"task_state": "the checkpoint at policy.path says what it reads"}
 
-    def _default_exposure(self) -> Exposure:
-        return Exposure()
+    def default_start_states(self) -> SeenStartStates:
+        return SeenStartStates()
 
     def _open(self, spec: EnvSpec, motions: Sequence[Motion]) -> MiniPolicy:
         if self.path is not None:

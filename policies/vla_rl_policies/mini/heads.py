@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import Camera, Conventions, EnvSpec
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import Camera, Conventions, EnvSpec, require
 from vla_rl.policy import DiffusionPolicy, FlowPolicy, NoiseSchedule, TokenPolicy
 from vla_rl_policies.fine_tuning import arm_state
 from vla_rl_policies.mini.policy import Architecture, MiniContext, MiniPolicy

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.contracts import Conventions, Conversion, EnvSpec, Observation
-from vla_rl.policy import Batch, Motion, Policy
-from vla_rl.policy.folder import MANIFEST
-from vla_rl.policy.frames import frames_on, upload
+from vla_rl.policy import MANIFEST, Batch, Motion, Policy, frames_on, upload
 from vla_rl.storage import write_json, write_tensors
 from vla_rl_policies.mini.backbone import LANDMARKS, SIGHT, Backbone
 from vla_rl_policies.mini.words import UNKNOWN, Vocabulary

@@ -12,7 +12,7 @@ import numpy as np
 import vla_rl
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import SimConfig
-from vla_rl.policy.trained_in import TRAINED_IN
+from vla_rl.policy import TRAINED_IN
 from vla_rl.runs.progress import Display
 from vla_rl.storage import replacing
 from vla_rl_policies.mini.heads import HEADS, new_policy, with_new_head

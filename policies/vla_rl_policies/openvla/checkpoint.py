@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.contracts import InputError
-from vla_rl.policy.folder import MANIFEST, Source, find_folder, list_files
-from vla_rl.policy.kinds import policy_kind, require_kind
+from vla_rl.policy import MANIFEST, Source, find_folder, list_files, policy_kind, require_kind
 from vla_rl.storage import read_json
 from vla_rl_policies.openvla.architecture import CONFIG, PROCESSOR, Architecture
 from vla_rl_policies.openvla.manifest import L1, PARALLEL, SEQUENTIAL, Manifest

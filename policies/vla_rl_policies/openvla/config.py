@@ -10,12 +10,8 @@ from typing import ClassVar, Literal
 
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec
-from vla_rl.contracts.errors import require, require_extra
-from vla_rl.contracts.ranges import bounded
-from vla_rl.policy import Motion, Policy
-from vla_rl.policy.config import Unstated
-from vla_rl.policy.folder import Source
+from vla_rl.contracts import Conventions, EnvSpec, bounded, require, require_extra
+from vla_rl.policy import Motion, Policy, Source, Unstated
 from vla_rl_policies.backbone_config import BackboneConfig, Trained
 from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.openvla import published
@@ -69,14 +65,14 @@ class OpenVLAConfig(BackboneConfig):
         source = self.path or published.default_path(self.kind, spec)
         return self._open(Checkpoint.find(source, self.kind, for_sft=bool(motions)), spec, device, motions)
 
-    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+    def hub_sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         self._require_extra()
         if self.path is None and self.tiny:
             return ()
         checkpoint = Checkpoint.find(self.path or published.default_path(self.kind, spec), self.kind, for_sft=True)
         return checkpoint.sources([*(() if checkpoint.base else shard_names(checkpoint)), ADAPTERS])
 
-    def _unstated(self) -> Unstated | None:
+    def unstated_inputs(self) -> Unstated | None:
         if self.path is None or (checkpoint := Checkpoint.find(self.path, self.kind, for_sft=False)).manifest:
             return None
         proprio = any(file.startswith(PROPRIO) for file in checkpoint.files)  # OFT has both that and a wrist camera

@@ -4,8 +4,7 @@ import torch
 from torch import nn
 
 from vla_rl.contracts import InputError
-from vla_rl.policy import Policy
-from vla_rl.policy.room import require_room
+from vla_rl.policy import Policy, require_room
 from vla_rl_policies.lora import attach_lora
 from vla_rl_policies.openvla.architecture import CONFIG
 from vla_rl_policies.openvla.checkpoint import ACTION_HEAD, PROPRIO

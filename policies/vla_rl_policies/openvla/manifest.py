@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from vla_rl.contracts import Conventions
-from vla_rl.policy.folder import MANIFEST
+from vla_rl.policy import MANIFEST
 from vla_rl.storage import damaged, read_json, write_json
 from vla_rl_policies.openvla.actions import Grippers
 from vla_rl_policies.precision import PRECISIONS

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vla_rl.contracts import Observation
-from vla_rl.policy import Batch, Policy
-from vla_rl.policy.frames import frames_on
+from vla_rl.policy import Batch, Policy, frames_on
 from vla_rl.storage import write_text
 from vla_rl_policies.lora import adapters_off, base_weights, merged_weights, merges, save_adapters
 from vla_rl_policies.openvla import images

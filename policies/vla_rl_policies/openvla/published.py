@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError
 from vla_rl.hub import split_reference
-from vla_rl.policy import Motion
-from vla_rl.policy.config import MissingConventions
-from vla_rl.policy.conventions import PRESETS, load_conventions
+from vla_rl.policy import PRESETS, MissingConventions, Motion, load_conventions
 from vla_rl_policies.fine_tuning import demonstrated_conventions
 from vla_rl_policies.openvla.checkpoint import PROPRIO, Checkpoint, advice
 from vla_rl_policies.openvla.manifest import BIDIRECTIONAL, CAUSAL, L1, PARALLEL, SEQUENTIAL, Manifest

@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.contracts import EnvSpec, InputError
-from vla_rl.contracts.errors import unknown
-from vla_rl.policy import Motion
-from vla_rl.policy.frames import upload
+from vla_rl.contracts import EnvSpec, InputError, unknown
+from vla_rl.policy import Motion, upload
 from vla_rl_policies.openvla.actions import opening_from_env
 from vla_rl_policies.openvla.checkpoint import STATISTICS, Checkpoint
 from vla_rl_policies.openvla.manifest import Manifest

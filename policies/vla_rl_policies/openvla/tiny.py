@@ -9,9 +9,7 @@ from typing import ClassVar
 import torch
 
 from vla_rl.contracts import Camera, Conventions, EnvSpec, InputError
-from vla_rl.policy import Motion, Policy
-from vla_rl.policy.conventions import PRESETS, load_conventions
-from vla_rl.policy.exposure import Exposure
+from vla_rl.policy import PRESETS, Motion, Policy, SeenStartStates, load_conventions
 from vla_rl_policies.fine_tuning import arm_state
 from vla_rl_policies.openvla.checkpoint import Checkpoint
 from vla_rl_policies.openvla.config import OFTConfig, OFTL1Config, OpenVLAConfig
@@ -25,8 +23,8 @@ _CAVEAT = "This OpenVLA started from small random weights. It tries the code; it
 class OpenVLATinyConfig(OpenVLAConfig):
     tiny: ClassVar[bool] = True
 
-    def _default_exposure(self) -> Exposure:
-        return Exposure()
+    def default_start_states(self) -> SeenStartStates:
+        return SeenStartStates()
 
     def _load(self, spec: EnvSpec, device: torch.device, motions: Sequence[Motion]) -> Policy:
         self._require_extra()

@@ -4,8 +4,7 @@ Those versions padded non-square frames with -3 and not -1, and wrote π0.5's st
 """
 
 from vla_rl.contracts import Conventions, EnvSpec
-from vla_rl.policy.folder import tensor_types
-from vla_rl.policy.kinds import require_weights
+from vla_rl.policy import require_weights, tensor_types
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint
 from vla_rl_policies.lerobot.pipeline import STATE_PROMPT
 from vla_rl_policies.lerobot.statistics import is_base

@@ -7,12 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_WIDTH, bounded
-from vla_rl.policy import FlowPolicy, Motion
-from vla_rl.policy.config import Unstated
-from vla_rl.policy.folder import Source
+from vla_rl.contracts import MAX_WIDTH, Conventions, EnvSpec, InputError, bounded, require
+from vla_rl.policy import FlowPolicy, Motion, Source, Unstated
 from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest, find_small_files
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
@@ -109,9 +105,9 @@ class Pi0Config(LeRobotConfig):
         with self._fitting(bool(motions) and is_openpi(find_small_files(source, self.family))):
             return self._find(source, spec)
 
-    def _unstated(self) -> Unstated | None:
+    def unstated_inputs(self) -> Unstated | None:
         if self.path is None or not is_openpi(folder := find_small_files(self.path, self.family)):
-            return super()._unstated()
+            return super().unstated_inputs()
         return None if Manifest.read(folder) else Unstated(CAMERAS, None)
 
     def _plan(

@@ -1,6 +1,6 @@
 """What LeRobot's small files look like for π0 and π0.5."""
 
-from vla_rl.policy.conventions import LIBERO
+from vla_rl.policy import LIBERO
 from vla_rl_policies.lerobot.family import Default, Family, Published
 from vla_rl_policies.lerobot.pipeline import STATE_PROMPT
 

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vla_rl.contracts import Conventions
-from vla_rl.contracts.episode import derive_seed
-from vla_rl.contracts.machine import usable_cores
+from vla_rl.contracts import Conventions, derive_seed, usable_cores
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS
 from vla_rl_policies.lerobot.library import write_processors
 from vla_rl_policies.lerobot.statistics import Statistics

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vla_rl.contracts import EnvSpec
-from vla_rl.policy.conventions import LIBERO
+from vla_rl.policy import LIBERO
 from vla_rl_policies.backbone_config import Trained
 from vla_rl_policies.lerobot.checkpoint import Checkpoint
 from vla_rl_policies.lerobot.pipeline import ACTION, STATE

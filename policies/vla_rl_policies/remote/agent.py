@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import Conventions, Conversion, Observation, RunError
-from vla_rl.policy import Agent, Memory, Overlap
-from vla_rl.policy.agent import Overlaps
-from vla_rl.policy.folder import MANIFEST
-from vla_rl.serving.client import Client
-from vla_rl.serving.overlaps import write_overlap
+from vla_rl.policy import MANIFEST, Agent, Memory, Overlap, Overlaps
+from vla_rl.serving import Client, write_overlap
 from vla_rl.storage import write_json
 
 KIND = "remote"

@@ -8,17 +8,31 @@ import torch
 from websockets.exceptions import InvalidURI
 from websockets.uri import parse_uri
 
-from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, RunError
-from vla_rl.contracts.conventions import OF_TRAINING
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import bounded
-from vla_rl.policy import PolicyConfig
-from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
-from vla_rl.policy.kinds import require_kind
-from vla_rl.serving.client import Client, allow_connections, is_loopback
-from vla_rl.serving.messages import Inputs
-from vla_rl.serving.openpi import DROID, LIBERO, OPENPI_DROID, OPENPI_LIBERO, as_droid, as_libero
-from vla_rl.serving.wire import PROTOCOL
+from vla_rl.contracts import (
+    OF_TRAINING,
+    ActionSpec,
+    Camera,
+    Conventions,
+    EnvSpec,
+    InputError,
+    RunError,
+    bounded,
+    require,
+)
+from vla_rl.policy import MANIFEST, PolicyConfig, Source, find_folder, require_kind, whole_checkpoint
+from vla_rl.serving import (
+    DROID,
+    LIBERO,
+    OPENPI_DROID,
+    OPENPI_LIBERO,
+    PROTOCOL,
+    Client,
+    Inputs,
+    allow_connections,
+    as_droid,
+    as_libero,
+    is_loopback,
+)
 from vla_rl.storage import read_json
 from vla_rl_policies.remote.agent import FIRST_PATIENCE, KIND, Remote, served_hash
 
@@ -68,7 +82,7 @@ class RemoteConfig(PolicyConfig):
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"The greeting of {url} cannot be read ({error!r}). Upgrade vla-rl.") from error
 
-    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+    def hub_sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         return whole_checkpoint(self.path)
 
     def _ours(self, url: str, described: dict[str, Any], spec: EnvSpec) -> Remote:

@@ -6,10 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError
-from vla_rl.contracts.errors import require
-from vla_rl.policy import Policy
-from vla_rl.policy.folder import Source
+from vla_rl.contracts import Conventions, EnvSpec, InputError, require
+from vla_rl.policy import Policy, Source
 from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint
 from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
 from vla_rl_policies.lerobot.family import Family
@@ -51,8 +49,8 @@ class SmolVLAConfig(LeRobotConfig):
             )
         return {}
 
-    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
-        sources = super()._sources(spec)
+    def hub_sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+        sources = super().hub_sources(spec)
         if self.path is None and self.vlm is not None:
             sources += (Source("vlm", "the VLM", self.vlm, (*FILES, *TOKENIZER_FILES, WEIGHTS), ADVICE),)
             if self.tokenizer is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.contracts import InputError
-from vla_rl.policy.folder import Source, find_folder
+from vla_rl.policy import Source, find_folder
 from vla_rl.storage import read_json, write_text
 from vla_rl_policies.lerobot.checkpoint import CONFIG, WEIGHTS, Checkpoint
 from vla_rl_policies.lerobot.weights import WeightsFile

@@ -1,6 +1,6 @@
 """`vla-rl calibrate` on a Franka: small test motions, and the settings that follow from them."""
 
-from vla_rl.contracts.robot import Calibration
+from vla_rl.contracts import Calibration
 from vla_rl_robot.calibration.advice import advise
 from vla_rl_robot.calibration.measuring import for_calibration, measure
 from vla_rl_robot.env import FrankaEnv

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts.robot import Calibration
+from vla_rl.contracts import Calibration
 from vla_rl_robot.calibration.measuring import CameraTiming, Measurements, rounded
 from vla_rl_robot.safety import Space
 from vla_rl_robot.settings import FrankaSettings

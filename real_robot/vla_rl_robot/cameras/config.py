@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts import InputError, require, unknown
 
 FITS = ("crop", "pad")
 _FLAGS = ("swap_red_blue", "upside_down", "mirrored")

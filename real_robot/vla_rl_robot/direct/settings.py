@@ -7,8 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, require
 from vla_rl_robot.compliance import PHASES
 from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.safety.checks import vector

@@ -8,8 +8,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, require
 from vla_rl_robot.config import FrankaConfig
 from vla_rl_robot.ros.images import image_kind
 from vla_rl_robot.teleop.joystick import check_mapping

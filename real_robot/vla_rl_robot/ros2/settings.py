@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, require
 from vla_rl_robot.ros.settings import RosSettings
 from vla_rl_robot.safety import Space
 

@@ -8,7 +8,7 @@ from numbers import Real
 
 import numpy as np
 
-from vla_rl.contracts.errors import InputError, require, unknown
+from vla_rl.contracts import InputError, require, unknown
 from vla_rl_robot.safety.arms import ARMS, Rates
 from vla_rl_robot.safety.checks import unit_quaternion, vector
 

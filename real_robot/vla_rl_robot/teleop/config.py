@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts import InputError, require, unknown
 from vla_rl_robot.teleop.joystick import check_mapping
 
 DEVICES = ("spacemouse", "gamepad")

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import InputError, unknown
 from vla_rl_robot.driver import Twist
 from vla_rl_robot.teleop.config import TeleopConfig
 from vla_rl_robot.teleop.joystick import Joystick

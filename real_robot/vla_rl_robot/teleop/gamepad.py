@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require_extra
+from vla_rl.contracts import InputError, require_extra
 from vla_rl_robot.teleop.device import Device, DeviceLostError, Reading
 
 _SDL = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts import require, unknown
 from vla_rl_robot.driver import WORDS
 from vla_rl_robot.safety.checks import vector
 

@@ -2,8 +2,7 @@
 
 import math
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require_extra
+from vla_rl.contracts import InputError, require_extra
 from vla_rl_robot.teleop.device import Device, DeviceLostError, Reading
 
 # It reports all the time while its cap is pushed, and not at all at rest. So silence is rest after a report of

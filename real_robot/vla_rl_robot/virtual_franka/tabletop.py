@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_rl.contracts import Episode, InputError, Task
-from vla_rl.contracts.errors import require, unknown
+from vla_rl.contracts import Episode, InputError, Task, require, unknown
 from vla_rl_robot.settings import FrankaSettings
 from vla_rl_robot.virtual_franka.controllers import CONTROLLERS, controller_name, reflex_report
 from vla_rl_sims.tabletop import TabletopConfig

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vla_rl.contracts import EnvSpec, Episode, RunError, Verdict, WorldBatch
-from vla_rl.contracts.arrays import Array
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import Array, EnvSpec, Episode, RunError, Verdict, WorldBatch, derive_seed
 from vla_rl_sims.gymnasium.actions import for_box
 from vla_rl_sims.gymnasium.copies import Copies
 from vla_rl_sims.gymnasium.observations import Observer, texts

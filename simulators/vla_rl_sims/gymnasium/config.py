@@ -61,8 +61,8 @@ class GymnasiumConfig(WorldBatchConfig):
         prefix, _, path = (self.instruction or "").partition(":")
         return path.strip() if prefix == "observation" and path else None
 
-    def _describes_in_worker(self) -> bool:
-        return not self._stays_in_process()
+    def describes_in_worker(self) -> bool:
+        return not self.stays_in_process()
 
-    def _stays_in_process(self) -> bool:
+    def stays_in_process(self) -> bool:
         return self.workers == 0 or (self.workers is None and self.vector and self.python is None)

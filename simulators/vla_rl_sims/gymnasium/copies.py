@@ -10,8 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.arrays import Array, to_numpy
+from vla_rl.contracts import Array, InputError, to_numpy
 from vla_rl_sims.mapping import as_flags, leaves, not_a_flag
 
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import gymnasium as gym
 import numpy as np
 
-from vla_rl.contracts import EnvSpec, InputError, Task
-from vla_rl.contracts.arrays import to_numpy
+from vla_rl.contracts import EnvSpec, InputError, Task, to_numpy
 from vla_rl_sims.gymnasium.actions import describe_action, rescaled
 from vla_rl_sims.gymnasium.batch import TERMINATED
 from vla_rl_sims.gymnasium.copies import Copies, Outcome, Vector, forgets_resets

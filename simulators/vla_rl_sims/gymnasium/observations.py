@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vla_rl.contracts import InputError, RunError
-from vla_rl.contracts.arrays import Array, to_numpy
+from vla_rl.contracts import Array, InputError, RunError, to_numpy
 from vla_rl_sims.mapping import ObservationMap, camera_roles, looks_like_frames, may_be_stacked
 
 if TYPE_CHECKING:

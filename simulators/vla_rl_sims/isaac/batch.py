@@ -6,10 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vla_rl.contracts import EnvSpec, Episode, InputError, Verdict, WorldBatch
-from vla_rl.contracts.arrays import Array, to_numpy
-from vla_rl.contracts.episode import derive_seed
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import Array, EnvSpec, Episode, InputError, Verdict, WorldBatch, derive_seed, require, to_numpy
 from vla_rl_sims.isaac.scenes import Scenes
 from vla_rl_sims.isaac.sizes import check_sizes
 from vla_rl_sims.mapping import ObservationMap, as_flags

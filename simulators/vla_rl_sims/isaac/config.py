@@ -7,10 +7,8 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from vla_rl.contracts import EnvSpec, InputError, Task, WorldBatch, WorldBatchConfig
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.machine import Footprint
-from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl.contracts import EnvSpec, Footprint, InputError, Task, WorldBatch, WorldBatchConfig, require
+from vla_rl.envs import SideEnvironment
 from vla_rl_sims.devices import GIB, MIB, Appetite, check_device, torch_device
 from vla_rl_sims.isaac.sizes import declared_action, declared_state
 from vla_rl_sims.mapping import ObservationMap
@@ -45,7 +43,7 @@ class IsaacConfig(WorldBatchConfig):
     state: dict[str, Any] = field(default_factory=dict)  # field: path
     action: dict[str, Any] = field(default_factory=dict)  # fields of ActionSpec
 
-    _side: ClassVar[SideEnvironment] = _LAB
+    side_environment: ClassVar[SideEnvironment] = _LAB
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,7 +94,7 @@ class IsaacConfig(WorldBatchConfig):
 
     def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
         appetite = _WITH_RTX if spec.cameras and self.suite and self.renderer is None else _WITHOUT_RTX
-        on_gpu = self._on_gpu(spec) if self.factory is None else "cuda" in str(self.kwargs.get("sim_device"))
+        on_gpu = self.runs_on_gpu(spec) if self.factory is None else "cuda" in str(self.kwargs.get("sim_device"))
         return appetite.footprint(self.device, bool(on_gpu), spec, slots, workers)
 
     def make_batch(self, size: int) -> WorldBatch:
@@ -118,19 +116,19 @@ class IsaacConfig(WorldBatchConfig):
         late = "Isaac Gym updates links and cameras only in the step after a reset"
         return {**super().exemptions(), "seeding": _ONE_SEED, "fresh_frame": late}
 
-    def _on_gpu(self, spec: EnvSpec) -> bool | None:
+    def runs_on_gpu(self, spec: EnvSpec) -> bool | None:
         return spec.protocol["device"] == "cuda" if self.factory is None else None
 
-    def _wanted_workers(self) -> int:
+    def wanted_workers(self) -> int:
         """Isaac Sim starts only in a main thread, and Ray's actors work in another."""
         aside = self.workers is None and threading.current_thread() is not threading.main_thread()
         if aside and self.factory is None and importlib.util.find_spec("isaacsim") is not None:
             return 1
-        return super()._wanted_workers()
+        return super().wanted_workers()
 
-    def _interpreter(self) -> str | None:
+    def find_interpreter(self) -> str | None:
         """Isaac Lab's environment is of no use to Isaac Gym."""
-        return None if self.factory is not None and self.python is None else super()._interpreter()
+        return None if self.factory is not None and self.python is None else super().find_interpreter()
 
     def _map(self) -> ObservationMap:
         return ObservationMap(self.cameras, self.state)

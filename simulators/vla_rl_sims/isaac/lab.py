@@ -9,9 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.arrays import Array, to_numpy
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import Array, InputError, to_numpy, unknown
 from vla_rl_sims.isaac.launch import start_task
 from vla_rl_sims.isaac.randomness import draws, seeded
 from vla_rl_sims.isaac.scenes import Scenes

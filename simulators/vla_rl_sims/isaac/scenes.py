@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts.arrays import Array
-from vla_rl.contracts.errors import InputError, unknown
+from vla_rl.contracts import Array, InputError, unknown
 from vla_rl_sims.mapping import leaves
 
 

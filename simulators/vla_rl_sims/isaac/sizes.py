@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vla_rl.contracts import ActionSpec, EnvSpec, InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import ActionSpec, EnvSpec, InputError, require
 from vla_rl_sims.mapping import action_spec, unknown_action
 
 _USUAL = {"eef_pos": 3, "eef_quat": 4, "finger_pos": 2}

@@ -6,8 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import InputError, unknown
 from vla_rl_sims.user_code import import_named
 
 if TYPE_CHECKING:

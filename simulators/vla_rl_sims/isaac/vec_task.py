@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import InputError, derive_seed
 from vla_rl_sims.isaac.randomness import seeded
 from vla_rl_sims.isaac.scenes import Scenes
 from vla_rl_sims.user_code import import_named

@@ -4,9 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.downloads import Download
-from vla_rl.contracts.side_environment import cache_folder
+from vla_rl.contracts import Download, InputError
+from vla_rl.envs import cache_folder
 from vla_rl_sims.libero.install import package_folder
 
 REPOSITORY = "lerobot/libero-assets"

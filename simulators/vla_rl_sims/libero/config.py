@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from vla_rl.contracts import EnvSpec, InputError, Task, World
-from vla_rl.contracts.downloads import Download
-from vla_rl.contracts.errors import require_extra
-from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl.contracts import Download, EnvSpec, InputError, Task, World, require_extra
+from vla_rl.envs import SideEnvironment
 from vla_rl_sims.libero.assets import REPOSITORY, asset_downloads, local_assets, obtain_assets
 from vla_rl_sims.libero.protocol import PROTOCOLS
 from vla_rl_sims.libero.suites import scene_of, suite_tasks
@@ -22,7 +20,7 @@ class LiberoConfig(OscConfig):
     shift: Literal["layout"] | None = None  # objects trade places and move
     protocol: Literal["standard", "lerobot", "rlinf"] = "standard"  # whose step limits and settling steps
 
-    _side: ClassVar[SideEnvironment] = SideEnvironment(
+    side_environment: ClassVar[SideEnvironment] = SideEnvironment(
         "libero", {**PINS, "hf-libero": "0.1.6"}, ("numba>=0.61", "filelock>=3.12", "huggingface-hub>=1.0"), "libero"
     )
 
@@ -43,7 +41,7 @@ class LiberoConfig(OscConfig):
         return self._describe("libero", tasks, protocol, self._caveats())
 
     def downloads(self) -> tuple[Download, ...]:
-        return () if self._ask("_has_assets") else asset_downloads()
+        return () if self.ask_simulator("_has_assets") else asset_downloads()
 
     def prepare(self) -> dict[str, str]:
         obtain_assets(self.assets)

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vla_rl.contracts import Episode, InputError
-from vla_rl.contracts.episode import SPLITS
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import SPLITS, Episode, InputError, unknown
 from vla_rl_sims.libero.suites import OFFICIAL_STATES, STEP_LIMITS, official_states
 
 SETTLING_ACTION = np.array([0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0])

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import InputError, Task
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import InputError, Task, unknown
 from vla_rl_sims.libero.install import libero_folder
 
 STEP_LIMITS = {

@@ -6,8 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from vla_rl.contracts import Episode, InputError, RunError
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import Episode, InputError, RunError, derive_seed
 from vla_rl_sims.libero.config import LiberoConfig
 from vla_rl_sims.libero.expert import EXPERT_SUITE, Expert
 from vla_rl_sims.libero.layout import shift_layout, stances

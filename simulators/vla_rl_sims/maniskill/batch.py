@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from vla_rl.contracts import Episode, Verdict, WorldBatch
-from vla_rl.contracts.arrays import Array
+from vla_rl.contracts import Array, Episode, Verdict, WorldBatch
 from vla_rl_sims.maniskill.instructions import refuse_other_words
 from vla_rl_sims.maniskill.internals import Simulation
 from vla_rl_sims.maniskill.observations import camera_roles, read_state

@@ -9,10 +9,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
-from vla_rl.contracts.machine import Footprint
-from vla_rl.contracts.ranges import MAX_PIXELS, bounded
-from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl.contracts import MAX_PIXELS, EnvSpec, Footprint, InputError, WorldBatch, WorldBatchConfig, bounded
+from vla_rl.envs import SideEnvironment
 from vla_rl_sims.devices import GIB, MIB, Appetite, check_device, torch_device
 from vla_rl_sims.maniskill import lavapipe
 from vla_rl_sims.maniskill.vulkan import Vulkan, requested_drivers, working_vulkan
@@ -46,7 +44,9 @@ class ManiSkillConfig(WorldBatchConfig):
     instruction: str | None = None  # null: ours for a stock task, else the task's own
     kwargs: dict[str, Any] = field(default_factory=dict)  # further arguments of gym.make
 
-    _side: ClassVar[SideEnvironment] = SideEnvironment("maniskill", {"mani-skill": "3.0.1"}, extra="maniskill")
+    side_environment: ClassVar[SideEnvironment] = SideEnvironment(
+        "maniskill", {"mani-skill": "3.0.1"}, extra="maniskill"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,7 +55,7 @@ class ManiSkillConfig(WorldBatchConfig):
             raise InputError(f"sim.kwargs.{name} cannot be given. {_OWN_ARGUMENTS[name]}")
 
     def describe(self) -> EnvSpec:
-        self._side.require()
+        self.side_environment.require()
         vulkan = self._vulkan()
         with closing(self._simulation(1)) as simulation:
             from vla_rl_sims.maniskill.description import describe
@@ -69,7 +69,7 @@ class ManiSkillConfig(WorldBatchConfig):
         return torch_device(self.device) != "cpu"
 
     def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
-        return _APPETITE.footprint(self.device, self._on_gpu(spec), spec, slots, workers)
+        return _APPETITE.footprint(self.device, self.runs_on_gpu(spec), spec, slots, workers)
 
     def make_batch(self, size: int) -> WorldBatch:
         words = None if self.instruction else self.spec().tasks[0].instruction
@@ -86,17 +86,17 @@ class ManiSkillConfig(WorldBatchConfig):
             exemptions |= dict.fromkeys(("translation", "rotation"), f"the robot's base is {protocol['robot_base']}")
         return exemptions
 
-    def _on_gpu(self, spec: EnvSpec) -> bool:
+    def runs_on_gpu(self, spec: EnvSpec) -> bool:
         return "cuda" in spec.protocol["physics"]
 
-    def _set_up(self, say: Callable[[str], None]) -> None:
+    def finish_setup(self, say: Callable[[str], None]) -> None:
         try:
-            vulkan = self._vulkan(self._interpreter())
+            vulkan = self._vulkan(self.find_interpreter())
         except InputError:
             if self.batched() or requested_drivers():
                 raise
             lavapipe.install(say)
-            vulkan = self._vulkan(self._interpreter())
+            vulkan = self._vulkan(self.find_interpreter())
         say(f"Vulkan draws with {vulkan.name}")
         if self.batched():
             self.spec()  # SAPIEN downloads PhysX's GPU library for its first scene
@@ -122,7 +122,7 @@ class ManiSkillConfig(WorldBatchConfig):
 def unavailable() -> str | None:
     """Why `sim=maniskill` cannot run in this process, and the command that fixes it. None if it can."""
     try:
-        ManiSkillConfig._side.require()
+        ManiSkillConfig.side_environment.require()
         ManiSkillConfig()._vulkan()
     except InputError as error:
         return str(error)

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vla_rl.contracts import EnvSpec, InputError, Task
-from vla_rl.contracts.arrays import to_numpy
+from vla_rl.contracts import EnvSpec, InputError, Task, to_numpy
 from vla_rl_sims.maniskill.actions import action_spec
 from vla_rl_sims.maniskill.instructions import INSTRUCTIONS, own_words, refuse_other_words
 from vla_rl_sims.maniskill.internals import Simulation

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vla_rl.contracts import InputError, RunError
-from vla_rl.contracts.side_environment import cache_folder
+from vla_rl.envs import cache_folder
 
 PACKAGE = "mesa-lavapipe=26.2.3"
 _INSTALLERS = ("micromamba", "mamba", "conda")

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 from unittest import mock
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import InputError, unknown
 from vla_rl_sims.maniskill.instructions import INSTRUCTIONS
 from vla_rl_sims.user_code import import_named
 

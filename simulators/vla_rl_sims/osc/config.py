@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from vla_rl.contracts import ActionSpec, EnvSpec, Task, WorldConfig
-from vla_rl.contracts.machine import Footprint, Resources
-from vla_rl.contracts.ranges import MAX_PIXELS, bounded
+from vla_rl.contracts import MAX_PIXELS, ActionSpec, EnvSpec, Footprint, Resources, Task, WorldConfig, bounded
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
 from vla_rl_sims.osc.opengl import HARDWARE, requested_backend, working_opengl
 from vla_rl_sims.osc.quiet_import import import_robosuite
@@ -31,7 +29,7 @@ STATE = {
 
 @dataclass
 class OscConfig(WorldConfig):
-    _distinct_starts: ClassVar[bool] = True
+    distinct_starts: ClassVar[bool] = True
 
     slots: int | None = None  # null, as for `workers` and `kept_tasks`: as suits the machine
     groups: int = 2
@@ -49,14 +47,14 @@ class OscConfig(WorldConfig):
     def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
         return self._needs(spec).footprint(slots, workers, self._count_kept())
 
-    def _choose(self, spec: EnvSpec, resources: Resources | None) -> dict[str, int]:
+    def choose_sizes(self, spec: EnvSpec, resources: Resources | None) -> dict[str, int]:
         if None not in (self.slots, self.workers, self.kept_tasks):
             return {}
         resources = resources or Resources.here(gpu=self._draws_on_gpu(spec))
         return self._needs(spec).choose(resources, self.slots, self.workers, self.kept_tasks)
 
-    def _for_one_pass(self) -> Self:
-        return self._with(kept_tasks=1) if self.kept_tasks is None else self
+    def for_one_pass(self) -> Self:
+        return self.with_sizes(kept_tasks=1) if self.kept_tasks is None else self
 
     def _needs(self, spec: EnvSpec) -> Needs:
         scenes = {self._scene_of(part.suite, task) for part in spec.parts or [spec] for task in part.tasks}
@@ -71,14 +69,14 @@ class OscConfig(WorldConfig):
         return self.renderer == "opengl" and f", {HARDWARE}: " in spec.protocol["renderer"]
 
     def _count_kept(self) -> int:
-        return self.kept_tasks or self._choose(self.spec(), None)["kept_tasks"]
+        return self.kept_tasks or self.choose_sizes(self.spec(), None)["kept_tasks"]
 
     def _kept_per_process(self) -> int:
-        return math.ceil(self._count_kept() / max(self._wanted_workers(), 1))
+        return math.ceil(self._count_kept() / max(self.wanted_workers(), 1))
 
     def _require_packages(self) -> None:
-        assert self._side is not None
-        self._side.require()
+        assert self.side_environment is not None
+        self.side_environment.require()
         refuse_mixed_mujoco()
 
     def _describe(

@@ -1,7 +1,7 @@
 """A robosuite task that is built once, with soft resets that equal hard ones.
 
 This module and the `library` of each simulator are the only ones that touch robosuite's private attributes. The
-simulators' `_side` pins the versions, and the tests compare the results with stock stepping.
+simulators' `side_environment` pins the versions, and the tests compare the results with stock stepping.
 """
 
 import contextlib

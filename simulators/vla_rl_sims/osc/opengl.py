@@ -7,8 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import InputError, require
 
 HARDWARE = "hardware"
 _NAMES = {"egl": "EGL", "osmesa": "OSMesa"}  # in order of preference: only EGL can use a GPU

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from typing import Any
 from unittest import mock
 
-from vla_rl.contracts.side_environment import cache_folder
+from vla_rl.envs import cache_folder
 from vla_rl_sims.osc.opengl import backend_variables
 
 

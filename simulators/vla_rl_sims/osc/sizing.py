@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vla_rl.contracts.machine import Footprint, Resources
+from vla_rl.contracts import Footprint, Resources
 
 _GIB = 2**30
 _SLOTS_PER_WORKER = 4  # two in each group; a slot itself costs next to nothing

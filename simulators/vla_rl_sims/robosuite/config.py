@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vla_rl.contracts import EnvSpec, World
-from vla_rl.contracts.errors import unknown
-from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl.contracts import EnvSpec, World, unknown
+from vla_rl.envs import SideEnvironment
 from vla_rl_sims.osc.config import PINS, OscConfig
 from vla_rl_sims.robosuite.tasks import SUITE, TASKS
 
@@ -15,7 +14,9 @@ class RobosuiteConfig(OscConfig):
     suite: str = SUITE
 
     # robosuite imports termcolor without requiring it.
-    _side: ClassVar[SideEnvironment] = SideEnvironment("robosuite", PINS, ("numba>=0.61", "termcolor"), "libero")
+    side_environment: ClassVar[SideEnvironment] = SideEnvironment(
+        "robosuite", PINS, ("numba>=0.61", "termcolor"), "libero"
+    )
 
     def describe(self) -> EnvSpec:
         self._require_packages()

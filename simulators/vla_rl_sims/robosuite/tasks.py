@@ -1,8 +1,6 @@
 """The tasks, by the names that robomimic gave them."""
 
-from vla_rl.contracts import Episode, Task
-from vla_rl.contracts.episode import SPLITS
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import SPLITS, Episode, Task, unknown
 
 SUITE = "robosuite"
 STEP_LIMIT = 400

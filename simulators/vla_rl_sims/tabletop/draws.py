@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.contracts import Episode
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import Episode, derive_seed
 from vla_rl_sims.tabletop.scene import plain_colours
 from vla_rl_sims.tabletop.variation import Offset, Variation, Vector
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from vla_rl.contracts import Episode
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import Episode, derive_seed
 from vla_rl_sims.tabletop.panda import ACTION, DOWN, tool_pose, turn, turn_between
 from vla_rl_sims.tabletop.suites import Suite
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import unknown
 from vla_rl_sims.tabletop.settings import CAMERAS
 from vla_rl_sims.tabletop.suites import CUBES, PLACES, ROBOT_JOINTS, SUITES
 from vla_rl_sims.tabletop.variation import Variation, Vector

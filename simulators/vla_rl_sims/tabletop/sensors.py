@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vla_rl.contracts import Episode
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.contracts import Episode, derive_seed
 from vla_rl_sims.tabletop.variation import Variation
 
 

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from vla_rl.contracts import EnvSpec, Episode, InputError, Task
-from vla_rl.contracts.errors import unknown
-from vla_rl.contracts.hosted import HostedConfig
-from vla_rl.contracts.ranges import bounded
+from vla_rl.contracts import EnvSpec, Episode, InputError, Task, bounded, unknown
+from vla_rl.envs import HostedConfig
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
 from vla_rl_sims.tabletop.variation import Variation
 
@@ -23,7 +21,7 @@ SHIFTS = {
 
 @dataclass
 class TabletopSettings(HostedConfig):
-    _distinct_starts: ClassVar[bool] = True
+    distinct_starts: ClassVar[bool] = True
 
     suite: str = "pick_place"
     slots: int = 128

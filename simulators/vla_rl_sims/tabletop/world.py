@@ -7,8 +7,7 @@ from functools import cache
 import mujoco
 import numpy as np
 
-from vla_rl.contracts import Episode, RunError, World
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import Episode, RunError, World, require
 from vla_rl_sims.rendering import Renderer
 from vla_rl_sims.tabletop import panda
 from vla_rl_sims.tabletop.expert import Expert

@@ -11,8 +11,7 @@ import mujoco_warp as mjw
 import numpy as np
 import warp as wp
 
-from vla_rl.contracts import Episode, RunError, WorldBatch
-from vla_rl.contracts.arrays import Array
+from vla_rl.contracts import Array, Episode, RunError, WorldBatch
 from vla_rl_sims.tabletop.expert import Expert
 from vla_rl_sims.tabletop.sensors import noise_seed, noisy_state, read_state
 from vla_rl_sims.tabletop.settings import CAMERAS

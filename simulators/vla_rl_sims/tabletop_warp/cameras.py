@@ -6,7 +6,7 @@ import mujoco_warp as mjw
 import numpy as np
 import warp as wp
 
-from vla_rl.contracts.arrays import Array
+from vla_rl.contracts import Array
 from vla_rl_sims.rendering.shapes import MISS, PLANE
 from vla_rl_sims.tabletop.settings import CAMERAS
 from vla_rl_sims.tabletop.world import TabletopWorld

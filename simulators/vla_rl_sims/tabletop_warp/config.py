@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.machine import Footprint
-from vla_rl.contracts.side_environment import SideEnvironment
+from vla_rl.contracts import EnvSpec, Footprint, InputError, WorldBatch, WorldBatchConfig, require
+from vla_rl.envs import SideEnvironment
 from vla_rl_sims.devices import GIB, MIB, Appetite, check_device
 from vla_rl_sims.tabletop.settings import TabletopSettings
 
@@ -21,7 +19,7 @@ _APPETITE = Appetite(process=GIB // 2, fixed=GIB // 2, per_slot=MIB // 4, per_pi
 class TabletopWarpConfig(TabletopSettings, WorldBatchConfig):
     device: str = "auto"  # cpu, cuda or cuda:N; auto: CUDA if Warp finds it
 
-    _side: ClassVar[SideEnvironment] = SideEnvironment(
+    side_environment: ClassVar[SideEnvironment] = SideEnvironment(
         "tabletop_warp",
         {"mujoco-warp": "4.2.0", "mujoco-core": "4.2.0", "warp-lang": "1.20.1"},
         others=("numba>=0.61", "scipy>=1.14"),  # for tabletop's start states and expert; Numba calls SciPy's LAPACK
@@ -34,17 +32,17 @@ class TabletopWarpConfig(TabletopSettings, WorldBatchConfig):
         require(self.max_delay_s <= 0.1, "sim.max_delay_s", self.max_delay_s, "at most 0.1 in sim=tabletop_warp")
 
     def describe(self) -> EnvSpec:
-        self._side.require()
+        self.side_environment.require()
         spec = self._describe("tabletop_warp")
         from vla_rl_sims.tabletop_warp.device import find_device
 
         on_gpu = find_device(self.device).is_cuda
-        physics = f"MuJoCo Warp {self._side.pins['mujoco-warp']} on {'CUDA' if on_gpu else 'the CPU'}"
+        physics = f"MuJoCo Warp {self.side_environment.pins['mujoco-warp']} on {'CUDA' if on_gpu else 'the CPU'}"
         caveats = () if on_gpu or self.device == "cpu" else (_ON_CPU,)
         return replace(spec, protocol={**spec.protocol, "physics": physics}, caveats=spec.caveats + caveats)
 
     def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
-        return _APPETITE.footprint(self.device, self._on_gpu(spec), spec, slots, workers)
+        return _APPETITE.footprint(self.device, self.runs_on_gpu(spec), spec, slots, workers)
 
     def make_batch(self, size: int) -> WorldBatch:
         from vla_rl_sims.tabletop_warp.batch import TabletopBatch
@@ -52,13 +50,13 @@ class TabletopWarpConfig(TabletopSettings, WorldBatchConfig):
 
         return TabletopBatch(self.suite, self.image_size, self._vary(), size, find_device(self.device))
 
-    def _on_gpu(self, spec: EnvSpec) -> bool:
+    def runs_on_gpu(self, spec: EnvSpec) -> bool:
         return spec.protocol["physics"].endswith("CUDA")
 
 
 def unavailable() -> str | None:
     """Why `sim=tabletop_warp` cannot run here, and the command that fixes it. None if it can."""
-    side = TabletopWarpConfig._side
+    side = TabletopWarpConfig.side_environment
     try:
         if not side.built():
             side.require()

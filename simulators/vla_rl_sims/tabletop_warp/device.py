@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import warp as wp
 
-from vla_rl.contracts import InputError
-from vla_rl.contracts.arrays import Array
+from vla_rl.contracts import Array, InputError
 from vla_rl_sims.devices import choose_device
 
 

@@ -8,7 +8,7 @@ import mujoco_warp as mjw
 import numpy as np
 import warp as wp
 
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import require
 from vla_rl_sims.tabletop import panda
 from vla_rl_sims.tabletop.world import TabletopWorld
 from vla_rl_sims.tabletop_warp.control import control

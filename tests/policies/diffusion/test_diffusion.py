@@ -13,7 +13,7 @@ from tests.policies.pi0.scene import CPU, SPEC, edit_json, edit_tensors, observa
 from tests.policies.robots import joints, motions, robot
 from vla_rl.config.values import build
 from vla_rl.contracts import InputError
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl_policies.diffusion import DiffusionPolicyConfig, DiffusionTinyConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]

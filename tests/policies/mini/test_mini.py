@@ -12,7 +12,7 @@ from vla_rl.contracts import Conventions, Episode
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.sampling.deployment import deploy
-from vla_rl.sampling.flow_sde import FlowSDEConfig
+from vla_rl.sampling.flow import FlowSDEConfig
 from vla_rl_policies.mini import MiniConfig, MiniDiffusionConfig, MiniTokenConfig
 from vla_rl_policies.mini.config import BASE
 from vla_rl_policies.mini.heads import new_policy

@@ -59,6 +59,6 @@ def test_the_full_size_model_has_the_published_names_shapes_and_counts(full_size
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_are_read(full_size, monkeypatch):
-    monkeypatch.setattr("vla_rl.policy.room.total_memory", lambda device: 24 * 2**30)
+    monkeypatch.setattr("vla_rl.policy.memory.total_memory", lambda device: 24 * 2**30)
     with pytest.raises(InputError, match=r"take 28\.7 GiB.*policy\.train="):  # 7,709,173,191 weights of 4 bytes
         load("openvla_oft_l1", full_size, train="full")

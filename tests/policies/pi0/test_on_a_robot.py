@@ -10,7 +10,7 @@ import pytest
 from tests.policies.pi0.scene import CPU, SPEC, load, observation
 from vla_rl.contracts import ActionSpec
 from vla_rl.policy import Memory, Overlap
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.pi0 import Pi0TinyConfig, Pi05TinyConfig

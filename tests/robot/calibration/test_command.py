@@ -5,7 +5,7 @@ import pytest
 
 import vla_rl
 from tests.robot.lockstep import robot_config
-from vla_rl.cli.calibrate import CalibrateSettings
+from vla_rl.commands.calibrate import CalibrateSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
 from vla_rl_robot.calibration.advice import advise

@@ -12,7 +12,7 @@ from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
 from vla_rl.contracts import ActionSpec, InputError, RunError
 from vla_rl.policy import Memory
-from vla_rl.policy.probe import probe_observation
+from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl_robot.execution.async_agent import AsyncAgent
@@ -145,7 +145,7 @@ def test_what_the_agent_cannot_do_is_refused_by_its_key():
 
 
 def test_it_stands_for_its_agent(tmp_path):
-    ahead = (agent := Numbered())._running_ahead(lambda inner: Rig(inner, 0.01).ahead)
+    ahead = (agent := Numbered()).running_ahead(lambda inner: Rig(inner, 0.01).ahead)
     ahead.save(tmp_path)
     assert (ahead.label, ahead.conventions, ahead.chunk) == ("numbered", agent.conventions, 1)
     assert (tmp_path / "numbered").exists()

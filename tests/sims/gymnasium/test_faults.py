@@ -5,7 +5,7 @@ import pytest
 
 import vla_rl
 from vla_rl.contracts import InputError, RunError
-from vla_rl.rollout.play import Actor, play
+from vla_rl.rollout.play import Player, play
 from vla_rl_sims.gymnasium import GymnasiumConfig
 
 MODULE = "tests.sims.gymnasium.user_envs"
@@ -17,7 +17,7 @@ def config(factory, **settings):
     return GymnasiumConfig(suite=f"{MODULE}:{factory}", **usual | settings)
 
 
-class Obedient(Actor):
+class Obedient(Player):
     def act(self, observation, playing):
         sides = [{"go left": -1, "go right": 1}.get(text, 0) for text in observation.instructions]
         return np.float32(sides)[:, None, None].repeat(self.size, axis=2)

@@ -5,9 +5,9 @@ import pytest
 
 from tests.sims.isaac.inside import compile_quickly
 from tests.sims.isaac.usd import write_assets
-from vla_rl.cli.setup import SetupSettings
+from vla_rl.commands.setup import SetupSettings
 from vla_rl.config.settings import load_settings
-from vla_rl.rollout.process import Worker
+from vla_rl.envs.worker import Worker
 
 
 @pytest.fixture(scope="session")
@@ -31,7 +31,7 @@ def settings():
 def lab(settings, gantry):
     """Calls functions in one process under Isaac Lab's Python, which takes long to start and has no pytest."""
     sim = settings(*gantry)
-    worker = Worker(0, sim, sim._interpreter(), {})
+    worker = Worker(0, sim, sim.find_interpreter(), {})
 
     def call(function, *arguments, **named):
         worker.send("ask", partial(function, *arguments, **named), "__call__")

@@ -51,7 +51,7 @@ def test_incomplete_settings_are_refused(settings, argument, complaint):
 
 def test_without_isaac_lab_the_setup_command_is_named(settings, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("vla_rl.contracts.side_environment.installed_version", lambda name: None)
+    monkeypatch.setattr("vla_rl.envs.side_environment.installed_version", lambda name: None)
     assert "vla-rl setup sim=isaac" in unavailable()
     with pytest.raises(InputError, match="vla-rl setup sim=isaac"):
         settings("sim=isaac_stack").spec()

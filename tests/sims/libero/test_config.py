@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from vla_rl.config.values import build
 from vla_rl.contracts import ActionSpec, InputError
-from vla_rl.contracts.side_environment import cache_folder
+from vla_rl.envs.side_environment import cache_folder
 from vla_rl_sims.libero import LiberoConfig, unavailable
 from vla_rl_sims.libero.assets import local_assets
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from vla_rl.envs.local import LocalEnv
 from vla_rl.policy.conventions import LIBERO
 from vla_rl.policy.shares import probe_shares
-from vla_rl.rollout.local import LocalEnv
 from vla_rl_robot.state_frame import PRESETS
 from vla_rl_sims.libero import LiberoConfig
 from vla_rl_sims.tabletop.panda import tool_pose

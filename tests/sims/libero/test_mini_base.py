@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import vla_rl
-from vla_rl.cli.eval import EvalSettings
+from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings
 from vla_rl_policies.mini.perception import gather, position_errors
 

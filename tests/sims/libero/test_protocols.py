@@ -7,7 +7,7 @@ import pytest
 
 from vla_rl.contracts import Episode
 from vla_rl.evaluation.plans import evaluation_plan, training_plan
-from vla_rl.policy.exposure import Exposure
+from vla_rl.policy.start_states import SeenStartStates
 from vla_rl_sims.libero import LiberoConfig
 from vla_rl_sims.libero.protocol import SETTLING_ACTION
 
@@ -37,7 +37,7 @@ def test_the_protocol_is_recorded_and_a_custom_limit_is_measured_against_it():
 def test_training_on_the_official_states_is_an_overlap():
     for borrows, expected in ((False, "none"), (True, "some")):
         trained = spec(train_on_test_states=borrows)
-        exposure = Exposure.of(trained, training_plan(trained, 0, range(1)))
+        exposure = SeenStartStates.of(trained, training_plan(trained, 0, range(1)))
         assert exposure.overlap([(spec(), evaluation_plan(spec(), "test", 1))])[0] == expected
 
 

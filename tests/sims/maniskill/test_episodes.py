@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import vla_rl
 from vla_rl.contracts import Episode, InputError
-from vla_rl.data.hdf5.maniskill import _PANDA_ACTIONS
+from vla_rl.data.hdf5.layouts import _PANDA_ACTIONS
 from vla_rl_sims.maniskill import ManiSkillConfig
 from vla_rl_sims.maniskill.attributes import changing_only
 from vla_rl_sims.maniskill.instructions import INSTRUCTIONS

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import vla_rl
-from vla_rl.cli.conform import ConformSettings
+from vla_rl.commands.conform import ConformSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
 from vla_rl_sims import mujoco_check

@@ -5,7 +5,7 @@ from vla_rl_sims.tabletop_warp import TabletopWarpConfig
 
 @pytest.fixture(scope="session")
 def beside_the_trainer():
-    if TabletopWarpConfig._side.lacking():
+    if TabletopWarpConfig.side_environment.lacking():
         pytest.skip("needs MuJoCo Warp in this environment: `pip install '.[warp]'`, without the libero extra")
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vla_rl.contracts import Episode
-from vla_rl.contracts.arrays import to_numpy
+from vla_rl.contracts.observation import to_numpy
 from vla_rl_sims.tabletop import TabletopConfig
 from vla_rl_sims.tabletop_warp import TabletopWarpConfig
 

@@ -3,29 +3,226 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from vla_rl.algorithms.off_policy.base import BASE, Base
-from vla_rl.algorithms.off_policy.inputs import InputSpec, Percept, seen_by_base
-from vla_rl.algorithms.off_policy.networks import Encoder, new_head
-from vla_rl.contracts import Conventions, Conversion, Observation
-from vla_rl.policy import Agent, Batch, Memory
-from vla_rl.policy.folder import MANIFEST
-from vla_rl.sampling.deployment import Sampled
+from vla_rl.config.arguments import TARGET, as_argument
+from vla_rl.config.settings import load_settings, to_values
+from vla_rl.contracts import Array, Camera, Conventions, Conversion, EnvSpec, Observation
+from vla_rl.policy import MANIFEST, Agent, Batch, Memory, PolicyConfig
+from vla_rl.sampling.base import SamplerConfig
+from vla_rl.sampling.deployment import SampledPolicy, deploy
 from vla_rl.storage import write_json, write_tensors
+
+_TOOL = {"eef_pos", "eef_quat", "finger_pos"}
+# The least scale of each, in N, N·m, and m/s or rad/s. A warm-up without contact shows only the sensor's noise, and
+# against that every later contact would look alike.
+CONTACT_SCALES = {"eef_force": 2.0, "eef_torque": 0.3, "eef_vel": 0.02}
+
+
+@dataclass(frozen=True)
+class EncodedObservation(Batch):
+    """All that replay keeps of an observation."""
+
+    vector: Tensor  # [B, F]: a frozen encoder's features, or the state and which instruction it is
+    frames: Tensor  # uint8 [B, cameras, H, W, 3]; with a frozen encoder there are no cameras
+    base: Tensor  # [B, D]: what the base policy would do, for a residual; else [B, 0]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """With `frozen`, the base policy does the seeing, and the last three fields are empty."""
+
+    frozen: bool
+    vector_size: int
+    cameras: tuple[str, ...] = ()
+    frame_size: tuple[int, int] = (0, 0)
+    instructions: tuple[str, ...] = ()
+
+    @classmethod
+    def own(cls, spec: EnvSpec, image_size: int, task_state: bool = True) -> "InputSpec":
+        instructions = tuple(dict.fromkeys(task.instruction for task in spec.tasks))
+        height, width = (
+            min(max((size[axis] for size in spec.cameras.values()), default=0), image_size) for axis in (0, 1)
+        )
+        size = own_conventions(spec, task_state).state_size(spec)
+        size += len(instructions) if len(instructions) > 1 else 0
+        return cls(False, size, tuple(spec.cameras), (height, width), instructions)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "InputSpec":
+        tuples: dict[str, Any] = {key: tuple(values[key]) for key in ("cameras", "frame_size", "instructions")}
+        return cls(**values | tuples)
+
+    def read(self, observation: Observation, conventions: Conventions, device: torch.device) -> EncodedObservation:
+        """For a trained encoder."""
+        choices = self.instructions if len(self.instructions) > 1 else ()  # one task may be worded in any way
+        told = np.array([[text == known for known in choices] for text in observation.instructions])
+        parts = [conventions.state_vector(observation), told] if conventions.state else [told]
+        blind = seen_by_base(torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32)).to(device))
+        frames = [self._shrink(observation.images[role], device) for role in self.cameras]
+        return replace(blind, frames=torch.stack(frames, dim=1)) if frames else blind
+
+    def _shrink(self, frames: Array, device: torch.device) -> Tensor:
+        pixels = torch.as_tensor(frames, device=device)
+        if tuple(pixels.shape[1:3]) == self.frame_size:
+            return pixels
+        shrunk = functional.interpolate(pixels.permute(0, 3, 1, 2).float(), self.frame_size, mode="area")
+        return shrunk.round().byte().permute(0, 2, 3, 1)
+
+
+def least_scales(conventions: Conventions, spec: EnvSpec) -> list[float]:
+    """For each number of the state, with which a trained encoder's vector begins."""
+    sizes = {name: replace(conventions, state=(name,)).state_size(spec) for name in conventions.state}
+    return [CONTACT_SCALES.get(name, 0.0) for name, size in sizes.items() for _ in range(size)]
+
+
+def seen_by_base(features: Tensor) -> EncodedObservation:
+    rows = len(features)
+    return EncodedObservation(
+        features, features.new_zeros((rows, 0, 0, 0, 3), dtype=torch.uint8), features.new_zeros((rows, 0))
+    )
+
+
+def own_conventions(spec: EnvSpec, task_state: bool = True) -> Conventions:
+    """Every camera and all the state, but for the arm's joints where the tool's pose and fingers are given."""
+    cameras, state = {role: Camera(role) for role in spec.cameras}, tuple(spec.state)
+    if set(state) >= _TOOL:
+        others = [name for name in state if name not in {*_TOOL, "joint_pos", "gripper_pos"}]
+        state = (*Conventions.state, *others) if task_state else Conventions.state
+    return Conventions(spec.action, cameras, state, "positive_x", state_frame=spec.state_frame)
+
+
+_KEYPOINTS = 32
+_SMALLEST_SCALE = 0.01  # of an input that hardly varied during the warm-up
+_INPUT_LIMIT = 10.0  # standard deviations
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Networks that are built within start from weights that `seed` decides."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class CameraEncoder(nn.Module):
+    """One camera: three convolutions, and where each channel of the last responds (a spatial softmax)."""
+
+    size = 2 * _KEYPOINTS
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maps = nn.Sequential(
+            nn.Conv2d(3, 16, 4, stride=4),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(16, 16, 3, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(16, _KEYPOINTS, 1),
+        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for layer in self.maps[::2]:
+            nn.init.kaiming_normal_(layer.weight)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """uint8 `[B, H, W, 3]` to `[B, size]`."""
+        maps = self.maps(frames.permute(0, 3, 1, 2).float().mul_(1 / 64).sub_(2.0))
+        grid = torch.cartesian_prod(*(torch.linspace(-3, 3, n, device=maps.device) for n in maps.shape[2:]))
+        return (grid.T @ maps.permute(0, 2, 3, 1).flatten(1, 2).softmax(dim=1)).flatten(1)
+
+
+class Encoder(nn.Module):
+    """Shared by the actor and the critics, and trained by the critics alone."""
+
+    mean: Tensor
+    scale: Tensor
+    least_scale: Tensor
+
+    def __init__(self, senses: InputSpec, base_size: int) -> None:
+        super().__init__()
+        self.eyes = nn.ModuleList(CameraEncoder() for _ in senses.cameras)
+        self.size = senses.vector_size + base_size + CameraEncoder.size * len(self.eyes)
+        self.register_buffer("mean", torch.zeros(senses.vector_size + base_size))
+        self.register_buffer("scale", torch.ones(senses.vector_size + base_size))
+        self.register_buffer("least_scale", torch.full_like(self.scale, _SMALLEST_SCALE), persistent=False)
+
+    def require_scales(self, least: list[float]) -> None:
+        """Of the first inputs."""
+        self.least_scale[: len(least)].clamp_(min=self.scale.new_tensor(least))
+
+    def fit(self, vectors: Tensor, bases: Tensor) -> None:
+        numbers = torch.cat([vectors, bases], dim=1)
+        self.mean.copy_(numbers.mean(dim=0))
+        self.scale.copy_(numbers.std(dim=0, correction=0)).clamp_(min=self.least_scale)
+
+    def forward(self, encoded: EncodedObservation) -> Tensor:
+        """Features `[B, size]`."""
+        numbers = (torch.cat([encoded.vector, encoded.base], dim=1) - self.mean) / self.scale
+        seen = [eye(encoded.frames[:, camera]) for camera, eye in enumerate(self.eyes)]
+        return torch.cat([numbers.clamp(-_INPUT_LIMIT, _INPUT_LIMIT), *seen], dim=1)
+
+
+def new_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    """An actor's. Its outputs start at exactly zero."""
+    last = nn.Linear(hidden, outputs)
+    nn.init.zeros_(last.weight)
+    nn.init.zeros_(last.bias)
+    return nn.Sequential(
+        nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last
+    )
+
+
+BASE = "base"
+"""Its folder within the agent's."""
+
+
+@dataclass
+class _Settings:
+    policy: PolicyConfig
+    sampler: SamplerConfig
+
+
+@dataclass
+class _Path:
+    policy: PolicyConfig
+
+
+@dataclass(frozen=True)
+class FrozenPolicy:
+    agent: Agent
+    settings: dict[str, Any]  # what its saved folder does not say: the sampler's keys, and those of a user's class
+
+    @classmethod
+    def load(cls, policy: PolicyConfig, sampler: SamplerConfig, spec: EnvSpec, device: torch.device) -> "FrozenPolicy":
+        settings = to_values(_Settings(policy, sampler))
+        settings["policy"]["path"] = None
+        if settings["policy"][TARGET].startswith(("vla_rl.", "vla_rl_policies.")):
+            del settings["policy"]
+        return cls(deploy(policy.load(spec, device), sampler), settings)
+
+    @classmethod
+    def reload(
+        cls, folder: Path, settings: dict[str, Any], outer: PolicyConfig, spec: EnvSpec, device: torch.device
+    ) -> "FrozenPolicy":
+        """`outer` are the settings of the agent above it, which are meant for the base."""
+        given = {key: value for key, value in asdict(outer).items() if value is not None and key != "path"}
+        arguments = [as_argument("policy.path", folder), *(f"policy.{key}={value}" for key, value in given.items())]
+        by_kind = {} if "policy" in settings else to_values(load_settings(_Path, arguments))
+        stored = load_settings(_Settings, arguments, settings | by_kind)
+        return cls.load(stored.policy, stored.sampler, spec, device)
+
 
 KIND = "off_policy"
 WEIGHTS = "actor.safetensors"
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class AgentSpec:
     """With the base, it says all about an agent but its weights."""
 
     conventions: Conventions
@@ -35,14 +232,14 @@ class Blueprint:
 
 
 @dataclass(frozen=True)
-class Look:
-    percept: Percept
+class AgentInput:
+    encoded: EncodedObservation
     context: Batch | None  # the base's, if it has had to encode the observation
     queues: Sequence[Any] = ()  # what a residual keeps of each episode
     affine: Tensor | None = None  # [B, P]: a residual's, while it explores
 
 
-class Network(nn.Module):
+class ActorNetwork(nn.Module):
     """All of an agent that learns, and all that a `Learner` needs of it."""
 
     trained: Tensor
@@ -55,16 +252,18 @@ class Network(nn.Module):
 
 
 class OffPolicyAgent(Agent):
-    """observation -> `look` -> percept -> `network` -> choice `[B, choices]` in [-1, 1] -> `execute` -> chunk"""
+    """observation -> `look` -> encoded -> `network` -> choice `[B, choices]` in [-1, 1] -> `execute` -> chunk"""
 
     algorithm: ClassVar[str]
     learns_from_people: ClassVar[bool] = True  # whether a person's action is a choice that it could have made
     chunk = 1
 
-    def __init__(self, blueprint: Blueprint, base: Base | None, choices: int, outputs: int, base_size: int = 0) -> None:
+    def __init__(
+        self, agent_spec: AgentSpec, base: FrozenPolicy | None, choices: int, outputs: int, base_size: int = 0
+    ) -> None:
         super().__init__()
-        self.blueprint, self.conventions, self.choices = blueprint, blueprint.conventions, choices
-        self.network = Network(Encoder(blueprint.senses, base_size), blueprint.hidden, choices, outputs)
+        self.agent_spec, self.conventions, self.choices = agent_spec, agent_spec.conventions, choices
+        self.network = ActorNetwork(Encoder(agent_spec.senses, base_size), agent_spec.hidden, choices, outputs)
         self.label, self._source = self.algorithm, base
         self.conversion = Conversion()  # to the numbers of another environment than the one it learnt in
         self.guard: Callable[[], None] | None = None  # raises if acting must stop
@@ -78,26 +277,26 @@ class OffPolicyAgent(Agent):
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
         self.require_fit_to_act()
         look = self.look(observation, memories)
-        return self.conversion(self.execute(look, self.choose(look.percept, None)))
+        return self.conversion(self.execute(look, self.choose(look.encoded, None)))
 
     @torch.no_grad()
-    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> Look:
+    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
         """Once for each observation of an episode, in order. A residual explores with an `affine` term `[B, P]`."""
-        senses = self.blueprint.senses
+        senses = self.agent_spec.senses
         if not senses.frozen:
-            return Look(senses.read(observation, self.conventions, self.device), None)
+            return AgentInput(senses.read(observation, self.conventions, self.device), None)
         context = self.open_base.look(observation)
-        return Look(seen_by_base(self.open_base.policy.features(context)), context)
+        return AgentInput(seen_by_base(self.open_base.policy.features(context)), context)
 
     @abstractmethod
-    def choose(self, percept: Percept, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
+    def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         """As deployed or, given `noise` `[B, choices]`, while exploring.
 
         A row that is not `by_actor` `[B]` leaves the network out, if there is a base.
         """
 
     @abstractmethod
-    def execute(self, look: Look, choice: Tensor) -> np.ndarray: ...
+    def execute(self, look: AgentInput, choice: Tensor) -> np.ndarray: ...
 
     def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
         """What the critics learn about: the `executed` `[B, C, D]` action, whoever chose it."""
@@ -121,8 +320,8 @@ class OffPolicyAgent(Agent):
             self.guard()
 
     @property
-    def open_base(self) -> Sampled:
-        assert isinstance(self.base, Sampled), "a black box is refused where its network is needed"
+    def open_base(self) -> SampledPolicy:
+        assert isinstance(self.base, SampledPolicy), "a black box is refused where its network is needed"
         return self.base
 
     @property
@@ -143,5 +342,5 @@ class OffPolicyAgent(Agent):
             self.base.save(folder / BASE)
         base = self._source and self._source.settings
         write_json(
-            folder / MANIFEST, {"kind": KIND, "algorithm": self.algorithm, **asdict(self.blueprint), "base": base}
+            folder / MANIFEST, {"kind": KIND, "algorithm": self.algorithm, **asdict(self.agent_spec), "base": base}
         )

@@ -5,34 +5,40 @@ from dataclasses import replace
 from typing import Any
 
 from vla_rl.algorithms.base import Setup
-from vla_rl.algorithms.off_policy.agent import Blueprint, OffPolicyAgent
-from vla_rl.algorithms.off_policy.base import Base
+from vla_rl.algorithms.off_policy.agent import (
+    CONTACT_SCALES,
+    AgentSpec,
+    FrozenPolicy,
+    InputSpec,
+    OffPolicyAgent,
+    least_scales,
+    own_conventions,
+    seeded,
+)
+from vla_rl.algorithms.off_policy.algorithm import OffPolicy
 from vla_rl.algorithms.off_policy.concurrent import Concurrent
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.guard import Guard
-from vla_rl.algorithms.off_policy.inputs import CONTACT_SCALES, InputSpec, least_scales, own_conventions
-from vla_rl.algorithms.off_policy.learner import Learner
-from vla_rl.algorithms.off_policy.loop import OffPolicy
-from vla_rl.algorithms.off_policy.networks import seeded
-from vla_rl.contracts import EnvSpec
-from vla_rl.contracts.episode import derive_seed
-from vla_rl.contracts.errors import require
+from vla_rl.algorithms.off_policy.learner import ActorCritic
+from vla_rl.contracts import EnvSpec, derive_seed, require
 from vla_rl.data.reading import read_demonstrations
-from vla_rl.sampling.deployment import Sampled
+from vla_rl.sampling.deployment import SampledPolicy
 
 
-def load_base(setup: Setup) -> Base:
-    return Base.load(setup.policy, setup.sampler, setup.spec, setup.device)
+def load_base(setup: Setup) -> FrozenPolicy:
+    return FrozenPolicy.load(setup.policy, setup.sampler, setup.spec, setup.device)
 
 
 def new_agent(
-    kind: Any, config: OffPolicyConfig, setup: Setup, base: Base | None, frozen: bool, **acting: Any
+    kind: Any, config: OffPolicyConfig, setup: Setup, base: FrozenPolicy | None, frozen: bool, **acting: Any
 ) -> OffPolicyAgent:
     """An untrained agent of the class `kind`. `frozen` is the encoder that suits, unless `algo.encoder` names one."""
     if config.encoder == "frozen" or (config.encoder is None and frozen):
         agent = base and base.agent
-        require(isinstance(agent, Sampled), "algo.encoder", "frozen", "trained, since a black box shows no features")
-        assert isinstance(agent, Sampled)
+        require(
+            isinstance(agent, SampledPolicy), "algo.encoder", "frozen", "trained, since a black box shows no features"
+        )
+        assert isinstance(agent, SampledPolicy)
         conventions = replace(agent.conventions, action=setup.spec.action)  # the base converts its own to these
         senses = InputSpec(True, agent.policy.feature_size)
     else:
@@ -40,7 +46,7 @@ def new_agent(
         conventions = own_conventions(spec, config.task_state)
         senses = InputSpec.own(spec, config.image_size, config.task_state)
     with seeded(derive_seed("actor", setup.seed)):
-        fresh: OffPolicyAgent = kind(Blueprint(conventions, senses, config.hidden, acting), base)
+        fresh: OffPolicyAgent = kind(AgentSpec(conventions, senses, config.hidden, acting), base)
     if not senses.frozen:
         fresh.network.encoder.require_scales(least_scales(conventions, setup.spec))
     fresh.network.to(setup.device)
@@ -48,7 +54,7 @@ def new_agent(
 
 
 def new_loop(
-    agent: OffPolicyAgent, learner: Learner, setup: Setup, remark: str, guard: Guard | None = None
+    agent: OffPolicyAgent, learner: ActorCritic, setup: Setup, remark: str, guard: Guard | None = None
 ) -> OffPolicy:
     return (OffPolicy if setup.halt is None else Concurrent)(agent, learner, setup, remark, guard)
 

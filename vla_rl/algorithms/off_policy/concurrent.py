@@ -1,20 +1,20 @@
 """The loop for a robot: the learner is another process, so that control never waits for an update."""
 
-from vla_rl.algorithms.base import Setup
+from vla_rl.algorithms.base import Setup, StateDict, unflatten_state
 from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
+from vla_rl.algorithms.off_policy.algorithm import OffPolicy
 from vla_rl.algorithms.off_policy.guard import Guard
-from vla_rl.algorithms.off_policy.learner import Learner
-from vla_rl.algorithms.off_policy.loop import OffPolicy
+from vla_rl.algorithms.off_policy.learner import ActorCritic, held_episodes
 from vla_rl.algorithms.off_policy.messages import Admit, Begin, Report, as_tensors
 from vla_rl.algorithms.off_policy.process import LearnerProcess
-from vla_rl.algorithms.off_policy.schedule import held_episodes
-from vla_rl.algorithms.parts import Parts, split_parts
 
 
 class Concurrent(OffPolicy):
     """Here `learner` is only what that process starts from, and `buffers` writes files and admits none."""
 
-    def __init__(self, agent: OffPolicyAgent, learner: Learner, setup: Setup, remark: str, guard: Guard | None) -> None:
+    def __init__(
+        self, agent: OffPolicyAgent, learner: ActorCritic, setup: Setup, remark: str, guard: Guard | None
+    ) -> None:
         super().__init__(agent, learner, setup, remark, guard)
         assert setup.halt is not None
         self._halt = setup.halt
@@ -59,15 +59,15 @@ class Concurrent(OffPolicy):
     def _updates(self) -> int:
         return self.learner.updates if self._taken is None else self._taken.updates
 
-    def _snapshot(self) -> Parts:
+    def _snapshot(self) -> StateDict:
         if self._process is not None:
             report = self._process.snapshot()
             assert report.state is not None
             self._take(report)
-            self._parts = split_parts(as_tensors(report.state))
+            self._parts = unflatten_state(as_tensors(report.state))
         return self._parts
 
-    def _restore(self, parts: Parts) -> None:
+    def _restore(self, parts: StateDict) -> None:
         self._parts, self._offered = parts, held_episodes(parts)[1]
 
     def _running(self) -> LearnerProcess:

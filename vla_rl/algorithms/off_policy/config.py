@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from vla_rl.algorithms.base import Algorithm, AlgorithmConfig, Setup
-from vla_rl.contracts.errors import require
-from vla_rl.contracts.ranges import MAX_BATCH, MAX_EPISODES, MAX_PIXELS, MAX_STEPS, MAX_WIDTH, bounded
+from vla_rl.contracts import MAX_PIXELS, MAX_WIDTH, bounded, require
+from vla_rl.contracts.errors import MAX_BATCH, MAX_EPISODES, MAX_STEPS
 
 _MAX_ACTIONS = 10**10
 _LOWEST_GAMMA = 0.95
@@ -142,7 +142,7 @@ class ResidualConfig(OffPolicyConfig):
 
 
 @dataclass
-class SoftConfig(OffPolicyConfig):
+class SACConfig(OffPolicyConfig):
     """Of soft actor-critic."""
 
     temperature: float = bounded(0.01, gt=0)  # the weight of entropy, at first
@@ -150,7 +150,7 @@ class SoftConfig(OffPolicyConfig):
 
 
 @dataclass
-class DSRLConfig(SoftConfig):
+class DSRLConfig(SACConfig):
     takes_demonstrations: ClassVar[bool] = False  # they do not say which noise would have led to them
 
     max_actions: int = 200_000
@@ -170,7 +170,7 @@ class DSRLConfig(SoftConfig):
 
 
 @dataclass
-class RLPDConfig(SoftConfig):
+class RLPDConfig(SACConfig):
     patience: int | None = None  # it starts from nothing, and learns from the demonstrations meanwhile
     warmup_actions: int = 1_000
     critic_only_updates: int = 0

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from vla_rl.algorithms.off_policy.config import ResidualConfig
 from vla_rl.algorithms.off_policy.search import LIMIT
-from vla_rl.contracts import ActionPart, ActionSpec, EnvSpec
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import ActionPart, ActionSpec, EnvSpec, require
 
 _WIDEST, _WIDEST_ROTATION = 0.3, 0.1  # of the bounds that are measured
 _NARROWEST = 0.02  # as a share of the widest, for a coordinate that the base never moves

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.off_policy.agent import Network
-from vla_rl.algorithms.off_policy.experience import Experience
+from vla_rl.algorithms.off_policy.agent import ActorNetwork
+from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.evaluation.statistics import wilson_interval
 
 _FALLS = np.array([1 / 3, 1 / 20])  # that the test looks for, as factors on the odds of success
@@ -61,7 +61,7 @@ def has_fallen(base: Sequence[bool], explored: Sequence[bool], tolerated: float 
 class Guard:
     """It lives in the acting process. A success with a person's help counts as a failure here."""
 
-    def __init__(self, network: Network, base_episodes: int) -> None:
+    def __init__(self, network: ActorNetwork, base_episodes: int) -> None:
         self._network, self._base_episodes = network, base_episodes
         self._roles: list[int] = []  # of every episode of the run, as is the next
         self._successes: list[bool] = []

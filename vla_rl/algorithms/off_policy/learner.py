@@ -1,29 +1,83 @@
 """The critics' update, which the algorithms share. It needs neither an environment nor the base."""
 
+import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from statistics import fmean
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
+from vla_rl.algorithms.base import StateDict
 from vla_rl.algorithms.hl_gauss import HLGauss
-from vla_rl.algorithms.off_policy.agent import Network
+from vla_rl.algorithms.off_policy.agent import ActorNetwork, EncodedObservation, seeded
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.guard import Directive
-from vla_rl.algorithms.off_policy.inputs import Percept
-from vla_rl.algorithms.off_policy.networks import Critics, random_shift, seeded
-from vla_rl.algorithms.off_policy.replay import Transitions
-from vla_rl.algorithms.optimizer import GuardedAdam
-from vla_rl.algorithms.parts import Parts
-from vla_rl.contracts.episode import derive_seed
+from vla_rl.algorithms.off_policy.replay import ReplayBuffers, Transitions
+from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
+from vla_rl.contracts import derive_seed
 
 
-class Learner(ABC):
+def random_shift(frames: Tensor, pixels: int, generator: torch.Generator) -> Tensor:
+    """Each of `frames` `[B, cameras, H, W, 3]` moved by up to `pixels` each way, repeating its edges (DrQ)."""
+    if not pixels or not frames.numel():
+        return frames
+    height, width = frames.shape[2:4]
+    flat = frames.flatten(0, 1)
+    down, right = torch.randint(-pixels, pixels + 1, (2, len(flat), 1), generator=generator).to(frames.device)
+    rows = (torch.arange(height, device=frames.device) + down).clamp(0, height - 1)
+    columns = (torch.arange(width, device=frames.device) + right).clamp(0, width - 1)
+    rows = rows + height * torch.arange(len(flat), device=frames.device)[:, None]
+    places = (width * rows[:, :, None] + columns[:, None, :]).flatten()
+    return flat.reshape(-1, 3).index_select(0, places).view_as(frames)
+
+
+class Critics(nn.Module):
+    """E independent two-layer LayerNorm MLPs, run as one batch. Values are discounted chances of success."""
+
+    def __init__(self, members: int, inputs: int, hidden: int, histogram: HLGauss | None) -> None:
+        super().__init__()
+        self.histogram = histogram
+        sizes = list(pairwise((inputs, hidden, hidden, histogram.bins if histogram else 1)))
+        self.weights = nn.ParameterList(
+            torch.empty(members, before, after).uniform_(-1, 1) / math.sqrt(before) for before, after in sizes
+        )
+        self.biases = nn.ParameterList(torch.zeros(members, 1, after) for _, after in sizes)
+        self.weights[-1].data.mul_(0.01)
+        if histogram:
+            self.biases[-1].data.copy_(histogram.logits_near_zero())
+
+    def forward(self, features: Tensor, actions: Tensor, members: Tensor | None = None) -> Tensor:
+        """Values `[E, B]`, or those of the `members` alone."""
+        outputs = self._outputs(features, actions, members)
+        return self.histogram.decode(outputs) if self.histogram else outputs[..., 0]
+
+    def loss(self, features: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
+        """`[E, B]`: each member's own error against the `targets` `[B]`."""
+        outputs = self._outputs(features, actions, None)
+        return self.histogram.loss(outputs, targets) if self.histogram else (outputs[..., 0] - targets) ** 2
+
+    def _outputs(self, features: Tensor, actions: Tensor, members: Tensor | None) -> Tensor:
+        x = torch.cat([features, actions], dim=1)[None]
+        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if members is not None:
+                weight, bias = weight[members], bias[members]
+            if depth:
+                x = functional.layer_norm(x, x.shape[2:]).relu()
+            x = torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
+        return x
+
+
+class ActorCritic(ABC):
     has_demonstrations = False
 
-    def __init__(self, config: OffPolicyConfig, network: Network, seed: int) -> None:
+    def __init__(self, config: OffPolicyConfig, network: ActorNetwork, seed: int) -> None:
         self.config, self.network, self.device, self.updates = config, network, network.trained.device, 0
         histogram = HLGauss(0.0, 1.0) if config.value_head == "hl_gauss" else None
         with seeded(derive_seed("critic", seed)):
@@ -59,17 +113,17 @@ class Learner(ABC):
     def actor_learns(self) -> bool:
         return self.updates > self._actor_from and not self._held
 
-    def critic_action(self, choice: Tensor, percept: Percept) -> Tensor:
+    def critic_action(self, choice: Tensor, encoded: EncodedObservation) -> Tensor:
         """A stored choice as the critics take it."""
         return choice
 
     @abstractmethod
-    def next_action(self, features: Tensor, percept: Percept, generator: torch.Generator) -> Tensor:
+    def next_action(self, features: Tensor, encoded: EncodedObservation, generator: torch.Generator) -> Tensor:
         """What the target assumes that the actor does, as the critics take it."""
 
     @abstractmethod
     def actor_loss(
-        self, features: Tensor, percept: Percept, generator: torch.Generator
+        self, features: Tensor, encoded: EncodedObservation, generator: torch.Generator
     ) -> tuple[Tensor, dict[str, float]]:
         """The scalar loss, and metrics."""
 
@@ -78,8 +132,8 @@ class Learner(ABC):
         config, batch = self.config, batch.to(self.device)
         metrics: dict[str, float] = {}
         targets = self.target(batch, generator)
-        features = self._encode(batch.percept, generator)
-        loss = self.critics.loss(features, self.critic_action(batch.choice, batch.percept), targets).mean()
+        features = self._encode(batch.encoded, generator)
+        loss = self.critics.loss(features, self.critic_action(batch.choice, batch.encoded), targets).mean()
         loss.backward()
         if self._critic_optimizer.step(loss.item(), config.critic_learning_rate) is not None:
             metrics |= {"value_loss": loss.item(), "value": targets.mean().item()}
@@ -89,7 +143,7 @@ class Learner(ABC):
 
         self.updates += 1
         if self.actor_learns and self.updates % config.actor_every == 0:
-            loss, found = self.actor_loss(features.detach(), batch.percept, generator)
+            loss, found = self.actor_loss(features.detach(), batch.encoded, generator)
             loss.backward(inputs=list(self.network.head.parameters()))
             if self._actor_optimizer.step(loss.item(), config.actor_learning_rate) is not None:
                 metrics |= {"policy_loss": loss.item(), **found}
@@ -109,7 +163,7 @@ class Learner(ABC):
     def normal(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         return torch.randn(shape, generator=generator).to(self.device)
 
-    def parts(self) -> Parts:
+    def parts(self) -> StateDict:
         counts = {"updates": self.updates, "returns": self.returns, "held": self._held, "actor_from": self._actor_from}
         return {
             "critics": self.critics.state_dict(),
@@ -119,7 +173,7 @@ class Learner(ABC):
             "learner": {name: torch.tensor(value) for name, value in counts.items()},
         }
 
-    def load_parts(self, parts: Parts) -> None:
+    def load_parts(self, parts: StateDict) -> None:
         self.critics.load_state_dict(parts["critics"])
         self.targets.load_state_dict(parts["targets"])
         self._critic_optimizer.load_state(parts["critic_optimizer"])
@@ -131,6 +185,79 @@ class Learner(ABC):
     def _new_actor_optimizer(self) -> GuardedAdam:
         return GuardedAdam(dict(self.network.head.named_parameters()), self.config.max_grad_norm)
 
-    def _encode(self, percept: Percept, generator: torch.Generator) -> Tensor:
-        frames = random_shift(percept.frames, self.config.random_shift, generator)
-        return self.network.encoder(replace(percept, frames=frames))
+    def _encode(self, encoded: EncodedObservation, generator: torch.Generator) -> Tensor:
+        frames = random_shift(encoded.frames, self.config.random_shift, generator)
+        return self.network.encoder(replace(encoded, frames=frames))
+
+
+@dataclass
+class UpdateMetrics:
+    """The metrics of some updates."""
+
+    updates: int = 0
+    found: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def note(self, metrics: dict[str, float]) -> None:
+        self.updates += 1
+        for name, value in metrics.items():
+            self.found[name].append(value)
+
+    def merge(self, other: "UpdateMetrics") -> None:
+        self.updates += other.updates
+        for name, values in other.found.items():
+            self.found[name] += values
+
+    def means(self) -> dict[str, float]:
+        if self.updates and "value_loss" not in self.found:
+            raise not_finite("critic")
+        return {name: fmean(values) for name, values in self.found.items()}
+
+
+class UpdateSchedule:
+    """All of the learning, in whichever process it happens. It needs neither an environment nor the base."""
+
+    def __init__(self, learner: ActorCritic, buffers: ReplayBuffers) -> None:
+        self.learner, self.buffers, self._config = learner, buffers, learner.config
+        self._actions = 0
+        self._steps = 0  # since the warm-up
+
+    def admit(self, stop: int) -> None:
+        """Admit the episodes before number `stop`. If they end the warm-up, all of their steps earn updates."""
+        replay, steps = self.buffers.online, 0
+        self.learner.has_demonstrations = self.buffers.demonstrations is not None
+        while replay.next < stop:
+            episode = replay.admit()
+            steps, self._actions = steps + len(episode), self._actions + episode.actions
+            # A rescue counts as a failure. Beside a person who rescues every episode, there would be no other.
+            if self.learner.updates and episode.unaided_steps:
+                self.learner.test_critics(partial(replay.newest, episode.unaided_steps), episode.unaided)
+        if self._actions >= self._config.warmup_actions:
+            if not self._steps:
+                self.learner.network.encoder.fit(*self.buffers.numbers())
+            self._steps += steps
+
+    @property
+    def due(self) -> int:
+        config = self._config
+        earned = config.critic_only_updates + math.floor(config.update_ratio * self._steps) if self._steps else 0
+        return max(earned - self.learner.updates, 0)
+
+    def update(self, generator: torch.Generator) -> dict[str, float]:
+        return self.learner.update(self.buffers.draw(self._config.batch_size, generator), generator)
+
+    def parts(self) -> StateDict:
+        replay = self.buffers.online
+        counts = {"actions": torch.tensor(self._actions), "steps": torch.tensor(self._steps)}
+        held = {"episodes": torch.tensor([replay.oldest, replay.next])}
+        return self.learner.parts() | {"counts": counts, "replay": held}
+
+    def load_parts(self, parts: StateDict) -> None:
+        """Replay stays empty: `held_episodes` says what to restore."""
+        self.learner.load_parts(parts)
+        self._actions, self._steps = int(parts["counts"]["actions"]), int(parts["counts"]["steps"])
+
+
+def held_episodes(parts: StateDict) -> tuple[int, int]:
+    """The number of the oldest episode that replay held, and of the next."""
+    oldest, following = parts["replay"]["episodes"].tolist()
+    return oldest, following

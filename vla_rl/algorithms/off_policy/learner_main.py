@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from vla_rl.algorithms.base import flatten_state
+from vla_rl.algorithms.off_policy.learner import UpdateMetrics, held_episodes
 from vla_rl.algorithms.off_policy.messages import (
     Admit,
     Arrays,
@@ -22,11 +24,8 @@ from vla_rl.algorithms.off_policy.messages import (
     as_arrays,
     encode,
 )
-from vla_rl.algorithms.off_policy.schedule import Tally, held_episodes
-from vla_rl.algorithms.parts import join_parts
-from vla_rl.contracts import InputError, RunError
-from vla_rl.contracts.episode import derive_seed
-from vla_rl.distributed.cuda import use_gpu
+from vla_rl.contracts import InputError, RunError, derive_seed
+from vla_rl.distributed.device import use_gpu
 from vla_rl.distributed.threads import fit_threads
 
 _NICENESS = 10
@@ -83,15 +82,15 @@ def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel, stopwatch: _
     schedule.buffers.admit_demonstrations()
     generator = torch.Generator().manual_seed(derive_seed("concurrent updates", begin.seed, learner.updates))
 
-    def report(tally: Tally, state: Arrays | None = None) -> None:
+    def report(tally: UpdateMetrics, state: Arrays | None = None) -> None:
         weights = as_arrays(learner.network.state_dict())
         channel.send(encode(Report(weights, learner.updates, schedule.due, replay.next, replay.steps, tally, state)))
         stopwatch.restart()
 
-    report(Tally())
+    report(UpdateMetrics())
     while True:
         if schedule.due and inbox.empty():
-            tally, deadline = Tally(), time.monotonic() + _REPORT_INTERVAL_S
+            tally, deadline = UpdateMetrics(), time.monotonic() + _REPORT_INTERVAL_S
             while schedule.due and inbox.empty() and time.monotonic() < deadline:
                 tally.note(schedule.update(generator))
             report(tally)
@@ -101,9 +100,9 @@ def _learn(begin: Begin, inbox: SimpleQueue[Any], channel: Channel, stopwatch: _
             # One by one, so that the schedule does not depend on how they were announced.
             while replay.next < request.stop:
                 schedule.admit(replay.next + 1)
-            report(Tally())
+            report(UpdateMetrics())
         else:
-            report(Tally(), as_arrays(join_parts(schedule.parts())))
+            report(UpdateMetrics(), as_arrays(flatten_state(schedule.parts())))
 
 
 def _exit_after(task: Callable[[], None], channel: Channel) -> None:

@@ -5,19 +5,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from vla_rl.contracts import Conventions, Conversion, EnvSpec, InputError
-from vla_rl.contracts.errors import require
-from vla_rl.policy import Agent, PolicyConfig
-from vla_rl.policy.folder import MANIFEST, Source, find_folder, whole_checkpoint
-from vla_rl.policy.kinds import require_kind
-from vla_rl.policy.trained_in import as_trained
+from vla_rl.contracts import Conventions, Conversion, EnvSpec, InputError, require
+from vla_rl.policy import MANIFEST, Agent, PolicyConfig, Source, as_trained, find_folder, require_kind, whole_checkpoint
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 
 
 def trained_sampler(path: str) -> dict[str, Any] | None:
     """The `sampler` settings of the policy at the bottom of the result at `path`. None: it has no base."""
-    from vla_rl.algorithms.off_policy.agent import KIND
-    from vla_rl.algorithms.off_policy.base import BASE
+    from vla_rl.algorithms.off_policy.agent import BASE, KIND
 
     folder, sampler = find_folder(path), None
     while (folder / MANIFEST).is_file() and (manifest := read_json(folder / MANIFEST)).get("kind") == KIND:
@@ -36,14 +31,20 @@ class OffPolicyResultConfig(PolicyConfig):
     url: str | None = None  # of a remote base, as is the next
     timeout_s: float | None = None
 
-    def _sources(self, spec: EnvSpec) -> tuple[Source, ...]:
+    def hub_sources(self, spec: EnvSpec) -> tuple[Source, ...]:
         return whole_checkpoint(self.path)
 
     def load(self, spec: EnvSpec, device: torch.device) -> Agent:
-        from vla_rl.algorithms.off_policy.agent import KIND, WEIGHTS, Blueprint, OffPolicyAgent
-        from vla_rl.algorithms.off_policy.base import BASE, Base
+        from vla_rl.algorithms.off_policy.agent import (
+            BASE,
+            KIND,
+            WEIGHTS,
+            AgentSpec,
+            FrozenPolicy,
+            InputSpec,
+            OffPolicyAgent,
+        )
         from vla_rl.algorithms.off_policy.dsrl import DSRLAgent
-        from vla_rl.algorithms.off_policy.inputs import InputSpec
         from vla_rl.algorithms.off_policy.residual import ResidualAgent
         from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 
@@ -61,10 +62,10 @@ class OffPolicyResultConfig(PolicyConfig):
         ):
             raise InputError(f"{folder} has no base, so policy.path is the only policy.* key that it takes.")
         try:
-            base = manifest["base"] and Base.reload(folder / BASE, manifest["base"], self, spec, device)
+            base = manifest["base"] and FrozenPolicy.reload(folder / BASE, manifest["base"], self, spec, device)
             senses = InputSpec.from_dict(manifest["senses"])
             kind = {each.algorithm: each for each in (ResidualAgent, DSRLAgent, RLPDAgent)}[manifest["algorithm"]]
-            agent: OffPolicyAgent = kind(Blueprint(conventions, senses, manifest["hidden"], manifest["acting"]), base)
+            agent: OffPolicyAgent = kind(AgentSpec(conventions, senses, manifest["hidden"], manifest["acting"]), base)
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(folder / MANIFEST, repr(error)) from error
 

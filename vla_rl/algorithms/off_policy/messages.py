@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vla_rl.algorithms.base import StateDict
 from vla_rl.algorithms.off_policy.guard import Directive
-from vla_rl.algorithms.off_policy.schedule import Tally, UpdateSchedule
-from vla_rl.algorithms.parts import Parts
+from vla_rl.algorithms.off_policy.learner import UpdateMetrics, UpdateSchedule
 
 _LENGTH_BYTES = 8
 
@@ -25,7 +25,7 @@ Arrays = dict[str, np.ndarray]
 @dataclass(frozen=True)
 class Begin:
     schedule: UpdateSchedule  # with empty replays
-    parts: Parts  # to go on from
+    parts: StateDict  # to go on from
     seed: int
 
 
@@ -54,7 +54,7 @@ class Report:
     due: int
     admitted: int  # episodes
     replay_steps: int
-    tally: Tally  # since the last report
+    tally: UpdateMetrics  # since the last report
     state: Arrays | None
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
+from vla_rl.algorithms.off_policy.learner import UpdateMetrics
 from vla_rl.algorithms.off_policy.messages import Begin, Channel, Failure, Heartbeat, Report, Snapshot, encode
-from vla_rl.algorithms.off_policy.schedule import Tally
 from vla_rl.contracts import RunError
 
 # Ctrl-C and a hang-up are the acting process's to handle, also during the seconds that importing torch takes.
@@ -39,7 +39,7 @@ class LearnerProcess:
         self._latest: Report | None = None
         self._snapshot: Report | None = None
         self._asked = self._answered = 0  # snapshots
-        self._tally = Tally()
+        self._tally = UpdateMetrics()
         self._failure: str | None = None
         self._closed = False
 
@@ -82,9 +82,9 @@ class LearnerProcess:
         assert self._snapshot is not None
         return self._snapshot
 
-    def take_tally(self) -> Tally:
+    def take_tally(self) -> UpdateMetrics:
         with self._changed:
-            tally, self._tally = self._tally, Tally()
+            tally, self._tally = self._tally, UpdateMetrics()
         return tally
 
     def close(self) -> None:

@@ -1,28 +1,141 @@
 """The newest episodes, as a ring of rows from which n-step transitions are drawn in constant time."""
 
+import json
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.off_policy.experience import Experience, Targets, frames_offset, targets_of
-from vla_rl.algorithms.off_policy.inputs import Percept
+from vla_rl.algorithms.off_policy.agent import EncodedObservation
+from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.contracts import InputError
-from vla_rl.policy import Batch
-from vla_rl.storage import damaged, remove, without_advice
+from vla_rl.policy import Batch, concatenate
+from vla_rl.storage import (
+    damaged,
+    read_json,
+    read_tensors,
+    remove,
+    replacing,
+    without_advice,
+    write_json,
+    write_tensors,
+)
+
+# The names of the file's tensors.
+_SEEN = ("vector", "frames", "base")
+_BY_STEP = ("choices", "executed", "intervened")
+_FACTS = ("actions", "success", "terminated")
+_OPTIONAL = ("proposed", "role", "affine")
+_HEADER_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Experience:
+    """T steps."""
+
+    seen: EncodedObservation  # [T + 1]: before each step, and the true last one
+    choices: Tensor  # [T, A]: what the critics learn about
+    executed: Tensor  # [T, C, D]: the actions that were really executed; zero past the episode's end
+    intervened: Tensor  # [T]: whether a person chose any of them
+    actions: int  # how many there were
+    success: bool  # the only reward is 1, for the last step of a success
+    terminated: bool  # false if it was cut short, and so has a future
+    proposed: Tensor | None = None  # [T, A]: the agent's own choices, if a person overruled any
+    role: int | None = None  # a `guard.Role`
+    affine: Tensor | None = None  # [P]: a residual's
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    @property
+    def unaided(self) -> bool:
+        """Whether it is a success of the agent's own."""
+        return self.success and not self.intervened.any()
+
+    @property
+    def unaided_steps(self) -> int:
+        """How many steps come before the first takeover."""
+        return int((self.intervened.cumsum(dim=0) == 0).sum())
+
+    def write(self, path: Path) -> None:
+        values = {name: getattr(self, name) for name in (*_BY_STEP, *_FACTS, *_OPTIONAL)}
+        tensors = {name: torch.as_tensor(value) for name, value in values.items() if value is not None}
+        write_tensors(path, tensors | {name: getattr(self.seen, name) for name in _SEEN})
+
+    @classmethod
+    def read(cls, path: Path) -> "Experience":
+        stored = read_tensors(path)
+        if missing := [name for name in (*_SEEN, *_BY_STEP, *_FACTS) if name not in stored]:
+            raise damaged(path, f"it lacks {', '.join(missing)}")
+        found = {name: stored[name] for name in (*_BY_STEP, *_FACTS, *_OPTIONAL) if name in stored}
+        values: dict[str, Any] = {name: each if each.ndim else each.item() for name, each in found.items()}
+        return cls(EncodedObservation(*(stored[name] for name in _SEEN)), **values)
+
+
+def frames_offset(path: Path) -> int:
+    """The byte of a stored episode at which its first frame begins."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
+        return _HEADER_LENGTH_BYTES + length + json.loads(file.read(length))["frames"]["data_offsets"][0]
+
+
+def n_step(steps: int, success: bool, terminated: bool, gamma: float, n: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each step: how many steps on its target looks, the discounted reward until then, and that value's weight."""
+    left = torch.arange(steps, 0, -1)
+    hops, ends = left.clamp(max=n), left <= n
+    return hops, gamma ** (hops - 1.0) * (ends & success), gamma ** hops.float() * ~(ends & terminated)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What each of an episode's T steps teaches the critics."""
+
+    choices: Tensor  # [T, A]
+    hops: Tensor  # [T], as are the others. 0 for a step that is left out.
+    rewards: Tensor
+    discounts: Tensor
+    guided: Tensor  # whether it holds a person's action
+
+
+def targets_of(episode: Experience, gamma: float, n: int, learns_from_people: bool) -> Targets:
+    """A takeover is a failed ending for the agent, so that none of its choices earns the person's result.
+
+    That holds for the steps before it, and for the choice that was overruled in its first step. The person's other
+    steps go on to what they led to, and are left out unless the agent `learns_from_people`.
+    """
+    choices, by_person = episode.choices.clone(), episode.intervened
+    takeovers = by_person & ~torch.cat([by_person.new_zeros(1), by_person[:-1]])
+    overruled = takeovers & (episode.proposed is not None or not learns_from_people)
+    if episode.proposed is not None:
+        choices[overruled] = episode.proposed[overruled]
+
+    starts = takeovers.nonzero()[:, 0].tolist()
+    cuts = sorted({0, *starts, *(overruled.nonzero()[:, 0] + 1).tolist(), len(episode)})
+    pieces = []
+    for first, stop in pairwise(cuts):
+        failed = stop in starts or bool(overruled[first])
+        pieces.append(n_step(stop - first, episode.success and not failed, episode.terminated or failed, gamma, n))
+    hops, rewards, discounts = (torch.cat(part) for part in zip(*pieces, strict=True))
+    guided = by_person & ~overruled
+    if not learns_from_people:
+        hops[guided], guided = 0, torch.zeros_like(guided)
+    return Targets(choices, hops, rewards, discounts, guided)
 
 
 @dataclass(frozen=True)
 class Transitions(Batch):
-    percept: Percept
+    encoded: EncodedObservation
     choice: Tensor  # [B, A]
     reward: Tensor  # [B]: discounted, over the next n steps or up to the episode's end
     discount: Tensor  # [B]: of the value at `later`; zero if the episode terminated by then
-    later: Percept
+    later: EncodedObservation
 
 
 @dataclass(frozen=True)
@@ -155,12 +268,12 @@ class Replay:
     def _transitions(self, places: Tensor) -> Transitions:
         rows = self._rows.map(lambda column: column.index_select(0, places))
         later = (places + rows.hop) % self._capacity
-        return Transitions(self._percept(places), rows.choice, rows.reward, rows.discount, self._percept(later))
+        return Transitions(self._encoded(places), rows.choice, rows.reward, rows.discount, self._encoded(later))
 
-    def _percept(self, places: Tensor) -> Percept:
+    def _encoded(self, places: Tensor) -> EncodedObservation:
         vector, base = (column.index_select(0, places) for column in (self._rows.vector, self._rows.base))
         frames = self._read(places) if self._on_disk else self._frames.index_select(0, places)
-        return Percept(vector, frames, base)
+        return EncodedObservation(vector, frames, base)
 
     def _read(self, places: Tensor) -> Tensor:
         frames = torch.empty((len(places), *self._frame_shape), dtype=torch.uint8)
@@ -175,3 +288,74 @@ class Replay:
             if not whole:
                 raise damaged(self.path(number), "it ends within a frame")
         return frames
+
+
+_INDEX = "index.json"
+_OVERSAMPLING = 4  # a person's step is drawn at most about so many times more, for each draw of an ordinary step
+
+
+class ReplayBuffers:
+    """Constructing it writes nothing, and it takes no memory until something is admitted."""
+
+    def __init__(self, config: OffPolicyConfig, folder: Path, learns_from_people: bool) -> None:
+        self._config, self._learns_from_people = config, learns_from_people
+        self.online = self._replay_of(folder / "episodes", config.replay_steps)
+        self.demonstrations: Replay | None = None
+        self._folder = folder / "demonstrations"
+
+    def demonstrated_rows(self) -> int | None:
+        """How many observations the stored demonstrations have, if they are stored and whole."""
+        if not self._folder.is_dir():
+            return None
+        try:
+            index = read_json(self._folder / _INDEX, "episodes", "rows")
+            faults = self._replay_of(self._folder, 0).faults(range(index["episodes"]))
+        except InputError as error:
+            faults = [without_advice(error)]
+        if faults:
+            logging.getLogger("vla_rl").warning("Note: %s The demonstrations are read from data.path again.", faults[0])
+            return None
+        return index["rows"]
+
+    def demonstrated_actions(self) -> Tensor:
+        """`[N, D]`, of the stored demonstrations."""
+        stored, count = self._replay_of(self._folder, 0), read_json(self._folder / _INDEX, "episodes")["episodes"]
+        return torch.cat([Experience.read(stored.path(number)).executed[:, 0] for number in range(count)])
+
+    def store_demonstrations(self, episodes: Iterable[Experience], rows: int) -> None:
+        with replacing(self._folder) as aside:
+            writing, count = self._replay_of(aside, 0), 0
+            for count, episode in enumerate(episodes, start=1):
+                writing.store(count - 1, episode)
+            write_json(aside / _INDEX, {"episodes": count, "rows": rows})
+
+    def admit_demonstrations(self) -> None:
+        if self.demonstrations is None and self._folder.is_dir():
+            index = read_json(self._folder / _INDEX, "episodes", "rows")
+            self.demonstrations = self._replay_of(self._folder, index["rows"])
+            self.demonstrations.restore(0, index["episodes"])
+
+    def draw(self, size: int, generator: torch.Generator) -> Transitions:
+        """Up to half from what people did: demonstrations and interventions alike (RLPD, HIL-SERL).
+
+        Demonstrations fill that half. Interventions take a share of it that grows with their number.
+        """
+        shown, guided = self.demonstrations.steps if self.demonstrations else 0, self.online.guided
+        if not shown + guided:
+            return self.online.draw(size, generator)
+        parts = [self.online.draw(size - size // 2, generator)]
+        pool = max(shown + guided, self.online.steps / _OVERSAMPLING)
+        from_guided = int((torch.rand(size // 2, generator=generator) * pool < guided).sum())
+        if from_guided:
+            parts.append(self.online.draw_guided(from_guided, generator))
+        if from_guided < size // 2:
+            parts.append((self.demonstrations or self.online).draw(size // 2 - from_guided, generator))
+        return concatenate(parts)
+
+    def numbers(self) -> tuple[Tensor, Tensor]:
+        vectors, bases = zip(*(each.numbers() for each in (self.online, self.demonstrations) if each), strict=True)
+        return torch.cat(vectors), torch.cat(bases)
+
+    def _replay_of(self, folder: Path, rows: int) -> Replay:
+        config = self._config
+        return Replay(folder, rows, config.discount, config.n_step, config.replay_on_disk, self._learns_from_people)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.off_policy.agent import Network
+from vla_rl.algorithms.off_policy.agent import ActorNetwork
 from vla_rl.algorithms.off_policy.config import ResidualConfig
 from vla_rl.algorithms.off_policy.corrections import Corrections, bounds_for, squared_motion
-from vla_rl.algorithms.off_policy.experience import Experience
 from vla_rl.algorithms.off_policy.guard import Assignment, Directive, Guard, Role, has_fallen
+from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.algorithms.off_policy.search import LIMIT, SuccessModel
 from vla_rl.contracts import EnvSpec
 from vla_rl.evaluation.statistics import LEVEL, chance_of_fall
@@ -31,7 +31,7 @@ class ResidualGuard(Guard):
     """If the run `validates`, `val` episodes judge the actor, so it need not beat the base in `train` episodes."""
 
     def __init__(
-        self, network: Network, config: ResidualConfig, spec: EnvSpec, corrections: Corrections, validates: bool
+        self, network: ActorNetwork, config: ResidualConfig, spec: EnvSpec, corrections: Corrections, validates: bool
     ) -> None:
         super().__init__(network, config.base_episodes)
         self._config, self._spec, self._corrections, self._validates = config, spec, corrections, validates

@@ -7,27 +7,26 @@ import torch
 from torch import Tensor
 
 from vla_rl.algorithms.base import Setup
-from vla_rl.algorithms.off_policy.agent import Blueprint, Look
-from vla_rl.algorithms.off_policy.base import Base
+from vla_rl.algorithms.off_policy.agent import AgentInput, AgentSpec, FrozenPolicy
+from vla_rl.algorithms.off_policy.algorithm import OffPolicy
 from vla_rl.algorithms.off_policy.beginning import load_base, new_agent, new_loop
 from vla_rl.algorithms.off_policy.config import RLPDConfig
-from vla_rl.algorithms.off_policy.loop import OffPolicy
-from vla_rl.algorithms.off_policy.soft import SoftAgent, SoftLearner
-from vla_rl.contracts.errors import require
+from vla_rl.algorithms.off_policy.sac import SACAgent, SoftActorCritic
+from vla_rl.contracts import require
 from vla_rl.policy import Agent
 
 _SMALLEST_REACH = 0.05  # each way from the middle of what was demonstrated, as a share of half the range
 
 
-class RLPDAgent(SoftAgent):
+class RLPDAgent(SACAgent):
     """It chooses the whole action, within a range. A base, if there is one, only sees for it."""
 
     algorithm = "rlpd"
     range_scale: float | None = None
 
-    def __init__(self, blueprint: Blueprint, base: Base | None) -> None:
-        action = blueprint.conventions.action
-        super().__init__(blueprint, base, choices=action.size, outputs=2 * action.size)
+    def __init__(self, agent_spec: AgentSpec, base: FrozenPolicy | None) -> None:
+        action = agent_spec.conventions.action
+        super().__init__(agent_spec, base, choices=action.size, outputs=2 * action.size)
         middle, half = action.scale
         self.network.register_buffer("range", torch.tensor(np.stack([middle - half, middle + half])).float())
         if base is not None:
@@ -44,7 +43,7 @@ class RLPDAgent(SoftAgent):
         reach = (self.range_scale * (high - low) / 2).clamp(min=_SMALLEST_REACH * low.new_tensor(action.scale[1]))
         self.network.get_buffer("range").copy_(action.clip((low + high) / 2 + torch.stack([-reach, reach])))
 
-    def execute(self, look: Look, choice: Tensor) -> np.ndarray:
+    def execute(self, look: AgentInput, choice: Tensor) -> np.ndarray:
         low, high = self.network.get_buffer("range")
         return low.lerp(high, (choice + 1) / 2)[:, None].cpu().numpy()
 
@@ -52,7 +51,7 @@ class RLPDAgent(SoftAgent):
         low, high = self.network.get_buffer("range").cpu()
         return 2 * (executed[:, 0] - low) / (high - low).clamp(min=1e-12) - 1
 
-    def _running_ahead(self, wrap: Callable[[Agent], Agent]) -> Agent:
+    def running_ahead(self, wrap: Callable[[Agent], Agent]) -> Agent:
         """Each action is chosen from the present observation."""
         return self
 
@@ -65,4 +64,4 @@ def start(config: RLPDConfig, setup: Setup) -> OffPolicy:
     agent = new_agent(RLPDAgent, config, setup, load_base(setup) if frozen else None, frozen)
     assert isinstance(agent, RLPDAgent)
     agent.range_scale = config.range_scale
-    return new_loop(agent, SoftLearner(config, agent.network, setup.seed), setup, "")
+    return new_loop(agent, SoftActorCritic(config, agent.network, setup.seed), setup, "")

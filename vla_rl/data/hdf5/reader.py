@@ -1,4 +1,4 @@
-"""An HDF5 file as a `Source`. It is open, read-only, only while something is being read."""
+"""An HDF5 file as a `Dataset`. It is open, read-only, only while something is being read."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,21 +9,27 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, Observation, Task
-from vla_rl.contracts.conventions import AXIS_ANGLE, OF_TRAINING
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import (
+    AXIS_ANGLE,
+    OF_TRAINING,
+    ActionSpec,
+    Camera,
+    Conventions,
+    EnvSpec,
+    InputError,
+    Observation,
+    Task,
+    unknown,
+)
 from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Demonstration, Source, Unusable, corrupt
-from vla_rl.data.files import require_contents
-from vla_rl.data.hdf5.isaac import IsaacLab, is_isaac
-from vla_rl.data.hdf5.layout import Layout, arrays, numbered, numbers, pictures, rows_of
-from vla_rl.data.hdf5.libero import Libero
-from vla_rl.data.hdf5.maniskill import ManiSkill
-from vla_rl.data.hdf5.robomimic import Robomimic
-from vla_rl.data.stored import (
+from vla_rl.data.demonstration import (
     NO_OUTCOME,
     Columns,
+    Dataset,
+    Demonstration,
+    Unusable,
     at_rate,
+    corrupt,
     divided,
     joined,
     named_columns,
@@ -33,6 +39,20 @@ from vla_rl.data.stored import (
     turned,
     whole_column,
     width,
+)
+from vla_rl.data.files import require_contents
+from vla_rl.data.hdf5.layouts import (
+    IsaacLab,
+    Layout,
+    Libero,
+    ManiSkill,
+    Robomimic,
+    arrays,
+    is_isaac,
+    numbered,
+    numbers,
+    pictures,
+    rows_of,
 )
 
 _FRAMES_AT_ONCE = 64  # a compressed chunk spans many frames
@@ -48,7 +68,7 @@ class _Meanings:
     branch: str = Conventions.axis_angle
 
 
-def open_hdf5(path: Path, data: DataConfig) -> Source:
+def open_hdf5(path: Path, data: DataConfig) -> Dataset:
     with _reading(require_contents(path), str(path)) as file:
         layout = _detect(path, file)
         sample, notes = layout.sample(file), list(layout.notes)
@@ -74,7 +94,7 @@ def open_hdf5(path: Path, data: DataConfig) -> Source:
     if given and (conventions or not given.action.differences(meanings.action)):
         used += ["conventions"] + ["state_sizes"] * ("state" in given.columns)
     stored = conventions and replace(conventions, columns={})
-    return Source(spec, [(task, partial(read, each)) for each in episodes], tuple(notes), stored, layout.lost, used)
+    return Dataset(spec, [(task, partial(read, each)) for each in episodes], tuple(notes), stored, layout.lost, used)
 
 
 @contextmanager

@@ -1,32 +1,154 @@
-"""A LeRobot dataset as a `Source`. Row t holds an observation and the action that followed it."""
+"""A LeRobot dataset as a `Dataset`. Row t holds an observation and the action that followed it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, InputError, Observation, Task
-from vla_rl.contracts.conventions import OF_TRAINING
-from vla_rl.contracts.errors import unknown
+from vla_rl.contracts import (
+    OF_TRAINING,
+    ActionSpec,
+    Camera,
+    Conventions,
+    EnvSpec,
+    InputError,
+    Observation,
+    Task,
+    unknown,
+)
 from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Demonstration, Frames, Source, Unusable, corrupt
+from vla_rl.data.demonstration import (
+    NO_OUTCOME,
+    Columns,
+    Dataset,
+    Demonstration,
+    Frames,
+    Unusable,
+    at_rate,
+    corrupt,
+    divided,
+    joined,
+    named_columns,
+    observed_sizes,
+    observed_state,
+    outcome,
+    require_action_size,
+    turned,
+    whole_column,
+    width,
+)
 from vla_rl.data.files import Files
-from vla_rl.data.lerobot.columns import Chosen, as_published, choose_columns, recorded_columns
-from vla_rl.data.lerobot.contents import Contents, Listed, read_contents
-from vla_rl.data.lerobot.layout import CONVENTIONS, INTERVENED, ORIGIN, Origin, read_conventions
+from vla_rl.data.lerobot.contents import (
+    ACTION,
+    CONVENTIONS,
+    INTERVENED,
+    ORIGIN,
+    STATE,
+    SUCCESS,
+    Contents,
+    Listed,
+    Origin,
+    field_column,
+    read_contents,
+    read_conventions,
+)
 from vla_rl.data.lerobot.tables import Rows, Tables, read_images
 from vla_rl.data.lerobot.videos import Videos, read_frames
-from vla_rl.data.stored import NO_OUTCOME, at_rate, joined, observed_sizes, observed_state, outcome, turned, width
-from vla_rl.policy.conventions import PRESETS
+from vla_rl.policy import PRESETS
+
+_ACTIONS, _VECTORS = (ACTION, "actions"), (STATE, "state")  # LeRobot's names, and openpi's
+_OUTCOMES = (SUCCESS, "success", "is_success", "is_episode_successful", "next.reward", "reward")
+_LONG_NAMES = {"joint_pos": "joint_position", "gripper_pos": "gripper_position"}  # DROID's
+
+# A preset names a checkpoint's cameras. Each entry is a published dataset's own names for them, and its `columns`.
+_PUBLISHED: dict[str, list[tuple[dict[str, str], dict[str, tuple[str, ...]]]]] = {
+    "libero": [
+        ({"scene": "image", "wrist": "wrist_image"}, {}),
+        ({"scene": "observation.images.image", "wrist": "observation.images.wrist_image"}, {}),
+    ],
+    "droid": [
+        ({"scene": "exterior_image_1_left", "wrist": "wrist_image_left"}, {}),
+        # In LeRobot's port, `action` holds joint positions.
+        (
+            {"scene": "observation.images.exterior_1_left", "wrist": "observation.images.wrist_left"},
+            {"action": ("action.joint_velocity", "action.gripper_position")},
+        ),
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Chosen:
+    action: Columns
+    state: Mapping[str, Columns]
+    success: Columns  # empty if there is none
+
+    @property
+    def keys(self) -> list[str]:
+        """Of the action and the state."""
+        parts = (self.action, *self.state.values())
+        return list(dict.fromkeys(column.key for part in parts for column in part))
+
+
+def as_published(preset: str | None, conventions: Conventions, contents: Contents) -> Conventions:
+    """A preset's conventions, under the names that this dataset has."""
+    if all(camera.key in contents.pictures for camera in conventions.cameras.values()):
+        return conventions
+    for keys, columns in _PUBLISHED.get(preset or "", []):
+        if all(key in contents.pictures for key in keys.values()):
+            cameras = {role: replace(camera, key=keys[role]) for role, camera in conventions.cameras.items()}
+            return replace(conventions, cameras=cameras, columns=columns)
+    return conventions
+
+
+def recorded_columns(fields: Mapping[str, int], action_size: int) -> Chosen:
+    """Those that vla-rl writes."""
+    widths = {ACTION: action_size, SUCCESS: 1} | {field_column(name): size for name, size in fields.items()}
+    state = {name: whole_column(field_column(name), widths) for name in fields}
+    return Chosen(whole_column(ACTION, widths), state, whole_column(SUCCESS, widths))
+
+
+def choose_columns(conventions: Conventions, widths: Mapping[str, int], sizes: Mapping[str, int], name: str) -> Chosen:
+    """What the conventions name, and else the usual columns. `sizes` say how a state vector divides."""
+
+    def first(*keys: str) -> Columns:
+        return next((whole_column(key, widths) for key in keys if key in widths), [])
+
+    def lacking(what: str, entry: str) -> InputError:
+        return InputError(
+            f"{name} has no column for {what}, only {', '.join(widths)}. Name one or several in data.conventions=FILE, "
+            f"as in `columns: {{{entry}: [COLUMN, COLUMN]}}`."
+        )
+
+    named = named_columns(conventions, widths, name)
+    if not (action := named.get("action") or first(*_ACTIONS)):
+        raise lacking("the action", "action")
+    require_action_size(conventions.action, width(action), name)
+
+    rest = [field for field in conventions.state if field not in named]
+    own = {field: first(*_own_names(field)) for field in rest}
+    if rest and (vector := named.get("state") or first(*_VECTORS)):
+        known = {field: width(columns) for field, columns in own.items() if columns}
+        own = divided(vector, rest, known | dict(sizes), name)
+    elif absent := [field for field in rest if not own[field]]:
+        raise lacking(f"the state field {absent[0]}", absent[0])
+    state = {field: named.get(field) or own[field] for field in conventions.state}
+    return Chosen(action, state, named.get("success") or first(*(key for key in _OUTCOMES if widths.get(key) == 1)))
+
+
+def _own_names(field: str) -> list[str]:
+    prefixes = (field_column(""), f"{STATE}.", "observation.", "")
+    return [prefix + name for name in (field, _LONG_NAMES.get(field, field)) for prefix in prefixes]
+
 
 _MEASURED = 3  # episodes whose pictures may overrule the size that `meta/` states
 
 
-def open_lerobot(files: Files, data: DataConfig) -> Source:
+def open_lerobot(files: Files, data: DataConfig) -> Dataset:
     origin = Origin.read(files)
     contents = read_contents(files, len(origin.episodes) if origin and origin.is_journal else None)
     if not contents.episodes and contents.lost:
@@ -35,7 +157,7 @@ def open_lerobot(files: Files, data: DataConfig) -> Source:
     return replace(source, notes=(*files.notes, *source.notes), lost=[*contents.lost, *source.lost])
 
 
-def _ours(files: Files, contents: Contents, origin: Origin, data: DataConfig) -> Source:
+def _ours(files: Files, contents: Contents, origin: Origin, data: DataConfig) -> Dataset:
     """`origin` goes by `episode_index`, so episodes may have been removed, but not numbered anew."""
     indices, count = [each.index for each in contents.episodes], len(origin.episodes)
     renumbered = len(indices) < count and not contents.lost and indices == list(range(len(indices)))
@@ -61,14 +183,14 @@ def _ours(files: Files, contents: Contents, origin: Origin, data: DataConfig) ->
             stored = replace(stored, state=given.state)
             if problems := stored.misfits(origin.spec, "data.conventions"):
                 raise InputError(f"{files.name} was recorded otherwise: {'; '.join(problems)}. Correct its `state`.")
-    return Source(origin.spec, episodes, tuple(notes), stored, used=used, ours=True)
+    return Dataset(origin.spec, episodes, tuple(notes), stored, used=used, ours=True)
 
 
 def _agree(given: Conventions, stored: Conventions) -> bool:
     return not given.action.differences(stored.action) and given.cameras == stored.cameras
 
 
-def _foreign(files: Files, contents: Contents, data: DataConfig) -> Source:
+def _foreign(files: Files, contents: Contents, data: DataConfig) -> Dataset:
     if (given := data.load_conventions() or read_conventions(files)) is None:
         raise InputError(
             f"{files.name} does not say what its actions and state mean, nor how its cameras "
@@ -104,7 +226,7 @@ def _foreign(files: Files, contents: Contents, data: DataConfig) -> Source:
     notes += _unread_notes(files, contents, conventions, columns)
     used = ["conventions", "split"] + ["state_sizes"] * (set(data.state_sizes or ()) <= columns.state.keys())
     stored = replace(given, action=action, columns={})
-    return Source(spec, episodes, tuple(notes), stored, lost, used, outcomes_optional=True)
+    return Dataset(spec, episodes, tuple(notes), stored, lost, used, outcomes_optional=True)
 
 
 def _in_split(files: Files, contents: Contents, data: DataConfig) -> Sequence[Listed]:

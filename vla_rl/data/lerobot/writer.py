@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from vla_rl.contracts import Camera, Conventions, EnvSpec, Episode, Observation
-from vla_rl.contracts.conventions import AXIS_ANGLE
-from vla_rl.data.lerobot.layout import (
+from vla_rl.contracts import AXIS_ANGLE, Camera, Conventions, EnvSpec, Episode, Observation
+from vla_rl.data.lerobot.contents import (
     ACTION,
     DATA_PATH,
     FILES_PER_CHUNK,
@@ -28,10 +27,44 @@ from vla_rl.data.lerobot.layout import (
     Origin,
     field_column,
 )
-from vla_rl.data.lerobot.statistics import histogram, number_statistics, picture_statistics
 from vla_rl.data.lerobot.tables import matrix
 from vla_rl.data.lerobot.videos import pixel_format, write_frames
 from vla_rl.storage import damaged, replacing, write_text
+
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_LEVELS = np.arange(256) / 255
+
+
+def number_statistics(values: np.ndarray) -> dict[str, Any]:
+    """Of `[T]` or `[T, n]`."""
+    # One sort of contiguous rows is several times faster than `np.quantile`, and a journal does this per episode.
+    rows = np.array(values.reshape(len(values), -1).T, np.float64, order="C")
+    rows.sort()
+    found = {"min": rows[:, 0], "max": rows[:, -1], "mean": rows.mean(1), "std": rows.std(1)}
+    for name, share in _QUANTILES.items():
+        below, part = divmod(share * (len(values) - 1), 1)
+        found[name] = (1 - part) * rows[:, int(below)] + part * rows[:, int(below) + (part > 0)]
+    return {name: each.tolist() for name, each in found.items()} | {"count": [len(values)]}
+
+
+def histogram(frames: np.ndarray) -> np.ndarray:
+    """Counts `[3, 256]` of uint8 `[T, H, W, 3]`. They add up over episodes, so no picture need be kept."""
+    return np.sum([[np.bincount(frame[..., c].ravel(), minlength=256) for c in range(3)] for frame in frames], axis=0)
+
+
+def picture_statistics(counts: np.ndarray, frames: int) -> dict[str, Any]:
+    """Per channel, from 0 to 1, shaped `[3, 1, 1]`."""
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    mean = shares @ _LEVELS
+    found = {
+        "min": np.where(counts > 0, _LEVELS, 1.0).min(axis=1),
+        "max": np.where(counts > 0, _LEVELS, 0.0).max(axis=1),
+        "mean": mean,
+        "std": np.sqrt((shares * (_LEVELS - mean[:, None]) ** 2).sum(axis=1)),
+        **{name: _LEVELS[(shares.cumsum(axis=1) >= share).argmax(axis=1)] for name, share in _QUANTILES.items()},
+    }
+    return {name: each.reshape(3, 1, 1).tolist() for name, each in found.items()} | {"count": [frames]}
+
 
 _LISTING = f"meta/episodes/{PLACE}.parquet"
 _FILE_MB = 100  # for LeRobot's tools, when they rewrite the dataset

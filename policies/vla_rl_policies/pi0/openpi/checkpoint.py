@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from vla_rl.contracts import Conventions, EnvSpec
-from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.trained_in import as_trained
+from vla_rl.policy import LIBERO, as_trained
 from vla_rl.storage import damaged, read_json, write_text
 from vla_rl_policies.lerobot.checkpoint import CONFIG, Checkpoint, Manifest
 from vla_rl_policies.lerobot.family import Family

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vla_rl.contracts import EnvSpec, InputError
-from vla_rl.contracts.errors import require
+from vla_rl.contracts import EnvSpec, InputError, require
 from vla_rl.storage import damaged, read_json, write_json
 from vla_rl_policies.lerobot.pipeline import ACTION
 

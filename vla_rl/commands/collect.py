@@ -1,0 +1,227 @@
+"""`vla-rl collect`."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.settings import load_settings, named_groups, to_values
+from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, RobotConfig, RunError, SimConfig, require
+from vla_rl.data.config import DataConfig, ExpertConfig, unused_in_recording
+from vla_rl.data.lerobot.journal import DATASET, LOG, Journal, Unfinished, holds_episodes
+from vla_rl.data.lerobot.writer import plain_conventions
+from vla_rl.data.reading import UNFINISHED
+from vla_rl.distributed.device import choose_device
+from vla_rl.evaluation.evaluate import AgentPlayer
+from vla_rl.policy import PolicyConfig
+from vla_rl.rollout.play import Player, play
+from vla_rl.rollout.recording import ATTEMPTS_PER_SUCCESS, Expert, record
+from vla_rl.runs.folder import LOCK, locked, require_free
+from vla_rl.runs.hashes import hash_checkpoint
+from vla_rl.runs.progress import Display
+from vla_rl.sampling.base import SamplerConfig
+from vla_rl.sampling.deployment import deploy
+from vla_rl.storage import remove, user_path, writing
+
+
+@dataclass
+class TeleoperationSettings:
+    robot: RobotConfig
+    data: DataConfig
+    seed: int = 0
+
+    def unused_keys(self) -> dict[str, str]:
+        return unused_in_recording()
+
+
+def teleoperate(settings: TeleoperationSettings, folder: Path, conventions: Conventions, per_task: int) -> Path:
+    """Record until each task has `per_task` successes, counting those of an earlier job. The tasks take turns."""
+    spec, display = settings.robot.spec(), Display()
+    journal = Journal(folder, spec, conventions, settings.data.video)
+    with settings.robot.open() as robot:
+        robot.teleoperate()
+        robot.record(journal.add)
+        display.say(f"Recording teleoperation on {spec.choice} in {folder}", "bold")
+        display.note(*spec.caveats)
+        for attempt in count():
+            tried = Counter(episode.task for episode, _ in journal.outcomes)
+            solved = Counter(episode.task for episode, success in journal.outcomes if success)
+            display.say(f"{solved.total()} of {per_task * len(spec.tasks)} successes, in {tried.total()} episodes")
+            task = min(spec.tasks, key=lambda each: solved[each.index])
+            if solved[task.index] >= per_task or (robot.dry_run and attempt):
+                return folder
+            if attempt >= ATTEMPTS_PER_SUCCESS * per_task * len(spec.tasks):
+                break
+            episode = Episode(spec.suite, task.index, "train", tried[task.index], draw=settings.seed)
+            play(robot, [episode], Expert(robot, 0.0), settings.seed)
+    raise RunError(f"Too few of {attempt} episodes succeeded. Raise robot.max_steps. {folder} holds them all.")
+
+
+_EPISODES_PER_TASK = 10
+_HOSTING = ("workers", "slots", "timeout_s")  # keys of `sim` that may change when a recording goes on
+
+
+@dataclass
+class CollectSettings:
+    sim: SimConfig
+    data: DataConfig
+    expert: ExpertConfig
+    seed: int = 0
+
+    def unused_keys(self) -> dict[str, str]:
+        return unused_in_recording()
+
+
+@dataclass
+class CollectPolicySettings:
+    sim: SimConfig
+    data: DataConfig
+    policy: PolicyConfig
+    sampler: SamplerConfig
+    seed: int = 0
+    device: str = "auto"
+
+    def unused_keys(self) -> dict[str, str]:
+        return unused_in_recording()
+
+
+@dataclass(frozen=True)
+class _Player:
+    actor: Player
+    chunk: int  # actions at a time
+    name: str
+    weights: str | None = None  # their hash
+
+
+def load(
+    arguments: Sequence[str], stored: dict[str, Any] | None = None
+) -> tuple[CollectSettings | CollectPolicySettings | TeleoperationSettings, dict[str, Any]]:
+    """The settings, and their plain values. A recipe's policy does not count."""
+    by_policy = any(argument.lstrip("+").startswith(("policy=", "policy.")) for argument in arguments)
+    kind: Any = CollectPolicySettings if by_policy else CollectSettings
+    if "robot" in named_groups(arguments):
+        if by_policy:
+            raise InputError("On a robot, `collect` records a person. `vla-rl deploy` records a policy's episodes.")
+        kind = TeleoperationSettings
+    settings = load_settings(kind, arguments)
+    return settings, to_values(settings)
+
+
+def collect(*arguments: str) -> Path:
+    """Record episodes into `data.path` as a LeRobot dataset, and return that folder.
+
+    They are the scripted expert's successes, unless an argument names a policy. On a robot they are a person's, and
+    failures are kept too. After an interruption, the same arguments go on where it stopped.
+    """
+    settings, values = load(arguments)
+    data = settings.data
+    require(not isinstance(data.path, list), "data.path", data.path, "one folder")
+    folder, per_task = user_path(data.path), data.episodes_per_task or _EPISODES_PER_TASK
+    if isinstance(settings, TeleoperationSettings):
+        require(data.failures is not False, "data.failures", False, "true or null: a robot's recording keeps them all")
+        return teleoperate(settings, folder, _conventions(data, settings.robot.spec()), per_task)
+
+    display, failures = Display(), bool(data.failures)
+    with _workplace(folder) as workplace:
+        if isinstance(settings, CollectPolicySettings):
+            choose_device(settings.device)  # first, so that the simulator takes the same GPU
+        conventions = _conventions(data, settings.sim.spec())
+        with settings.sim.open() as env:
+            spec, player = env.spec, _player(settings, env, display)
+            deciding = _deciding(values, spec, conventions, player)
+            dataset = Unfinished(workplace, spec, conventions, data.video, failures, per_task, deciding)
+            if earlier := len(dataset.episodes):
+                display.say(f"Going on from the {earlier} episodes in {workplace}")
+            with display.episodes("Recording", per_task * len(spec.tasks) - earlier) as count:
+                plan = (player.actor, player.chunk, per_task, settings.seed)
+                kept = record(env, *plan, dataset.add, count, failures, dataset.attempts)
+        short = [f"'{spec.task(task).name}' {solved} times" for task, solved in kept.items() if solved < per_task]
+        change = "Lower expert.imperfection" if isinstance(settings, CollectSettings) else "Choose other sim.tasks"
+        shortfall = (
+            f"{player.name} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, "
+            f"not {per_task}. {change}, or raise sim.max_steps."
+        )
+        if not dataset.episodes:
+            raise RunError(shortfall)
+        require_free(folder, "data.path")
+        dataset.publish(folder.resolve())
+    wrote = f"Wrote {len(dataset.episodes)} demonstrations ({dataset.frames} actions) to {folder}"
+    if short:
+        raise RunError(f"{shortfall} {wrote}")
+    failed = sum(not dataset.attempts[episode] for episode in dataset.episodes)
+    display.say(f"{wrote}. {failed} of them are failures." if failures else wrote)
+    return folder
+
+
+def _player(settings: CollectSettings | CollectPolicySettings, env: Env, display: Display) -> _Player:
+    if isinstance(settings, CollectSettings):
+        return _Player(Expert(env, settings.expert.imperfection), 1, "The expert")
+    policy = settings.policy.load(env.spec, choose_device(settings.device))
+    actor, what = AgentPlayer(deploy(policy, settings.sampler)), "episodes" if settings.data.failures else "successes"
+    display.say(f"Recording the {what} of {policy.label} on {env.spec.simulator}/{env.spec.suite}", "bold")
+    display.note(*policy.caveats)
+    return _Player(actor, policy.chunk, policy.label, hash_checkpoint(policy))
+
+
+def _deciding(values: dict[str, Any], spec: EnvSpec, conventions: Conventions, player: _Player) -> dict[str, Any]:
+    """All that an episode follows from, by the name that a refusal gives it."""
+    found = {key: values.get(key) for key in ("expert", "policy", "sampler", "seed")}
+    found |= {f"sim.{key}": value for key, value in values["sim"].items() if key not in _HOSTING}
+    found |= {f"data.{key}": bool(values["data"][key]) for key in ("video", "failures")}
+    found |= {"data.conventions": conventions.to_dict(), "the policy's weights": player.weights}
+    return found | {"the simulator": asdict(spec) | {"caveats": ()}}
+
+
+def _conventions(data: DataConfig, spec: EnvSpec) -> Conventions:
+    """How to store frames and the state vector. The actions are always the simulator's."""
+    if (conventions := data.load_conventions()) is None:
+        return plain_conventions(spec)
+    if conventions.columns:
+        raise InputError(f"`collect` names its own columns. Remove `columns` from {data.conventions}.")
+    if problems := conventions.misfits(spec, "data.conventions"):
+        raise InputError(f"data.conventions={data.conventions} does not fit {spec.choice}: {'; '.join(problems)}.")
+    return conventions
+
+
+@contextmanager
+def _workplace(folder: Path) -> Iterator[Path]:
+    """The folder beside `folder` in which it is recorded, locked. It stays only if it holds episodes to go on from."""
+    target = folder.resolve()
+    workplace = Path(f"{target}{UNFINISHED}")
+    if not workplace.exists():
+        require_free(folder, "data.path")
+    new = [parent for parent in target.parents if not parent.exists()]
+    if target == Path.cwd() or target.is_mount() or not (new or os.access(target.parent, os.W_OK)):
+        raise InputError(f"A rename cannot put the dataset at data.path={folder}. Name a new folder inside it.")
+    names = {each.name for each in workplace.glob("*")}
+    if workplace.is_file() or (LOG not in names and names - {LOCK, f".{LOG}.partial"}):
+        raise InputError(f"`collect` needs {workplace} for its work, but that is in use. Choose another data.path.")
+
+    def clear() -> None:
+        if not holds_episodes(workplace):
+            for name in (DATASET, LOG, f".{LOG}.partial"):
+                remove(workplace / name)
+
+    try:
+        with writing(workplace):
+            workplace.mkdir(parents=True, exist_ok=True)
+        with locked(workplace, "data.path"):
+            try:
+                if not (workplace / DATASET).exists():  # it may have been renamed just before a kill
+                    clear()
+                require_free(folder, "data.path")
+                yield workplace
+            finally:
+                clear()
+    except KeyboardInterrupt:
+        if holds_episodes(workplace):
+            Display().say(f"The finished episodes are in {workplace}. Run the same command again to go on.")
+        raise
+    finally:
+        with suppress(OSError):  # which says that it is not empty
+            for empty in (workplace, *new):
+                empty.rmdir()

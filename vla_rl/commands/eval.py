@@ -1,0 +1,163 @@
+"""`vla-rl eval`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vla_rl.algorithms.off_policy.loader import OffPolicyResultConfig, trained_sampler
+from vla_rl.config.arguments import by_key
+from vla_rl.config.groups import compose_groups
+from vla_rl.config.sections import ResumableRunConfig, StandaloneEvalConfig
+from vla_rl.config.suites import load_suites
+from vla_rl.contracts import Env, Episode, InputError, SimConfig
+from vla_rl.distributed.device import choose_device
+from vla_rl.envs.config import WorldConfig
+from vla_rl.envs.joint import joint_spec
+from vla_rl.envs.pool import WorkerPool
+from vla_rl.evaluation.evaluate import JointPolicy, evaluator
+from vla_rl.evaluation.plans import SuitePlan, plan_suites
+from vla_rl.evaluation.starts import checked_overlap, start_digests, worst
+from vla_rl.policy import Agent, PolicyConfig
+from vla_rl.policy.trained_in import default_sim, describe_other_training, read_seen_starts
+from vla_rl.reports.results import diverged_caveats
+from vla_rl.reports.run import write_report
+from vla_rl.rewards.config import JUDGES, RewardConfig
+from vla_rl.rollout.play import Outcome
+from vla_rl.runs.folder import Summary
+from vla_rl.runs.hashes import hash_reward
+from vla_rl.runs.job import Job, open_run
+from vla_rl.runs.progress import Display
+from vla_rl.runs.scoring import Conditions, Scoring
+from vla_rl.sampling.base import SamplerConfig
+from vla_rl.sampling.deployment import deploy
+
+_SHUFFLED = "Instructions were shuffled between episodes: this is a control, not the policy's score."
+
+
+@dataclass
+class EvalSettings:
+    sim: SimConfig
+    policy: PolicyConfig
+    sampler: SamplerConfig
+    eval: StandaloneEvalConfig
+    reward: RewardConfig
+    run: ResumableRunConfig
+    seed: int = 0
+    device: str = "auto"
+
+    @classmethod
+    def default_sim(cls, policy_path: str) -> dict[str, Any] | None:
+        return default_sim(policy_path)
+
+
+def eval(*arguments: str) -> Summary:
+    """Score a policy on one or more suites. Takes the command line's `key=value` arguments."""
+    (settings, sims), job = open_run("eval", arguments, load)
+    folder, device, wanted, display = job.folder, choose_device(settings.device), settings.eval, Display()
+    suites = plan_suites(sims, wanted.split, wanted.episodes)
+    specs = [suite.spec for suite in suites]
+    joint = joint_spec(specs)
+    for spec in specs:
+        settings.reward.check(spec)
+
+    with job, ExitStack() as running:
+        scoring = Scoring(folder, "eval", suites, settings.seed, wanted.videos, wanted.shuffle_instructions)
+        left = [place for place, suite in enumerate(suites) if scoring.has_work(suite)]
+        simulators = running.enter_context(closing(_OneAtATime(sims)))
+        env = simulators.open(left[0]) if left else None  # one that cannot start says so before any weights load
+        if isinstance(env, WorkerPool) and isinstance(settings.sim, WorldConfig) and not job.resumes:
+            env.warm_up(suites[0].episodes)
+        policy = JointPolicy(settings.policy, specs, device)
+        deploy(policy.model, settings.sampler)  # refuses a sampler that does not suit it
+        if isinstance(policy.model, Agent) and not job.resumes:
+            _refuse_sampler(arguments, policy.model)
+        exposure = read_seen_starts(settings.policy)
+        doubts = exposure.overlap((suite.spec, suite.episodes) for suite in suites)[1]
+        conditions = Conditions.of("eval", policy.model, hash_reward(settings.reward), suites)
+        job.check(conditions)
+        if not left and folder.report.exists() and (finished := job.finished()):
+            return finished
+        job.settle(settings.policy.resolved(joint, policy.model))
+        caveats = [*policy.caveats, *doubts, *job.begin(conditions, device)]
+        caveats += [_SHUFFLED] * wanted.shuffle_instructions + [JUDGES] * settings.reward.detects_success
+        where = f"{joint.simulator}/{joint.suite} ({device}) in {folder.path}"
+        display.say(f"Evaluating {policy.model.label} on {where}", "bold")
+        display.note(*dict.fromkeys([*caveats, *(caveat for spec in specs for caveat in spec.caveats)]))
+        display.note(*describe_other_training(settings.policy.path, specs))
+        if job.resumes:
+            done, planned = sum(len(scoring.outcomes(s)) for s in suites), sum(len(s.episodes) for s in suites)
+            display.say(f"Resuming after {done} of {planned} episodes.")
+
+        overlaps = []
+        for place, suite in enumerate(suites):
+            if place in left:
+                judge = settings.reward.with_detector(simulators.open(place), device)
+                _play(scoring, suite, judge, deploy(policy.of(suite.spec), settings.sampler), job, display)
+            overlaps.append(checked_overlap(exposure, sims[place], suite, partial(simulators.digests, place)))
+            if len(suites) > 1:
+                display.say(f"{suite.title}: {scoring.score(suite)}")
+        simulators.close()
+        scoring.tidy()
+        overlap, observed = worst(overlaps)
+        late = [text for text in (*observed, *diverged_caveats(folder.rows(folder.episodes))) if text not in caveats]
+        display.note(*late)
+        caveats += late
+        summary = folder.summarise(
+            suites, policy.model, job.wall_s(), weights=conditions.weights, overlap=overlap, caveats=caveats
+        )
+        write_report(folder)
+    display.say(f"Success: {summary.eval}", "bold")
+    display.say(f"Report: {folder.report}")
+    return summary
+
+
+def load(
+    arguments: Sequence[str], stored: dict[str, Any] | None = None
+) -> tuple[tuple[EvalSettings, list[SimConfig]], dict[str, Any]]:
+    if stored is not None and "sampler" not in stored:
+        stored = stored | {"sampler": compose_groups({})["sampler"]}
+    settings, sims, values = load_suites(EvalSettings, arguments, stored)
+    if isinstance(settings.policy, OffPolicyResultConfig) and settings.policy.path is not None:
+        values["sampler"] = trained_sampler(settings.policy.path)
+    elif hasattr(settings.policy, "why_no_sampler"):
+        values["sampler"] = None
+    return (settings, sims), {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse_sampler(arguments: Sequence[str], agent: Agent) -> None:
+    for key in by_key(arguments):
+        if key.partition(".")[0] == "sampler":
+            raise InputError(f"{key} would have no effect, since {agent.label} chooses its own actions. Leave it out.")
+
+
+class _OneAtATime:
+    """The suites' simulators. Opening one closes the last."""
+
+    def __init__(self, sims: Sequence[SimConfig]) -> None:
+        self._sims = sims
+        self._open: dict[int, Env] = {}
+
+    def open(self, place: int) -> Env:
+        if place not in self._open:
+            self.close()
+            self._open[place] = self._sims[place].for_one_pass().open()
+        return self._open[place]
+
+    def digests(self, place: int, episodes: Sequence[Episode]) -> list[str]:
+        return start_digests(self.open(place), episodes)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+
+def _play(scoring: Scoring, suite: SuitePlan, env: Env, agent: Agent, job: Job, display: Display) -> None:
+    with display.episodes(suite.title, len(suite.episodes), scoring.outcomes(suite)) as count:
+
+        def note(outcome: Outcome) -> None:
+            count(outcome)
+            job.tick()
+
+        scoring.play(suite, evaluator(env, agent), note)

@@ -1,1 +1,0 @@
-"""One suite of checks for every simulator."""

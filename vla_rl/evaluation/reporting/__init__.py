@@ -1,1 +1,0 @@
-"""Results as a page, and as tables for other documents."""

@@ -1,0 +1,64 @@
+"""Trying a policy's inputs: made-up observations, and whether a state resembles those that it learnt from."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from vla_rl.contracts import AXIS_ANGLE, EnvSpec, Observation
+from vla_rl.policy.base import Model, Policy
+
+
+def probe_observation(spec: EnvSpec, count: int, history: int = 1) -> Observation:
+    """Always the same: noise in the frames, small numbers in the state, and the tasks' instructions in turn."""
+    rng = np.random.default_rng(0)
+
+    def moment(earlier: tuple[Observation, ...] = ()) -> Observation:
+        state = {name: 0.05 * rng.standard_normal((count, size), np.float32) for name, size in spec.state.items()}
+        if "eef_quat" in state:  # pointing down
+            quat = state["eef_quat"] + np.array([1, 0, 0, 0], np.float32)
+            state["eef_quat"] = quat / np.linalg.norm(quat, axis=1, keepdims=True)
+        images = {
+            role: rng.integers(256, size=(count, *size, 3), dtype=np.uint8) for role, size in spec.cameras.items()
+        }
+        instructions = tuple(spec.tasks[row % len(spec.tasks)].instruction for row in range(count))
+        return Observation(images, state, instructions, earlier)
+
+    return moment(tuple(moment() for _ in range(history - 1)))
+
+
+_FAR = 5.0  # normalised units, in which the training data lies within about ±1 (bounds) or ±3 (deviations)
+
+
+def far_from_statistics(model: Model, observation: Observation) -> Iterator[tuple[str, str]]:
+    """The name of each coordinate that the statistics of `model`, or of a policy in it, do not know, and a clause."""
+    for policy in model.modules():
+        if not isinstance(policy, Policy) or not policy.conventions.state:
+            continue
+        state = policy.conventions.state_vector(observation)
+        if (normalised := policy.normalise_state(torch.from_numpy(state))) is None:
+            continue
+        fields = policy.conventions.state
+        sizes = {name: 3 if name == AXIS_ANGLE else observation.state[name].shape[1] for name in fields}
+        names = [f"{name}[{index}]" for name, size in sizes.items() for index in range(size)]
+        for row, column in (normalised.abs() > _FAR).nonzero().tolist():
+            clause = (
+                f"{names[column]} is {state[row, column]:.3g}, which the policy's statistics normalise to "
+                f"{normalised[row, column]:.3g}, where training data stays within about ±3"
+            )
+            yield names[column], clause
+
+
+def state_caveats(model: Model, observation: Observation) -> list[str]:
+    """Sentences for a robot's operator: where its state is unlike the policy's, or may be in another frame."""
+    caveats = [
+        f"The robot's {clause}. Check the reset pose, robot.state_frame and the policy's conventions."
+        for _, clause in far_from_statistics(model, observation)
+    ]
+    readers = [each for each in model.modules() if isinstance(each, Model) and "eef_pos" in each.conventions.state]
+    if readers and model.conventions.state_frame is None:
+        caveats.append(
+            f"{model.label} does not say in which frame it knows the tool's position, so robot.state_frame is not "
+            "checked. State it as `state_frame` in policy.conventions=FILE."
+        )
+    return caveats

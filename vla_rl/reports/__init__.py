@@ -1,0 +1,1 @@
+"""Pages, tables and comparisons, made from the files of finished runs alone."""

@@ -1,0 +1,255 @@
+"""Success detectors and reward models, and the wrappers that give an environment their verdicts and rewards.
+
+A detector decides success, and so ends episodes. A reward model changes only what learning maximises.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from vla_rl.contracts import (
+    Array,
+    Env,
+    Episode,
+    EpisodeLost,
+    InputError,
+    Observation,
+    Robot,
+    RunError,
+    Step,
+    Video,
+    to_numpy,
+)
+
+_RECENT = 50
+_COUNTS = "reward_true_positives", "reward_false_positives", "reward_false_negatives"
+
+
+class SuccessDetector(ABC):
+    """Judges the observation after each chunk. An episode ends, with a reward of 1, at the first that it accepts."""
+
+    @abstractmethod
+    def verdicts(self, observation: Observation) -> np.ndarray:
+        """Return bool `[B]`: whether each row shows the success of its instruction."""
+
+
+class RewardModel:
+    """Override either method, or both. A chunk earns `rewards(step) + progress(after) - progress(before)`."""
+
+    def progress(self, observation: Observation) -> Array:
+        """Return `[B]`: how far each episode has come. Only its changes are rewarded, so stalling earns nothing."""
+        return np.zeros(len(observation))
+
+    def rewards(self, step: Step) -> Array:
+        """Return `[B]`: each chunk's reward apart from progress. By default that is 1 for a success."""
+        return step.success
+
+    def label(self, step: Step, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each chunk's whole reward `[B]` and the progress after it, given the progress `before` it."""
+        after = self.checked_progress(step.observation)
+        return self._checked("rewards", self.rewards(step), len(after)) + after - before, after
+
+    def checked_progress(self, observation: Observation) -> np.ndarray:
+        return self._checked("progress", self.progress(observation), len(observation))
+
+    def _checked(self, method: str, returned: Array, rows: int) -> np.ndarray:
+        values, name = _as_array(returned).astype(np.float64), f"{type(self).__name__}.{method}"
+        if values.shape != (rows,):
+            raise RunError(
+                f"{name} returned the shape {list(values.shape)}. It must be [{rows}]: one for each episode."
+            )
+        if not np.isfinite(values).all():
+            raise RunError(f"{name} returned {values[~np.isfinite(values)][0]}. It must return finite numbers.")
+        return values
+
+
+def _as_array(returned: Array) -> np.ndarray:
+    return to_numpy(returned) if hasattr(returned, "detach") else np.asarray(returned)
+
+
+class EnvWrapper(Env):
+    """Changes the steps of `env`. It does not own `env`, so closing it leaves that open."""
+
+    def __init__(self, env: Env) -> None:
+        self.env, self.spec, self.slots, self.slot_groups = env, env.spec, env.slots, env.slot_groups
+        self.workers, self.host_bytes, self.gpu_bytes = env.workers, env.host_bytes, env.gpu_bytes
+        self._submitted: deque[list[int]] = deque()
+
+    @abstractmethod
+    def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None: ...
+
+    @abstractmethod
+    def on_step(self, slots: list[int], step: Step) -> Step: ...
+
+    def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
+        return self.begin_reset(slots, episodes, film)()
+
+    def begin_reset(
+        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
+    ) -> Callable[[], Observation]:
+        with self._dropping_lost():
+            wait = self.env.begin_reset(slots, episodes, film)
+
+        def finish() -> Observation:
+            with self._dropping_lost():
+                first = wait()
+            self.on_reset(list(slots), episodes, first)
+            return first
+
+        return finish
+
+    def submit(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
+        with self._dropping_lost():
+            self.env.submit(slots, actions, frames)
+        self._submitted.append(list(slots))
+
+    def wait(self) -> Step:
+        with self._dropping_lost():
+            slots, step = self._submitted.popleft(), self.env.wait()
+        return self.on_step(slots, step)
+
+    def video(self, slot: int) -> Video | None:
+        with self._dropping_lost():
+            return self.env.video(slot)
+
+    def expert_actions(self, slots: Sequence[int], imperfection: float) -> Array:
+        return self.env.expert_actions(slots, imperfection)
+
+    def landmarks(self, slots: Sequence[int]) -> Array:
+        return self.env.landmarks(slots)
+
+    @contextmanager
+    def _dropping_lost(self) -> Iterator[None]:
+        """An environment that loses episodes drops all submissions."""
+        try:
+            yield
+        except EpisodeLost:
+            self._submitted.clear()
+            raise
+
+
+def _at_last_action(step: Step, rewards: np.ndarray) -> np.ndarray:
+    """Return `[B, C]`, with each chunk's reward `[B]` at its last executed action."""
+    last = np.arange(step.rewards.shape[1]) == to_numpy(step.steps)[:, None] - 1
+    return (last * rewards[:, None]).astype(np.float32)
+
+
+class ClassifiedEnv(EnvWrapper):
+    """An environment whose success is the verdict of `detector`.
+
+    An episode that the detector accepts ends there, whatever `env` says. One that `env` ends in a success which the
+    detector does not see cannot go on, and is truncated without a reward.
+    """
+
+    def __init__(self, env: Env, detector: SuccessDetector) -> None:
+        super().__init__(env)
+        self.detector = detector
+        self._accepted: set[int] = set()  # slots whose episode is over, though `env` may not know
+        self._verdicts: Counter[tuple[bool, bool]] = Counter()  # chunks by (the detector's, the environment's)
+        self._deserved: deque[bool] = deque(maxlen=_RECENT)  # the environment's verdict on each rewarded episode
+
+    def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None:
+        self._accepted -= set(slots)
+
+    def submit(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
+        if idle := [slot for slot in slots if slot in self._accepted]:
+            raise ValueError(f"Slots {idle} have no running episode; reset them first.")
+        super().submit(slots, actions, frames)
+
+    def on_step(self, slots: list[int], step: Step) -> Step:
+        own, terminated, truncated = (to_numpy(flags) for flags in (step.success, step.terminated, step.truncated))
+        success = _as_array(self.detector.verdicts(step.observation))
+        if success.dtype != bool or success.shape != own.shape:
+            raise RunError(
+                f"{type(self.detector).__name__}.verdicts returned {success.dtype} {list(success.shape)}. It must be "
+                f"bool {list(own.shape)}: compare a score with a threshold."
+            )
+        if isinstance(self.env, Robot):  # a stop, a reflex or the operator's "keep" is final
+            success = success & ~(terminated & ~own)
+        for row in np.flatnonzero(success):
+            self._accepted.add(slots[row])
+            self.env.accept(slots[row])
+        self._verdicts.update(zip(success.tolist(), own.tolist(), strict=True))
+        self._deserved.extend(own[success].tolist())
+        return replace(
+            step,
+            rewards=_at_last_action(step, success),
+            success=success,
+            terminated=success | (terminated & ~own),
+            truncated=~success & (truncated | own),
+        )
+
+    @property
+    def exploited(self) -> bool:
+        """Whether the environment disagrees with most of the latest rewards."""
+        return len(self._deserved) == _RECENT and sum(self._deserved) < _RECENT / 2
+
+    def agreement(self) -> dict[str, float]:
+        """How the verdicts since the last call compare with the environment's own, in episodes."""
+        verdicts, self._verdicts = self._verdicts, Counter()
+        counts = verdicts[True, True], verdicts[True, False], verdicts[False, True]
+        return joint_agreement([dict(zip(_COUNTS, counts, strict=True))])
+
+
+def joint_agreement(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The counts of `ClassifiedEnv.agreement` added up, and their rates. A rate of no episodes is left out."""
+    counts = {name: sum(part.get(name, 0) for part in parts) for name in _COUNTS}
+    both, false, missed = counts.values()
+    rates = {"reward_precision": both + false, "reward_recall": both + missed}
+    return counts | {name: both / total for name, total in rates.items() if total}
+
+
+class ModelRewardEnv(EnvWrapper):
+    """An environment whose rewards are those of `model`."""
+
+    def __init__(self, env: Env, model: RewardModel) -> None:
+        super().__init__(env)
+        self.model, self._progress = model, np.zeros(env.slots)
+
+    def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None:
+        self._progress[slots] = self.model.checked_progress(first)
+
+    def on_step(self, slots: list[int], step: Step) -> Step:
+        rewards, self._progress[slots] = self.model.label(step, self._progress[slots])
+        if step.diverged is not None:  # its last observation means nothing
+            rewards = np.where(to_numpy(step.diverged), 0.0, rewards)
+        return replace(step, rewards=_at_last_action(step, rewards))
+
+
+class OwnRewardEnv(EnvWrapper):
+    """An environment whose rewards are the simulator's own numbers.
+
+    A success ends the episode, and with it a stream of positive rewards, so waiting beside the goal would pay more than
+    reaching it. With `pays_rest`, a success also earns what waiting would have: the reward of the action before it, if
+    that is positive, for every action that is left.
+    """
+
+    def __init__(self, env: Env, pays_rest: bool) -> None:
+        super().__init__(env)
+        self._pays_rest = pays_rest
+        self._left, self._latest = np.zeros(env.slots, np.int64), np.zeros(env.slots)  # by slot
+
+    def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None:
+        self._left[slots] = [self.spec.task_of(episode).max_steps for episode in episodes]
+        self._latest[slots] = 0.0
+
+    def on_step(self, slots: list[int], step: Step) -> Step:
+        if step.env_rewards is None:
+            raise InputError(
+                f"reward=env needs the simulator's own rewards, and {self.spec.choice} gives none. Leave it out, or "
+                "give your simulator `World.reward`, `WorldBatch.rewards` or `Step.env_rewards`."
+            )
+        rewards, steps = to_numpy(step.env_rewards), to_numpy(step.steps)
+        if not np.isfinite(rewards).all():
+            raise RunError(f"{self.spec.choice} gave a reward of {rewards[~np.isfinite(rewards)][0]}. Correct that.")
+        history, rows = np.column_stack([self._latest[slots], rewards]), np.arange(len(slots))
+        self._left[slots] -= steps
+        self._latest[slots] = history[rows, steps]
+        if self._pays_rest:
+            waiting = history[rows, steps - 1].clip(min=0) * self._left[slots]
+            rewards = rewards + _at_last_action(step, np.where(to_numpy(step.success), waiting, 0.0))
+        return replace(step, rewards=rewards)

@@ -1,0 +1,192 @@
+"""Labels from a robot's recordings, or from pictures in `PATH/[CAMERA/]success|failure/[EPISODE/]FRAME.png`."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from vla_rl.contracts import InputError, Observation
+from vla_rl.data.config import DataConfig
+from vla_rl.data.demonstration import Demonstration
+from vla_rl.data.files import Files
+from vla_rl.data.lerobot.contents import Origin
+from vla_rl.data.reading import lerobot_roots, read_demonstrations
+from vla_rl.rewards.classifier import UNTOLD, ClassifierInputs, resized
+from vla_rl.rewards.labels import ClassifierConfig, Labelled, Labels, LabelsConfig, choose_inputs, require_distinct
+from vla_rl.storage import read_text, user_path
+
+_LAYOUT = "Lay the pictures out as PATH/[CAMERA/]success/[EPISODE/]FRAME.png, and likewise under failure/."
+_LABELS, _SUFFIXES = ("failure", "success"), (".png", ".jpg", ".jpeg")
+_ONLY_CAMERA, _INSTRUCTION = "scene", "instruction.txt"
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """What the pictures of several cameras share."""
+
+    label: str
+    episode: str | None
+    frame: str
+
+    def __str__(self) -> str:
+        return "/".join(part for part in (self.label, self.episode, self.frame) if part)
+
+
+def read_pictures(paths: Sequence[object], config: ClassifierConfig) -> Labels:
+    """Each path holds one task's pictures."""
+    roots = [user_path(path) for path in paths]
+    require_distinct(roots)
+    cameras, instructions = [_cameras(root) for root in roots], [_instruction(root) for root in roots]
+    if UNTOLD in instructions and any(instructions):
+        lacking = roots[instructions.index(UNTOLD)]
+        raise InputError(f"{lacking} has no {_INSTRUCTION}, though another of labels.path has. Write its task there.")
+    inputs = choose_inputs(config, dict.fromkeys(role for each in cameras for role in each), {}, instructions)
+
+    episodes: list[Labelled] = []
+    skipped: list[Path] = []
+    for root, folders, instruction in zip(roots, cameras, instructions, strict=True):
+        if missing := [role for role in inputs.cameras if role not in folders]:
+            raise InputError(f"{root} has no camera '{missing[0]}'. Add it, or choose others with classifier.cameras.")
+        files = {role: _files(folders[role], skipped) for role in inputs.cameras}
+        episodes += _episodes(root, files, instruction, inputs)
+    notes = []
+    if skipped:
+        notes.append(f"Files that are neither PNG nor JPEG were left out: {len(skipped)}, such as {skipped[0]}.")
+    if alone := sum(not episode.is_episode for episode in episodes):
+        notes.append(
+            f"{alone} pictures lie in no episode's subfolder, so each was split off by itself. If several come from "
+            "one recording, the held-out figures are too good: give each recording a subfolder."
+        )
+    return Labels(inputs, episodes, tuple(notes))
+
+
+def read_picture(path: Path) -> np.ndarray:
+    """Upright uint8 RGB `[H, W, 3]`. Transparency is ignored."""
+    try:
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return np.asarray(image.convert("RGBA"))[..., :3]
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the picture {path} ({error}). Copy it again, or remove it.") from error
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Without what an operating system hides there, and with frame 9 before frame 10."""
+    try:
+        shown = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check labels.path.") from error
+    return sorted(shown, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), path.name), path.name))
+
+
+def _label_folders(folder: Path) -> list[Path]:
+    found = [path for path in _entries(folder) if path.is_dir() and path.name.lower() in _LABELS]
+    return sorted(found, key=lambda path: path.name.lower())  # an episode's failures come before its successes
+
+
+def _cameras(root: Path) -> dict[str, Path]:
+    named = {path.name: path for path in _entries(root) if path.is_dir() and path.name.lower() not in _LABELS}
+    named = {role: path for role, path in named.items() if _label_folders(path)}
+    if bool(named) == bool(_label_folders(root)):
+        found = f"both in itself and under {next(iter(named))}/" if named else "neither in itself nor one level down"
+        raise InputError(f"labels.path={root} has success/ or failure/ {found}. {_LAYOUT}")
+    return named or {_ONLY_CAMERA: root}
+
+
+def _instruction(root: Path) -> str:
+    return read_text(root / _INSTRUCTION).strip() if (root / _INSTRUCTION).exists() else UNTOLD
+
+
+def _files(camera: Path, skipped: list[Path]) -> dict[_Moment, Path]:
+    """One camera's pictures. Other files are added to `skipped`."""
+    files: dict[_Moment, Path] = {}
+    for label in _label_folders(camera):
+        for entry in _entries(label):
+            for file in _entries(entry) if entry.is_dir() else [entry]:
+                moment = _Moment(label.name.lower(), None if file is entry else entry.name, file.stem)
+                if file.is_dir():
+                    raise InputError(f"{file} is a folder inside an episode. {_LAYOUT}")
+                if file.suffix.lower() not in _SUFFIXES:
+                    skipped.append(file)
+                elif files.setdefault(moment, file) != file:
+                    raise InputError(f"{files[moment]} and {file} name the same frame. Remove or rename one.")
+    if not files:
+        raise InputError(f"{camera} has no PNG or JPEG file under success/ or failure/. {_LAYOUT}")
+    return files
+
+
+def _episodes(
+    root: Path, files: dict[str, dict[_Moment, Path]], instruction: str, inputs: ClassifierInputs
+) -> list[Labelled]:
+    groups: dict[str, list[_Moment]] = defaultdict(list)
+    for moment in dict.fromkeys(moment for camera in files.values() for moment in camera):
+        if blind := [role for role in files if moment not in files[role]]:
+            raise InputError(
+                f"{root / blind[0]} lacks {moment}, which another camera has. Give every camera the same file names, "
+                "or choose cameras with classifier.cameras."
+            )
+        groups[moment.episode or str(moment)].append(moment)
+
+    def frames(role: str, moments: list[_Moment]) -> np.ndarray:
+        pictures = (read_picture(files[role][moment])[None] for moment in moments)
+        return np.concatenate([resized(picture, inputs.image_size).numpy() for picture in pictures])
+
+    return [
+        Labelled(
+            str(root / name),
+            Observation({role: frames(role, moments) for role in files}, {}, (instruction,) * len(moments)),
+            np.array([moment.label == "success" for moment in moments]),
+            is_episode=moments[0].episode is not None,
+        )
+        for name, moments in groups.items()
+    ]
+
+
+def read_labels(labels: LabelsConfig, config: ClassifierConfig) -> Labels:
+    """What `labels.path` holds: recordings, or else folders of pictures."""
+    found = [lerobot_roots(user_path(path)) for path in labels.paths]
+    if not (roots := [root for each in found for root in each]):
+        return read_pictures(labels.paths, config)
+    if [] in found:
+        raise InputError(
+            f"labels.path names the recording {roots[0]}, and {labels.paths[found.index([])]}, which is none. "
+            "Give only recordings, or only folders of pictures."
+        )
+    return _read_recordings(roots, labels.reaction_s, config)
+
+
+def _read_recordings(roots: Sequence[Path], reaction_s: float, config: ClassifierConfig) -> Labels:
+    require_distinct(roots)
+    for root in roots:
+        if (origin := Origin.read(Files(root))) is None or not origin.is_journal:
+            raise InputError(
+                f"labels.path={root} was not recorded on a robot by vla-rl, so its last frames may not show how the "
+                "episodes ended. Give a robot's recording or pictures, or leave labels.path out to play a simulator."
+            )
+    data = read_demonstrations(DataConfig(path=[str(root) for root in roots], failures=True, max_damaged=0))
+    spec = data.spec
+    inputs = choose_inputs(config, spec.cameras, dict(spec.state), [task.instruction for task in spec.tasks])
+    unsure = math.floor(round(reaction_s * spec.action.rate_hz, 6))
+    episodes = [_labelled(each, inputs, unsure) for each in data.episodes]
+    notes = list(spec.caveats)
+    if dropped := sum(len(each) + 1 for each in data.episodes) - sum(len(each.success) for each in episodes):
+        notes.append(
+            f"{dropped} frames lie within labels.reaction_s={reaction_s:g} before a success, and are left out."
+        )
+    return Labels(inputs, episodes, tuple(notes))
+
+
+def _labelled(episode: Demonstration, inputs: ClassifierInputs, unsure: int) -> Labelled:
+    """A person presses late, so the `unsure` frames before a success may show it already."""
+    last = len(episode)
+    skipped = range(last - unsure, last) if episode.success else range(0)
+    kept = [inputs.kept(seen) for time, seen in enumerate(episode.moments(to_end=True)) if time not in skipped]
+    success = (np.arange(len(kept)) == len(kept) - 1) & bool(episode.success)
+    return Labelled(episode.name, Observation.concat(kept), success)

@@ -1,0 +1,1 @@
+"""The training loop, the runs around it, and their ranks."""
