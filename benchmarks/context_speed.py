@@ -16,8 +16,6 @@ import torch
 from lerobot.policies.common.vla_utils import make_att_2d_masks, prepare_attention_masks_4d
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 
-from vla_rl.algorithms.policy_update import PolicyUpdate, Targets
-from vla_rl.algorithms.scorer import Scorer
 from vla_rl.config.settings import load_settings
 from vla_rl.policy.checks import probe_observation
 from vla_rl.rollout.collector import Chunks, Rollout
@@ -39,6 +37,9 @@ class PaddedPrefix:
     def announce(self, batches: object) -> None:
         pass
 
+    def fill(self, rows: torch.Tensor) -> float:
+        return 0.0
+
     @torch.no_grad()
     def get(self, rows: torch.Tensor) -> object:
         policy, network = self.policy, self.policy.network
@@ -57,7 +58,9 @@ class PaddedPrefix:
 
 
 def gradient(sampler: object, rollout: Rollout) -> torch.Tensor:
-    log_probs = Scorer(sampler).score(rollout, torch.tensor([0])).log_probs
+    log_probs = sampler.score(
+        sampler.policy.condition(rollout.contexts.get(torch.tensor([0]))), rollout.chunks.trace[:1]
+    ).log_probs
     parts = torch.autograd.grad(log_probs.sum(), list(sampler.trainable().values()), allow_unused=True)
     return torch.cat([part.flatten() for part in parts if part is not None])
 
@@ -76,27 +79,27 @@ def main() -> None:
     sampler, observation = settings.sampler.build(policy), probe_observation(settings.sim.spec(), count)
     kept = policy.encode(observation)
     sample = sampler.explore(kept, [np.random.default_rng(row) for row in range(count)], 0.0)
-    zeros, advantages, start = torch.zeros(count), torch.linspace(-1, 1, count), Scorer(sampler).copy_weights()
+    zeros, advantages = torch.zeros(count), torch.linspace(-1, 1, count)
+    start = {name: weight.detach().clone() for name, weight in sampler.trainable().items()}
+    setup = settings.setup(settings.sim.spec(), policy.device, Path())
     chunks = Chunks(sample.trace, sample.log_probs, zeros, zeros, zeros, zeros + policy.chunk, zeros, zeros, zeros)
 
     def cached(room: int) -> Rollout:
         cache = ContextCache(policy, count, Capacity(0, room))
         for row in range(count):
             cache.put([row], kept[row : row + 1], observation.take([row]))
-        return Rollout(chunks, rows, rows, cache, [])
+        return Rollout(chunks, rows, rows, cache, [], zeros.bool())
 
     def timed(rollout: Rollout) -> float:
         policy.load_state_dict(start, strict=False)
-        update, shuffler, began = PolicyUpdate(settings.algo, Scorer(sampler)), torch.Generator(), time.process_time()
+        ppo, began = settings.algo.build(sampler, setup), time.process_time()
         if isinstance(rollout.contexts, PaddedPrefix):  # it trusts the rollout's likelihoods, which saves it a pass
-            targets = Targets(rows, advantages[:, None], torch.ones(count, 1), sample.log_probs, sample.log_probs)
-            steps = len(list(update._steps(rollout, targets, 4, settings.algo.learning_rate, shuffler)))
-        else:
-            steps = update.run(rollout, advantages, 0.0, shuffler)["policy_steps"]
+            ppo.rescore = lambda *_: sample.log_probs
+        steps = ppo.update_policy(rollout, 0, advantages)["policy_steps"]
         assert steps == 16, steps
         return time.process_time() - began
 
-    padded = Rollout(chunks, rows, rows, PaddedPrefix(policy, observation, kept), [])
+    padded = Rollout(chunks, rows, rows, PaddedPrefix(policy, observation, kept), [], zeros.bool())
     ours, theirs = gradient(sampler, cached(count)), gradient(sampler, padded)
     print(f"Prefix: {kept.mask.shape[1]} tokens, or {padded.contexts.tokens} padded")
     print(f"The gradients differ by {(ours - theirs).norm() / theirs.norm():.1e} of their norm")

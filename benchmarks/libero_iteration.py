@@ -19,6 +19,8 @@ from typing import Any
 
 import psutil
 
+from vla_rl.training.loop import run_iteration
+
 _JOB = ("sim=libero", "sim.suite=libero_90", "sim.physics=lean", "sim.renderer=fast", "policy=pi0_tiny", "device=cpu")
 _AS_FOR_PI0 = ("algo.episodes=32",)  # `sim=libero`'s, which the tiny policy's settings lower
 _PACKAGES = ("", "policies", "simulators", "real_robot")
@@ -68,7 +70,7 @@ def iterate(iterations: int, warm: bool, arguments: list[str]) -> None:
         for number in range(iterations):
             loads.write_text("")
             began, cpu_s = time.monotonic(), usage()[0]
-            outcomes = algorithm.iterate(env, number, lambda outcome: None).outcomes
+            outcomes = run_iteration(algorithm, env, number).outcomes
             wall_s, (cpu_now, gib) = time.monotonic() - began, usage()
             row = {"wall_s": wall_s, "cpu_s": cpu_now - cpu_s, "gib": gib, "actions": sum(o.steps for o in outcomes)}
             row["loads"] = len(set(loads.read_text().splitlines()))

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from tests import toy_algorithms
 from tests.toy_heads import SAMPLERS
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import GRPOConfig
@@ -10,13 +11,16 @@ from vla_rl.algorithms.losses import group_advantages
 from vla_rl.config.values import build
 from vla_rl.contracts import InputError
 from vla_rl.rollout.contexts import Capacity
+from vla_rl.training.loop import run_iteration
 
 
 def iterate(numbers=(0,), goal=2.5, capacity=None, **settings):
-    grpo = GRPOConfig(**{"episodes": 48, "learning_rate": 0.01} | settings).build(SAMPLERS["gaussian"](0.25), seed=0)
+    grpo = toy_algorithms.build(
+        GRPOConfig(**{"episodes": 48, "learning_rate": 0.01} | settings), SAMPLERS["gaussian"](0.25)
+    )
     grpo.capacity = capacity
     with LineConfig(slots=64, goal=goal).open() as env:
-        return grpo, [grpo.iterate(env, number, lambda outcome: None) for number in numbers]
+        return grpo, [run_iteration(grpo, env, number) for number in numbers]
 
 
 def test_advantages_compare_within_a_group_with_the_unbiased_deviation():
@@ -34,7 +38,7 @@ def test_a_group_shares_its_start_state_and_nothing_else_does():
 
 @pytest.mark.parametrize("curriculum", [None, "exponential"])
 def test_a_group_that_is_left_out_is_replaced_by_one_of_any_task(curriculum):
-    grpo = GRPOConfig(episodes=16, curriculum=curriculum).build(SAMPLERS["gaussian"](0.25), seed=0)
+    grpo = toy_algorithms.build(GRPOConfig(episodes=16, curriculum=curriculum), SAMPLERS["gaussian"](0.25))
     spec = LineConfig().spec()
     pairs = [zip(grpo.plan(spec, n)[::8], grpo.plan(spec, n, attempt=1)[::8], strict=True) for n in range(200)]
     same = [left_out.task == fresh.task for each in pairs for left_out, fresh in each]
@@ -65,7 +69,7 @@ def test_replaced_groups_leave_nothing_behind(capacity, monkeypatch):
 @pytest.mark.parametrize("goal", [100.0, -100.0])
 def test_sampling_ends_when_every_group_fails_or_succeeds(goal):
     grpo, (iteration,) = iterate(goal=goal, sampling_rounds=4)
-    assert iteration.metrics == {"groups_played": 24, "groups_kept": 0} and "learned nothing" in iteration.caveat
+    assert iteration.metrics == {"groups_played": 24, "groups_kept": 0} and "learned nothing" in grpo.caveats()[0]
     assert (grpo.policy.mean == 0.25).all()
 
 

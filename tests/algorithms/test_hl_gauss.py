@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vla_rl.algorithms.hl_gauss import HLGauss
+from vla_rl.algorithms.losses import HLGauss
 
 
 def test_a_target_at_a_bins_centre_puts_half_its_mass_there():

@@ -3,10 +3,14 @@
 import pytest
 import torch
 
+from tests import toy_algorithms
+from tests.toy_algorithms import flat_state
 from tests.toy_heads import SAMPLERS, Scaled
 from tests.toy_sims import LineConfig
+from vla_rl.algorithms.base import unflatten_state
 from vla_rl.config.settings import load_settings
 from vla_rl.sampling import FlowSDEConfig
+from vla_rl.training.loop import run_iteration
 from vla_rl.training.settings import TrainSettings
 
 SMALL = ("algo.episodes=48", "algo.learning_rate=0.01")
@@ -20,12 +24,12 @@ CASES = [
 
 
 def build(sampler, arguments):
-    return load_settings(TrainSettings, [*SMALL, *arguments.split()]).algo.build(sampler, seed=0)
+    return toy_algorithms.build(load_settings(TrainSettings, [*SMALL, *arguments.split()]).algo, sampler)
 
 
 def successes(algorithm, numbers):
     with LineConfig(slots=48).open() as env:
-        played = [algorithm.iterate(env, number, lambda outcome: None).outcomes for number in numbers]
+        played = [run_iteration(algorithm, env, number).outcomes for number in numbers]
     return [sum(outcome.success for outcome in outcomes) / len(outcomes) for outcomes in played]
 
 
@@ -41,7 +45,7 @@ def test_the_state_is_all_that_resuming_needs(sampler, arguments):
     expected = successes(straight, range(4))
     found = successes(first, range(2))
     second.policy.load_state_dict(first.policy.state_dict())
-    second.load_state({name: tensor.detach().clone() for name, tensor in first.state().items()})
+    second.load_state_dict(unflatten_state({name: each.detach().clone() for name, each in flat_state(first).items()}))
     assert found + successes(second, range(2, 4)) == expected
     assert all(map(torch.equal, second.sampler.trainable().values(), straight.sampler.trainable().values()))
 

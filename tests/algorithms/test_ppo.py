@@ -4,34 +4,34 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.toy_algorithms import build, flat_state
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
 from vla_rl.algorithms.optimizer import GuardedAdam
-from vla_rl.algorithms.ppo_config import PPOConfig
+from vla_rl.algorithms.ppo import PPOConfig
 from vla_rl.contracts import RunError
-from vla_rl.evaluation.plans import training_plan
+from vla_rl.rollout.play import noop
 from vla_rl.sampling.flow import FlowSDEConfig
+from vla_rl.training.loop import run_iteration
 
 
 def make(stochastic="all", policy=None, **settings):
     defaults = {"episodes": 48, "critic_warmup": 0, "learning_rate": 0.01, "final_learning_rate_scale": 1.0}
     sampler = FlowSDEConfig(stochastic=stochastic, noise=0.5).build(policy or GaussianFlow(mean=0.2))
-    return PPOConfig(**defaults | settings).build(sampler, seed=0)
+    return build(PPOConfig(**defaults | settings), sampler)
 
 
 def iterate(ppo, count, **line):
     with LineConfig(slots=48, **line).open() as env:
         ppo.prepare(env)
         ppo.policy.encoded = 0
-        return [ppo.iterate(env, number, lambda outcome: None) for number in range(count)]
+        return [run_iteration(ppo, env, number) for number in range(count)]
 
 
 def rollout_of(ppo, **line):
     with LineConfig(slots=48, **line).open() as env:
-        ppo.final_features = True
-        collector = ppo.exploration(env, 0)
-        collector.play(training_plan(env.spec, 0, range(48)))
-        return collector.rollout()
+        ppo.needs_final_features = True
+        return ppo.collect(env, 0, noop).data
 
 
 def success(iteration):
@@ -94,7 +94,9 @@ def test_a_timeout_is_final_only_for_a_critic_that_sees_the_clock(timeout):
     chunks = rollout_of(ppo, goal=100.0).chunks
     x, final_x = chunks.features[chunks.truncated, 0], chunks.final_features[chunks.truncated, 0]
     expected = -(x + 1 / 3) if timeout == "terminal" else 0.9 * (final_x + 1) - (x + 1)
-    torch.testing.assert_close(ppo._estimate(chunks)[1][chunks.truncated], expected)
+    torch.testing.assert_close(
+        ppo._estimate(chunks, chunks.reward, torch.zeros_like(chunks.truncated))[1][chunks.truncated], expected
+    )
 
 
 @pytest.mark.parametrize(("number", "rate", "noise"), [(0, 0.01, 0.7), (5, 0.0055, 0.5), (30, 0.001, 0.3)])
@@ -104,7 +106,7 @@ def test_the_rate_and_the_noise_anneal_and_then_stay(number, rate, noise, monkey
     update = ppo.update
     monkeypatch.setattr(ppo, "update", lambda rollout, *rest: seen.append(rollout) or update(rollout, *rest))
     with LineConfig().open() as env:
-        assert ppo.iterate(env, number, lambda outcome: None).metrics["learning_rate"] == pytest.approx(rate)
+        assert run_iteration(ppo, env, number).metrics["learning_rate"] == pytest.approx(rate)
     assert seen[0].chunks.trace.noise[0].item() == pytest.approx(noise)
 
 
@@ -136,7 +138,7 @@ def test_a_non_finite_reward_reaches_no_weight():
     with pytest.raises(RunError, match="NaN or infinite"):
         ppo.update(rollout, 0)
     assert torch.equal(ppo.policy.mean, GaussianFlow(mean=0.2).mean)
-    assert all(tensor.isfinite().all() for tensor in ppo.state().values())
+    assert all(tensor.isfinite().all() for tensor in flat_state(ppo).values())
 
 
 @pytest.mark.parametrize(("loss", "gradient"), [(math.nan, 1.0), (math.inf, 1.0), (1.0, math.inf), (1.0, math.nan)])
@@ -144,6 +146,6 @@ def test_the_optimiser_skips_a_non_finite_step_and_then_goes_on(loss, gradient):
     weight = torch.nn.Parameter(torch.ones(2))
     optimizer = GuardedAdam({"weight": weight}, max_grad_norm=1.0, weight_decay=0.0)
     weight.grad = torch.tensor([gradient, 1.0])
-    assert optimizer.step(loss, 0.1) is None and weight.tolist() == [1, 1] and not optimizer.state()
+    assert optimizer.step(loss, 0.1) is None and weight.tolist() == [1, 1] and not optimizer.state_dict()
     weight.grad = torch.tensor([3.0, -4.0])
     assert optimizer.step(1.0, 0.1) == 5 and weight.tolist() == pytest.approx([0.9, 1.1])

@@ -13,13 +13,13 @@ class Watcher:
 
     history, conventions = 1, LIBERO
 
-    def look(self, observation, memories):
+    def observe(self, observation, memories):
         self.encoded = EncodedObservation(
             torch.tensor(observation.state["eef_pos"]), torch.zeros(1, 0), torch.zeros(1, 0)
         )
         return self
 
-    def chosen(self, choices, executed):
+    def as_choice(self, choices, executed):
         return choices
 
 

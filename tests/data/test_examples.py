@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.data import layouts, script
-from vla_rl.algorithms.sft import SFTConfig, fit
+from tests.toy_algorithms import fit
+from vla_rl.algorithms.sft import SFTConfig
 from vla_rl.contracts import ActionSpec, Camera, Conventions, InputError, Observation, RunError
 from vla_rl.data import demonstration
 from vla_rl.data import examples as loading

@@ -11,8 +11,8 @@ from tests.toys import GaussianFlow, nowhere
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.off_policy.agent import AgentSpec, InputSpec, own_conventions
 from vla_rl.algorithms.off_policy.algorithm import Explorer
-from vla_rl.algorithms.off_policy.corrections import bounds_for
 from vla_rl.algorithms.off_policy.replay import Experience
+from vla_rl.algorithms.off_policy.residual_guard import bounds_for
 from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionSpec, RunError
 from vla_rl.evaluation.evaluate import evaluate
@@ -22,6 +22,7 @@ from vla_rl.rollout.play import EpisodeState
 from vla_rl.runs.hashes import hash_policy
 from vla_rl.sampling import DiffusionSamplerConfig, FlowSDEConfig, GaussianConfig, TokensConfig
 from vla_rl.sampling.deployment import deploy
+from vla_rl.training.loop import run_iteration
 from vla_rl_policies.mini import MiniConfig
 from vla_rl_sims.tabletop import TabletopConfig
 
@@ -88,7 +89,7 @@ def explored(algorithm, sim, change=lambda step: step):
     with sim.open() as env:
         wait = env.wait
         env.wait = lambda: change(wait())
-        result = algorithm.iterate(env, 0, lambda outcome: None)
+        result = run_iteration(algorithm, env, 0)
     return result, [Experience.read(algorithm.buffers.online.path(n)) for n in range(len(result.outcomes))]
 
 
@@ -173,7 +174,7 @@ def test_only_a_residuals_base_runs_ahead_and_not_for_demonstrations(tmp_path):
     before = hash_policy(agent), list(agent.modules())
     assert agent.running_ahead(lambda base: Counting(-base.speed)) is agent
     assert (hash_policy(agent), list(agent.modules())) == before
-    with agent.watching():
+    with agent.offline():
         assert {actions[0][0] for actions in executed(sim, agent, 1).values()} == {0.25}
     assert {actions[0][0] for actions in executed(sim, agent, 1).values()} == {-0.25}
 
@@ -202,7 +203,7 @@ def test_rlpd_keeps_to_the_demonstrated_range_and_learns_in_its_units():
     choices = torch.tensor([[-1.0, -1.0], [0.5, 0.0], [1.0, 1.0]])
     actions = agent.execute(None, choices)
     np.testing.assert_allclose(actions[:, 0], [[-0.4, 0.95], [0.5, 0.975], [0.8, 1.0]], atol=1e-6)
-    torch.testing.assert_close(agent.chosen(None, torch.from_numpy(actions)), choices)
+    torch.testing.assert_close(agent.as_choice(None, torch.from_numpy(actions)), choices)
 
 
 @pytest.mark.parametrize("lacking", ["cameras", "state"])

@@ -12,8 +12,8 @@ from tests.toy_sims import LineConfig
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.algorithms.off_policy import demonstrations
 from vla_rl.algorithms.off_policy.agent import AgentSpec, InputSpec, own_conventions
-from vla_rl.algorithms.off_policy.corrections import bounds_for
 from vla_rl.algorithms.off_policy.residual import gains
+from vla_rl.algorithms.off_policy.residual_guard import bounds_for
 from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionPart, ActionSpec, InputError, Observation
 from vla_rl.data.config import DataConfig
@@ -75,7 +75,7 @@ def test_rlpd_explores_in_the_actions_own_units(action, range_scale, ends):
     choices = torch.tensor([[-1.0, -1.0], [1.0, 1.0]])
     actions = agent.execute(None, choices)
     assert actions[:, 0].tolist() == ends
-    assert agent.chosen(choices, torch.tensor(actions)).tolist() == choices.tolist()
+    assert agent.as_choice(choices, torch.tensor(actions)).tolist() == choices.tolist()
 
 
 def test_rlpd_cannot_explore_an_unbounded_range_without_a_scale():

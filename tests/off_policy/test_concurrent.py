@@ -13,14 +13,17 @@ import torch
 
 import vla_rl
 from tests.off_policy.toys import DARTS, UNGUARDED, CountingConfig, DartsConfig, start
+from tests.toy_algorithms import flat_state
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig, RLPDConfig
+from vla_rl.algorithms.base import unflatten_state
 from vla_rl.algorithms.off_policy import process
 from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.contracts import RunError
 from vla_rl.data.config import DataConfig
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
+from vla_rl.training.loop import run_iteration
 
 SIM = LineConfig(slots=1)
 # The long timeout keeps a busy machine from passing for a frozen learner.
@@ -34,13 +37,13 @@ def running(config, folder, sim=SIM, **given):
     with sim.open() as env, closing(start(config, sim.spec(), folder, halt=halts.put, **given)) as algorithm:
         yield algorithm, env, halts
     assert halts.empty()
-    if algorithm._learner_pid is not None:
+    if algorithm.updater.process is not None:
         with pytest.raises(ProcessLookupError):
-            os.kill(algorithm._learner_pid, 0)
+            os.kill(algorithm.updater.process.pid, 0)
 
 
 def iterate(algorithm, env, number, on_finish=lambda outcome: None):
-    return algorithm.iterate(env, number, on_finish)
+    return run_iteration(algorithm, env, number, on_finish)
 
 
 def success(algorithm, env):
@@ -54,10 +57,10 @@ def stored(folder):
 def test_nothing_starts_or_is_written_before_the_first_iteration(tmp_path):
     with running(ResidualConfig(), tmp_path / "replay") as (algorithm, env, _):
         algorithm.prepare(env)
-        algorithm.settle()
-        algorithm.load_state(algorithm.state())
-        algorithm.checkpointed()
-        assert algorithm._learner_pid is None and not list(tmp_path.iterdir())
+        algorithm.finish_updates()
+        algorithm.load_state_dict(algorithm.state_dict())
+        algorithm.on_checkpoint()
+        assert algorithm.updater.process is None and not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
@@ -68,12 +71,12 @@ def test_a_residual_learns_and_makes_exactly_the_updates_that_are_due(tmp_path):
         assert success(algorithm, env) < 0.5
         for number in range(10):
             metrics = iterate(algorithm, env, number).metrics
-            os.kill(algorithm._learner_pid, signal.SIGINT)
-            algorithm.settle()
+            os.kill(algorithm.updater.process.pid, signal.SIGINT)
+            algorithm.finish_updates()
         assert success(algorithm, env) > 0.8 and not algorithm.warming_up(10)
         assert {"value_loss", "correction", "updates_behind"} <= set(metrics)
         lengths = torch.tensor([len(each) for each in stored(tmp_path)])
-        assert algorithm.state()["learner:updates"] == 60 + lengths[lengths.cumsum(0) >= 150].sum() // 2
+        assert flat_state(algorithm)["learner:updates"] == 60 + lengths[lengths.cumsum(0) >= 150].sum() // 2
 
 
 @pytest.mark.slow
@@ -82,7 +85,7 @@ def test_rlpd_gets_back_its_range_and_the_fitted_scale_with_the_weights(tmp_path
     config, sim = RLPDConfig(**SMALL, update_ratio=2), DartsConfig(slots=1)
     with running(config, tmp_path / "replay", sim, data=data) as (algorithm, env, _):
         iterate(algorithm, env, 0)
-        algorithm.settle()
+        algorithm.finish_updates()
         network = algorithm.agent.network
         assert network.trained and network.range[:, 1].tolist() == pytest.approx([-0.05, 0.05])
         assert network.encoder.scale.tolist() == pytest.approx([0.01])  # the least, since the state never varies
@@ -106,11 +109,11 @@ def test_a_killed_learner_halts_the_robot_and_resuming_counts_each_episode_once(
         def kill_after_ten(outcome):
             played.append(outcome)
             if len(played) == 10:
-                os.kill(algorithm._learner_pid, signal.SIGKILL)
+                os.kill(algorithm.updater.process.pid, signal.SIGKILL)
                 assert "The learner died" in halts.get(timeout=PATIENCE_S)
 
         iterate(algorithm, env, 0, kill_after_ten)
-        state = algorithm.state()
+        state = flat_state(algorithm)
         weights = {name: each.clone() for name, each in algorithm.policy.learned().items()}
         iterate(algorithm, env, 1, kill_after_ten)
         with pytest.raises(RunError, match=r"The learner died.* run\.resume=true continues"):
@@ -121,11 +124,11 @@ def test_a_killed_learner_halts_the_robot_and_resuming_counts_each_episode_once(
 
     with running(config, tmp_path) as (algorithm, env, _):
         algorithm.agent.network.load_state_dict(weights)
-        algorithm.load_state(state)
+        algorithm.load_state_dict(unflatten_state(state))
         for number in (1, 2):
             assert len(iterate(algorithm, env, number, played.append).outcomes) == 4
-        algorithm.settle()
-        state, steps = algorithm.state(), sum(each.steps for each in played)
+        algorithm.finish_updates()
+        state, steps = flat_state(algorithm), sum(each.steps for each in played)
     assert len(played) == len({each.episode for each in played}) == 12
     assert state["counts:played"] == state["counts:steps"] == steps and state["learner:updates"] == 100 + steps // 2
 
@@ -134,10 +137,10 @@ def test_a_killed_learner_halts_the_robot_and_resuming_counts_each_episode_once(
 def test_a_frozen_learner_halts_the_robot_and_no_message_to_it_blocks(tmp_path):
     with running(ResidualConfig(**SMALL | {"learner_timeout_s": 2}), tmp_path) as (algorithm, env, halts):
         iterate(algorithm, env, 0)
-        os.kill(algorithm._learner_pid, signal.SIGSTOP)
-        algorithm._process.send(bytes(2**24))  # far more than a socket buffers
+        os.kill(algorithm.updater.process.pid, signal.SIGSTOP)
+        algorithm.updater.process.send(bytes(2**24))  # far more than a socket buffers
         with pytest.raises(RunError, match=r"silent for algo\.learner_timeout_s=2"):
-            algorithm.state()
+            flat_state(algorithm)
         assert "silent" in halts.get(timeout=PATIENCE_S)
     assert len(stored(tmp_path)) == 4
 
@@ -149,12 +152,12 @@ def hang(generator):
 @pytest.mark.slow
 def test_an_update_that_hangs_halts_the_robot_though_the_heartbeat_goes_on(tmp_path, monkeypatch):
     with running(ResidualConfig(**SMALL | {"learner_timeout_s": 10}), tmp_path) as (algorithm, env, halts):
-        algorithm._schedule.update = hang
+        algorithm.updater.schedule.update = hang
         iterate(algorithm, env, 0)
         monkeypatch.setattr(process, "_WORK_TIMEOUT_S", 2)
         assert "stuck for 2 s" in halts.get(timeout=PATIENCE_S)
         with pytest.raises(RunError, match=r"stuck for 2 s.* run\.resume=true continues"):
-            algorithm.settle()
+            algorithm.finish_updates()
     assert len(stored(tmp_path)) == 4
 
 
@@ -164,7 +167,7 @@ def test_a_learner_that_waits_or_works_for_long_is_not_taken_for_stuck(update_ra
     config = ResidualConfig(**SMALL | {"learner_timeout_s": 10}, critic_only_updates=0, update_ratio=update_ratio)
     with running(config, tmp_path) as (algorithm, env, halts):
         iterate(algorithm, env, 0)
-        algorithm._process.wait(lambda report: report.updates > 0)  # the first is slow
+        algorithm.updater.process.wait(lambda report: report.updates > 0)  # the first is slow
         monkeypatch.setattr(process, "_WORK_TIMEOUT_S", 3)
         time.sleep(6)
         assert halts.empty()
@@ -178,17 +181,18 @@ def test_an_error_in_the_learner_halts_the_robot_and_is_named(tmp_path):
         algorithm.buffers.online.path(0).unlink()
         assert "00000000.safetensors is missing" in halts.get(timeout=PATIENCE_S)
         with pytest.raises(RunError, match=r"The learner failed: .* is missing"):
-            algorithm.settle()
+            algorithm.finish_updates()
 
 
 ORPHANING = """
 import os, pathlib, sys
 from tests.off_policy.toys import start
 from tests.toy_sims import LineConfig
+from vla_rl.training.loop import run_iteration
 from vla_rl.algorithms import ResidualConfig
 config, sim = ResidualConfig(episodes=1, warmup_actions=0, critic_only_updates=10**6), LineConfig(slots=1)
 with sim.open() as env:
-    start(config, sim.spec(), pathlib.Path(sys.argv[1]), halt=print).iterate(env, 0, lambda outcome: None)
+    run_iteration(start(config, sim.spec(), pathlib.Path(sys.argv[1]), halt=print), env, 0)
     os.kill(os.getpid(), 9)
 """
 

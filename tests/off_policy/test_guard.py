@@ -15,20 +15,25 @@ from tests.off_policy.test_concurrent import running
 from tests.off_policy.toys import COUNTING, DARTS, LINE, CountingConfig, DartsConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig, RLPDConfig
-from vla_rl.algorithms.off_policy.corrections import Corrections, bounds_for, squared_motion
 from vla_rl.algorithms.off_policy.guard import Role, has_fallen
 from vla_rl.algorithms.off_policy.replay import Experience
-from vla_rl.algorithms.off_policy.search import SuccessModel
+from vla_rl.algorithms.off_policy.residual import Corrections
+from vla_rl.algorithms.off_policy.residual_guard import SuccessModel, bounds_for, squared_motion
 from vla_rl.contracts import ActionSpec
 from vla_rl.data.config import DataConfig
 from vla_rl.storage import read_tensors
+from vla_rl.training.loop import run_iteration
 
 PROOF = ResidualConfig.search_proof
 SMALL = {"hidden": 16, "batch_size": 16, "warmup_actions": 0, "critic_only_updates": 0, "update_ratio": 0.1}
 
 
+def earned(iteration):
+    return sum(outcome.reward for outcome in iteration.outcomes)
+
+
 def iterate(algorithm, env, numbers):
-    return [algorithm.iterate(env, number, lambda outcome: None) for number in numbers]
+    return [run_iteration(algorithm, env, number) for number in numbers]
 
 
 def roles(algorithm, numbers):
@@ -147,9 +152,9 @@ def test_an_actor_that_ruins_the_task_is_dropped_for_the_base(tmp_path, config, 
         ruin(algorithm)
         fallen, returned = iterate(algorithm, env, [1]), algorithm.agent.changed
         (last,) = iterate(algorithm, env, [2])
-    assert first.reward >= 14 and fallen[0].reward <= 5 and "returned to the base" in fallen[0].caveat
+    assert earned(first) >= 14 and earned(fallen[0]) <= 5 and "returned to the base" in algorithm.caveats()[0]
     assert not returned and roles(algorithm, range(32, 48)) == {Role.BASE}
-    assert last.reward >= 14 and last.metrics["returns_to_base"] == 1
+    assert earned(last) >= 14 and last.metrics["returns_to_base"] == 1
 
 
 @pytest.mark.slow
@@ -158,8 +163,8 @@ def test_on_a_robot_the_return_comes_within_an_iteration_and_reaches_the_learner
     with running(config, tmp_path, policy=CountingConfig(speed=0.5)) as (algorithm, env, _):
         ruin(algorithm)  # the learner's process starts from these weights
         (result,) = iterate(algorithm, env, [0])
-        algorithm.settle()
-        assert result.metrics["returns_to_base"] == 1 and result.reward >= 30
+        algorithm.finish_updates()
+        assert result.metrics["returns_to_base"] == 1 and earned(result) >= 30
         assert not algorithm.agent.network.head[-1].bias.any()
 
 

@@ -8,7 +8,7 @@ import torch
 from tests.off_policy.toys import UNGUARDED, DartsConfig, start
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
-from vla_rl.algorithms.off_policy.agent import seen_by_base
+from vla_rl.algorithms.off_policy.agent import from_features
 from vla_rl.algorithms.off_policy.replay import Transitions, n_step
 from vla_rl.algorithms.off_policy.residual import combine
 
@@ -36,7 +36,7 @@ def test_the_values_of_a_chain_are_powers_of_gamma(tmp_path, value_head, n):
     config = DSRLConfig(**QUICK | {"value_head": value_head}, target_rate=0.1, critics=4)
     learner = start(config, LineConfig().spec(), tmp_path).learner
     hops, rewards, discounts = n_step(5, True, True, 0.8, n)
-    states, times = seen_by_base(torch.linspace(-2, 2, 6)[:, None]), torch.arange(5).repeat(10)
+    states, times = from_features(torch.linspace(-2, 2, 6)[:, None]), torch.arange(5).repeat(10)
 
     def batch(generator):
         choices = 2 * torch.rand((50, 3), generator=generator) - 1
@@ -54,7 +54,7 @@ def test_the_correction_goes_to_the_best_action_as_far_as_its_bound_allows(tmp_p
         tmp_path,
     )
     agent, best = algorithm.agent, torch.tensor([0.9, -0.35])
-    encoded = replace(seen_by_base(torch.zeros(ROWS, 1)), base=torch.tensor([0.1, -0.2]).expand(ROWS, -1))
+    encoded = replace(from_features(torch.zeros(ROWS, 1)), base=torch.tensor([0.1, -0.2]).expand(ROWS, -1))
 
     def batch(generator):
         actions = combine(agent.network, encoded.base, 2 * torch.rand((ROWS, 2), generator=generator) - 1)
@@ -67,7 +67,7 @@ def test_the_correction_goes_to_the_best_action_as_far_as_its_bound_allows(tmp_p
 def test_a_gain_escapes_the_penalty_and_goes_to_the_best_as_far_as_its_bound_allows(tmp_path):
     config = ResidualConfig(**UNGUARDED, **QUICK, bound=1.0, gain_bound=0.5, penalty=100, actor_learning_rate=1e-3)
     algorithm = start(config, LineConfig().spec(), tmp_path)
-    agent, best, blind = algorithm.agent, torch.tensor([2.0, 0.75]), seen_by_base(torch.zeros(ROWS, 1))
+    agent, best, blind = algorithm.agent, torch.tensor([2.0, 0.75]), from_features(torch.zeros(ROWS, 1))
     probe = replace(blind, base=torch.tensor([[0.3, 0.3], [-0.3, -0.3]]).repeat(ROWS // 2, 1))
     assert torch.equal(agent.choose(probe, None), probe.base)
 
@@ -91,7 +91,7 @@ def test_a_persons_actions_far_outside_the_bounds_mislead_neither_critics_nor_ac
         state, share = 2 * torch.rand((2, ROWS), generator=generator) - 1
         actions, rewards = torch.stack([0.05 * share, 0 * share], dim=1), 0.6 - 0.25 * (share - state / 2) ** 2
         actions[:32], actions[32:64], rewards[:64] = torch.tensor([1.0, -1.0]), torch.tensor([0.0, 1.0]), 1.0
-        return one_step(replace(seen_by_base(state[:, None]), base=torch.zeros(ROWS, 2)), actions, rewards)
+        return one_step(replace(from_features(state[:, None]), base=torch.zeros(ROWS, 2)), actions, rewards)
 
     learner, fresh = algorithm.learner, batch(torch.Generator().manual_seed(1))
     assert all("value_loss" in metrics for metrics in learn(learner, 500, batch))
@@ -105,7 +105,7 @@ def test_the_noise_goes_to_that_which_a_linear_sampler_turns_into_the_best_actio
     config = DSRLConfig(**QUICK, noise_bound=2.0, actor_learning_rate=1e-3, target_entropy=-1.5)
     algorithm = start(config, LineConfig().spec(), tmp_path)
     matrix, offset = torch.tensor([[0.3, 0.1, 0.0], [-0.1, 0.3, 0.0], [0.0, 0.1, 0.3]]), torch.tensor([0.1, 0.0, -0.1])
-    best, encoded = torch.tensor([0.3, -0.25, 0.0]), seen_by_base(torch.zeros(ROWS, 1))
+    best, encoded = torch.tensor([0.3, -0.25, 0.0]), from_features(torch.zeros(ROWS, 1))
 
     def batch(generator):
         choices = 2 * torch.rand((ROWS, 3), generator=generator) - 1
@@ -119,7 +119,7 @@ def test_the_noise_goes_to_that_which_a_linear_sampler_turns_into_the_best_actio
 @pytest.mark.parametrize(("target", "rises"), [(0.6, True), (-3.0, False)])
 def test_the_temperature_moves_towards_the_target_entropy(tmp_path, target, rises):
     learner = start(DSRLConfig(critic_only_updates=0, target_entropy=target), LineConfig().spec(), tmp_path).learner
-    encoded = seen_by_base(torch.zeros(ROWS, 1))
+    encoded = from_features(torch.zeros(ROWS, 1))
     metrics = learn(learner, 10, lambda _: one_step(encoded, torch.zeros(ROWS, 3), torch.zeros(ROWS)))
     assert (metrics[-1]["temperature"] > metrics[1]["temperature"]) == rises
 
@@ -128,7 +128,7 @@ def test_a_target_is_the_least_of_a_random_pair_of_the_slow_critics(tmp_path):
     learner = start(DSRLConfig(critics=4, critic_subset=2, value_head="scalar"), LineConfig().spec(), tmp_path).learner
     learner.targets.weights[-1].zero_()
     learner.targets.biases[-1].copy_(torch.tensor([-0.5, 0.2, 0.4, 0.8])[:, None, None])
-    encoded, generator = seen_by_base(torch.zeros(1, 1)), torch.Generator().manual_seed(0)
+    encoded, generator = from_features(torch.zeros(1, 1)), torch.Generator().manual_seed(0)
     batch = Transitions(encoded, torch.zeros(1, 3), torch.zeros(1), torch.tensor([0.5]), encoded)
     found = [round(learner.target(batch, generator).item(), 3) for _ in range(600)]
     shares = {value: found.count(value) / 600 for value in found}
@@ -140,7 +140,7 @@ def test_only_the_critics_train_the_encoder_and_the_actor_waits_for_them(tmp_pat
     algorithm = start(config, DartsConfig().spec(), tmp_path)
     learner, network = algorithm.learner, algorithm.agent.network
     frames = torch.randint(256, (8, 1, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    encoded = replace(seen_by_base(torch.zeros(8, 1)), frames=frames, base=torch.zeros(8, 2))
+    encoded = replace(from_features(torch.zeros(8, 1)), frames=frames, base=torch.zeros(8, 2))
     batch, eye = one_step(encoded, torch.zeros(8, 2), torch.ones(8)), network.encoder.eyes[0].maps[0].weight
     before = eye.clone()
     learn(learner, 2, lambda _: batch)

@@ -13,6 +13,7 @@ from vla_rl.algorithms import ResidualConfig
 from vla_rl.algorithms.off_policy.replay import Replay
 from vla_rl.contracts import InputError
 from vla_rl.data.config import DataConfig
+from vla_rl.training.loop import run_iteration
 from vla_rl_policies.mini.config import BASE
 
 pytestmark = pytest.mark.slow
@@ -119,7 +120,7 @@ def test_half_of_a_batch_is_demonstrated_and_knows_what_the_base_would_have_done
     config, sim = ResidualConfig(noise=0.1), DartsConfig()
     algorithm = start(config, sim.spec(), tmp_path, CountingConfig(speed=5.0), DataConfig(path=str(throws)))
     with sim.open() as env:
-        algorithm.iterate(env, 0, lambda outcome: None)
+        run_iteration(algorithm, env, 0)
     batch = algorithm.buffers.draw(64, torch.Generator().manual_seed(0))
     shown = batch.reward == 1  # the base throws far beyond every dot
     assert shown.sum() == 32 and not batch.discount[shown].any()
@@ -162,7 +163,7 @@ def test_demonstrations_of_another_size_serve_our_encoder_and_not_a_base(tmp_pat
 
 def test_a_run_resumes_where_its_networks_random_start_would_round_otherwise(tmp_path, monkeypatch):
     train(tmp_path, f"{JOBS['residual']} algo.iterations=1")
-    monkeypatch.setattr("vla_rl.algorithms.off_policy.beginning.derive_seed", lambda *_: 7)
+    monkeypatch.setattr("vla_rl.algorithms.off_policy.algorithm.derive_seed", lambda *_: 7)
     assert train(tmp_path, "run.resume=true algo.iterations=2").env_steps > 150
 
 
@@ -230,10 +231,10 @@ def test_a_result_is_a_black_box_to_what_needs_a_network(finished, tmp_path, com
         getattr(vla_rl, command)(LINE, path, *argument.split(), f"run.dir={tmp_path / 'run'}")
 
 
-@pytest.mark.parametrize("lost", ["actor.safetensors", "base/toy.safetensors", "senses"])
+@pytest.mark.parametrize("lost", ["actor.safetensors", "base/toy.safetensors", "inputs"])
 def test_a_damaged_result_is_named(finished, tmp_path, lost):
     folder = shutil.copytree(finished("residual").dir / "policy", tmp_path / "policy")
-    if lost == "senses":
+    if lost == "inputs":
         manifest = folder / "vla_rl.json"
         manifest.write_text(manifest.read_text().replace("vector_size", "size"))
     else:

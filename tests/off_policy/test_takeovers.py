@@ -15,6 +15,7 @@ from tests.toy_sims import Line, LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.off_policy.learner import UpdateSchedule
 from vla_rl.algorithms.off_policy.replay import Experience, ReplayBuffers, targets_of
+from vla_rl.training.loop import run_iteration
 
 RESCUED = "sim._target_=tests.off_policy.test_takeovers.RescuedLine"
 
@@ -122,7 +123,7 @@ def test_a_chunk_that_ends_as_a_person_hands_back_counts_only_its_executed_actio
         submit, wait = env.submit, env.wait
         env.submit = lambda slots, actions, frames: submit(slots, actions[:, :1], frames)
         env.wait = lambda: handed_back_after_one(wait())
-        (outcome,) = algorithm.iterate(env, 0, lambda outcome: None).outcomes
+        (outcome,) = run_iteration(algorithm, env, 0).outcomes
     episode = Experience.read(algorithm.buffers.online.path(0))
     assert algorithm.agent.chunk > 1 and outcome.steps == episode.actions == len(episode) == 6
     assert episode.intervened.all() and episode.executed[:, 0].all() and not episode.executed[:, 1:].any()

@@ -4,7 +4,7 @@ import torch
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.collector import Collector, RolloutRequest
 from vla_rl.rollout.contexts import ContextCache
 from vla_rl.sampling.flow import FlowSDEConfig
 
@@ -14,8 +14,8 @@ def collect(slots, episodes=21):
         plan = training_plan(env.spec, 0, range(episodes))
         sampler = FlowSDEConfig().build(GaussianFlow(0.45))
         contexts = ContextCache(sampler.policy, 3 * episodes)
-        collector = Collector(env, sampler, contexts, episodes, 0, 0.0, final_features=True)
-        collector.play(plan)
+        collector = Collector(sampler, contexts)
+        collector.play(env, RolloutRequest(plan, 0, final_features=True))
         return plan, collector.rollout()
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.toy_algorithms import build
 from tests.toy_heads import Scaled
 from tests.toy_sims import LineConfig
 from vla_rl.algorithms import PPOConfig
@@ -20,19 +21,18 @@ class Watched(Scaled):
 
 def collect(capacity, episodes=32, acting_batch=7, **settings):
     config = PPOConfig(episodes=episodes, critic_warmup=0, learning_rate=0.01, **settings)
-    ppo = config.build(FlowSDEConfig().build(Watched(0.6)), seed=0)
+    ppo = build(config, FlowSDEConfig().build(Watched(0.6)))
     ppo.capacity, ppo.sampler.acting_batch = capacity, acting_batch
     with LineConfig(slots=7).open() as env:
-        collector = ppo.exploration(env, 0)
-        collector.play(ppo.curriculum.plan(env.spec, range(episodes)))
+        rollout = ppo.collect(env, 0, lambda outcome: None).data
     ppo.policy.encoded = 0
-    return ppo, collector.rollout()
+    return ppo, rollout
 
 
 def gradients(capacity):
     ppo, rollout = collect(capacity)
     index = torch.randperm(len(rollout.rows), generator=torch.Generator().manual_seed(0))
-    (ppo.policy_update.scorer.score(rollout, index).log_probs.sum(dim=(1, 2, 3)) * index).sum().backward()
+    (ppo.score(rollout, index).log_probs.sum(dim=(1, 2, 3)) * index).sum().backward()
     return [weight.grad for weight in ppo.policy.parameters()]
 
 

@@ -47,7 +47,7 @@ def test_stopping_and_resuming_equals_not_stopping(whole, tmp_path, first):
 
 
 def test_an_interrupted_run_goes_on_from_its_checkpoint(whole, tmp_path, monkeypatch):
-    iterate = PPO.iterate
+    iterate = PPO.collect
 
     def interrupted(self, env, number, on_finish):
         if number == 5:
@@ -55,7 +55,7 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(whole, tmp_path, monkeyp
         return iterate(self, env, number, on_finish)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PPO, "iterate", interrupted)
+        patch.setattr(PPO, "collect", interrupted)
         train(tmp_path, "algo.iterations=8", "algo.start_kl_weight=0.01")
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"iteration": 6, "cut sho')
@@ -117,7 +117,7 @@ def test_extending_a_run_sets_its_earlier_result_aside(tmp_path, monkeypatch):
 
 
 def test_a_run_that_is_going_cannot_be_resumed(tmp_path, monkeypatch):
-    monkeypatch.setattr(PPO, "iterate", lambda *_: vla_rl.train(f"run.dir={tmp_path}", "run.resume=true"))
+    monkeypatch.setattr(PPO, "collect", lambda *_: vla_rl.train(f"run.dir={tmp_path}", "run.resume=true"))
     with pytest.raises(vla_rl.InputError, match="still going"):
         train(tmp_path)
 

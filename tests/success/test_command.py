@@ -14,7 +14,7 @@ import vla_rl
 from tests.off_policy.toys import COUNTING, DARTS
 from tests.success.made import picture
 from tests.toys import ARGUMENTS
-from vla_rl.algorithms.classifier import ClassifierFit
+from vla_rl.algorithms.classifier import ClassifierTraining
 from vla_rl.cli.main import main
 from vla_rl.commands.classifier import ClassifierSettings
 from vla_rl.config.settings import load_settings, to_values
@@ -167,17 +167,17 @@ def test_labels_from_the_expert_alone_come_with_a_caveat(tmp_path, chosen):
 @pytest.mark.parametrize("ending", ["SIGTERM", "crash"])
 @pytest.mark.slow
 def test_an_interrupted_fit_resumes_to_the_same_classifier(lamps, monkeypatch, ending):
-    whole, step, taken = train(lamps, "whole", "classifier.steps=130"), ClassifierFit.step, []
+    whole, step, taken = train(lamps, "whole", "classifier.steps=130"), ClassifierTraining.update, []
 
-    def step_until_stopped(self, number):
+    def step_until_stopped(self, data, number):
         taken.append(number)
         if len(taken) == 110 and ending == "SIGTERM":  # after the first mining of hard failures
             os.kill(os.getpid(), signal.SIGTERM)
         if len(taken) == 110 and ending == "crash":  # before any checkpoint, and with no chance to write one
             raise KeyboardInterrupt
-        return step(self, number)
+        return step(self, data, number)
 
-    monkeypatch.setattr(ClassifierFit, "step", step_until_stopped)
+    monkeypatch.setattr(ClassifierTraining, "update", step_until_stopped)
     with pytest.raises(KeyboardInterrupt):
         train(lamps, "stopped", "classifier.steps=130")
     resumed = vla_rl.classifier("run.resume=true", f"run.dir={lamps[0].parent / 'stopped'}")

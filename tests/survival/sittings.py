@@ -15,10 +15,9 @@ from pathlib import Path
 import psutil
 
 from tests.survival.faulty import NOTES
-from vla_rl.algorithms.sft import FineTuning
 from vla_rl.cli.main import main
 from vla_rl.runs.checkpoints import CheckpointFolder
-from vla_rl.training.loop import Member
+from vla_rl.training.loop import LearnerRank
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -89,8 +88,7 @@ class _Striker:
 
     def install(self, note_cpu):
         self._log, self._note_cpu = self._moments.open("w", buffering=1), note_cpu
-        self._count(Member, "iterate")
-        self._count(FineTuning, "step")
+        self._count(LearnerRank, "iterate")
         asked = count(1)
         CheckpointFolder.due = lambda _: next(asked) % _SAVE_EVERY == 0
         sys.addaudithook(self._hear)

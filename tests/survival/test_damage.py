@@ -24,7 +24,7 @@ RESIDUAL += ("eval.episodes=2", "eval.videos=0", "val.episodes=2", "val.every=2"
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """A run of six iterations, and the same one stopped before its fifth."""
-    folder, iterate = tmp_path_factory.mktemp("runs"), PPO.iterate
+    folder, iterate = tmp_path_factory.mktemp("runs"), PPO.collect
 
     def until_four(self, env, number, on_finish):
         if number == 4:
@@ -33,7 +33,7 @@ def runs(tmp_path_factory):
 
     train(folder / "whole", *JOB, "algo.iterations=6")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PPO, "iterate", until_four)
+        patch.setattr(PPO, "collect", until_four)
         train(folder / "stopped", *JOB, "algo.iterations=6")
     return folder
 

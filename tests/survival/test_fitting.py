@@ -33,15 +33,15 @@ def data(tmp_path_factory):
 
 def stop(folder, after, *arguments, number=signal.SIGTERM):
     """Run until the signal comes, within step `after`."""
-    step = FineTuning.step
+    step = FineTuning.update
 
-    def signalled(self, each):
+    def signalled(self, data, each):
         if each + 1 == after:
             signal.raise_signal(number)
-        return step(self, each)
+        return step(self, data, each)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(FineTuning, "step", signalled)
+        patch.setattr(FineTuning, "update", signalled)
         vla_rl.sft(f"run.dir={folder}", *arguments)
     assert max(saved_numbers(folder / "checkpoints")) == after
 
@@ -85,7 +85,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_previous_one(data, tmp_path):
     vla_rl.sft(*TOY, f"data.path={data}", f"run.dir={tmp_path / 'whole'}")
     stop(folder := tmp_path / "parts", 30, *TOY, f"data.path={data}")
     stop(folder, 60, "run.resume=true")
-    damage(folder / "checkpoints/000060/state.safetensors", "zeroed")
+    damage(folder / "checkpoints/000060/weights.safetensors", "zeroed")
     resume(folder)
     assert_same_fit(folder, tmp_path / "whole")
     assert "went on from step 30" in " ".join(json.loads((folder / "summary.json").read_text())["caveats"])
@@ -105,7 +105,7 @@ def test_a_fit_that_cannot_go_on_changes_nothing(data, tmp_path):
     assert_refused("other demonstrations", f"data.path={other}")
     assert_refused("sft.steps=110, and resuming cannot change it", "sft.steps=200")
     assert_refused("Resume it with `vla-rl sft`", command=vla_rl.train)
-    damage(folder / "checkpoints/000030/state.safetensors", "truncated")
+    damage(folder / "checkpoints/000030/shard-0-of-1.safetensors", "truncated")
     assert_refused("delete .*checkpoints to start over")
 
     shutil.rmtree(folder / "checkpoints")

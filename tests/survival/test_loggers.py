@@ -70,7 +70,7 @@ def test_wandb_logs_offline(wandb, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_outlives_wandbs_service(wandb, tmp_path, monkeypatch, capsys):
-    iterate, others = PPO.iterate, set(psutil.Process().children())
+    iterate, others = PPO.collect, set(psutil.Process().children())
 
     def kill_the_service(self, env, number, on_finish):
         if number == 1:
@@ -79,7 +79,7 @@ def test_a_run_outlives_wandbs_service(wandb, tmp_path, monkeypatch, capsys):
             service.wait()
         return iterate(self, env, number, on_finish)
 
-    monkeypatch.setattr(PPO, "iterate", kill_the_service)
+    monkeypatch.setattr(PPO, "collect", kill_the_service)
     train(tmp_path / "run", *SHORT, "algo.episodes=8", "logger=wandb", "logger.mode=offline")
     assert len(rows(tmp_path / "run" / "metrics.jsonl")) == 3 and "The logger failed" in capsys.readouterr().out
 
@@ -91,7 +91,7 @@ def test_a_stop_is_no_failure_to_wandb(wandb, tmp_path, monkeypatch, capfd):
 
     finish, codes = wandb.Run.finish, []
     monkeypatch.setattr(wandb.Run, "finish", lambda run, code: codes.append(code) or finish(run, code))
-    monkeypatch.setattr(PPO, "iterate", interrupt)
+    monkeypatch.setattr(PPO, "collect", interrupt)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "run", *SHORT, "logger=wandb", "logger.mode=offline")
     assert codes == [0] and "Traceback" not in capfd.readouterr().err

@@ -47,14 +47,14 @@ def test_a_link_to_nowhere_is_refused_by_name(tmp_path, inside):
 
 
 def test_a_folder_that_is_moved_away_is_not_made_anew_and_goes_on_where_it_is(tmp_path, monkeypatch):
-    iterate = PPO.iterate
+    iterate = PPO.collect
 
     def move(self, *arguments):
         shutil.move(tmp_path / "run", tmp_path / "moved")
         return iterate(self, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(vla_rl.RunError, match="deleted, moved or unmounted"):
-        patch.setattr(PPO, "iterate", move)
+        patch.setattr(PPO, "collect", move)
         train(tmp_path / "run", *SHORT)
     assert not (tmp_path / "run").exists()
     assert vla_rl.train(f"run.dir={tmp_path / 'moved'}", "run.resume=true").after

@@ -1,11 +1,15 @@
-"""The algorithm contract: all that the training loop knows about learning."""
+"""The algorithm contract: all that the training loop knows about learning.
+
+Each iteration calls `Algorithm.collect` and then `Algorithm.update`. An algorithm that collects nothing, such as
+supervised fine-tuning, only updates.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,22 +19,13 @@ from vla_rl.contracts.errors import MAX_EPISODES
 from vla_rl.data.config import DataConfig
 from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
 from vla_rl.policy import Agent, Model, PolicyConfig
-from vla_rl.rollout.play import Outcome
+from vla_rl.rewards.base import RewardModel
+from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.sampling.base import SamplerConfig
 
 StateDict = dict[str, dict[str, Tensor]]
-
-
-def flatten_state(parts: StateDict) -> dict[str, Tensor]:
-    return {f"{part}:{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
-
-
-def unflatten_state(state: Mapping[str, Tensor]) -> StateDict:
-    parts: StateDict = defaultdict(dict)
-    for key, tensor in state.items():
-        part, name = key.split(":", 1)
-        parts[part][name] = tensor
-    return parts
+"""An algorithm's state: tensors by name, within parts such as "critic". A part's name has no colon."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ class Setup:
     spec: EnvSpec
     policy: PolicyConfig
     sampler: SamplerConfig
-    data: DataConfig | None  # demonstrations
+    data: DataConfig | None  # demonstrations, for an algorithm that `takes_demonstrations`
     seed: int
     device: torch.device
     replay: Path  # a folder of the algorithm's own, which it must not make before its first iteration
@@ -48,80 +43,100 @@ class Setup:
     halt: Callable[[str], None] | None = None
     ranks: LearnerGroup = SINGLE_RANK
     validates: bool = False  # whether `val` episodes choose the policy that the run keeps
+    sparse_reward: bool = True  # whether 1 for a success is the only reward
+    reward_model: RewardModel | None = None  # the one that rewards the environment, to label stored episodes too
+    collector: type[Collector] = Collector  # a cluster's plays on inference actors
 
 
 @dataclass(frozen=True)
-class Iteration:
-    outcomes: list[Outcome]
-    reward: float  # summed over the episodes
-    metrics: dict[str, float]
-    seconds: dict[str, float]  # by phase
-    caveat: str | None = None  # said once, however often it comes
+class Collected:
+    """The result of `Algorithm.collect`."""
+
+    outcomes: Sequence[Outcome] = ()  # of every episode that any rank played
+    data: Any = None  # what `Algorithm.update` is given
+    inference_s: float = 0.0  # the part of the time that the policy took
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Algorithm(ABC):
-    """All randomness follows from the seed and the iteration's number, so `state` need hold none."""
+    """With several ranks, each has an instance, and all get the same calls in the same order.
+
+    Derive all randomness from the seed and the iteration, so that a resumed run equals one that never stopped.
+    """
 
     policy: Model  # what learns, and is saved
-    agent: Agent  # the same as it is evaluated
-    shards = 0  # learners among whom the `divisible` part of its state is divided; 0: it has none
+    agent: Agent  # the same, as it is evaluated
+    sharded_part: ClassVar[str | None] = None  # the part of the state of which FSDP leaves each rank only its rows
     deploys_only_gains = False  # whether `policy` leaves out what has not beaten the start, whatever exploring does
 
-    def prepare(self, env: Env) -> tuple[str, ...]:
-        """Refuse a plan that cannot work, before anything is written. Returns what the user should know."""
-        return ()
-
-    def chosen(self) -> dict[str, int]:
-        """The sizes that `prepare` fitted to the machine, for the run's record."""
-        return {}
+    def collect(self, env: Env, iteration: int, on_finish: OnFinish) -> Collected:
+        """Play the episodes of `iteration`, which counts from 0, and call `on_finish` as each ends. By default none."""
+        return Collected()
 
     @abstractmethod
-    def iterate(self, env: Env, number: int, on_finish: Callable[[Outcome], None]) -> Iteration:
-        """Act and learn once. The first iteration is number 0."""
+    def update(self, data: Any, iteration: int) -> dict[str, float]:
+        """Learn from the `data` that `collect` returned. Returns metrics, which reach the logs and the report."""
+
+    @abstractmethod
+    def state_dict(self) -> StateDict:
+        """Return what resuming needs besides `weights`, which are read afterwards."""
+
+    @abstractmethod
+    def load_state_dict(self, state: StateDict) -> None:
+        """Continue from `state`. Its tensors are mapped from a file, so copy what is kept."""
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """Return the tensors that training changes. Loading a checkpoint copies into them."""
+        return self.policy.learned()
+
+    def prepare(self, env: Env) -> tuple[str, ...]:
+        """Refuse a plan that cannot work, before anything is written. Returns sentences to print."""
+        return ()
+
+    def chosen_sizes(self) -> dict[str, int]:
+        """Return the sizes that `prepare` fitted to the machine, for the run's record."""
+        return {}
+
+    def caveats(self) -> tuple[str, ...]:
+        """Return warnings about the iterations so far. Each is printed once, and shown in the report."""
+        return ()
 
     def iterations_left(self) -> int | None:
-        """About how many more a budget of the algorithm's own allows, and 0 only if none. None: it has no budget."""
+        """Return about how many more its own budget allows, and 0 only if none. None: it has no budget."""
         return None
 
     def warming_up(self, done: int) -> str | None:
-        """The key that has kept the loaded policy, that of `done` iterations, as it began, if one has."""
+        """Return the setting that has kept the loaded policy, that of `done` iterations, unchanged, if one has."""
         return None
 
     def describe_change(self) -> str | None:
-        """How the loaded policy differs from the start, if a sentence can say it."""
+        """Return how the loaded policy differs from the starting policy, if a sentence can say it."""
         return None
 
-    def checkpointed(self) -> None:  # noqa: B027 - optional
-        """The last `state` is on disk, so what neither it nor the one before needs can go."""
-
-    def missing(self, state: Mapping[str, Tensor]) -> tuple[list[str], int]:
-        """The faults of those files of its own that `state` refers to, and how many it refers to. Changes nothing."""
+    def check_files(self, state: StateDict) -> tuple[list[str], int]:
+        """Return what is wrong with the episode files that `state` refers to, and how many it refers to."""
         return [], 0
 
-    def settle(self) -> None:  # noqa: B027 - optional
-        """Wait for the updates that are due, and give `policy` their result."""
+    def on_checkpoint(self) -> None:  # noqa: B027 - optional
+        """The latest state is on disk, so files that neither it nor the one before needs can be deleted."""
+
+    def finish_updates(self) -> None:  # noqa: B027 - optional
+        """Wait for updates that run in the background, and give `policy` their result."""
 
     def close(self) -> None:  # noqa: B027 - optional
-        """End whatever runs beside the caller. `policy` and `agent` stay usable, and closing again does nothing."""
-
-    def divisible(self, name: str) -> bool:
-        """Whether `state` gives, and `load_state` takes, only this learner's rows of that tensor."""
-        return False
-
-    @abstractmethod
-    def state(self) -> dict[str, Tensor]:
-        """What resuming needs besides the policy's weights. Read those afterwards: it may bring them up to date."""
-
-    @abstractmethod
-    def load_state(self, state: Mapping[str, Tensor]) -> None: ...
+        """End whatever runs in the background. `policy` and `agent` stay usable, and closing again does nothing."""
 
 
 @dataclass
 class AlgorithmConfig(ABC):
-    """The `algo.*` settings. An algorithm is a subclass, named by `algo._target_`."""
+    """The `algo.*` settings. An algorithm is a subclass, named by `algo._target_`, which declares what it can do."""
 
-    takes_demonstrations: ClassVar[bool] = False
-    distributes: ClassVar[bool] = False  # whether it heeds `Setup.ranks`, and can explore through inference actors
+    takes_demonstrations: ClassVar[bool] = False  # whether it reads `Setup.data`
+    runs_on_ranks: ClassVar[bool] = False  # whether it shares its work among `Setup.ranks`
+    uses_collector: ClassVar[bool] = False  # whether it plays only through `Setup.collector`, as inference actors need
+    corrects_staleness: ClassVar[bool] = False  # whether it can learn from episodes that earlier weights played
+    runs_on_robots: ClassVar[bool] = True  # false if it needs more episodes than a robot can play
+    learning_rate_key: ClassVar[str | None] = None  # the setting to lower when training does harm
 
     iterations: int = bounded(180, ge=1)
     episodes: int = bounded(128, ge=1, le=MAX_EPISODES)  # per iteration
@@ -130,15 +145,53 @@ class AlgorithmConfig(ABC):
     def __post_init__(self) -> None:  # noqa: B027 - optional
         """Refuse keys that do not go together."""
 
+    @abstractmethod
+    def start(self, setup: Setup) -> Algorithm:
+        """Load what is needed, refuse what does not fit, and return the algorithm. It must write nothing."""
+
     def most_episodes(self) -> int:
-        """That one iteration can play."""
+        """Return the most episodes that one iteration can play."""
         return self.episodes
+
+    def action_budget(self) -> int | None:
+        """Return the most actions that the whole run may take. None: only `iterations` limits it."""
+        return None
+
+    def episodes_per_start(self) -> int:
+        """Return how many of an iteration's episodes share each start state."""
+        return 1
+
+    def shifts_tasks(self) -> bool:
+        """Return whether it moves on to harder tasks, so that a fall in success while exploring shows no harm."""
+        return False
+
+    def changed_policy(self, metrics: Mapping[str, float]) -> bool:
+        """Return whether the iteration with these metrics changed the policy."""
+        return True
+
+    def needs_policy(self) -> bool:
+        """Return whether it starts from the policy of the `policy.*` settings."""
+        return True
+
+    def unused_with_dense_reward(self) -> tuple[str, ...]:
+        """Return its keys that have no effect unless success is the only reward."""
+        return ()
 
     @classmethod
     def foreign_keys(cls, other: type) -> tuple[str, ...]:
-        """Keys that this class has too, but whose values do not suit it if they were chosen for `other`."""
+        """Return the keys that this class shares with `other`, but for which values tuned for `other` do not suit."""
         return ()
 
-    @abstractmethod
-    def start(self, setup: Setup) -> Algorithm:
-        """Load what is needed, and refuse what does not fit. Writes nothing."""
+
+def flatten_state(state: StateDict) -> dict[str, Tensor]:
+    """Return the tensors under the names that they have in a file."""
+    return {f"{part}:{name}": tensor for part, tensors in state.items() for name, tensor in tensors.items()}
+
+
+def unflatten_state(tensors: Mapping[str, Tensor]) -> StateDict:
+    """The inverse of `flatten_state`. A part without tensors reads as empty."""
+    state: StateDict = defaultdict(dict)
+    for key, tensor in tensors.items():
+        part, name = key.split(":", 1)
+        state[part][name] = tensor
+    return state

@@ -1,7 +1,7 @@
 """Training a classifier as HIL-SERL does (Luo et al. 2024): balanced batches, random shifts, cross-entropy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vla_rl.algorithms.base import StateDict
+from vla_rl.algorithms.base import Algorithm, StateDict
 from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.contracts import Observation, RunError, derive_seed
 from vla_rl.rewards.classifier import Classifier, ClassifierBatch, ClassifierInputs, ClassifierNetwork
@@ -42,7 +42,7 @@ class Batches:
         self.hard = sample[order[: math.ceil(_HARD * len(sample))]]
 
     def draw(self, device: torch.device, rng: np.random.Generator) -> tuple[ClassifierBatch, Tensor]:
-        """A batch, and its labels `[B]`."""
+        """Return a batch, and its labels `[B]`."""
         half, tasks = self._half, len(self._inputs.instructions)
         mistold, plain, hard = rng.multinomial(half, [self._mistold, *[(1 - self._mistold) / 2] * 2])
         drawn = ((self._successes, half + mistold), (self._failures, plain), (self.hard, hard))
@@ -68,8 +68,8 @@ def shifted(frames: Tensor, rng: np.random.Generator) -> Tensor:
     return torch.stack(crops).view(frames.shape)
 
 
-class ClassifierFit:
-    """Trains `network` step by step, and leaves it in evaluation mode after each."""
+class ClassifierTraining(Algorithm):
+    """An iteration is one step. It trains `network`, and leaves it in evaluation mode after each."""
 
     def __init__(
         self,
@@ -87,26 +87,28 @@ class ClassifierFit:
         self._optimizer = GuardedAdam(dict(network.named_parameters()), math.inf, _WEIGHT_DECAY)
         network.eval()
 
-    def step(self, number: int) -> float:
-        config, rng = self._config, np.random.default_rng(derive_seed("batches", self._seed, number))
-        if number and number % _MINE_EVERY == 0:
+    def update(self, data: None, iteration: int) -> dict[str, float]:
+        config, rng = self._config, np.random.default_rng(derive_seed("batches", self._seed, iteration))
+        if iteration and iteration % _MINE_EVERY == 0:
             self._batches.mine(Classifier(self._inputs, self._network), rng)
         batch, labels = self._batches.draw(self._device, rng)
         loss = functional.binary_cross_entropy_with_logits(self._network.train()(batch), labels)
         self._network.eval()
         loss.backward()
-        rate = config.learning_rate * (1 + math.cos(math.pi * number / config.steps)) / 2
+        rate = config.learning_rate * (1 + math.cos(math.pi * iteration / config.steps)) / 2
         if self._optimizer.step(loss.item(), rate) is None:
             raise RunError("The classifier's loss is not finite. Lower classifier.learning_rate, or check the state.")
-        return loss.item()
+        return {"loss": loss.item()}
 
-    def state(self) -> StateDict:
+    def weights(self) -> Mapping[str, Tensor]:
+        return self._network.state_dict()
+
+    def state_dict(self) -> StateDict:
         mined = {"hard": torch.tensor(self._batches.hard)}
-        return {"network": self._network.state_dict(), "optimizer": self._optimizer.state(), "batches": mined}
+        return {"optimizer": self._optimizer.state_dict(), "batches": mined}
 
-    def load_state(self, state: StateDict, done: int) -> None:
-        self._network.load_state_dict(state["network"])
-        self._optimizer.load_state(state["optimizer"])
+    def load_state_dict(self, state: StateDict) -> None:
+        self._optimizer.load_state_dict(state["optimizer"])
         self._batches.hard = state["batches"]["hard"].numpy().copy()
 
 

@@ -25,7 +25,7 @@ def task_probabilities(success: Tensor, curriculum: str, temperature: float) -> 
 
 
 class Curriculum:
-    """With no `name`, the tasks take turns."""
+    """Plans training episodes, and weights their tasks by the rule `name`. With none, the tasks take turns."""
 
     def __init__(self, name: str | None, temperature: float, seed: int) -> None:
         self._name, self._temperature, self._seed = name, temperature, seed
@@ -33,6 +33,7 @@ class Curriculum:
         self._spec: EnvSpec | None = None  # of the latest plan, which numbers the tasks of several suites
 
     def plan(self, spec: EnvSpec, numbers: range) -> list[Episode]:
+        """Return the training episodes with these numbers."""
         self._spec = spec
         if self._name is None:
             return training_plan(spec, self._seed, numbers)
@@ -54,10 +55,10 @@ class Curriculum:
             wins, total = (count * (1 - 1 / _MEMORY) for count in self._counts.get(task, (0.0, 0.0)))
             self._counts[task] = (wins + outcome.success, total + 1)
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {str(task): torch.tensor(counts, dtype=torch.float64) for task, counts in self._counts.items()}
 
-    def load_state(self, state: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self._counts = {int(task): (float(wins), float(total)) for task, (wins, total) in state.items()}
 
     def _probabilities(self, spec: EnvSpec) -> Tensor:

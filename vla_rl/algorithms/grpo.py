@@ -3,18 +3,13 @@
 Episodes that share a start state are compared with each other, so there is no critic.
 """
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-import torch
-
-from vla_rl.algorithms.base import Iteration
+from vla_rl.algorithms.base import Collected, Setup
 from vla_rl.algorithms.losses import group_advantages
-from vla_rl.algorithms.on_policy import OnPolicy, phases
-from vla_rl.algorithms.on_policy_config import OnPolicyConfig
-from vla_rl.algorithms.scorer import Scorer
+from vla_rl.algorithms.on_policy import PolicyGradient, PolicyGradientConfig
 from vla_rl.contracts import Env, EnvSpec, Episode, bounded, require
 from vla_rl.rollout.collector import Rollout
 from vla_rl.rollout.play import OnFinish, Outcome
@@ -28,7 +23,9 @@ _NO_GROUP = (
 
 
 @dataclass
-class GRPOConfig(OnPolicyConfig):
+class GRPOConfig(PolicyGradientConfig):
+    """`algo=grpo`."""
+
     normalise_length: bool = True
     group_size: int = bounded(8, ge=2)
     min_group_success: float = bounded(0.1, ge=0, le=1)  # a group outside these teaches little, and is left out
@@ -49,51 +46,68 @@ class GRPOConfig(OnPolicyConfig):
     def keeps(self, success: float) -> bool:
         return self.min_group_success <= success <= self.max_group_success
 
-    def build(self, sampler: Sampler, seed: int, scorer: Scorer | None = None) -> "GRPO":
-        return GRPO(self, scorer or Scorer(sampler), seed)
+    def episodes_per_start(self) -> int:
+        return self.group_size
+
+    def unused_with_dense_reward(self) -> tuple[str, ...]:
+        return "min_group_success", "max_group_success"
+
+    def build(self, sampler: Sampler, setup: Setup) -> "GRPO":
+        return GRPO(self, sampler, setup)
 
 
-class GRPO(OnPolicy):
+class GRPO(PolicyGradient):
     config: GRPOConfig
+    _learnt_nothing = False  # in some iteration
 
-    def plan(self, spec: EnvSpec, number: int, attempt: int = 0) -> list[Episode]:
+    def plan(self, spec: EnvSpec, iteration: int, attempt: int = 0) -> list[Episode]:
         """Each round has start states of its own. The later ones draw their tasks afresh, whichever were left out."""
         groups = self.config.episodes // self.config.group_size
-        first = attempt * _NUMBERS_PER_ROUND + number * groups
+        first = attempt * _NUMBERS_PER_ROUND + iteration * groups
         choose = self.curriculum.draw if attempt else self.curriculum.plan
         starts = choose(spec, range(first, first + groups))
         return [replace(start, draw=member) for start in starts for member in range(self.config.group_size)]
 
-    def iterate(self, env: Env, number: int, on_finish: OnFinish) -> Iteration:
-        config, size, started = self.config, self.config.group_size, time.perf_counter()
-        groups = range(config.episodes // size)
-        exploration, played = self.explore(env, number, on_finish)
-        wanted = self._left_out(groups, played)
-        for attempt in range(1, config.sampling_rounds):
-            if wanted:
-                plan, places = self.plan(env.spec, number, attempt), self._places(wanted)
-                outcomes = exploration.play([plan[place] for place in places], places, on_finish)
-                played, wanted = played + outcomes, self._left_out(wanted, outcomes)
+    def collect(self, env: Env, iteration: int, on_finish: OnFinish) -> Collected:
+        """Play every group, and then new groups in place of those that teach nothing."""
+        groups = range(self.config.episodes // self.config.group_size)
+        collector, played = self.play(env, iteration, on_finish)
+        left_out = self._uninformative(groups, played)
+        for attempt in range(1, self.config.sampling_rounds):
+            if not left_out:
+                break
+            plan, places = self.plan(env.spec, iteration, attempt), self._places(left_out)
+            outcomes = collector.play_instead(env, {place: plan[place] for place in places}, on_finish)
+            played, left_out = played + outcomes, self._uninformative(left_out, outcomes)
         self.curriculum.observe(played)
-
-        kept, collected = [group for group in groups if group not in wanted], time.perf_counter()
-        metrics: dict[str, float] = {"groups_played": len(played) // size, "groups_kept": len(kept)}
-        if kept:
-            metrics |= self.update(exploration.rollout(self._places(kept)), number)
-        seconds = phases(started, collected, exploration.inference_s)
-        return Iteration(played, exploration.reward, metrics, seconds, None if kept else _NO_GROUP)
-
-    def update(self, rollout: Rollout, number: int) -> dict[str, float]:
-        returns = self.ranks.sum(
-            torch.zeros(len(rollout.outcomes)).index_add(0, rollout.episode, rollout.chunks.reward)
+        kept = [group for group in groups if group not in left_out]
+        self._learnt_nothing |= not kept
+        metrics = {"groups_played": len(played) // self.config.group_size, "groups_kept": len(kept)}
+        return Collected(
+            played, collector.rollout(self._places(kept)) if kept else None, collector.inference_s, metrics
         )
-        advantages = group_advantages(returns.view(-1, self.config.group_size)).flatten()[rollout.episode]
-        return self.policy_update.run(rollout, advantages, self.config.annealed(number), self.shuffler(number))
 
-    def _left_out(self, groups: Sequence[int], outcomes: list[Outcome]) -> list[int]:
-        size = self.config.group_size
-        rates = [fmean(each.success for each in outcomes[n : n + size]) for n in range(0, len(outcomes), size)]
-        return [group for group, rate in zip(groups, rates, strict=True) if not self.config.keeps(rate)]
+    def update(self, rollout: Rollout | None, iteration: int) -> dict[str, float]:
+        if rollout is None:
+            return {}
+        advantages = group_advantages(rollout.returns.view(-1, self.config.group_size)).flatten()
+        return self.update_policy(rollout, iteration, advantages[rollout.episode])
+
+    def caveats(self) -> tuple[str, ...]:
+        return (_NO_GROUP,) if self._learnt_nothing else ()
+
+    def _uninformative(self, groups: Sequence[int], outcomes: list[Outcome]) -> list[int]:
+        """Return the groups whose success rate is out of range or, with a dense reward, whose returns are all equal."""
+        size, found = self.config.group_size, []
+        for group, first in zip(groups, range(0, len(outcomes), size), strict=True):
+            members = outcomes[first : first + size]
+            if self.setup.sparse_reward:
+                informative = self.config.keeps(fmean(each.success for each in members))
+            else:
+                informative = len({each.reward for each in members}) > 1
+            if not informative:
+                found.append(group)
+        return found
 
     def _places(self, groups: list[int]) -> list[int]:
         size = self.config.group_size

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.contracts import Env, InputError, Observation
 from vla_rl.distributed.device import taken_by_others
 from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
@@ -20,7 +20,7 @@ from vla_rl.sampling.fast_head import padded_size
 
 @dataclass(frozen=True)
 class PolicyFootprint:
-    """Bytes."""
+    """The bytes that a policy and one of its chunks take."""
 
     weights: int  # all of them
     trained: int  # the trainable ones among them
@@ -34,7 +34,7 @@ class PolicyFootprint:
 
 
 def measure_footprint(sampler: Sampler, observation: Observation) -> PolicyFootprint:
-    """`observation` holds one sample."""
+    """Measure the policy on `observation`, which holds one sample. It works on the meta device too."""
     policy, weights, acted = sampler.policy, weight_storages(sampler), measure_acting(sampler, observation)
     encoded, sample = acted.encoded, acted.sample
     one, two = (_saved_for_backward(sampler, encoded, sample.trace, copies, weights) for copies in (1, 2))
@@ -65,6 +65,9 @@ def _saved_for_backward(sampler: Sampler, encoded: Batch, trace: Batch, copies: 
     return sum(storage.nbytes() for key, storage in saved.items() if key not in weights)
 
 
+if TYPE_CHECKING:
+    from vla_rl.algorithms.on_policy import OnPolicyConfig
+
 LARGEST_MICRO_BATCH = 1024  # by default; a small model gains nothing from more
 
 _RESERVE = 1.5 * GIB  # libraries and the CUDA context
@@ -74,7 +77,7 @@ _DEVICE_SHARE, _HOST_SHARE = 0.7, 0.6  # of what is left, for contexts; the rest
 
 @dataclass(frozen=True)
 class Machine:
-    """Bytes."""
+    """The bytes of memory that a machine has, and those that others take."""
 
     host: int
     gpu: int | None = None  # None: the policy runs on the host
@@ -95,13 +98,13 @@ class Machine:
 
     @property
     def own_gpu(self) -> int:
-        """What is left of it for the learner."""
+        """The GPU memory that is left for the learner."""
         return (self.gpu or 0) - self.simulator_gpu - self.gpu_taken
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Of one learner, for an iteration in which every episode runs to its limit."""
+    """The memory of one rank, for an iteration in which every episode runs to its limit."""
 
     capacity: Capacity
     chunks: int
@@ -125,17 +128,17 @@ class MemoryPlan:
 
 def plan_memory(
     size: PolicyFootprint,
-    config: OnPolicyConfig,
+    config: "OnPolicyConfig",
     chunks_per_episode: int,
     slots: int,
     machine: Machine,
     ranks: LearnerGroup = SINGLE_RANK,
 ) -> MemoryPlan:
-    """`slots` are those for which the policy acts at once."""
+    """Choose batch sizes and room for contexts, or refuse the run. The policy acts for `slots` episodes at once."""
     chunks = math.ceil(config.episodes / ranks.size) * chunks_per_episode
     machine, shard = replace(machine, host=machine.host // ranks.on_node), size.trained / ranks.size
     # A gradient and two moments, and DDP's buckets. Sharded, also the weights' own shard, and one whole unit twice.
-    training = 4 * shard + size.trained / 4 if ranks.sharded else (3 + (ranks.size > 1)) * size.trained
+    training = 4 * shard + size.trained / 4 if ranks.sharded else (4 if ranks.size > 1 else 3) * size.trained
     fixed = _RESERVE + size.weights + training + size.pass_overhead
     acting_batch, micro_batch, learner = _passes(size, fixed, config, chunks, slots, machine)
 
@@ -152,8 +155,9 @@ def plan_memory(
 
     # Copies of the trained weights: those from the start, and the present ones while those stand in. From a GPU come
     # Adam's too, for a checkpoint or while they are offloaded.
-    copy, keeps_start = shard if ranks.sharded else size.trained, bool(config.start_kl_weight)
-    host = _RESERVE + copy * (3 + keeps_start) if machine.gpu else learner + 2 * copy * keeps_start
+    copy = shard if ranks.sharded else size.trained
+    start = copy if config.keeps_start_weights() else 0
+    host = _RESERVE + 3 * copy + start if machine.gpu else learner + 2 * start
     records = 2 * chunks * size.record  # the collector's, and the rollout's copy
     if on_gpu + host_room(host + records) // size.context < chunks:
         records += chunks * size.observation
@@ -161,7 +165,7 @@ def plan_memory(
 
     if host + records > machine.host or (capacity.total < 1 and config.host_cache_gib is None):
         fewer = int((machine.host - host) / 2 / records * config.episodes)
-        fewer -= fewer % getattr(config, "group_size", 1)
+        fewer -= fewer % config.episodes_per_start()
         advice = f"Lower algo.episodes to {fewer}" if fewer > 0 else "Train fewer weights with policy.train="
         raise _too_large(f"With {config.episodes} episodes an iteration, the run", host + records, machine.host, advice)
     if capacity.total < 1:
@@ -171,9 +175,9 @@ def plan_memory(
 
 
 def _passes(
-    size: PolicyFootprint, fixed: float, config: OnPolicyConfig, chunks: int, slots: int, machine: Machine
+    size: PolicyFootprint, fixed: float, config: "OnPolicyConfig", chunks: int, slots: int, machine: Machine
 ) -> tuple[int, int, float]:
-    """The chunks in one pass of acting and of learning, and the learner's bytes with the larger of the two."""
+    """Return the chunks in one pass of acting and of learning, and the learner's bytes with the larger of the two."""
     on_gpu, learning = machine.gpu is not None, _BACKWARD * size.activations
     total = machine.own_gpu if on_gpu else machine.host
     if (least := fixed + size.graph + max(size.inference, learning)) > total:
@@ -184,7 +188,7 @@ def _passes(
 
     # The graph's memory stays taken during the update, so it leaves that at least one chunk's.
     room = total - fixed
-    acting_batch = min(pass_size(room - learning * bool(size.graph), size.inference + size.graph, on_gpu), slots)
+    acting_batch = min(pass_size(room - learning if size.graph else room, size.inference + size.graph, on_gpu), slots)
     room -= padded_size(acting_batch) * size.graph
     micro_batch = config.micro_batch or min(pass_size(room, learning, on_gpu), LARGEST_MICRO_BATCH)
     passes = max(acting_batch * size.inference, min(micro_batch, math.ceil(chunks / config.minibatches)) * learning)

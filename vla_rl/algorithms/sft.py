@@ -1,36 +1,60 @@
 """Supervised fine-tuning of any head on demonstrations."""
 
 import math
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from vla_rl.algorithms.base import StateDict
+from vla_rl.algorithms.base import Algorithm, StateDict
 from vla_rl.algorithms.losses import masked_share
-from vla_rl.algorithms.optimizer import GuardedAdam
-from vla_rl.contracts import RunError, bounded, derive_seed
+from vla_rl.algorithms.optimizer import PolicyOptimizer
+from vla_rl.contracts import InputError, RunError, bounded, derive_seed, require
 from vla_rl.contracts.errors import MAX_BATCH, MAX_GIB
+from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.examples import Examples, Supply
+from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
+from vla_rl.distributed.shards import own_rows
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, Policy, TokenPolicy, upload
+
+_WARM_UP = 0.03  # of the steps
+
+
+@dataclass
+class SFTConfig:
+    """The `sft.*` settings."""
+
+    steps: int = bounded(3000, ge=1, le=100_000_000)
+    batch_size: int = bounded(256, ge=1, le=MAX_BATCH)
+    # Examples per forward pass, which changes memory only; null: the whole batch.
+    micro_batch: int | None = bounded(None, ge=1, le=MAX_BATCH)
+    learning_rate: float = bounded(2e-3, gt=0)
+    weight_decay: float = bounded(0.1, ge=0)
+    token_spread: float = bounded(0.0, ge=0)  # how far a token head's targets spread over the neighbouring bins
+    weights: str | None = None  # the import path of a function that weights a demonstration's examples
+    host_cache_gib: float = bounded(2.0, gt=0, le=MAX_GIB)  # for the encoded examples, or else for pictures
 
 
 @dataclass(frozen=True)
 class Draws(Batch):
-    """Drawn for a whole batch at once, so that splitting it changes nothing."""
+    """The random numbers of an imitation loss. They are drawn for a whole batch, so that splitting it changes nothing."""
 
     noise: Tensor  # [B, H, W], standard normal
     position: Tensor  # [B], uniform on [0, 1): how noisy the example is made
 
 
 def draw_noise(policy: Policy, count: int, generator: torch.Generator) -> Draws:
+    """Return the `Draws` of `count` examples, on the host."""
     noise = torch.randn((count, policy.horizon, policy.width), generator=generator)
     return Draws(noise, torch.rand(count, generator=generator))
 
 
 def imitation_errors(policy: Policy, context: Batch, actions: Tensor, draws: Draws, token_spread: float) -> Tensor:
-    """The loss `[B, H]` of each of the demonstrated `actions` `[B, H, W]`, which are in the head's units."""
+    """Return the loss `[B, H]` of each of the demonstrated `actions` `[B, H, W]`, which are in the head's units."""
     draws = draws.to(actions.device)
     if isinstance(policy, FlowPolicy):
         errors = _flow_matching(policy, context, actions, draws)
@@ -70,76 +94,119 @@ def _cross_entropy(policy: TokenPolicy, context: Batch, actions: Tensor, spread:
     return -((-0.5 * distances**2).softmax(dim=3) * log_probs).sum(dim=3)
 
 
-_WARM_UP = 0.03  # of the steps
+class _Imitation(nn.Module):
+    """All that is trained, behind the one `forward` that DDP and FSDP need."""
+
+    def __init__(self, policy: Policy, token_spread: float) -> None:
+        super().__init__()
+        self.policy, self._token_spread = policy, token_spread
+
+    def forward(self, encoded: Batch, actions: Tensor, draws: Draws) -> tuple[Tensor]:
+        context = self.policy.condition(encoded)
+        with torch.no_grad():
+            targets = self.policy.from_env(actions, context)
+        return (imitation_errors(self.policy, context, targets, draws, self._token_spread),)
 
 
-@dataclass
-class SFTConfig:
-    """The `sft.*` settings."""
+class FineTuning(Algorithm):
+    """The algorithm that collects nothing: an iteration is one step. The rate warms up, then decays as a cosine.
 
-    steps: int = bounded(3000, ge=1, le=100_000_000)
-    batch_size: int = bounded(256, ge=1, le=MAX_BATCH)
-    # Examples per forward pass, which changes memory only; null: the whole batch.
-    micro_batch: int | None = bounded(None, ge=1, le=MAX_BATCH)
-    learning_rate: float = bounded(2e-3, gt=0)
-    weight_decay: float = bounded(0.1, ge=0)
-    token_spread: float = bounded(0.0, ge=0)  # how far a token head's targets spread over the neighbouring bins
-    host_cache_gib: float = bounded(2.0, gt=0, le=MAX_GIB)  # for the encoded examples, or else for pictures
+    Every rank draws the same batch and learns from its own rows, so the number of ranks changes only the rounding.
+    `example_weights` `[examples]` multiply the examples' losses, and have a mean of 1.
+    """
 
+    policy: Policy
+    sharded_part: ClassVar[str | None] = "policy_optimizer"
 
-class FineTuning:
-    """Trains what the policy lets train. The rate warms up, then decays as a cosine."""
-
-    def __init__(self, policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> None:
-        self._policy, self._supply, self._config = policy, supply, config
+    def __init__(
+        self,
+        policy: Policy,
+        supply: Supply,
+        config: SFTConfig,
+        seed: int,
+        ranks: LearnerGroup = SINGLE_RANK,
+        example_weights: Tensor | None = None,
+    ) -> None:
+        self.policy, self._supply, self._config, self._ranks = policy, supply, config, ranks
+        self._example_weights, self._steps = example_weights, 0
         self._generator = torch.Generator().manual_seed(derive_seed("sft", seed))
         # A stream's buffer follows from all earlier draws. With a generator of their own, they can be made again.
         own = torch.Generator().manual_seed(derive_seed("sft order", seed))
         self._order = own if supply.streams else self._generator
-        self._optimizer = GuardedAdam(policy.trainable(), max_grad_norm=1.0, weight_decay=config.weight_decay)
+        module = _Imitation(policy, config.token_spread)
+        self._optimizer = PolicyOptimizer(
+            module, policy.trainable(), ranks, self._example_inputs, max_grad_norm=1.0, weight_decay=config.weight_decay
+        )
 
-    def step(self, number: int) -> float:
-        """Returns the loss. The first step is number 0."""
-        policy, config, generator = self._policy, self._config, self._generator
-        micro_batch, device = config.micro_batch or config.batch_size, policy.device
+    def update(self, data: None, iteration: int) -> dict[str, float]:
+        policy, config, device = self.policy, self._config, self.policy.device
         # Everything random is drawn for the whole batch, so that how it is split cannot matter.
-        batch = _augmented(policy, self._supply.draw(config.batch_size, self._order), generator)
-        draws, count = draw_noise(policy, config.batch_size, generator).to(device), int(batch.demonstrated.sum())
-        targets, demonstrated, shares = upload(batch.actions, device), upload(batch.demonstrated, device), []
-        for start in range(0, config.batch_size, micro_batch):
-            rows = slice(start, start + micro_batch)
-            context = policy.condition(batch.encoded(rows).to(device))
-            with torch.no_grad():
-                actions = policy.from_env(targets[rows], context)
-            errors = imitation_errors(policy, context, actions, draws[rows], config.token_spread)
-            share = masked_share(errors, demonstrated[rows], count)
-            share.backward()
-            shares.append(share.detach())
-        loss = sum(torch.stack(shares).tolist())  # the host waits here, and for no micro-batch
-        progress = (number + 0.5) / config.steps
+        batch = _augmented(policy, self._supply.draw(config.batch_size, self._order), self._generator)
+        draws, count = draw_noise(policy, config.batch_size, self._generator).to(device), int(batch.demonstrated.sum())
+        actions, demonstrated = upload(batch.actions, device), upload(batch.demonstrated, device)
+        weights = None if self._example_weights is None else upload(self._example_weights[batch.numbers], device)
+
+        def terms(rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            part = slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0)
+            (errors,) = self._optimizer.forward(
+                rows, lambda _: (batch.encoded(part).to(device), actions[part], draws[part])
+            )
+            if weights is not None:
+                errors = errors * weights[part, None]
+            return masked_share(errors, demonstrated[part], count), {}
+
+        own = own_rows(config.batch_size, self._ranks.rank, self._ranks.size)
+        progress = (iteration + 0.5) / config.steps
         rate = config.learning_rate * min(progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
-        if self._optimizer.step(loss, rate) is None:
-            raise RunError(f"The loss of step {number} is not finite. Start a new run, with a lower sft.learning_rate.")
-        return loss
+        with self._optimizer.updating():
+            rows = torch.arange(config.batch_size)[own.start : own.stop]
+            loss, _ = self._optimizer.accumulate(rows, config.micro_batch or config.batch_size, terms)
+            norm = self._optimizer.step(loss, rate)
+        if norm is None:
+            raise RunError(
+                f"The loss of step {iteration} is not finite. Start a new run, with a lower sft.learning_rate."
+            )
+        self._steps = iteration + 1
+        return {"loss": loss}
 
-    def state(self) -> StateDict:
-        random = {"generator": self._generator.get_state()}
-        return {"weights": dict(self._policy.trainable()), "optimizer": self._optimizer.state(), "random": random}
+    def state_dict(self) -> StateDict:
+        draws = {"generator": self._generator.get_state(), "steps": torch.tensor(self._steps)}
+        return {"policy_optimizer": self._optimizer.state_dict(), "draws": draws}
 
-    @torch.no_grad()
-    def load_state(self, state: StateDict, done: int) -> None:
-        for name, weight in self._policy.trainable().items():
-            weight.copy_(state["weights"][name])
-        self._optimizer.load_state(state["optimizer"])
-        self._generator.set_state(state["random"]["generator"].clone())
-        if self._order is not self._generator and done < self._config.steps:
-            for _ in range(done):
+    def load_state_dict(self, state: StateDict) -> None:
+        self._optimizer.load_state_dict(state["policy_optimizer"])
+        self._generator.set_state(state["draws"]["generator"].clone())
+        self._steps = int(state["draws"]["steps"])
+        if self._order is not self._generator and self._steps < self._config.steps:
+            for _ in range(self._steps):
                 self._supply.draw(self._config.batch_size, self._order)
 
+    def _example_inputs(self) -> tuple[Batch, Tensor, Draws]:
+        example, device = self._supply.first(), self.policy.device
+        draws = draw_noise(self.policy, 1, torch.Generator().manual_seed(0))
+        return example.encoded(slice(1)).to(device), example.actions.to(device), draws.to(device)
 
-def fit(policy: Policy, supply: Supply, config: SFTConfig, seed: int) -> Iterator[float]:
-    """Each step's loss, with no checkpoint."""
-    return map(FineTuning(policy, supply, config, seed).step, range(config.steps))
+
+def example_weights(function: str, demonstrations: Sequence[Demonstration]) -> Tensor:
+    """Return one weight for each action of `demonstrations`, with a mean of 1, from the `function` of `sft.weights`."""
+    try:
+        weigh = pkgutil.resolve_name(function)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"sft.weights={function} cannot be imported ({error}). Is it on PYTHONPATH?") from error
+    require(callable(weigh), "sft.weights", function, "the import path of a function, such as my_module.weigh")
+    parts = []
+    for each in demonstrations:
+        found = np.asarray(weigh(each), np.float64)
+        if found.shape not in ((), (len(each),)) or not (np.isfinite(found) & (found >= 0)).all():
+            raise InputError(
+                f"sft.weights={function} must return one finite weight of at least 0, or one for each of the "
+                f"{len(each)} actions. For {each.name} it returned {np.array2string(found, threshold=6)}."
+            )
+        parts.append(np.broadcast_to(found, len(each)))
+    weights = np.concatenate(parts)
+    if not weights.any():
+        raise InputError(f"sft.weights={function} gives every example a weight of 0, so there is nothing to learn.")
+    return torch.from_numpy(weights / weights.mean()).float()
 
 
 def _augmented(policy: Policy, batch: Examples, generator: torch.Generator) -> Examples:

@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass, field, replace
 import numpy as np
 import torch
 
-from vla_rl.algorithms.classifier import ClassifierFit
+from vla_rl.algorithms.classifier import ClassifierTraining
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.sections import ResumableRunConfig
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import Env, Episode, InputError, SimConfig
 from vla_rl.data.config import ExpertConfig
 from vla_rl.distributed.device import choose_device
+from vla_rl.distributed.group import SINGLE_RANK
 from vla_rl.evaluation.evaluate import AgentPlayer
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.rewards.classifier import FOLDER, Classifier, ClassifierNetwork
@@ -37,8 +38,10 @@ from vla_rl.runs.job import Job, Values, open_run
 from vla_rl.runs.progress import Display
 from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
+from vla_rl.stop import Stop
 from vla_rl.storage import read_json, write_json
-from vla_rl.training.supervised import Fitting
+from vla_rl.training.loop import LearnerRank
+from vla_rl.training.supervised import SupervisedRun
 
 _SHOWN = {
     "precision": "Precision",
@@ -48,6 +51,7 @@ _SHOWN = {
     "rewarded_failures": "Failed episodes with such a frame",
     "other_task_accepted": "Successes accepted for another task",
 }
+_GRACE_S = 20.0  # for the running step to end after a signal
 _PLAYING = ("sim", "expert", "policy", "sampler")
 _ENOUGH_TO_SCORE = 0.2  # the share of a policy's episodes that must succeed for val and test to hold only its own
 _EXPERT_ALONE = (
@@ -96,9 +100,9 @@ def classifier(*arguments: str) -> ClassifierSummary:
     """
     settings, job = open_run("classifier", arguments, load, ("labels.path",))
     with job:
-        fitting = Fitting(job, job.folder.path / FOLDER)
-        if not fitting.finished():
-            _train(settings, job, fitting)
+        run = SupervisedRun(job, job.folder.path / FOLDER)
+        if not run.earlier_result():
+            _train(settings, job, run)
         return _summary(job.folder)
 
 
@@ -111,7 +115,7 @@ def load(arguments: Sequence[str], stored: Values | None = None) -> tuple[Classi
     return settings, values
 
 
-def _train(settings: ClassifierSettings, job: Job, fitting: Fitting) -> None:
+def _train(settings: ClassifierSettings, job: Job, run: SupervisedRun) -> None:
     folder, device = job.folder, choose_device(settings.device)
     display, config = Display(), settings.classifier
     if settings.labels.path is None and isinstance(settings, PlayedLabelSettings):
@@ -120,7 +124,7 @@ def _train(settings: ClassifierSettings, job: Job, fitting: Fitting) -> None:
         labels = read_labels(settings.labels, config)
     parts = split(labels.episodes, config, settings.seed)
     parts["train"] += labels.for_training
-    fitting.check(
+    run.check(
         {"labels": _fingerprint([*labels.episodes, *labels.for_training], with_frames=settings.labels.path is not None)}
     )
     sizes = {name: _size(part) for name, part in parts.items()}
@@ -130,8 +134,10 @@ def _train(settings: ClassifierSettings, job: Job, fitting: Fitting) -> None:
     display.note(*labels.notes)
 
     network = ClassifierNetwork(labels.inputs, settings.seed).to(device)
-    fit = ClassifierFit(network, parts["train"], labels.inputs, config, settings.seed)
-    fitting.run(fit, config.steps, device, display, "Training")
+    fit = ClassifierTraining(network, parts["train"], labels.inputs, config, settings.seed)
+    stop = Stop()
+    with stop.on_signals(_GRACE_S, display.say):
+        run.run(LearnerRank(fit, SINGLE_RANK, stop), config.steps, device, display, "Training", stop)
 
     trained, val, test = Classifier(labels.inputs, network), parts["val"], parts["test"]
     threshold = best_threshold(
@@ -152,9 +158,9 @@ def _train(settings: ClassifierSettings, job: Job, fitting: Fitting) -> None:
     display.say(f"Mistakes: {folder.path / 'mistakes.png'}\nUse it with reward.path={folder.path}")
 
     scores = {name: rate and asdict(rate) for name, rate in found.items()}
-    facts = {"threshold": threshold, "parts": sizes, "caveats": [*labels.notes, *fitting.caveats]}
+    facts = {"threshold": threshold, "parts": sizes, "caveats": [*labels.notes, *run.caveats]}
     write_json(folder.summary, {"wall_s": round(job.wall_s(), 1), **scores, **facts})
-    fitting.close()
+    run.close()
 
 
 def _play(settings: PlayedLabelSettings, device: torch.device, display: Display) -> Labels:

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, count, islice, tee
+from itertools import accumulate, chain, count, islice, tee
 from threading import Event
 
 import numpy as np
@@ -140,6 +140,7 @@ class Examples:
     encoded: Callable[[slice], Batch]  # on the host if they were kept, and else where `encode` leaves them
     actions: Tensor  # [N, H, D], in the environment's units, from `policy.lead` actions before the observation
     demonstrated: Tensor  # [N, H]: false beyond the episode's ends, where the nearest action is repeated
+    numbers: Tensor  # [N]: each example's place among the actions of all demonstrations
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,7 @@ class _Kept(Batch):
     encoded: Batch
     actions: Tensor
     demonstrated: Tensor
+    numbers: Tensor
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,7 @@ class _Moment:
     observation: Observation  # with frames that are already turned as the policy turns them
     demonstration: Demonstration
     time: int
+    number: int  # its place among all examples
 
 
 class Supply(ABC):
@@ -167,7 +170,12 @@ class Supply(ABC):
     streams = False  # whether a draw depends on the earlier ones
 
     @abstractmethod
-    def draw(self, size: int, generator: torch.Generator) -> Examples: ...
+    def draw(self, size: int, generator: torch.Generator) -> Examples:
+        """Return `size` random examples."""
+
+    @abstractmethod
+    def first(self) -> Examples:
+        """Return any one example, without changing later draws."""
 
 
 class Encoded(Supply):
@@ -179,8 +187,14 @@ class Encoded(Supply):
         self._kept = kept
 
     def draw(self, size: int, generator: torch.Generator) -> Examples:
-        drawn = self._kept[torch.randint(len(self._kept), (size,), generator=generator)]
-        return Examples(lambda rows: drawn.encoded[rows], drawn.actions, drawn.demonstrated)
+        return self._examples(torch.randint(len(self._kept), (size,), generator=generator))
+
+    def first(self) -> Examples:
+        return self._examples(slice(1))
+
+    def _examples(self, places: Tensor | slice) -> Examples:
+        drawn = self._kept[places]
+        return Examples(lambda rows: drawn.encoded[rows], drawn.actions, drawn.demonstrated, drawn.numbers)
 
 
 class Shuffled(Supply):
@@ -195,8 +209,12 @@ class Shuffled(Supply):
 
     def draw(self, size: int, generator: torch.Generator) -> Examples:
         places = torch.randint(len(self._buffer), (size,), generator=generator).tolist()
-        moments = [self._take(place) for place in places]
+        return self._examples([self._take(place) for place in places])
 
+    def first(self) -> Examples:
+        return self._examples(self._buffer[:1])
+
+    def _examples(self, moments: list[_Moment]) -> Examples:
         def encoded(rows: slice) -> Batch:
             parts = [_encode(self._policy, group) for group in _groups(moments[rows], self._at_once)]
             return parts[0] if len(parts) == 1 else concatenate(parts)
@@ -229,7 +247,8 @@ def supply_examples(
 
     So many `threads` decode the pictures. They change no example, and end with the context.
     """
-    sample = next(_moments(demonstrations, lambda rest: (each for each in rest), policy.history, on_damage))
+    firsts = dict(zip(map(id, demonstrations), accumulate(map(len, demonstrations), initial=0), strict=False))
+    sample = next(_moments(demonstrations, firsts, lambda rest: (each for each in rest), policy.history, on_damage))
     total, first = sum(map(len, demonstrations)), sample.observation
     with torch.no_grad():
         probe = _Kept(policy.encode(first), *_targets(policy, [sample]))
@@ -242,7 +261,7 @@ def supply_examples(
         def moments(episodes: Iterable[Demonstration], ahead: int) -> Iterator[_Moment]:
             cameras = {role: _camera(policy, role) for role in first.images}
             load = partial(read_ahead, cameras=cameras, ahead=max(ahead, 1), threads=threads)
-            return stack.enter_context(closing(_moments(episodes, load, policy.history, on_damage)))
+            return stack.enter_context(closing(_moments(episodes, firsts, load, policy.history, on_damage)))
 
         if spare >= 0 and total <= draws:
             rest = islice(moments(demonstrations, min(ahead, max(spare // size, _LEAST_AHEAD))), 1, None)
@@ -263,11 +282,15 @@ def _epochs(demonstrations: Sequence[Demonstration], seed: int) -> Iterator[Demo
 
 def _moments(
     demonstrations: Iterable[Demonstration],
+    firsts: Mapping[int, int],
     load: Callable[[Iterable[Demonstration]], Generator[Demonstration, None, None]],
     history: int,
     on_damage: OnDamage,
 ) -> Generator[_Moment, None, None]:
-    """An episode ends at a damaged picture. `load` cannot skip the rest of it, and starts again at the next."""
+    """Yield every example. `firsts` gives the number of each demonstration's first, by the demonstration's `id`.
+
+    An episode ends at a damaged picture. `load` cannot skip the rest of it, and starts again at the next.
+    """
     rest = iter(demonstrations)
     while True:
         rest, ahead = tee(rest)
@@ -275,7 +298,7 @@ def _moments(
             for each, stored in zip(loaded, rest, strict=True):
                 try:
                     for time, observation in enumerate(each.with_history(history)):
-                        yield _Moment(observation, stored, time)
+                        yield _Moment(observation, stored, time, firsts[id(stored)] + time)
                 except Unusable as error:
                     on_damage(stored, error)
                     break
@@ -303,13 +326,17 @@ def _encode(policy: Policy, moments: Sequence[_Moment]) -> Batch:
     return policy.encode(upright(Observation.concat([each.observation for each in moments])))
 
 
-def _targets(policy: Policy, moments: Sequence[_Moment]) -> tuple[Tensor, Tensor]:
-    """The `actions` and `demonstrated` of `Examples`."""
+def _targets(policy: Policy, moments: Sequence[_Moment]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `actions`, `demonstrated` and `numbers` of `Examples`."""
     offsets = np.arange(policy.horizon) - policy.lead
     actions = [each.demonstration.actions.take(each.time + offsets, axis=0, mode="clip") for each in moments]
     times = np.array([[each.time] for each in moments]) + offsets
     inside = (times >= 0) & (times < np.array([[len(each.demonstration)] for each in moments]))
-    return torch.from_numpy(np.stack(actions)), torch.from_numpy(inside)
+    return (
+        torch.from_numpy(np.stack(actions)),
+        torch.from_numpy(inside),
+        torch.tensor([each.number for each in moments]),
+    )
 
 
 def _join(first: _Kept, rest: Iterable[_Kept], total: int) -> _Kept:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vla_rl.algorithms.base import Algorithm, Setup
-from vla_rl.algorithms.off_policy.config import RLPDConfig
+from vla_rl.algorithms.off_policy.rlpd import RLPDConfig
 from vla_rl.algorithms.on_policy_config import OnPolicyConfig
 from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, Observation, RunError, bounded
 from vla_rl.data.demonstration import Demonstration

@@ -14,7 +14,7 @@ from vla_rl.diagnosis.views import View
 from vla_rl.evaluation.evaluate import AgentPlayer
 from vla_rl.evaluation.statistics import score
 from vla_rl.policy import Agent
-from vla_rl.rollout.collector import Collector, Rollout, chunks_per_episode
+from vla_rl.rollout.collector import Collector, Rollout, RolloutRequest, chunks_per_episode
 from vla_rl.rollout.contexts import ContextCache
 from vla_rl.rollout.play import EpisodeState, Outcome, play
 from vla_rl.training.plan import Duration, Workload
@@ -59,21 +59,21 @@ def rehearse(
         yield refusal("memory", error)
         return
     if not isinstance(algorithm, OnPolicy):
-        yield from unknown(("time",), "Only PPO and GRPO are timed.", "`train` shows the time left as it goes.")
+        yield from unknown(("time",), "Only on-policy algorithms are timed.", "`train` shows the time left as it goes.")
         return
     tried, count = len(plan), min(settings.algo.episodes, max(env.slots, len(plan)))  # every slot is busy, as in a run
     drawn = (replace(plan[n % tried], draw=n // tried) for n in range(count))
     plan = sorted(drawn, key=lambda episode: (episode.suite, episode.task))
     policy, rows = algorithm.policy, count * chunks_per_episode(env.spec, algorithm.policy)
     contexts = ContextCache(policy, rows, algorithm.capacity)
-    collector, began = Collector(env, algorithm.sampler, contexts, len(plan), settings.seed, 0.0), time.perf_counter()
-    wins = sum(each.success for each in collector.play(plan))
+    collector, began = Collector(algorithm.sampler, contexts), time.perf_counter()
+    wins = sum(each.success for each in collector.play(env, RolloutRequest(plan, settings.seed)))
     episode_s, rollout = (time.perf_counter() - began) / len(plan), collector.rollout()
     if wins == 0 and deployed_wins is not None and 2 * deployed_wins >= tried and min(count, tried) >= 8:
         text = f"No episode succeeds while exploring, though {deployed_wins} of {tried} do without."
         yield Finding("exploration", "warning", text, "Lower sampler.noise, or the sampler's temperature.")
     try:
-        gap = algorithm.policy_update.check(rollout, algorithm.shuffler(0))["likelihood_gap"]
+        gap = algorithm.check_likelihoods(rollout)["likelihood_gap"]
         yield Finding("likelihood gap", "ok", f"The learner and the rollout differ by {gap:.1g} nats per coordinate.")
     except RunError as error:
         yield refusal("likelihood gap", error)
@@ -82,20 +82,19 @@ def rehearse(
 
 
 def _learning_s(algorithm: OnPolicy, rollout: Rollout) -> float:
-    """Per chunk: one scoring without gradients, and one with them for each epoch."""
-    config, scorer = algorithm.config, algorithm.policy_update.scorer
-    index = torch.arange(len(rollout.rows))[: algorithm.policy_update.micro_batch]
+    """Return the seconds per chunk of one scoring without gradients, and one with them for each epoch."""
+    index = torch.arange(len(rollout.rows))[: algorithm.micro_batch]
     spent = {}
     for learns in (True, True, False):  # the first pass warms up
         began = time.perf_counter()
         with torch.set_grad_enabled(learns):
-            total = scorer.score(rollout, index).log_probs.sum()
+            total = algorithm.score(rollout, index).log_probs.sum()
         if learns:
             total.backward()
         total.item()  # waits for a GPU
         spent[learns] = time.perf_counter() - began
-    algorithm.policy_update.optimizer.discard()
-    return (spent[False] + config.epochs * spent[True]) / len(index)
+    algorithm.optimizer.zero_grad()
+    return (spent[False] + algorithm.config.epochs * spent[True]) / len(index)
 
 
 def _time(settings: RLSettings, spec: EnvSpec, episode_s: float, update_s: float) -> Finding:

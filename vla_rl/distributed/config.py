@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from vla_rl.contracts import InputError, bounded, require
 
@@ -11,13 +11,15 @@ _MOST_ACTORS = 4096
 
 
 def launched() -> int:
-    """How many processes torchrun started."""
+    """Return how many processes torchrun started, or 1 without it."""
     size = os.environ.get("WORLD_SIZE", "")
     return int(size) if size.isdecimal() and "RANK" in os.environ else 1
 
 
 @dataclass
 class RuntimeConfig(ABC):
+    uses_ray: ClassVar[bool] = False
+
     parallel: Literal["ddp", "fsdp"] = "ddp"  # "fsdp" shards gradients and optimiser state among the learners
     offload: bool = False  # between updates, the optimiser's state waits on the host
     timeout_s: float = bounded(1800.0, gt=0, le=10**6)  # the longest wait for another learner or for an actor
@@ -26,6 +28,15 @@ class RuntimeConfig(ABC):
 
     @abstractmethod
     def count_learners(self) -> int: ...
+
+    @property
+    def acts_remotely(self) -> bool:
+        """Whether inference actors play the learners' episodes."""
+        return False
+
+    def allowed_staleness(self) -> int:
+        """Return by how many updates the weights that explore may lag."""
+        return 0
 
 
 @dataclass
@@ -38,6 +49,10 @@ class LocalRuntime(RuntimeConfig):
 
 @dataclass
 class RayRuntime(RuntimeConfig):
+    """`runtime=ray`: the command starts its learners as Ray actors."""
+
+    uses_ray: ClassVar[bool] = True
+
     address: str | None = None  # HOST:PORT of a cluster's head, or "auto"; null: a cluster of its own on this machine
     learners: int = bounded(1, ge=1, le=_MOST_ACTORS)
     # "shared": learners act too, beside their simulators. "mixed": inference actors share a GPU with their simulators.
@@ -64,6 +79,13 @@ class RayRuntime(RuntimeConfig):
             raise InputError("runtime=ray starts its own learners. Leave out torchrun, and set runtime.learners.")
         return self.learners
 
+    @property
+    def acts_remotely(self) -> bool:
+        return self.placement != "shared"
+
+    def allowed_staleness(self) -> int:
+        return self.staleness
+
     def count_actors(self) -> int:
-        """That hold a policy."""
+        """Return how many actors hold a policy."""
         return self.learners * (1 if self.placement == "shared" else 1 + self.inference)

@@ -26,9 +26,9 @@ class RankLost(RunError):
 
 @dataclass(frozen=True)
 class LearnerGroup:
-    """All learners must make the same calls in the same order, and all get the same answers.
+    """The ranks that train one policy. All must make the same calls in the same order, and get the same answers.
 
-    Alone, it needs no process group.
+    With one rank, every call returns at once and needs no process group.
     """
 
     rank: int = 0
@@ -38,7 +38,7 @@ class LearnerGroup:
     offload: bool = False
 
     def all_gather(self, value: T) -> list[T]:
-        """Everyone's, by rank."""
+        """Return every rank's `value`, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             with self.communicating():
@@ -46,7 +46,7 @@ class LearnerGroup:
         return values
 
     def broadcast(self, value: Any) -> Any:
-        """The first learner's."""
+        """Return the `value` of rank 0."""
         values = [value]
         if self.size > 1:
             with self.communicating():
@@ -54,14 +54,20 @@ class LearnerGroup:
         return values[0]
 
     def sum(self, value: Any) -> Any:
-        """Of numbers, or of small tensors on the host."""
+        """Return the sum over the ranks of a number, or of a small tensor on the host."""
         first, *others = self.all_gather(value)
         return sum(others, first)
 
+    def mean(self, values: Tensor) -> float:
+        """Return the mean of the elements of all ranks' `values`."""
+        return self.sum(float(values.sum())) / self.sum(values.numel())
+
     def all_gather_cat(self, values: Tensor) -> Tensor:
+        """Return all ranks' `values`, which are on the host, joined along the first axis."""
         return torch.cat(self.all_gather(values))
 
     def sum_gradients(self, weights: Iterable[nn.Parameter]) -> None:
+        """Replace the gradient of each of `weights` by its sum over the ranks."""
         if self.size > 1:
             gradients = [weight.grad for weight in weights if weight.grad is not None]
             flat = torch.cat([each.flatten() for each in gradients])
@@ -71,7 +77,7 @@ class LearnerGroup:
                 gradient.copy_(total.view_as(gradient))
 
     def run_or_fail_all(self, work: Callable[[], T]) -> T:
-        """One's own result of `work`, in which nobody talks. If it fails for any learner, it fails for all."""
+        """Return this rank's result of `work`, which must make no collective call. If any rank raises, all do."""
         if self.size == 1:
             return work()
         try:
@@ -85,9 +91,9 @@ class LearnerGroup:
         return result
 
     def minibatches(self, episode: Tensor, epochs: int, per_epoch: int, shuffler: torch.Generator) -> Iterator[Tensor]:
-        """One's own rows, perhaps none, of each minibatch that a lone learner would draw from everyone's.
+        """Yield this rank's rows, perhaps none, of each minibatch that a single rank would draw from all rows.
 
-        `episode` `[N]` orders the rows among all.
+        `episode` `[N]` gives the place of each of this rank's rows among those of all ranks.
         """
         everyones = self.all_gather(episode)
         rows = torch.cat(everyones).argsort(stable=True) - sum(map(len, everyones[: self.rank]))
@@ -97,7 +103,7 @@ class LearnerGroup:
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
-        """Around whatever may wait for the others."""
+        """Within it, a failure to reach another rank raises `RankLost`."""
         try:
             yield
         except RuntimeError as error:  # gloo has no class of its own
@@ -121,7 +127,10 @@ _TORCHRUN_KILLS_S = 30
 def join_group(
     runtime: RuntimeConfig, device: torch.device, rank: int, size: int, store: dist.Store | None = None
 ) -> Iterator[LearnerGroup]:
-    """Without a `store`, torchrun's variables say where to meet. A group that the caller formed is used, and kept."""
+    """Yield the group of `size` ranks. Without a `store`, torchrun's variables say where they meet.
+
+    A process group that the caller has formed is used, and kept.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ and runtime.grace_s >= _TORCHRUN_KILLS_S and not rank:
         logging.getLogger(__name__).warning(
             f"Note: runtime.grace_s is {runtime.grace_s:g}, but torchrun kills its learners {_TORCHRUN_KILLS_S} s "
@@ -147,14 +156,14 @@ def join_group(
 
 
 def host_store(host: str, port: int, timeout: timedelta) -> dist.TCPStore:
-    """Where learners meet. It listens on `host` alone, where PyTorch's own would on every interface."""
+    """Open the store where ranks meet. It listens on `host` alone, where PyTorch's own would on every interface."""
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _keep_on_loopback(rank: int, timeout: timedelta) -> dist.Store | None:
-    """For learners that are all on one node. Their store, unless torchrun has opened one."""
+    """Keep ranks that share one node on loopback. Returns their store, unless torchrun has opened one."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "False":

@@ -1,8 +1,8 @@
-"""Playing exploratory episodes and keeping what an on-policy learner needs."""
+"""Playing an iteration's episodes with exploration, and keeping what an on-policy update needs."""
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Step
+from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
 from vla_rl.policy import Batch, Policy, concatenate
 from vla_rl.rollout.contexts import ContextCache
 from vla_rl.rollout.play import EpisodeState, OnFinish, Outcome, Player, noop, play
@@ -19,11 +20,11 @@ from vla_rl.sampling.base import Sampler, micro_batches
 
 @dataclass(frozen=True)
 class Chunks(Batch):
-    """All that is kept of N chunks but their contexts."""
+    """All that is kept of N chunks but their contexts. It is on the host."""
 
-    trace: Batch
+    trace: Batch  # the sampler's record of its noise, from which it scores the actions again
     log_probs: Tensor  # [N, S, C, D] when acting
-    features: Tensor  # [N, F]
+    features: Tensor  # [N, F]: the policy's summary of the observation, for a critic
     time_left: Tensor  # [N] as a fraction of the step limit
     reward: Tensor  # [N] summed over the chunk
     steps: Tensor  # [N] actions executed
@@ -34,14 +35,86 @@ class Chunks(Batch):
 
 @dataclass(frozen=True)
 class Rollout:
-    """`chunks` run episode by episode, in order of time. They are this learner's, and `outcomes` everyone's."""
+    """One iteration's episodes. `outcomes` are those of all ranks, and the N `chunks` are this rank's alone."""
 
-    chunks: Chunks
+    chunks: Chunks  # episode by episode, in order of time
     episode: Tensor  # [N]: each chunk's place in `outcomes`
     rows: Tensor  # [N]: each chunk's row in `contexts`
     contexts: ContextCache
     outcomes: list[Outcome]
+    cut_short: Tensor  # [N]: whether each chunk's episode ended before its step limit
     stale: bool = False  # whether earlier weights than the present ones may have played it
+
+    @property
+    def returns(self) -> Tensor:
+        """`[len(outcomes)]`: each episode's sum of rewards. Index it with `episode` to get one for each chunk."""
+        return torch.tensor([outcome.reward for outcome in self.outcomes])
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """What to play for a rollout."""
+
+    plan: Sequence[Episode]
+    seed: int
+    progress: float = 0.0  # of the annealing of the sampler's noise, from 0 to 1
+    final_features: bool = False  # whether to encode the last observation of a truncated episode
+
+
+class Collector:
+    """Plays rollouts in this process. Each episode has a place, and the places are dealt to the ranks in turn.
+
+    Every rank learns all outcomes, and keeps the chunks of its own episodes.
+    """
+
+    def __init__(self, sampler: Sampler, contexts: ContextCache, ranks: LearnerGroup = SINGLE_RANK) -> None:
+        self._sampler, self._contexts, self._ranks = sampler, contexts, ranks
+        self._stale = False
+
+    @property
+    def inference_s(self) -> float:
+        """The seconds that the policy has taken in this process, for the present rollout."""
+        return self._recorder.inference_s
+
+    def play(
+        self, env: Env, request: RolloutRequest, on_finish: OnFinish = noop, upcoming: Iterable[RolloutRequest] = ()
+    ) -> list[Outcome]:
+        """Drop the last rollout and play a new one. Returns the outcomes of all ranks, in the plan's order.
+
+        `upcoming` are the requests of the next iterations, which a collector on a cluster may begin already.
+        """
+        self._contexts.clear()
+        self._request, self._spec = request, env.spec
+        self._outcomes: dict[int, Outcome] = {}
+        places = math.ceil(len(request.plan) / self._ranks.size)
+        self._recorder = ChunkRecorder(env.spec, self._sampler, self._contexts, places, request)
+        return self.play_instead(env, dict(enumerate(request.plan)), on_finish)
+
+    def play_instead(self, env: Env, episodes: Mapping[int, Episode], on_finish: OnFinish = noop) -> list[Outcome]:
+        """Play `episodes`, each in place of the rollout's episode under its key. Returns their outcomes."""
+        ranks = self._ranks
+        own = {place: episode for place, episode in episodes.items() if place % ranks.size == ranks.rank}
+        plan, own_places = list(own.values()), [place // ranks.size for place in own]
+        outcomes = ranks.run_or_fail_all(lambda: self._play_own(env, plan, own_places, on_finish))
+        for theirs in ranks.all_gather(dict(zip(own, outcomes, strict=True))):
+            self._outcomes |= theirs
+        return [self._outcomes[place] for place in episodes]
+
+    def rollout(self, places: Sequence[int] | None = None) -> Rollout:
+        """Return the rollout of the episodes at `places`, by default all."""
+        ranks, places = self._ranks, sorted(self._outcomes) if places is None else places
+        numbers, rows = [], []
+        for number, place in enumerate(places):
+            if place % ranks.size == ranks.rank:
+                rows += self._recorder.rows[place // ranks.size]
+                numbers += [number] * (len(rows) - len(numbers))
+        episode, outcomes = torch.tensor(numbers, dtype=torch.long), [self._outcomes[place] for place in places]
+        cut_short = torch.tensor([each.steps < self._spec.task_of(each.episode).max_steps for each in outcomes])
+        chunks, context_rows = self._recorder.chunks(rows), torch.tensor(rows, dtype=torch.long)
+        return Rollout(chunks, episode, context_rows, self._contexts, outcomes, cut_short[episode], self._stale)
+
+    def _play_own(self, env: Env, plan: list[Episode], places: list[int], on_finish: OnFinish) -> list[Outcome]:
+        return self._recorder.play(env, plan, places, on_finish)
 
 
 @dataclass(frozen=True)
@@ -55,7 +128,7 @@ class _Choice(Batch):
 
 
 def chunks_per_episode(spec: EnvSpec, policy: Policy) -> int:
-    """At most."""
+    """Return the most chunks that an episode can take."""
     return math.ceil(max(task.max_steps for task in spec.tasks) / policy.chunk)
 
 
@@ -65,63 +138,42 @@ class Contexts(Protocol):
     def forget(self, rows: Iterable[int]) -> None: ...
 
 
-class Collector(Player):
-    """Numbered places for `episodes` episodes. A chunk's row depends on its place and time, never on the batch."""
+class ChunkRecorder(Player):
+    """Explores, and records the chunks of up to `places` episodes.
+
+    A chunk's row depends on its episode's place and on its time, never on the batch in which it was played.
+    """
 
     overlaps = True
 
     def __init__(
-        self,
-        env: Env,
-        sampler: Sampler,
-        contexts: Contexts,
-        episodes: int,
-        seed: int,
-        progress: float,
-        final_features: bool = False,
+        self, spec: EnvSpec, sampler: Sampler, contexts: Contexts, places: int, request: RolloutRequest
     ) -> None:
-        self._env, self._sampler, self._policy = env, sampler, sampler.policy
-        self._seed, self._annealed, self.final_frames = seed, progress, final_features
-        self._contexts, self._stride = contexts, chunks_per_episode(env.spec, self._policy)
+        self._spec, self._sampler, self._policy, self._request = spec, sampler, sampler.policy, request
+        self._contexts, self._stride = contexts, chunks_per_episode(spec, self._policy)
         self._chunks: Chunks | None = None
         self._acted: dict[int, _Choice] = {}  # by the first slot of a batch
-        self._outcomes: dict[int, Outcome] = {}
-        self.rows: list[list[int]] = [[] for _ in range(episodes)]  # by place
-        self.history = self._policy.history
-        self.inference_s = self.reward = 0.0  # of all that was played, replaced episodes too
+        self.rows: list[list[int]] = [[] for _ in range(places)]  # by place
+        self.history, self.final_frames = self._policy.history, request.final_features
+        self.inference_s = 0.0
 
-    def play(
-        self, plan: Sequence[Episode], places: Sequence[int] | None = None, on_finish: OnFinish = noop
-    ) -> list[Outcome]:
-        """Each episode replaces whatever was in its place."""
-        self._places = range(len(plan)) if places is None else places
-        for place in self._places:
+    def play(self, env: Env, plan: Sequence[Episode], places: Sequence[int], on_finish: OnFinish) -> list[Outcome]:
+        """Play `plan`. Each episode replaces whatever was in its entry of `places`."""
+        self._places = places
+        for place in places:
             self._empty(place)
-        outcomes = play(self._env, plan, self, self._seed, on_finish=on_finish)
-        for place, outcome in zip(self._places, outcomes, strict=True):
-            self._close(place, outcome)
-        return outcomes
+        return play(env, plan, self, self._request.seed, on_finish=on_finish)
 
-    def adopt(self, place: int, outcome: Outcome, chunks: Chunks) -> list[int]:
-        """Take in an episode that another collector played. Returns the rows where its contexts belong."""
+    def adopt(self, place: int, chunks: Chunks) -> list[int]:
+        """Take in an episode that another recorder played. Returns the rows where its contexts belong."""
         self._empty(place)
         self.rows[place] = [place * self._stride + number for number in range(len(chunks))]
         self._write(self.rows[place], chunks)
-        self._close(place, outcome)
         return self.rows[place]
 
     def chunks(self, rows: list[int]) -> Chunks:
         assert self._chunks is not None, "nothing was played"
         return self._chunks[torch.tensor(rows, dtype=torch.long)]
-
-    def rollout(self, places: Sequence[int] | None = None) -> Rollout:
-        assert isinstance(self._contexts, ContextCache)
-        places = sorted(self._outcomes) if places is None else places
-        rows = [row for place in places for row in self.rows[place]]
-        episode = [number for number, place in enumerate(places) for _ in self.rows[place]]
-        numbers = torch.tensor([episode, rows], dtype=torch.long)
-        outcomes = [self._outcomes[place] for place in places]
-        return Rollout(self.chunks(rows), numbers[0], numbers[1], self._contexts, outcomes)
 
     @torch.no_grad()
     def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
@@ -136,14 +188,14 @@ class Collector(Player):
         return choice.actions.numpy()
 
     def _choose(self, observation: Observation, playing: Sequence[EpisodeState]) -> _Choice:
-        """On the host. The contexts are put away first, so that they travel while the head denoises."""
+        """Explore, and return the result on the host. The contexts are stored first, to travel meanwhile."""
         policy, rows = self._policy, [self._row(each) for each in playing]
         encoded = policy.encode(observation)
         self._contexts.put(rows, encoded, observation)
         for each, row in zip(playing, rows, strict=True):
             self.rows[self._places[each.number]].append(row)
         context = policy.condition(encoded)
-        sample = self._sampler.explore(context, [each.rng for each in playing], self._annealed)
+        sample = self._sampler.explore(context, [each.rng for each in playing], self._request.progress)
         actions = policy.to_env(sample.actions, context)[:, policy.executed]
         return _Choice(actions, sample.trace, sample.log_probs, policy.features(context)).to(torch.device("cpu"))
 
@@ -154,7 +206,7 @@ class Collector(Player):
         if self.final_frames and (cut := np.flatnonzero(step.truncated).tolist()):
             for rows, part in micro_batches(self._sampler, step.observation.take(cut)):
                 final[cut[rows]] = policy.features(policy.condition(policy.encode(part))).cpu()
-        limits = [self._env.spec.task_of(each.episode).max_steps for each in playing]
+        limits = [self._spec.task_of(each.episode).max_steps for each in playing]
         chunks = Chunks(
             trace=choice.trace,
             log_probs=choice.log_probs,
@@ -176,11 +228,6 @@ class Collector(Player):
     def _empty(self, place: int) -> None:
         self._contexts.forget(self.rows[place])
         self.rows[place] = []
-
-    def _close(self, place: int, outcome: Outcome) -> None:
-        assert self._chunks is not None
-        self._outcomes[place] = outcome
-        self.reward += float(self._chunks.reward[self.rows[place]].sum())
 
     def _row(self, each: EpisodeState) -> int:
         return self._places[each.number] * self._stride + each.chunks

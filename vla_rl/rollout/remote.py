@@ -1,32 +1,28 @@
 """Exploring in another process, which holds a copy of the policy and sends back all that the learner needs."""
 
+import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
 from vla_rl.contracts import Array, Env, Episode, Observation, Step
+from vla_rl.distributed.group import SINGLE_RANK, LearnerGroup
 from vla_rl.policy import Batch, concatenate
-from vla_rl.rollout.collector import Chunks, Collector
-from vla_rl.rollout.play import OnFinish, Outcome
-from vla_rl.sampling.base import Sampler
+from vla_rl.rollout.collector import ChunkRecorder, Chunks, Collector, RolloutRequest
+from vla_rl.rollout.contexts import ContextCache
+from vla_rl.rollout.play import OnFinish, Outcome, noop
+from vla_rl.sampling.base import Sampler, micro_batches
 
 _HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class RolloutRequest:
-    plan: Sequence[Episode]
-    seed: int
-    progress: float
-    final_features: bool
-    needs_observations: bool = False  # even where contexts are smaller, since the learner cannot keep them all
-
-
-@dataclass(frozen=True)
 class EpisodeResult:
-    """One episode."""
+    """One episode that was played elsewhere."""
 
     outcome: Outcome
     chunks: Chunks
@@ -34,13 +30,18 @@ class EpisodeResult:
 
 
 class RemoteEnv(Env):
-    """It plays whole plans, and takes no single actions."""
+    """Simulators with a copy of the policy beside them. It plays whole plans, and takes no single actions."""
 
-    staleness = 0  # updates that may lie between an order and learning from it
+    staleness = 0  # updates that may lie between a request and learning from it
 
     @abstractmethod
-    def order(self, order: RolloutRequest, sampler: Sampler) -> Callable[[OnFinish], list[EpisodeResult]]:
-        """Begin with the weights that `sampler` has now. Returns what waits for the episodes, in the plan's order."""
+    def request(
+        self, request: RolloutRequest, sampler: Sampler, needs_observations: bool
+    ) -> Callable[[OnFinish], list[EpisodeResult]]:
+        """Begin to play with the weights that `sampler` has now. Returns a function that waits for the episodes.
+
+        With `needs_observations` the learner cannot keep all contexts, so it gets observations even if larger.
+        """
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
         raise self._elsewhere()
@@ -55,13 +56,57 @@ class RemoteEnv(Env):
         return TypeError("These simulators are stepped by inference actors. Use runtime.placement=shared.")
 
 
-def fulfil(order: RolloutRequest, env: Env, sampler: Sampler, on_finish: OnFinish) -> list[EpisodeResult]:
-    kept = _Smaller(order.needs_observations)
-    collector = Collector(env, sampler, kept, len(order.plan), order.seed, order.progress, order.final_features)
-    outcomes = collector.play(order.plan, on_finish=on_finish)
+class RemoteCollector(Collector):
+    """Has a `RemoteEnv` play its rollouts. With staleness, that goes on to later iterations during an update."""
+
+    def __init__(self, sampler: Sampler, contexts: ContextCache, ranks: LearnerGroup = SINGLE_RANK) -> None:
+        super().__init__(sampler, contexts, ranks)
+        self._ahead: deque[Callable[[OnFinish], list[EpisodeResult]]] = deque()  # requests for the next iterations
+        self._begun: Callable[[OnFinish], list[EpisodeResult]] | None = None  # the request for this one
+
+    def play(
+        self, env: Env, request: RolloutRequest, on_finish: OnFinish = noop, upcoming: Iterable[RolloutRequest] = ()
+    ) -> list[Outcome]:
+        def begin(whole: RolloutRequest) -> Callable[[OnFinish], list[EpisodeResult]]:
+            return self._send(env, replace(whole, plan=whole.plan[self._ranks.rank :: self._ranks.size]))
+
+        assert isinstance(env, RemoteEnv)
+        self._stale = bool(self._ahead)
+        self._begun = self._ahead.popleft() if self._ahead else begin(request)
+        self._ahead.extend(map(begin, islice(upcoming, len(self._ahead), env.staleness)))
+        return super().play(env, request, on_finish)
+
+    def _send(self, env: Env, request: RolloutRequest) -> Callable[[OnFinish], list[EpisodeResult]]:
+        assert isinstance(env, RemoteEnv)
+        return env.request(request, self._sampler, self._contexts.needs_observations)
+
+    def _play_own(self, env: Env, plan: list[Episode], places: list[int], on_finish: OnFinish) -> list[Outcome]:
+        wait, self._begun = self._begun or self._send(env, replace(self._request, plan=plan)), None
+        return [self._accept(place, result) for place, result in zip(places, wait(on_finish), strict=True)]
+
+    @torch.no_grad()
+    def _accept(self, place: int, result: EpisodeResult) -> Outcome:
+        rows = self._recorder.adopt(place, result.chunks)
+        if not isinstance(result.seen, Observation):
+            self._contexts.put(rows, result.seen, None)
+            return result.outcome
+        began = time.perf_counter()
+        for part, observation in micro_batches(self._sampler, result.seen):
+            self._contexts.put(rows[part], self._sampler.policy.encode(observation), observation)
+        self._recorder.inference_s += time.perf_counter() - began
+        return result.outcome
+
+
+def play_request(
+    env: Env, request: RolloutRequest, sampler: Sampler, needs_observations: bool, on_finish: OnFinish
+) -> list[EpisodeResult]:
+    """Play a `RemoteEnv.request` in the process that holds the simulators and the copy of the policy."""
+    kept, count = _Smaller(needs_observations), len(request.plan)
+    recorder = ChunkRecorder(env.spec, sampler, kept, count, request)
+    outcomes = recorder.play(env, request.plan, range(count), on_finish)
     return [
-        EpisodeResult(outcome, collector.chunks(rows), kept.take(rows))
-        for outcome, rows in zip(outcomes, collector.rows, strict=True)
+        EpisodeResult(outcome, recorder.chunks(rows), kept.take(rows))
+        for outcome, rows in zip(outcomes, recorder.rows, strict=True)
     ]
 
 

@@ -14,9 +14,11 @@ from vla_rl.streams import forgiving
 class Display:
     """Lines of news and, on a terminal, live bars beneath them. Text is never read as markup."""
 
-    def __init__(self, bars: bool = True) -> None:
-        self._console = Console(file=forgiving(sys.stdout), markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self.live = bars and self._console.is_terminal
+    def __init__(self, bars: bool = True, silent: bool = False) -> None:
+        self._console = Console(
+            file=forgiving(sys.stdout), markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=silent
+        )
+        self.live = bars and not silent and self._console.is_terminal
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),

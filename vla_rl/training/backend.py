@@ -1,18 +1,24 @@
-"""Whoever plays one learner's episodes."""
+"""Where one rank's episodes are played: in this process or, on a cluster, by inference actors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from vla_rl.contracts import Env, EnvSpec, Episode
+from vla_rl.contracts import Env, EnvSpec, Episode, EpisodeLost, Robot
 from vla_rl.envs.pool import WorkerPool
 from vla_rl.evaluation.evaluate import EvalRequest
+from vla_rl.evaluation.plans import training_plan
 from vla_rl.evaluation.starts import start_digests
 from vla_rl.policy import Agent, Model
-from vla_rl.rewards.base import ClassifiedEnv, joint_agreement
+from vla_rl.rewards.base import ClassifiedEnv, ModelRewardEnv, RewardModel, joint_agreement
+from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.play import OnFinish, Outcome
+from vla_rl.rollout.recording import journal_of
 from vla_rl.training.preflight import measured_spec, preflight
 from vla_rl.training.settings import RLSettings
 
@@ -36,59 +42,87 @@ class EnvStats:
 
 
 class RolloutBackend(ABC):
-    env: Env
-    rewarding: Env  # the same, as an algorithm explores it
+    env: Env  # with its own success
+    rewarded_env: Env  # the same with the verdicts and rewards of the `reward.*` settings, as an algorithm explores it
+    reward_model: RewardModel | None = None
+    robot: Robot | None = None  # `env`, if it is one
+    collector: type[Collector] = Collector
+    agent: Agent  # what `evaluate` plays
+
+    def use(self, agent: Agent, recording: Path) -> None:
+        """Evaluate `agent` from now on. A robot also records every episode in the folder `recording`."""
+        self.agent = agent
+        if self.robot is not None:
+            self.agent = self.robot.pace(agent)
+            self.robot.record(journal_of(recording, self.env.spec).add)
 
     @abstractmethod
-    def preflight(self, policy: Model) -> tuple[str, ...]: ...
+    def preflight(self, policy: Model) -> tuple[str, ...]:
+        """Refuse a policy or a reward that cannot work in the environment. Returns caveats."""
 
     @abstractmethod
     def measured_spec(self) -> EnvSpec:
-        """The spec with its shares, to store with the policy."""
+        """Return the spec with its measured shares, to store with the policy."""
 
     def start_digests(self, episodes: Sequence[Episode]) -> list[str]:
-        """A hash of each episode's first observation."""
+        """Return a hash of each episode's first observation."""
         return start_digests(self.env, episodes)
 
     @abstractmethod
-    def evaluate(self, trial: EvalRequest, agent: Agent, on_finish: OnFinish) -> list[Outcome]: ...
+    def evaluate(self, request: EvalRequest, on_finish: OnFinish) -> list[Outcome]: ...
 
     @abstractmethod
-    def tally(self) -> EnvStats:
-        """Since the last call."""
+    def take_stats(self) -> EnvStats:
+        """Return what has happened since the last call."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class LocalBackend(RolloutBackend):
-    """This process acts. It owns `env`."""
+    """The policy acts in this process. The backend owns `env`, and closes it."""
 
     def __init__(self, settings: RLSettings, env: Env, device: torch.device) -> None:
         self._settings, self.env, self._restarts = settings, env, 0
+        self.robot = env if isinstance(env, Robot) else None
         try:
-            self.rewarding = settings.reward.with_detector(env, device)
+            detected = settings.reward.with_detector(env, device)
+            self.rewarded_env = settings.reward.with_rewards(detected, device)
         except BaseException:
             env.close()
             raise
-        self._judge = env
-        if settings.reward.evaluates and isinstance(self.rewarding, ClassifiedEnv):
-            self._judge = ClassifiedEnv(env, self.rewarding.detector)  # its verdicts stay out of the tally
+        if isinstance(self.rewarded_env, ModelRewardEnv):
+            self.reward_model = self.rewarded_env.model
+        self._detected = detected if isinstance(detected, ClassifiedEnv) else None
+        self._judged = env
+        if self._detected and settings.reward.evaluates:
+            self._judged = ClassifiedEnv(env, self._detected.detector)  # its verdicts stay out of the statistics
 
     def preflight(self, policy: Model) -> tuple[str, ...]:
+        if not self._settings.reward.sparse and self.robot is None:
+            self._try_reward()
         return preflight(policy, self._settings.place, self.env)
 
     def measured_spec(self) -> EnvSpec:
         return measured_spec(self._settings.place, self.env)
 
-    def evaluate(self, trial: EvalRequest, agent: Agent, on_finish: OnFinish) -> list[Outcome]:
-        return trial.play(self._judge, agent, on_finish)
+    def evaluate(self, request: EvalRequest, on_finish: OnFinish) -> list[Outcome]:
+        return request.play(self._judged, self.agent, on_finish)
 
-    def tally(self) -> EnvStats:
+    def take_stats(self) -> EnvStats:
         earlier, self._restarts = self._restarts, self.env.restarts if isinstance(self.env, WorkerPool) else 0
-        if isinstance(self.rewarding, ClassifiedEnv):
-            return EnvStats(self._restarts - earlier, self.rewarding.agreement(), self.rewarding.exploited)
-        return EnvStats(self._restarts - earlier)
+        if self._detected is None:
+            return EnvStats(self._restarts - earlier)
+        return EnvStats(self._restarts - earlier, self._detected.agreement(), self._detected.exploited)
 
     def close(self) -> None:
         self.env.close()
+
+    def _try_reward(self) -> None:
+        """Take one action, so that a reward which cannot be had fails before the first test and not after it."""
+        spec = self.env.spec
+        with suppress(EpisodeLost):
+            self.rewarded_env.reset([0], training_plan(spec, self._settings.seed, range(1)))
+            self.rewarded_env.step([0], np.zeros((1, 1, spec.action.size), np.float32))
+        if self._detected is not None:
+            self._detected.agreement()  # which forgets this verdict

@@ -12,13 +12,15 @@ from vla_rl.runs.checkpoints import CheckpointFolder, saved_numbers
 from vla_rl.runs.folder import Row, RunFolder, readable_rows
 from vla_rl.runs.hashes import began_with, same_hash
 from vla_rl.storage import damaged, read_json, read_tensors, without_advice, write_json, write_tensors
-from vla_rl.training.loop import WEIGHTS, Member
+from vla_rl.training.loop import WEIGHTS, LearnerRank
 
 _COUNTERS = "counters.json"
 
 
 @dataclass(frozen=True)
 class Counters:
+    """A checkpoint's `counters.json`."""
+
     base_hash: str  # of the policy that the run started from
     reward_hash: str | None = None  # of the classifier that rewards it
     iteration: int = 0  # how many are done
@@ -27,6 +29,8 @@ class Counters:
     start_val: float | None = None
     best_iteration: int = 0
     best_val: float | None = None
+    start_val_return: float | None = None  # the mean of the simulator's own rewards, under `reward=env`
+    best_val_return: float | None = None
     exposure: dict[str, Any] | None = None  # the start states that the policy has met, in this run too
     before: dict[str, Any] | None = None  # the `hash`, `overlap` and `protocol` of the test before training
 
@@ -47,10 +51,10 @@ def require_checkpoint(run: RunFolder) -> None:
 
 
 class Checkpoints:
-    """`resume` writes nothing, and `repair` follows it once the run may."""
+    """Saves and loads them. `resume` writes nothing; call `repair` after it, once the run may write."""
 
-    def __init__(self, run: RunFolder, member: Member) -> None:
-        self._run, self._member, self._folder = run, member, CheckpointFolder(run)
+    def __init__(self, run: RunFolder, learner: LearnerRank) -> None:
+        self._run, self._learner, self._folder = run, learner, CheckpointFolder(run)
         self._last: Counters | None = None
         self._start: dict[str, Tensor] | None = None  # the starting weights, if checkpoint 0 needs them again
         self.notes: list[str] = []  # what was damaged, and how the run goes on
@@ -68,11 +72,11 @@ class Checkpoints:
         if counters.best_val is None:  # without validation, a run that does harm falls back on its start
             keep.append(0)
         with self._folder.saving(counters.iteration, keep) as aside:
-            self._member.save(aside)
+            self._learner.save(aside)
             self._run.write_rows(aside / self._run.metrics.name, metrics)
             write_json(aside / _COUNTERS, asdict(counters))
         self._last = counters
-        self._member.algorithm.checkpointed()
+        self._learner.algorithm.on_checkpoint()
 
     def resume(self, start: Counters, needs_start: bool) -> Counters | None:
         """Load the newest checkpoint that is whole, if there is one. It must have had the same `start`.
@@ -93,11 +97,15 @@ class Checkpoints:
             needs_start, self.lost_best = True, counters.best_iteration > 0
             if self.lost_best:
                 self.notes.append(f"{fault} It was the best on val so far, and is no longer a candidate.")
-                counters = replace(counters, best_iteration=0, best_val=counters.start_val)
+                counters = replace(
+                    counters, best_iteration=0, best_val=counters.start_val, best_val_return=counters.start_val_return
+                )
         if needs_start and self._weights_fault(0):
-            self._start = {name: each.detach().cpu().clone() for name, each in self._member.policy.learned().items()}
+            self._start = {
+                name: each.detach().cpu().clone() for name, each in self._learner.algorithm.weights().items()
+            }
         self.load_weights(counters.iteration)
-        self._member.load_state(self._folder.path(counters.iteration))
+        self._learner.load_state(self._folder.path(counters.iteration))
         self._last = counters
         return counters
 
@@ -107,7 +115,7 @@ class Checkpoints:
             self._start = None
 
     def load_weights(self, iteration: int) -> None:
-        self._member.load_weights(self._folder.path(iteration))
+        self._learner.load_weights(self._folder.path(iteration))
 
     def metrics(self, iteration: int) -> list[Row]:
         """The checkpoint's copy of `metrics.jsonl`."""
@@ -120,7 +128,7 @@ class Checkpoints:
             raise damaged(path / _COUNTERS, error) from error
         if counters.iteration != int(path.name):
             raise damaged(path / _COUNTERS, f"it is of iteration {counters.iteration}")
-        return _Whole(counters, *self._member.verify(path))
+        return _Whole(counters, *self._learner.verify(path))
 
     def _choose(self, newest: _Whole, older: Iterator[_Whole]) -> Counters:
         """An episode that replay has lost is played again from the previous checkpoint, if that does not hold it."""
@@ -146,11 +154,11 @@ class Checkpoints:
         return None
 
     def _require_same_start(self, counters: Counters, start: Counters) -> None:
-        path = self._folder.path(counters.iteration)
-        if not (same_hash(counters.base_hash, start.base_hash) or began_with(counters.base_hash, self._member.policy)):
+        path, policy = self._folder.path(counters.iteration), self._learner.algorithm.policy
+        if not (same_hash(counters.base_hash, start.base_hash) or began_with(counters.base_hash, policy)):
             raise InputError(
                 f"{path} was trained from other starting weights, statistics or conventions than "
-                f"{self._member.policy.label} has now. Give policy.path= the checkpoint that the run started from."
+                f"{policy.label} has now. Give policy.path= the checkpoint that the run started from."
             )
         if counters.reward_hash != start.reward_hash:
             raise InputError(f"{path} was trained with another reward. Give reward.path= as when the run started.")

@@ -9,7 +9,6 @@ from vla_rl.evaluation.statistics import LEVEL, chance_of_fall, paired_differenc
 from vla_rl.runs.folder import Row
 
 _WINDOWS = (1, 2, 4, 8)  # of the latest iterations: a collapse shows in one, and a slow decline in several
-_RATES = ("actor_learning_rate", "learning_rate")
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,10 @@ class Fall:
 def find_fall(
     metrics: Sequence[Row], algo: AlgorithmConfig, start_val: float | None, val: float | None, per_task: int, tasks: int
 ) -> Fall | None:
-    """Of the policy after the iterations in `metrics`. If it was validated, it scored `val` on `per_task` episodes."""
+    """Return how the policy after the iterations in `metrics` has fallen, if it has.
+
+    If it was validated, it scored `val` on `per_task` episodes of each of so many `tasks`.
+    """
     if start_val is not None and val is not None:
         if val > start_val:
             return None
@@ -34,14 +36,15 @@ def find_fall(
 
 
 def _fall_while_exploring(metrics: Sequence[Row], algo: AlgorithmConfig, tasks: int) -> Fall | None:
-    """From the `train` episodes of the iterations in `metrics`."""
-    if getattr(algo, "curriculum", None):  # it moves on to harder tasks, which lowers success by itself
+    """Judge by the `train` episodes of the iterations in `metrics`."""
+    if algo.shifts_tasks():
         return None
-    # An iteration plays before it updates, so the starting policy also played the first one that has a loss.
-    unchanged = 1 + next((number for number, row in enumerate(metrics) if "policy_loss" in row), len(metrics))
-    if not (later := metrics[unchanged:]):
+    # An iteration plays before it updates, so the starting policy also played the first one that changed it.
+    unchanged = 1 + next((number for number, row in enumerate(metrics) if algo.changed_policy(row)), len(metrics))
+    first, later = ([row for row in rows if "success" in row] for rows in (metrics[:unchanged], metrics[unchanged:]))
+    if not first or not later:
         return None
-    start, windows = _pooled(metrics[:unchanged], algo), {min(size, len(later)) for size in _WINDOWS}
+    start, windows = _pooled(first, algo), {min(size, len(later)) for size in _WINDOWS}
     for size in sorted(windows):
         end = _pooled(later[-size:], algo)
         least = max(start[0] - _unevenness(start[1], tasks), 0.0), start[1]
@@ -53,7 +56,7 @@ def _fall_while_exploring(metrics: Sequence[Row], algo: AlgorithmConfig, tasks: 
 
 
 def fall_on_test(episodes: Sequence[Row]) -> Fall | None:
-    """From the lines of `episodes.jsonl`. It is reported, and never chooses a policy."""
+    """Judge by the lines of `episodes.jsonl`. This is reported, and never chooses a policy."""
     before, after = (
         {(row["suite"], row["task"], row["index"]): row["success"] for row in episodes if row["stage"] == stage}
         for stage in ("before", "after")
@@ -78,7 +81,7 @@ def describe_harm(fall: Fall, kept: int, is_start: bool, metrics: Sequence[Row],
         sentences.append(f"The policy kept is that of iteration {kept}.")
     if divergences := [row["stopping_kl"] for row in metrics if "stopping_kl" in row]:
         sentences.append(f"An update ended at a KL of {max(divergences):.3g}, beyond algo.target_kl.")
-    if key := next((key for key in _RATES if hasattr(algo, key)), None):
+    if key := algo.learning_rate_key:
         sentences.append(f"Lower algo.{key}, which is {getattr(algo, key):g}.")
     return " ".join(sentences)
 
@@ -90,7 +93,7 @@ def _unevenness(episodes: int, tasks: int) -> float:
 
 
 def _pooled(metrics: Sequence[Row], algo: AlgorithmConfig) -> tuple[float, int]:
-    """The success rate, and how many independent episodes it is of."""
+    """Return the success rate, and the number of independent episodes behind it."""
     episodes = [row.get("episodes", algo.episodes) for row in metrics]
-    group = getattr(algo, "group_size", 1)  # a group shares its start, so it counts as one episode
+    group = algo.episodes_per_start()  # a group shares its start, so it counts as one episode
     return fmean([row["success"] for row in metrics], episodes), max(sum(episodes) // group, 1)

@@ -1,76 +1,129 @@
-"""One learner's part in a run. The first is called by the training loop, and has the others do as it does."""
+"""The one training loop, for PPO, GRPO, the off-policy algorithms, `sft` and the success classifier.
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+A `LearnerRank` holds the algorithm and what it plays in. A `Monitor` holds all that a command does between iterations.
+"""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from vla_rl.algorithms.base import Iteration, Setup
-from vla_rl.contracts import InputError, Robot, RunError
-from vla_rl.distributed.group import LearnerGroup, RankLost
+from vla_rl.algorithms.base import Algorithm, Collected, flatten_state, unflatten_state
+from vla_rl.contracts import Env, InputError, RunError
+from vla_rl.distributed.group import LearnerGroup
 from vla_rl.distributed.shards import read_rows, write_rows
 from vla_rl.evaluation.evaluate import EvalRequest
 from vla_rl.rollout.play import OnFinish, Outcome, noop
-from vla_rl.rollout.recording import journal_of
-from vla_rl.runs.folder import RunFolder, Summary
 from vla_rl.runs.hashes import hash_policy
 from vla_rl.stop import Stop
 from vla_rl.storage import check_tensors, damaged, read_tensors, write_tensors
 from vla_rl.training.backend import EnvStats, RolloutBackend
-from vla_rl.training.settings import RLSettings
 
-_STATE, WEIGHTS = "algorithm.safetensors", "weights.safetensors"
+STATE, WEIGHTS = "algorithm.safetensors", "weights.safetensors"
 
 
-class Member:
-    """Constructing it writes nothing, and waits for no other learner."""
+def run_loop(learner: "LearnerRank", monitor: "Monitor", stop: Stop) -> None:
+    """Iterate until `monitor` has had enough. When asked to stop, save a checkpoint and raise `KeyboardInterrupt`."""
+    while not monitor.finished():
+        with monitor.counting_episodes() as on_finish:
+            result = learner.iterate(monitor.done, on_finish)
+        if monitor.record(result) or stop.asked:
+            monitor.checkpoint()
+            stop.release()
+        monitor.show_progress()
+
+
+@dataclass(frozen=True)
+class Iteration:
+    outcomes: Sequence[Outcome]  # empty if it played no episode
+    metrics: dict[str, float]
+    seconds: dict[str, float]  # by phase
+    env_stats: EnvStats | None = None
+
+
+def run_iteration(algorithm: Algorithm, env: Env | None, iteration: int, on_finish: OnFinish = noop) -> Iteration:
+    """Collect, unless there is no `env`, and then update."""
+    started = time.perf_counter()
+    collected = Collected() if env is None else algorithm.collect(env, iteration, on_finish)
+    played = time.perf_counter()
+    metrics = algorithm.update(collected.data, iteration)
+    seconds = {
+        "simulate": played - started - collected.inference_s,
+        "infer": collected.inference_s,
+        "update": time.perf_counter() - played,
+    }
+    return Iteration(collected.outcomes, _as_numbers(collected.metrics) | _as_numbers(metrics), seconds)
+
+
+class Monitor(ABC):
+    """Logs, validates and saves, on rank 0."""
+
+    @property
+    @abstractmethod
+    def done(self) -> int:
+        """How many iterations are done."""
+
+    @abstractmethod
+    def finished(self) -> bool: ...
+
+    def counting_episodes(self) -> AbstractContextManager[OnFinish]:
+        """Return a context around one iteration, which gives the function to call as each episode ends."""
+        return nullcontext(noop)
+
+    @abstractmethod
+    def record(self, result: Iteration) -> bool:
+        """Count and log an iteration. Returns whether a checkpoint is due."""
+
+    @abstractmethod
+    def checkpoint(self) -> None: ...
+
+    @abstractmethod
+    def show_progress(self) -> None:
+        """Tell the user how the run goes, or raise `RunError` if it cannot usefully go on."""
+
+
+class LearnerRank:
+    """One rank's algorithm, and the `backend` that plays its episodes if it has any.
+
+    All ranks must make the same calls, but for `verify`. With one rank that needs nothing more; see `LeadRank`.
+    """
 
     def __init__(
-        self,
-        settings: RLSettings,
-        ranks: LearnerGroup,
-        players: RolloutBackend,
-        device: torch.device,
-        folder: RunFolder,
-        stop: Stop,
+        self, algorithm: Algorithm, ranks: LearnerGroup, stop: Stop, backend: RolloutBackend | None = None
     ) -> None:
-        self.ranks, self.players, self._stop, env = ranks, players, stop, players.env
-        self.robot = robot = env if isinstance(env, Robot) else None
-        setup = Setup(
-            env.spec, settings.policy, settings.sampler, settings.demonstrations, settings.seed, device, folder.replay
-        )
-        setup = replace(setup, halt=robot.halt if robot else None, ranks=ranks, validates=settings.val.episodes > 0)
-        self.algorithm = settings.algo.start(setup)
-        self.policy, self._agent = self.algorithm.policy, self.algorithm.agent
-        if robot:
-            self._agent = robot.pace(self._agent)
-            robot.record(journal_of(folder.recorded, env.spec).add)
-        self.plan = self.algorithm.prepare(env)
-        self._busy = False  # whether the others are within a command, and so hear no new one
+        self.algorithm, self.ranks, self._stop, self._backend = algorithm, ranks, stop, backend
+        self._shards = 0  # the files among which the algorithm's `sharded_part` is divided
+        if algorithm.sharded_part is not None:
+            self._shards = ranks.size if ranks.sharded else 1
 
-    def close(self) -> None:
-        self.algorithm.close()
+    def iterate(self, iteration: int, on_finish: OnFinish = noop) -> Iteration:
+        backend, stop = self._backend, self._stop
+        result = run_iteration(self.algorithm, backend and backend.rewarded_env, iteration, on_finish)
+        stop.waits = backend is None or backend.robot is None  # there is work to save now, but an arm stops at once
+        asked, stats = zip(*self.ranks.all_gather((stop.asked, backend and backend.take_stats())), strict=True)
+        if any(asked):
+            stop.ask()
+        return replace(result, env_stats=backend and EnvStats.of(stats))
 
-    def follow(self) -> Summary:
-        """Do what the first learner says, and end as it does."""
-        self._stop.waits = True
-        while isinstance(word := self.ranks.broadcast(None), tuple):
-            getattr(self, word[0])(*word[1:])
-        if isinstance(word, BaseException):
-            raise word
-        return word
-
-    def dismiss(self, ending: Summary | BaseException) -> None:
-        """Where the others cannot be told, they find this one gone."""
-        if not self._busy and isinstance(ending, Summary | InputError | RunError | KeyboardInterrupt):
-            with suppress(RankLost):
-                self.ranks.broadcast(ending)
+    def evaluate(self, request: EvalRequest, on_finish: OnFinish = noop) -> list[Outcome]:
+        """Play this rank's share of `request` without exploring. Returns the outcomes of all ranks."""
+        backend, ranks, share = self._backend, self.ranks, request.part(self.ranks.rank, self.ranks.size)
+        assert backend is not None
+        own = ranks.run_or_fail_all(lambda: backend.evaluate(share, on_finish))
+        others = [outcome for theirs in ranks.all_gather(own)[1:] for outcome in theirs]
+        for outcome in others:
+            on_finish(outcome)
+        return request.in_order(own + others)
 
     def base_hash(self) -> str:
-        with self._all("base_hash"):
-            hashes = self.ranks.all_gather(hash_policy(self.policy))
+        """Return the hash of the starting policy. Refuses ranks that loaded different ones."""
+        hashes = self.ranks.all_gather(hash_policy(self.algorithm.policy))
         if len(set(hashes)) > 1:
             raise InputError(
                 "The learners loaded different starting weights. Give all of them the same policy.path, and seed "
@@ -79,91 +132,70 @@ class Member:
         return hashes[0]
 
     def require_shared(self, file: Path) -> None:
-        with self._all("require_shared", file):
-            self.ranks.run_or_fail_all(lambda: require_seen(file))
-
-    def iterate(self, number: int, on_finish: OnFinish = noop) -> tuple[Iteration, EnvStats]:
-        with self._all("iterate", number):
-            result = self.algorithm.iterate(self.players.rewarding, number, on_finish)
-            self._stop.waits = self.robot is None  # an arm stops at once
-            if any(self.ranks.all_gather(self._stop.asked)):
-                self._stop.ask()
-            return result, EnvStats.of(self.ranks.all_gather(self.players.tally()))
-
-    def evaluate(self, trial: EvalRequest, on_finish: OnFinish = noop) -> list[Outcome]:
-        ranks = self.ranks
-        with self._all("evaluate", trial):
-            own = ranks.run_or_fail_all(
-                lambda: self.players.evaluate(trial.part(ranks.rank, ranks.size), self._agent, on_finish)
-            )
-            others = [outcome for theirs in ranks.all_gather(own)[1:] for outcome in theirs]
-        for outcome in others:
-            on_finish(outcome)
-        return trial.in_order(own + others)
+        """Refuse unless every rank sees `file`."""
+        self.ranks.run_or_fail_all(lambda: require_seen(file))
 
     def save(self, folder: Path) -> None:
-        with self._all("save", folder):
-            self._stop.saving = True
-            self.ranks.run_or_fail_all(lambda: self._write(folder))
-            self._stop.saving = not self.ranks.rank  # the first has more to write
+        """Write the weights and the algorithm's state into a checkpoint's `folder`."""
+        self._stop.saving = True
+        self.ranks.run_or_fail_all(lambda: self._write(folder))
+        self._stop.saving = self.ranks.rank == 0  # which has more to write
 
     def verify(self, folder: Path) -> tuple[list[str], int]:
-        """Refuse a checkpoint with a missing or damaged file, and return the algorithm's `missing`. It is local."""
-        for file in sorted({folder / WEIGHTS, *folder.glob("[!.]*.safetensors")} - {folder / _STATE}):
+        """Refuse a checkpoint with a missing or damaged file. Returns the algorithm's `check_files`."""
+        for file in sorted({folder / WEIGHTS, *folder.glob("[!.]*.safetensors")} - {folder / STATE}):
             read_tensors(file)
-        if shards := self.algorithm.shards:
-            read_rows(folder, 0, shards)
-        state = read_tensors(folder / _STATE)
+        if self._shards:
+            read_rows(folder, 0, self._shards)
+        tensors = read_tensors(folder / STATE)
         try:
-            return self.algorithm.missing(state)
+            return self.algorithm.check_files(unflatten_state(tensors))
         except (KeyError, ValueError) as error:
-            raise damaged(folder / _STATE, "its tensors are not this algorithm's") from error
+            raise damaged(folder / STATE, "its tensors are not this algorithm's") from error
 
     def load_state(self, folder: Path) -> None:
-        with self._all("load_state", folder):
-            self.ranks.run_or_fail_all(lambda: self._read_state(folder))
+        self.ranks.run_or_fail_all(lambda: self._read_state(folder))
 
     def load_weights(self, folder: Path) -> None:
-        with self._all("load_weights", folder):
-            self.ranks.run_or_fail_all(lambda: self._read_weights(folder / WEIGHTS))
+        self.ranks.run_or_fail_all(lambda: self._read_weights(folder / WEIGHTS))
 
     def _write(self, folder: Path) -> None:
-        algorithm, rank = self.algorithm, self.ranks.rank
-        state = algorithm.state()
-        divided = {name: state.pop(name) for name in list(state) if algorithm.divisible(name)}
-        if rank < algorithm.shards:
-            write_rows(folder, divided, rank, algorithm.shards)
-        if not rank:
-            write_tensors(folder / _STATE, state)
-            write_tensors(folder / WEIGHTS, self.policy.learned())
+        state, part, rank = dict(self.algorithm.state_dict()), self.algorithm.sharded_part, self.ranks.rank
+        if part is not None:
+            sharded = flatten_state({part: state.pop(part)})
+            if rank < self._shards:
+                write_rows(folder, sharded, rank, self._shards)
+        if rank == 0:
+            write_tensors(folder / STATE, flatten_state(state))
+            write_tensors(folder / WEIGHTS, self.algorithm.weights())
 
     def _read_state(self, folder: Path) -> None:
-        shards = self.algorithm.shards
         try:
-            divided = read_rows(folder, self.ranks.rank % shards, shards) if shards else {}
-            self.algorithm.load_state(read_tensors(folder / _STATE, verify=False) | divided)
+            sharded = read_rows(folder, self.ranks.rank % self._shards, self._shards) if self._shards else {}
+            self.algorithm.load_state_dict(unflatten_state(read_tensors(folder / STATE, verify=False) | sharded))
         except (KeyError, ValueError, RuntimeError) as error:
-            raise damaged(folder / _STATE, "its tensors, or a shard's, are not this algorithm's") from error
+            raise damaged(folder / STATE, "its tensors, or a shard's, are not this algorithm's") from error
 
     @torch.no_grad()
     def _read_weights(self, path: Path) -> None:
-        stored, learned = read_tensors(path), self.policy.learned()
-        check_tensors(path, stored, learned)
-        for name, weight in learned.items():
+        stored, weights = read_tensors(path), self.algorithm.weights()
+        check_tensors(path, stored, weights)
+        for name, weight in weights.items():
             weight.copy_(stored[name])
-
-    @contextmanager
-    def _all(self, method: str, *arguments: object) -> Iterator[None]:
-        self._busy = True
-        if not self.ranks.rank:
-            self.ranks.broadcast((method, *arguments))
-        yield
-        self._busy = False
 
 
 def require_seen(file: Path) -> None:
-    """`file` has just been written on another machine."""
+    """Refuse unless this machine sees `file`, which another has just written."""
     with suppress(OSError):
         list(file.parent.iterdir())  # makes NFS look again
     if not file.exists():
         raise InputError(f"Not all machines see {file.parent}. Put run.dir on a file system that they share.")
+
+
+def _as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """An algorithm may give tensors and NumPy numbers. JSON has none of those, nor NaN or infinity."""
+    try:
+        numbers = {name: value if type(value) is int else float(value) for name, value in metrics.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise RunError(f"An algorithm must return a dict of single numbers as its metrics, not {metrics!r}.") from error
+    return {name: value for name, value in numbers.items() if math.isfinite(value)}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from vla_rl.algorithms.base import Algorithm
-from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.contracts import Download, EnvSpec
 from vla_rl.runs.checkpoints import saved_numbers
 from vla_rl.runs.folder import RunFolder, readable_rows
@@ -34,11 +33,13 @@ class Workload:
         tested: int = 0,
         trained: int = 0,
     ) -> "Workload":
-        """Args:
-        done: the iterations done. None: the first test and validation are not over.
-        last: the last iteration, if it comes before `algo.iterations`.
-        tested: the finished episodes of a test that was interrupted.
-        trained: the actions that training has taken.
+        """Count the episodes that are left.
+
+        Args:
+            done: the iterations done. None: the first test and validation are not over.
+            last: the last iteration, if it comes before `algo.iterations`.
+            tested: the finished episodes of a test that was interrupted.
+            trained: the actions that training has taken.
         """
         algo, val, limits = settings.algo, settings.val, [task.max_steps for task in spec.tasks]
         first = done or 0
@@ -53,14 +54,14 @@ class Workload:
         validation, training = validations * val.episodes * len(limits), (last - first) * algo.most_episodes()
 
         training_actions = training * max(limits)  # a curriculum may choose any task
-        if isinstance(algo, OffPolicyConfig):
-            training_actions = min(training_actions, max(algo.max_actions - trained, 0))
+        if (budget := algo.action_budget()) is not None:
+            training_actions = min(training_actions, max(budget - trained, 0))
         evaluation_actions = (before + validation + after) * sum(limits) // len(limits)
         return cls(before, training, validation, after, last - first, training_actions + evaluation_actions)
 
     @classmethod
     def left_in(cls, folder: RunFolder, settings: RLSettings, spec: EnvSpec) -> "Workload":
-        """Without what a resumed run has done."""
+        """Return the workload without what the run in `folder` has done, if it is resumed."""
         if not settings.run.resume:
             return cls.of(settings, spec)
         done = max(saved_numbers(folder.checkpoints), default=None)
@@ -119,7 +120,7 @@ _WINDOW_S = 5.0
 
 @dataclass(frozen=True)
 class Duration:
-    """Of a workload, given the seconds that one iteration and one evaluated episode take."""
+    """How long a workload takes, given the seconds that one iteration and one evaluated episode take."""
 
     workload: Workload
     iteration_s: float
@@ -137,7 +138,10 @@ class Duration:
 
 
 class Forecast:
-    """The first learner's. The other `learners` are taken to keep its pace."""
+    """Prints how long the run will take: from its first steps, and again from its first iteration.
+
+    It times rank 0, and takes the other `learners` to keep that pace.
+    """
 
     def __init__(
         self,
@@ -188,9 +192,8 @@ class Forecast:
         last = algo.iterations if budget is None else min(algo.iterations, number + budget)
         if number >= last:
             return
-        phases = {name: spent for name, spent in row.items() if name.endswith("_s")}
-        iteration_s = sum(spent for name, spent in phases.items() if name not in ("wall_s", "validate_s"))
-        episode_s = (iteration_s - phases.get("update_s", 0.0)) / row["episodes"]
+        playing_s = row["simulate_s"] + row["infer_s"]
+        iteration_s, episode_s = playing_s + row["update_s"], playing_s / max(row["episodes"], 1)
         left = Duration(Workload.of(self._settings, self._spec, number, last), iteration_s, episode_s)
         omitted = f" That leaves out the policy's updates, which begin after {warm_up}." if warm_up else ""
         self._say(f"Forecast from iteration {number}: another {left}.{omitted}", left.seconds)

@@ -1,14 +1,17 @@
 """The settings of `train`, in a simulator or on a robot."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
 
-from vla_rl.algorithms.base import AlgorithmConfig
-from vla_rl.algorithms.off_policy.config import OffPolicyConfig
+import torch
+
+from vla_rl.algorithms.base import AlgorithmConfig, Setup
 from vla_rl.config.sections import EvalConfig, TrainRunConfig, ValidationConfig
-from vla_rl.contracts import InputError, RobotConfig, SimConfig, bounded, require
+from vla_rl.contracts import EnvSpec, InputError, RobotConfig, SimConfig, bounded, require
 from vla_rl.data.config import DataConfig, OptionalDataConfig
-from vla_rl.distributed.config import RayRuntime, RuntimeConfig
+from vla_rl.distributed.config import RuntimeConfig
 from vla_rl.policy import PolicyConfig
 from vla_rl.rewards.config import RewardConfig
 from vla_rl.runs.loggers import LoggerConfig
@@ -17,6 +20,8 @@ from vla_rl.sampling.base import SamplerConfig
 
 @dataclass(kw_only=True)
 class RLSettings(ABC):
+    """What `train` takes in a simulator and on a robot alike."""
+
     policy: PolicyConfig
     algo: AlgorithmConfig
     sampler: SamplerConfig
@@ -31,20 +36,34 @@ class RLSettings(ABC):
     device: str = "auto"
 
     def unused_keys(self) -> dict[str, str]:
-        return {"data.video": "only `collect` writes videos"}
+        unused = {"data.video": "only `collect` writes videos"}
+        if not self.reward.sparse:
+            unused |= {f"algo.{key}": "the reward is not success alone" for key in self.algo.unused_with_dense_reward()}
+        return unused
 
     def check_runtime(self) -> None:
+        """Refuse a runtime that the algorithm cannot use."""
         runtime, algo, learners = self.runtime, self.algo, self.runtime.count_learners()
-        if not algo.distributes and (learners > 1 or getattr(runtime, "placement", "shared") != "shared"):
+        name = type(algo).__name__.removesuffix("Config")
+        if learners > 1 and not algo.runs_on_ranks:
             raise InputError(
-                "Off-policy RL has one small learner, which also acts. Start it without torchrun, and leave out "
-                "runtime.learners and runtime.placement. Only PPO and GRPO use several."
+                f"The {name} algorithm runs on one learner. Start it without torchrun, and leave out runtime.learners."
             )
-        require(algo.episodes >= learners, "algo.episodes", algo.episodes, f"at least the {learners} learners")
+        if runtime.acts_remotely and not algo.uses_collector:
+            raise InputError(f"The {name} algorithm acts in its own learner. Leave out runtime.placement.")
+        if runtime.allowed_staleness() and not algo.corrects_staleness:
+            raise InputError(f"The {name} algorithm learns only from its present weights. Leave out runtime.staleness.")
+        if algo.most_episodes():
+            require(algo.episodes >= learners, "algo.episodes", algo.episodes, f"at least the {learners} learners")
+
+    def setup(self, spec: EnvSpec, device: torch.device, replay: Path) -> Setup:
+        """Return what the algorithm starts from, on one rank and in a simulator."""
+        setup = Setup(spec, self.policy, self.sampler, self.demonstrations, self.seed, device, replay)
+        return replace(setup, validates=self.val.episodes > 0, sparse_reward=self.reward.sparse)
 
     @property
     def demonstrations(self) -> DataConfig | None:
-        """Those that the algorithm learns from. A recipe's may be meant for `sft` alone."""
+        """The demonstrations that the algorithm learns from. A recipe's may be meant for `sft` alone."""
         return self.data if self.data.path is not None and self.algo.takes_demonstrations else None
 
     @property
@@ -67,6 +86,10 @@ class _OnRobot:
 class TrainSettings(RLSettings, _InSimulator):
     joins_suites = True  # sim.suite may be a list
 
+    def __post_init__(self) -> None:
+        if self.reward.uses_env_rewards:
+            self.sim = self.sim.with_rewards()
+
     @property
     def place(self) -> SimConfig:
         return self.sim
@@ -75,12 +98,14 @@ class TrainSettings(RLSettings, _InSimulator):
 @dataclass(kw_only=True)
 class RobotTrainSettings(RLSettings, _OnRobot):
     def __post_init__(self) -> None:
-        if not isinstance(self.algo, OffPolicyConfig):
+        if not self.algo.runs_on_robots:
             raise InputError(
                 "On-policy RL needs more episodes than a robot can play. Choose algo=residual, rlpd or dsrl."
             )
-        if isinstance(self.runtime, RayRuntime):
+        if self.runtime.uses_ray:
             raise InputError("A robot is driven from the operator's terminal. Leave out runtime=ray.")
+        if self.reward.uses_env_rewards:
+            self.robot = cast(RobotConfig, self.robot.with_rewards())
 
     @property
     def place(self) -> SimConfig:

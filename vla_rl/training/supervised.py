@@ -1,65 +1,52 @@
-"""The loop of a supervised fit, which saves now and then and when it is told to stop, and goes on from there."""
+"""A supervised run around the loop, for `sft` and `classifier`: it logs the loss, saves now and then, and resumes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol
 
 import torch
 
-from vla_rl.algorithms.base import StateDict, flatten_state, unflatten_state
 from vla_rl.contracts import InputError
 from vla_rl.runs.checkpoints import CheckpointFolder
 from vla_rl.runs.folder import Summary
 from vla_rl.runs.job import Job
 from vla_rl.runs.progress import Display
 from vla_rl.stop import Stop
-from vla_rl.storage import damaged, discard, is_whole, read_json, read_tensors, write_json, write_tensors
+from vla_rl.storage import discard, is_whole, read_json, read_tensors, write_json, write_tensors
+from vla_rl.training.loop import Iteration, LearnerRank, Monitor, run_loop
 
-_STATE, _COUNTERS = "state.safetensors", "counters.json"
+_LOSSES, _COUNTERS = "losses.safetensors", "counters.json"
 _LOG_EVERY = 100  # steps
-_GRACE_S = 20.0  # for the running step to end
-
-
-class Fit(Protocol):
-    def step(self, number: int) -> float:
-        """Make one update, and return its loss. The first is number 0."""
-
-    def state(self) -> StateDict:
-        """All that the next step depends on: the weights, the optimiser and the random generators."""
-
-    def load_state(self, state: StateDict, done: int) -> None:
-        """Be as after `done` steps. The tensors are mapped from a file, so copy what is kept."""
 
 
 @dataclass(frozen=True)
 class _Saved:
-    state: StateDict
     losses: list[float]
     identity: dict[str, str]
     wall_s: float
 
 
-class Fitting:
-    """Use it within `job`: `finished`, `check`, `run`, write the results, and `close`.
+class SupervisedRun(Monitor):
+    """Within `job`, on rank 0: call `earlier_result`, `check` and `run`, then write the results, and `close`.
 
     `result` is what the command will write. Nothing is written before `run`.
     """
 
     def __init__(self, job: Job, result: Path) -> None:
-        self._sitting, self._folder, self._result = job, job.folder, result
+        self._job, self._folder, self._result = job, job.folder, result
         self._checkpoints = CheckpointFolder(job.folder)
         self._saved: _Saved | None = None
         self._identity: dict[str, str] = {}
+        self._losses: list[float] = []
         self.caveats: list[str] = []
 
-    def finished(self) -> Summary | None:
-        """The summary of a resumed run that has nothing left to do. One that cannot go on is refused."""
+    def earlier_result(self) -> Summary | None:
+        """Return the summary of a resumed run that has nothing left to do. One that cannot go on is refused."""
         folder, faults = self._folder, self._checkpoints.faults
-        if not self._sitting.resumes:
+        if not self._job.resumes:
             return None
-        if not folder.checkpoints.exists() and is_whole(self._result) and (summary := self._sitting.finished()):
+        if not folder.checkpoints.exists() and is_whole(self._result) and (summary := self._job.finished()):
             folder.mend()
             return summary
         self._saved = next(self._checkpoints.whole(_read), None)
@@ -83,65 +70,65 @@ class Fitting:
                     f"The run in {self._folder.path} began with other {name}. Restore those, or start a new run."
                 )
 
-    def run(self, fit: Fit, steps: int, device: torch.device, display: Display, title: str) -> float:
-        """Make the steps that are left, and write `metrics.jsonl`. Returns the mean of the last losses."""
-        folder, losses = self._folder, self._resume(fit, device)
+    def run(
+        self, learner: LearnerRank, steps: int, device: torch.device, display: Display, title: str, stop: Stop
+    ) -> float:
+        """Take the steps that are left of `steps`, and write `metrics.jsonl`. Returns the mean of the last losses."""
+        self._learner, self._steps = learner, steps
+        if self._saved is not None:
+            self._losses = self._saved.losses
+            learner.load_weights(self._checkpoints.path(self.done))
+            learner.load_state(self._checkpoints.path(self.done))
+        self._job.open(device, self._saved.wall_s if self._saved else 0.0)
+        learner.require_shared(self._folder.config)
         display.note(*self.caveats)
-        if self._sitting.resumes:
-            display.say(f"Resuming after {len(losses)} of {steps} steps.")
-        logged = (step for step in range(1, len(losses) + 1) if _is_logged(step, steps))
-        folder.write_rows(folder.metrics, [_row(losses, step) for step in logged])
-
-        stop, previous = Stop(), len(losses)
-        with stop.on_signals(_GRACE_S, display.say), display.bar(title, steps) as show:
-            while len(losses) < steps:
-                stop.waits = True
-                losses.append(fit.step(len(losses)))
-                row = _row(losses, done := len(losses))
-                show(done, f"loss {row['loss']:.3f}")
-                if _is_logged(done, steps):
-                    folder.append(folder.metrics, [row])
-                if stop.asked or done == steps or self._checkpoints.due():
-                    stop.saving = True
-                    self._save(fit, losses, previous)
-                    previous = done
-                    stop.release()
-        return _row(losses, steps)["loss"]
+        if self._job.resumes:
+            display.say(f"Resuming after {self.done} of {steps} steps.")
+        logged = [self._row(step) for step in range(1, self.done + 1) if self._is_logged(step)]
+        self._folder.write_rows(self._folder.metrics, logged)
+        self._previous = self.done  # the step of the latest checkpoint
+        with display.bar(title, steps) as self._show:
+            run_loop(learner, self, stop)
+        return self._row(steps)["loss"]
 
     def close(self) -> None:
         """The results are on disk, so the checkpoints can go."""
         discard(self._folder.checkpoints)
 
-    def _resume(self, fit: Fit, device: torch.device) -> list[float]:
-        """Open the folder. Returns the losses so far."""
-        saved, self._saved = self._saved, None  # a mapped file would keep its space once it is deleted
-        if saved is None:
-            self._sitting.open(device)
-            return []
-        try:
-            fit.load_state(saved.state, len(saved.losses))
-        except (KeyError, ValueError, RuntimeError) as error:
-            path = self._checkpoints.path(len(saved.losses)) / _STATE
-            raise damaged(path, "its tensors are not this model's") from error
-        self._sitting.open(device, saved.wall_s)
-        return saved.losses
+    @property
+    def done(self) -> int:
+        return len(self._losses)
 
-    def _save(self, fit: Fit, losses: list[float], previous: int) -> None:
-        with self._checkpoints.saving(len(losses), keep=[previous]) as aside:
-            progress = {"fitting": {"losses": torch.tensor(losses, dtype=torch.float64)}}
-            write_tensors(aside / _STATE, flatten_state(fit.state() | progress))
-            write_json(aside / _COUNTERS, {"identity": self._identity, "wall_s": self._sitting.wall_s()})
+    def finished(self) -> bool:
+        return self.done >= self._steps
+
+    def record(self, result: Iteration) -> bool:
+        self._losses.append(result.metrics["loss"])
+        if self._is_logged(self.done):
+            self._folder.append(self._folder.metrics, [self._row(self.done)])
+        return self.finished() or self._checkpoints.due()
+
+    def checkpoint(self) -> None:
+        with self._checkpoints.saving(self.done, keep=[self._previous]) as aside:
+            self._learner.save(aside)
+            write_tensors(aside / _LOSSES, {"losses": torch.tensor(self._losses, dtype=torch.float64)})
+            files = sorted(file.name for file in aside.glob("*.safetensors"))
+            write_json(aside / _COUNTERS, {"identity": self._identity, "wall_s": self._job.wall_s(), "files": files})
+        self._previous = self.done
+
+    def show_progress(self) -> None:
+        self._show(self.done, f"loss {self._row(self.done)['loss']:.3f}")
+
+    def _is_logged(self, step: int) -> bool:
+        return step % _LOG_EVERY == 0 or step == self._steps
+
+    def _row(self, step: int) -> dict[str, float]:
+        return {"step": step, "loss": fmean(self._losses[max(step - _LOG_EVERY, 0) : step])}
 
 
 def _read(checkpoint: Path) -> _Saved:
-    counters = read_json(checkpoint / _COUNTERS, "identity", "wall_s")
-    state = unflatten_state(read_tensors(checkpoint / _STATE))
-    return _Saved(state, state.pop("fitting")["losses"].tolist(), counters["identity"], counters["wall_s"])
-
-
-def _is_logged(step: int, steps: int) -> bool:
-    return step % _LOG_EVERY == 0 or step == steps
-
-
-def _row(losses: list[float], step: int) -> dict[str, float]:
-    return {"step": step, "loss": fmean(losses[max(step - _LOG_EVERY, 0) : step])}
+    """Refuses a checkpoint with a missing or damaged file."""
+    counters = read_json(checkpoint / _COUNTERS, "identity", "wall_s", "files")
+    for name in counters["files"]:
+        read_tensors(checkpoint / name)
+    return _Saved(read_tensors(checkpoint / _LOSSES)["losses"].tolist(), counters["identity"], counters["wall_s"])

@@ -54,12 +54,12 @@ def backward(policy):
 @pytest.mark.parametrize("train", ["lora", "full"])
 def test_gradients_reach_all_that_is_trained_and_agree_with_and_without_checkpointing(either, kind, train, monkeypatch):
     policy = train_a_little(load(either, kind=kind, train=train, lora_rank=4))
-    checkpointed, few_bytes = backward(policy)
-    assert checkpointed.keys() == policy.trainable().keys()
-    backbone = [name for name in checkpointed if ".paligemma." in name]
+    on_checkpoint, few_bytes = backward(policy)
+    assert on_checkpoint.keys() == policy.trainable().keys()
+    backbone = [name for name in on_checkpoint if ".paligemma." in name]
     assert all(any(part in name for name in backbone) for part in ("vision_tower", "projector", "language_model"))
     assert all(("lora_" in name) == (train == "lora") for name in backbone)
-    assert all(gradient.any() for name, gradient in checkpointed.items() if "k_proj.bias" not in name)
+    assert all(gradient.any() for name, gradient in on_checkpoint.items() if "k_proj.bias" not in name)
     assert not any(module.training for module in policy.modules())
     assert not policy.features(context_of(policy)).requires_grad
 
@@ -67,7 +67,7 @@ def test_gradients_reach_all_that_is_trained_and_agree_with_and_without_checkpoi
         "vla_rl_policies.lerobot.recompute.checkpoint", lambda function, *inputs, **_: function(*inputs)
     )
     plain, many_bytes = backward(policy)
-    torch.testing.assert_close(checkpointed, plain)
+    torch.testing.assert_close(on_checkpoint, plain)
     assert few_bytes < many_bytes / 3
 
 

@@ -1,4 +1,4 @@
-"""What the three algorithms train: a small network, mostly on top of a frozen base."""
+"""What residual RL, DSRL and RLPD train: a small actor network and its inputs, mostly on top of a frozen policy."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ class EncodedObservation(Batch):
 
 @dataclass(frozen=True)
 class InputSpec:
-    """With `frozen`, the base policy does the seeing, and the last three fields are empty."""
+    """What the networks read. With `frozen` that is the base policy's features, and the last three fields are empty."""
 
     frozen: bool
     vector_size: int
@@ -61,13 +61,13 @@ class InputSpec:
         return cls(**values | tuples)
 
     def read(self, observation: Observation, conventions: Conventions, device: torch.device) -> EncodedObservation:
-        """For a trained encoder."""
+        """Return the state, the instruction and the shrunken frames, for a trained encoder."""
         choices = self.instructions if len(self.instructions) > 1 else ()  # one task may be worded in any way
-        told = np.array([[text == known for known in choices] for text in observation.instructions])
-        parts = [conventions.state_vector(observation), told] if conventions.state else [told]
-        blind = seen_by_base(torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32)).to(device))
+        named = np.array([[text == known for known in choices] for text in observation.instructions])
+        parts = [conventions.state_vector(observation), named] if conventions.state else [named]
+        numbers = from_features(torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32)).to(device))
         frames = [self._shrink(observation.images[role], device) for role in self.cameras]
-        return replace(blind, frames=torch.stack(frames, dim=1)) if frames else blind
+        return replace(numbers, frames=torch.stack(frames, dim=1)) if frames else numbers
 
     def _shrink(self, frames: Array, device: torch.device) -> Tensor:
         pixels = torch.as_tensor(frames, device=device)
@@ -78,12 +78,12 @@ class InputSpec:
 
 
 def least_scales(conventions: Conventions, spec: EnvSpec) -> list[float]:
-    """For each number of the state, with which a trained encoder's vector begins."""
+    """Return the least scale of each number of the state, with which a trained encoder's vector begins."""
     sizes = {name: replace(conventions, state=(name,)).state_size(spec) for name in conventions.state}
     return [CONTACT_SCALES.get(name, 0.0) for name, size in sizes.items() for _ in range(size)]
 
 
-def seen_by_base(features: Tensor) -> EncodedObservation:
+def from_features(features: Tensor) -> EncodedObservation:
     rows = len(features)
     return EncodedObservation(
         features, features.new_zeros((rows, 0, 0, 0, 3), dtype=torch.uint8), features.new_zeros((rows, 0))
@@ -143,16 +143,16 @@ class Encoder(nn.Module):
     scale: Tensor
     least_scale: Tensor
 
-    def __init__(self, senses: InputSpec, base_size: int) -> None:
+    def __init__(self, inputs: InputSpec, base_size: int) -> None:
         super().__init__()
-        self.eyes = nn.ModuleList(CameraEncoder() for _ in senses.cameras)
-        self.size = senses.vector_size + base_size + CameraEncoder.size * len(self.eyes)
-        self.register_buffer("mean", torch.zeros(senses.vector_size + base_size))
-        self.register_buffer("scale", torch.ones(senses.vector_size + base_size))
+        self.eyes = nn.ModuleList(CameraEncoder() for _ in inputs.cameras)
+        self.size = inputs.vector_size + base_size + CameraEncoder.size * len(self.eyes)
+        self.register_buffer("mean", torch.zeros(inputs.vector_size + base_size))
+        self.register_buffer("scale", torch.ones(inputs.vector_size + base_size))
         self.register_buffer("least_scale", torch.full_like(self.scale, _SMALLEST_SCALE), persistent=False)
 
     def require_scales(self, least: list[float]) -> None:
-        """Of the first inputs."""
+        """Keep the scales of the first inputs at or above `least`."""
         self.least_scale[: len(least)].clamp_(min=self.scale.new_tensor(least))
 
     def fit(self, vectors: Tensor, bases: Tensor) -> None:
@@ -168,7 +168,7 @@ class Encoder(nn.Module):
 
 
 def new_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    """An actor's. Its outputs start at exactly zero."""
+    """Return an actor's head. Its outputs start at exactly zero."""
     last = nn.Linear(hidden, outputs)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
@@ -178,7 +178,7 @@ def new_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 BASE = "base"
-"""Its folder within the agent's."""
+"""The base policy's folder within the agent's."""
 
 
 @dataclass
@@ -194,6 +194,8 @@ class _Path:
 
 @dataclass(frozen=True)
 class FrozenPolicy:
+    """The base policy beneath an agent, and how to load it again."""
+
     agent: Agent
     settings: dict[str, Any]  # what its saved folder does not say: the sampler's keys, and those of a user's class
 
@@ -223,16 +225,18 @@ WEIGHTS = "actor.safetensors"
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """With the base, it says all about an agent but its weights."""
+    """All that defines an agent, besides its base policy and its weights."""
 
     conventions: Conventions
-    senses: InputSpec
+    inputs: InputSpec
     hidden: int
     acting: dict[str, Any]  # what the algorithm's own agent adds, such as bounds
 
 
 @dataclass(frozen=True)
 class AgentInput:
+    """An observation as an agent has prepared it for `choose` and `execute`."""
+
     encoded: EncodedObservation
     context: Batch | None  # the base's, if it has had to encode the observation
     queues: Sequence[Any] = ()  # what a residual keeps of each episode
@@ -240,7 +244,7 @@ class AgentInput:
 
 
 class ActorNetwork(nn.Module):
-    """All of an agent that learns, and all that a `Learner` needs of it."""
+    """All of an agent that learns, and all that `ActorCritic` needs of it."""
 
     trained: Tensor
 
@@ -252,7 +256,7 @@ class ActorNetwork(nn.Module):
 
 
 class OffPolicyAgent(Agent):
-    """observation -> `look` -> encoded -> `network` -> choice `[B, choices]` in [-1, 1] -> `execute` -> chunk"""
+    """observation -> `observe` -> input -> `network` -> choice `[B, choices]` in [-1, 1] -> `execute` -> chunk"""
 
     algorithm: ClassVar[str]
     learns_from_people: ClassVar[bool] = True  # whether a person's action is a choice that it could have made
@@ -263,10 +267,10 @@ class OffPolicyAgent(Agent):
     ) -> None:
         super().__init__()
         self.agent_spec, self.conventions, self.choices = agent_spec, agent_spec.conventions, choices
-        self.network = ActorNetwork(Encoder(agent_spec.senses, base_size), agent_spec.hidden, choices, outputs)
+        self.network = ActorNetwork(Encoder(agent_spec.inputs, base_size), agent_spec.hidden, choices, outputs)
         self.label, self._source = self.algorithm, base
         self.conversion = Conversion()  # to the numbers of another environment than the one it learnt in
-        self.guard: Callable[[], None] | None = None  # raises if acting must stop
+        self.watchdog: Callable[[], None] | None = None  # raises if acting must stop
         if base is not None:
             self.base = base.agent
             self.conventions = self.conventions.trained_in(self.base.conventions)
@@ -276,30 +280,31 @@ class OffPolicyAgent(Agent):
     @torch.no_grad()
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
         self.require_fit_to_act()
-        look = self.look(observation, memories)
-        return self.conversion(self.execute(look, self.choose(look.encoded, None)))
+        given = self.observe(observation, memories)
+        return self.conversion(self.execute(given, self.choose(given.encoded, None)))
 
     @torch.no_grad()
-    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
-        """Once for each observation of an episode, in order. A residual explores with an `affine` term `[B, P]`."""
-        senses = self.agent_spec.senses
-        if not senses.frozen:
-            return AgentInput(senses.read(observation, self.conventions, self.device), None)
+    def observe(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
+        """Call it once for each observation of an episode, in order. A residual explores with `affine` `[B, P]`."""
+        inputs = self.agent_spec.inputs
+        if not inputs.frozen:
+            return AgentInput(inputs.read(observation, self.conventions, self.device), None)
         context = self.open_base.look(observation)
-        return AgentInput(seen_by_base(self.open_base.policy.features(context)), context)
+        return AgentInput(from_features(self.open_base.policy.features(context)), context)
 
     @abstractmethod
     def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
-        """As deployed or, given `noise` `[B, choices]`, while exploring.
+        """Return the choice `[B, choices]` as deployed or, given `noise` of that shape, while exploring.
 
         A row that is not `by_actor` `[B]` leaves the network out, if there is a base.
         """
 
     @abstractmethod
-    def execute(self, look: AgentInput, choice: Tensor) -> np.ndarray: ...
+    def execute(self, given: AgentInput, choice: Tensor) -> np.ndarray:
+        """Return the environment's actions `[B, C, D]` for `choice`."""
 
-    def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
-        """What the critics learn about: the `executed` `[B, C, D]` action, whoever chose it."""
+    def as_choice(self, choice: Tensor, executed: Tensor) -> Tensor:
+        """Return the choice that the critics learn about, given the actions `[B, C, D]` that were `executed`."""
         return executed[:, 0]
 
     @property
@@ -311,13 +316,13 @@ class OffPolicyAgent(Agent):
         """See the demonstrations' actions `[N, D]`, before anything is played."""
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Within, `look` is given recorded observations, which do not come in real time."""
+    def offline(self) -> Iterator[None]:
+        """Within, `observe` is given recorded observations, which do not come in real time."""
         yield
 
     def require_fit_to_act(self) -> None:
-        if self.guard is not None:
-            self.guard()
+        if self.watchdog is not None:
+            self.watchdog()
 
     @property
     def open_base(self) -> SampledPolicy:
@@ -341,6 +346,6 @@ class OffPolicyAgent(Agent):
             (folder / BASE).mkdir()
             self.base.save(folder / BASE)
         base = self._source and self._source.settings
-        write_json(
-            folder / MANIFEST, {"kind": KIND, "algorithm": self.algorithm, **asdict(self.agent_spec), "base": base}
-        )
+        described = asdict(self.agent_spec)
+        described["senses"] = described.pop("inputs")  # its name in format version 1
+        write_json(folder / MANIFEST, {"kind": KIND, "algorithm": self.algorithm, **described, "base": base})

@@ -1,4 +1,4 @@
-"""Demonstrations as episodes for replay."""
+"""Demonstrations as episodes for replay, and the check that replay fits the machine."""
 
 import math
 import shutil
@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vla_rl.algorithms.base import Setup
 from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.replay import Experience, ReplayBuffers
-from vla_rl.contracts import AXIS_ANGLE, EnvSpec, InputError, action_for, derive_seed, require
+from vla_rl.contracts import AXIS_ANGLE, EnvSpec, InputError, Step, action_for, derive_seed, require
 from vla_rl.contracts.conventions import RESCALE_ADVICE, scaling_in_doubt
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
@@ -19,12 +20,13 @@ from vla_rl.data.reading import read_demonstrations
 from vla_rl.policy import Memory, Model, concatenate
 from vla_rl.policy.conventions import with_known
 from vla_rl.policy.memory import GIB, total_memory
+from vla_rl.rewards.base import RewardModel
 
 
 def usable_demonstrations(
     data: DataConfig, spec: EnvSpec, agent: OffPolicyAgent
 ) -> tuple[list[Demonstration], list[str]]:
-    """Those of the tasks in `spec`, and what the user should know. Refuses data of another robot."""
+    """Return those of the tasks in `spec`, and notes for the user. Refuses data of another robot."""
     found, where = read_demonstrations(data), f"The demonstrations in {', '.join(map(str, data.paths))}"
     if scaling_in_doubt(found.spec.action, spec):
         raise InputError(f"{where} do not say how their actions are meant. {RESCALE_ADVICE}")
@@ -76,21 +78,43 @@ def _misfits(theirs: EnvSpec, ours: EnvSpec, agent: OffPolicyAgent) -> list[str]
     return list(dict.fromkeys(problems))
 
 
-def as_experience(demonstration: Demonstration, agent: OffPolicyAgent, seed: int) -> Experience:
-    """The agent watches it, so that a residual's base says what it would have done.
+def as_experience(
+    demonstration: Demonstration, agent: OffPolicyAgent, seed: int, reward_model: RewardModel | None = None
+) -> Experience:
+    """Return `demonstration` as `agent` encodes it, with what a residual's base would have done in each step.
 
     Only a robot's recording has an observation after the last action. A success can do without; a failure is then
     cut short before that action.
     """
     memory, success = Memory(np.random.default_rng(seed)), demonstration.success is not False
     observations = [
-        agent.look(each, [memory]).encoded for each in demonstration.with_history(agent.history, to_end=True)
+        agent.observe(each, [memory]).encoded for each in demonstration.with_history(agent.history, to_end=True)
     ]
     seen = concatenate([*observations, observations[-1]] if success and demonstration.after is None else observations)
     actions = agent.conventions.action.clip(torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32))
     flags = np.ones(len(demonstration), bool) if demonstration.intervened is None else demonstration.intervened
-    by_person, choices = torch.tensor(flags[: len(actions)]), agent.chosen(actions, actions[:, None])
-    return Experience(seen, choices, actions[:, None].clone(), by_person, len(actions), success, terminated=success)
+    by_person, choices = torch.tensor(flags[: len(actions)]), agent.as_choice(actions, actions[:, None])
+    episode = Experience(seen, choices, actions[:, None].clone(), by_person, len(actions), success, terminated=success)
+    if reward_model is None:
+        return episode
+    return replace(episode, rewards=_label(reward_model, demonstration, actions.numpy(), success))
+
+
+def _label(model: RewardModel, demonstration: Demonstration, actions: np.ndarray, success: bool) -> Tensor:
+    """Return the reward `[T]` of each of `actions`, as if they had just been played."""
+    observations = demonstration.with_history(1, to_end=True)
+    observation, rewards = next(observations), []
+    progress = model.checked_progress(observation)
+    for time, action in enumerate(actions, start=1):
+        observation = next(observations, observation)  # a success may lack its last
+        last = np.array([time == len(actions)])
+        won = last & success
+        step = Step(
+            observation, won[:, None].astype(np.float32), action[None, None], np.ones(1, int), won, won, last & ~won
+        )
+        reward, progress = model.label(step, progress)
+        rewards.append(float(reward[0]))
+    return torch.tensor(rewards)
 
 
 _SHARE_OF_MEMORY = 0.6
@@ -98,7 +122,7 @@ _MIB = 2**20
 
 
 class DemoLoader:
-    """Constructing it writes nothing. `plan` is what the user should know."""
+    """Reads and checks the demonstrations, and writes nothing until `store`. `notes` are sentences to print."""
 
     def __init__(self, config: OffPolicyConfig, agent: OffPolicyAgent, setup: Setup, buffers: ReplayBuffers) -> None:
         self._config, self._agent, self._setup, self._buffers = config, agent, setup, buffers
@@ -107,30 +131,37 @@ class DemoLoader:
             config.replay_steps >= longest, "algo.replay_steps", config.replay_steps, f"at least {longest}: an episode"
         )
         self._waiting: list[Demonstration] = []
-        self.plan: list[str] = []
+        self.notes: list[str] = []
         copied = buffers.demonstrated_rows()  # a resumed run has its own copy
         if copied is None and setup.data is not None:
-            self._waiting, self.plan = usable_demonstrations(setup.data, setup.spec, agent)
+            if not setup.sparse_reward and setup.reward_model is None:
+                raise InputError(
+                    "Demonstrations hold none of the simulator's rewards, so reward=env cannot learn from them. Run "
+                    "`sft` on them first and use algo=residual without data.path, or name a model with reward._target_."
+                )
+            self._waiting, self.notes = usable_demonstrations(setup.data, setup.spec, agent)
             agent.adapt_to(torch.from_numpy(np.concatenate([each.actions for each in self._waiting])).float())
-            self.plan.append(f"Half of each batch comes from {len(self._waiting)} demonstrations.")
+            self.notes.append(f"Half of each batch comes from {len(self._waiting)} demonstrations.")
         elif copied is not None:  # so that it starts as it did, should the starting weights be needed again
             agent.adapt_to(buffers.demonstrated_actions())
         self._rows = copied or sum(len(each) + 1 for each in self._waiting)
-        self.plan.append(self._require_room(config.replay_steps + self._rows))
+        self.notes.append(self._require_room(config.replay_steps + self._rows))
 
-    def store_demonstrations(self) -> None:
+    def store(self) -> None:
         if self._waiting:
             watched = (
-                as_experience(each, self._agent, derive_seed("demonstration", self._setup.seed, number))
+                as_experience(
+                    each, self._agent, derive_seed("demonstration", self._setup.seed, number), self._setup.reward_model
+                )
                 for number, each in enumerate(self._waiting)
             )
-            with self._agent.watching():
+            with self._agent.offline():
                 self._buffers.store_demonstrations(watched, self._rows)
             self._waiting = []
 
     def _require_room(self, rows: int) -> str:
-        senses, on_disk = self._agent.agent_spec.senses, self._config.replay_on_disk
-        numbers, frames = 4 * senses.vector_size * rows, 3 * len(senses.cameras) * math.prod(senses.frame_size) * rows
+        inputs, on_disk = self._agent.agent_spec.inputs, self._config.replay_on_disk
+        numbers, frames = 4 * inputs.vector_size * rows, 3 * len(inputs.cameras) * math.prod(inputs.frame_size) * rows
         memory, disk, total = numbers + frames * (not on_disk), numbers + frames, total_memory(torch.device("cpu"))
         smaller = "algo.replay_steps or algo.image_size" if frames else "algo.replay_steps"
         if memory > _SHARE_OF_MEMORY * total:

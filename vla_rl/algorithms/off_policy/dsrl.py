@@ -1,21 +1,49 @@
 """DSRL (Wagenmaker et al., 2025): soft actor-critic on the initial noise of a frozen flow or diffusion policy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.base import Setup
+from vla_rl.algorithms.base import Algorithm, Setup
 from vla_rl.algorithms.off_policy.agent import AgentInput, AgentSpec, EncodedObservation, FrozenPolicy
-from vla_rl.algorithms.off_policy.algorithm import OffPolicy
-from vla_rl.algorithms.off_policy.beginning import load_base, new_agent, new_loop
-from vla_rl.algorithms.off_policy.config import DSRLConfig
+from vla_rl.algorithms.off_policy.algorithm import OffPolicy, load_base, new_agent
 from vla_rl.algorithms.off_policy.guard import Guard
-from vla_rl.algorithms.off_policy.sac import SACAgent, SoftActorCritic
-from vla_rl.contracts import InputError, Observation
+from vla_rl.algorithms.off_policy.sac import SACAgent, SACConfig, SoftActorCritic
+from vla_rl.contracts import InputError, Observation, bounded
+from vla_rl.contracts.errors import MAX_EPISODES
 from vla_rl.policy import DiffusionPolicy, FlowPolicy, Memory
 from vla_rl.sampling.deployment import SampledPolicy
+
+
+@dataclass
+class DSRLConfig(SACConfig):
+    """`algo=dsrl`."""
+
+    takes_demonstrations: ClassVar[bool] = False  # they do not say which noise would have led to them
+
+    max_actions: int = 200_000
+    episodes: int = 32
+    base_episodes: int = bounded(16, ge=0, le=MAX_EPISODES)  # the fewest that measure the base; 0: it never returns
+    noise_bound: float = bounded(2.0, gt=0)
+    tied_noise: bool = True  # one vector serves every action of the horizon
+
+    @classmethod
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().migrate(stored) | {"base_episodes": 0}
+
+    def start(self, setup: Setup) -> Algorithm:
+        base = load_base(setup)
+        frozen = isinstance(base.agent, SampledPolicy)
+        agent = new_agent(DSRLAgent, self, setup, base, frozen, bound=self.noise_bound, tied=self.tied_noise)
+        remark = f"It chooses {agent.choices} numbers of noise within ±{self.noise_bound:g}."
+        guard = Guard(agent.network, self.base_episodes) if self.base_episodes else None
+        return OffPolicy(
+            agent, SoftActorCritic(self, agent.network, setup.seed, setup.sparse_reward), setup, remark, guard
+        )
 
 
 class DSRLAgent(SACAgent):
@@ -41,9 +69,9 @@ class DSRLAgent(SACAgent):
         self.require_fit_to_act()
         return self.conversion(self.base.act(observation, memories))
 
-    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
-        look = super().look(observation, memories)
-        return AgentInput(look.encoded, self.open_base.look(observation)) if look.context is None else look
+    def observe(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
+        given = super().observe(observation, memories)
+        return AgentInput(given.encoded, self.open_base.look(observation)) if given.context is None else given
 
     def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         if noise is None:
@@ -55,20 +83,11 @@ class DSRLAgent(SACAgent):
         return steered if by_actor is None else steered.where(by_actor[:, None], unsteered)
 
     @torch.no_grad()
-    def execute(self, look: AgentInput, choice: Tensor) -> np.ndarray:
+    def execute(self, given: AgentInput, choice: Tensor) -> np.ndarray:
         base = self.open_base
-        assert look.context is not None
+        assert given.context is not None
         noise = self._bound * choice.view(len(choice), -1, base.policy.width).expand(-1, base.policy.horizon, -1)
-        return base.executable(base.sampler.steer(look.context, noise), look.context)
+        return base.executable(base.sampler.steer(given.context, noise), given.context)
 
-    def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
+    def as_choice(self, choice: Tensor, executed: Tensor) -> Tensor:
         return choice
-
-
-def start(config: DSRLConfig, setup: Setup) -> OffPolicy:
-    base = load_base(setup)
-    frozen = isinstance(base.agent, SampledPolicy)
-    agent = new_agent(DSRLAgent, config, setup, base, frozen, bound=config.noise_bound, tied=config.tied_noise)
-    remark = f"It chooses {agent.choices} numbers of noise within ±{config.noise_bound:g}."
-    guard = Guard(agent.network, config.base_episodes) if config.base_episodes else None
-    return new_loop(agent, SoftActorCritic(config, agent.network, setup.seed), setup, remark, guard)

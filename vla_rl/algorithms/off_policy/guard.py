@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from statistics import median_low
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vla_rl.algorithms.off_policy.agent import ActorNetwork
-from vla_rl.algorithms.off_policy.replay import Experience
+from vla_rl.algorithms.off_policy.replay import Experience, Replay
 from vla_rl.evaluation.statistics import wilson_interval
 
 _FALLS = np.array([1 / 3, 1 / 20])  # that the test looks for, as factors on the odds of success
@@ -34,7 +35,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Directive:
-    """What the learner is told."""
+    """What the guard tells the learner."""
 
     returns: int = 0  # to the base, so far. Each starts the actor afresh.
     holds_actor: bool = False
@@ -59,12 +60,17 @@ def has_fallen(base: Sequence[bool], explored: Sequence[bool], tolerated: float 
 
 
 class Guard:
-    """It lives in the acting process. A success with a person's help counts as a failure here."""
+    """Measures the base policy, and returns to it when the actor does clearly worse. It lives in the acting process.
+
+    It compares wins. A win is a success without a person's help. Where rewards are dense and the base's first episodes
+    hold no success, a win is instead an episode that earns more than their median.
+    """
 
     def __init__(self, network: ActorNetwork, base_episodes: int) -> None:
         self._network, self._base_episodes = network, base_episodes
         self._roles: list[int] = []  # of every episode of the run, as is the next
         self._successes: list[bool] = []
+        self._earned: list[float] = []  # empty if success is the only reward
         self._returns: list[int] = []  # how many episodes had been played at each
 
     @property
@@ -80,12 +86,24 @@ class Guard:
         return Role.SEARCH in self._roles
 
     def assign(self, rng: np.random.Generator) -> Assignment:
+        """Return how the next episode is played."""
         return Assignment(Role.ACTOR if self._network.trained and not self._measuring else Role.BASE)
 
     def record(self, episode: Experience) -> None:
-        """In the order of their numbers."""
+        """Note an episode. They must come in the order of their numbers."""
         self._roles.append(Role.ACTOR if episode.role is None else episode.role)
         self._successes.append(episode.unaided)
+        if episode.rewards is not None:
+            self._earned.append(-np.inf if episode.intervened.any() else episode.earned)
+
+    def catch_up(self, replay: Replay, stop: int) -> Directive:
+        """Record and review the stored episodes before number `stop`. Returns what the learner is to do."""
+        if self.episodes < stop:
+            for number in range(self.episodes, stop):
+                self.record(Experience.read(replay.path(number)))
+            self.review()
+            self.deploy()
+        return self.directive()
 
     def review(self) -> None:
         """Draw conclusions from what has been recorded."""
@@ -103,26 +121,36 @@ class Guard:
         return Directive(self.returns, self._measuring)
 
     def metrics(self) -> dict[str, float]:
-        base = self._of_base()
+        base = [success for role, success in zip(self._roles, self._successes, strict=True) if role == Role.BASE]
         return {"base_success": float(np.mean(base)), "returns_to_base": self.returns} if base else {}
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         lists = {"roles": self._roles, "successes": self._successes, "returns": self._returns}
-        return {name: torch.tensor(values, dtype=torch.long) for name, values in lists.items()}
+        state = {name: torch.tensor(values, dtype=torch.long) for name, values in lists.items()}
+        if self._earned:
+            state["earned"] = torch.tensor(self._earned, dtype=torch.float64)
+        return state
 
-    def load_state(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._roles, self._returns = state["roles"].tolist(), state["returns"].tolist()
         self._successes = state["successes"].bool().tolist()
+        self._earned = state["earned"].tolist() if "earned" in state else []
 
     @property
     def _measuring(self) -> bool:
         """Whether the base is still to play alone, as it does at the start and after each return."""
         return len(self._since_return(Role.BASE)) < self._base_episodes
 
+    def _wins(self) -> list[bool]:
+        if not self._earned or any(self._successes[: self._base_episodes]):
+            return self._successes
+        median = median_low(self._earned[: self._base_episodes])
+        return [earned > median for earned in self._earned]
+
     def _of_base(self) -> list[bool]:
-        return [success for role, success in zip(self._roles, self._successes, strict=True) if role == Role.BASE]
+        return [won for role, won in zip(self._roles, self._wins(), strict=True) if role == Role.BASE]
 
     def _since_return(self, *roles: Role) -> list[bool]:
         first = self._returns[-1] if self._returns else 0
-        episodes = zip(self._roles[first:], self._successes[first:], strict=True)
-        return [success for role, success in episodes if role in roles]
+        episodes = zip(self._roles[first:], self._wins()[first:], strict=True)
+        return [won for role, won in episodes if role in roles]

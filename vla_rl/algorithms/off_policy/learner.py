@@ -1,4 +1,4 @@
-"""The critics' update, which the algorithms share. It needs neither an environment nor the base."""
+"""Learning from replay: the critics, one actor-critic update, and how many updates the episodes have earned."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vla_rl.algorithms.base import StateDict
-from vla_rl.algorithms.hl_gauss import HLGauss
+from vla_rl.algorithms.losses import HLGauss
 from vla_rl.algorithms.off_policy.agent import ActorNetwork, EncodedObservation, seeded
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
-from vla_rl.algorithms.off_policy.guard import Directive
-from vla_rl.algorithms.off_policy.replay import ReplayBuffers, Transitions
+from vla_rl.algorithms.off_policy.guard import Directive, Guard
+from vla_rl.algorithms.off_policy.replay import ReplayBuffers, Transitions, discounted_sums
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
 from vla_rl.contracts import derive_seed
 
@@ -39,7 +39,7 @@ def random_shift(frames: Tensor, pixels: int, generator: torch.Generator) -> Ten
 
 
 class Critics(nn.Module):
-    """E independent two-layer LayerNorm MLPs, run as one batch. Values are discounted chances of success."""
+    """E independent two-layer LayerNorm MLPs, run as one batch."""
 
     def __init__(self, members: int, inputs: int, hidden: int, histogram: HLGauss | None) -> None:
         super().__init__()
@@ -75,9 +75,14 @@ class Critics(nn.Module):
 
 
 class ActorCritic(ABC):
+    """Trains the critics on n-step targets, and the actor on a subclass's loss."""
+
     has_demonstrations = False
 
-    def __init__(self, config: OffPolicyConfig, network: ActorNetwork, seed: int) -> None:
+    def __init__(self, config: OffPolicyConfig, network: ActorNetwork, seed: int, sparse_reward: bool = True) -> None:
+        config.resolve_value_head(sparse_reward)
+        self.sparse_reward = sparse_reward
+        self.largest_return = 0.0  # dense rewards are divided by it, so that values lie within about ±1
         self.config, self.network, self.device, self.updates = config, network, network.trained.device, 0
         histogram = HLGauss(0.0, 1.0) if config.value_head == "hl_gauss" else None
         with seeded(derive_seed("critic", seed)):
@@ -98,7 +103,7 @@ class ActorCritic(ABC):
 
     @torch.no_grad()
     def restart_actor(self) -> None:
-        """Its outputs are zero again, and it waits for the critics as it did at the start."""
+        """Set the actor's outputs to zero again. It waits for the critics as it did at the start."""
         head = self.network.head
         for weight in (*head[-1].parameters(), *head.parameters(recurse=False)):
             weight.zero_()
@@ -106,29 +111,29 @@ class ActorCritic(ABC):
         self._actor_optimizer = self._new_actor_optimizer()
         self._actor_from = self.updates + self.config.critic_only_updates
 
-    def test_critics(self, newest: Callable[[], Transitions], success: bool) -> None:  # noqa: B027 - optional
-        """`newest` gives an episode up to its first takeover, if it has one. No update has drawn from it yet."""
+    def test_critics(self, newest: Callable[[], Transitions], earned: float) -> None:  # noqa: B027 - optional
+        """See an episode before any update has. `newest` gives it up to any takeover, and `earned` its reward."""
 
     @property
     def actor_learns(self) -> bool:
         return self.updates > self._actor_from and not self._held
 
     def critic_action(self, choice: Tensor, encoded: EncodedObservation) -> Tensor:
-        """A stored choice as the critics take it."""
+        """Return a stored choice as the critics take it."""
         return choice
 
     @abstractmethod
     def next_action(self, features: Tensor, encoded: EncodedObservation, generator: torch.Generator) -> Tensor:
-        """What the target assumes that the actor does, as the critics take it."""
+        """Return the action that the target assumes of the actor, as the critics take it."""
 
     @abstractmethod
     def actor_loss(
         self, features: Tensor, encoded: EncodedObservation, generator: torch.Generator
     ) -> tuple[Tensor, dict[str, float]]:
-        """The scalar loss, and metrics."""
+        """Return the actor's scalar loss, and metrics."""
 
     def update(self, batch: Transitions, generator: torch.Generator) -> dict[str, float]:
-        """One step of the critics and, if it is due, of the actor. A step that is not finite has no metrics."""
+        """Take one step of the critics and, if it is due, of the actor. A step that is not finite has no metrics."""
         config, batch = self.config, batch.to(self.device)
         metrics: dict[str, float] = {}
         targets = self.target(batch, generator)
@@ -152,33 +157,40 @@ class ActorCritic(ABC):
 
     @torch.no_grad()
     def target(self, batch: Transitions, generator: torch.Generator) -> Tensor:
-        """`[B]`. With one reward of 1 at the end, no true value lies outside [0, 1]."""
+        """Return the critics' targets `[B]`."""
         config, features = self.config, self._encode(batch.later, generator)
         members = None
         if config.critic_subset < config.critics:
             members = torch.randperm(config.critics, generator=generator)[: config.critic_subset].to(self.device)
         values = self.targets(features, self.next_action(features, batch.later, generator), members)
-        return batch.reward + batch.discount * values.amin(dim=0).clamp(0, 1)
+        if self.sparse_reward:  # with one reward of 1 at the end, no true value lies outside [0, 1]
+            return batch.reward + batch.discount * values.amin(dim=0).clamp(0, 1)
+        return batch.reward / (self.largest_return or 1.0) + batch.discount * values.amin(dim=0)
 
     def normal(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         return torch.randn(shape, generator=generator).to(self.device)
 
-    def parts(self) -> StateDict:
+    def state_dict(self) -> StateDict:
         counts = {"updates": self.updates, "returns": self.returns, "held": self._held, "actor_from": self._actor_from}
         return {
             "critics": self.critics.state_dict(),
             "targets": self.targets.state_dict(),
-            "critic_optimizer": self._critic_optimizer.state(),
-            "actor_optimizer": self._actor_optimizer.state(),
+            "critic_optimizer": self._critic_optimizer.state_dict(),
+            "actor_optimizer": self._actor_optimizer.state_dict(),
             "learner": {name: torch.tensor(value) for name, value in counts.items()},
+            "rewards": {}
+            if self.sparse_reward
+            else {"largest": torch.tensor(self.largest_return, dtype=torch.float64)},
         }
 
-    def load_parts(self, parts: StateDict) -> None:
-        self.critics.load_state_dict(parts["critics"])
-        self.targets.load_state_dict(parts["targets"])
-        self._critic_optimizer.load_state(parts["critic_optimizer"])
-        self._actor_optimizer.load_state(parts["actor_optimizer"])
-        counts = parts["learner"]
+    def load_state_dict(self, state: StateDict) -> None:
+        self.critics.load_state_dict(state["critics"])
+        self.targets.load_state_dict(state["targets"])
+        self._critic_optimizer.load_state_dict(state["critic_optimizer"])
+        self._actor_optimizer.load_state_dict(state["actor_optimizer"])
+        if not self.sparse_reward:
+            self.largest_return = float(state["rewards"]["largest"])
+        counts = state["learner"]
         self.updates, self.returns = int(counts["updates"]), int(counts.get("returns", 0))
         self._held, self._actor_from = bool(counts.get("held")), int(counts.get("actor_from", self._actor_from))
 
@@ -214,7 +226,7 @@ class UpdateMetrics:
 
 
 class UpdateSchedule:
-    """All of the learning, in whichever process it happens. It needs neither an environment nor the base."""
+    """Admits episodes to replay, and counts the updates that they make due, in whichever process learns."""
 
     def __init__(self, learner: ActorCritic, buffers: ReplayBuffers) -> None:
         self.learner, self.buffers, self._config = learner, buffers, learner.config
@@ -230,7 +242,10 @@ class UpdateSchedule:
             steps, self._actions = steps + len(episode), self._actions + episode.actions
             # A rescue counts as a failure. Beside a person who rescues every episode, there would be no other.
             if self.learner.updates and episode.unaided_steps:
-                self.learner.test_critics(partial(replay.newest, episode.unaided_steps), episode.unaided)
+                self.learner.test_critics(partial(replay.newest, episode.unaided_steps), episode.earned)
+            if episode.rewards is not None and not (self._steps and self.learner.largest_return):  # in the warm-up
+                returns = discounted_sums(episode.rewards, self._config.discount, len(episode))
+                self.learner.largest_return = max(self.learner.largest_return, float(returns.abs().max()))
         if self._actions >= self._config.warmup_actions:
             if not self._steps:
                 self.learner.network.encoder.fit(*self.buffers.numbers())
@@ -245,19 +260,86 @@ class UpdateSchedule:
     def update(self, generator: torch.Generator) -> dict[str, float]:
         return self.learner.update(self.buffers.draw(self._config.batch_size, generator), generator)
 
-    def parts(self) -> StateDict:
+    def state_dict(self) -> StateDict:
         replay = self.buffers.online
         counts = {"actions": torch.tensor(self._actions), "steps": torch.tensor(self._steps)}
         held = {"episodes": torch.tensor([replay.oldest, replay.next])}
-        return self.learner.parts() | {"counts": counts, "replay": held}
+        return self.learner.state_dict() | {"counts": counts, "replay": held}
 
-    def load_parts(self, parts: StateDict) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Replay stays empty: `held_episodes` says what to restore."""
-        self.learner.load_parts(parts)
-        self._actions, self._steps = int(parts["counts"]["actions"]), int(parts["counts"]["steps"])
+        self.learner.load_state_dict(state)
+        self._actions, self._steps = int(state["counts"]["actions"]), int(state["counts"]["steps"])
 
 
-def held_episodes(parts: StateDict) -> tuple[int, int]:
+def held_episodes(state: StateDict) -> tuple[int, int]:
     """The number of the oldest episode that replay held, and of the next."""
-    oldest, following = parts["replay"]["episodes"].tolist()
+    oldest, following = state["replay"]["episodes"].tolist()
     return oldest, following
+
+
+class Updater(ABC):
+    """Makes the updates that a `schedule` finds due: between iterations, or in another process meanwhile."""
+
+    def __init__(self, schedule: UpdateSchedule, guard: Guard | None, seed: int) -> None:
+        self.schedule, self._guard, self._seed = schedule, guard, seed
+
+    @abstractmethod
+    def start(self) -> None:
+        """Be ready to learn. It is called before each iteration, when the demonstrations are stored."""
+
+    @abstractmethod
+    def update(self, iteration: int, stop: int) -> dict[str, float]:
+        """Learn from the episodes before number `stop`, which are all stored. Returns metrics."""
+
+    @abstractmethod
+    def state_dict(self) -> StateDict: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: StateDict) -> None: ...
+
+    @abstractmethod
+    def prune_replay(self) -> None:
+        """Delete the episodes that neither the latest checkpoint nor the one before holds."""
+
+    def on_stored(self, stop: int) -> None:  # noqa: B027 - optional
+        """More of the episodes before number `stop` may have been stored."""
+
+    def on_episode_start(self) -> None:  # noqa: B027 - optional
+        """The actor's weights may change now."""
+
+    def finish(self) -> None:  # noqa: B027 - optional
+        """Wait for the updates that are due, and give the actor their result."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """End whatever runs in the background."""
+
+    def _directive(self, stop: int) -> Directive | None:
+        return self._guard and self._guard.catch_up(self.schedule.buffers.online, stop)
+
+
+class LocalUpdater(Updater):
+    """Acting and learning take turns, so a run repeats exactly."""
+
+    def start(self) -> None:
+        self.schedule.buffers.admit_demonstrations()
+
+    def update(self, iteration: int, stop: int) -> dict[str, float]:
+        schedule, metrics = self.schedule, UpdateMetrics()
+        if (directive := self._directive(stop)) is not None:
+            schedule.learner.follow(directive)
+        schedule.admit(stop)
+        generator = torch.Generator().manual_seed(derive_seed("updates", self._seed, iteration))
+        for _ in range(schedule.due):
+            metrics.note(schedule.update(generator))
+        return metrics.means() | {"updates": schedule.learner.updates, "replay_steps": schedule.buffers.online.steps}
+
+    def state_dict(self) -> StateDict:
+        return self.schedule.state_dict()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.schedule.load_state_dict(state)
+        self.schedule.buffers.online.restore(*held_episodes(state))
+
+    def prune_replay(self) -> None:
+        self.schedule.buffers.online.prune()

@@ -5,14 +5,17 @@ from typing import Any, ClassVar
 
 import torch
 
+from vla_rl.algorithms.off_policy.agent import BASE, KIND, WEIGHTS, AgentSpec, FrozenPolicy, InputSpec, OffPolicyAgent
+from vla_rl.algorithms.off_policy.dsrl import DSRLAgent
+from vla_rl.algorithms.off_policy.residual import ResidualAgent
+from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import Conventions, Conversion, EnvSpec, InputError, require
 from vla_rl.policy import MANIFEST, Agent, PolicyConfig, Source, as_trained, find_folder, require_kind, whole_checkpoint
 from vla_rl.storage import check_tensors, damaged, read_json, read_tensors
 
 
 def trained_sampler(path: str) -> dict[str, Any] | None:
-    """The `sampler` settings of the policy at the bottom of the result at `path`. None: it has no base."""
-    from vla_rl.algorithms.off_policy.agent import BASE, KIND
+    """Return the `sampler` settings of the policy at the bottom of the result at `path`. None: it has no base."""
 
     folder, sampler = find_folder(path), None
     while (folder / MANIFEST).is_file() and (manifest := read_json(folder / MANIFEST)).get("kind") == KIND:
@@ -35,19 +38,6 @@ class OffPolicyResultConfig(PolicyConfig):
         return whole_checkpoint(self.path)
 
     def load(self, spec: EnvSpec, device: torch.device) -> Agent:
-        from vla_rl.algorithms.off_policy.agent import (
-            BASE,
-            KIND,
-            WEIGHTS,
-            AgentSpec,
-            FrozenPolicy,
-            InputSpec,
-            OffPolicyAgent,
-        )
-        from vla_rl.algorithms.off_policy.dsrl import DSRLAgent
-        from vla_rl.algorithms.off_policy.residual import ResidualAgent
-        from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
-
         require(self.path is not None, "policy.path", None, "the policy/ folder of a residual, dsrl or rlpd run")
         folder = find_folder(str(self.path))
         require_kind(str(folder), KIND)
@@ -63,9 +53,9 @@ class OffPolicyResultConfig(PolicyConfig):
             raise InputError(f"{folder} has no base, so policy.path is the only policy.* key that it takes.")
         try:
             base = manifest["base"] and FrozenPolicy.reload(folder / BASE, manifest["base"], self, spec, device)
-            senses = InputSpec.from_dict(manifest["senses"])
+            inputs = InputSpec.from_dict(manifest["senses"])
             kind = {each.algorithm: each for each in (ResidualAgent, DSRLAgent, RLPDAgent)}[manifest["algorithm"]]
-            agent: OffPolicyAgent = kind(AgentSpec(conventions, senses, manifest["hidden"], manifest["acting"]), base)
+            agent: OffPolicyAgent = kind(AgentSpec(conventions, inputs, manifest["hidden"], manifest["acting"]), base)
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(folder / MANIFEST, repr(error)) from error
 
@@ -74,7 +64,7 @@ class OffPolicyResultConfig(PolicyConfig):
         agent.network.load_state_dict(weights)
         agent.network.to(device)
         agent.conversion = conversion
-        unknown = [task.instruction for task in spec.tasks if task.instruction not in senses.instructions]
-        if unknown and not senses.frozen:
+        unknown = [task.instruction for task in spec.tasks if task.instruction not in inputs.instructions]
+        if unknown and not inputs.frozen:
             agent.caveats += (f"The {agent.algorithm} network never learnt under the instruction '{unknown[0]}'.",)
         return agent

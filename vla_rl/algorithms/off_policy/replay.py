@@ -1,4 +1,4 @@
-"""The newest episodes, as a ring of rows from which n-step transitions are drawn in constant time."""
+"""Replay: episodes as files, and the newest of them as a ring from which n-step transitions are drawn."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -32,24 +32,25 @@ from vla_rl.storage import (
 _SEEN = ("vector", "frames", "base")
 _BY_STEP = ("choices", "executed", "intervened")
 _FACTS = ("actions", "success", "terminated")
-_OPTIONAL = ("proposed", "role", "affine")
+_OPTIONAL = ("proposed", "role", "affine", "rewards")
 _HEADER_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
 class Experience:
-    """T steps."""
+    """One episode of T steps, which replay stores as a safetensors file."""
 
     seen: EncodedObservation  # [T + 1]: before each step, and the true last one
     choices: Tensor  # [T, A]: what the critics learn about
     executed: Tensor  # [T, C, D]: the actions that were really executed; zero past the episode's end
     intervened: Tensor  # [T]: whether a person chose any of them
     actions: int  # how many there were
-    success: bool  # the only reward is 1, for the last step of a success
+    success: bool
     terminated: bool  # false if it was cut short, and so has a future
     proposed: Tensor | None = None  # [T, A]: the agent's own choices, if a person overruled any
     role: int | None = None  # a `guard.Role`
     affine: Tensor | None = None  # [P]: a residual's
+    rewards: Tensor | None = None  # [T]; None: the only reward is 1, for the last step of a success
 
     def __len__(self) -> int:
         return len(self.choices)
@@ -58,6 +59,11 @@ class Experience:
     def unaided(self) -> bool:
         """Whether it is a success of the agent's own."""
         return self.success and not self.intervened.any()
+
+    @property
+    def earned(self) -> float:
+        """The reward that the agent earned by itself: all of it up to the first takeover."""
+        return float(self.unaided if self.rewards is None else self.rewards[: self.unaided_steps].sum())
 
     @property
     def unaided_steps(self) -> int:
@@ -87,10 +93,17 @@ def frames_offset(path: Path) -> int:
 
 
 def n_step(steps: int, success: bool, terminated: bool, gamma: float, n: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each step: how many steps on its target looks, the discounted reward until then, and that value's weight."""
+    """Return each step's n-step target: its steps ahead, the discounted success until then, and the value's weight."""
     left = torch.arange(steps, 0, -1)
     hops, ends = left.clamp(max=n), left <= n
     return hops, gamma ** (hops - 1.0) * (ends & success), gamma ** hops.float() * ~(ends & terminated)
+
+
+def discounted_sums(rewards: Tensor, gamma: float, n: int) -> Tensor:
+    """Return `[T]`: for each step, the discounted sum of its reward and the n - 1 that follow, if there are any."""
+    to_go = accumulate(reversed(rewards.tolist()), lambda following, reward: reward + gamma * following)
+    sums = torch.tensor(list(to_go)[::-1], dtype=torch.float64)
+    return (sums - gamma**n * torch.cat([sums, sums.new_zeros(n)])[n:]).float()
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class Targets:
 
 
 def targets_of(episode: Experience, gamma: float, n: int, learns_from_people: bool) -> Targets:
-    """A takeover is a failed ending for the agent, so that none of its choices earns the person's result.
+    """Return the episode's targets. A takeover is a failed ending, so that the agent does not earn the person's result.
 
     That holds for the steps before it, and for the choice that was overruled in its first step. The person's other
     steps go on to what they led to, and are left out unless the agent `learns_from_people`.
@@ -121,7 +134,13 @@ def targets_of(episode: Experience, gamma: float, n: int, learns_from_people: bo
     pieces = []
     for first, stop in pairwise(cuts):
         failed = stop in starts or bool(overruled[first])
-        pieces.append(n_step(stop - first, episode.success and not failed, episode.terminated or failed, gamma, n))
+        success, terminated = episode.success and not failed, episode.terminated or failed
+        hops, rewards, discounts = n_step(stop - first, success, terminated, gamma, n)
+        if episode.rewards is not None:
+            rewards = discounted_sums(
+                _dense_rewards(episode.rewards, first, stop, failed, bool(overruled[first]), gamma), gamma, n
+            )
+        pieces.append((hops, rewards, discounts))
     hops, rewards, discounts = (torch.cat(part) for part in zip(*pieces, strict=True))
     guided = by_person & ~overruled
     if not learns_from_people:
@@ -129,8 +148,21 @@ def targets_of(episode: Experience, gamma: float, n: int, learns_from_people: bo
     return Targets(choices, hops, rewards, discounts, guided)
 
 
+def _dense_rewards(rewards: Tensor, first: int, stop: int, failed: bool, overruled: bool, gamma: float) -> Tensor:
+    """Return the rewards of the steps from `first` to `stop`.
+
+    Where rewards are costs, an ending would be a gain. So a takeover also costs the episode's worst reward, for ever.
+    """
+    own = torch.zeros(1) if overruled else rewards[first:stop].clone()  # the person's action earned that one
+    if failed:
+        own[-1] += rewards.min().clamp(max=0) / max(1 - gamma, 1 / len(rewards))
+    return own
+
+
 @dataclass(frozen=True)
 class Transitions(Batch):
+    """A batch of n-step transitions."""
+
     encoded: EncodedObservation
     choice: Tensor  # [B, A]
     reward: Tensor  # [B]: discounted, over the next n steps or up to the episode's end
@@ -242,7 +274,7 @@ class Replay:
         return self._rows.vector[places], self._rows.base[places]
 
     def draw(self, size: int, generator: torch.Generator) -> Transitions:
-        """Every step is equally likely."""
+        """Draw a batch, in which every step is equally likely."""
         found = torch.zeros(0, dtype=torch.long)
         while len(found) < size:
             places = torch.randint(self._tail, self._head, (2 * size,), generator=generator) % self._capacity
@@ -295,7 +327,7 @@ _OVERSAMPLING = 4  # a person's step is drawn at most about so many times more, 
 
 
 class ReplayBuffers:
-    """Constructing it writes nothing, and it takes no memory until something is admitted."""
+    """A run's own episodes and its demonstrations. It writes nothing and takes no memory until it is given some."""
 
     def __init__(self, config: OffPolicyConfig, folder: Path, learns_from_people: bool) -> None:
         self._config, self._learns_from_people = config, learns_from_people
@@ -336,7 +368,7 @@ class ReplayBuffers:
             self.demonstrations.restore(0, index["episodes"])
 
     def draw(self, size: int, generator: torch.Generator) -> Transitions:
-        """Up to half from what people did: demonstrations and interventions alike (RLPD, HIL-SERL).
+        """Draw a batch. Up to half is what people did: demonstrations and interventions alike (RLPD, HIL-SERL).
 
         Demonstrations fill that half. Interventions take a share of it that grows with their number.
         """

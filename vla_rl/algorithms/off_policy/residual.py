@@ -1,16 +1,20 @@
-"""Residual RL (ResFiT; Ankile et al., 2025): TD3 on a bounded correction to each action of a frozen policy."""
+"""Residual RL (ResFiT; Ankile et al., 2025): TD3 on a bounded correction to each action of a frozen policy.
+
+Actions here are normalised, so that each bounded range runs from -1 to 1.
+"""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl.algorithms.base import Setup, StateDict
+from vla_rl.algorithms.base import Algorithm, Setup, StateDict
 from vla_rl.algorithms.off_policy.agent import (
     ActorNetwork,
     AgentInput,
@@ -19,17 +23,156 @@ from vla_rl.algorithms.off_policy.agent import (
     FrozenPolicy,
     OffPolicyAgent,
 )
-from vla_rl.algorithms.off_policy.algorithm import OffPolicy
-from vla_rl.algorithms.off_policy.beginning import load_base, new_agent, new_loop
-from vla_rl.algorithms.off_policy.config import ResidualConfig
-from vla_rl.algorithms.off_policy.corrections import Corrections, bounds_for
+from vla_rl.algorithms.off_policy.algorithm import OffPolicy, load_base, new_agent
+from vla_rl.algorithms.off_policy.config import MAX_ACTIONS, OffPolicyConfig
 from vla_rl.algorithms.off_policy.guard import Directive
 from vla_rl.algorithms.off_policy.learner import ActorCritic
 from vla_rl.algorithms.off_policy.replay import Transitions
-from vla_rl.algorithms.off_policy.residual_guard import ResidualGuard
-from vla_rl.contracts import Conversion, Observation
+from vla_rl.algorithms.off_policy.residual_guard import LIMIT, ResidualGuard, bounds_for, rest_action
+from vla_rl.contracts import ActionPart, ActionSpec, Conversion, Observation, bounded, require
+from vla_rl.contracts.errors import MAX_EPISODES
 from vla_rl.policy import Agent, Memory
 from vla_rl.sampling.deployment import SampledPolicy
+
+
+@dataclass
+class ResidualConfig(OffPolicyConfig):
+    """`algo=residual`."""
+
+    base_episodes: int = bounded(16, ge=0, le=MAX_EPISODES)  # that measure the base; 0: nothing is compared with it
+    search_episodes: int = bounded(192, ge=0, le=MAX_ACTIONS)  # that look for an affine term before the actor learns
+    search_gains: bool = True  # whether that term has gains and dampings besides its offsets
+    # The deviations by which its gain must show. More than for a single test, since it was chosen for its gain.
+    search_proof: float = bounded(2.3, ge=1, le=6)
+    critic_skill: float | None = bounded(3.0, ge=0, le=6)  # the z-score that the actor waits for; null: it does not
+
+    # On each coordinate of the correction, as a share of half its range. null: follows the base's motion.
+    bound: float | None = bounded(None, gt=0)
+    rotation_bound: float | None = bounded(None, ge=0)
+    gripper_bound: float = bounded(0.0, ge=0)
+    bounds: Any = None  # a list with one for each coordinate, in place of the three above
+    motion_bound: float = bounded(1.0, gt=0)  # a bound that follows the base's motion, as a multiple of its RMS
+    drift_steps: float | None = bounded(3.0, gt=0)  # the bounds that corrections may add up to; null: any number
+    rotation_drift_steps: float | None = bounded(12.0, gt=0)
+    gain_bound: float = bounded(0.0, ge=0)  # on a learnt multiple of the base's action, which is part of the correction
+    noise: float = bounded(0.4, ge=0)  # the deviation while exploring, as a share of the bound
+    target_noise: float = bounded(0.1, ge=0)  # the same in the critic's target
+    penalty: float = bounded(0.03, ge=0)  # on the correction's mean squared share of its bound, without the gain
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bounds is not None:
+            numbers = isinstance(self.bounds, list) and all(isinstance(each, int | float) for each in self.bounds)
+            valid = numbers and any(self.bounds) and all(0 <= each <= 2 for each in self.bounds)
+            require(valid, "algo.bounds", self.bounds, "a list of numbers from 0 to 2, not all of them 0")
+
+    @classmethod
+    def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().migrate(stored) | {
+            "base_episodes": 0,
+            "critic_skill": None,
+            "drift_steps": None,
+            "rotation_drift_steps": None,
+        }
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = super().unused_keys()
+        if self.bounds is not None:
+            replaced = "bound", "rotation_bound", "gripper_bound", "motion_bound"
+            unused |= dict.fromkeys(replaced, "algo.bounds sets every bound")
+        elif self.bound is not None and self.rotation_bound is not None:
+            unused["motion_bound"] = "algo.bound and algo.rotation_bound are given"
+        searching = "search_gains", "search_proof"
+        if not self.base_episodes:
+            unused |= dict.fromkeys((*searching, "search_episodes", "motion_bound"), "algo.base_episodes is 0")
+        elif not self.search_episodes:
+            unused |= dict.fromkeys(searching, "algo.search_episodes is 0")
+        return unused
+
+    def start(self, setup: Setup) -> Algorithm:
+        bounds, base = bounds_for(self, setup.spec), load_base(setup)
+        cheap = (
+            isinstance(base.agent, SampledPolicy) and sum(map(torch.numel, base.agent.parameters())) < _CHEAP_PARAMETERS
+        )
+        acting = {key: getattr(self, key) for key in ("gain_bound", "drift_steps", "rotation_drift_steps")}
+        acting["guarded"] = self.base_episodes > 0
+        agent = new_agent(ResidualAgent, self, setup, base, frozen=cheap, bounds=bounds, **acting)
+        assert isinstance(agent, ResidualAgent)
+        agent.noise, guard, remark = self.noise, None, f"Corrections stay within ±{bounds}"
+        if self.base_episodes:
+            guard = ResidualGuard(agent.network, self, setup.spec, agent.corrections, setup.validates)
+            if self.bounds is None and None in (self.bound, self.rotation_bound):
+                remark += f", and within the base's own motion in its first {self.base_episodes} episodes"
+        algorithm = OffPolicy(
+            agent, ResidualTD3(self, agent.network, setup.seed, setup.sparse_reward), setup, f"{remark}.", guard
+        )
+        algorithm.deploys_only_gains = guard is not None and not setup.validates
+        return algorithm
+
+
+_LOG_GAIN, _DAMPING = 0.25, 0.2  # per unit of an affine term
+
+
+def _adds_up(part: ActionPart) -> bool:
+    return part.kind in ("position", "rotation", "joints") and part.mode in ("delta", "target_delta", "velocity")
+
+
+class Corrections:
+    """The affine term turns the base's action b into (1 + g)·(b + c) − k·a, where a is the action before.
+
+    Its P numbers are an offset c for each coordinate, and then a gain g and a damping k for each part that is a motion.
+    The damping takes off motion that a lagging arm has still to make, as a Smith predictor does. Rotations and
+    grippers have none of these.
+
+    The gain applies to c too, so that c alone says where the arm comes to rest. Otherwise a gain would weaken the
+    offsets that the search tries, and would seem to be good for that.
+    """
+
+    def __init__(
+        self, action: ActionSpec, widest: list[float], drift_steps: float | None, rotation_drift_steps: float | None
+    ) -> None:
+        parts = action.coordinates
+        free = np.array([part.kind not in ("rotation", "gripper") for part in parts]) & (np.array(widest) > 0)
+        gains = [free & [each is part for each in parts] for part in action.layout if _adds_up(part)]
+        self._offsets = torch.eye(action.size)[free]
+        self._gains = torch.tensor(np.array([each for each in gains if each.any()]).reshape(-1, action.size)).float()
+        self.offsets = len(self._offsets)
+        self.size = len(self._offsets) + 2 * len(self._gains)
+        self.rest = torch.tensor(rest_action(action)).float()
+        steps = [rotation_drift_steps if part.kind == "rotation" else drift_steps for part in parts]
+        self._steps = torch.tensor(
+            [each if each and _adds_up(part) else torch.inf for each, part in zip(steps, parts, strict=True)]
+        )
+        self._steered = torch.tensor([part.kind != "rotation" for part in parts])
+
+    def terms(self, affine: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each coordinate's c, as a share of its bound, its g and its k. All are `[B, D]`."""
+        offsets, gains, dampings = affine.split([len(self._offsets), len(self._gains), len(self._gains)], dim=1)
+        parts = self._gains.to(affine)
+        return (
+            offsets @ self._offsets.to(affine) / LIMIT,
+            (_LOG_GAIN * gains @ parts).expm1(),
+            _DAMPING * dampings @ parts,
+        )
+
+    def affine_term(self, proposed: Tensor, previous: Tensor, affine: Tensor, bounds: Tensor) -> Tensor:
+        (offsets, gains, dampings), rest = self.terms(affine), self.rest.to(proposed)
+        return (1 + gains) * bounds * offsets + gains * (proposed - rest) - dampings * (previous - rest)
+
+    def limited(self, correction: Tensor, proposed: Tensor, drift: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what may be executed of `correction`, and the `drift` after it. All but `bounds` are `[B, D]`.
+
+        The drift is the sum of an episode's corrections. A base that moves a position or a joint is steering it, and
+        makes up for a correction as for any disturbance, so its motion is taken off the drift. Many policies hardly
+        look at the tool's orientation, so nothing is taken off that of a rotation.
+        """
+        correction = correction.clamp(-bounds, bounds)
+        steering = (proposed - self.rest.to(proposed)).abs() * self._steered.to(proposed)
+        drift = drift.sign() * (drift.abs() - steering).clamp(min=0)
+        most = (self._steps.to(bounds) * bounds).where(bounds > 0, 0.0)
+        correction = correction.clamp((-most - drift).clamp(max=0), (most - drift).clamp(min=0))
+        return correction, drift + correction
+
 
 _CHEAP_PARAMETERS = 5_000_000  # a larger base is too slow to encode before every action
 _TARGET_NOISE_LIMIT = 2.5  # standard deviations
@@ -39,12 +182,12 @@ _SKILL_EPISODES = 64  # the latest
 
 
 def gains(network: ActorNetwork) -> Tensor:
-    """`[D]`: by how much of itself each coordinate of the base's action is enlarged."""
+    """Return `[D]`: the learnt fraction by which each coordinate of the base's action is enlarged."""
     return network.get_buffer("gain_bound") * (_GAIN_PACE * network.head.get_parameter("gain")).tanh()
 
 
 def shares(network: ActorNetwork, features: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
-    """The correction as a share of the bounds, and what it would be without the gains."""
+    """Return the correction `[B, D]` as a share of the bounds, and what it would be without the gains."""
     outputs, bounds = network.head(features), network.get_buffer("bounds")
     own = outputs.tanh()
     if not hasattr(network.head, "gain"):
@@ -70,7 +213,7 @@ class _Queue(deque[np.ndarray]):
 class ResidualAgent(OffPolicyAgent):
     """action = clip(base + bounds·share), where the network or an affine term gives the share in [-1, 1].
 
-    Choices, bounds and the base's part of a encoded are normalised, so that each bounded range runs from -1 to 1.
+    Choices, bounds and the base's part of an observation are normalised, so that each bounded range runs from -1 to 1.
     """
 
     algorithm = "residual"
@@ -100,39 +243,39 @@ class ResidualAgent(OffPolicyAgent):
         self._ask = self.base.act  # a method, so that an agent which stands in for the base is no submodule
 
     @torch.no_grad()
-    def look(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
+    def observe(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
         """Takes the next of the base's actions, which is asked for a chunk only when it has none left."""
-        look = super().look(observation, memories)
+        given = super().observe(observation, memories)
         queues = [each.kept.setdefault(self, _Queue()) for each in memories]
         if empty := [row for row, queue in enumerate(queues) if not queue]:
             theirs = [memories[row] for row in empty]
-            if look.context is None:
+            if given.context is None:
                 chunks = self._ask(observation.take(empty), theirs)
             else:
-                chunks = self.open_base.act_on(look.context[torch.tensor(empty)], theirs)
+                chunks = self.open_base.act_on(given.context[torch.tensor(empty)], theirs)
             for row, chunk in zip(empty, chunks, strict=True):
                 queues[row].extend(chunk)
         proposed = self._from_env(np.stack([queue.popleft() for queue in queues]).astype(np.float32))
         base = torch.from_numpy(proposed).to(self.device)
         # Clipping would hide an infinite action from the environment, which refuses it.
         base = base.where(base.isinf(), base.clamp(*self.network.get_buffer("limits")))
-        return replace(look, encoded=replace(look.encoded, base=base), queues=queues, affine=affine)
+        return replace(given, encoded=replace(given.encoded, base=base), queues=queues, affine=affine)
 
     def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         share, _ = shares(self.network, self.network.encoder(encoded), encoded.base)
         share = share.where(self.network.get_buffer("enabled") if by_actor is None else by_actor[:, None], 0.0)
         return combine(self.network, encoded.base, share if noise is None else share + self.noise * noise)
 
-    def execute(self, look: AgentInput, choice: Tensor) -> np.ndarray:
-        base, bounds = look.encoded.base, self.network.get_buffer("bounds")
-        previous, drift = self._past(look.queues)
+    def execute(self, given: AgentInput, choice: Tensor) -> np.ndarray:
+        base, bounds = given.encoded.base, self.network.get_buffer("bounds")
+        previous, drift = self._past(given.queues)
         if self._guarded:
-            affine = self.network.get_buffer("affine")[None] if look.affine is None else look.affine
+            affine = self.network.get_buffer("affine")[None] if given.affine is None else given.affine
             choice = choice + self.corrections.affine_term(base, previous, affine, bounds)
             choice = choice.clamp(*self.network.get_buffer("limits"))
         correction, drift = self.corrections.limited(choice - base, base, drift, bounds)
         action = choice.where(correction == choice - base, base + correction)  # adding it back would round
-        for row, queue in enumerate(look.queues):
+        for row, queue in enumerate(given.queues):
             queue.past = action[row], drift[row]
         return self._to_env(action[:, None].cpu().numpy())
 
@@ -145,11 +288,11 @@ class ResidualAgent(OffPolicyAgent):
     def changed(self) -> bool:
         return bool((super().changed and self.network.get_buffer("enabled")) or self.network.get_buffer("affine").any())
 
-    def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
+    def as_choice(self, choice: Tensor, executed: Tensor) -> Tensor:
         return self._from_env(executed[:, 0])
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def offline(self) -> Iterator[None]:
         live, self._ask = self._ask, self.base.act
         try:
             yield
@@ -158,18 +301,20 @@ class ResidualAgent(OffPolicyAgent):
 
     def running_ahead(self, wrap: Callable[[Agent], Agent]) -> Agent:
         """Only the base runs ahead, since a correction answers the present observation."""
-        if not self.agent_spec.senses.frozen:
+        if not self.agent_spec.inputs.frozen:
             self._ask = wrap(self.base).act
         return self
 
 
 class ResidualTD3(ActorCritic):
+    """TD3 with a penalty on the correction. The actor waits until the critics can tell good episodes from bad."""
+
     config: ResidualConfig
 
-    def __init__(self, config: ResidualConfig, network: ActorNetwork, seed: int) -> None:
-        super().__init__(config, network, seed)
+    def __init__(self, config: ResidualConfig, network: ActorNetwork, seed: int, sparse_reward: bool = True) -> None:
+        super().__init__(config, network, seed, sparse_reward)
         self._free = network.get_buffer("bounds") > 0
-        self._skill = torch.zeros((0, 2))  # of episodes: the mean value that the critics gave, and the success
+        self._skill = torch.zeros((0, 2))  # of episodes: the mean value that the critics gave, and the reward earned
 
     def follow(self, directive: Directive) -> None:
         super().follow(directive)
@@ -180,16 +325,16 @@ class ResidualTD3(ActorCritic):
         self._skill = self._skill[:0]
 
     @torch.no_grad()
-    def test_critics(self, newest: Callable[[], Transitions], success: bool) -> None:
+    def test_critics(self, newest: Callable[[], Transitions], earned: float) -> None:
         if self.network.trained or self.config.critic_skill is None:
             return
         batch = newest().to(self.device)
         values = self.critics(self.network.encoder(batch.encoded), self.critic_action(batch.choice, batch.encoded))
-        self._skill = torch.cat([self._skill, torch.tensor([[values.mean().item(), success]])])[-_SKILL_EPISODES:]
+        self._skill = torch.cat([self._skill, torch.tensor([[values.mean().item(), earned]])])[-_SKILL_EPISODES:]
 
     @property
     def critic_skill(self) -> float:
-        """The z-score with which the critics rate new episodes that succeed above new episodes that fail."""
+        """The z-score with which the critics rate the better of new episodes above the worse."""
         if len(self._skill) < 2:
             return 0.0
         return torch.corrcoef(self._skill.T)[0, 1].nan_to_num().item() * math.sqrt(len(self._skill) - 1)
@@ -211,16 +356,16 @@ class ResidualTD3(ActorCritic):
         tested = self.config.critic_skill is not None and not self.network.trained
         return metrics | {"critic_skill": self.critic_skill} if tested else metrics
 
-    def parts(self) -> StateDict:
-        return super().parts() | {"skill": {"episodes": self._skill}}
+    def state_dict(self) -> StateDict:
+        return super().state_dict() | {"skill": {"episodes": self._skill}}
 
-    def load_parts(self, parts: StateDict) -> None:
-        super().load_parts(parts)
-        if "skill" in parts:
-            self._skill = parts["skill"]["episodes"].clone()
+    def load_state_dict(self, state: StateDict) -> None:
+        super().load_state_dict(state)
+        if "skill" in state:
+            self._skill = state["skill"]["episodes"].clone()
 
     def critic_action(self, choice: Tensor, encoded: EncodedObservation) -> Tensor:
-        """The combined action as a share of the bounds, which makes a small correction a large input."""
+        """Return the combined action as a share of the bounds, which makes a small correction a large input."""
         return (choice - encoded.base) / self.network.get_buffer("bounds").where(self._free, 1.0)
 
     def next_action(self, features: Tensor, encoded: EncodedObservation, generator: torch.Generator) -> Tensor:
@@ -239,20 +384,3 @@ class ResidualTD3(ActorCritic):
             metrics["gain"] = gains(self.network)[self._free].mean().item()
         penalty = self.config.penalty * _PENALTY_GROWTH**self.returns
         return penalty * own[:, self._free].square().mean() - values.mean(), metrics
-
-
-def start(config: ResidualConfig, setup: Setup) -> OffPolicy:
-    bounds, base = bounds_for(config, setup.spec), load_base(setup)
-    cheap = isinstance(base.agent, SampledPolicy) and sum(map(torch.numel, base.agent.parameters())) < _CHEAP_PARAMETERS
-    acting = {key: getattr(config, key) for key in ("gain_bound", "drift_steps", "rotation_drift_steps")}
-    acting["guarded"] = config.base_episodes > 0
-    agent = new_agent(ResidualAgent, config, setup, base, frozen=cheap, bounds=bounds, **acting)
-    assert isinstance(agent, ResidualAgent)
-    agent.noise, guard, remark = config.noise, None, f"Corrections stay within ±{bounds}"
-    if config.base_episodes:
-        guard = ResidualGuard(agent.network, config, setup.spec, agent.corrections, setup.validates)
-        if config.bounds is None and None in (config.bound, config.rotation_bound):
-            remark += f", and within the base's own motion in its first {config.base_episodes} episodes"
-    loop = new_loop(agent, ResidualTD3(config, agent.network, setup.seed), setup, f"{remark}.", guard)
-    loop.deploys_only_gains = guard is not None and not setup.validates
-    return loop

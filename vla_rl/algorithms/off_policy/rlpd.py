@@ -1,25 +1,49 @@
 """RLPD (Ball et al., 2023) as in SERL (Luo et al., 2024): soft actor-critic from pixels, with demonstrations."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.algorithms.base import Setup
+from vla_rl.algorithms.base import Algorithm, Setup
 from vla_rl.algorithms.off_policy.agent import AgentInput, AgentSpec, FrozenPolicy
-from vla_rl.algorithms.off_policy.algorithm import OffPolicy
-from vla_rl.algorithms.off_policy.beginning import load_base, new_agent, new_loop
-from vla_rl.algorithms.off_policy.config import RLPDConfig
-from vla_rl.algorithms.off_policy.sac import SACAgent, SoftActorCritic
-from vla_rl.contracts import require
+from vla_rl.algorithms.off_policy.algorithm import OffPolicy, load_base, new_agent
+from vla_rl.algorithms.off_policy.sac import SACAgent, SACConfig, SoftActorCritic
+from vla_rl.contracts import bounded, require
 from vla_rl.policy import Agent
+
+
+@dataclass
+class RLPDConfig(SACConfig):
+    """`algo=rlpd`."""
+
+    patience: int | None = None  # it starts from nothing, and learns from the demonstrations meanwhile
+    warmup_actions: int = 1_000
+    critic_only_updates: int = 0
+    range_scale: float | None = bounded(1.25, ge=1)  # widens the demonstrated range of actions; null: all of it
+
+    def needs_policy(self) -> bool:
+        return self.encoder == "frozen"
+
+    def start(self, setup: Setup) -> Algorithm:
+        require(setup.data is not None, "data.path", None, "demonstrations for algo=rlpd, such as `collect` records")
+        frozen = self.needs_policy()
+        if not frozen:
+            expected = "null, since algo=rlpd starts from nothing. algo.encoder=frozen would use that policy's features"
+            require(setup.policy.path is None, "policy.path", setup.policy.path, expected)
+        agent = new_agent(RLPDAgent, self, setup, load_base(setup) if frozen else None, frozen)
+        assert isinstance(agent, RLPDAgent)
+        agent.range_scale = self.range_scale
+        return OffPolicy(agent, SoftActorCritic(self, agent.network, setup.seed, setup.sparse_reward), setup, "")
+
 
 _SMALLEST_REACH = 0.05  # each way from the middle of what was demonstrated, as a share of half the range
 
 
 class RLPDAgent(SACAgent):
-    """It chooses the whole action, within a range. A base, if there is one, only sees for it."""
+    """It chooses the whole action, within a range. A base policy, if there is one, only gives it features."""
 
     algorithm = "rlpd"
     range_scale: float | None = None
@@ -43,25 +67,14 @@ class RLPDAgent(SACAgent):
         reach = (self.range_scale * (high - low) / 2).clamp(min=_SMALLEST_REACH * low.new_tensor(action.scale[1]))
         self.network.get_buffer("range").copy_(action.clip((low + high) / 2 + torch.stack([-reach, reach])))
 
-    def execute(self, look: AgentInput, choice: Tensor) -> np.ndarray:
+    def execute(self, given: AgentInput, choice: Tensor) -> np.ndarray:
         low, high = self.network.get_buffer("range")
         return low.lerp(high, (choice + 1) / 2)[:, None].cpu().numpy()
 
-    def chosen(self, choice: Tensor, executed: Tensor) -> Tensor:
+    def as_choice(self, choice: Tensor, executed: Tensor) -> Tensor:
         low, high = self.network.get_buffer("range").cpu()
         return 2 * (executed[:, 0] - low) / (high - low).clamp(min=1e-12) - 1
 
     def running_ahead(self, wrap: Callable[[Agent], Agent]) -> Agent:
         """Each action is chosen from the present observation."""
         return self
-
-
-def start(config: RLPDConfig, setup: Setup) -> OffPolicy:
-    require(setup.data is not None, "data.path", None, "demonstrations for algo=rlpd, such as `collect` records")
-    if not (frozen := config.encoder == "frozen"):
-        expected = "null, since algo=rlpd starts from nothing. algo.encoder=frozen would use that policy's features"
-        require(setup.policy.path is None, "policy.path", setup.policy.path, expected)
-    agent = new_agent(RLPDAgent, config, setup, load_base(setup) if frozen else None, frozen)
-    assert isinstance(agent, RLPDAgent)
-    agent.range_scale = config.range_scale
-    return new_loop(agent, SoftActorCritic(config, agent.network, setup.seed), setup, "")

@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018) as SERL has it: entropy enters the actor's loss, and not the values."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,19 @@ from torch.nn import functional
 
 from vla_rl.algorithms.base import StateDict
 from vla_rl.algorithms.off_policy.agent import ActorNetwork, EncodedObservation, OffPolicyAgent
-from vla_rl.algorithms.off_policy.config import SACConfig
+from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.learner import ActorCritic
 from vla_rl.algorithms.optimizer import GuardedAdam
+from vla_rl.contracts import bounded
+
+
+@dataclass
+class SACConfig(OffPolicyConfig):
+    """The settings that DSRL and RLPD share."""
+
+    temperature: float = bounded(0.01, gt=0)  # the weight of entropy, at first
+    target_entropy: float = bounded(-0.5, lt=0.69)  # nats per coordinate, for the temperature; ln 2 is the most
+
 
 _LOG_STD_MIDDLE, _LOG_STD_RANGE = -0.7, 4.0  # the first deviation is 0.5
 _LARGEST_LOG_STD = 1.0
@@ -18,7 +29,7 @@ _TEMPERATURE_RATE = 3e-3
 
 
 def squashed(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """tanh(mean + std·noise) `[B, A]` and its log-density `[B]`, from a head's `outputs` `[B, 2A]`."""
+    """Return tanh(mean + std·noise) `[B, A]` and its log-density `[B]`, from a head's `outputs` `[B, 2A]`."""
     mean, spread = outputs.chunk(2, dim=1)
     log_std = _LOG_STD_MIDDLE + _LOG_STD_RANGE * (spread / _LOG_STD_RANGE).tanh()
     log_std = log_std.clamp(max=_LARGEST_LOG_STD)
@@ -38,8 +49,8 @@ class SACAgent(OffPolicyAgent):
 class SoftActorCritic(ActorCritic):
     config: SACConfig
 
-    def __init__(self, config: SACConfig, network: ActorNetwork, seed: int) -> None:
-        super().__init__(config, network, seed)
+    def __init__(self, config: SACConfig, network: ActorNetwork, seed: int, sparse_reward: bool = True) -> None:
+        super().__init__(config, network, seed, sparse_reward)
         self._choices = network.choices
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature), device=self.device))
         self._temperature_optimizer = GuardedAdam({"log": self.log_temperature}, config.max_grad_norm)
@@ -58,17 +69,17 @@ class SoftActorCritic(ActorCritic):
         loss = temperature * log_density.mean() - self.critics(features, choice).mean()
         return loss, {"entropy": entropy, "temperature": temperature}
 
-    def parts(self) -> StateDict:
+    def state_dict(self) -> StateDict:
         own = {
             "temperature": {"log": self.log_temperature.data},
-            "temperature_optimizer": self._temperature_optimizer.state(),
+            "temperature_optimizer": self._temperature_optimizer.state_dict(),
         }
-        return super().parts() | own
+        return super().state_dict() | own
 
-    def load_parts(self, parts: StateDict) -> None:
-        super().load_parts(parts)
-        self.log_temperature.data.copy_(parts["temperature"]["log"])
-        self._temperature_optimizer.load_state(parts["temperature_optimizer"])
+    def load_state_dict(self, state: StateDict) -> None:
+        super().load_state_dict(state)
+        self.log_temperature.data.copy_(state["temperature"]["log"])
+        self._temperature_optimizer.load_state_dict(state["temperature_optimizer"])
 
     def _sample(self, features: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         outputs = self.network.head(features)

@@ -32,8 +32,8 @@ from vla_rl.training.cluster.actors import ActorHandle, ActorLost, Pulse, Role
 from vla_rl.training.cluster.connection import connected
 from vla_rl.training.cluster.inference import RemoteBackend
 from vla_rl.training.cluster.simulators import describe_apart, open_simulators
-from vla_rl.training.job import work
 from vla_rl.training.loop import require_seen
+from vla_rl.training.online import run_rank
 from vla_rl.training.settings import RLSettings
 
 Line = tuple[str, str | None]
@@ -84,12 +84,12 @@ class LearnerActor(Role):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         store = self._store if meeting is None or not self._rank else TCPStore(*meeting, timeout=self._timeout)
         with join_group(runtime, self._device, self._rank, runtime.learners, store) as ranks:
-            players = partial(self._open_players, ranks)
-            return work(self._settings, folder, ranks, self._device, players, self._display, self._stop, started)
+            backend = partial(self._open_backend, ranks)
+            return run_rank(self._settings, folder, ranks, self._device, backend, self._display, self._stop, started)
 
-    def _open_players(self, ranks: LearnerGroup) -> RolloutBackend:
+    def _open_backend(self, ranks: LearnerGroup) -> RolloutBackend:
         settings, runtime = self._settings, self._runtime
-        if runtime.placement != "shared":
+        if runtime.acts_remotely:
             return RemoteBackend(settings, runtime, ranks, self._device)
         return LocalBackend(settings, open_simulators(settings.place, runtime, ranks.rank, ranks.size), self._device)
 
@@ -108,7 +108,7 @@ def drive(settings: RLSettings, runtime: RayRuntime, folder: RunFolder, display:
             try:
                 return _attempt(settings, runtime, device, folder, display, began)
             except (ActorLost, RankLost) as lost:
-                losses = 1 + losses * (saved_numbers(folder.checkpoints) == saved)
+                losses = losses + 1 if saved_numbers(folder.checkpoints) == saved else 1
                 if losses > runtime.restarts:
                     raise RunError(f"{lost} That is {losses} times with no checkpoint in between.") from lost
                 display.note(f"{lost} The learners are restarted from the last checkpoint.")
@@ -132,7 +132,7 @@ def _choose_device(name: str, runtime: RayRuntime) -> torch.device:
     require(name in ("auto", "cuda", "cpu"), "device", name, "auto, cuda or cpu with runtime=ray, which deals out GPUs")
     present = sum(actors.resources("GPU").values())
     on_gpu = name == "cuda" or (name == "auto" and present > 0)
-    if (needed := runtime.count_actors() * on_gpu + runtime.simulator_gpus) > present:
+    if (needed := (runtime.count_actors() if on_gpu else 0) + runtime.simulator_gpus) > present:
         raise InputError(
             f"The learners, inference actors and simulators need {needed} GPUs, and the cluster has {present}. "
             "Lower runtime.learners, runtime.inference or runtime.simulator_gpus, or set runtime.placement=shared."

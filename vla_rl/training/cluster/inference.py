@@ -16,9 +16,10 @@ from vla_rl.distributed.config import RayRuntime
 from vla_rl.distributed.device import set_up
 from vla_rl.distributed.group import LearnerGroup
 from vla_rl.evaluation.evaluate import EvalRequest
-from vla_rl.policy import Agent, Model, require_open
+from vla_rl.policy import Model, require_open
+from vla_rl.rollout.collector import RolloutRequest
 from vla_rl.rollout.play import OnFinish, Outcome, count_actions, on_actions
-from vla_rl.rollout.remote import EpisodeResult, RemoteEnv, RolloutRequest, fulfil
+from vla_rl.rollout.remote import EpisodeResult, RemoteCollector, RemoteEnv, play_request
 from vla_rl.sampling.base import Sampler
 from vla_rl.sampling.deployment import SampledPolicy
 from vla_rl.training.backend import EnvStats, LocalBackend, RolloutBackend
@@ -33,7 +34,7 @@ Weights = Mapping[str, np.ndarray]
 
 
 class InferenceActor(Role):
-    """What the actor does. Each job brings the trainable weights, so a new actor can take any up."""
+    """An inference actor's role. Each job brings the trainable weights, so a new actor can take any up."""
 
     def __init__(self, settings: RLSettings, runtime: RayRuntime, device: torch.device, player: int) -> None:
         self._settings, self._runtime, self._device, self._player = settings, runtime, device, player
@@ -48,31 +49,36 @@ class InferenceActor(Role):
         settings, runtime = self._settings, self._runtime
         set_up(self._device, actors.policies_here(self._device.type, runtime.count_actors()))
         env = open_simulators(settings.place, runtime, self._player, runtime.learners * runtime.inference)
-        self._players = LocalBackend(settings, env, self._device)
+        self._backend = LocalBackend(settings, env, self._device)
         policy = require_open(settings.policy.load(env.spec, self._device), "An inference actor")
         self._sampler = settings.sampler.build(policy)
+        self._backend.agent = SampledPolicy(self._sampler)
         return (env.slots, env.workers, env.slot_groups), EnvStats()
 
     def preflight(self) -> tuple[tuple[str, ...], EnvStats]:
-        return self._players.preflight(self._sampler.policy), EnvStats()
+        return self._backend.preflight(self._sampler.policy), EnvStats()
 
     def measured_spec(self) -> tuple[EnvSpec, EnvStats]:
         with on_actions(self._count):
-            return self._players.measured_spec(), EnvStats()
+            return self._backend.measured_spec(), EnvStats()
 
     def start_digests(self, episodes: Sequence[Episode]) -> tuple[list[str], EnvStats]:
-        return self._players.start_digests(episodes), EnvStats()
+        return self._backend.start_digests(episodes), EnvStats()
 
-    def explore(self, weights: Weights, order: RolloutRequest) -> tuple[list[EpisodeResult], EnvStats]:
+    def explore(
+        self, weights: Weights, request: RolloutRequest, needs_observations: bool
+    ) -> tuple[list[EpisodeResult], EnvStats]:
         with on_actions(self._count):
-            return fulfil(order, self._players.rewarding, self._with(weights), Pulse.beat), self._players.tally()
+            env, sampler = self._backend.rewarded_env, self._with(weights)
+            return play_request(env, request, sampler, needs_observations, Pulse.beat), self._backend.take_stats()
 
-    def evaluate(self, weights: Weights, trial: EvalRequest) -> tuple[list[Outcome], EnvStats]:
+    def evaluate(self, weights: Weights, request: EvalRequest) -> tuple[list[Outcome], EnvStats]:
+        self._with(weights)
         with on_actions(self._count):
-            return self._players.evaluate(trial, SampledPolicy(self._with(weights)), Pulse.beat), self._players.tally()
+            return self._backend.evaluate(request, Pulse.beat), self._backend.take_stats()
 
     def close(self) -> None:
-        self._players.close()
+        self._backend.close()
 
     def _count(self, actions: int) -> None:
         self._actions += actions
@@ -93,10 +99,10 @@ class _Job:
 class _Supervised:
     """An actor that is lost is replaced, and its open jobs are done again with the weights that they had."""
 
-    def __init__(self, connect: Callable[[], ActorHandle], runtime: RayRuntime, tallies: list[EnvStats]) -> None:
-        self._connect, self._runtime, self._tallies = connect, runtime, tallies
+    def __init__(self, connect: Callable[[], ActorHandle], runtime: RayRuntime, stats: list[EnvStats]) -> None:
+        self._connect, self._runtime, self._stats = connect, runtime, stats
         self._actor, self._losses = connect(), 0
-        self.speaks_for = 0  # so many actors are taken to keep its pace
+        self.stands_for = 0  # so many actors are taken to keep its pace
         self._actions = 0
         self._open: list[_Job] = []
         self.started = self.submit("start")
@@ -125,15 +131,16 @@ class _Supervised:
 
     def _wait(self, job: _Job) -> Any:
         while not (status := self._actor.poll(job.number)).done:
-            if self.speaks_for and status.news > self._actions:
-                count_actions((status.news - self._actions) * self.speaks_for)
+            if self.stands_for and status.news > self._actions:
+                count_actions((status.news - self._actions) * self.stands_for)
             self._actions = status.news
         self._open.remove(job)
         if status.error is not None:
             raise status.error
-        result, tally = status.result
-        self._tallies.append(tally)
-        self._losses *= job is self.started
+        result, stats = status.result
+        self._stats.append(stats)
+        if job is not self.started:
+            self._losses = 0
         return result
 
     def _replace(self, lost: ActorLost) -> None:
@@ -142,7 +149,7 @@ class _Supervised:
         if self._losses > self._runtime.restarts:
             raise RunError(f"{lost} That is {self._losses} times in a row. See `ray status` and its node's logs.")
         _log.warning("%s It is restarted, and its episodes are retried.", lost)
-        self._tallies.append(EnvStats(restarts=1))
+        self._stats.append(EnvStats(restarts=1))
         self._actor = self._connect()
         self._open = [self.started, *(job for job in self._open if job is not self.started)]
         for job in self._open:
@@ -152,10 +159,12 @@ class _Supervised:
 class RemoteBackend(RolloutBackend, RemoteEnv):
     """One learner's inference actors. Episodes are dealt to them in turn."""
 
+    collector = RemoteCollector
+
     def __init__(self, settings: RLSettings, runtime: RayRuntime, ranks: LearnerGroup, device: torch.device) -> None:
-        self.env = self.rewarding = self
+        self.env = self.rewarded_env = self
         self.spec, self.staleness = settings.place.spec(), runtime.staleness
-        self._tallies: list[EnvStats] = []
+        self._stats: list[EnvStats] = []
 
         def connect(player: int) -> Callable[[], ActorHandle]:
             def start() -> ActorHandle:
@@ -166,8 +175,8 @@ class RemoteBackend(RolloutBackend, RemoteEnv):
             return start
 
         players = range(ranks.rank * runtime.inference, (ranks.rank + 1) * runtime.inference)
-        self._actors = [_Supervised(connect(player), runtime, self._tallies) for player in players]
-        self._actors[0].speaks_for = len(self._actors)  # the others are asked only once it has finished
+        self._actors = [_Supervised(connect(player), runtime, self._stats) for player in players]
+        self._actors[0].stands_for = len(self._actors)  # the others are asked only once it has finished
         try:
             self.slots, self.workers, self.slot_groups = min([actor.result(actor.started) for actor in self._actors])
         except BaseException:
@@ -183,31 +192,34 @@ class RemoteBackend(RolloutBackend, RemoteEnv):
     def start_digests(self, episodes: Sequence[Episode]) -> list[str]:
         return self._actors[0].result(self._actors[0].submit("start_digests", episodes))
 
-    def order(self, order: RolloutRequest, sampler: Sampler) -> Callable[[OnFinish], list[EpisodeResult]]:
+    def request(
+        self, request: RolloutRequest, sampler: Sampler, needs_observations: bool
+    ) -> Callable[[OnFinish], list[EpisodeResult]]:
         count = len(self._actors)
-        wait = self._deal("explore", sampler, [replace(order, plan=order.plan[n::count]) for n in range(count)])
+        shares = [replace(request, plan=request.plan[n::count]) for n in range(count)]
+        wait = self._deal("explore", sampler, shares, needs_observations)
 
         def finish(on_finish: OnFinish) -> list[EpisodeResult]:
             parts = wait()
-            deliveries = [parts[place % count][place // count] for place in range(len(order.plan))]
-            for each in deliveries:
+            results = [parts[place % count][place // count] for place in range(len(request.plan))]
+            for each in results:
                 on_finish(each.outcome)
-            return deliveries
+            return results
 
         return finish
 
-    def evaluate(self, trial: EvalRequest, agent: Agent, on_finish: OnFinish) -> list[Outcome]:
-        assert isinstance(agent, SampledPolicy)
+    def evaluate(self, request: EvalRequest, on_finish: OnFinish) -> list[Outcome]:
+        assert isinstance(self.agent, SampledPolicy)
         count = len(self._actors)
-        parts = self._deal("evaluate", agent.sampler, [trial.part(n, count) for n in range(count)])()
-        outcomes = trial.in_order([outcome for part in parts for outcome in part])
+        parts = self._deal("evaluate", self.agent.sampler, [request.part(n, count) for n in range(count)])()
+        outcomes = request.in_order([outcome for part in parts for outcome in part])
         for outcome in outcomes:
             on_finish(outcome)
         return outcomes
 
-    def tally(self) -> EnvStats:
-        total = EnvStats.of(self._tallies)
-        self._tallies.clear()
+    def take_stats(self) -> EnvStats:
+        total = EnvStats.of(self._stats)
+        self._stats.clear()
         return total
 
     def close(self) -> None:
@@ -215,10 +227,13 @@ class RemoteBackend(RolloutBackend, RemoteEnv):
             actor.close()
 
     def _deal(
-        self, method: str, sampler: Sampler, parts: Sequence[RolloutRequest | EvalRequest]
+        self, method: str, sampler: Sampler, parts: Sequence[RolloutRequest | EvalRequest], *arguments: object
     ) -> Callable[[], list[Any]]:
         if not any(part.plan for part in parts):
             return list
         weights = ray.put({name: weight.detach().cpu().numpy() for name, weight in sampler.trainable().items()})
-        jobs = [(actor, actor.submit(method, weights, part)) for actor, part in zip(self._actors, parts, strict=True)]
+        jobs = [
+            (actor, actor.submit(method, weights, part, *arguments))
+            for actor, part in zip(self._actors, parts, strict=True)
+        ]
         return lambda: [actor.result(job) for actor, job in jobs]

@@ -10,18 +10,19 @@ import torch
 
 import vla_rl
 from tests.runs.toy_runs import train
+from tests.toy_algorithms import build, flat_state
 from tests.toy_heads import SAMPLERS, Scaled
 from tests.toy_sims import LineConfig
 from tests.toys import Position
 from vla_rl.algorithms import GRPOConfig, PPOConfig
 from vla_rl.algorithms.losses import behaviour_weights
-from vla_rl.algorithms.scorer import Scorer
 from vla_rl.distributed.group import LearnerGroup, take_own_gpu
 from vla_rl.distributed.shards import own_rows, read_rows, write_rows
 from vla_rl.rollout.contexts import Capacity
 from vla_rl.rollout.play import noop
-from vla_rl.rollout.remote import RemoteEnv, fulfil
+from vla_rl.rollout.remote import RemoteCollector, RemoteEnv, play_request
 from vla_rl.sampling import FlowSDEConfig
+from vla_rl.training.loop import run_iteration
 
 
 class Elsewhere(RemoteEnv):
@@ -29,9 +30,9 @@ class Elsewhere(RemoteEnv):
         self._env, self.spec, self.slots, self.staleness = env, env.spec, env.slots, staleness
         self.orders, self.sent = [], set()
 
-    def order(self, order, sampler):
+    def request(self, request, sampler, needs_observations):
         self.orders.append(twin := copy.deepcopy(sampler))
-        deliveries = fulfil(order, self._env, twin, noop)
+        deliveries = play_request(self._env, request, twin, needs_observations, noop)
         self.sent |= {type(each.seen).__name__ for each in deliveries}
         return lambda on_finish: deliveries
 
@@ -53,28 +54,32 @@ class Bulky(Scaled):
     ("policy", "room", "sent"), [(Scaled, None, "Position"), (Bulky, None, "Observation"), (Scaled, 9, "Observation")]
 )
 def test_an_update_is_the_same_and_the_smaller_record_is_sent(config, policy, room, sent):
-    def learned(wrap):
-        algorithm = config.build(FlowSDEConfig().build(policy(0.45)), 0)
+    def learned(wrap, **setup):
+        algorithm = build(config, FlowSDEConfig().build(policy(0.45)), **setup)
         algorithm.capacity = room and Capacity(0, room)
         with LineConfig().open() as env:
             where = wrap(env)
-            results = [algorithm.iterate(where, number, noop) for number in range(2)]
-        return [(each.outcomes, each.reward, each.metrics) for each in results], where
+            results = [run_iteration(algorithm, where, number) for number in range(2)]
+        return [(each.outcomes, each.metrics) for each in results], where
 
-    (expected, _), (found, elsewhere) = learned(lambda env: env), learned(Elsewhere)
-    assert found == expected and found[-1][2]["policy_steps"]
+    (expected, _), (found, elsewhere) = learned(lambda env: env), learned(Elsewhere, collector=RemoteCollector)
+    assert found == expected and found[-1][1]["policy_steps"]
     assert elsewhere.sent == {sent}
 
 
 @pytest.mark.parametrize("staleness", [1, 2])
 def test_the_weights_that_explore_lag_by_the_staleness_and_no_more(staleness):
-    ppo = PPOConfig(episodes=8, iterations=5, critic_warmup=0, learning_rate=0.01).build(SAMPLERS["gaussian"](0.45), 0)
+    ppo = build(
+        PPOConfig(episodes=8, iterations=5, critic_warmup=0, learning_rate=0.01),
+        SAMPLERS["gaussian"](0.45),
+        collector=RemoteCollector,
+    )
     versions = []
     with LineConfig().open() as env:
         elsewhere = Elsewhere(env, staleness)
         for number in range(5):
             versions.append(ppo.policy.mean.tolist())
-            ppo.iterate(elsewhere, number, noop)
+            run_iteration(ppo, elsewhere, number)
     used = [versions.index(each.policy.mean.tolist()) for each in elsewhere.orders]
     assert used == [max(number - staleness, 0) for number in range(5)]
 
@@ -83,12 +88,12 @@ def test_the_weights_that_explore_lag_by_the_staleness_and_no_more(staleness):
 def test_the_gradient_from_stale_episodes_is_weighted_by_their_behaviour_likelihoods(average):
     """At a ratio of 1 the gradient is -mean(w A ∇log π), and a Gaussian's w and ∇log π can be written down."""
     config = PPOConfig(episodes=16, epochs=1, minibatches=1, ratio="chunk", max_grad_norm=1e9, learning_rate=1e-9)
-    ppo = replace(config, average_coordinates=average).build(SAMPLERS["gaussian"](0.3), 0)
+    ppo = build(replace(config, average_coordinates=average), SAMPLERS["gaussian"](0.3))
     with LineConfig().open() as env:
-        rollout = replace(ppo.explore(env, 0)[0].rollout(), stale=True)
+        rollout = replace(ppo.collect(env, 0, noop).data, stale=True)
     ppo.policy.mean.data += 0.2
     advantages = torch.linspace(-1, 2, len(rollout.chunks))
-    metrics = ppo.policy_update.run(rollout, advantages, 0.0, torch.Generator())
+    metrics = ppo.update_policy(rollout, 0, advantages)
 
     actions = next(rollout.chunks.trace.tensors()).reshape(len(advantages), -1)
     assert actions.shape[1] == 4
@@ -96,7 +101,7 @@ def test_the_gradient_from_stale_episodes_is_weighted_by_their_behaviour_likelih
     assert (log_weights > math.log(2)).any() and (log_weights < 0).any()
     gradient = -(log_weights.exp().clamp(max=2)[:, None] * advantages[:, None] * (actions - 0.5) / 0.4**2).mean(dim=0)
     gradient /= 4 if average else 1
-    torch.testing.assert_close(10 * ppo.state()["policy_optimizer:mean/exp_avg"][:2, :2].flatten(), gradient)
+    torch.testing.assert_close(10 * flat_state(ppo)["policy_optimizer:mean/exp_avg"][:2, :2].flatten(), gradient)
     assert metrics["behaviour_kl"] == pytest.approx(float((log_weights.expm1() - log_weights).mean()), rel=1e-4)
     assert behaviour_weights(torch.tensor([1e9, -1e9])).tolist() == [2, 0]
 
@@ -148,11 +153,11 @@ def test_offloaded_moments_wait_on_the_host_and_give_the_same_update():
         sampler = FlowSDEConfig().build(Scaled(0.45).cuda())
         encode = sampler.policy.encode
         sampler.policy.encode = lambda observation: encode(observation).to(torch.device("cuda"))
-        ppo = PPOConfig(episodes=8, critic_warmup=0).build(sampler, 0, Scorer(sampler, LearnerGroup(offload=offload)))
+        ppo = build(PPOConfig(episodes=8, critic_warmup=0), sampler, ranks=LearnerGroup(offload=offload))
         with LineConfig().open() as env:
             for number in range(2):
-                ppo.iterate(env, number, noop)
-        assert ppo.state()["policy_optimizer:mean/exp_avg"].is_cuda != offload
+                run_iteration(ppo, env, number)
+        assert flat_state(ppo)["policy_optimizer:mean/exp_avg"].is_cuda != offload
         return ppo.policy.mean
 
     torch.testing.assert_close(learned(True), learned(False))
@@ -164,7 +169,7 @@ def test_what_has_one_learner_is_refused_under_torchrun(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     for command, message in {
-        "train algo=residual": "one small",
+        "train algo=residual": "runs on one learner",
         "train runtime=ray": "its own",
         "eval": "Only `train`",
     }.items():
