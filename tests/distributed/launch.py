@@ -22,8 +22,8 @@ def torchrun(learners, *command):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={learners}", *meeting, *command]
 
 
-def train_together(learners, jobs):
-    command = torchrun(learners, "-m", "tests.distributed.launch", json.dumps(jobs))
+def train_together(learners, jobs, function="train"):
+    command = torchrun(learners, "-m", "tests.distributed.launch", json.dumps(jobs), function)
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-6000:]
 
@@ -50,5 +50,5 @@ def assert_close_run(found, expected, tolerance=1e-4):
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     for arguments in json.loads(sys.argv[1]):
-        vla_rl.train(*arguments)
+        getattr(vla_rl, sys.argv[2])(*arguments)
     torch.distributed.destroy_process_group()

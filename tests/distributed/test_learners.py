@@ -4,11 +4,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import vla_rl
 from tests.distributed.launch import assert_close_run, last_state, train_together
-from tests.distributed.layered import ARGUMENTS
+from tests.distributed.layered import ARGUMENTS, Layered
+from tests.rewards.dense import PAID
 from tests.runs.toy_runs import rows
+from tests.survival.test_fitting import stop
 
 pytestmark = pytest.mark.slow
 BASE = (*ARGUMENTS, "device=cpu", "algo.iterations=3", "algo.learning_rate=0.003", "algo.micro_batch=10")
@@ -120,3 +123,24 @@ def test_the_real_networks_get_the_same_gradients(tmp_path):
 def first_moments(folder):
     state = sorted(last_state(folder)[1].items())
     return torch.cat([each.flatten() for name, each in state if name.startswith("policy_") and name.endswith("avg")])
+
+
+def test_sft_on_two_learners_makes_the_weights_that_one_makes(tmp_path):
+    """Also with weights, with a learner that has no example, and from a checkpoint that one learner wrote."""
+    data = vla_rl.collect(PAID, "data.episodes_per_task=4", f"data.path={tmp_path / 'data'}")
+    weights = "sft.weights=tests.algorithms.test_own_algorithms.only_first"
+    jobs = {"batch": ("sft.batch_size=7", "sft.micro_batch=3", weights), "one example": ("sft.batch_size=1",)}
+
+    def job(kind, name):
+        common = ARGUMENTS[1], f"data.path={data}", "sft.steps=6", "device=cpu", f"run.dir={tmp_path / kind / name}"
+        return [*common, *jobs[name]]
+
+    for name in jobs:
+        vla_rl.sft(*job("alone", name))
+    stop(tmp_path / "resumed/batch", 3, *job("resumed", "batch"))
+    together = [[*job(kind, name), f"runtime.parallel={kind}"] for kind in PARALLEL for name in jobs]
+    train_together(2, [*together, [*job("resumed", "batch"), "run.resume=true", "runtime.parallel=fsdp"]], "sft")
+    for kind, name in [*((kind, name) for kind in PARALLEL for name in jobs), ("resumed", "batch")]:
+        found, expected = (load_file(tmp_path / each / name / "policy/toy.safetensors") for each in (kind, "alone"))
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+        assert not torch.equal(found["mean"], Layered().mean)

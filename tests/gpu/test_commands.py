@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import vla_rl
+from tests.rewards.made import picture
 from tests.serving.served import served
-from tests.success.made import picture
 from vla_rl.commands.serve import ServeSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.policy import Memory

@@ -6,6 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_HUBER_THRESHOLD = 10.0
+_LARGEST_WEIGHT = 2.0
+_LARGEST_LOG_RATIO = 20.0  # exp of more would overflow the gradient of a term that is clipped anyway
+
+
+_SIGMA = 0.75  # bin widths
+_MARGIN = 3  # bins, or four σ, beyond each end: a target on the range's edge would otherwise decode inward
+_FLOOR = 1e-3  # the mass that a new head leaves in every bin, so that any value can soon be learnt
+
 
 def gae(
     rewards: Tensor,
@@ -16,7 +25,7 @@ def gae(
     gamma: float,
     lam: float,
 ) -> Tensor:
-    """Generalised advantages `[N]` of whole episodes laid end to end, discounted once per row.
+    """Return the generalised advantages `[N]` of whole episodes laid end to end, discounted once per row.
 
     A truncated episode is continued by `final_values`, the value of its true last observation. Termination
     is worth nothing further, and wins over a truncation in the same row.
@@ -32,23 +41,18 @@ def gae(
 
 
 def group_advantages(returns: Tensor) -> Tensor:
-    """Each of the `returns` `[groups, G]` against the others of its group (Shao et al., 2024)."""
+    """Return each of the `returns` `[groups, G]` standardised within its group (Shao et al., 2024)."""
     return (returns - returns.mean(dim=1, keepdim=True)) / (returns.std(dim=1, keepdim=True) + 1e-6)
 
 
 def standardise(advantages: Tensor, among: Tensor | None = None) -> Tensor:
-    """Zero mean and unit variance, `among` all that they are a part of. One sample, or equal ones, give zeros."""
+    """Return `advantages` with zero mean and unit variance `among` a larger set. Equal ones give zeros."""
     among = advantages if among is None else among
     return (advantages - among.mean()) / (among.std(correction=0) + 1e-6)
 
 
-_HUBER_THRESHOLD = 10.0
-_LARGEST_WEIGHT = 2.0
-_LARGEST_LOG_RATIO = 20.0  # exp of more would overflow the gradient of a term that is clipped anyway
-
-
 def sum_per_ratio(values: Tensor, level: str) -> Tensor:
-    """Per-coordinate `[B, S, C, D]` to `[B, R]`, where R is 1, C, C·D or S."""
+    """Sum per-coordinate `[B, S, C, D]` to `[B, R]`. R is 1, C, C·D or S for a chunk, action, token or step."""
     if level == "token":
         return values.sum(dim=1).flatten(1)
     if level == "chunk":
@@ -57,7 +61,7 @@ def sum_per_ratio(values: Tensor, level: str) -> Tensor:
 
 
 def ratio_mask(log_probs: Tensor, steps: Tensor, level: str) -> Tensor:
-    """Which ratios `[B, R]` count: all but those of actions that the episode's end cut off."""
+    """Return which ratios `[B, R]` count: all but those of actions that the episode's end cut off."""
     batch, stochastic, chunk, width = log_probs.shape
     if level in ("action", "token"):
         executed = torch.arange(chunk, device=steps.device) < steps[:, None]
@@ -66,38 +70,41 @@ def ratio_mask(log_probs: Tensor, steps: Tensor, level: str) -> Tensor:
 
 
 def episode_weights(mask: Tensor, episode: Tensor) -> Tensor:
-    """Weights `[N, R]` that add up to 1 in each `episode` `[N]`, so that long failures do not outweigh successes."""
+    """Return weights `[N, R]` that add up to 1 in each `episode`, so that long failures do not outweigh successes."""
     lengths = torch.bincount(episode, weights=mask.sum(dim=1).float())
     return mask / lengths[episode, None]
 
 
 def denoising_discounts(steps: int, discount: float) -> Tensor:
-    """DPPO's factor `[steps]` on the advantage, from the noisiest step to the cleanest."""
+    """Return DPPO's factor `[steps]` on the advantage, from the noisiest step to the cleanest."""
     return discount ** torch.arange(steps - 1, -1, -1.0)
 
 
 def denoising_clips(steps: int, first: float, last: float) -> Tensor:
-    """DPPO's clip `[steps]`, which widens exponentially. A single step is the last."""
+    """Return DPPO's clip `[steps]`, which widens exponentially. A single step is the last."""
     progress = torch.linspace(0, 1, steps) if steps > 1 else torch.ones(1)
     return first + (last - first) * (3 * progress).expm1() / math.expm1(3)
 
 
 def masked_share(values: Tensor, mask: Tensor, count: int) -> Tensor:
-    """These values' share of a mean over `count` unmasked elements. Zero if there are none."""
+    """Return these values' share of a mean over `count` unmasked elements. Zero if there are none."""
     return torch.where(mask, values, 0.0).sum() / max(count, 1)
 
 
 def clipped_policy_loss(
     log_ratio: Tensor, advantage: Tensor, below: Tensor, above: Tensor, dual_clip: float | None
 ) -> Tensor:
-    """The clipped surrogate. The dual clip (Ye et al., 2020) bounds it where the advantage is negative."""
+    """Return the clipped surrogate loss of each element, with the ratio held within 1 - `below` and 1 + `above`.
+
+    The dual clip (Ye et al., 2020) bounds it where the advantage is negative.
+    """
     ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
     loss = torch.maximum(-ratio * advantage, -ratio.clamp(1 - below, 1 + above) * advantage)
     return loss if dual_clip is None else torch.minimum(loss, dual_clip * advantage.abs())
 
 
 def behaviour_weights(log_ratio: Tensor) -> Tensor:
-    """From log(π_old / π_behaviour): the importance weights of the decoupled objective (Hilton et al., 2022).
+    """Return the decoupled objective's importance weights for log(π_old / π_behaviour) (Hilton et al., 2022).
 
     They are truncated, which bounds their variance for a little bias.
     """
@@ -105,7 +112,7 @@ def behaviour_weights(log_ratio: Tensor) -> Tensor:
 
 
 def kl_estimate(log_ratio: Tensor) -> Tensor:
-    """An unbiased, non-negative estimate of KL(p ‖ q) from log(q/p) at samples of p."""
+    """Return an unbiased, non-negative estimate of KL(p ‖ q) from log(q/p) at samples of p."""
     log_ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
@@ -119,12 +126,9 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float 
     return torch.maximum(huber(values), huber(old_values + (values - old_values).clamp(-clip, clip)))
 
 
-_SIGMA = 0.75  # bin widths
-_MARGIN = 3  # bins, or four σ, beyond each end: a target on the range's edge would otherwise decode inward
-_FLOOR = 1e-3  # the mass that a new head leaves in every bin, so that any value can soon be learnt
-
-
 class HLGauss(nn.Module):
+    """Values from `low` to `high` as a classification (Imani and White, 2018; Farebrother et al., 2024)."""
+
     edges: Tensor
 
     def __init__(self, low: float, high: float, bins: int = 51) -> None:
@@ -134,12 +138,12 @@ class HLGauss(nn.Module):
         self.register_buffer("edges", low + self.width * (torch.arange(bins + 1) - _MARGIN), persistent=False)
 
     def probabilities(self, targets: Tensor) -> Tensor:
-        """`[..., bins]`: the mass that a Gaussian around each target puts in each bin."""
+        """Return `[..., bins]`: the mass that a Gaussian around each target puts in each bin."""
         below = torch.special.ndtr((self.edges - targets.clamp(self.low, self.high)[..., None]) / (_SIGMA * self.width))
         return below.diff() / (below[..., -1:] - below[..., :1])
 
     def logits_near_zero(self) -> Tensor:
-        """`[bins]`: the bias of a new head. Equal logits would value every state at the middle of the range."""
+        """Return the bias `[bins]` of a new head. Equal logits would value every state at the middle of the range."""
         return (self.probabilities(torch.tensor(0.0)) + _FLOOR).log()
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:

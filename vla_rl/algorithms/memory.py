@@ -17,6 +17,12 @@ from vla_rl.rollout.contexts import Capacity
 from vla_rl.sampling.base import Sampler, measure_acting, weight_storages
 from vla_rl.sampling.fast_head import padded_size
 
+LARGEST_MICRO_BATCH = 1024  # by default; a small model gains nothing from more
+
+_RESERVE = 1.5 * GIB  # libraries and the CUDA context
+_BACKWARD = 1.5  # the backward pass's own buffers, over what the forward pass keeps for it
+_DEVICE_SHARE, _HOST_SHARE = 0.7, 0.6  # of what is left, for contexts; the rest is for what the estimate misses
+
 
 @dataclass(frozen=True)
 class PolicyFootprint:
@@ -67,12 +73,6 @@ def _saved_for_backward(sampler: Sampler, encoded: Batch, trace: Batch, copies: 
 
 if TYPE_CHECKING:
     from vla_rl.algorithms.on_policy import OnPolicyConfig
-
-LARGEST_MICRO_BATCH = 1024  # by default; a small model gains nothing from more
-
-_RESERVE = 1.5 * GIB  # libraries and the CUDA context
-_BACKWARD = 1.5  # the backward pass's own buffers, over what the forward pass keeps for it
-_DEVICE_SHARE, _HOST_SHARE = 0.7, 0.6  # of what is left, for contexts; the rest is for what the estimate misses
 
 
 @dataclass(frozen=True)

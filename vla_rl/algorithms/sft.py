@@ -41,7 +41,7 @@ class SFTConfig:
 
 @dataclass(frozen=True)
 class Draws(Batch):
-    """The random numbers of an imitation loss. They are drawn for a whole batch, so that splitting it changes nothing."""
+    """The random numbers of an imitation loss. They are drawn for a whole batch, however it is split."""
 
     noise: Tensor  # [B, H, W], standard normal
     position: Tensor  # [B], uniform on [0, 1): how noisy the example is made

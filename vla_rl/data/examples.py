@@ -27,6 +27,14 @@ from vla_rl.policy import Batch, Policy, concatenate
 _SHORTEST_STRETCH = 16  # frames: opening a video and seeking in it costs as much as decoding several
 
 
+_PYTHON_BYTES = 2048  # about what the objects around one observation's arrays take
+_AHEAD = 1 / 8  # of the budget is for reading ahead. It ignores the number of threads, so the batches do too.
+_LEAST_AHEAD = 32  # examples
+
+OnDamage = Callable[[Demonstration, Unusable], None]
+"""Hears of an episode whose pictures cannot be read on, each time that is found. It raises to end the run."""
+
+
 def read_ahead(
     demonstrations: Iterable[Demonstration], cameras: Mapping[str, Camera], ahead: int, threads: int
 ) -> Generator[Demonstration, None, None]:
@@ -123,14 +131,6 @@ class _Queue:
         weakref.finalize(kept, self._unused.append, memory)
         kept[...] = frame
         return kept
-
-
-_PYTHON_BYTES = 2048  # about what the objects around one observation's arrays take
-_AHEAD = 1 / 8  # of the budget is for reading ahead. It ignores the number of threads, so the batches do too.
-_LEAST_AHEAD = 32  # examples
-
-OnDamage = Callable[[Demonstration, Unusable], None]
-"""Hears of an episode whose pictures cannot be read on, each time that is found. It raises to end the run."""
 
 
 @dataclass(frozen=True)

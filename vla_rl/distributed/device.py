@@ -56,14 +56,14 @@ def use_gpu(device: torch.device) -> None:
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that `name` means, with this process set up for it. Call it before describing a simulator."""
+    """Return the device that `name` means, and set this process up for it. Call it before describing a simulator."""
     device = _auto() if name == "auto" else _named(name)
     set_up(device)
     return device
 
 
 def set_up(device: torch.device, sharers: int | None = None) -> None:
-    """For a process that will hold a policy on `device`, as `sharers` on its node do. See `fit_threads`."""
+    """Set up a process that will hold a policy on `device`, as `sharers` on its node do. See `fit_threads`."""
     if device.type == "cuda":
         use_gpu(device)
     else:
@@ -72,7 +72,7 @@ def set_up(device: torch.device, sharers: int | None = None) -> None:
 
 
 def _auto() -> torch.device:
-    """CUDA if it works. Several learners on a node with GPUs are never meant for its CPU, so `use_gpu` refuses them."""
+    """Return CUDA if it works. Several ranks beside GPUs are never meant for the CPU, so `use_gpu` refuses them."""
     if (fault := cuda_fault()) and launched() == 1:
         logging.getLogger("vla_rl").warning("Note: %s The policy runs on the CPU. %s", fault, ADVICE)
         return torch.device("cpu")

@@ -20,7 +20,7 @@ _LARGEST_SHARE = 1 / 8  # of the trained weights, in a unit that could be split 
 
 
 def find_units(root: nn.Module, inputs: tuple[Any, ...]) -> list[nn.Module]:
-    """Inner ones first. The last is `root`, which takes all weights that are in no other."""
+    """Return the modules to shard, inner ones first. The last is `root`, with all other weights."""
     watch = _Watch(root)
     with ExitStack() as hooks, torch.enable_grad(), watch:
         for module in root.modules():

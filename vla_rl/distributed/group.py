@@ -20,6 +20,10 @@ from vla_rl.distributed.config import RuntimeConfig
 T = TypeVar("T")
 
 
+_LOOPBACK = "127.0.0.1"
+_TORCHRUN_KILLS_S = 30
+
+
 class RankLost(RunError):
     """Another learner has ended or is silent, so nothing more can be done together."""
 
@@ -117,10 +121,6 @@ class LearnerGroup:
 
 
 SINGLE_RANK = LearnerGroup()
-
-
-_LOOPBACK = "127.0.0.1"
-_TORCHRUN_KILLS_S = 30
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from vla_rl.storage import damaged, read_tensors, write_tensors
 
 
 def own_rows(length: int, part: int, parts: int) -> range:
-    """As FSDP divides them: the last parts may be short or empty."""
+    """Return one part's rows of so many, as FSDP divides them: the last parts may be short or empty."""
     size = -(-length // parts)
     return range(length)[part * size : (part + 1) * size]
 
@@ -21,7 +21,7 @@ def write_rows(folder: Path, tensors: Mapping[str, Tensor], part: int, parts: in
 
 
 def read_rows(folder: Path, part: int, parts: int) -> dict[str, Tensor]:
-    """One part's rows, however many parts were written. The files are mapped, so no other rows are read."""
+    """Return one part's rows, however many parts were written. The files are mapped, so no other rows are read."""
     count = max((int(path.stem.rsplit("-", 1)[1]) for path in folder.glob("shard-*-of-*[0-9].safetensors")), default=1)
     stored = [read_tensors(_file(folder, number, count), verify=False) for number in range(count)]
     for number, tensors in enumerate(stored):

@@ -22,7 +22,16 @@ from vla_rl.storage import (
     write_tensors,
 )
 
-UNTOLD = ""  # the instruction of labels that state none
+NO_INSTRUCTION = ""  # the instruction of labels that state none
+
+
+_CHANNELS, _GRID, _SEEN, _TASK, _HIDDEN = 32, 4, 64, 32, 128
+_LEAST_SPREAD = 1e-3  # metres or radians: what hardly moved in the labels is not magnified without bound
+
+
+FOLDER = "classifier"  # in a run's folder
+_DESCRIPTION, _WEIGHTS = "classifier.json", "model.safetensors"
+_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,8 @@ class ClassifierBatch:
 
 @dataclass(frozen=True)
 class ClassifierInputs:
+    """What a classifier reads, and the instructions that it knows."""
+
     cameras: Sequence[str]
     image_size: int
     state: Mapping[str, int]
@@ -51,9 +62,9 @@ class ClassifierInputs:
                 found = f"has size {spec.state[name]}" if name in spec.state else "is missing"
                 problems.append(f"it reads the state field '{name}' of size {size}, which {found}")
         asked = list(dict.fromkeys(task.instruction for task in spec.tasks))
-        if self._untold and len(asked) > 1:
+        if self._has_no_instruction and len(asked) > 1:
             problems.append(f"its labels had no instruction.txt, so it cannot tell {len(asked)} tasks apart")
-        elif not self._untold and (new := [text for text in asked if text not in self.instructions]):
+        elif not self._has_no_instruction and (new := [text for text in asked if text not in self.instructions]):
             problems.append(f"it does not know {_quoted(new)}, only {_quoted(self.instructions)}")
         if problems:
             raise InputError(
@@ -61,8 +72,8 @@ class ClassifierInputs:
                 "Choose other sim.tasks, or train one for this environment with `vla-rl classifier`."
             )
 
-    def kept(self, seen: Observation) -> Observation:
-        """No more of it than a classifier reads, on the host."""
+    def shrink(self, seen: Observation) -> Observation:
+        """Return no more of the observation than a classifier reads, on the host."""
         images = {role: resized(seen.images[role], self.image_size) for role in self.cameras}
         return Observation(images, {name: seen.state[name] for name in self.state}, seen.instructions).on_host()
 
@@ -76,11 +87,11 @@ class ClassifierInputs:
         )
 
     @property
-    def _untold(self) -> bool:
-        return list(self.instructions) == [UNTOLD]
+    def _has_no_instruction(self) -> bool:
+        return list(self.instructions) == [NO_INSTRUCTION]
 
     def _place(self, instruction: str) -> int:
-        if self._untold:
+        if self._has_no_instruction:
             return 0
         if instruction not in self.instructions:
             raise unknown("instruction for the classifier", instruction, self.instructions)
@@ -88,7 +99,7 @@ class ClassifierInputs:
 
 
 def resized(frames: Array, size: int) -> Tensor:
-    """uint8 `[B, H, W, 3]` to `[B, size, size, 3]`, on its own device. Labels and live frames both pass here."""
+    """Resize uint8 `[B, H, W, 3]` to `[B, size, size, 3]`, on its own device. Labels and live frames both pass here."""
     frames = torch.from_numpy(frames.copy()) if isinstance(frames, np.ndarray) else frames
     if frames.shape[1:3] == (size, size):
         return frames
@@ -100,17 +111,13 @@ def _quoted(texts: Sequence[str]) -> str:
     return ", ".join(f"'{text}'" for text in texts[:6]) + (f" and {len(texts) - 6} more" if len(texts) > 6 else "")
 
 
-_CHANNELS, _GRID, _SEEN, _TASK, _HIDDEN = 32, 4, 64, 32, 128
-_LEAST_SPREAD = 1e-3  # metres or radians: what hardly moved in the labels is not magnified without bound
-
-
 def _convolution(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride=2, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
     )
 
 
-class _Eye(nn.Module):
+class _CameraEncoder(nn.Module):
     """One camera. The task scales and shifts the channels halfway (FiLM, Perez et al. 2018)."""
 
     def __init__(self) -> None:
@@ -144,7 +151,7 @@ class ClassifierNetwork(nn.Module):
         with torch.random.fork_rng(devices=[]):  # loading a classifier must not change a run's random numbers
             torch.default_generator.manual_seed(seed)
             self.tasks = nn.Embedding(len(inputs.instructions), _TASK)
-            self.eyes = nn.ModuleList(_Eye() for _ in inputs.cameras)
+            self.eyes = nn.ModuleList(_CameraEncoder() for _ in inputs.cameras)
             self.head = nn.Sequential(
                 nn.Linear(len(inputs.cameras) * _SEEN + state + _TASK, _HIDDEN),
                 nn.ReLU(),
@@ -154,21 +161,16 @@ class ClassifierNetwork(nn.Module):
             )
 
     def standardise(self, state: Tensor) -> None:
-        """Take the moments of `state` `[N, n]`."""
+        """Normalise later states by the mean and the deviation of `state` `[N, n]`."""
         self.state_mean.copy_(state.mean(dim=0))
         self.state_spread.copy_((state - self.state_mean).square().mean(dim=0).sqrt().clamp(min=_LEAST_SPREAD))
 
     def forward(self, batch: ClassifierBatch) -> Tensor:
-        """Logits `[B]`."""
+        """Return the logits `[B]` of success."""
         task = self.tasks(batch.tasks)
         seen = [eye(batch.frames[:, camera], task) for camera, eye in enumerate(self.eyes)]
         state = (batch.state - self.state_mean) / self.state_spread
         return self.head(torch.cat([*seen, state, task], dim=1))[:, 0]
-
-
-FOLDER = "classifier"  # in a run's folder
-_DESCRIPTION, _WEIGHTS = "classifier.json", "model.safetensors"
-_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -179,14 +181,13 @@ class Classifier(SuccessDetector):
 
     @torch.no_grad()
     def probabilities(self, observation: Observation) -> np.ndarray:
-        """`[B]`, in float64: float32 rounds a confident answer to 1. Frames may have any size."""
+        """Return `[B]` in float64, since float32 rounds a confident answer to 1. Frames may have any size."""
         rows, device = range(len(observation)), self.network.state_mean.device
         parts = (observation.take(rows[start : start + _AT_ONCE]) for start in rows[::_AT_ONCE])
         logits = torch.cat([self.network(self.inputs.batch(part, device)) for part in parts])
         return logits.cpu().double().sigmoid().numpy()
 
     def verdicts(self, observation: Observation) -> np.ndarray:
-        """Whether each of the B shows success."""
         return self.probabilities(observation) > self.threshold
 
     def save(self, folder: Path) -> None:
@@ -196,7 +197,7 @@ class Classifier(SuccessDetector):
 
     @classmethod
     def load(cls, path: str, device: torch.device, threshold: float | None = None) -> "Classifier":
-        """From its own folder or its run's. `threshold` replaces the stored one."""
+        """Load it from its own folder or its run's. `threshold` replaces the stored one."""
         given = user_path(path)
         folder = next((each for each in (given, given / FOLDER) if (each / _DESCRIPTION).is_file()), None)
         if folder is None:

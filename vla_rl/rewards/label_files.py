@@ -16,7 +16,7 @@ from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.files import Files
 from vla_rl.data.lerobot.contents import Origin
 from vla_rl.data.reading import lerobot_roots, read_demonstrations
-from vla_rl.rewards.classifier import UNTOLD, ClassifierInputs, resized
+from vla_rl.rewards.classifier import NO_INSTRUCTION, ClassifierInputs, resized
 from vla_rl.rewards.labels import ClassifierConfig, Labelled, Labels, LabelsConfig, choose_inputs, require_distinct
 from vla_rl.storage import read_text, user_path
 
@@ -26,8 +26,8 @@ _ONLY_CAMERA, _INSTRUCTION = "scene", "instruction.txt"
 
 
 @dataclass(frozen=True)
-class _Moment:
-    """What the pictures of several cameras share."""
+class _FrameName:
+    """The name that the pictures of several cameras share."""
 
     label: str
     episode: str | None
@@ -38,12 +38,12 @@ class _Moment:
 
 
 def read_pictures(paths: Sequence[object], config: ClassifierConfig) -> Labels:
-    """Each path holds one task's pictures."""
+    """Read labels from `paths`, each of which holds one task's pictures."""
     roots = [user_path(path) for path in paths]
     require_distinct(roots)
     cameras, instructions = [_cameras(root) for root in roots], [_instruction(root) for root in roots]
-    if UNTOLD in instructions and any(instructions):
-        lacking = roots[instructions.index(UNTOLD)]
+    if NO_INSTRUCTION in instructions and any(instructions):
+        lacking = roots[instructions.index(NO_INSTRUCTION)]
         raise InputError(f"{lacking} has no {_INSTRUCTION}, though another of labels.path has. Write its task there.")
     inputs = choose_inputs(config, dict.fromkeys(role for each in cameras for role in each), {}, instructions)
 
@@ -66,7 +66,7 @@ def read_pictures(paths: Sequence[object], config: ClassifierConfig) -> Labels:
 
 
 def read_picture(path: Path) -> np.ndarray:
-    """Upright uint8 RGB `[H, W, 3]`. Transparency is ignored."""
+    """Return upright uint8 RGB `[H, W, 3]`. Transparency is ignored."""
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -78,7 +78,7 @@ def read_picture(path: Path) -> np.ndarray:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without what an operating system hides there, and with frame 9 before frame 10."""
+    """List `folder` without what an operating system hides there, and with frame 9 before frame 10."""
     try:
         shown = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
     except OSError as error:
@@ -101,16 +101,16 @@ def _cameras(root: Path) -> dict[str, Path]:
 
 
 def _instruction(root: Path) -> str:
-    return read_text(root / _INSTRUCTION).strip() if (root / _INSTRUCTION).exists() else UNTOLD
+    return read_text(root / _INSTRUCTION).strip() if (root / _INSTRUCTION).exists() else NO_INSTRUCTION
 
 
-def _files(camera: Path, skipped: list[Path]) -> dict[_Moment, Path]:
+def _files(camera: Path, skipped: list[Path]) -> dict[_FrameName, Path]:
     """One camera's pictures. Other files are added to `skipped`."""
-    files: dict[_Moment, Path] = {}
+    files: dict[_FrameName, Path] = {}
     for label in _label_folders(camera):
         for entry in _entries(label):
             for file in _entries(entry) if entry.is_dir() else [entry]:
-                moment = _Moment(label.name.lower(), None if file is entry else entry.name, file.stem)
+                moment = _FrameName(label.name.lower(), None if file is entry else entry.name, file.stem)
                 if file.is_dir():
                     raise InputError(f"{file} is a folder inside an episode. {_LAYOUT}")
                 if file.suffix.lower() not in _SUFFIXES:
@@ -123,9 +123,9 @@ def _files(camera: Path, skipped: list[Path]) -> dict[_Moment, Path]:
 
 
 def _episodes(
-    root: Path, files: dict[str, dict[_Moment, Path]], instruction: str, inputs: ClassifierInputs
+    root: Path, files: dict[str, dict[_FrameName, Path]], instruction: str, inputs: ClassifierInputs
 ) -> list[Labelled]:
-    groups: dict[str, list[_Moment]] = defaultdict(list)
+    groups: dict[str, list[_FrameName]] = defaultdict(list)
     for moment in dict.fromkeys(moment for camera in files.values() for moment in camera):
         if blind := [role for role in files if moment not in files[role]]:
             raise InputError(
@@ -134,7 +134,7 @@ def _episodes(
             )
         groups[moment.episode or str(moment)].append(moment)
 
-    def frames(role: str, moments: list[_Moment]) -> np.ndarray:
+    def frames(role: str, moments: list[_FrameName]) -> np.ndarray:
         pictures = (read_picture(files[role][moment])[None] for moment in moments)
         return np.concatenate([resized(picture, inputs.image_size).numpy() for picture in pictures])
 
@@ -150,7 +150,7 @@ def _episodes(
 
 
 def read_labels(labels: LabelsConfig, config: ClassifierConfig) -> Labels:
-    """What `labels.path` holds: recordings, or else folders of pictures."""
+    """Read what `labels.path` holds: recordings, or else folders of pictures."""
     found = [lerobot_roots(user_path(path)) for path in labels.paths]
     if not (roots := [root for each in found for root in each]):
         return read_pictures(labels.paths, config)
@@ -187,6 +187,6 @@ def _labelled(episode: Demonstration, inputs: ClassifierInputs, unsure: int) -> 
     """A person presses late, so the `unsure` frames before a success may show it already."""
     last = len(episode)
     skipped = range(last - unsure, last) if episode.success else range(0)
-    kept = [inputs.kept(seen) for time, seen in enumerate(episode.moments(to_end=True)) if time not in skipped]
+    kept = [inputs.shrink(seen) for time, seen in enumerate(episode.moments(to_end=True)) if time not in skipped]
     success = (np.arange(len(kept)) == len(kept) - 1) & bool(episode.success)
     return Labelled(episode.name, Observation.concat(kept), success)

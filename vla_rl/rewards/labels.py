@@ -26,9 +26,15 @@ from vla_rl.contracts.errors import MAX_BATCH, MAX_EPISODES
 from vla_rl.rewards.classifier import ClassifierInputs
 from vla_rl.rollout.play import EpisodeState, OnFinish, Player, noop, play
 
+_SLIPS, _SLIP_ACTIONS, _SLIP_SIZE = 4, (2, 6), (0.1, 0.8)  # per step limit; actions; of the action's range
+_SLIP_OF_TARGET = 0.1
+_WANTED_SUCCESSES = 0.75  # for each of a task's episodes: one has tens of failure frames, and at most one success
+
 
 @dataclass
 class LabelsConfig:
+    """The `labels.*` settings."""
+
     path: Any = None  # a robot's recording or a folder of pictures, or a list of either; null: play the simulator
     actor: Literal["policy", "expert"] = "policy"  # who plays; the expert adds to a policy's scarce successes
     episodes: int = bounded(600, ge=3, le=MAX_EPISODES)  # to play, over all tasks
@@ -51,6 +57,8 @@ class LabelsConfig:
 
 @dataclass
 class ClassifierConfig:
+    """The `classifier.*` settings."""
+
     cameras: Any = None  # a role or a list of them; null: all that the labels have
     state: Any = None  # a field or a list of them; null: all that the labels have
     image_size: int = bounded(64, ge=16, le=512)  # every frame is resized to this square
@@ -97,7 +105,7 @@ class Labels:
 def choose_inputs(
     config: ClassifierConfig, cameras: Collection[str], state: dict[str, int], instructions: Sequence[str]
 ) -> ClassifierInputs:
-    """What `config` picks from all that a source offers."""
+    """Return what `config` picks from all that a source offers."""
     roles, fields = _pick("classifier.cameras", config.cameras, cameras), _pick("classifier.state", config.state, state)
     if not roles:
         raise InputError("A classifier needs a camera, and these labels have none. Give the simulator one.")
@@ -112,7 +120,7 @@ def require_distinct(roots: Sequence[Path]) -> None:
 
 
 def split(episodes: Sequence[Labelled], config: ClassifierConfig, seed: int) -> dict[str, list[Labelled]]:
-    """Whole episodes as `train`, `val` and `test`. Each has both labels, and about its share of every task."""
+    """Divide whole episodes into `train`, `val` and `test`. Each has both labels, and about its share of every task."""
     for label, value in (("success", True), ("failure", False)):
         if (found := sum(value in episode.success for episode in episodes)) < 3:
             raise _too_few(f"Only {found} of the {len(episodes)} episodes show {label}")
@@ -155,13 +163,8 @@ def _too_few(found: str) -> InputError:
     )
 
 
-_SLIPS, _SLIP_ACTIONS, _SLIP_SIZE = 4, (2, 6), (0.1, 0.8)  # per step limit; actions; of the action's range
-_SLIP_OF_TARGET = 0.1
-_WANTED_SUCCESSES = 0.75  # for each of a task's episodes: one has tens of failure frames, and at most one success
-
-
-class _Slipping(Player):
-    """In a share of the episodes the hand slips: for a few actions it is pushed aside, and may work the gripper.
+class _Disturbed(Player):
+    """In a share of the episodes the actions slip: a few are pushed aside, and may work the gripper.
 
     That drops things in wrong places and leaves attempts unfinished, which an expert alone hardly ever shows.
     """
@@ -204,13 +207,13 @@ class _Labeller(Player):
     def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
         for row, each in enumerate(playing):
             if not each.chunks:
-                self._seen[each.number] = [self._inputs.kept(observation.take([row]))]
+                self._seen[each.number] = [self._inputs.shrink(observation.take([row]))]
         return self._actor.act(observation, playing)
 
     def on_step(self, step: Step, playing: Sequence[EpisodeState]) -> None:
         for row, each in enumerate(playing):
             trail = step.trails[row] if step.trails else step.observation.take([row])
-            self._seen[each.number].append(self._inputs.kept(trail))
+            self._seen[each.number].append(self._inputs.shrink(trail))
             if step.terminated[row] or step.truncated[row]:
                 frames = Observation.concat(self._seen.pop(each.number))
                 success = (np.arange(len(frames)) == len(frames) - 1) & bool(step.success[row])
@@ -228,20 +231,20 @@ def play_labels(
     seed: int,
     on_finish: OnFinish = noop,
 ) -> list[Labelled]:
-    """`actor` gives `chunk` actions at a time, and its hand slips in the share `disturbed` of the episodes."""
-    labeller = _Labeller(_Slipping(actor, env, disturbed, seed), chunk, inputs)
+    """Play `plan`. `actor` gives `chunk` actions at a time, which slip in the share `disturbed` of the episodes."""
+    labeller = _Labeller(_Disturbed(actor, env, disturbed, seed), chunk, inputs)
     play(env, plan, labeller, seed, on_finish=on_finish)
     return [labeller.finished[number] for number in range(len(plan))]
 
 
 def labelling_plan(spec: EnvSpec, episodes: int, seed: int) -> list[Episode]:
-    """The tasks take turns, on start states that no evaluation uses."""
+    """Return the episodes to label. The tasks take turns, on start states that no evaluation uses."""
     turns = (divmod(number, len(spec.tasks)) for number in range(episodes))
     return [Episode(spec.suite, spec.tasks[task].index, "train", index, draw=seed) for index, task in turns]
 
 
 def plan_for_scarce(plan: Sequence[Episode], labelled: Sequence[Labelled]) -> list[Episode]:
-    """As many further episodes of each task as it lacks successes."""
+    """Return as many further episodes of each task as it lacks successes."""
     played = Counter(episode.task for episode in plan)
     solved = Counter(episode.task for episode, each in zip(plan, labelled, strict=True) if each.success.any())
     return [

@@ -17,6 +17,10 @@ _BETA = 0.5  # favours precision: RL seeks out a false reward, and only passes o
 _SUREST = 1e-9  # keeps a threshold between 0 and 1
 
 
+_COLUMNS, _ROWS = 4, 3  # of each kind of mistake
+_NAME = 30  # characters
+
+
 @dataclass(frozen=True)
 class Rate:
     """`count` out of `of`, with its 95% Wilson interval."""
@@ -31,7 +35,7 @@ class Rate:
 
 
 def rate(flags: Sequence[bool] | np.ndarray) -> Rate | None:
-    """None where there is nothing to count."""
+    """Return the share of `flags` that are true, or None if there are none."""
     if not len(flags):
         return None
     scored = score(map(bool, flags))
@@ -39,7 +43,7 @@ def rate(flags: Sequence[bool] | np.ndarray) -> Rate | None:
 
 
 def best_threshold(probabilities: np.ndarray, success: np.ndarray) -> float:
-    """The cut with the best F0.5, and the strictest of equals: halfway, in logits, between its neighbours."""
+    """Return the strictest cut with the best F0.5. It lies halfway, in logits, between its neighbours."""
     logits = logit(probabilities.clip(_SUREST, 1 - _SUREST))
     values, place = np.unique(-logits, return_inverse=True)  # from the surest success down
     hits, accepted = np.bincount(place, success).cumsum(), np.bincount(place).cumsum()
@@ -49,7 +53,7 @@ def best_threshold(probabilities: np.ndarray, success: np.ndarray) -> float:
 
 
 def rates(episodes: Sequence[Labelled], verdicts: Sequence[np.ndarray]) -> dict[str, Rate | None]:
-    """`verdicts` holds the classifier's for each frame of each episode."""
+    """Return precision, recall and false positives by name, from a verdict on each frame of each episode."""
     success, accepted = np.concatenate([episode.success for episode in episodes]), np.concatenate(verdicts)
     whole = [(each.success, said) for each, said in zip(episodes, verdicts, strict=True) if each.is_episode]
     return {
@@ -62,7 +66,7 @@ def rates(episodes: Sequence[Labelled], verdicts: Sequence[np.ndarray]) -> dict[
 
 
 def other_task_rate(classifier: Classifier, episodes: Sequence[Labelled]) -> Rate | None:
-    """How often an episode's last success is accepted when it is told each other task's instruction."""
+    """Return how often an episode's last success is accepted when it is told each other task's instruction."""
     accepted: list[bool] = []
     for episode in episodes:
         others = tuple(text for text in classifier.inputs.instructions if text != episode.instruction)
@@ -72,14 +76,10 @@ def other_task_rate(classifier: Classifier, episodes: Sequence[Labelled]) -> Rat
     return rate(accepted)
 
 
-_COLUMNS, _ROWS = 4, 3  # of each kind of mistake
-_NAME = 30  # characters
-
-
 def draw_mistakes(
     path: Path, episodes: Sequence[Labelled], probabilities: Sequence[np.ndarray], threshold: float
 ) -> None:
-    """False positives above false negatives, the most confident first, with the cameras side by side."""
+    """Draw false positives above false negatives, the most confident first, with the cameras side by side."""
     frames = [
         (float(probability), episode, time)
         for episode, each in zip(episodes, probabilities, strict=True)

@@ -1,4 +1,4 @@
-"""Keeping what `Policy.encode` gave during a rollout, within a budget."""
+"""Keeping a rollout's contexts, the results of `Policy.encode`, within a memory budget."""
 
 import heapq
 from collections import deque
@@ -12,9 +12,15 @@ from torch import Tensor
 from vla_rl.contracts import Observation
 from vla_rl.policy import Batch, Policy, concatenate, upload
 
+# PyTorch rounds each pinned allocation up to a power of two, so one large buffer could take twice its size.
+_SLAB_BYTES = 2**28
+
 
 class ObservationStore:
-    """Thousands of small copies, made between a model's large temporaries, would keep the heap from reusing those."""
+    """Observations by row number, in arrays that are allocated once.
+
+    Thousands of small copies, made between a model's large temporaries, would keep the heap from reusing those.
+    """
 
     def __init__(self, like: Observation, rows: int) -> None:
         self._images, self._state = (
@@ -42,12 +48,11 @@ class ObservationStore:
         )
 
 
-# PyTorch rounds each pinned allocation up to a power of two, so one large buffer could take twice its size.
-_SLAB_BYTES = 2**28
-
-
 class PinnedRows:
-    """Room for `rows` samples such as those of `like`. A row is one run of bytes, and so one copy."""
+    """Pinned host memory for `rows` samples like those of `like`. They travel to and from the GPU while it computes.
+
+    A row is one run of bytes, and so one copy.
+    """
 
     def __init__(self, like: Batch, rows: int, device: torch.device) -> None:
         self._like, self._device = like.allocate(0), device
@@ -155,11 +160,11 @@ class ContextCache:
         self.forget(list(self._slots))
 
     def announce(self, batches: Iterable[Tensor]) -> None:
-        """The rows that `get` will be asked for next. Each batch is then uploaded while the one before is in use."""
+        """Name the rows that `get` will be asked for next. Each is uploaded while the one before is in use."""
         self._announced, self._coming = deque(batch for batch in batches if len(batch)), None
 
     def get(self, rows: Tensor) -> Batch:
-        """On the policy's device."""
+        """Return the contexts of `rows` on the policy's device. Those that are not kept are encoded again."""
         fetched = None
         if self._announced and torch.equal(self._announced[0], rows):
             self._announced.popleft()
@@ -179,7 +184,7 @@ class ContextCache:
         parts += [encoded for _, encoded in self._encode(rows[missing].tolist())]
         if len(parts) == 1:
             return parts[0]
-        places = (far + 2 * missing).argsort(stable=True).argsort()
+        places = torch.where(missing, 2, far.long()).argsort(stable=True).argsort()
         return concatenate(parts)[upload(places, self._device)]
 
     def fill(self, rows: Tensor) -> float:
@@ -192,7 +197,7 @@ class ContextCache:
         return len(self._slots) / len(wanted) if missing else 1.0
 
     def _slots_of(self, rows: Tensor) -> Tensor:
-        """-1 for one that is not kept."""
+        """Return the slot of each row, or -1 for one that is not kept."""
         return torch.tensor([self._slots.get(row, -1) for row in rows.tolist()])
 
     def _fetch(self, rows: Tensor) -> Callable[[], Batch] | None:

@@ -16,36 +16,6 @@ from vla_rl.envs.schedule import Schedule
 _listener: ContextVar[Callable[[int], None] | None] = ContextVar("listener", default=None)
 
 
-@contextmanager
-def on_actions(listener: Callable[[int], None]) -> Iterator[None]:
-    """`listener` gets the number of actions of each step that this thread plays."""
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
-
-
-def count_actions(count: int) -> None:
-    if (listener := _listener.get()) is not None:
-        listener(count)
-
-
-def begin_history(first: Observation, history: int) -> Observation:
-    return replace(first, earlier=(first,) * (history - 1))
-
-
-def extend_history(before: Observation, step: Step) -> Observation:
-    """The observation of `step`, with as long a past as `before` has. The step's trails must be as long."""
-    if not before.earlier:
-        return step.observation
-    past, rows = (*before.earlier, replace(before, earlier=())), []
-    for row, trail in enumerate(step.trails):
-        moments = [each.take([row]) for each in past] + [trail.take([time]) for time in range(len(trail))]
-        rows.append(replace(moments[-1], earlier=tuple(moments[-len(past) : -1])))
-    return Observation.concat(rows)
-
-
 @dataclass
 class EpisodeState:
     """An episode under way. `number` is its place in the plan."""
@@ -58,12 +28,14 @@ class EpisodeState:
     chunks: int = 0  # 0 also where an episode that was lost begins again
     reward: float = 0.0  # the sum so far
     env_return: float | None = None  # the same of the simulator's own rewards, if it gives any
-    helped: bool = False  # by a person, which makes it no success of the actor's
-    kept: dict[Any, Any] = field(default_factory=dict)  # whatever the actor remembers of it
+    helped: bool = False  # by a person, which makes it no success of the player's
+    kept: dict[Any, Any] = field(default_fplayery=dict)  # whatever the player remembers of it
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How an episode ended."""
+
     episode: Episode
     success: bool
     steps: int
@@ -77,10 +49,12 @@ OnFinish = Callable[[Outcome], None]
 
 
 def noop(outcome: Outcome) -> None:
-    pass
+    """An `OnFinish` that does nothing."""
 
 
 class Player(ABC):
+    """Whatever chooses the actions in `play`: a policy, an explorer or a scripted expert."""
+
     history = 1  # observations that `act` sees: the present one, and `Observation.earlier`
     frames = 1  # `on_step` finds at least so many of a chunk's last observations in `Step.trails`
     final_frames = True  # whether `on_step` reads an episode's last observation; if not, it need not be drawn
@@ -88,7 +62,7 @@ class Player(ABC):
 
     @abstractmethod
     def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
-        """A chunk `[B, C, D]` for each episode."""
+        """Return a chunk `[B, C, D]`, with a row for each episode that is `playing`."""
 
     def on_step(self, step: Step, playing: Sequence[EpisodeState]) -> None:  # noqa: B027 - optional
         """See what the last chunks of these episodes led to, before `playing` counts them."""
@@ -97,7 +71,7 @@ class Player(ABC):
 def play(
     env: Env,
     plan: Sequence[Episode],
-    actor: Player,
+    player: Player,
     seed: int,
     film: Collection[Episode] = (),
     on_finish: OnFinish = noop,
@@ -105,10 +79,10 @@ def play(
 ) -> list[Outcome]:
     """Play each episode of `plan` once, refilling slots as they finish. Outcomes are in the plan's order.
 
-    Episodes that are `finished` are not played, but hold their slot and their row of the actor's batch for the
+    Episodes that are `finished` are not played, but hold their slot and their row of the player's batch for the
     given number of chunks. How a row rounds depends on the batch, so only then do the others go as they would have.
     """
-    return _Loop(env, plan, actor, seed, film, on_finish, finished or {}).run()
+    return _Loop(env, plan, player, seed, film, on_finish, finished or {}).run()
 
 
 @dataclass
@@ -116,10 +90,10 @@ class _Group:
     """Slots that share a batch."""
 
     slots: range
-    batch: list[EpisodeState] = field(default_factory=list)
-    views: list[Observation] = field(default_factory=list)  # of the batch's episodes that are really played
-    starting: list[EpisodeState] = field(default_factory=list)
-    first_views: Callable[[], Observation] | None = None  # waits for those of `starting`
+    batch: list[EpisodeState] = field(default_fplayery=list)
+    observations: list[Observation] = field(default_fplayery=list)  # of the batch's episodes that are really played
+    starting: list[EpisodeState] = field(default_fplayery=list)
+    first_observations: Callable[[], Observation] | None = None  # waits for those of `starting`
 
 
 @dataclass
@@ -131,14 +105,14 @@ class _Loop:
 
     env: Env
     plan: Sequence[Episode]
-    actor: Player
+    player: Player
     seed: int
     film: Collection[Episode]
     on_finish: OnFinish
     finished: Mapping[Episode, int]
 
     def run(self) -> list[Outcome]:
-        count = min(self.env.slot_groups, self.env.slots) if self.actor.overlaps else 1
+        count = min(self.env.slot_groups, self.env.slots) if self.player.overlaps else 1
         groups = [_Group(range(first, self.env.slots, count)) for first in range(count)]  # each on every worker
         self._waiting = Schedule(self.plan, self.env.slots, self.env.spec)
         self._outcomes: dict[int, Outcome] = {}
@@ -167,28 +141,30 @@ class _Loop:
             )
         if fresh := self._real(group.starting):
             slots, filmed = [each.slot for each in fresh], [each.slot for each in fresh if each.episode in self.film]
-            group.first_views = self.env.begin_reset(slots, [each.episode for each in fresh], filmed)
+            group.first_observations = self.env.begin_reset(slots, [each.episode for each in fresh], filmed)
 
     def _admit(self, group: _Group) -> None:
-        if group.first_views is not None:
-            group.views.append(begin_history(group.first_views(), self.actor.history))
-        group.batch, group.starting, group.first_views = group.batch + group.starting, [], None
+        if group.first_observations is not None:
+            group.observations.append(begin_history(group.first_observations(), self.player.history))
+        group.batch, group.starting, group.first_observations = group.batch + group.starting, [], None
 
     def _begin_step(self, group: _Group) -> None:
         if playing := self._real(group.batch):
-            observation = group.views[0] if len(group.views) == 1 else Observation.concat(group.views)
-            chunks, group.views = _act(self.actor, observation, group.batch, playing), [observation]
-            submit = self.env.submit if self.actor.final_frames else self.env.submit_without_final_frames
-            submit([each.slot for each in playing], chunks, max(self.actor.history, self.actor.frames))
+            observation = (
+                group.observations[0] if len(group.observations) == 1 else Observation.concat(group.observations)
+            )
+            chunks, group.observations = _act(self.player, observation, group.batch, playing), [observation]
+            submit = self.env.submit if self.player.final_frames else self.env.submit_without_final_frames
+            submit([each.slot for each in playing], chunks, max(self.player.history, self.player.frames))
 
     def _finish_step(self, group: _Group) -> None:
         if playing := self._real(group.batch):
             step = self.env.wait()
             count_actions(int(step.steps.sum()))
-            step = replace(step, observation=extend_history(group.views[0], step))
-            self.actor.on_step(step, playing)
+            step = replace(step, observation=extend_history(group.observations[0], step))
+            self.player.on_step(step, playing)
             going = [row for row, each in enumerate(playing) if self._goes_on(each, step, row)]
-            group.views = [step.observation.take(going)] if going else []
+            group.observations = [step.observation.take(going)] if going else []
         for each in group.batch:
             each.chunks += 1
         group.batch = [
@@ -223,11 +199,42 @@ class _Loop:
 
 
 def _act(
-    actor: Player, observation: Observation, batch: Sequence[EpisodeState], playing: Sequence[EpisodeState]
+    player: Player, observation: Observation, batch: Sequence[EpisodeState], playing: Sequence[EpisodeState]
 ) -> np.ndarray:
-    """The chunks of `playing`, which `observation` is of. The other rows of `batch` are shown its first row."""
+    """Return the chunks of `playing`, whose `observation` it is. The other rows of `batch` are shown its first row."""
     if len(batch) == len(playing):
-        return actor.act(observation, playing)
+        return player.act(observation, playing)
     rows = {each.number: row for row, each in enumerate(playing)}
-    chunks = actor.act(observation.take([rows.get(each.number, 0) for each in batch]), batch)
+    chunks = player.act(observation.take([rows.get(each.number, 0) for each in batch]), batch)
     return chunks[[place for place, each in enumerate(batch) if each.number in rows]]
+
+
+def begin_history(first: Observation, history: int) -> Observation:
+    """Return an episode's `first` observation with the past of a policy that sees `history` of them: itself."""
+    return replace(first, earlier=(first,) * (history - 1))
+
+
+def extend_history(before: Observation, step: Step) -> Observation:
+    """Return the observation of `step`, with as long a past as `before` has. The step's trails must be as long."""
+    if not before.earlier:
+        return step.observation
+    past, rows = (*before.earlier, replace(before, earlier=())), []
+    for row, trail in enumerate(step.trails):
+        moments = [each.take([row]) for each in past] + [trail.take([time]) for time in range(len(trail))]
+        rows.append(replace(moments[-1], earlier=tuple(moments[-len(past) : -1])))
+    return Observation.concat(rows)
+
+
+@contextmanager
+def on_actions(listener: Callable[[int], None]) -> Iterator[None]:
+    """Within it, `listener` gets the number of actions of each step that this thread plays."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def count_actions(count: int) -> None:
+    if (listener := _listener.get()) is not None:
+        listener(count)

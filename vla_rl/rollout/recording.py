@@ -19,7 +19,7 @@ Keep = Callable[[Episode, Observation, np.ndarray, bool], None]
 
 
 def journal_of(folder: Path, spec: EnvSpec) -> Journal:
-    """For the episodes of a run on a robot. Resumed on one that acts otherwise, it records beside `folder`."""
+    """Return the dataset for a robot run's episodes. If `folder` has other settings, it lies beside that."""
     for number in count(1):
         with suppress(OtherSettings):
             root = folder.with_name(f"{folder.name}-{number}") if number > 1 else folder
@@ -28,6 +28,8 @@ def journal_of(folder: Path, spec: EnvSpec) -> Journal:
 
 
 class Expert(Player):
+    """Plays the environment's scripted expert, one action at a time."""
+
     def __init__(self, env: Env, imperfection: float) -> None:
         self._env, self._imperfection = env, imperfection
 

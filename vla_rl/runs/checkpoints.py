@@ -21,7 +21,7 @@ def saved_numbers(folder: Path) -> set[int]:
 
 
 class CheckpointFolder:
-    """`faults` says what was wrong with each checkpoint that `whole` has passed over."""
+    """Folders named by an iteration. `faults` says what was wrong with each checkpoint that `whole` has passed over."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run, self._saved_at, self._saving_s = run, time.monotonic(), 0.0
@@ -50,7 +50,7 @@ class CheckpointFolder:
         self._saving_s = self._saved_at - began
 
     def whole(self, read: Callable[[Path], T]) -> Iterator[T]:
-        """What `read` gives for each checkpoint that it does not refuse, from the newest on."""
+        """Yield what `read` gives for each checkpoint that it does not refuse, from the newest on."""
         for number in sorted(self.numbers(), reverse=True):
             try:
                 yield read(self.path(number))

@@ -81,7 +81,7 @@ def _processor() -> str:
 
 
 def _commit() -> str | None:
-    """Of the vla-rl checkout, with `-dirty` if it has changes. None for an installed wheel."""
+    """Return the commit of the vla-rl checkout, with `-dirty` if it has changes. None for an installed wheel."""
     checkout = Path(__file__).parents[2]
     if not (checkout / ".git").exists():
         return None

@@ -43,9 +43,24 @@ from vla_rl.storage import (
 LOCK = ".lock"
 
 
+Row = dict[str, Any]
+
+DIAGNOSIS = "doctor"
+"""The folder that `doctor` makes in `run.dir`."""
+
+_DEBRIS = re.compile(rf"\{LOCK}|\.(config\.yaml|vla-rl-\w+)\.partial")  # of a run that was killed before it began
+# What a file manager, a file system, git, a shell, a scheduler or `doctor` leaves in a folder that is meant for a run.
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.git(keep|ignore)|\.ipynb_checkpoints"
+    rf"|.*\.(log|out|err)|(log|out|output|stdout|stderr)(\.txt)?|{DIAGNOSIS}(-\d+)?"
+)
+_RESUMABLE = "train", "eval", "deploy", "sft", "classifier"
+_STAGES = "before", "after", "eval"
+
+
 @contextmanager
 def locked(folder: Path, key: str = "run.dir") -> Iterator[None]:
-    """By a file, since NFS cannot lock a folder. The system drops the lock if this process dies."""
+    """Keep a second job out of `folder`. The lock is a file, since NFS cannot lock a folder, and dies with us."""
     path = folder / LOCK
     while True:
         try:
@@ -86,21 +101,6 @@ class Summary:
     eval: Score | None = None
 
 
-Row = dict[str, Any]
-
-DIAGNOSIS = "doctor"
-"""The folder that `doctor` makes in `run.dir`."""
-
-_DEBRIS = re.compile(rf"\{LOCK}|\.(config\.yaml|vla-rl-\w+)\.partial")  # of a run that was killed before it began
-# What a file manager, a file system, git, a shell, a scheduler or `doctor` leaves in a folder that is meant for a run.
-_LITTER = re.compile(
-    r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.git(keep|ignore)|\.ipynb_checkpoints"
-    rf"|.*\.(log|out|err)|(log|out|output|stdout|stderr)(\.txt)?|{DIAGNOSIS}(-\d+)?"
-)
-_RESUMABLE = "train", "eval", "deploy", "sft", "classifier"
-_STAGES = "before", "after", "eval"
-
-
 def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
 
@@ -130,6 +130,8 @@ def _is_empty(folder: Path, beside_litter: bool) -> bool:
 
 
 class RunFolder:
+    """The paths of a run's files, and reading and writing them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.environment = path / "config.yaml", path / "environment.json"
@@ -142,7 +144,7 @@ class RunFolder:
 
     @classmethod
     def new(cls, wanted: str | None, command: str, label: str | None = None) -> "RunFolder":
-        """A free folder. Nothing is written until `create`, so a refused command leaves no trace."""
+        """Return a free folder. Nothing is written until `create`, so a refused command leaves no trace."""
         if wanted is None:
             stem = f"{datetime.now():%Y-%m-%d-%H%M%S}-{label or command}"
             paths = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
@@ -162,7 +164,7 @@ class RunFolder:
             self.reopen(settings, device)
 
     def reopen(self, settings: Mapping[str, Any], device: torch.device) -> None:
-        """Also mend what a kill has left half done. Hold the lock."""
+        """Write the settings, and mend what a kill has left half done. The caller holds the lock."""
         self.mend()
         values = {"format_version": FORMAT_VERSION, **settings}
         write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
@@ -176,7 +178,7 @@ class RunFolder:
                 mend(folder)
 
     def require_there(self) -> None:
-        """Before a write, which would else make the folder anew, with nothing that a resumed run needs."""
+        """Call it before a write, which would else make a lost folder anew, without what resuming needs."""
         if self._opened and not self.config.exists():
             raise RunError(
                 f"run.dir={self.path} was deleted, moved or unmounted while the command ran. "
@@ -184,7 +186,7 @@ class RunFolder:
             )
 
     def finished(self) -> Summary | None:
-        """What `summary.json` says, if it can be read and `episodes.jsonl` still has all that it counts."""
+        """Return what `summary.json` says, if it can be read and `episodes.jsonl` still has all that it counts."""
         try:
             values = read_json(self.summary, "wall_s")
             scores = {stage: values[stage] for stage in _STAGES if stage in values}
@@ -204,7 +206,8 @@ class RunFolder:
         earlier = self.path / "earlier" / f"{iteration:06d}"
         with writing(earlier):
             earlier.mkdir(parents=True, exist_ok=True)
-        for path in [self.policy] * with_policy + [self.tables, self.report, self.summary]:
+        results = [self.tables, self.report, self.summary]
+        for path in [self.policy, *results] if with_policy else results:
             if path.exists() and not (earlier / path.name).is_dir():
                 with writing(earlier):
                     path.replace(earlier / path.name)
@@ -214,7 +217,7 @@ class RunFolder:
         return read_stored(self.config)
 
     def append(self, file: Path, rows: Iterable[Row]) -> None:
-        """The lines are on disk when this returns."""
+        """Append `rows` to a `.jsonl` file. They are on disk when this returns."""
         self.require_there()
         with writing(file), file.open("a", encoding="utf-8") as stream:
             stream.write(_lines(rows))
@@ -222,7 +225,7 @@ class RunFolder:
             os.fsync(stream.fileno())
 
     def rows(self, file: Path) -> list[Row]:
-        """The lines of a `.jsonl` file, but for a last one that an interruption cut short."""
+        """Return the lines of a `.jsonl` file, but for a last one that an interruption cut short."""
         try:
             return [json.loads(line) for line in read_text(file).split("\n")[:-1]] if file.exists() else []
         except json.JSONDecodeError as error:
@@ -233,22 +236,22 @@ class RunFolder:
         write_text(file, _lines(rows))
 
     def drop_stage(self, stage: str) -> None:
-        """Delete its episodes and their videos."""
+        """Delete the episodes of `stage`, and their videos."""
         self.write_rows(self.episodes, [row for row in self.rows(self.episodes) if row["stage"] != stage])
         for video in self.videos.glob(f"{stage}-*.mp4"):
             remove(video)
 
     def video(self, row: Row) -> Path:
-        """Where the video of a line of `episodes.jsonl` is, if it has one."""
+        """Return where the video of a line of `episodes.jsonl` is, if it has one."""
         names = [_file_name(name) for name in (row["suite"], row.get("shift")) if name]
         return self.videos / f"{'-'.join([row['stage'], *names])}-task{row['task']}-{row['index']}.mp4"
 
-    def save_policy(self, policy: Model, spec: EnvSpec, exposure: SeenStartStates) -> None:
+    def save_policy(self, policy: Model, spec: EnvSpec, seen: SeenStartStates) -> None:
         self.require_there()
         with replacing(self.policy) as aside:
             aside.mkdir()
             policy.save(aside)
-            write_trained_in(aside, spec, exposure, self.read_config().get("sim") if self.config.exists() else None)
+            write_trained_in(aside, spec, seen, self.read_config().get("sim") if self.config.exists() else None)
 
     def summarise(
         self,
@@ -280,7 +283,7 @@ class RunFolder:
 
 
 def readable_rows(file: Path) -> list[Row]:
-    """The lines of a `metrics.jsonl` that are whole, for a caller that can do without the others."""
+    """Return the lines of a `metrics.jsonl` that are whole, for a caller that can do without the others."""
     rows = []
     for line in file.read_bytes().splitlines() if file.is_file() else ():
         with suppress(ValueError):
@@ -298,7 +301,7 @@ def episode_row(stage: str, outcome: Outcome, shift: str | None) -> Row:
 
 
 def _file_name(name: str) -> str:
-    """A suite may be named by a path or a module. Two names never give the same."""
+    """Return a file name for a suite, which may be named by a path or a module. No two names give the same."""
     plain = re.sub(r"[^A-Za-z0-9_]+", "_", name)[-60:]
     return plain if plain == name else f"{plain}.{derive_seed(name) % 16**6:06x}"
 

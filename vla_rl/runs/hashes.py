@@ -22,13 +22,13 @@ _CORE_NUMBERS = ("rate_hz", "gripper_close", "gripper_open", "radians_per_unit",
 
 
 def hash_policy(policy: Model) -> str:
-    """Of the weights that it starts from, its normalisation statistics, and how it acts."""
+    """Hash the weights that it starts from, its normalisation statistics, and how it acts."""
     acting = how_it_acts(policy)
     return _extended(hash_weights(policy.given(), _core(acting)), [acting, _processing(policy)])
 
 
 def hash_checkpoint(policy: Model) -> str | None:
-    """Of all its tensors as they are loaded, and of its statistics. None if it has no tensors, as behind a server."""
+    """Hash all its tensors as they are loaded, and its statistics. None if it has no tensors, as behind a server."""
     weights = dict(sorted(policy.state_dict().items()))
     return _extended(hash_weights(weights, None), _processing(policy)) if weights else None
 
@@ -39,7 +39,7 @@ def same_hash(stored: str | None, now: str | None) -> bool:
 
 
 def began_with(stored: str, policy: Model) -> bool:
-    """For a `hash_policy` that `same_hash` denies: version 0.1 hashed `rate_hz: 10` unlike `rate_hz: 10.0`."""
+    """Try a `hash_policy` that `same_hash` denies again: version 0.1 hashed `rate_hz: 10` unlike `rate_hz: 10.0`."""
     acting = how_it_acts(policy)
     spellings = (keys for count in range(1, len(_CORE_NUMBERS) + 1) for keys in combinations(_CORE_NUMBERS, count))
     candidates = {json.dumps(facts := _core(acting, keys)): facts for keys in spellings}
@@ -63,6 +63,7 @@ def hash_reward(reward: RewardConfig) -> str | None:
 
 
 def how_it_acts(policy: Model) -> list[object]:
+    """Return, for each model in `policy`, its chunk, denoising steps, conventions and noise schedule."""
     acting: list[object] = []
     for part in policy.modules():
         if isinstance(part, Model):
@@ -90,7 +91,7 @@ def _extended(digest: str, facts: list[Any]) -> str:
 
 
 def _core(acting: list[object], whole: tuple[str, ...] = ()) -> list[object]:
-    """`acting` with the core of its conventions. The numbers named in `whole` are integers, if they can be."""
+    """Return `acting` with the core of its conventions. The numbers named in `whole` are integers, if they can be."""
 
     def core(conventions: dict[str, Any]) -> dict[str, Any]:
         action = {key: conventions["action"][key] for key in _CORE_WORDS + _CORE_NUMBERS}

@@ -25,8 +25,19 @@ _MAY_CHANGE = (
 )
 
 
+Values = dict[str, Any]
+T = TypeVar("T")
+Load = Callable[[Sequence[str], Values | None], tuple[T, Values]]
+"""Gives the settings and their plain values, from arguments over stored values."""
+
+# The first of these sections that a stored configuration has tells which command wrote it.
+_COMMANDS = {"algo": "train", "sft": "sft", "classifier": "classifier", "robot": "deploy", "eval": "eval"}
+_CLOCK_INTERVAL_S = 10.0
+_UNCHECKED = "The evaluation was resumed, and its policy has no weights here by which to check that it is the same."
+
+
 def require_same_run(folder: str, stored: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]) -> None:
-    """`free` names the command's own keys or sections that may change too."""
+    """Refuse settings that differ from the `stored` ones. `free` names the command's keys that may."""
     before = dict(_flatten(stored))
     for key, value in _flatten(now):
         if _plain(value) != _plain(before.get(key, value)) and not {key, key.split(".")[0]} & {*_MAY_CHANGE, *free}:
@@ -50,21 +61,10 @@ def _plain(value: Any) -> Any:
     return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-Values = dict[str, Any]
-T = TypeVar("T")
-Load = Callable[[Sequence[str], Values | None], tuple[T, Values]]
-"""Gives the settings and their plain values, from arguments over stored values."""
-
-# The first of these sections that a stored configuration has tells which command wrote it.
-_COMMANDS = {"algo": "train", "sft": "sft", "classifier": "classifier", "robot": "deploy", "eval": "eval"}
-_CLOCK_INTERVAL_S = 10.0
-_UNCHECKED = "The evaluation was resumed, and its policy has no weights here by which to check that it is the same."
-
-
 def open_run(
     command: str, arguments: Sequence[str], load: Load[T], may_change: Collection[str] = (), label: str | None = None
 ) -> tuple[T, "Job"]:
-    """The settings and the folder of a new run or a resumed one. It writes nothing.
+    """Return the settings and the job of a new run or a resumed one. It writes nothing.
 
     `may_change` names the command's own keys or sections that a resumed run may be given anew. A folder that is
     named by the clock ends in `label`, or else in the command.
@@ -93,7 +93,7 @@ def how_to_continue(command: str, folder: RunFolder) -> str:
 
 
 class Job:
-    """Within it the folder is locked, and an interruption says how to go on. `open` or `begin` is its first write."""
+    """A context in which the folder is locked, and an interruption says how to go on. `open` is its first write."""
 
     def __init__(self, command: str, folder: RunFolder, values: Values, resumes: bool, started: float) -> None:
         self.folder, self.resumes = folder, resumes
@@ -118,7 +118,7 @@ class Job:
                 Display().say(how_to_continue(self._command, self.folder))
 
     def finished(self) -> Summary | None:
-        """The result of a resumed run that has written one, which is then said. Ask once no work is left."""
+        """Return the summary of a resumed run that has written one, and say so. Call it once no work is left."""
         if not self.resumes or (summary := self.folder.finished()) is None:
             return None
         Display().say(f"The run in {self.folder.path} is finished, and stays as it is.")
@@ -152,7 +152,9 @@ class Job:
         """`check` an evaluation's folder, and `open` it. Returns caveats."""
         caveats = []
         if earlier := self.check(conditions):
-            caveats = [_UNCHECKED] * (conditions.weights is None) + _other_environment(self.folder, device)
+            caveats = _other_environment(self.folder, device)
+            if conditions.weights is None:
+                caveats.insert(0, _UNCHECKED)
         self.open(device, earlier.wall_s if earlier else 0.0)
         conditions.write(self.folder, self.wall_s())
         self._conditions = conditions
@@ -170,7 +172,7 @@ class Job:
 
 
 def _other_environment(folder: RunFolder, device: torch.device) -> list[str]:
-    """The report's provenance is that of the first job."""
+    """Return a caveat if versions or the device differ from the first job's, which the report shows."""
     stored = read_json(folder.environment, "versions", "hardware")
     then = stored["versions"] | {"the device": stored["hardware"].get("device")}
     now = installed_versions() | {"the device": device_name(device)}

@@ -32,7 +32,7 @@ class LoggerConfig(ABC):
 def open_guarded(
     logger: LoggerConfig, folder: Path, settings: Mapping[str, Any], iteration: int, warn: Callable[[str], None]
 ) -> Iterator[Log]:
-    """`logger.open`, whose first failure ends the logging and is given to `warn`. The run goes on."""
+    """Open `logger`. Its first failure ends the logging and is given to `warn`, and the run goes on."""
     failed = False
 
     @contextmanager

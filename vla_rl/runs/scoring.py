@@ -18,6 +18,8 @@ from vla_rl.storage import damaged, read_json, remove, write_json
 
 @dataclass(frozen=True)
 class Conditions:
+    """What an evaluation's episodes depend on besides the settings. They count together only if all of it is equal."""
+
     stage: str
     weights: str | None  # their hash
     acting: list[object]
@@ -43,7 +45,7 @@ class Conditions:
         write_json(folder.conditions, asdict(replace(self, wall_s=round(wall_s, 1))))
 
     def change_from(self, earlier: "Conditions") -> str | None:
-        """The first difference, in words that follow "It began with"."""
+        """Return the first difference, in words that follow "It began with"."""
         if self.stage != earlier.stage:
             return f"the stage {earlier.stage}"
         if not same_hash(earlier.weights, self.weights):
@@ -94,7 +96,7 @@ class Scoring:
                 raise damaged(folder.episodes, f"line {number} is no episode") from error
 
     def outcomes(self, suite: SuitePlan) -> list[Outcome]:
-        """Of its finished episodes, in the plan's order."""
+        """Return those of the suite's finished episodes, in the plan's order."""
         return [self._done[key] for episode in suite.episodes if (key := (suite.shift, episode)) in self._done]
 
     def score(self, suite: SuitePlan) -> Score:
@@ -138,7 +140,7 @@ class Scoring:
                 remove(self._folder.video(self._row(suite, outcome)))
 
     def _unfilmed(self, suite: SuitePlan) -> list[Outcome]:
-        """Those to play again for a video. None on a robot, nor where the simulator draws no pictures."""
+        """Return the episodes to play again for a video: none on a robot, or without pictures."""
         if suite.spec.group == "robot" or not (filmed := self._filmed(suite)):
             return []
         return [outcome for outcome in choose_videos(self.outcomes(suite), self._videos) if outcome not in filmed]

@@ -11,6 +11,10 @@ from vla_rl.runs.folder import RunFolder, readable_rows
 from vla_rl.runs.progress import Display, clock
 from vla_rl.training.settings import RLSettings
 
+_WARM_UP_STEPS = 3  # they build tasks and compile
+_FEWEST_STEPS = 4
+_WINDOW_S = 5.0
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -111,11 +115,6 @@ def _size(nbytes: int | None) -> str:
     if nbytes is None:
         return "size unknown"
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{max(nbytes / 2**20, 1):.0f} MiB"
-
-
-_WARM_UP_STEPS = 3  # they build tasks and compile
-_FEWEST_STEPS = 4
-_WINDOW_S = 5.0
 
 
 @dataclass(frozen=True)

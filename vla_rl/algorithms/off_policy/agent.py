@@ -26,6 +26,19 @@ _TOOL = {"eef_pos", "eef_quat", "finger_pos"}
 CONTACT_SCALES = {"eef_force": 2.0, "eef_torque": 0.3, "eef_vel": 0.02}
 
 
+_KEYPOINTS = 32
+_SMALLEST_SCALE = 0.01  # of an input that hardly varied during the warm-up
+_INPUT_LIMIT = 10.0  # standard deviations
+
+
+BASE = "base"
+"""The base policy's folder within the agent's."""
+
+
+KIND = "off_policy"
+WEIGHTS = "actor.safetensors"
+
+
 @dataclass(frozen=True)
 class EncodedObservation(Batch):
     """All that replay keeps of an observation."""
@@ -97,11 +110,6 @@ def own_conventions(spec: EnvSpec, task_state: bool = True) -> Conventions:
         others = [name for name in state if name not in {*_TOOL, "joint_pos", "gripper_pos"}]
         state = (*Conventions.state, *others) if task_state else Conventions.state
     return Conventions(spec.action, cameras, state, "positive_x", state_frame=spec.state_frame)
-
-
-_KEYPOINTS = 32
-_SMALLEST_SCALE = 0.01  # of an input that hardly varied during the warm-up
-_INPUT_LIMIT = 10.0  # standard deviations
 
 
 @contextmanager
@@ -177,10 +185,6 @@ def new_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     )
 
 
-BASE = "base"
-"""The base policy's folder within the agent's."""
-
-
 @dataclass
 class _Settings:
     policy: PolicyConfig
@@ -217,10 +221,6 @@ class FrozenPolicy:
         by_kind = {} if "policy" in settings else to_values(load_settings(_Path, arguments))
         stored = load_settings(_Settings, arguments, settings | by_kind)
         return cls.load(stored.policy, stored.sampler, spec, device)
-
-
-KIND = "off_policy"
-WEIGHTS = "actor.safetensors"
 
 
 @dataclass(frozen=True)

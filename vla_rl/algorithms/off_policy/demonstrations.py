@@ -22,6 +22,9 @@ from vla_rl.policy.conventions import with_known
 from vla_rl.policy.memory import GIB, total_memory
 from vla_rl.rewards.base import RewardModel
 
+_SHARE_OF_MEMORY = 0.6
+_MIB = 2**20
+
 
 def usable_demonstrations(
     data: DataConfig, spec: EnvSpec, agent: OffPolicyAgent
@@ -115,10 +118,6 @@ def _label(model: RewardModel, demonstration: Demonstration, actions: np.ndarray
         reward, progress = model.label(step, progress)
         rewards.append(float(reward[0]))
     return torch.tensor(rewards)
-
-
-_SHARE_OF_MEMORY = 0.6
-_MIB = 2**20
 
 
 class DemoLoader:

@@ -29,6 +29,16 @@ Arrays = dict[str, np.ndarray]
 """Tensors as they travel: these unpickle far faster, which spares the acting process's interpreter lock."""
 
 
+_NICENESS = 10
+_REPORT_INTERVAL_S = 0.25
+
+
+_START_TIMEOUT_S = 120.0
+_WORK_TIMEOUT_S = 600.0  # for one piece of work, of which the longest is reading a resumed run's replay
+_BEATS_PER_TIMEOUT = 10
+_STATUS_WAIT_S = 0.01  # the halt waits no longer to learn how the process died
+
+
 @dataclass(frozen=True)
 class Begin:
     schedule: UpdateSchedule  # with empty replays
@@ -77,10 +87,6 @@ def as_arrays(tensors: Mapping[str, Tensor]) -> Arrays:
 
 def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
     return {name: torch.tensor(array) for name, array in arrays.items()}
-
-
-_NICENESS = 10
-_REPORT_INTERVAL_S = 0.25
 
 
 class _Stopwatch:
@@ -172,12 +178,6 @@ def _exit_after(task: Callable[[], None], channel: Channel) -> None:
         channel.send(Failure(f"{type(error).__name__}: {error}"))
     finally:
         os._exit(1)
-
-
-_START_TIMEOUT_S = 120.0
-_WORK_TIMEOUT_S = 600.0  # for one piece of work, of which the longest is reading a resumed run's replay
-_BEATS_PER_TIMEOUT = 10
-_STATUS_WAIT_S = 0.01  # the halt waits no longer to learn how the process died
 
 
 class LearnerProcess:

@@ -36,6 +36,10 @@ _OPTIONAL = ("proposed", "role", "affine", "rewards")
 _HEADER_LENGTH_BYTES = 8
 
 
+_INDEX = "index.json"
+_OVERSAMPLING = 4  # a person's step is drawn at most about so many times more, for each draw of an ordinary step
+
+
 @dataclass(frozen=True)
 class Experience:
     """One episode of T steps, which replay stores as a safetensors file."""
@@ -320,10 +324,6 @@ class Replay:
             if not whole:
                 raise damaged(self.path(number), "it ends within a frame")
         return frames
-
-
-_INDEX = "index.json"
-_OVERSAMPLING = 4  # a person's step is drawn at most about so many times more, for each draw of an ordinary step
 
 
 class ReplayBuffers:

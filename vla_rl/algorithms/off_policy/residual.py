@@ -34,6 +34,15 @@ from vla_rl.contracts.errors import MAX_EPISODES
 from vla_rl.policy import Agent, Memory
 from vla_rl.sampling.deployment import SampledPolicy
 
+_LOG_GAIN, _DAMPING = 0.25, 0.2  # per unit of an affine term
+
+
+_CHEAP_PARAMETERS = 5_000_000  # a larger base is too slow to encode before every action
+_TARGET_NOISE_LIMIT = 2.5  # standard deviations
+_GAIN_PACE = 5.0  # Adam moves each number alike, and a gain is one number where the head has thousands
+_PENALTY_GROWTH = 3.0  # with each return to the base
+_SKILL_EPISODES = 64  # the latest
+
 
 @dataclass
 class ResidualConfig(OffPolicyConfig):
@@ -110,9 +119,6 @@ class ResidualConfig(OffPolicyConfig):
         return algorithm
 
 
-_LOG_GAIN, _DAMPING = 0.25, 0.2  # per unit of an affine term
-
-
 def _adds_up(part: ActionPart) -> bool:
     return part.kind in ("position", "rotation", "joints") and part.mode in ("delta", "target_delta", "velocity")
 
@@ -172,13 +178,6 @@ class Corrections:
         most = (self._steps.to(bounds) * bounds).where(bounds > 0, 0.0)
         correction = correction.clamp((-most - drift).clamp(max=0), (most - drift).clamp(min=0))
         return correction, drift + correction
-
-
-_CHEAP_PARAMETERS = 5_000_000  # a larger base is too slow to encode before every action
-_TARGET_NOISE_LIMIT = 2.5  # standard deviations
-_GAIN_PACE = 5.0  # Adam moves each number alike, and a gain is one number where the head has thousands
-_PENALTY_GROWTH = 3.0  # with each return to the base
-_SKILL_EPISODES = 64  # the latest
 
 
 def gains(network: ActorNetwork) -> Tensor:

@@ -31,6 +31,27 @@ _LEVEL_STD, _SLOPE_STD = 2.5, 1.0
 _CURVATURE, _CURVATURE_STD, _LEAST_CURVATURE = 0.2, 0.2, 0.05
 
 
+# After its first episodes, the base plays as many again in each round, up to a share, and ever fewer once it has 36.
+_CONTROL_ROUND, _CONTROL_SHARE, _CONTROL_EPISODES = 96, 1 / 6, 36
+_NOISE_EPISODES = 32  # come between the search and the actor
+_EXPLORING_CAUTION = 0.5  # standard deviations
+# Success is sharply peaked in an offset, so it is soon found. Exploring it as widely for ever would cost episodes.
+_WIDE_EPISODES, _LATER_OFFSETS = 96, 0.4
+_FITTED_EPISODES = 1000  # the latest
+_WINDOWS = (32, 128)  # of the actor's latest episodes: a large gain shows in the first, and a small one in the second
+_EXPLORING_COST = 0.5  # the factor on the odds of success that random exploration may cost
+_QUIETER, _QUIETEST = 0.6, 0.25  # factors on all exploration: for each time that it has cost more, and in all
+
+
+_WIDEST, _WIDEST_ROTATION = 0.3, 0.1  # of the bounds that are measured
+
+
+_NARROWEST = 0.02  # as a share of the widest, for a coordinate that the base never moves
+
+
+_TARGET_STEPS = 3.0  # an offset to a target does not add up, so it may be as large as several steps of the base
+
+
 @dataclass(frozen=True)
 class SuccessModel:
     """A Bayesian search for a few numbers that hold for a whole episode, from whether each episode succeeded.
@@ -104,18 +125,6 @@ def _features(points: np.ndarray) -> np.ndarray:
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
-
-
-# After its first episodes, the base plays as many again in each round, up to a share, and ever fewer once it has 36.
-_CONTROL_ROUND, _CONTROL_SHARE, _CONTROL_EPISODES = 96, 1 / 6, 36
-_NOISE_EPISODES = 32  # come between the search and the actor
-_EXPLORING_CAUTION = 0.5  # standard deviations
-# Success is sharply peaked in an offset, so it is soon found. Exploring it as widely for ever would cost episodes.
-_WIDE_EPISODES, _LATER_OFFSETS = 96, 0.4
-_FITTED_EPISODES = 1000  # the latest
-_WINDOWS = (32, 128)  # of the actor's latest episodes: a large gain shows in the first, and a small one in the second
-_EXPLORING_COST = 0.5  # the factor on the odds of success that random exploration may cost
-_QUIETER, _QUIETEST = 0.6, 0.25  # factors on all exploration: for each time that it has cost more, and in all
 
 
 class ResidualGuard(Guard):
@@ -233,15 +242,6 @@ class ResidualGuard(Guard):
         windows = [played[-size:] for size in _WINDOWS] if played else []
         chances = (chance_of_fall(fmean(each), len(each), fmean(base), len(base)) for each in windows)
         return any(chance < LEVEL / len(_WINDOWS) for chance in chances)
-
-
-_WIDEST, _WIDEST_ROTATION = 0.3, 0.1  # of the bounds that are measured
-
-
-_NARROWEST = 0.02  # as a share of the widest, for a coordinate that the base never moves
-
-
-_TARGET_STEPS = 3.0  # an offset to a target does not add up, so it may be as large as several steps of the base
 
 
 def _given_bounds(config: ResidualConfig, spec: EnvSpec) -> list[float | None]:

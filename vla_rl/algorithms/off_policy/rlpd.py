@@ -14,6 +14,8 @@ from vla_rl.algorithms.off_policy.sac import SACAgent, SACConfig, SoftActorCriti
 from vla_rl.contracts import bounded, require
 from vla_rl.policy import Agent
 
+_SMALLEST_REACH = 0.05  # each way from the middle of what was demonstrated, as a share of half the range
+
 
 @dataclass
 class RLPDConfig(SACConfig):
@@ -37,9 +39,6 @@ class RLPDConfig(SACConfig):
         assert isinstance(agent, RLPDAgent)
         agent.range_scale = self.range_scale
         return OffPolicy(agent, SoftActorCritic(self, agent.network, setup.seed, setup.sparse_reward), setup, "")
-
-
-_SMALLEST_REACH = 0.05  # each way from the middle of what was demonstrated, as a share of half the range
 
 
 class RLPDAgent(SACAgent):

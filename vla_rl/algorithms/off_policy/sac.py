@@ -14,6 +14,10 @@ from vla_rl.algorithms.off_policy.learner import ActorCritic
 from vla_rl.algorithms.optimizer import GuardedAdam
 from vla_rl.contracts import bounded
 
+_LOG_STD_MIDDLE, _LOG_STD_RANGE = -0.7, 4.0  # the first deviation is 0.5
+_LARGEST_LOG_STD = 1.0
+_TEMPERATURE_RATE = 3e-3
+
 
 @dataclass
 class SACConfig(OffPolicyConfig):
@@ -21,11 +25,6 @@ class SACConfig(OffPolicyConfig):
 
     temperature: float = bounded(0.01, gt=0)  # the weight of entropy, at first
     target_entropy: float = bounded(-0.5, lt=0.69)  # nats per coordinate, for the temperature; ln 2 is the most
-
-
-_LOG_STD_MIDDLE, _LOG_STD_RANGE = -0.7, 4.0  # the first deviation is 0.5
-_LARGEST_LOG_STD = 1.0
-_TEMPERATURE_RATE = 3e-3
 
 
 def squashed(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

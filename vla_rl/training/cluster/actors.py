@@ -24,6 +24,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from vla_rl.contracts import InputError, RunError, usable_cores
 from vla_rl.distributed.threads import user_chose_threads
 
+_POLL_S = 0.5
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -82,9 +84,6 @@ def on_gpu(share: float) -> dict[str, Any]:
 def for_policy(device_type: str, number: int, count: int) -> dict[str, Any]:
     """The options of one of `count` actors that each hold a policy."""
     return on_gpu(1) if device_type == "cuda" else among_cores(number, count)
-
-
-_POLL_S = 0.5
 
 
 class ActorLost(RunError):

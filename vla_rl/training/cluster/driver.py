@@ -40,6 +40,10 @@ Line = tuple[str, str | None]
 Address = tuple[str, int]
 
 
+_ASKING_S = 5.0
+_REPORTING_S = 60.0  # for the first learner to end, once another has failed
+
+
 class _Relayed(Display):
     def __init__(self) -> None:
         super().__init__(bars=False)
@@ -92,10 +96,6 @@ class LearnerActor(Role):
         if runtime.acts_remotely:
             return RemoteBackend(settings, runtime, ranks, self._device)
         return LocalBackend(settings, open_simulators(settings.place, runtime, ranks.rank, ranks.size), self._device)
-
-
-_ASKING_S = 5.0
-_REPORTING_S = 60.0  # for the first learner to end, once another has failed
 
 
 def drive(settings: RLSettings, runtime: RayRuntime, folder: RunFolder, display: Display, started: float) -> Summary:

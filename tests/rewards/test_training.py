@@ -3,8 +3,8 @@ import json
 import pytest
 
 import vla_rl
+from tests.rewards.made import beyond
 from tests.runs.test_training import rows
-from tests.success.made import beyond
 from tests.toys import ARGUMENTS
 from vla_rl.contracts import InputError
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import vla_rl
 from tests.off_policy.toys import COUNTING, DARTS
-from tests.success.made import picture
+from tests.rewards.made import picture
 from tests.toys import ARGUMENTS
 from vla_rl.algorithms.classifier import ClassifierTraining
 from vla_rl.cli.main import main

@@ -6,11 +6,11 @@ import pytest
 import torch
 from scipy.special import expit
 
-from tests.success.made import LINE, beyond
+from tests.rewards.made import LINE, beyond
 from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.contracts import Episode, InputError, Step
 from vla_rl.rewards.base import ClassifiedEnv
-from vla_rl.rewards.classifier import UNTOLD
+from vla_rl.rewards.classifier import NO_INSTRUCTION
 from vla_rl.rewards.config import RewardConfig
 from vla_rl.rollout.play import Player, play
 
@@ -133,7 +133,7 @@ def test_loading_draws_no_random_number(tmp_path):
         ({"state": {"y": 1}}, "'y' of size 1, which is missing"),
         ({"state": {"x": 2}}, "'x' of size 2, which has size 1"),
         ({"instructions": ["go right"]}, "does not know 'go on', only 'go right'"),
-        ({"instructions": [UNTOLD]}, "cannot tell 2 tasks apart"),
+        ({"instructions": [NO_INSTRUCTION]}, "cannot tell 2 tasks apart"),
     ],
 )
 def test_an_environment_that_does_not_fit_is_refused_from_its_spec(tmp_path, change, message):
@@ -143,7 +143,7 @@ def test_an_environment_that_does_not_fit_is_refused_from_its_spec(tmp_path, cha
 
 
 def test_labels_without_an_instruction_serve_any_single_task():
-    env = ClassifiedEnv(LineConfig(tasks=0).open(), beyond(0.5, replace(LINE, instructions=[UNTOLD])))
+    env = ClassifiedEnv(LineConfig(tasks=0).open(), beyond(0.5, replace(LINE, instructions=[NO_INSTRUCTION])))
     assert first_step(env, [1.0], chunk=1).success[0]
 
 

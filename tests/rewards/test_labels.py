@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.success.made import LINE, beyond, labelled
+from tests.rewards.made import LINE, beyond, labelled
 from tests.toy_sims import LineConfig, LinesConfig
 from vla_rl.algorithms.classifier import Batches, shifted
 from vla_rl.contracts import InputError

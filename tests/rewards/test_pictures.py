@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from tests.success.made import picture
+from tests.rewards.made import picture
 from vla_rl.contracts import InputError
 from vla_rl.rewards.label_files import read_picture, read_pictures
 from vla_rl.rewards.labels import ClassifierConfig

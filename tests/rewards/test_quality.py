@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from tests.success.made import beyond, labelled
+from tests.rewards.made import beyond, labelled
 from vla_rl.rewards.quality import best_threshold, other_task_rate, rates
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.success.made import beyond
+from tests.rewards.made import beyond
 from tests.toy_algorithms import build
 from tests.toy_sims import LineConfig
 from tests.toys import GaussianFlow
