@@ -32,7 +32,7 @@ def index_text() -> str:
 
 
 def _sections(command: str) -> Iterator[tuple[str, Any]]:
-    """Each section's name and class, in all the settings that the command may load. A group has no class yet."""
+    """Yield the name and class of each section that the command may load. The class of a group is None."""
     for name, cls in vars(import_module(f"vla_rl.commands.{command}")).items():
         if name.endswith("Settings") and isinstance(cls, type) and is_dataclass(cls):
             for field in fields(cls):
@@ -41,7 +41,7 @@ def _sections(command: str) -> Iterator[tuple[str, Any]]:
 
 
 def _classes(group: str) -> dict[str, type]:
-    """By choice, the default first."""
+    """Return the group's classes by choice, the default first."""
     targets = {choice: compose_groups({group: choice})[group][TARGET] for choice in options(group)}
     default = compose_groups({}).get(group, {}).get(TARGET)
     return {choice: get_class(targets[choice]) for choice in sorted(targets, key=lambda each: targets[each] != default)}
@@ -55,7 +55,7 @@ def _by_section(classes: Iterable[tuple[str, Any]]) -> dict[str, str]:
 
 
 def _largest(classes: Iterable[tuple[str, Any]]) -> dict[str, float]:
-    """The most that any class allows of each whole number."""
+    """Return, for each integer key, the highest value that any class allows."""
     found: dict[str, float] = {}
     for section, cls in classes:
         for field in fields(cls):

@@ -1,4 +1,4 @@
-"""A child's main script. It runs under any Python from 3.8 that has NumPy, whether vla-rl is installed or not."""
+"""The main script of a `ChildProcess`. It runs under any Python from 3.8 with NumPy, even without vla-rl installed."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 
-class _Lent:
-    """Finds single packages of the trainer, without exposing the others that are installed beside them."""
+class _PackageFinder:
+    """Finds single packages of the parent process, without exposing the others that are installed beside them."""
 
     def __init__(self, folders: dict[str, str]) -> None:
         self._folders = folders
@@ -21,12 +21,13 @@ class _Lent:
 
 
 def main(entry: str, imports: str, *descriptors: str) -> None:
+    """Set up the `imports` that the parent sent, and call `entry` (`module:function`) with the file descriptors."""
     for number in (signal.SIGINT, signal.SIGHUP):  # the parent handles these, and a child ends with its channel
         signal.signal(number, signal.SIG_IGN)
     first, last, lent = json.loads(imports)
     own = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).resolve().parent]
     sys.path[:] = dict.fromkeys([*first, *own, *last])
-    sys.meta_path.insert(0, _Lent(lent))
+    sys.meta_path.insert(0, _PackageFinder(lent))
     del sys.argv[1:]  # some simulators parse the command line
     try:
         import numpy  # noqa: F401

@@ -42,7 +42,7 @@ class Repository:
     commit: str
     sizes: Mapping[str, int]  # in bytes, by relative path
     gated: bool = False
-    unreachable: Exception | None = None  # why only the cache can serve
+    unreachable: Exception | None = None  # why the Hub cannot be reached, if only the cache can serve
     cache: Path | None = None  # None: the client's own
     _headers: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
 
@@ -55,23 +55,23 @@ class Repository:
         return _storage(self.name, self.kind, self.cache) / "snapshots" / self.commit
 
     def missing(self, patterns: Sequence[str] | None = None) -> list[str]:
-        """The files that match a pattern (None: all) and are not downloaded."""
+        """Return the files that match a pattern (None: all) and are not downloaded yet."""
         wanted = (file for file in self.sizes if patterns is None or any(fnmatch(file, each) for each in patterns))
         return [file for file in wanted if not (self.folder / file).is_file()]
 
     def downloads(self, what: str, patterns: Sequence[str] | None = None) -> tuple[Download, ...]:
-        """What `fetch` would download."""
+        """Return what `fetch` would download, described to people as `what`."""
         sizes = [self.sizes[file] for file in self.missing(patterns)]
         return (Download(what, self.name, sum(sizes), self.gated),) if sizes else ()
 
     def fetch(self, patterns: Sequence[str] | None = None, advice: str = "") -> Path:
-        """`folder`, once it has the files that match."""
+        """Download the files that match a pattern (None: all), and return `folder`. `advice` ends any error."""
         for file in self.missing(patterns):
             self.fetch_file(file, advice)
         return self.folder
 
     def fetch_file(self, file: str, advice: str = "") -> Path:
-        """Where `file` is, downloaded if the repository has it."""
+        """Download `file` if the repository has it, and return its local path either way."""
         from huggingface_hub import hf_hub_download
 
         if file in self.sizes and not (self.folder / file).is_file():
@@ -81,7 +81,7 @@ class Repository:
         return self.folder / file
 
     def tensor_types(self, file: str, advice: str = "") -> dict[str, str]:
-        """The dtype of each tensor in a safetensors `file`, of which only the header is transferred."""
+        """Return the dtype of each tensor in a safetensors `file`. Only its header is transferred."""
         from huggingface_hub import HfApi
 
         def read() -> Any:
@@ -107,10 +107,14 @@ class Repository:
 def open_repository(
     reference: str, advice: str = "", kind: str = "model", tags: Sequence[str] = (), other_cache: Path | None = None
 ) -> Repository:
-    """The repository that `reference`, a `HUB_NAME`, means. If the Hub cannot say, the cached commit stands in.
+    """Resolve `reference` to one commit. If the Hub does not answer, the cached commit is used.
 
-    A name without a revision means the first of `tags` that exists, or else `main`. `other_cache` is another
-    library's. It is used if it has the repository already.
+    Args:
+        reference: OWNER/NAME or OWNER/NAME@REVISION.
+        advice: a sentence that ends any error.
+        kind: "model" or "dataset".
+        tags: revisions to try before `main`, if `reference` names none.
+        other_cache: another library's cache, which is used if it has the repository already.
     """
     name, typed = split_reference(reference)
     cache = other_cache if other_cache and _storage(name, kind, other_cache).is_dir() else None
@@ -134,18 +138,18 @@ def forget_repositories() -> None:
 
 
 def split_reference(reference: str) -> tuple[str, str | None]:
-    """The name and the revision, if it has one. Anything but a `HUB_NAME` is left whole."""
+    """Return the name, and the revision or None. Text that is no `HUB_NAME` is returned whole as the name."""
     match = HUB_NAME.fullmatch(reference)
     return (match["name"], match["revision"]) if match else (reference, None)
 
 
 def is_pinned(reference: object) -> bool:
-    """Whether it is OWNER/NAME@COMMIT."""
+    """Return whether `reference` is OWNER/NAME@COMMIT."""
     return isinstance(reference, str) and bool(_COMMIT.fullmatch(split_reference(reference)[1] or ""))
 
 
 def explain(error: BaseException, name: str, kind: str = "model") -> str:
-    """Why a request about the repository `name` failed, and what to do."""
+    """Return sentences on why a request about the repository `name` failed, and what to do."""
     from huggingface_hub import constants, errors
 
     while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
@@ -200,7 +204,7 @@ def _resolve(name: str, revisions: Sequence[str], kind: str, cache: Path | None)
 
 
 def _first_existing(name: str, revisions: Sequence[str], kind: str, patient: bool) -> tuple[str, Any]:
-    """That revision, and what the Hub says of it."""
+    """Return the first of `revisions` that exists, and the Hub's information on it."""
     from huggingface_hub import HfApi
 
     def ask() -> Any:
@@ -246,6 +250,7 @@ def _storage(name: str, kind: str, cache: Path | None) -> Path:
 
 
 def _retried(request: Callable[[], T], patient: bool = True) -> T:
+    """Return the result of `request`, retried after a passing failure. Unless `patient`, it gives up early."""
     attempt = 0
     while True:
         try:
@@ -260,7 +265,7 @@ def _retried(request: Callable[[], T], patient: bool = True) -> T:
 
 
 def _wait_after(error: Any, attempt: int, patient: bool) -> float | None:
-    """The seconds before the next attempt, or None to give up."""
+    """Return the seconds to wait before the next attempt, or None to give up."""
     from huggingface_hub.utils import parse_ratelimit_headers
 
     status = _status(error)
@@ -286,7 +291,7 @@ def _status(error: BaseException) -> int | None:
 
 
 def _within_deadline(request: Callable[[], T]) -> T:
-    """The client's own timeout does not cover looking up the host's name."""
+    """Run `request` for at most `DEADLINE_S`. The client's own timeout does not cover the DNS look-up."""
     results: list[T] = []
     failures: list[Exception] = []
 

@@ -169,7 +169,7 @@ class ChildProcess:
 
 
 def _imports(python: str | None, lend: Iterable[str]) -> tuple[list[str], list[str], dict[str, str]]:
-    """Folders to search before and after the child's own, and the folder of each package that it borrows."""
+    """Return the folders to search before and after the child's own, and the folder of each package that is lent."""
     path = [str(Path(entry).absolute()) for entry in sys.path]  # a user's own simulator must be found there too
     if python is None:
         return path, [], {}

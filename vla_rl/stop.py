@@ -1,4 +1,4 @@
-"""Being asked to stop, by Ctrl-C, by a scheduler's SIGTERM, by a hang-up or by Ray's driver."""
+"""Stop a run at its next checkpoint after Ctrl-C, a scheduler's SIGTERM, a hang-up or a request from Ray's driver."""
 
 import signal
 import threading
@@ -12,29 +12,34 @@ TERMINATING = signal.SIGTERM, signal.SIGHUP
 
 
 class Stop:
+    """A request to stop, shared by the signal handlers and the training loop."""
+
     def __init__(self, waits: bool = False) -> None:
         self.asked = False
-        self.saving = False  # which the end of the grace does not cut short
+        self.saving = False  # whether a checkpoint is being written, which may outlast the grace period
         self.waits = waits  # whether stopping at once would lose work that a checkpoint is about to keep
 
     def ask(self) -> bool:
-        """Whether it is worth waiting for the run to end by itself."""
+        """Request a stop, and return whether it is worth waiting for the run to end by itself."""
         self.asked = True
         return self.waits
 
     def release(self) -> None:
-        """All is saved."""
+        """Note that all work is saved, and raise `KeyboardInterrupt` if a stop was requested."""
         self.waits = self.saving = False
         if self.asked:
             raise KeyboardInterrupt
 
     @contextmanager
     def on_signals(self, grace_s: float, say: Callable[[str], None] | None = None) -> Iterator[None]:
-        """Only a second Ctrl-C hurries it: a scheduler and torchrun each send a SIGTERM, and a hang-up comes twice."""
+        """Within this context, a signal requests a stop, and interrupts the run if `grace_s` seconds pass.
+
+        Only a second Ctrl-C stops it sooner: a scheduler and torchrun each send a SIGTERM, and a hang-up comes twice.
+        """
         first, main = True, threading.get_ident()
         over, expired = threading.Event(), threading.Event()
 
-        def count_down(heard: int) -> None:
+        def count_down(number: int) -> None:
             if say is not None:
                 say(WAITING)  # not in the handler, which may have interrupted a write
             over.wait(grace_s)
@@ -42,7 +47,7 @@ class Stop:
                 pass
             if not over.is_set():
                 expired.set()
-                signal.pthread_kill(main, heard)
+                signal.pthread_kill(main, number)
 
         def handle(number: int, _: object) -> None:
             nonlocal first
@@ -54,7 +59,7 @@ class Stop:
                 expired.clear()
                 raise KeyboardInterrupt
 
-        with handling(handle, signal.SIGINT, *TERMINATING):
+        with handle_signals(handle, signal.SIGINT, *TERMINATING):
             try:
                 yield
             finally:
@@ -62,8 +67,8 @@ class Stop:
 
 
 @contextmanager
-def handling(handler: Callable[..., object], *numbers: signal.Signals) -> Iterator[None]:
-    """Only the main thread hears signals, and one that the caller ignores stays ignored."""
+def handle_signals(handler: Callable[..., object], *numbers: signal.Signals) -> Iterator[None]:
+    """Install `handler` within this context. It does nothing off the main thread, or for an ignored signal."""
     heard = numbers if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, handler) for number in heard if signal.getsignal(number) != signal.SIG_IGN}
     try:

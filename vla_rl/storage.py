@@ -1,6 +1,5 @@
 """Stored files: JSON and safetensors with a format version and a checksum, written aside and renamed."""
 
-import codecs
 import errno
 import json
 import os
@@ -34,13 +33,19 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _CHECKSUM = "vla_rl_crc32"  # in a safetensors file's metadata
-_COPY_AGAIN = " Copy or download it again."
 _FULL = errno.ENOSPC, errno.EDQUOT
 _UNWRITABLE = errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT, errno.ESTALE, errno.EIO
 
 
+class DamagedFile(InputError):
+    """A stored file cannot be read. Its argument says what was found, and its message adds the usual advice."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Copy or download it again."
+
+
 def user_path(text: object) -> Path:
-    """A path as typed, with `~` expanded where it names a home. Refuses one that the system cannot look up."""
+    """Return a path that a user typed, with `~` expanded. Refuses one that the system cannot look up."""
     path = Path(os.path.expanduser(str(text)))  # noqa: PTH111 - pathlib raises on "~name"
     try:
         path.stat()
@@ -53,7 +58,7 @@ def user_path(text: object) -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Says so if the disk is full, or the folder is gone or read-only."""
+    """Turn a full disk, or a missing or read-only folder, into a `RunError` that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -71,7 +76,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder; it becomes `path` only once it is whole and on disk."""
+    """Yield a temporary path for a file or folder, which replaces `path` only once it is complete and on disk."""
     aside, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
     try:
         with writing(path):
@@ -95,7 +100,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def mend(folder: Path) -> None:
-    """Do what `replacing` would have done there, had it not been killed."""
+    """Clean up in `folder` after a `replacing` that was killed: restore the old version, and delete partial ones."""
     for old in folder.glob(".*.old"):
         if not (path := folder / old.name[1:].removesuffix(".old")).exists():
             old.rename(path)
@@ -131,10 +136,11 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a UTF-8 file, or of a UTF-16 one as Windows PowerShell writes them."""
     try:
         with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as Windows PowerShell writes
-        return path.read_text(encoding="utf-16" if wide else "utf-8-sig")
+            encoding = json.detect_encoding(file.read(4))
+        return path.read_text(encoding=encoding)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
@@ -142,7 +148,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *required: str) -> dict[str, Any]:
-    """A JSON object, ours or another library's, that has the `required` keys."""
+    """Return the JSON object in `path`, without its `format_version`. Refuses one that lacks a `required` key."""
     try:
         values = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -156,6 +162,7 @@ def read_json(path: Path, *required: str) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
+    """Write a safetensors file atomically, with a format version and a checksum."""
     from safetensors.torch import save_file
 
     with replacing(path) as aside:
@@ -166,7 +173,7 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
 
 
 def read_tensors(path: Path, verify: bool = True) -> dict[str, "Tensor"]:
-    """The tensors are mapped, so without `verify` only those parts are read that are used."""
+    """Return the file's tensors, memory-mapped. `verify` checks the checksum, which reads all of them."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -180,7 +187,7 @@ def read_tensors(path: Path, verify: bool = True) -> dict[str, "Tensor"]:
 
 
 def is_whole(folder: Path, *required: str) -> bool:
-    """Whether a saved model has weights and the `required` files, and its tensors and JSON can be read."""
+    """Return whether a saved model has weights and the `required` files, and its tensors and JSON can be read."""
     files = [file for file in folder.rglob("[!.]*") if file.is_file()]
     try:
         for file in files:
@@ -194,7 +201,7 @@ def is_whole(folder: Path, *required: str) -> bool:
 
 
 def check_tensors(path: Path, found: Mapping[str, "Tensor"], expected: Mapping[str, "Tensor"]) -> None:
-    """`check_shapes`, for tensors that are in memory."""
+    """Like `check_shapes`, for tensors that are in memory."""
     check_shapes(path, *({name: tuple(each.shape) for name, each in part.items()} for part in (found, expected)))
 
 
@@ -218,16 +225,17 @@ def check_shapes(path: Path, found: Mapping[str, tuple[int, ...]], expected: Map
 
 
 def damaged(path: Path, cause: object) -> InputError:
-    return InputError(f"{path} is missing, truncated or damaged ({cause}).{_COPY_AGAIN}")
+    """Return the error for a stored file that cannot be read because of `cause`."""
+    return DamagedFile(f"{path} is missing, truncated or damaged ({cause}).")
 
 
 def without_advice(error: InputError) -> str:
-    """What `damaged` found, for a caller that has another way on."""
-    return str(error).removesuffix(_COPY_AGAIN)
+    """Return the error's message without the advice to copy the file again, for a caller that can do without it."""
+    return error.args[0] if isinstance(error, DamagedFile) else str(error)
 
 
 def _checksum(tensors: Mapping[str, "Tensor"]) -> str:
-    """Of contiguous tensors on the host, with their names."""
+    """Return the CRC-32 of contiguous host tensors, with their names, dtypes and shapes."""
     import torch
 
     crc = 0

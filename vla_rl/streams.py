@@ -1,4 +1,4 @@
-"""Output whose reader may go away, as `head` and a closed terminal do. Workers import it, so it runs on Python 3.8."""
+"""Keep running when the reader of the output goes away, as `head` or a closed terminal does. Runs on Python 3.8."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TextIO, cast
 
 
-class _Forgiving:
+class _TolerantStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -30,21 +30,21 @@ class _Forgiving:
             self._silence()
 
     def _silence(self) -> None:
-        """By its descriptor, which native code, later children and Python's last flush use too."""
+        """Point the descriptor at /dev/null, since native code, children and Python's last flush use it too."""
         with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-def forgiving(stream: TextIO) -> TextIO:
-    """`stream`, which drops all further text once a write has failed."""
-    return stream and cast(TextIO, _Forgiving(stream))  # it is None in a process that was started without it
+def ignoring_write_errors(stream: TextIO) -> TextIO:
+    """Return `stream` wrapped so that it drops all further text once a write has failed."""
+    return stream and cast(TextIO, _TolerantStream(stream))  # it is None in a process that was started without it
 
 
 @contextmanager
-def outliving_readers() -> Iterator[None]:
-    """Within it, no failure to print is an error."""
+def ignore_output_errors() -> Iterator[None]:
+    """Within this context, a failure to write to stdout or stderr is no error."""
     earlier = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = streams = forgiving(sys.stdout), forgiving(sys.stderr)
+    sys.stdout, sys.stderr = streams = ignoring_write_errors(sys.stdout), ignoring_write_errors(sys.stderr)
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ algo:
   learning_rate: 1.0e-5
   critic_learning_rate: 1.0e-3
   critic_warmup: 2
-# LeRobot's.
+# LeRobot's settings.
 sft:
   learning_rate: 1.0e-4
   batch_size: 8

@@ -1,4 +1,4 @@
 # @package _global_
-# What algo=residual, dsrl and rlpd leave in policy/. Its policy.path makes this choice by itself.
+# Loads the policy/ folder of a run of algo=residual, dsrl or rlpd. Giving that as policy.path makes this choice.
 policy:
   _target_: vla_rl.algorithms.OffPolicyResultConfig

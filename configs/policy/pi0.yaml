@@ -4,7 +4,7 @@ defaults:
   - _self_
 policy:
   _target_: vla_rl_policies.pi0.Pi0Config
-# RLinf's quick start, whose rate falls with its batch.
+# RLinf's quick-start settings: a smaller batch than the paper's, and so a lower learning rate.
 algo:
   episodes: 64
   minibatches: 11  # of up to 256 chunks on LIBERO-Spatial

@@ -1,5 +1,5 @@
 # @package _global_
-# The same short trial of the set-up.
+# Random weights earn no reward: this is a short trial of the set-up, not of learning.
 defaults:
   - pi0_tiny
   - _self_

@@ -159,6 +159,7 @@ def test_an_argument_wins_over_a_recipes_dotted_key(load):
         (TrainSettings, "algo: {value_max: 2}", ["algo.iterations=3"]),
         (TrainSettings, "", ["algo.value_head=hl_gauss", "algo.value_clip=0.2"]),
         (TrainSettings, "", ["sim.max_delay_s=0.2"]),
+        (TrainSettings, "", ["val.episodes=0", "val.every=5"]),
         (EvalSettings, "", ["sampler.noise=0.1"]),
     ],
 )
@@ -171,6 +172,7 @@ def test_a_recipe_may_hold_what_an_argument_or_another_command_leaves_unused(loa
     recipe = "algo: {curriculum: failure, curriculum_temperature: 2}\nsampler: {noise: 0.3}"
     assert load(recipe, "algo.curriculum=null").algo.curriculum is None
     assert load(recipe, command=EvalSettings).sampler.noise == 0.3
+    assert load("val: {every: 5}", "val.episodes=0").val.episodes == 0
 
 
 @dataclass
@@ -205,6 +207,13 @@ def test_interpolations_name_arguments_recipes_defaults_and_variables(load, monk
     assert (settings.run.dir, settings.algo.clip_high, settings.sim.tasks) == ("/data/010/pick_place-7-7", 0.3, [0, 7])
     assert load("", "sim=gymnasium", "sim.kwargs.size=${seed}").sim.kwargs == {"size": 0}
     assert load("", "run.dir=${now:%Y}").run.dir.isdecimal()
+
+
+def test_quoted_text_stays_text_when_it_is_interpolated(load, monkeypatch):
+    monkeypatch.setenv("VERSION", "1.10")
+    recipe = GYMNASIUM + "sim:\n  kwargs: {a: '1.10', b: '${.a}', c: '${sim.kwargs.b}', n: 1.10, m: '${.n}'}"
+    kwargs = load(recipe, "sim.kwargs.d='${oc.env:VERSION}'").sim.kwargs
+    assert kwargs == {"a": "1.10", "b": "1.10", "c": "1.10", "d": "1.10", "n": 1.1, "m": 1.1}
 
 
 @pytest.mark.parametrize(
@@ -264,6 +273,11 @@ def test_conventions_are_read_by_type(tmp_path):
 def test_bad_conventions_are_refused_with_their_file_and_key(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"conventions\.yaml.*{message}"):
         conventions(tmp_path, text)
+
+
+def test_unknown_conventions_are_refused_under_the_callers_key():
+    with pytest.raises(InputError, match=r"^data\.conventions is 'libro'"):
+        load_conventions("libro", key="data.conventions")
 
 
 def test_an_evaluation_of_too_many_episodes_in_all_is_refused():

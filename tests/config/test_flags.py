@@ -10,9 +10,9 @@ import yaml
 import vla_rl
 from tools.key_index import index_text
 from vla_rl.cli.main import main
+from vla_rl.config.arguments import sweep
 from vla_rl.config.key_index import INDEX, check_keys
 from vla_rl.config.recipes import options
-from vla_rl.config.sweep import sweep
 from vla_rl.contracts import InputError
 
 SMALL = ["sim.suite=reach", "sim.tasks=0", "sim.workers=0", "sim.max_steps=2", "eval.episodes=1", "eval.videos=0"]

@@ -6,8 +6,7 @@ import pytest
 
 from vla_rl.commands.conform import ConformSettings
 from vla_rl.commands.eval import EvalSettings
-from vla_rl.config.settings import load_settings
-from vla_rl.config.suites import load_suites
+from vla_rl.config.settings import load_settings, load_suites
 from vla_rl.contracts import InputError
 from vla_rl.training.settings import TrainSettings
 from vla_rl_sims.tabletop import TabletopConfig

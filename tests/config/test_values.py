@@ -3,7 +3,8 @@ from typing import Any
 
 import pytest
 
-from vla_rl.config.values import Typed, build
+from vla_rl.config.text import RawValue
+from vla_rl.config.values import build
 from vla_rl.contracts import InputError
 
 
@@ -31,13 +32,13 @@ class Settings:
     ],
 )
 def test_an_entry_of_a_table_is_read_by_its_look(text, expected):
-    found = build(Settings, {"kwargs.x": Typed(text)}, "sim.").kwargs["x"]
+    found = build(Settings, {"kwargs.x": RawValue(text)}, "sim.").kwargs["x"]
     assert (found, type(found)) == (expected, type(expected))
 
 
 def test_entries_go_on_top_of_a_recipes_table_and_leave_the_recipe_as_it_was():
-    recipe = {"physics": {"rate": 20, "gap": Typed("1e-3")}, "robot": "panda"}
-    values = {"kwargs.physics.rate": Typed("10"), "kwargs": recipe, "state.a": Typed("b")}
+    recipe = {"physics": {"rate": 20, "gap": RawValue("1e-3")}, "robot": "panda"}
+    values = {"kwargs.physics.rate": RawValue("10"), "kwargs": recipe, "state.a": RawValue("b")}
     assert build(Settings, values, "sim.") == Settings(
         {"physics": {"rate": 10, "gap": 0.001}, "robot": "panda"}, {"a": "b"}
     )
@@ -45,7 +46,7 @@ def test_entries_go_on_top_of_a_recipes_table_and_leave_the_recipe_as_it_was():
 
 
 def test_null_empties_a_table_unless_it_may_be_null():
-    assert build(Settings, {"kwargs": Typed("null"), "state": Typed("null")}, "sim.") == Settings({}, None)
+    assert build(Settings, {"kwargs": RawValue("null"), "state": RawValue("null")}, "sim.") == Settings({}, None)
 
 
 @pytest.mark.parametrize(
@@ -61,4 +62,4 @@ def test_null_empties_a_table_unless_it_may_be_null():
 )
 def test_a_bad_table_is_named(name, text, message):
     with pytest.raises(InputError, match=message):
-        build(Settings, {name: Typed(text)}, "sim.")
+        build(Settings, {name: RawValue(text)}, "sim.")

@@ -10,8 +10,7 @@ from safetensors.torch import save
 from vla_rl.contracts import InputError
 from vla_rl.contracts.env import Download
 from vla_rl.hub import WAITS_S, forget_repositories, open_repository
-from vla_rl.policy.folder import find_folder, list_files
-from vla_rl.policy.kinds import policy_kind
+from vla_rl.policy.folder import find_folder, list_files, policy_kind
 
 NAME = "someone/policy"
 FIRST = {"config.json": b"first", "model.safetensors": b"first weights"}

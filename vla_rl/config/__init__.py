@@ -1,1 +1,1 @@
-"""From `key=value` arguments to typed settings."""
+"""Turn `key=value` arguments into typed settings. Start reading at `settings.py`."""

@@ -1,7 +1,7 @@
-"""The keys of every shipped command and class, known without importing any: PyTorch alone takes over a second.
+"""Refuse a mistyped key or an absurd size at once, and list keys in help, without importing PyTorch.
 
-`configs/keys.json` lists them, and `make format` writes it from the dataclasses. It serves only to refuse a mistyped
-key or an absurd size at once, and to list keys in help. What passes here is checked again as the settings are built.
+`configs/keys.json` lists the keys of every shipped command and class, and `make format` writes it from the dataclasses.
+What passes here is checked again when the settings are built.
 """
 
 import json
@@ -11,8 +11,8 @@ from typing import Any
 
 from vla_rl.config.arguments import GROUPS, TARGET, split_arguments
 from vla_rl.config.recipes import FOLDER, load_recipe
-from vla_rl.config.text import Typed
-from vla_rl.contracts import require, unknown
+from vla_rl.config.text import RawValue
+from vla_rl.contracts import InputError, require, unknown
 
 INDEX = FOLDER / "keys.json"
 
@@ -36,22 +36,19 @@ def check_keys(command: str, arguments: Sequence[str]) -> None:
                 raise unknown(name, choices[name], sorted(index["groups"][name]))
             if resumes or TARGET in keys:
                 continue
-            every = [each.split() for each in index["groups"][name].values()]
+            allowed = " ".join(index["groups"][name].values()).split()
             offered = _of_group(index, name, choices, "path" in layers[0].get("policy", ()))
         else:  # a recipe may hold the keys that another command has in this section
-            every = [each.get(name, "").split() for each in index["commands"].values()]
+            allowed = " ".join(each.get(name, "") for each in index["commands"].values()).split()
             offered = sections[name].split()
         _check_sizes(name, layers[1].get(name, {}) | layers[0].get(name, {}), index["largest"])
-        for key in keys if offered else ():
-            if not any(_is_among(key, each) for each in every):
-                table = key.partition(".")[0]
-                nested = [each for each in offered if each.startswith(f"{table}.")]
-                names = nested or dict.fromkeys(each.partition(".")[0] for each in offered)
-                raise unknown("key", f"{name}.{key if nested else table}", [f"{name}.{each}" for each in names])
+        for key in keys:
+            if offered and not _is_among(key, allowed):
+                raise _unknown_key(name, key, offered)
 
 
 def chosen_keys(command: str, arguments: Sequence[str]) -> dict[str, list[str]]:
-    """The keys that each choice among the arguments brings, by that choice, such as `sim=libero`."""
+    """Return the keys that each choice among the arguments brings, by that choice, such as `sim=libero`."""
     index = json.loads(INDEX.read_text(encoding="utf-8"))
     pairs = (argument.partition("=")[::2] for argument in arguments)
     return {
@@ -61,15 +58,24 @@ def chosen_keys(command: str, arguments: Sequence[str]) -> dict[str, list[str]]:
     }
 
 
+def _unknown_key(section: str, key: str, offered: Sequence[str]) -> InputError:
+    """Return the error for `key`. It lists the entries of the key's table if that exists, or else the section's."""
+    table = key.partition(".")[0]
+    if nested := [each for each in offered if each.startswith(f"{table}.")]:
+        return unknown("key", f"{section}.{key}", [f"{section}.{each}" for each in nested])
+    names = dict.fromkeys(each.partition(".")[0] for each in offered)
+    return unknown("key", f"{section}.{table}", [f"{section}.{each}" for each in names])
+
+
 def _check_sizes(name: str, section: Mapping[str, Any], largest: Mapping[str, int]) -> None:
     for key, value in section.items():
-        if isinstance(value, Typed) and (most := largest.get(f"{name}.{key}")):
+        if isinstance(value, RawValue) and (most := largest.get(f"{name}.{key}")):
             with suppress(ValueError):  # building the settings explains any other text
                 require(not float(value.content) > most, f"{name}.{key}", value.content[:30], f"at most {most:,}")
 
 
 def _of_group(index: Mapping[str, Any], group: str, choices: Mapping[str, str], has_path: bool) -> list[str]:
-    """The keys of the chosen class, or of every class where a policy or a robot may bring another than the default."""
+    """Return the chosen class's keys, or those of every class if a policy or a robot may change the default."""
     classes = index["groups"][group]
     if group in choices:
         return list(classes[choices[group]].split())
@@ -84,5 +90,5 @@ def _flat(section: Mapping[Any, Any]) -> Iterator[str]:
 
 
 def _is_among(key: str, known: Sequence[str]) -> bool:
-    """Also as a whole part, such as `safety`, or as an entry of a table, such as `kwargs.size`."""
+    """Return whether `key` is known, is a table of known keys (`safety`), or is an entry of one (`kwargs.size`)."""
     return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in known)

@@ -1,49 +1,53 @@
-"""Laying one set of values over another, without ever changing the limits written for a real arm."""
+"""Lay one set of values over another, and check that this keeps the safety limits written for a real arm."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from vla_rl.config.text import Written
+from vla_rl.config.text import YamlScalar
 from vla_rl.config.values import convert, unpack
 from vla_rl.contracts import InputError
 
-_PARTS = ("action", "safety", "gripper", "reset", "scene", "pace", "compliance", "teleop")
+_ROBOT_PARTS = ("action", "safety", "gripper", "reset", "scene", "pace", "compliance", "teleop")
 
 
 def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers over earlier ones, key by key within each section."""
+    """Return the layers merged key by key within each section. A later layer wins."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for name, section in layer.items():
-            if section is None or section == Written(""):  # a heading with nothing under it
+            if section is None or section == YamlScalar(""):  # a heading with nothing under it
                 section = {} if name not in ("seed", "device") else section
             below = merged.get(name)
             both = isinstance(below, dict) and isinstance(section, dict)
-            merged[name] = _joined(merged[name], section, name) if both else section
+            merged[name] = _overlay_section(merged[name], section, name) if both else section
     return merged
 
 
-def _joined(below: Mapping[str, Any], above: Mapping[str, Any], section: str) -> dict[str, Any]:
+def _overlay_section(below: Mapping[str, Any], above: Mapping[str, Any], section: str) -> dict[str, Any]:
     """A table replaces the one below, but a robot's parts merge: setting one limit must not drop the others."""
     joined = {
         key: value
         for key, value in below.items()
-        if not any(str(key).startswith(f"{table}.") for table in above if table not in _PARTS)
+        if not any(str(key).startswith(f"{table}.") for table in above if table not in _ROBOT_PARTS)
     }
     for key, value in above.items():
-        if key in _PARTS:
+        if key in _ROBOT_PARTS:
             value = unpack(value, f"{section}.{key}")
             if isinstance(value, dict):
                 for entry in value:  # `safety.dry_run` below must not outlive `safety: {dry_run: ...}` above
                     joined.pop(f"{key}.{entry}", None)
-            if isinstance(below.get(key), dict) and (isinstance(value, dict | None) or value == Written("")):
+            if isinstance(below.get(key), dict) and (isinstance(value, dict | None) or value == YamlScalar("")):
                 value = below[key] | (value if isinstance(value, dict) else {})
         joined[key] = value
     return joined
 
 
 def check_limits(chosen: Any, recipe: Any, final: Any) -> None:
-    """Each is a `robot` section: of the group or the resumed run, of the recipe, and of all layers together."""
+    """Refuse layers that would drop a real arm's safety limits, or give it those of the virtual one.
+
+    Each argument is a `robot` section: `chosen` from the group's file or the resumed run, `recipe` from the recipe, and
+    `final` from all layers together.
+    """
     chosen, recipe, final = (each if isinstance(each, dict) else {} for each in (chosen, recipe, final))
     if _is_virtual(final):
         return

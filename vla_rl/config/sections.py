@@ -1,4 +1,4 @@
-"""The settings that belong to no simulator, policy or algorithm."""
+"""The `run.*`, `eval.*` and `val.*` settings, which several commands share."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,7 +22,7 @@ class ResumableRunConfig(RunConfig):
 
 @dataclass
 class TrainRunConfig(ResumableRunConfig):
-    max_hours: float | None = bounded(None, gt=0)  # of this job; the final evaluation comes on top
+    max_hours: float | None = bounded(None, gt=0)  # of training in this job, without the final evaluation
 
 
 @dataclass
@@ -38,10 +38,13 @@ class SplitEvalConfig(EvalConfig):
 
 @dataclass
 class StandaloneEvalConfig(SplitEvalConfig):
-    shuffle_instructions: bool = False  # a control: each episode is told another's instruction
+    shuffle_instructions: bool = False  # a control: the instructions are shuffled among the episodes
 
 
 @dataclass
 class ValidationConfig:
     episodes: int = bounded(50, ge=0, le=MAX_EPISODES)  # per task; 0: no validation
     every: int = bounded(20, ge=1)  # iterations
+
+    def unused_keys(self) -> dict[str, str]:
+        return {} if self.episodes else {"every": "val.episodes is 0"}

@@ -1,235 +1,118 @@
-"""From `key=value` arguments to one command's typed settings, and back to YAML.
+"""Turn a command's `key=value` arguments into its typed settings, and those back into plain values.
 
-Later wins: the dataclasses' defaults, then the algo, sampler, sim, policy, robot and recipe files, then the arguments.
+A command's settings are a dataclass with one field for each section. `gather_values` merges the layers, of which the
+later wins: the dataclasses' defaults, the files of the config groups, the recipe, and the arguments. `build_settings`
+then converts and checks the values.
+
+A command's class may declare:
+    joins_suites: `sim.suite` may be a list, whose suites share one environment.
+    default_sim(policy_path): the `sim` section to use where the user chooses none.
+    unused_keys(): a reason for each key that would have no effect. A reason names the keys that decide it.
+
+A section's class may declare `unused_keys()` too, and:
+    migrate(stored): values for the keys that an older run's stored section lacks.
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
+from itertools import product
 from typing import Any, TypeVar, get_type_hints
 
-from hydra.utils import get_object
+from hydra.utils import get_class, get_object
 
 from vla_rl.config.arguments import GROUPS, TARGET, by_key, split_arguments
-from vla_rl.config.groups import TUNED, carry_over, compose_groups, compose_policy
+from vla_rl.config.groups import (
+    TUNED,
+    carry_over,
+    compose_groups,
+    compose_policy,
+    field_defaults,
+    field_names,
+    import_class,
+    is_shipped,
+    nearest_choice,
+    public_name,
+)
 from vla_rl.config.interpolation import interpolate
 from vla_rl.config.layers import check_limits, overlay
 from vla_rl.config.recipes import Recipe, load_recipe, options
 from vla_rl.config.sections import StandaloneEvalConfig, TrainRunConfig
-from vla_rl.config.task_lists import deal_tasks, distinct_entries, with_task_list
-from vla_rl.config.unused import refuse_unused
-from vla_rl.config.values import Typed, build, convert, unpack
-from vla_rl.contracts import InputError, SimConfig, require, unknown
-from vla_rl.envs.joint import JointConfig
+from vla_rl.config.task_lists import SWEPT, deal_tasks, distinct_entries, listed, with_task_list
+from vla_rl.config.text import RawValue
+from vla_rl.config.values import build, convert
+from vla_rl.contracts import InputError, SimConfig, unknown
 from vla_rl.hub import forget_repositories
 from vla_rl.storage import user_path
 
 T = TypeVar("T")
-
-SWEPT = ("suite", "shift")
-"""The keys of `sim` that may be lists for `eval`."""
+Values = Mapping[str, Any]  # by section, and not yet converted
+Sections = Mapping[str, Any]  # the type of each field of a command's settings
 
 _ALL_SECTIONS = (
     *GROUPS,
     *("eval", "val", "run", "data", "expert", "sft", "labels", "classifier", "serve", "doctor"),
     *("calibrate", "seed", "device"),
 )
-_RESULT = "off_policy"
-_REPLACEABLE = {"logger", "runtime"}  # when a run is resumed
-_WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}
+_OFF_POLICY = "off_policy"  # the `policy=` choice that loads the result of an off-policy run
+_REPLACEABLE = {"logger", "runtime"}  # the groups whose class may change when a run is resumed
+_WIDEST: dict[str, Any] = {"run": TrainRunConfig, "eval": StandaloneEvalConfig}  # each has the keys of every command
 
 
-def load_settings(cls: type[T], arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> T:
-    """The dataclass `cls`, whose fields are a command's sections. `stored` stands in for the defaults."""
+def load_settings(cls: type[T], arguments: Sequence[str], stored: Values | None = None) -> T:
+    """Return a command's settings, or raise an `InputError` that names the key at fault.
+
+    Args:
+        cls: the dataclass whose fields are the command's sections.
+        arguments: `key=value` texts.
+        stored: the values of a run that is resumed. They take the place of the defaults.
+    """
     settings = build_settings(cls, gather_values(cls, arguments, stored))
     if stored is None:
-        refuse_unused(settings, arguments)
+        _refuse_unused(settings, arguments)
     return settings
 
 
-def gather_values(cls: type, arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Every layer's values by section, with interpolations resolved, but not yet converted."""
-    forget_repositories()  # a command resolves each Hub name once, and anew
-    sections = get_type_hints(cls)
-    chosen, typed = split_arguments(arguments, list(sections))
-    recipe = load_recipe(chosen.pop("recipe", None))
-    choices = recipe.choices | chosen
-    defaults = compose_policy(choices)
-    written = _for_command(_under_choices(recipe, chosen, defaults), sections)
+def load_suites(
+    cls: type[T], arguments: Sequence[str], stored: Values | None = None
+) -> tuple[T, list[SimConfig], dict[str, Any]]:
+    """Like `load_settings`, for a command that takes lists as in `sim.suite=[a,b] sim.shift=[null,vision]`.
 
-    def layered(below: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
-        above = overlay(written, typed)
-        values = overlay(_for_classes(below, above, sections), above)
-        used = {name: values[name] for name in values if name in sections or not _interpolates(values[name])}
-        return values | interpolate(used, lambda: _class_defaults(cls, values))
-
-    if stored is not None:
-        stored = {name: _migrated(section) for name, section in stored.items()}
-        if isinstance(stored.get("reward"), dict):  # format version 1 names no class there
-            stored["reward"] = compose_groups({})["reward"] | stored["reward"]
-        for group in (choices.keys() & stored.keys()) - _REPLACEABLE:
-            if defaults[group][TARGET] != stored[group][TARGET]:
-                raise InputError(f"The run was not started with {group}={choices[group]}. Leave that out.")
-        defaults = {**stored, **{group: defaults[group] for group in _replaced(stored, defaults, choices)}}
-    values = layered(defaults, written)
-    if stored is not None and isinstance(values.get("policy"), dict) and "policy" in stored:
-        values["policy"] |= _settled(stored["policy"], values["policy"])
-    if stored is None and "policy" in sections:
-        if "policy" in recipe.choices.keys() - chosen and _is_result(values):
-            # It brings its own base and sampler, in place of those that the recipe started from.
-            written |= {"policy": {"path": values["policy"]["path"]}, "sampler": {}}
-            choices["policy"] = _RESULT
-        elif kind := _kind_at(values["policy"], choices.get("policy")):
-            choices["policy"] = kind
-        defaults = compose_policy(choices)
-        if sim := _trained_in(cls, values, choices, overlay(written, typed)):
-            alike = [name for name in options("sim") if _class_of("sim", name) == sim[TARGET]]
-            choices |= {"sim": alike[0]} if alike else {}
-            defaults = compose_policy(choices) | {"sim": sim}
-        values = layered(defaults, written)
-
-    if "robot" in sections:
-        check_limits(defaults.get("robot"), recipe.values.get("robot"), values.get("robot"))
-    return values
-
-
-def build_settings(cls: type[T], values: Mapping[str, Any]) -> T:
-    sections, joined = get_type_hints(cls), "sim" if hasattr(cls, "joins_suites") else None
-    built = {
-        name: _simulators(values.get(name)) if name == joined else _section(hint, values.get(name), name)
-        for name, hint in sections.items()
-        if is_section(hint)
+    Returns the settings for the first suite, a `sim` for each suite under each shift, and the plain values of all.
+    """
+    values = gather_values(cls, arguments, stored)
+    if not isinstance(values.get("sim"), dict):
+        build_settings(cls, values)  # raises the error that explains it
+    sim = with_task_list(values["sim"], "sim")
+    lists = {
+        key: distinct_entries(key, found) for key in SWEPT if (found := listed(sim.get(key), f"sim.{key}")) is not None
     }
-    return build(cls, {name: values[name] for name in sections if name in values} | built, "")
-
-
-def listed(value: Any, key: str) -> list[Any] | None:
-    """The entries, if `value` is a list."""
-    return convert(value, Any, key) if isinstance(unpack(value, key), list) else None
-
-
-def named_groups(arguments: Sequence[str]) -> set[str]:
-    """The groups that the arguments or their recipe choose from. Any key of a robot counts, so that none is ignored."""
-    keys = by_key(arguments)
-    recipe = load_recipe(keys.get("recipe"))
-    classes = {group for group, section in recipe.values.items() if isinstance(section, dict) and TARGET in section}
-    named = {key.removesuffix(f".{TARGET}") for key in keys} | recipe.choices.keys() | classes
-    return named & set(GROUPS) | {"robot" for key in keys if key.startswith("robot.")}
-
-
-def folder_to_resume(arguments: Sequence[str]) -> str | None:
-    """`run.dir`, if the arguments alone say that it is to be resumed. None: only the whole settings can tell."""
-    given = by_key(arguments)
-    folder, resume = given.get("run.dir", "null"), given.get("run.resume", "false")
-    if "${" in folder + resume or not convert(Typed(resume), bool, "run.resume"):
-        return None
-    wanted: str | None = convert(Typed(folder), str | None, "run.dir")
-    return wanted
-
-
-def _under_choices(recipe: Recipe, chosen: Mapping[str, str], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe's values. A choice on the command line displaces its class, and what was tuned only for that."""
-    values = dict(recipe.values)
-    for group in chosen.keys() & values.keys():
-        if not isinstance(values[group], dict):
-            continue
-        if values[group].get(TARGET) not in (None, defaults[group][TARGET]):
-            del values[group]
-        elif group in TUNED:
-            values[group] = carry_over(values[group], compose_groups(recipe.choices)[group], defaults[group])
-    return values
-
-
-def _for_classes(below: Mapping[str, Any], above: Mapping[str, Any], sections: Mapping[str, Any]) -> dict[str, Any]:
-    """The shipped values `below`, without those that a class which is named `above` has no use for."""
-    kept = dict(below)
-    for name in GROUPS:
-        if name in sections and name in below and isinstance(above.get(name), dict) and TARGET in above[name]:
-            _import_class(above[name][TARGET], sections[name], name)
-            if above[name][TARGET] != below[name][TARGET]:
-                kept[name] = carry_over(below[name], below[name], above[name])
-    return kept
-
-
-def _migrated(section: Any) -> Any:
-    """A stored section, with the values that its class's `migrate` gives for keys that it was written without."""
-    if isinstance(section, dict) and TARGET in section:
-        with suppress(ImportError, ValueError):  # `_section` explains it
-            if migrate := getattr(get_object(section[TARGET]), "migrate", None):
-                return migrate(section) | section
-    return section
-
-
-def _replaced(stored: Mapping[str, Any], defaults: Mapping[str, Any], choices: Mapping[str, str]) -> list[str]:
-    """The groups in which a resumed run takes another class."""
-    named = _REPLACEABLE & choices.keys()
-    return [group for group in named if stored.get(group, {}).get(TARGET) != defaults[group][TARGET]]
-
-
-def _interpolates(section: Any) -> bool:
-    return "$" in repr(section)
-
-
-def _class_defaults(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """What the dataclasses give for keys that no layer sets."""
-
-    def defaults_of(each: Any) -> dict[str, Any]:
-        return {field.name: field.default for field in fields(each) if field.default is not MISSING}
-
-    found = defaults_of(cls)
-    for name, hint in get_type_hints(cls).items():
-        if name not in GROUPS:
-            found |= {name: defaults_of(hint)} if is_dataclass(hint) else {}
-        elif isinstance(values.get(name), dict) and TARGET in values[name]:
-            found[name] = defaults_of(_import_class(values[name][TARGET], hint, name))
-    return found
-
-
-def _trained_in(cls: Any, values: Mapping[str, Any], choices: Mapping[str, str], given: Mapping[str, Any]) -> Any:
-    """The `sim` section in which the policy was trained, for a command that defaults to it, if none is chosen."""
-    sim, policy = given.get("sim", {}), values["policy"]
-    if not hasattr(cls, "default_sim") or "sim" in choices or not isinstance(sim, dict) or TARGET in sim:
-        return None
-    path = convert(policy.get("path"), str | None, "policy.path") if isinstance(policy, dict) else None
-    if path is None or "suite" not in sim:
-        return path and cls.default_sim(path)
-    with suppress(InputError):  # whoever names a suite takes over no more than the simulator
-        return (found := cls.default_sim(path)) and {TARGET: found[TARGET]}
-    return None
-
-
-def _class_of(group: str, choice: str) -> str:
-    return str(compose_groups({group: choice})[group][TARGET])
-
-
-def _for_command(recipe: Mapping[str, Any], sections: Mapping[str, Any]) -> dict[str, Any]:
-    """One recipe may serve several commands: each leaves out the keys that only the others have."""
-    kept = dict(recipe)
-    for name, values in recipe.items():
-        if name not in _ALL_SECTIONS:
-            raise unknown("key", name, _ALL_SECTIONS)
-        if name in _WIDEST and name in sections and isinstance(values, dict):
-            foreign = {f.name for f in fields(_WIDEST[name])} - {f.name for f in fields(sections[name])}
-            kept[name] = {key: value for key, value in values.items() if key not in foreign}
-    return kept
-
-
-def is_section(hint: Any) -> bool:
-    return is_dataclass(hint) or inspect.isabstract(hint)
+    each: list[Any] = [
+        build_settings(cls, values | {"sim": sim | dict(zip(lists, choice, strict=True))})
+        for choice in product(*lists.values())
+    ]
+    if stored is None:
+        _refuse_unused(each[0], arguments)
+    sims = [settings.sim for settings in each]
+    if len(lists.get("suite", ())) > 1:
+        sims = deal_tasks(sims)
+    plain = to_values(each[0])
+    plain["sim"] |= {key: entries for key, entries in lists.items() if len(entries) > 1}
+    return each[0], sims, plain
 
 
 def to_values(settings: Any) -> dict[str, Any]:
-    """Plain values from which `load_settings` builds the same settings."""
+    """Return plain values by section, from which `load_settings` builds the same settings."""
     hints, values = get_type_hints(type(settings)), {}
     for field in fields(settings):
         value = getattr(settings, field.name)
-        if isinstance(value, JointConfig):
-            first, joint = value.sims[0], {"suite": [sim.suite for sim in value.sims], "tasks": value.tasks}
-            value = {TARGET: _public_name(type(first))} | asdict(first) | joint
-        elif is_section(hints[field.name]):
-            target = {TARGET: _public_name(type(value))} if field.name in GROUPS else {}
-            value = target | asdict(value)
+        if isinstance(value, SimConfig):
+            value = {TARGET: public_name(type(value.by_suite()[0]))} | value.stored_values()
+        elif field.name in GROUPS and _is_section(hints[field.name]):
+            value = {TARGET: public_name(type(value))} | asdict(value)
+        elif _is_section(hints[field.name]):
+            value = asdict(value)
         values[field.name] = value
     for section in ("policy", "reward"):
         if (path := values.get(section, {}).get("path")) and user_path(path).is_dir():
@@ -237,87 +120,321 @@ def to_values(settings: Any) -> dict[str, Any]:
     return values
 
 
-def _settled(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the run's first job settled, such as a Hub name's commit, holds if its command is typed again."""
+def named_groups(arguments: Sequence[str]) -> set[str]:
+    """Return the groups that the arguments or their recipe choose from. Any `robot.*` argument counts as a choice."""
+    keys = by_key(arguments)
+    recipe = load_recipe(keys.get("recipe"))
+    named = {key.removesuffix(f".{TARGET}") for key in keys} | recipe.choices.keys()
+    if any(key.startswith("robot.") for key in keys):
+        named.add("robot")
+    return {group for group in GROUPS if group in named or _names_class(recipe.values, group)}
+
+
+def folder_to_resume(arguments: Sequence[str]) -> str | None:
+    """Return `run.dir` if the arguments alone say that it is to be resumed. Otherwise only the full settings tell."""
+    given = by_key(arguments)
+    folder, resume = given.get("run.dir", "null"), given.get("run.resume", "false")
+    if "${" in folder + resume or not convert(RawValue(resume), bool, "run.resume"):
+        return None
+    wanted: str | None = convert(RawValue(folder), str | None, "run.dir")
+    return wanted
+
+
+# Merging the layers
+
+
+def gather_values(cls: type, arguments: Sequence[str], stored: Values | None = None) -> dict[str, Any]:
+    """Return the merged values of all layers by section, with interpolations resolved, but not yet converted."""
+    forget_repositories()  # each command resolves a Hub name anew
+    sections = get_type_hints(cls)
+    chosen, typed = split_arguments(arguments, list(sections))
+    recipe = load_recipe(chosen.pop("recipe", None))
+    choices = recipe.choices | chosen
+    defaults = compose_policy(choices)
+    written = _for_command(_under_choices(recipe, chosen, defaults, typed), sections)
+    given = overlay(written, typed)
+
+    if stored is not None:
+        defaults = _resumed_defaults(stored, defaults, choices, given)
+        values = _merge(cls, defaults, given)
+        if isinstance(values.get("policy"), dict) and "policy" in stored:
+            values["policy"] |= _resumed_policy(defaults["policy"], values["policy"])
+    else:
+        choices = _implied_sampler(given, sections) | choices
+        values = _merge(cls, compose_policy(choices), given)
+        if "policy" in sections:
+            from_recipe = "policy" not in chosen and recipe.choices.get("policy", _OFF_POLICY) != _OFF_POLICY
+            if from_recipe and _holds_off_policy_result(sections["policy"], values["policy"]):
+                # It brings its own base policy and sampler, in place of those that the recipe started from.
+                given = overlay(written | {"policy": {"path": values["policy"]["path"]}, "sampler": {}}, typed)
+                choices["policy"] = _OFF_POLICY
+            elif choice := _choice_for_path(sections["policy"], values["policy"], choices.get("policy")):
+                choices["policy"] = choice
+            defaults = _fresh_defaults(cls, values["policy"], choices, given)
+            values = _merge(cls, defaults, given)
+
+    if "robot" in sections:
+        check_limits(defaults.get("robot"), recipe.values.get("robot"), values.get("robot"))
+    return values
+
+
+def _merge(cls: type, defaults: Values, given: Values) -> dict[str, Any]:
+    """Lay what the user has `given` over the `defaults` that suit the user's classes, and resolve interpolations."""
+    sections, kept = get_type_hints(cls), dict(defaults)
+    for name in GROUPS:
+        if name in sections and name in defaults and _names_class(given, name):
+            named = import_class(given[name][TARGET], sections[name], name)
+            if given[name][TARGET] != defaults[name][TARGET]:
+                kept[name] = carry_over(defaults[name], get_class(defaults[name][TARGET]), named)
+    values = overlay(kept, given)
+    # An interpolation in another command's section may name a key that this command lacks.
+    used = {name: section for name, section in values.items() if name in sections or "$" not in repr(section)}
+    return values | interpolate(used, lambda: _class_defaults(cls, values))
+
+
+def _class_defaults(cls: type, values: Values) -> dict[str, Any]:
+    """Return the dataclasses' defaults by section, which an interpolation may name."""
+    found = field_defaults(cls)
+    for name, hint in get_type_hints(cls).items():
+        if name not in GROUPS and is_dataclass(hint):
+            found[name] = field_defaults(hint)
+        elif name in GROUPS and _names_class(values, name):
+            found[name] = field_defaults(import_class(values[name][TARGET], hint, name))
+    return found
+
+
+def _names_class(values: Values, group: str) -> bool:
+    return isinstance(values.get(group), dict) and TARGET in values[group]
+
+
+def _for_command(recipe: Values, sections: Sections) -> dict[str, Any]:
+    """Return a recipe's values without the keys that only other commands have, since one recipe may serve several."""
+    kept = dict(recipe)
+    for name, values in recipe.items():
+        if name not in _ALL_SECTIONS:
+            raise unknown("key", name, _ALL_SECTIONS)
+        if name in _WIDEST and name in sections and isinstance(values, dict):
+            foreign = field_names(_WIDEST[name]) - field_names(sections[name])
+            kept[name] = {key: value for key, value in values.items() if key not in foreign}
+    return kept
+
+
+def _under_choices(recipe: Recipe, chosen: Mapping[str, str], defaults: Values, typed: Values) -> dict[str, Any]:
+    """Return the recipe's values that still apply where the command line has `chosen` another class."""
+    values = dict(recipe.values)
+    for group in chosen:
+        if not isinstance(section := values.get(group), dict):
+            continue
+        target = defaults[group][TARGET]
+        if section.get(TARGET) is None and group in TUNED:
+            written_for = compose_groups(recipe.choices)[group][TARGET]
+            values[group] = carry_over(section, get_class(written_for), get_class(target))
+        elif section.get(TARGET) not in (None, target, typed.get(group, {}).get(TARGET)):
+            values[group] = _without_own_class(group, section, get_class(target))
+    return values
+
+
+def _without_own_class(group: str, section: Values, new: type) -> dict[str, Any]:
+    """Return the keys of a recipe's `section` that still apply once the class `new` has replaced the one it names."""
+    old = None
+    with suppress(InputError):  # a class that is being replaced need not be importable
+        old = import_class(section[TARGET], object, group)
+    # One simulator's suite, one policy's path or one robot's address means nothing to another.
+    is_own_subclass = old is not None and issubclass(old, new) and not is_shipped(group, section[TARGET])
+    if group == "robot" or not (group in (*TUNED, "reward") or is_own_subclass):
+        return {}
+    if old is None:
+        return {key: value for key, value in section.items() if key in field_names(new)}
+    kept = carry_over(section, old, new)
+    del kept[TARGET]
+    # A run's config.yaml lists every key. The old class's defaults must not replace the new one's.
+    hints, new_defaults = get_type_hints(old), field_defaults(new)
+    for key, default in field_defaults(old).items():
+        with suppress(InputError):  # it may be an interpolation
+            if key in kept and default != new_defaults.get(key) and convert(kept[key], hints[key], key) == default:
+                del kept[key]
+    return kept
+
+
+def _implied_sampler(given: Values, sections: Sections) -> dict[str, str]:
+    """Return the choice that `sampler._target_` derives from, so that a policy's tuning for that sampler applies."""
+    if "sampler" not in sections or not _names_class(given, "sampler"):
+        return {}
+    choice = nearest_choice("sampler", import_class(given["sampler"][TARGET], sections["sampler"], "sampler"))
+    return {"sampler": choice} if choice else {}
+
+
+def _choice_for_path(base: Any, policy: Any, chosen: str | None) -> str | None:
+    """Return the `policy=` choice that loads `policy.path`, unless the user has named a class or another family."""
+    if not isinstance(policy, dict) or (path := convert(policy.get("path"), str | None, "policy.path")) is None:
+        return None
+    if not is_shipped("policy", str(policy.get(TARGET))):
+        return None
+    if chosen is not None:
+        # A family's name leaves the head open: `mini` may be `mini_token`.
+        heads = [name for name in options("policy") if name.startswith(f"{chosen}_") and not name.endswith("_tiny")]
+        with suppress(InputError):  # the family's loader explains a bad path best
+            if heads and (head := base.choice_for_path(path)) in heads:
+                return str(head)
+        return None
+    choice: str = base.choice_for_path(path)
+    if choice not in options("policy"):
+        raise InputError(f"{path} holds a {choice} policy. This vla-rl loads: {', '.join(options('policy'))}.")
+    return choice
+
+
+def _holds_off_policy_result(base: Any, policy: Any) -> bool:
+    with suppress(InputError):  # whoever loads a bad path explains it best
+        return _choice_for_path(base, policy, None) == _OFF_POLICY
+    return False
+
+
+def _fresh_defaults(cls: Any, policy: Any, choices: Mapping[str, str], given: Values) -> dict[str, Any]:
+    """Return the groups' values, with the simulator that the policy was trained in if the command defaults to that."""
+    if not (sim := _trained_in(cls, policy, choices, given.get("sim", {}))):
+        return compose_policy(choices)
+    alike = (name for name in options("sim") if compose_groups({"sim": name})["sim"][TARGET] == sim[TARGET])
+    if choice := next(alike, None):
+        choices = {**choices, "sim": choice}
+    return compose_policy(choices) | {"sim": sim}
+
+
+def _trained_in(cls: Any, policy: Any, choices: Mapping[str, str], sim: Any) -> Any:
+    """Return the `sim` section in which the policy was trained, or None if the user has chosen a simulator."""
+    if not hasattr(cls, "default_sim") or "sim" in choices or not isinstance(sim, dict) or TARGET in sim:
+        return None
+    if not isinstance(policy, dict) or not (path := convert(policy.get("path"), str | None, "policy.path")):
+        return None
+    if "suite" not in sim:
+        return cls.default_sim(path)
+    with suppress(InputError):  # a user who names a suite takes over the simulator alone, and none of its settings
+        if found := cls.default_sim(path):
+            return {TARGET: found[TARGET]}
+    return None
+
+
+def _resumed_defaults(stored: Values, defaults: Values, choices: Mapping[str, str], given: Values) -> dict[str, Any]:
+    """Return a resumed run's stored values, brought up to date. Refuses a choice that the run was not started with."""
+    resumed = {name: _migrated(section) for name, section in stored.items()}
+    if isinstance(resumed.get("reward"), dict):  # an older run names no class there
+        resumed["reward"] = compose_groups({})["reward"] | resumed["reward"]
+    for group, choice in choices.items():
+        named = given[group] if _names_class(given, group) else defaults[group]
+        if resumed.get(group, {}).get(TARGET) in (defaults[group][TARGET], named[TARGET]):
+            continue
+        if group in _REPLACEABLE:
+            resumed[group] = defaults[group]
+        elif group in resumed:
+            raise InputError(f"The run was not started with {group}={choice}. Leave that out.")
+    return resumed
+
+
+def _migrated(section: Any) -> Any:
+    """Return a stored section, with the values that its class's `migrate` gives for the keys that it lacks."""
+    if isinstance(section, dict) and TARGET in section:
+        with suppress(ImportError, ValueError):  # `_build_section` explains it
+            if migrate := getattr(get_object(section[TARGET]), "migrate", None):
+                return migrate(section) | section
+    return section
+
+
+def _resumed_policy(stored: Values, given: Values) -> dict[str, Any]:
+    """Return what the run's first job resolved, such as a Hub name's commit, and the same command must not undo."""
     try:
         cls: Any = get_object(stored[TARGET])
-    except (ImportError, ValueError):  # `_section` explains it
+    except (ImportError, ValueError):  # `_build_section` explains it
         return {}
     hints = get_type_hints(cls)
     return cls.resumed(stored, {key: convert(given[key], hints[key], f"policy.{key}") for key in given if key in hints})
 
 
-def _simulators(values: Any) -> SimConfig:
-    """The `sim` of a command that plays a list of suites in one environment."""
+# Building the dataclasses
+
+
+def build_settings(cls: type[T], values: Values) -> T:
+    """Return the dataclass `cls`, with each section's `values` converted to the types of its fields, and checked."""
+    sections = get_type_hints(cls)
+    built = {name: values[name] for name in sections if name in values}
+    for name, hint in sections.items():
+        if name == "sim" and getattr(cls, "joins_suites", False):
+            built[name] = _build_suites(values.get(name))
+        elif _is_section(hint):
+            built[name] = _build_section(hint, values.get(name), name)
+    return build(cls, built, "")
+
+
+def _is_section(hint: Any) -> bool:
+    return is_dataclass(hint) or inspect.isabstract(hint)
+
+
+def _build_suites(values: Any) -> SimConfig:
+    """Build the `sim` of a command that plays a list of suites in one environment."""
     if not isinstance(values, dict) or (suites := listed(values.get("suite"), "sim.suite")) is None:
-        return _section(SimConfig, values, "sim")
+        return _build_section(SimConfig, values, "sim")
     values = with_task_list(values, "sim")
-    sims = [_section(SimConfig, values | {"suite": suite}, "sim") for suite in distinct_entries("suite", suites)]
-    return JointConfig.of(deal_tasks(sims), sims[0].tasks) if len(sims) > 1 else sims[0]
+    sims = [_build_section(SimConfig, values | {"suite": suite}, "sim") for suite in distinct_entries("suite", suites)]
+    return sims[0].join_suites(deal_tasks(sims), sims[0].tasks) if len(sims) > 1 else sims[0]
 
 
-def _section(hint: type, values: Any, name: str) -> Any:
+def _build_section(hint: type, values: Any, name: str) -> Any:
     if not isinstance(values, dict | None):
         raise InputError(f"{name} is a group of keys, so it cannot be one value. Set {name}.KEY instead.")
     values, cls = dict(values or {}), hint
     if name in GROUPS:
         if (target := values.pop(TARGET, None)) is None:
             raise InputError(f"Choose a {name}: {name}={'|'.join(options(name))}.")
-        cls = _import_class(target, hint, name)
+        cls = import_class(target, hint, name)
     if issubclass(cls, SimConfig):
         for key in SWEPT:
-            if key in {field.name for field in fields(cls)} and listed(values.get(key), f"{name}.{key}") is not None:
+            if key in field_names(cls) and listed(values.get(key), f"{name}.{key}") is not None:
                 takers = "`vla-rl train` and `eval` take" if (name, key) == ("sim", "suite") else "`vla-rl eval` takes"
                 raise InputError(f"{name}.{key} is a list, and only {takers} several. Name one, without brackets.")
         values = with_task_list(values, name)
     return build(cls, values, f"{name}.")
 
 
-def _import_class(target: Any, base: type, name: str) -> type:
-    is_name = isinstance(target, str) and "." in target and all(part.isidentifier() for part in target.split("."))
-    require(is_name, f"{name}.{TARGET}", target, "the import path of a class, such as my_module.MyConfig")
-    try:
-        cls = get_object(target)
-    except (ImportError, ValueError) as error:
-        cause = error.__cause__ or error
-        raise InputError(f"{name}.{TARGET}={target} cannot be imported ({cause}). Is it on PYTHONPATH?") from error
-    if not isinstance(cls, type) or not issubclass(cls, base) or not is_dataclass(cls):
-        raise InputError(f"{name}.{TARGET}={target} must be a dataclass derived from {base.__name__}.")
-    return cls
+# Refusing settings that would be ignored
 
 
-def _is_result(values: Mapping[str, Any]) -> bool:
-    """Whether `policy.path` holds what an off-policy run left."""
-    with suppress(InputError):  # whoever loads a bad path explains it best
-        return _kind_at(values["policy"], None) == _RESULT
-    return False
+def _refuse_unused(settings: Any, arguments: Sequence[str]) -> None:
+    """Refuse a key without effect that the user typed, or changed in a recipe of their own."""
+    given = by_key(arguments)
+    sections = {
+        name: section.by_suite()[0] if isinstance(section, SimConfig) else section
+        for name, section in vars(settings).items()
+    }
+    reasons = {f"{name}.{key}": why for name, section in sections.items() for key, why in _unused(section).items()}
+    _refuse([key for key, text in given.items() if text != "null"], reasons | _unused_by_command(settings))
+    # A recipe may tune what an argument switches off, or what only another command uses.
+    typed = given.keys() - {"recipe"}
+    in_recipe = {unused: why for unused, why in reasons.items() if not any(key in why for key in typed)}
+    _refuse(list(_changed_by_recipe(sections, given.get("recipe"))), in_recipe)
 
 
-def _kind_at(policy: Any, chosen: str | None) -> str | None:
-    """The built-in kind of policy at `policy.path`, unless the user has named a class or another family."""
-    from vla_rl.policy import policy_kind
-
-    if not isinstance(policy, dict) or not str(policy.get(TARGET)).startswith("vla_rl_policies."):
-        return None
-    if (path := convert(policy.get("path"), str | None, "policy.path")) is None:
-        return None
-    if chosen is not None:
-        # A family's name leaves the head open: `mini` may be `mini_token`. Its loader explains a bad path best.
-        heads = [name for name in options("policy") if name.startswith(f"{chosen}_") and not name.endswith("_tiny")]
-        with suppress(InputError):
-            return kind if heads and (kind := policy_kind(path)) in heads else None
-        return None
-    kind = policy_kind(path)
-    if kind not in options("policy"):
-        raise InputError(f"{path} holds a {kind} policy. This vla-rl loads: {', '.join(options('policy'))}.")
-    return kind
+def _unused(settings: Any) -> dict[str, str]:
+    return dict(settings.unused_keys()) if hasattr(settings, "unused_keys") else {}
 
 
-def _public_name(cls: type) -> str:
-    """The shortest import path of `cls`: the one that the group files use, and that outlives a refactoring."""
-    parts = cls.__module__.split(".")
-    for depth in range(1, len(parts)):
-        package = ".".join(parts[:depth])
-        if getattr(__import__(package, fromlist=["_"]), cls.__name__, None) is cls:
-            return f"{package}.{cls.__name__}"
-    return f"{cls.__module__}.{cls.__name__}"
+def _unused_by_command(settings: Any) -> dict[str, str]:
+    reasons, sections = _unused(settings), vars(settings)
+    if "policy" in sections and settings.policy.why_no_sampler:
+        reasons["sampler"] = settings.policy.why_no_sampler
+    elif "sampler" in sections and "algo" not in sections:
+        reasons |= {f"sampler.{key}": "only `train` explores" for key in settings.sampler.exploring_keys}
+    return reasons
+
+
+def _changed_by_recipe(sections: Values, recipe_name: str | None) -> Iterator[str]:
+    """Yield the keys of the user's own recipe that differ from their defaults."""
+    for name, values in load_recipe(recipe_name).own_values.items():
+        if name in sections and isinstance(values, dict):
+            for key in map(str, values):
+                if getattr(sections[name], key, None) != getattr(type(sections[name]), key, None):
+                    yield f"{name}.{key}"
+
+
+def _refuse(keys: Sequence[str], reasons: Mapping[str, str]) -> None:
+    for key in keys:
+        for unused, why in reasons.items():
+            if f"{key}.".startswith(f"{unused}."):
+                raise InputError(f"{key} would have no effect, since {why}. Leave it out.")

@@ -1,21 +1,29 @@
-"""Lists of suites, and of their tasks. `sim.tasks=FILE.txt` has an index or a name on each line."""
+"""Lists in `sim.suite`, `sim.shift` and `sim.tasks`, and the `.txt` files that list tasks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from vla_rl.config.text import read_small
-from vla_rl.config.values import convert
+from vla_rl.config.values import convert, unpack
 from vla_rl.contracts import InputError, SimConfig, require, unknown
 from vla_rl.storage import user_path
+
+SWEPT = ("suite", "shift")
+"""The keys of `sim` that may be lists for `eval`."""
 
 _SUFFIX = ".txt"
 _MAX_TASKS = 10_000
 _MAX_SUITES = 200
 
 
+def listed(value: Any, key: str) -> list[Any] | None:
+    """Return the entries of `value` if it is a list, or else None."""
+    return convert(value, Any, key) if isinstance(unpack(value, key), list) else None
+
+
 def with_task_list(section: dict[str, Any], name: str) -> dict[str, Any]:
-    """The file is read once, here. The run stores its entries, so it outlives the file."""
+    """Return `section` with its `tasks` parsed. A `.txt` file is read here, so a run stores its entries."""
     given = convert(section.get("tasks"), Any, f"{name}.tasks")
     if isinstance(given, str) and given.lower().endswith(_SUFFIX):
         path = user_path(given)
@@ -28,11 +36,8 @@ def with_task_list(section: dict[str, Any], name: str) -> dict[str, Any]:
     return section | {"tasks": str(int(given))} if isinstance(given, str) and _is_index(given) else section
 
 
-def _is_index(entry: Any) -> bool:
-    return isinstance(entry, str) and entry.isdecimal() and len(entry) < 10
-
-
 def distinct_entries(key: str, found: Sequence[Any]) -> list[Any]:
+    """Return the entries of the list `sim.KEY`. Refuses an empty or very long list, and a repeated entry."""
     entries = list(found)
     require(len(entries) <= _MAX_SUITES, f"The length of sim.{key}", len(entries), f"at most {_MAX_SUITES}")
     require(len(entries) > 0, f"sim.{key}", entries, "one name, or a list of at least one")
@@ -42,7 +47,7 @@ def distinct_entries(key: str, found: Sequence[Any]) -> list[Any]:
 
 
 def deal_tasks(sims: list[SimConfig]) -> list[SimConfig]:
-    """An index holds for every suite, a name for those that have it, and SUITE/TASK for one."""
+    """Give each suite its share of `sim.tasks`. An index goes to every suite, and a name to those that have it."""
     if (given := sims[0].tasks) is None or given == []:
         return sims
     wanted = [str(entry) for entry in (given if isinstance(given, list | tuple) else [given])]
@@ -60,3 +65,7 @@ def deal_tasks(sims: list[SimConfig]) -> list[SimConfig]:
     if idle := [suite for suite, entries in dealt.items() if not entries]:
         raise InputError(f"sim.tasks names no task of {idle[0]}. Add one, or take that suite out of sim.suite.")
     return [replace(sim, tasks=dealt[sim.suite]) for sim in sims]
+
+
+def _is_index(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.isdecimal() and len(entry) < 10

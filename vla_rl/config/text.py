@@ -1,7 +1,7 @@
-"""Reading what users type: YAML files, and the text after `=`. No value gets a type here.
+"""Read what users type, in YAML files and after `=`, and keep every scalar as text.
 
-YAML 1.1 reads `1:30` as 90, `010` as 8 and `no` as false, and lets a repeated key replace the first. So a scalar
-stays text until `values` knows the type of its field.
+YAML 1.1 reads `1:30` as 90, `010` as 8 and `no` as false, and lets a repeated key replace the first. So a scalar stays
+text until `values.py` knows the type of its field.
 """
 
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True)
-class Typed:
-    """What a user typed after `=`, with any quotes around it. It may be a list or a table."""
+class RawValue:
+    """Text that a user typed, with any quotes around it. After `=`, it may spell a list or a table."""
 
     text: str
 
@@ -39,19 +39,19 @@ class Typed:
         return self.text[1:-1] if self.is_quoted else self.text
 
 
-class Written(Typed):
-    """One scalar of a YAML file, a list or a table."""
+class YamlScalar(RawValue):
+    """A raw value that YAML has already found to be one scalar: in a file, or within a list or a table."""
 
 
 def read_small(path: Path) -> str:
-    """The text of a file that a person writes."""
+    """Return the text of a hand-written file. Refuses one that is too large to be that."""
     if path.exists() and not path.is_dir() and (not path.is_file() or path.stat().st_size > MAX_BYTES):
         raise InputError(f"{path} is not a file of at most {MAX_BYTES // 2**20} MiB, as settings are. Check the path.")
     return read_text(path)
 
 
 def read_yaml(path: Path, stored: bool = False) -> dict[Any, Any]:
-    """The keys and values of a file, with each scalar as `Written`. A `stored` one is our own, and has its types."""
+    """Return a file's keys and values, each scalar as a `YamlScalar`. A `stored` file is ours, and keeps its types."""
     text = read_small(path)
     if path.suffix.lower() == ".json":  # which is YAML, but for tabs between its values
         text = text.replace("\t", " ")
@@ -65,13 +65,15 @@ def read_yaml(path: Path, stored: bool = False) -> dict[Any, Any]:
 
 
 def parse_yaml(text: str, source: str, stored: bool = False) -> Any:
-    """`source` names the text in errors. Raises a YAMLError for bad syntax."""
+    """Like `read_yaml`, for text that errors call `source`. Raises a `YAMLError` for bad syntax."""
     loader = _Loader(text, source, stored)
     node = loader.get_single_node()
     return None if node is None else loader.values(node, 0, count())
 
 
 class _Loader(yaml.SafeLoader):
+    """Leaves plain scalars untyped, and refuses repeated keys and documents that are too large or too deep."""
+
     def __init__(self, text: str, source: str, stored: bool) -> None:
         super().__init__(text)
         self._source, self._stored = source, stored
@@ -96,9 +98,9 @@ class _Loader(yaml.SafeLoader):
         if isinstance(node, yaml.MappingNode):
             return self._table(node, depth, counter)
         if node.tag == _PLAIN:
-            return None if node.value in ("null", "Null", "NULL", "~") else Written(node.value)
+            return None if node.value in ("null", "Null", "NULL", "~") else YamlScalar(node.value)
         if node.tag == self.DEFAULT_SCALAR_TAG and not self._stored:
-            return Written(f"'{node.value}'")
+            return YamlScalar(f"'{node.value}'")
         try:
             return self.construct_object(node)
         except (ValueError, KeyError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Building typed dataclasses from what was typed or stored. The type of a field decides what its text means."""
+"""Build typed dataclasses from raw or stored values. The type of a field decides what its text means."""
 
 import re
 import reprlib
@@ -12,10 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import yaml
 from pydantic import Field, TypeAdapter, ValidationError
 
-from vla_rl.config.text import MAX_DEPTH, Typed, Written, parse_yaml
+from vla_rl.config.text import MAX_DEPTH, RawValue, YamlScalar, parse_yaml
 from vla_rl.contracts import InputError, unknown
-
-__all__ = ["Typed", "bounds_of", "build", "convert", "unpack"]
 
 T = TypeVar("T")
 Bounds = Mapping[str, float]
@@ -25,12 +23,12 @@ _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 _LARGEST = 2**63 - 1
 _NULLS = ("null", "None")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d{3})*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_UNCLEAR = re.compile(r"yes|no|on|off|[-+]?0\d+", re.IGNORECASE)
+_AMBIGUOUS = re.compile(r"yes|no|on|off|[-+]?0\d+", re.IGNORECASE)
 _INFINITY = {".inf": float("inf"), "-.inf": -float("inf")}
 
 
 def build(cls: type[T], values: Mapping[Any, Any], prefix: str) -> T:
-    """An instance of the dataclass `cls`. Errors name keys as `prefix` + field.
+    """Return an instance of the dataclass `cls` with these `values`. Errors name a key as `prefix` + field.
 
     A key with dots, such as `kwargs.size`, sets one entry on top of the table that `kwargs` gives.
     """
@@ -51,17 +49,17 @@ def build(cls: type[T], values: Mapping[Any, Any], prefix: str) -> T:
 
 
 def convert(value: Any, hint: Any, key: str, bounds: Bounds | None = None) -> Any:
-    """`value` as the type `hint`, within `bounds`. Errors name it `key`."""
+    """Return `value` as the type `hint`. Refuses another type or a number outside `bounds`, and names it `key`."""
     options, bounds = _options(hint), bounds or {}
     if not all(map(_is_scalar, options)):
         value = unpack(value, key)
     is_table = _option_for({}, hint) is not None
-    if isinstance(value, Typed) and not value.content.strip():
-        if is_table and value == Written(""):  # a heading with nothing under it
+    if isinstance(value, RawValue) and not value.content.strip():
+        if is_table and value == YamlScalar(""):  # a heading with nothing under it
             value = {}
         elif not value.is_quoted or type(None) in options:
             raise _empty(key, type(None) in options or Any in options)
-    if value is None or (isinstance(value, Typed) and value.text in _NULLS):
+    if value is None or (isinstance(value, RawValue) and value.text in _NULLS):
         if type(None) in options or Any in options:
             return None
         value = {} if is_table else None
@@ -73,10 +71,10 @@ def convert(value: Any, hint: Any, key: str, bounds: Bounds | None = None) -> An
         return _table(value, kind, key, bounds)
     if isinstance(value, list | tuple) and kind is not None:
         return _sequence(value, kind, key, bounds)
-    if is_dataclass(value) and not isinstance(value, Typed):
+    if is_dataclass(value) and not isinstance(value, RawValue):
         return value
     if value is not None and not isinstance(value, dict | list | tuple):
-        text = value.content if isinstance(value, Typed) else str(value)
+        text = value.content if isinstance(value, RawValue) else str(value)
         if float in options and not bounds and (text in _INFINITY or value in _INFINITY.values()):
             return _INFINITY.get(text, value)  # an open end of a range, as YAML spells it
         scalars = [option for option in options if _is_scalar(option) and option is not type(None)]
@@ -87,8 +85,8 @@ def convert(value: Any, hint: Any, key: str, bounds: Bounds | None = None) -> An
 
 
 def unpack(value: Any, key: str) -> Any:
-    """The list or table that an argument such as `[a,b]` holds. Any other value stays as it is."""
-    if not isinstance(value, Typed) or not value.text.startswith(("[", "{")):
+    """Return the list or table that an argument such as `[a,b]` spells. Any other value is returned as it is."""
+    if not isinstance(value, RawValue) or not value.text.startswith(("[", "{")):
         return value
     try:
         return parse_yaml(value.text, key)
@@ -97,6 +95,12 @@ def unpack(value: Any, key: str) -> Any:
         if value.text.startswith("{"):
             raise InputError(f"{typed} is not a valid table. Set each entry as {key}.NAME=VALUE.") from error
         raise InputError(f"{typed} is not a valid list. Write it as {key}=[a,b].") from error
+
+
+def bounds_of(cls: type, name: str) -> Bounds:
+    """Return the bounds that `bounded` gave the field `name`, in `cls` or in a base class."""
+    declared = (vars(base).get("__dataclass_fields__", {}).get(name) for base in cls.__mro__)
+    return next((field.metadata["bounds"] for field in declared if field and "bounds" in field.metadata), {})
 
 
 def _scalar(text: str, kind: Any, key: str, bounds: Bounds) -> Any:
@@ -122,7 +126,7 @@ def _adapter(kind: Any, **constraints: Any) -> TypeAdapter[Any]:
 
 
 def _table(value: dict[Any, Any], kind: Any, key: str, bounds: Bounds) -> Any:
-    _refuse_glued(value, key)
+    _refuse_missing_space(value, key)
     if is_dataclass(kind):
         return build(kind, value, f"{key}.")  # type: ignore[arg-type]
     of_keys, of_values = get_args(kind) or (Any, Any)
@@ -143,43 +147,43 @@ def _sequence(value: Sequence[Any], kind: Any, key: str, bounds: Bounds) -> Any:
 
 
 def _untyped(value: Any, key: str, is_inner: bool = False) -> Any:
-    """Of a field that takes several shapes, and reads text itself. Only what is plainly a number becomes one."""
+    """Convert the value of a field of type `Any`, which parses text itself. Only a plain number becomes one."""
     if isinstance(value, dict):
-        _refuse_glued(value, key)
+        _refuse_missing_space(value, key)
         return {name: _untyped(each, f"{key}.{name}", True) for name, each in value.items()}
     if isinstance(value, list):
         return [_untyped(each, key, True) for each in value]
-    if not isinstance(value, Typed):
+    if not isinstance(value, RawValue):
         return value
     if not value.text:
         raise _empty(key, True)
-    if not isinstance(value, Written) or _UNCLEAR.fullmatch(value.text):
+    if not isinstance(value, YamlScalar) or _AMBIGUOUS.fullmatch(value.text):
         return value.content
-    found = _by_look(value)
+    found = _guess_type(value)
     loses_text = type(found) in (int, float) and str(found) != value.text  # a folder may be named 1.10 or 2024_01
     return value.text if loses_text and (not is_inner or "_" in value.text) else found
 
 
 def _entry(value: Any, key: str) -> Any:
-    """One value of a table such as `sim.kwargs`. No type says what it is, so its look must leave no doubt."""
+    """Convert an entry of a table such as `sim.kwargs`. It has no declared type, so ambiguous text is refused."""
     value = unpack(value, key)
     if isinstance(value, dict):
         return _table(value, dict, key, {})
     if isinstance(value, list):
         return [_entry(each, key) for each in value]
-    if not isinstance(value, Typed):
+    if not isinstance(value, RawValue):
         return value
     if not value.text:
         raise _empty(key, True)
-    if _UNCLEAR.fullmatch(value.text):
+    if _AMBIGUOUS.fullmatch(value.text):
         other = "true or false" if value.text.isalpha() else "the number without its leading zero"
         raise InputError(
             f"{key} is {value.text}, which could be text or not. Write {other}, or '{value.text}' in quotes."
         )
-    return _by_look(value)
+    return _guess_type(value)
 
 
-def _by_look(value: Typed) -> Any:
+def _guess_type(value: RawValue) -> Any:
     text = value.text
     if text in _NULLS:
         return None
@@ -197,18 +201,12 @@ def _with_entry(table: Any, path: list[str], value: Any, prefix: str) -> dict[st
     return table | {name: _with_entry(table.get(name), rest, value, f"{prefix}{name}.") if rest else value}
 
 
-def bounds_of(cls: type, name: str) -> Bounds:
-    """Those that `bounded` gave the field, here or in a base class."""
-    declared = (vars(base).get("__dataclass_fields__", {}).get(name) for base in cls.__mro__)
-    return next((field.metadata["bounds"] for field in declared if field and "bounds" in field.metadata), {})
-
-
 def _options(hint: Any) -> tuple[Any, ...]:
     return get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
 
 
 def _option_for(value: Any, hint: Any) -> Any:
-    """The type among those of `hint` that holds a table or a list, as `value` is one or the other."""
+    """Return the member of the union `hint` that can hold `value`, which is a table or a list, or None."""
     for option in _options(hint):
         origin = get_origin(option) or option
         if (origin in (dict, Mapping) or is_dataclass(option)) if isinstance(value, dict) else _is_sequence(option):
@@ -228,8 +226,8 @@ def _is_known(option: Any) -> bool:
     return _is_scalar(option) or _is_sequence(option) or _option_for({}, option) is not None
 
 
-def _refuse_glued(table: Mapping[Any, Any], key: str) -> None:
-    if glued := [name for name in table if table[name] == Written("") and re.search("[:=]", str(name))]:
+def _refuse_missing_space(table: Mapping[Any, Any], key: str) -> None:
+    if glued := [name for name in table if table[name] == YamlScalar("") and re.search("[:=]", str(name))]:
         raise InputError(f"{key} holds '{glued[0]}' without a value. Write {{name: value}}, with the space.")
 
 
@@ -261,4 +259,4 @@ def _as_text(value: Any) -> Any:
         return {name: _as_text(each) for name, each in value.items()}
     if isinstance(value, list):
         return [_as_text(each) for each in value]
-    return value.content if isinstance(value, Typed) else value
+    return value.content if isinstance(value, RawValue) else value

@@ -19,7 +19,7 @@ from vla_rl.contracts.errors import (
 )
 from vla_rl.contracts.machine import Footprint, Resources, policy_gpu, usable_cores
 from vla_rl.contracts.observation import Array, Observation, flipped, to_numpy
-from vla_rl.contracts.robot import Calibration, Robot, RobotConfig
+from vla_rl.contracts.robot import Calibration, Record, Robot, RobotConfig
 from vla_rl.contracts.specs import SPLITS, EnvSpec, Episode, Task, derive_seed
 from vla_rl.contracts.world import Verdict, World, WorldBatch, side_by_side
 
@@ -47,6 +47,7 @@ __all__ = [
     "Footprint",
     "InputError",
     "Observation",
+    "Record",
     "Resources",
     "Robot",
     "RobotConfig",
@@ -75,7 +76,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """A simulator's author imports everything from here, though the two classes that start workers are in `envs`."""
+    """Forward the two classes that live in `envs`, so that a simulator's author needs only this package."""
     if name not in ("WorldConfig", "WorldBatchConfig"):
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return getattr(import_module("vla_rl.envs"), name)

@@ -42,7 +42,7 @@ _SLACK = 1e-4  # of a range, for rounding
 
 @dataclass(frozen=True)
 class ActionPart:
-    """Neighbouring coordinates of one kind, such as an arm's joints or a gripper. None takes the action's value."""
+    """Adjacent coordinates of one kind, such as an arm's joints or a gripper. A None takes the `ActionSpec`'s value."""
 
     name: str
     kind: str  # position, rotation, joints, gripper or other
@@ -124,7 +124,7 @@ class ActionSpec:
         return cls(**{**values, **known})
 
     def to_dict(self) -> dict[str, Any]:
-        """The flat keys, and the others where they add something. Targets always say whether they are rescaled."""
+        """Return the values to store. `low`, `high`, `parts` and `rescaled` appear only where they are needed."""
         ranged = bool(self.parts) or not np.array_equal(self.limits, replace(self, low=None, high=None).limits)
         needed = {
             "low": ranged and self.low is not None,
@@ -143,7 +143,9 @@ class ActionSpec:
             shared = {**vars(self), "unit": units.get(part.kind, self.radians_per_unit)}
             lacking = [key for key in _PART_KEYS[part.kind] if vars(part)[key] is None]
             whole = replace(part, **{key: shared[key] for key in lacking})
-            filled.append(replace(whole, unit=0.0) if self.parts and "unit" in lacking and _is_guess(whole) else whole)
+            if self.parts and "unit" in lacking and _has_assumed_unit(whole):
+                whole = replace(whole, unit=0.0)
+            filled.append(whole)
         return tuple(filled)
 
     @cached_property
@@ -153,7 +155,7 @@ class ActionSpec:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of the coordinates, such as `position.x`, `arm.3` and `gripper`."""
+        """The name of each coordinate, such as `position.x`, `arm.3` and `gripper`."""
         names = []
         for part in self.layout:
             spatial = part.kind in ("position", "rotation") and part.size <= 3
@@ -162,12 +164,12 @@ class ActionSpec:
         return tuple(names)
 
     def indices(self, *kinds: str) -> list[int]:
-        """The coordinates of the parts of these kinds."""
+        """Return the indices of the coordinates that belong to parts of these `kinds`."""
         return [index for index, part in enumerate(self.coordinates) if part.kind in kinds]
 
     @property
     def grippers(self) -> dict[int, tuple[float, float]]:
-        """(open, close) by coordinate. It may be empty."""
+        """The (open, close) values of each gripper, by the index of its coordinate."""
         ends = enumerate((part.open, part.close) for part in self.coordinates)
         return {index: (opens, closes) for index, (opens, closes) in ends if opens is not None and closes is not None}
 
@@ -187,27 +189,28 @@ class ActionSpec:
         return self.limits_or(np.min(ends, axis=1), np.max(ends, axis=1))
 
     def limits_or(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The declared limits, and these `[D]` where there are none."""
+        """Return the declared limits, filled in from `low` and `high` `[D]` where none is declared."""
         own_low, own_high = self._declared("low"), self._declared("high")
         return np.where(np.isnan(own_low), low, own_low), np.where(np.isnan(own_high), high, own_high)
 
     @property
     def scale(self) -> tuple[np.ndarray, np.ndarray]:
-        """The middle and half the width `[D]` of each range, for whatever works in [-1, 1]. 0 and 1 if unbounded."""
+        """The middle and half-width `[D]` of each range, which map it to [-1, 1]. They are 0 and 1 if unbounded."""
         low, high = self.limits
         finite = np.isfinite(low) & np.isfinite(high) & (low < high)
         low, high = np.where(finite, low, -1.0), np.where(finite, high, 1.0)
         return (low + high) / 2, (high - low) / 2
 
     def clip(self, actions: Array) -> Array:
-        """`[..., D]` within the limits: an array or a tensor of floats, of the same type."""
+        """Return `actions` `[..., D]`, a float array or tensor, clipped to the limits."""
         low, high = self.limits
         return actions.clip(_like(low, actions), _like(high, actions))
 
     def demonstrated(self, actions: np.ndarray, source: str) -> ActionSpec:
-        """This, for someone's demonstrations `[N, D]`. Their numbers are the ones that the environment was given.
+        """Return this spec, fitted to the `actions` `[N, D]` that an environment was given in the dataset `source`.
 
-        A range that was only implied gives way where they exceed it. One that was declared and is exceeded is refused.
+        If they exceed a range that was only implied, the range is lifted. If they exceed a declared one, they are
+        refused.
         """
         low, high = self.limits
         least, most = actions.min(axis=0), actions.max(axis=0)
@@ -222,22 +225,22 @@ class ActionSpec:
         spec = self if self.rescaled is not None else replace(self, rescaled=False)
         if not (below | above).any():
             return spec
-        # One coordinate beyond 1 shows that these are not shares of a range, so no other is held to it either.
+        # One coordinate beyond 1 shows that the actions are not normalised, so no other is held to [-1, 1] either.
         return spec.within(*self.limits_or(np.full(self.size, -np.inf), np.full(self.size, np.inf)))
 
     def exceeds(self, other: ActionSpec) -> bool:
-        """Whether these actions are known to leave a range that `other` only implies, and so would be clipped there."""
+        """Return whether this declared range goes beyond one that `other` only implies, and would clip to."""
         low, high = self._declared("low"), self._declared("high")
         below = (low < other.limits[0]) & np.isnan(other._declared("low"))
         return bool((below | (high > other.limits[1]) & np.isnan(other._declared("high"))).any())
 
     def within(self, low: np.ndarray, high: np.ndarray) -> ActionSpec:
-        """The same meaning, with these limits `[D]`."""
+        """Return this spec with the limits `low` and `high` `[D]`."""
         parts = tuple(replace(part, low=None, high=None) for part in self.parts)
         return replace(self, parts=parts, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
     def differences(self, other: ActionSpec) -> dict[str, tuple[object, object]]:
-        """Where the same numbers would mean something else, as (ours, theirs) by key."""
+        """Return (ours, theirs) for each key by which the same numbers would mean something else in `other`."""
         if self.size != other.size or not (self.parts or other.parts):
             used = self._keys_used() | other._keys_used()
             pairs = {f.name: (vars(self)[f.name], vars(other)[f.name]) for f in fields(self) if f.name in used}
@@ -252,7 +255,7 @@ class ActionSpec:
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
     def conversion(self, target: ActionSpec) -> Conversion | None:
-        """From these actions to the same motion in `target`'s numbers. None where that cannot be done exactly.
+        """Return the map from these actions to the same motion in `target`'s numbers, or None if none is exact.
 
         Grippers' ends, units and the order of named parts convert. Rates, modes, frames and forms of rotation do not.
         """
@@ -267,7 +270,7 @@ class ActionSpec:
             return None
         gains, offsets = [], []
         for index, source in enumerate(order):
-            line = _line(self.coordinates[source], target.coordinates[index])
+            line = _affine_map(self.coordinates[source], target.coordinates[index])
             if line is None:
                 return None
             gain, offset = line
@@ -302,7 +305,8 @@ class ActionSpec:
         # The default ends may never have been meant, so they count only where an arm leaves a coordinate over.
         spare = self.size > 3 and self.space != "other" and (self.space, self.size) != ("cartesian", 3 + turn)
         grips = ends[0] != ends[1] and (spare or ends != _LIBERO_GRIPPER)
-        left, parts = self.size - 1 if grips else self.size, []
+        left = self.size - 1 if grips else self.size
+        parts = []
         if self.space == "cartesian" and left:
             parts.append(ActionPart("position", "position", min(left, 3)))
             if 0 < turn <= left - 3:
@@ -314,7 +318,7 @@ class ActionSpec:
         return [*parts, ActionPart("gripper", "gripper", close=ends[0], open=ends[1])] if grips else parts
 
     def _keys_used(self) -> set[str]:
-        """The flat keys that bear on some coordinate."""
+        """Return the keys of a spec without `parts` that affect at least one coordinate."""
         by_kind = {
             "position": {"frame", "metres_per_unit"},
             "rotation": {"frame", "rotation", "radians_per_unit"},
@@ -328,13 +332,13 @@ class ActionSpec:
 
     def _declared(self, end: str) -> np.ndarray:
         """`low` or `high` of each coordinate, and NaN where neither its part nor the action gives it."""
-        own = np.concatenate([_spread(vars(part)[end], part.size, end) for part in self.layout])
-        return np.where(np.isnan(own), _spread(vars(self)[end], self.size, end), own)
+        own = np.concatenate([_per_coordinate(vars(part)[end], part.size, end) for part in self.layout])
+        return np.where(np.isnan(own), _per_coordinate(vars(self)[end], self.size, end), own)
 
     def _order_for(self, target: ActionSpec) -> list[int] | None:
-        """Our coordinate for each of `target`'s: by name where both have the same parts, and else by place.
+        """Return our index for each of `target`'s coordinates: by name if both have the same parts, else by place.
 
-        None where only some names agree, and those are in other places: the arms might be swapped.
+        It is None if only some names agree, and those are in other places, since the arms might be swapped.
         """
         places = {name: index for index, name in enumerate(self.names)} if self.parts and target.parts else {}
         order = [places.get(name, index) for index, name in enumerate(target.names)]
@@ -361,8 +365,8 @@ class Conversion:
         return Conversion(tuple(order), gains, tuple(-self.offsets[index] / self.gains[index] for index in order))
 
 
-def _line(ours: Any, theirs: Any) -> tuple[float, float] | None:
-    """The gain and the offset from a coordinate of one filled part to that of another."""
+def _affine_map(ours: Any, theirs: Any) -> tuple[float, float] | None:
+    """Return the gain and offset between the coordinates of two parts of a `layout`, or None if there are none."""
     if any(vars(ours)[key] != vars(theirs)[key] for key in ("kind", "mode", "frame", "rotation")):
         return None
     if ours.kind == "gripper":
@@ -370,14 +374,14 @@ def _line(ours: Any, theirs: Any) -> tuple[float, float] | None:
         return gain, theirs.open - gain * ours.open
     if ours.unit == theirs.unit:
         return 1.0, 0.0
-    if _is_guess(ours) or _is_guess(theirs):
+    if _has_assumed_unit(ours) or _has_assumed_unit(theirs):
         return None
     in_angles = ours.kind != "rotation" or ours.size == 3
     return (ours.unit / theirs.unit, 0.0) if ours.unit and theirs.unit and in_angles else None
 
 
-def _is_guess(part: ActionPart) -> bool:
-    """Whether its unit is the default, which is that of LIBERO's Cartesian steps and says nothing of other actions."""
+def _has_assumed_unit(part: ActionPart) -> bool:
+    """Return whether joints or targets have the default unit, which holds only for LIBERO's Cartesian steps."""
     default = ActionSpec.metres_per_unit if part.kind == "position" else ActionSpec.radians_per_unit
     return part.unit == default and part.kind != "other" and (part.kind == "joints" or part.mode == "absolute")
 
@@ -420,7 +424,7 @@ def _check_numbers(owner: Any, prefix: str, keys: list[str]) -> None:
 
 
 def _check_ends(owner: Any, prefix: str) -> None:
-    """Also writes an infinite end as None in a tuple, which JSON can hold."""
+    """Check `low` and `high`, and store each as a tuple in which None is infinite, so that JSON can hold it."""
     for key, far in (("low", -math.inf), ("high", math.inf)):
         given = vars(owner)[key]
         if given is None:
@@ -431,6 +435,6 @@ def _check_ends(owner: Any, prefix: str) -> None:
         object.__setattr__(owner, key, tuple(None if end in (None, far) else float(end) for end in ends))
 
 
-def _spread(ends: Any, size: int, key: str) -> np.ndarray:
+def _per_coordinate(ends: Any, size: int, key: str) -> np.ndarray:
     far = -math.inf if key == "low" else math.inf
     return np.full(size, math.nan if ends is None else [far if end is None else end for end in ends])

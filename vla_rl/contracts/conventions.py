@@ -47,15 +47,16 @@ class Camera:
 
 @dataclass(frozen=True)
 class Conventions:
-    """`cameras` is by role. `state` lists the fields that are joined into the state vector.
+    """What a policy or a dataset means by its actions, frames and state.
 
-    A gripper that points down is half a turn from the identity, where q and -q give opposite rotation
-    vectors. `axis_angle` picks one: the simulator's own sign, x >= 0, or w >= 0.
-
-    `columns` is for datasets only: where a state field, `state` (the vector), `action` or `success` is stored.
-
-    `state_frame`, `share` and `rotation_share` are those of the `EnvSpec` that it was trained in, and None where they
-    are not known. They are stored with that spec, and are no part of a policy's identity.
+    Attributes:
+        cameras: the checkpoint's key and flips for each camera role.
+        state: the fields that are joined into the state vector, in order.
+        axis_angle: which of q and -q becomes a rotation vector: the simulator's own sign, x >= 0, or w >= 0. It matters
+            because a gripper that points down is half a turn from the identity, where they give opposite vectors.
+        columns: for datasets only, where a state field, `state` (the vector), `action` or `success` is stored.
+        state_frame, share, rotation_share: those of the `EnvSpec` that the policy was trained in, or None if unknown.
+            They are stored with that spec, and are no part of the policy's hash.
     """
 
     action: ActionSpec
@@ -81,11 +82,11 @@ class Conventions:
             object.__setattr__(self, "share", per_action / DROID_DELTAS.radians_per_unit)
 
     def trained_in(self, other: EnvSpec | Conventions) -> Conventions:
-        """These, with the state's frame and the shares of `other`."""
+        """Return these conventions with the state's frame and the shares of `other`."""
         return replace(self, **{name: getattr(other, name) for name in OF_TRAINING})
 
     def misfits(self, spec: EnvSpec, subject: str = "the policy") -> list[str]:
-        """In words, where an environment's actions, cameras or state do not mean what `subject` expects."""
+        """Return a clause for each way in which `spec`'s actions, cameras or state differ from these."""
         place = "robot" if spec.group == "robot" else "simulator"
         problems = [
             f"action {name} is {ours} for {subject} and {theirs} for the {place}"
@@ -103,7 +104,7 @@ class Conventions:
         return problems
 
     def conversion(self, spec: EnvSpec) -> Conversion:
-        """As `check`, but actions may differ where they convert exactly. The caller must apply what it returns."""
+        """Return the map to `spec`'s actions, for the caller to apply. Refuses what cannot be converted exactly."""
         conversion = action_for(self.action, spec.action).conversion(spec.action)
         if self.action.rescaled and scaling_in_doubt(self.action, spec) and conversion == Conversion():
             middle, half = spec.action.scale
@@ -118,7 +119,7 @@ class Conventions:
         return conversion
 
     def check(self, spec: EnvSpec) -> None:
-        """Refuse an environment unless these numbers mean the same there, and it has these cameras and this state."""
+        """Refuse an environment unless these actions mean the same there, and it has these cameras and this state."""
         if scaling_in_doubt(self.action, spec):
             raise InputError(f"{spec.choice} cannot tell how the policy's actions are meant. {RESCALE_ADVICE}")
         is_dataset = spec.action.rescaled is False and spec.simulator != "gymnasium"
@@ -146,7 +147,7 @@ class Conventions:
         return sum(3 if name == AXIS_ANGLE else spec.state[name] for name in self.state)
 
     def state_vector(self, observation: Observation) -> np.ndarray:
-        """float32 `[B, state_size]`."""
+        """Return the state fields joined into float32 `[B, state_size]`."""
         state = observation.state
         parts = [
             axis_angle(state["eef_quat"], self.axis_angle) if name == AXIS_ANGLE else state[name] for name in self.state
@@ -154,7 +155,7 @@ class Conventions:
         return np.concatenate(parts, axis=1).astype(np.float32)
 
     def frames(self, observation: Observation) -> dict[str, Array]:
-        """uint8 `[B, H, W, 3]` by the checkpoint's key, turned as it expects, on the observation's device."""
+        """Return uint8 `[B, H, W, 3]` by the checkpoint's key, flipped as it expects, on the observation's device."""
         turned = {}
         for role, camera in self.cameras.items():
             axes = [axis for axis, flip in ((1, camera.upside_down), (2, camera.mirror)) if flip]
@@ -189,7 +190,7 @@ class Conventions:
 
 
 def action_for(action: ActionSpec, target: ActionSpec) -> ActionSpec:
-    """`action`, or where it is DROID's and `target` has DROID's law, the same numbers as deltas."""
+    """Return `action`, but read DROID's "velocities" as deltas if `target` executes them as DROID does."""
     if action.differences(DROID_VELOCITIES) or target.differences(DROID_DELTAS):
         return action
     return replace(target, rescaled=action.rescaled)
@@ -207,13 +208,13 @@ def _frame_advice(spec: EnvSpec) -> str:
 
 
 def scaling_in_doubt(action: ActionSpec, spec: EnvSpec) -> bool:
-    """Whether a Gymnasium environment has chosen by itself to rescale actions or not, and `action` says otherwise."""
+    """Return whether a Gymnasium environment has guessed whether to rescale actions, and `action` disagrees."""
     chosen = spec.simulator == "gymnasium" and "rescale" not in spec.protocol
     return chosen and {action.rescaled, spec.action.rescaled} == {True, False}
 
 
 def axis_angle(quat: np.ndarray, branch: str) -> np.ndarray:
-    """Rotation vectors `[B, 3]` of xyzw quaternions `[B, 4]`, with angles in [0, 2π]."""
+    """Return the rotation vectors `[B, 3]` of xyzw quaternions `[B, 4]`, with angles in [0, 2π]."""
     if branch != "keep_sign":
         quat = np.where(quat[:, [0 if branch == "positive_x" else 3]] < 0, -quat, quat)
     w = np.clip(quat[:, 3:], -1.0, 1.0)
@@ -222,7 +223,7 @@ def axis_angle(quat: np.ndarray, branch: str) -> np.ndarray:
 
 
 def quaternion(vectors: np.ndarray) -> np.ndarray:
-    """xyzw `[..., 4]` of rotation vectors `[..., 3]`. An angle beyond π gives w < 0, so the sign is kept."""
+    """Return xyzw `[..., 4]` for rotation vectors `[..., 3]`. An angle beyond π gives w < 0, which keeps the sign."""
     vectors = vectors.astype(np.float64)
     angle = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.concatenate([vectors * np.sinc(angle / (2 * np.pi)) / 2, np.cos(angle / 2)], axis=-1)

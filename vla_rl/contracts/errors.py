@@ -8,6 +8,14 @@ from collections.abc import Iterable
 from dataclasses import field
 from typing import Any
 
+# The largest sizes that a setting may have.
+MAX_EPISODES = 100_000  # for each task, or in one iteration
+MAX_STEPS = 100_000  # actions of one episode
+MAX_BATCH = 65_536  # rows of a batch, or slots of a simulator
+MAX_WIDTH = 16_384  # units of a layer
+MAX_PIXELS = 4_096  # of a frame's side
+MAX_GIB = 1_000_000  # of a memory budget
+
 
 class InputError(Exception):
     """Refused input (exit status 2). The message says what was found, what was expected and what to do."""
@@ -22,7 +30,7 @@ class EpisodeLost(RunError):
 
 
 def unknown(what: str, found: object, choices: Iterable[str]) -> InputError:
-    """The error for a name that is not among `choices`, with the nearest one."""
+    """Return the error for a name that is not among `choices`. It suggests the nearest one."""
     names = list(choices)
     nearest = difflib.get_close_matches(str(found), names, n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
@@ -31,7 +39,7 @@ def unknown(what: str, found: object, choices: Iterable[str]) -> InputError:
 
 
 def require(condition: bool, key: str, found: object, expected: str) -> None:
-    """Refuse the setting `key` unless `condition` holds."""
+    """Unless `condition` holds, raise an `InputError` that reads "KEY is FOUND, but it must be EXPECTED"."""
     if not condition:
         raise InputError(f"{key} is {found!r}, but it must be {expected}.")
 
@@ -46,26 +54,12 @@ def require_extra(extra: str, needed_by: str, *modules: str) -> None:
             )
 
 
-MAX_EPISODES = 100_000
-"""For each task, or in one iteration."""
-MAX_BATCH = 65_536
-"""Rows of a batch, or slots of a simulator."""
-MAX_WIDTH = 16_384
-"""Units of a layer."""
-MAX_PIXELS = 4_096
-"""A side of a frame."""
-MAX_GIB = 1_000_000
-"""Of a memory budget."""
-MAX_STEPS = 100_000
-"""Actions of one episode."""
-
-
 def bounded(
     default: Any, *, ge: float | None = None, gt: float | None = None, le: float | None = None, lt: float | None = None
 ) -> Any:
-    """A dataclass field whose value is refused outside these bounds, when settings are read.
+    """Return a dataclass field whose value is refused outside these bounds when settings are read.
 
-    They do not apply to null, and they hold for each entry of a tuple. A subclass that changes the default keeps them.
+    The bounds do not apply to null, and hold for each entry of a tuple. A subclass that changes the default keeps them.
     """
     bounds = {name: bound for name, bound in {"ge": ge, "gt": gt, "le": le, "lt": lt}.items() if bound is not None}
     return field(default=default, metadata={"bounds": bounds})

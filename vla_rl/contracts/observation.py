@@ -13,43 +13,17 @@ Array = Any
 """A NumPy array, or a tensor on the simulator's device."""
 
 
-def to_numpy(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
-
-
-def concatenate(parts: Sequence[Array]) -> Array:
-    """Along the first axis, on the device of the parts."""
-    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else sys.modules["torch"].cat(list(parts))
-
-
-def flipped(array: Array, axes: Sequence[int]) -> Array:
-    """Reversed along `axes`, and contiguous."""
-    if isinstance(array, np.ndarray):
-        return contiguous(np.flip(array, tuple(axes)))
-    return (array.flip(list(axes)) if axes else array).contiguous()
-
-
-def contiguous(array: np.ndarray) -> np.ndarray:
-    """`np.ascontiguousarray`, but fast for mirrored frames, and with no negative stride, which torch would refuse."""
-    if array.flags.c_contiguous and min(array.strides, default=0) >= 0:
-        return array
-    if array.ndim < 2 or array.shape[-1] != 3 or array.strides[-2] >= 0:
-        return array.copy()
-    # NumPy would run its inner loop over one pixel's colours. Along a row it is five times as fast.
-    copy = np.empty(array.shape, array.dtype)
-    for colour in range(3):
-        copy[..., colour] = array[..., colour]
-    return copy
-
-
 @dataclass(frozen=True)
 class Observation:
-    """A batch of B: upright, unmirrored uint8 RGB `[B, H, W, 3]` by camera role, state `[B, n]` by field.
+    """What a policy sees in B episodes.
 
-    Frames are NumPy arrays, or tensors on the device of a simulator that runs in this process.
-
-    For a policy with a history, `earlier` holds the same B episodes before each of the preceding actions,
-    oldest first. An episode's first observation stands in for the time before it. Environments leave it empty.
+    Attributes:
+        images: upright, unmirrored uint8 RGB frames `[B, H, W, 3]` by camera role. They are NumPy arrays, or tensors on
+            the device of a simulator that runs in this process.
+        state: `[B, n]` by field.
+        instructions: the task of each episode, in words.
+        earlier: for a policy with a history, the observations before each of the preceding actions, oldest first. An
+            episode's first observation stands in for the time before it. Environments leave this empty.
     """
 
     images: Mapping[str, Array]
@@ -79,7 +53,7 @@ class Observation:
         )
 
     def on_host(self) -> Observation:
-        """The same with NumPy frames."""
+        """Return this observation with its frames as NumPy arrays."""
         images = {role: to_numpy(frames) for role, frames in self.images.items()}
         return Observation(images, self.state, self.instructions, tuple(each.on_host() for each in self.earlier))
 
@@ -87,3 +61,32 @@ class Observation:
     def nbytes(self) -> int:
         arrays = (*self.images.values(), *self.state.values())
         return sum(array.nbytes for array in arrays) + sum(each.nbytes for each in self.earlier)
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+
+
+def concatenate(parts: Sequence[Array]) -> Array:
+    """Join `parts` along the first axis, on their device."""
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else sys.modules["torch"].cat(list(parts))
+
+
+def flipped(array: Array, axes: Sequence[int]) -> Array:
+    """Return `array` reversed along `axes`, in contiguous memory."""
+    if isinstance(array, np.ndarray):
+        return contiguous(np.flip(array, tuple(axes)))
+    return (array.flip(list(axes)) if axes else array).contiguous()
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    """Like `np.ascontiguousarray`, but fast for mirrored frames, and never with a negative stride."""
+    if array.flags.c_contiguous and min(array.strides, default=0) >= 0:
+        return array
+    if array.ndim < 2 or array.shape[-1] != 3 or array.strides[-2] >= 0:
+        return array.copy()
+    # NumPy would run its inner loop over one pixel's colours. Along a row it is five times as fast.
+    copy = np.empty(array.shape, array.dtype)
+    for colour in range(3):
+        copy[..., colour] = array[..., colour]
+    return copy

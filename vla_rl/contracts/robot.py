@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, Callable, ClassVar
 
 import numpy as np
 
@@ -17,22 +16,22 @@ from vla_rl.contracts.specs import Episode
 if TYPE_CHECKING:
     from vla_rl.policy import Agent
 
-    Record = Callable[[Episode, Observation, np.ndarray, bool, np.ndarray], None]
-    """Takes an episode, its observations, the action after each, its success, and where a person acted."""
+Record = Callable[[Episode, Observation, np.ndarray, bool, np.ndarray], None]
+"""Takes an episode, its observations, the action after each, its success, and which of the actions were a person's."""
 
 
 class Robot(Env):
-    """Opening it moves nothing. The first `reset` waits until the operator arms it."""
+    """A real robot. Opening it moves nothing, and the first `reset` waits until the operator arms it."""
 
-    dry_run: bool
+    dry_run: bool  # True: no command is sent to the arm
 
     @abstractmethod
     def pace(self, agent: Agent) -> Agent:
-        """`agent`, warmed up, and inferring ahead of the arm."""
+        """Warm `agent` up, and return an agent that infers its next chunk while the arm executes this one."""
 
     @abstractmethod
     def record(self, keep: Record) -> None:
-        """Hand each episode to `keep` before its last step is reported."""
+        """Call `keep` with each finished episode, before its last step is reported."""
 
     @abstractmethod
     def teleoperate(self) -> None:
@@ -40,11 +39,11 @@ class Robot(Env):
 
     @abstractmethod
     def halt(self, reason: str) -> None:
-        """From any thread: hold the arm at once, and end the command with `reason`."""
+        """Hold the arm at once, and end the command with `reason`. Any thread may call it."""
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:
-        """For `summary.json`: timing, holds and restarts so far, with `caveats` in words."""
+        """Return the timing, holds and restarts so far for `summary.json`, with sentences under `caveats`."""
 
 
 @dataclass(frozen=True)

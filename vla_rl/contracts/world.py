@@ -24,7 +24,7 @@ class Verdict(IntEnum):
 
 
 class World(ABC):
-    """One slot. Several live in one process, and each may be given any task of the suite."""
+    """One scene, which plays one episode at a time. Several live in one process, and each may get any task."""
 
     film_every: int = 1
     """Actions between the pictures of a filmed episode."""
@@ -35,45 +35,37 @@ class World(ABC):
 
     @abstractmethod
     def act(self, action: np.ndarray) -> bool | Verdict:
-        """Execute one action `[D]`, within the spec's limits, without drawing. True is a success, and ends it."""
+        """Execute one action `[D]`, which is within the spec's limits, without rendering. Return True for a success."""
 
     @abstractmethod
     def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Frames by camera role and state by field. Observing must not change what happens next."""
+        """Return frames `[H, W, 3]` by camera role and state `[n]` by field. It must not change what happens next."""
 
     def reward(self) -> float | None:
         """Return the reward of the latest action, which `reward=env` learns from. None: there is only success."""
         return None
 
     def picture(self) -> np.ndarray | None:
-        """A frame for people to watch, if there is any."""
+        """Return a frame `[H, W, 3]` for a video, or None. By default it is the cameras side by side."""
         return side_by_side(list(self.observe()[0].values()))
 
     def expert_action(self, imperfection: float) -> np.ndarray:
-        """See `Env.expert_actions`."""
+        """Return a scripted expert's next action `[D]`. See `Env.expert_actions`."""
         raise InputError("This simulator has no scripted expert. sim=tabletop has one.")
 
     def landmarks(self) -> np.ndarray:
-        """See `Env.landmarks`."""
+        """Return `[2, 4]` labels for training perception. See `Env.landmarks`."""
         raise InputError("This simulator does not label its objects. sim=tabletop does.")
 
     def finish(self) -> None:  # noqa: B027 - optional
-        """Its episode is over, and is drawn no more. It may let go of what it can load again."""
+        """Called after an episode's last observation. The scene may release what it can load again."""
 
     def close(self) -> None:  # noqa: B027 - optional
         """Release what the scene holds."""
 
 
-def side_by_side(frames: list[np.ndarray]) -> np.ndarray | None:
-    """Frames `[H, W, 3]` in a row, the lower ones padded with black."""
-    if not frames:
-        return None
-    height = max(len(frame) for frame in frames)
-    return np.concatenate([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames], axis=1)
-
-
 class WorldBatch(ABC):
-    """N slots that step together. Any of them can be reset, and all that are due come in one call."""
+    """N scenes that step together. Any of them can be reset, and all that are due come in one call."""
 
     film_every: int = 1
     """Actions between the pictures of a filmed episode."""
@@ -84,17 +76,17 @@ class WorldBatch(ABC):
 
     @abstractmethod
     def act(self, actions: np.ndarray, running: np.ndarray) -> Array:
-        """Execute `actions` `[N, D]`, within the spec's limits, without drawing. Return each slot's `Verdict`.
+        """Execute `actions` `[N, D]`, which are within the spec's limits, without rendering. Return verdicts `[N]`.
 
-        Where `running` `[N]` is false, the action is zero and nothing that happens is looked at.
+        Where `running` `[N]` is false, the action is zero and the outcome is ignored.
         """
 
     @abstractmethod
     def observe(self, slots: Sequence[int]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
-        """Frames `[B, H, W, 3]` by camera role and state `[B, n]` by field. Later calls must not overwrite them.
+        """Return frames `[B, H, W, 3]` by camera role and state `[B, n]` by field. Never overwrite them later.
 
-        Frames may be tensors, which then stay on their device. A slot whose episode ended in the latest `act`
-        shows how it ended, even if the simulator has already reset it.
+        Frames may be tensors, which then stay on their device. A slot whose episode ended in the latest `act` must show
+        how it ended, even if the simulator has already reset it.
         """
 
     def rewards(self) -> Array | None:
@@ -102,16 +94,24 @@ class WorldBatch(ABC):
         return None
 
     def picture(self, slot: int) -> np.ndarray | None:
-        """A frame for people to watch, if there is any."""
+        """Return a frame `[H, W, 3]` for a video, or None. By default it is the cameras side by side."""
         return side_by_side([to_numpy(frames[0]) for frames in self.observe([slot])[0].values()])
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
-        """See `Env.expert_actions`."""
+        """Return a scripted expert's next actions `[B, D]`. See `Env.expert_actions`."""
         raise InputError("This simulator has no scripted expert. sim=tabletop has one.")
 
     def landmarks(self, slots: Sequence[int]) -> np.ndarray:
-        """See `Env.landmarks`."""
+        """Return `[B, 2, 4]` labels for training perception. See `Env.landmarks`."""
         raise InputError("This simulator does not label its objects. sim=tabletop does.")
 
     def close(self) -> None:  # noqa: B027 - optional
         """Release what the scenes hold."""
+
+
+def side_by_side(frames: list[np.ndarray]) -> np.ndarray | None:
+    """Return frames `[H, W, 3]` joined left to right, the shorter ones padded with black, or None for no frames."""
+    if not frames:
+        return None
+    height = max(len(frame) for frame in frames)
+    return np.concatenate([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames], axis=1)

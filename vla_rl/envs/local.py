@@ -28,21 +28,23 @@ from vla_rl.contracts import (
 )
 
 if TYPE_CHECKING:
+    from vla_rl.envs.config import WorldConfig
+
     Observe = Callable[[Sequence[int]], Observation]
 
-_LARGEST_STATE = 1e19  # the square of more overflows float32
+_LARGEST_STATE = 1e19  # the square of anything larger overflows float32
 
 
 @dataclass
 class RunningEpisode:
-    """The episode in a slot."""
+    """The progress of the episode in one slot."""
 
     task: Task
     film_every: int | None  # None: not filmed
     pictures: list[np.ndarray] = field(default_factory=list)
     steps: int = 0
     verdict: int = Verdict.GOING
-    drawn_at_end: bool = True
+    drawn_at_end: bool = True  # whether the episode's last observation is rendered
     rewards: list[float] = field(default_factory=list)  # the simulator's own, for the actions of the present chunk
 
     def count(self, returned: object, reward: float | None = None) -> None:
@@ -51,20 +53,23 @@ class RunningEpisode:
         if reward is not None:
             self.rewards.append(0.0 if verdict == Verdict.DIVERGED else float(reward))
         self.steps += 1
-        self.verdict = verdict or (Verdict.TIMEOUT if self.steps >= self.task.max_steps else Verdict.GOING)
+        if verdict == Verdict.GOING and self.steps >= self.task.max_steps:
+            verdict = Verdict.TIMEOUT
+        self.verdict = verdict
 
     def film(self, picture: Callable[[], np.ndarray | None]) -> None:
+        """Keep a frame from `picture` if the episode is filmed, and one is due or the episode has ended."""
         due = self.film_every is not None and (self.verdict or self.steps % self.film_every == 0)
         if due and (frame := picture()) is not None:
             self.pictures.append(frame)
 
     def unobserved(self, chunk: int, frames: int) -> int:
-        """How many of a chunk's actions come before the last `frames`."""
+        """Return how many of a chunk's actions come before the last `frames`, which are observed."""
         return max(min(chunk, self.task.max_steps - self.steps) - frames, 0)
 
 
 def as_verdict(returned: Any) -> Verdict:
-    """Any other number is refused: a reward or a distance would pass for a verdict."""
+    """Return what `act` returned as a `Verdict`. Refuses other numbers, since a reward could pass for one."""
     value = returned.item() if hasattr(returned, "item") and np.prod(returned.shape) == 1 else returned
     if not isinstance(value, int) or not 0 <= value <= Verdict.DIVERGED:
         raise RunError(
@@ -85,41 +90,44 @@ def _take_rewards(running: Sequence[RunningEpisode], chunk: int) -> np.ndarray |
 
 
 class ChunkEnv(Env):
-    """An environment in this process. A subclass fills `_running` on reset, and executes chunks."""
+    """The base of environments in this process. A subclass fills `running` in `reset`, and has `execute_chunks`."""
 
     def __init__(self, spec: EnvSpec, slots: int) -> None:
         self.spec, self.slots = spec, slots
-        self._running: dict[int, RunningEpisode] = {}
+        self.running: dict[int, RunningEpisode] = {}  # by slot
         self._submitted: deque[tuple[list[int], np.ndarray, int]] = deque()
-        self._blank: Observation | None = None  # of one slot
+        self._blank: Observation | None = None  # an observation of zeros, for one slot
 
     @abstractmethod
-    def _execute(
+    def execute_chunks(
         self, slots: list[int], actions: np.ndarray, frames: int
     ) -> tuple[Observation, list[list[Observation]]]:
-        """Run each chunk up to its episode's end. Returns the last observations, and per slot the asked-for others."""
+        """Execute `actions` `[B, C, D]`, each row until its episode ends, and `count` each action in `running`.
+
+        Returns the last observations and, for each slot, those after the other actions among its last `frames`.
+        """
 
     def submit(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
         if actions.ndim != 3 or (len(actions), actions.shape[2]) != (len(slots), self.spec.action.size):
             raise ValueError(f"Expected actions [{len(slots)}, C, {self.spec.action.size}]: {actions.shape}.")
         if not np.isfinite(actions).all():
             raise RunError("The policy produced a non-finite action. Check its weights and statistics.")
-        if idle := [slot for slot in slots if slot not in self._running or self._running[slot].verdict]:
+        if idle := [slot for slot in slots if slot not in self.running or self.running[slot].verdict]:
             raise ValueError(f"Slots {idle} have no running episode; reset them first.")
         self._submitted.append((list(slots), self.spec.action.clip(actions.astype(np.float32)), frames))
         for slot in slots:
-            self._running[slot].drawn_at_end = True
+            self.running[slot].drawn_at_end = True
 
     def submit_without_final_frames(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
         self.submit(slots, actions, frames)
         for slot in slots:
-            self._running[slot].drawn_at_end = False
+            self.running[slot].drawn_at_end = False
 
     def wait(self) -> Step:
         slots, actions, frames = self._submitted.popleft()
-        running = [self._running[slot] for slot in slots]
+        running = [self.running[slot] for slot in slots]
         before = np.array([each.steps for each in running], dtype=np.int64)
-        observation, trails = self._execute(slots, actions, frames)
+        observation, trails = self.execute_chunks(slots, actions, frames)
         steps = np.array([each.steps for each in running], dtype=np.int64) - before
         verdicts = np.array([each.verdict for each in running], dtype=np.int64)
         success, position = verdicts == Verdict.SUCCESS, np.arange(actions.shape[1])
@@ -142,7 +150,7 @@ class ChunkEnv(Env):
         )
 
     def video(self, slot: int) -> Video | None:
-        running = self._running[slot]
+        running = self.running[slot]
         if running.film_every is None or not running.pictures:
             return None
         return Video(np.stack(running.pictures), self.spec.action.rate_hz / running.film_every)
@@ -155,8 +163,8 @@ class ChunkEnv(Env):
         return first
 
     def _observe_last(self, slots: Sequence[int], observe: Observe) -> Observation:
-        """After a chunk. The row of an episode that has ended is zeros, if nobody will read it."""
-        drawn = [slot for slot in slots if self._running[slot].drawn_at_end or not self._running[slot].verdict]
+        """Observe after a chunk. An ended episode's row is zeros if the caller has asked for no final frames."""
+        drawn = [slot for slot in slots if self.running[slot].drawn_at_end or not self.running[slot].verdict]
         if len(drawn) == len(slots):
             return observe(slots)
         assert self._blank is not None
@@ -166,35 +174,35 @@ class ChunkEnv(Env):
         return replace(padded, instructions=self._instructions(slots))
 
     def _instructions(self, slots: Sequence[int]) -> tuple[str, ...]:
-        return tuple(self._running[slot].task.instruction for slot in slots)
+        return tuple(self.running[slot].task.instruction for slot in slots)
 
     def _observation(
         self, slots: Sequence[int], images: Mapping[str, Array], state: Mapping[str, Array]
     ) -> Observation:
-        """What the spec lists, if it is as promised."""
+        """Return the cameras and state fields that the spec lists, after checking them against it."""
         self._check_shapes(images, state)
         return Observation(
             {role: images[role] for role in self.spec.cameras},
-            {name: self._sound(slots, name, to_numpy(state[name])) for name in self.spec.state},
+            {name: self._checked_state(slots, name, to_numpy(state[name])) for name in self.spec.state},
             self._instructions(slots),
         )
 
-    def _sound(self, slots: Sequence[int], name: str, values: np.ndarray) -> np.ndarray:
-        """A policy would turn anything else into a non-finite action and take the blame, or be scored on it."""
-        sound = np.abs(values) < _LARGEST_STATE
-        if sound.all():
+    def _checked_state(self, slots: Sequence[int], name: str, values: np.ndarray) -> np.ndarray:
+        """Refuse a huge or non-finite state, which would be blamed on the policy. A diverged one becomes zeros."""
+        in_range = np.abs(values) < _LARGEST_STATE
+        if in_range.all():
             return values
-        for row, column in np.argwhere(~sound):
-            running = self._running[slots[row]]
+        for row, column in np.argwhere(~in_range):
+            running = self.running[slots[row]]
             if running.verdict != Verdict.DIVERGED:
                 raise RunError(
                     f"The simulator's state field '{name}' holds {values[row, column]:g} after {running.steps} "
                     f"actions of the task '{running.task.name}'. Correct the simulator, or leave that field out."
                 )
-        return np.where(sound, values, 0)
+        return np.where(in_range, values, 0)
 
     def _check_shapes(self, images: Mapping[str, Array], state: Mapping[str, Array]) -> None:
-        """Shared memory would silently cast or broadcast anything else."""
+        """Refuse a shape or dtype that differs from the spec, which shared memory would silently convert."""
         for what, found, shapes in (
             ("camera", images, {role: (*size, 3) for role, size in self.spec.cameras.items()}),
             ("state field", state, {name: (size,) for name, size in self.spec.state.items()}),
@@ -209,6 +217,8 @@ class ChunkEnv(Env):
 
 
 class LocalEnv(ChunkEnv):
+    """An environment with one `World` in each slot. They step one after another."""
+
     def __init__(self, make_world: Callable[[], World], spec: EnvSpec, slots: int) -> None:
         super().__init__(spec, slots)
         self._make_world = make_world
@@ -220,10 +230,10 @@ class LocalEnv(ChunkEnv):
                 self._worlds[slot] = self._make_world()
             world = self._worlds[slot]
             world.reset(episodes[row])
-            self._running[slot] = RunningEpisode(
+            self.running[slot] = RunningEpisode(
                 self.spec.task_of(episodes[row]), world.film_every if slot in film else None
             )
-            self._running[slot].film(world.picture)
+            self.running[slot].film(world.picture)
         return self._observe_first(slots, self._observe)
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
@@ -236,12 +246,12 @@ class LocalEnv(ChunkEnv):
         while self._worlds:
             self._worlds.popitem()[1].close()
 
-    def _execute(
+    def execute_chunks(
         self, slots: list[int], actions: np.ndarray, frames: int
     ) -> tuple[Observation, list[list[Observation]]]:
         trails: list[list[Observation]] = [[] for _ in slots]
         for row, slot in enumerate(slots):
-            world, running = self._worlds[slot], self._running[slot]
+            world, running = self._worlds[slot], self.running[slot]
             unobserved = running.unobserved(actions.shape[1], frames)
             for time, action in enumerate(actions[row]):
                 if time > unobserved:
@@ -252,7 +262,7 @@ class LocalEnv(ChunkEnv):
                     break
         last = self._observe_last(slots, self._observe)
         for slot in slots:
-            if self._running[slot].verdict:
+            if self.running[slot].verdict:
                 self._worlds[slot].finish()
         return last, trails
 
@@ -266,7 +276,7 @@ class LocalEnv(ChunkEnv):
 
 
 class LockstepEnv(ChunkEnv):
-    """Time passes in every slot at once, so an episode that is left out of a step is over."""
+    """An environment on a `WorldBatch`. All slots step at once, so an episode that is left out of a step is over."""
 
     def __init__(self, batch: WorldBatch, spec: EnvSpec, slots: int) -> None:
         super().__init__(spec, slots)
@@ -276,10 +286,10 @@ class LockstepEnv(ChunkEnv):
         batch = self._batch
         batch.reset(list(slots), list(episodes))
         for row, slot in enumerate(slots):
-            self._running[slot] = RunningEpisode(
+            self.running[slot] = RunningEpisode(
                 self.spec.task_of(episodes[row]), batch.film_every if slot in film else None
             )
-            self._running[slot].film(partial(batch.picture, slot))
+            self.running[slot].film(partial(batch.picture, slot))
         return self._observe_first(slots, self._observe)
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
@@ -291,12 +301,12 @@ class LockstepEnv(ChunkEnv):
     def close(self) -> None:
         self._batch.close()
 
-    def _execute(
+    def execute_chunks(
         self, slots: list[int], actions: np.ndarray, frames: int
     ) -> tuple[Observation, list[list[Observation]]]:
-        for slot in self._running.keys() - set(slots):
-            self._running[slot].verdict = self._running[slot].verdict or Verdict.TIMEOUT
-        running, chunk = [self._running[slot] for slot in slots], actions.shape[1]
+        for slot in self.running.keys() - set(slots):
+            self.running[slot].verdict = self.running[slot].verdict or Verdict.TIMEOUT
+        running, chunk = [self.running[slot] for slot in slots], actions.shape[1]
         unobserved = [each.unobserved(chunk, frames) for each in running]
         trails: list[list[Observation]] = [[] for _ in slots]
         last_seen, last_rows = [], []
@@ -334,6 +344,8 @@ class LockstepEnv(ChunkEnv):
 
 
 class BatchOfOne(World):
+    """Presents a `WorldBatch` of size 1 as a `World`."""
+
     def __init__(self, batch: WorldBatch) -> None:
         self._batch, self.film_every = batch, batch.film_every
 
@@ -362,3 +374,50 @@ class BatchOfOne(World):
 
     def close(self) -> None:
         self._batch.close()
+
+
+class JointWorld(World):
+    """Plays each episode in a `World` of its suite, which is built when it is first needed."""
+
+    def __init__(self, sims: dict[str, WorldConfig]) -> None:
+        self._sims = sims
+        self._worlds: dict[str, World] = {}
+        self._suite = ""
+
+    def reset(self, episode: Episode) -> None:
+        if self._suite in self._worlds:
+            self.finish()
+        self._suite = episode.suite
+        if episode.suite not in self._worlds:
+            self._worlds[episode.suite] = self._sims[episode.suite].make_world()
+        self.film_every = self._world.film_every
+        self._world.reset(episode)
+
+    def act(self, action: np.ndarray) -> bool | Verdict:
+        return self._world.act(action)
+
+    def observe(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        return self._world.observe()
+
+    def reward(self) -> float | None:
+        return self._world.reward()
+
+    def picture(self) -> np.ndarray | None:
+        return self._world.picture()
+
+    def expert_action(self, imperfection: float) -> np.ndarray:
+        return self._world.expert_action(imperfection)
+
+    def landmarks(self) -> np.ndarray:
+        return self._world.landmarks()
+
+    def finish(self) -> None:
+        self._world.finish()
+
+    def close(self) -> None:
+        while self._worlds:
+            self._worlds.popitem()[1].close()
+
+    @property
+    def _world(self) -> World:
+        return self._worlds[self._suite]

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vla_rl.contracts import Env, Episode, EpisodeLost, Observation, Step, Video
-from vla_rl.envs.schedule import Schedule
-from vla_rl.envs.supervised import Request, SupervisedWorker, Ticket
+from vla_rl.envs.schedule import SlotSchedule
+from vla_rl.envs.supervised import PendingRequest, SupervisedWorker, WorkerRequest
 from vla_rl.envs.worker import SharedFrames, Worker, WorkerLink
 
 if TYPE_CHECKING:
@@ -25,18 +25,21 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class _Call:
-    """A request in flight: the workers asked, and where each slot's row is in their joined replies."""
+    """A call in flight: each worker's pending request, and the row of each slot in their joined replies."""
 
     slots: list[int]
-    tickets: list[tuple[SupervisedWorker, Ticket]]
+    requests: list[tuple[SupervisedWorker, PendingRequest]]
     order: list[int]
     result: Any = None
 
 
 class WorkerPool(Env):
-    """Each worker holds a run of neighbouring slots. Results depend neither on their number nor on their deaths.
+    """Each worker holds a range of slots. Results depend neither on the number of workers nor on their deaths.
 
-    `connect` starts the worker of a number. Without `frames`, its replies carry the frames themselves.
+    Args:
+        connect: starts the worker with this number.
+        frames: memory that the workers write their frames to. Without it, their replies carry the frames.
+        resources: closed with the pool.
     """
 
     def __init__(
@@ -45,10 +48,10 @@ class WorkerPool(Env):
         workers: int,
         connect: Callable[[int], WorkerLink],
         frames: SharedFrames | None = None,
-        holding: ExitStack | None = None,
+        resources: ExitStack | None = None,
     ) -> None:
         self.spec, self.slots = config.spec(), config.count_slots()
-        self._shared, self._holding = frames, holding or ExitStack()
+        self._shared, self._resources = frames, resources or ExitStack()
         self._in_flight: list[_Call] = []
         self._submitted: deque[_Call] = deque()
         self._workers: list[SupervisedWorker] = []
@@ -63,7 +66,7 @@ class WorkerPool(Env):
 
     @classmethod
     def here(cls, config: HostedConfig, workers: int, python: str | None, variables: Mapping[str, str]) -> WorkerPool:
-        """Workers on this machine. They share frames through a file without a name, which no crash leaves behind."""
+        """Start workers on this machine. They share frames through a nameless file, which no crash leaves behind."""
         spec, slots = config.spec(), config.count_slots()
         size = SharedFrames.size(spec, slots)
         with ExitStack() as stack:
@@ -82,7 +85,7 @@ class WorkerPool(Env):
 
     def warm_up(self, plan: Sequence[Episode]) -> None:
         """Have the workers build the tasks that `plan` begins with, while the caller does something else."""
-        first = Schedule(plan, self.slots, self.spec).assign(range(self.slots))
+        first = SlotSchedule(plan, self.slots, self.spec).assign(range(self.slots))
         once = {
             (worker, plan[number].suite, plan[number].task): (slot, plan[number])
             for slot, number in first
@@ -97,60 +100,61 @@ class WorkerPool(Env):
     def begin_reset(
         self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
     ) -> Callable[[], Observation]:
-        call = self._call(Request("reset", slots, episodes), film)
+        call = self._call(WorkerRequest("reset", slots, episodes), film)
         return lambda: self._result(call)
 
     def submit(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
-        self._submitted.append(self._call(Request("step", slots, actions, (frames,))))
+        self._submitted.append(self._call(WorkerRequest("step", slots, actions, (frames,))))
 
     def submit_without_final_frames(self, slots: Sequence[int], actions: np.ndarray, frames: int = 1) -> None:
-        self._submitted.append(self._call(Request("step", slots, actions, (frames, False))))
+        self._submitted.append(self._call(WorkerRequest("step", slots, actions, (frames, False))))
 
     def wait(self) -> Step:
         return self._result(self._submitted.popleft())
 
     def video(self, slot: int) -> Video | None:
-        return self._result(self._call(Request("video", [slot])))
+        return self._result(self._call(WorkerRequest("video", [slot])))
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
-        return self._result(self._call(Request("expert_actions", slots, None, (imperfection,))))
+        return self._result(self._call(WorkerRequest("expert_actions", slots, None, (imperfection,))))
 
     def landmarks(self, slots: Sequence[int]) -> np.ndarray:
-        return self._result(self._call(Request("landmarks", slots)))
+        return self._result(self._call(WorkerRequest("landmarks", slots)))
 
     def close(self) -> None:
-        with self._holding:
+        with self._resources:
             for worker in self._workers:
                 worker.hang_up()
             for worker in self._workers:
                 worker.join()
 
-    def _call(self, request: Request, film: Collection[int] = ()) -> _Call:
+    def _call(self, request: WorkerRequest, film: Collection[int] = ()) -> _Call:
         """Send each worker the rows of its own slots."""
         slots = list(request.slots)
         for earlier in [call for call in self._in_flight if not set(call.slots).isdisjoint(slots)]:
             self._result(earlier)  # before its frames are overwritten
-        tickets, sent = [], []
-        with self._all_or_none():
+        requests, sent = [], []
+        with self._losing_all_episodes():
             for worker in self._workers:
                 if rows := [row for row, slot in enumerate(slots) if slot in worker.slots]:
                     first, part = worker.slots.start, request.take(rows)
                     filmed = ({slot - first for slot in part.slots if slot in film},)
                     common = filmed if request.method == "reset" else request.common
                     part = replace(part, slots=[slot - first for slot in part.slots], common=common)
-                    tickets.append((worker, worker.send(part)))
+                    requests.append((worker, worker.send(part)))
                     sent += rows
-        self._in_flight.append(call := _Call(slots, tickets, np.argsort(sent).tolist()))
+        self._in_flight.append(call := _Call(slots, requests, np.argsort(sent).tolist()))
         return call
 
     def _result(self, call: _Call) -> Any:
         if call in self._in_flight:
             self._in_flight.remove(call)
-            with self._all_or_none():
-                call.result = self._join(call, [worker.reply(ticket) for worker, ticket in call.tickets])
+            with self._losing_all_episodes():
+                call.result = self._join(call, [worker.reply(pending) for worker, pending in call.requests])
         return call.result
 
     def _join(self, call: _Call, replies: list[Any]) -> Any:
+        """Join the workers' replies into one, with its rows in the order of the call's slots."""
         if isinstance(replies[0], np.ndarray):
             return np.concatenate(replies)[call.order]
         if isinstance(replies[0], Observation):
@@ -166,7 +170,7 @@ class WorkerPool(Env):
         return replies[0]
 
     @contextmanager
-    def _all_or_none(self) -> Iterator[None]:
+    def _losing_all_episodes(self) -> Iterator[None]:
         """If one worker's episodes are lost, all are given up, so that the caller need not tell which."""
         try:
             yield
@@ -179,7 +183,7 @@ class WorkerPool(Env):
 
 
 def _memory_folder(size: int) -> str | None:
-    """/dev/shm if it has room (containers often give it 64 MiB), else the default temporary folder."""
+    """Return /dev/shm if it has room (containers often give it 64 MiB), or None for the usual temporary folder."""
     if not (Path("/dev/shm").is_dir() and os.access("/dev/shm", os.W_OK)):
         return None
     usage = os.statvfs("/dev/shm")

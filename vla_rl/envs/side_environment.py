@@ -15,6 +15,8 @@ from vla_rl.contracts import InputError
 
 @dataclass(frozen=True)
 class SideEnvironment:
+    """A simulator's requirements, and the virtual environment that `vla-rl setup` builds for them."""
+
     name: str  # as in sim=NAME
     pins: Mapping[str, str]  # the version of each distribution that the adapter is written for
     others: tuple[str, ...] = ()  # further requirements, for an environment without vla-rl's own
@@ -31,18 +33,19 @@ class SideEnvironment:
 
     @property
     def receipt(self) -> Path:
-        """Written last, so that an interrupted or outdated build does not count."""
+        """The list of what was installed. It is written last, so an interrupted or outdated build does not count."""
         return self.folder / "requirements.txt"
 
     def requirements(self) -> list[str]:
         return [*(f"{name}=={version}" for name, version in self.pins.items()), *self.others]
 
     def built(self) -> bool:
+        """Return whether the environment exists and was built for the present requirements."""
         whole = self.python.exists() and self.receipt.is_file()
         return whole and self.receipt.read_text(encoding="utf-8").splitlines() == self.requirements()
 
     def lacking(self) -> list[str]:
-        """The pins that this interpreter does not meet, in words."""
+        """Return a phrase for each pin that this interpreter does not meet."""
         found = {name: installed_version(name) for name in self.pins}
         return [
             f"{name} {pin} (found {found[name] or 'none'})" for name, pin in self.pins.items() if found[name] != pin
@@ -67,7 +70,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def find_python(given: str) -> str:
-    """The interpreter that `sim.python` means. Links are not followed: a virtual environment's Python is one."""
+    """Return the interpreter that `sim.python` names. Links are not followed, or a venv's Python would leave it."""
     path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     found = shutil.which(str(path / "bin" / "python") if path.is_dir() else os.path.expanduser(given))  # noqa: PTH111
     if found is None:

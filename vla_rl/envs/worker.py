@@ -22,12 +22,12 @@ import numpy as np
 
 from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, RunError, Step
 from vla_rl.process import ONE_THREAD, Channel, ChildProcess, decode, encode
-from vla_rl.streams import outliving_readers
+from vla_rl.streams import ignore_output_errors
 
 if TYPE_CHECKING:
     from vla_rl.envs.config import HostedConfig
 
-_GRACE_S = 5.0  # to end by itself once the trainer has gone
+_GRACE_S = 5.0  # how long a worker has to end by itself once the trainer has gone
 
 
 class SharedFrames:
@@ -46,7 +46,7 @@ class SharedFrames:
         return max(1, sum(slots * height * width * 3 for height, width in spec.cameras.values()))
 
     def put(self, slots: Sequence[int], observation: Observation) -> Observation:
-        """Store the frames, and return the rest."""
+        """Store the frames of `observation`, and return it without them."""
         for role, frames in observation.on_host().images.items():
             self._frames[role][list(slots)] = frames
         return replace(observation, images={})
@@ -55,8 +55,8 @@ class SharedFrames:
         return {role: frames[list(slots)] for role, frames in self._frames.items()}
 
 
-class _Host:
-    """What the trainer may ask for. Slots are numbered from this worker's first."""
+class _Handler:
+    """The methods that the trainer may call in a worker. Slots are numbered from this worker's first."""
 
     _env: Env
 
@@ -99,18 +99,18 @@ class _Host:
 
 def serve(descriptor: int, frames: int) -> None:
     """Answer `(method, arguments)` with `(error, result, resident bytes)` until the trainer hangs up."""
-    signal.signal(signal.SIGTERM, lambda *_: None)  # it is sent to all, and the trainer needs us a little longer
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals all, but the trainer still needs us
     channel = Channel(descriptor)
     requests: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
-    with outliving_readers(), contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
-        host = _Host(frames, stack)
+    with ignore_output_errors(), contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
+        handler = _Handler(frames, stack)
         for request in iter(requests.get, None):
-            channel.send_encoded(_answer(host, request))
+            channel.send_encoded(_answer(handler, request))
 
 
 def _listen(channel: Channel, requests: queue.SimpleQueue[list[bytes] | None]) -> None:
-    """Apart from the answers, so that a large request and a large reply never wait for each other."""
+    """Receive requests in a thread, so that a large request and a large reply never wait for each other."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             requests.put(channel.receive_encoded())
@@ -126,12 +126,12 @@ def _resident() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS gives the peak, in bytes
 
 
-def _answer(host: _Host, request: list[bytes]) -> list[bytes]:
+def _answer(handler: _Handler, request: list[bytes]) -> list[bytes]:
     method = "reading its settings"
     error: Exception
     try:
         method, arguments = decode(request)
-        return encode((None, getattr(host, method)(*arguments), _resident()))
+        return encode((None, getattr(handler, method)(*arguments), _resident()))
     except (InputError, RunError) as refusal:
         error = refusal
     except ModuleNotFoundError as missing:
@@ -156,34 +156,36 @@ class WorkerLost(RunError):
 
 
 class WorkerLink(ABC):
-    """To a worker, which answers requests in order. Any number may be under way."""
+    """The trainer's connection to a worker, which answers requests in order. Any number may be pending."""
 
-    resident = 0  # bytes of its memory at its latest answer
+    resident = 0  # the worker's resident memory in bytes, as of its latest answer
 
     @abstractmethod
     def send(self, method: str, *arguments: object) -> None:
-        """If the worker is lost, it is `receive` that says so."""
+        """Send a request. If the worker is lost, `receive` reports it, and this does not."""
 
     @abstractmethod
     def receive(self) -> Any:
-        """The oldest answer. Raises what the simulator raised, or `WorkerLost`."""
+        """Return the oldest answer. Raises what the simulator raised, or `WorkerLost`."""
 
     @abstractmethod
     def hang_up(self) -> None:
-        """Tell it to end."""
+        """Tell the worker to end."""
 
     @abstractmethod
     def join(self) -> object:
-        """Wait a little for its end, and then force it."""
+        """Wait briefly for the worker to end, and then kill it."""
 
 
 class Worker(WorkerLink):
+    """A worker in a child process on this machine. `frames` is the descriptor of the `SharedFrames`, or -1."""
+
     def __init__(
         self, number: int, config: HostedConfig, python: str | None, variables: Mapping[str, str], frames: int = -1
     ) -> None:
         self._number, self._timeout_s, self._python = number, config.timeout_s, python
         self._answered = self._silent = False
-        lend = "vla_rl_sims", config.source_package()
+        lend = "vla_rl_sims", config.source_package()  # a user's simulator may derive from a shipped one
         try:
             self._process = ChildProcess(f"{__name__}:serve", python, lend, {**ONE_THREAD, **variables}, [frames])
         except OSError as error:
@@ -237,7 +239,7 @@ class Worker(WorkerLink):
 
 
 def ask_once(config: HostedConfig, method: str, python: str | None) -> Any:
-    """What a method of `config` returns in another process, within `timeout_s`. None: under this interpreter."""
+    """Return the result of `config.method()` from a new process under `python` (None: this one), or time out."""
     worker = Worker(0, config, python, {})
     try:
         worker.send("ask", config, method)

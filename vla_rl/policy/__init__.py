@@ -24,10 +24,12 @@ from vla_rl.policy.folder import (
     find_folder,
     find_repository,
     list_files,
+    policy_kind,
+    require_kind,
+    require_weights,
     tensor_types,
     whole_checkpoint,
 )
-from vla_rl.policy.kinds import policy_kind, require_kind, require_weights
 from vla_rl.policy.memory import require_room
 from vla_rl.policy.start_states import UNKNOWN, SeenStartStates
 from vla_rl.policy.trained_in import TRAINED_IN, as_trained

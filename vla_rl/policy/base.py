@@ -16,9 +16,9 @@ from vla_rl.policy.batch import Batch
 
 
 class Model(nn.Module, ABC):
-    """Whatever a `policy.path` holds: a `Policy`, whose head is open to the trainer, or an `Agent`, which only acts."""
+    """What a `policy.path` holds: a `Policy`, whose network the trainer can use, or an `Agent`, which only acts."""
 
-    label: str  # for people: what this is and where it came from
+    label: str  # shown to people: what this is and where it came from
     conventions: Conventions
     chunk: int  # C: actions executed per observation
     history: int = 1  # observations that it sees: the present one, and `Observation.earlier`
@@ -34,18 +34,19 @@ class Model(nn.Module, ABC):
         return next(self.parameters(), torch.empty(0)).device
 
     def given(self) -> Mapping[str, Tensor]:
-        """The weights that a run is given to start from, while it has not changed them."""
+        """Return the weights that a run starts from, to be hashed. It is called before training changes them."""
         return self.state_dict()
 
     def processing(self) -> Mapping[str, object]:
-        """As JSON, all else that decides its actions, such as statistics outside `state_dict`. It joins its hash."""
+        """Return, as JSON values, whatever else decides the actions, such as statistics. It is hashed too."""
         return {}
 
     def learned(self) -> Mapping[str, Tensor]:
-        """All that training changes, and so all that a checkpoint holds of it."""
+        """Return the tensors that training changes. A checkpoint stores only these."""
         return self.trainable()
 
     def trainable(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that require gradients, by name."""
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
 
@@ -67,60 +68,51 @@ class Policy(Model):
 
     @abstractmethod
     def encode(self, observation: Observation) -> Batch:
-        """All the work that depends on no trained weight, done once per observation and without gradients.
+        """Return the result of all work that depends on no trained weight. It runs once, without gradients.
 
-        The shapes, but for the batch axis, are the same for all the tasks that the policy was loaded for.
+        Apart from the batch axis, the shapes must be the same for all the tasks that the policy was loaded for.
         """
 
     def condition(self, encoded: Any) -> Batch:
-        """The context: `encoded` after the trainable work that all calls of the head share, if there is any."""
+        """Return the context: `encoded` after any trainable work that all calls of the head share."""
         return encoded
 
     @abstractmethod
     def features(self, context: Any) -> Tensor:
-        """float32 `[B, feature_size]` of about unit scale, for a critic. No gradient is taken through them."""
+        """Return float32 `[B, feature_size]` of about unit scale, for a critic. No gradient flows through them."""
 
     @abstractmethod
     def to_env(self, actions: Tensor, context: Any) -> Tensor:
-        """The head's actions `[B, H, W]` as the environment's `[B, H, D]`."""
+        """Convert the head's actions `[B, H, W]` to the environment's `[B, H, D]`."""
 
     @abstractmethod
     def from_env(self, actions: Tensor, context: Any) -> Tensor:
-        """The inverse of `to_env`, for learning from demonstrations."""
+        """Convert the environment's actions `[B, H, D]` to the head's `[B, H, W]`, to learn from demonstrations."""
 
     def export(self, folder: Path) -> None:
-        """Fill the empty `folder` so that the model's home library loads it too, with any adapters merged."""
+        """Fill the empty `folder` so that the checkpoint's own library loads it too, with any adapters merged."""
         self.save(folder)
 
     def without_adapters(self) -> AbstractContextManager[None] | None:
-        """A context in which it acts without the adapters that `export` merges. None: it has none."""
+        """Return a context manager that switches off the adapters which `export` merges, or None if it has none."""
         return None
 
     def augment(self, encoded: Any, generator: torch.Generator) -> Batch:
-        """`encoded` (on the host) with whatever noise helps this head to learn from few demonstrations."""
+        """Return `encoded`, which is on the host, with any noise that helps to learn from few demonstrations."""
         return encoded
 
     def pictures(self, observation: Observation) -> dict[str, Tensor] | None:
-        """For `doctor`: `[B, 3, H, W]` by camera key as the network gets them, with black at 0 and white at 1."""
+        """Return the network's input images `[B, 3, H, W]` from 0 to 1 by camera key, for `doctor`, or None."""
         return None
 
     def normalise_state(self, state: Tensor) -> Tensor | None:
-        """For `doctor`: state vectors `[B, S]` on the host in the units of its statistics, before any clipping."""
+        """Return state vectors `[B, S]` on the host, normalised but not clipped, for `doctor`, or None."""
         return None
 
     @property
     def executed(self) -> slice:
         """The C of the H actions that the environment gets."""
         return slice(self.lead, self.lead + self.chunk)
-
-
-def require_open(model: Model, needed_by: str) -> Policy:
-    if not isinstance(model, Policy):
-        raise InputError(
-            f"{needed_by} needs a policy's own network, and {model.label} is a black box. It works with `eval`, "
-            "`collect`, `serve` and algo=residual. If it has a base/ folder, that is a policy.path too."
-        )
-    return model
 
 
 class FlowPolicy(Policy):
@@ -131,10 +123,10 @@ class FlowPolicy(Policy):
 
     @abstractmethod
     def forward(self, context: Any, x: Tensor, time: Tensor) -> Tensor:
-        """The float32 velocity `[B, H, W]` at `x` `[B, H, W]` and `time` `[B]`."""
+        """Return the float32 velocity `[B, H, W]` at `x` `[B, H, W]` and `time` `[B]`."""
 
     def velocities(self, context: Any, x: Tensor, time: Tensor) -> Tensor:
-        """`[B, G, H, W]` for G samples of each context, at `x` `[B, G, H, W]` and `time` `[B, G]`."""
+        """Return velocities `[B, G, H, W]` for G samples of each context, at `x` `[B, G, H, W]` and `time` `[B, G]`."""
         if self.shares_contexts:
             return self(context, x.flatten(0, 1), time.flatten()).view(x.shape)
         samples = zip(x.unbind(1), time.unbind(1), strict=True)
@@ -164,7 +156,7 @@ class DiffusionPolicy(Policy):
 
     @abstractmethod
     def forward(self, context: Any, x: Tensor, level: Tensor) -> Tensor:
-        """The float32 `schedule.prediction` `[B, H, W]` at `x` `[B, H, W]` and the integer `level` `[B]`."""
+        """Return the float32 `schedule.prediction` `[B, H, W]` at `x` `[B, H, W]` and the integer `level` `[B]`."""
 
 
 class TokenPolicy(Policy):
@@ -174,23 +166,23 @@ class TokenPolicy(Policy):
 
     @abstractmethod
     def forward(self, context: Any, tokens: Tensor) -> Tensor:
-        """float32 logits `[B, H, W, bins]`. Each may depend on the `tokens` `[B, H, W]` that come before it."""
+        """Return float32 logits `[B, H, W, bins]`. Each may depend on the `tokens` `[B, H, W]` before it."""
 
     def generate(self, context: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens and their logits, each token being argmax(logits + `noise` `[B, H, W, bins]`).
+        """Return tokens `[B, H, W]` and their logits. Each token is argmax(logits + `noise` `[B, H, W, bins]`).
 
-        This is the parallel form. A head that reads its earlier tokens overrides it.
+        This default picks all tokens at once. An autoregressive head overrides it.
         """
         logits = self(context, torch.zeros(noise.shape[:3], dtype=torch.long, device=noise.device))
         return (logits + noise).argmax(dim=3), logits
 
     @abstractmethod
     def to_tokens(self, actions: Tensor) -> Tensor:
-        """The head's actions `[B, H, W]` as integers from 0 to `bins` − 1."""
+        """Convert the head's actions `[B, H, W]` to integers from 0 to `bins` − 1."""
 
     @abstractmethod
     def from_tokens(self, tokens: Tensor) -> Tensor:
-        """The head's actions `[B, H, W]` that `tokens` stand for."""
+        """Convert `tokens` to the head's actions `[B, H, W]`."""
 
 
 class RegressionPolicy(Policy):
@@ -198,51 +190,61 @@ class RegressionPolicy(Policy):
 
     @abstractmethod
     def forward(self, context: Any) -> Tensor:
-        """float32 actions `[B, H, W]`, in the head's units."""
+        """Return float32 actions `[B, H, W]`, in the head's units."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """What belongs to one episode. Whoever plays the episode makes it at the start, and drops it at either ending."""
+    """An agent's state in one episode. The caller makes it when the episode starts, and drops it when that ends."""
 
     rng: np.random.Generator  # the only source of the episode's policy noise
-    kept: dict["Agent", Any] = field(default_factory=dict)  # by agent, since one may stand on another
+    kept: dict["Agent", Any] = field(default_factory=dict)  # by agent, since one agent may wrap another
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """What is left of an earlier plan, with which the next one is to agree."""
+    """The remaining actions of the previous plan, which the next plan should continue smoothly."""
 
     actions: np.ndarray  # [N, D]: the environment's actions from the present observation on
-    executed: int  # from 0 to N: how many of them will have been executed when the next plan comes
+    executed: int  # from 0 to N: how many of them will have been executed when the next plan arrives
 
 
 Overlaps = Sequence[Overlap | None]
 
 
 class Agent(Model):
-    """A black box. It can be evaluated, and can be the base of `algo=residual`."""
+    """A black box that only acts. It can be evaluated and served, and can be the base of `algo=residual`."""
 
-    takes_overlaps: bool = False  # whether `plan` heeds them
-    queues_actions: bool = False  # whether it keeps only actions for later calls, and plans anew without them
+    takes_overlaps: bool = False  # whether `plan` uses its `overlaps`
+    queues_actions: bool = False  # whether its memory holds only queued actions, so that it can plan without it
 
     @abstractmethod
     def act(self, observation: Observation, memories: Sequence[Memory]) -> np.ndarray:
-        """The environment's actions `[B, chunk, D]`. Anything kept between calls goes in `memories[b].kept[self]`.
+        """Return the environment's actions `[B, chunk, D]`. Keep any state in `memories[b].kept[self]`.
 
-        If it raises, a server asks again row by row, with each memory's noise and entries as they were before. Of an
-        entry that is a list, deque or dict the items are restored too, and of no other.
+        If it raises, a server asks again row by row, with each memory's noise and entries restored. Within an entry,
+        only the items of a list, deque or dict are restored.
         """
 
     def plan(
         self, observation: Observation, memories: Sequence[Memory], overlaps: Overlaps | None = None
     ) -> np.ndarray:
-        """All the actions `[B, chunk or more, D]` that it predicts from the present on.
+        """Return all the actions `[B, chunk or more, D]` that the agent predicts from the present on.
 
-        It stands in for a call of `act`, and in a row without an overlap it begins with the same actions.
+        It is called in place of `act`. In a row without an overlap, it must begin with the actions that `act` gives.
         """
         return self.act(observation, memories)
 
     def running_ahead(self, wrap: Callable[["Agent"], "Agent"]) -> "Agent":
-        """This agent with `wrap` around its slow part, which a robot runs while earlier actions are executed."""
+        """Return this agent with `wrap` around its slow part, which a robot runs while earlier actions execute."""
         return wrap(self)
+
+
+def require_open(model: Model, needed_by: str) -> Policy:
+    """Return `model` if it is a `Policy`. Refuses an `Agent`, and names `needed_by` in the error."""
+    if not isinstance(model, Policy):
+        raise InputError(
+            f"{needed_by} needs a policy's own network, and {model.label} is a black box. It works with `eval`, "
+            "`collect`, `serve` and algo=residual. If it has a base/ folder, that is a policy.path too."
+        )
+    return model

@@ -1,4 +1,4 @@
-"""Trying a policy's inputs: made-up observations, and whether a state resembles those that it learnt from."""
+"""Check a policy's inputs: make up observations, and find states unlike those that it was trained on."""
 
 from collections.abc import Iterator
 
@@ -8,9 +8,11 @@ import torch
 from vla_rl.contracts import AXIS_ANGLE, EnvSpec, Observation
 from vla_rl.policy.base import Model, Policy
 
+_FAR = 5.0  # normalised units, in which the training data lies within about ±1 (bounds) or ±3 (deviations)
+
 
 def probe_observation(spec: EnvSpec, count: int, history: int = 1) -> Observation:
-    """Always the same: noise in the frames, small numbers in the state, and the tasks' instructions in turn."""
+    """Return a fixed observation of `count` rows: noisy frames, a small state, and the instructions in turn."""
     rng = np.random.default_rng(0)
 
     def moment(earlier: tuple[Observation, ...] = ()) -> Observation:
@@ -27,11 +29,8 @@ def probe_observation(spec: EnvSpec, count: int, history: int = 1) -> Observatio
     return moment(tuple(moment() for _ in range(history - 1)))
 
 
-_FAR = 5.0  # normalised units, in which the training data lies within about ±1 (bounds) or ±3 (deviations)
-
-
 def far_from_statistics(model: Model, observation: Observation) -> Iterator[tuple[str, str]]:
-    """The name of each coordinate that the statistics of `model`, or of a policy in it, do not know, and a clause."""
+    """Yield the name of each state coordinate that is far outside the policy's statistics, and a clause on it."""
     for policy in model.modules():
         if not isinstance(policy, Policy) or not policy.conventions.state:
             continue
@@ -50,7 +49,7 @@ def far_from_statistics(model: Model, observation: Observation) -> Iterator[tupl
 
 
 def state_caveats(model: Model, observation: Observation) -> list[str]:
-    """Sentences for a robot's operator: where its state is unlike the policy's, or may be in another frame."""
+    """Return warnings for a robot's operator: the state is unlike the policy's, or may be in another frame."""
     caveats = [
         f"The robot's {clause}. Check the reset pose, robot.state_frame and the policy's conventions."
         for _, clause in far_from_statistics(model, observation)

@@ -20,11 +20,11 @@ KNOWN: dict[str, dict[str, Any]] = {
     "maniskill": {"state_frame": "world"},
     "droid": {"state_frame": "base", "share": 0.4},  # of DROID's controller and gains on a simulated Panda
 }
-"""By `EnvSpec.simulator`. Tests measure each share again."""
+"""The state's frame and the shares of each `EnvSpec.simulator`. Tests measure each share again."""
 
 
-def with_known(spec: EnvSpec) -> EnvSpec:
-    """`spec`, with what is known in place of what it leaves open."""
+def with_known_values(spec: EnvSpec) -> EnvSpec:
+    """Return `spec`, with the state's frame and the shares from `KNOWN` where it states none."""
     known: dict[str, Any] = {"state_frame": "base"} if spec.group == "robot" else KNOWN.get(spec.simulator, {})
     return replace(spec, **{name: value for name, value in known.items() if getattr(spec, name) is None})
 
@@ -50,14 +50,14 @@ DROID = Conventions(
 PRESETS = {"libero": LIBERO, "droid": DROID}
 
 
-def load_conventions(name: str) -> Conventions:
-    """The preset `name`, or the YAML or JSON file of that name."""
+def load_conventions(name: str, key: str = "policy.conventions") -> Conventions:
+    """Return the preset `name`, or read the YAML or JSON file of that name. Errors name the setting `key`."""
     if name in PRESETS:
         return PRESETS[name]
     path = user_path(name)
     if not path.is_file():
         raise InputError(
-            f"policy.conventions is '{name}', which is neither a preset ({', '.join(PRESETS)}) nor a file. "
+            f"{key} is '{name}', which is neither a preset ({', '.join(PRESETS)}) nor a file. "
             "docs/conventions.md shows how to write one."
         )
     values = read_yaml(path)

@@ -12,16 +12,18 @@ _CPU_PASS = GIB  # a CPU gains nothing from a larger pass
 
 
 def total_memory(device: torch.device) -> int:
-    """Bytes. It does not depend on what else is running, so neither do the plans that follow from it."""
+    """Return the device's total bytes. Free memory is not used, so that plans do not depend on other programs."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return machine.host_memory()
 
 
 def pass_size(room: float, each: float, on_gpu: bool) -> int:
-    """How many samples of `each` bytes to take in one pass: a power of two, which leaves some of `room` free."""
+    """Return how many samples of `each` bytes go in one pass: a power of two that leaves part of `room` free."""
     each = max(each, 1)
-    count = max(min(0.8 * room / each, _FILLS_A_GPU), room / 3 / each) if on_gpu else min(room / 3, _CPU_PASS) / each
+    count = min(room / 3, _CPU_PASS) / each
+    if on_gpu:
+        count = max(min(0.8 * room / each, _FILLS_A_GPU), room / 3 / each)
     return 1 << (max(int(count), 1).bit_length() - 1)
 
 
@@ -30,7 +32,7 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def require_room(model: nn.Module, device: torch.device) -> None:
-    """Call it while `model` is on the meta device, with the dtypes that it will have."""
+    """Refuse weights that exceed the memory of `device`. `model` is on the meta device, in its final dtypes."""
     needed, total = weight_bytes(model), total_memory(device)
     if needed > total:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Measuring how much of a delta an arm moves: see `EnvSpec.share`."""
+"""Measure which fraction of a commanded delta an arm really moves: see `EnvSpec.share`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,24 +12,24 @@ Trajectory = tuple[Mapping[str, np.ndarray], np.ndarray]
 """State `[T, n]` by field, and the actions `[T or T - 1, D]` that followed its rows."""
 
 _MEASURED_BY = {"position": "eef_pos", "joints": "joint_pos", "rotation": "eef_quat"}
-_RESPONSE_S, _MOST_LAGS = 1.0, 30  # within which a delta has had its whole effect
-_MOST_STEPS = 20_000
+_RESPONSE_S, _MAX_LAGS = 1.0, 30  # within which a delta has had its whole effect
+_MAX_STEPS = 20_000
 _ROWS_PER_LAG = 4
-_IDLE = 0.1  # of the usual command
+_IDLE = 0.1  # a command below this fraction of the usual size counts as idle
 _SIGMA_PER_MEDIAN = 1.4826  # of absolute normal noise
 _TUKEY = 4.685 * _SIGMA_PER_MEDIAN  # median residuals beyond which a row has no weight
-_MOST_UNEXPLAINED = 0.5  # of the motion's energy
-_LARGEST_ERROR = 0.05  # standard error, as a part of the share
+_MAX_UNEXPLAINED = 0.5  # of the motion's energy
+_MAX_ERROR = 0.05  # standard error, as a part of the share
 _PLAUSIBLE = 0.01, MAX_SHARE
 _PROBE_EPISODES, _PROBE_S, _PROBE_SIZE = 4, 3.0, 0.2
 
 
 def with_shares(spec: EnvSpec, trajectories: Iterable[Trajectory]) -> EnvSpec:
-    """`spec` with the shares that `trajectories` show. One that they do not show stays as it is."""
+    """Return `spec` with the shares that `trajectories` show. A share that they do not show stays as it is."""
     chosen, steps = [], 0
     for trajectory in trajectories:
         chosen.append(trajectory)
-        if (steps := steps + len(trajectory[1])) >= _MOST_STEPS:
+        if (steps := steps + len(trajectory[1])) >= _MAX_STEPS:
             break
     executed = replace(spec, action=action_for(spec.action, DROID_DELTAS))
     found = {kind: _share(executed, kind, columns, chosen) for kind, columns in _deltas(executed).items()}
@@ -38,16 +38,16 @@ def with_shares(spec: EnvSpec, trajectories: Iterable[Trajectory]) -> EnvSpec:
 
 
 def probe_shares(env: Env) -> EnvSpec:
-    """The spec of a simulator, with the shares that a few `train` episodes of small random moves show."""
+    """Return `env`'s spec with the shares that a few `train` episodes of small random moves show."""
     spec = env.spec
     if spec.action.absolute:  # zero would not hold the other parts still
         return spec
     for columns in _deltas(spec).values():  # one by one, since turning the tool also shifts it
-        spec = with_shares(spec, [_wander(env, columns, index) for index in range(_PROBE_EPISODES)])
+        spec = with_shares(spec, [_random_walk(env, columns, index) for index in range(_PROBE_EPISODES)])
     return spec
 
 
-def _wander(env: Env, columns: list[int], index: int) -> Trajectory:
+def _random_walk(env: Env, columns: list[int], index: int) -> Trajectory:
     spec, rng = env.spec, np.random.default_rng(index)
     states, actions = [env.reset([0], [spec.episode(spec.tasks[0].index, "train", index)]).state], []
     action, travel = np.zeros(spec.action.size, np.float32), np.zeros(len(columns))
@@ -66,9 +66,10 @@ def _wander(env: Env, columns: list[int], index: int) -> Trajectory:
 
 
 def total_response(commands: Sequence[np.ndarray], motions: Sequence[np.ndarray], lags: int) -> float | None:
-    """Σ h in motion[t] = Σ_k h[k] command[t - k], over pairs of `[T, n]`. None if the commands do not explain it.
+    """Fit motion[t] = Σ_k h[k] command[t - k] to pairs of `[T, n]`, and return Σ h, or None if the fit is poor.
 
-    The sum counts motion that comes late. Rows in which the arm was blocked or pushed are outliers to the fit.
+    The sum counts motion that comes late, so delay and lag do not lower it. Idle rows are left out, and rows in which
+    the arm was blocked or pushed are outliers to the fit.
     """
     rows = np.concatenate([_lagged(each, lags) for each in commands])
     moved = np.concatenate([each.ravel() for each in motions])
@@ -86,12 +87,12 @@ def total_response(commands: Sequence[np.ndarray], motions: Sequence[np.ndarray]
     # A ridge, so that a sum which the commands leave open has a large error.
     normal = rows.T @ rows + 1e-9 * np.eye(lags)
     error = _SIGMA_PER_MEDIAN * np.sqrt(unexplained * np.linalg.solve(normal, np.ones(lags)).sum())
-    is_clear = unexplained <= _MOST_UNEXPLAINED * np.median(moved**2) and error <= _LARGEST_ERROR * total
+    is_clear = unexplained <= _MAX_UNEXPLAINED * np.median(moved**2) and error <= _MAX_ERROR * total
     return round(total, 3) if is_clear and _PLAUSIBLE[0] <= total <= _PLAUSIBLE[1] else None
 
 
 def _deltas(spec: EnvSpec) -> dict[str, list[int]]:
-    """The coordinates of each kind of delta whose effect the state shows."""
+    """Return the coordinates of each kind of delta whose effect the state shows."""
     found = {}
     for kind, name in _MEASURED_BY.items():
         columns = spec.action.indices(kind)
@@ -112,7 +113,7 @@ def _share(spec: EnvSpec, kind: str, columns: list[int], trajectories: Sequence[
         motions.append(_turns(poses) if kind == "rotation" else np.diff(poses, axis=0))
         executed = action.clip(np.asarray(actions[: len(poses) - 1], np.float64))
         commands.append(executed[:, columns] * action.coordinates[columns[0]].unit)
-    lags = min(max(round(_RESPONSE_S * action.rate_hz), 2), _MOST_LAGS)
+    lags = min(max(round(_RESPONSE_S * action.rate_hz), 2), _MAX_LAGS)
     return total_response(commands, motions, lags) if commands else None
 
 
@@ -125,7 +126,7 @@ def _turns(quaternions: np.ndarray) -> np.ndarray:
 
 
 def _lagged(commands: np.ndarray, lags: int) -> np.ndarray:
-    """`[T × n, lags]`: each coordinate's command and those before it. The arm rested before the first."""
+    """Return `[T × n, lags]`: each coordinate's command and the earlier ones, which are zero before the first."""
     padded = np.pad(commands, ((lags - 1, 0), (0, 0)))
     return np.stack([padded[lag : lag + len(commands)].ravel() for lag in range(lags)], axis=1)
 

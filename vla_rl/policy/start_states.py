@@ -1,4 +1,4 @@
-"""The start states that a policy has met, in learning or in being chosen, and whether an evaluation repeats them."""
+"""The start states that a policy was trained or validated on, and whether an evaluation repeats them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ _UNRECORDED = (
     "Not all the start states that the policy has learnt from are on record, so some of those evaluated here may be "
     "among them."
 )
-UNTIED = "Start states here do not follow from an episode's number, so some may repeat those of training."
+UNSEEDED_STARTS = "Start states here do not follow from an episode's number, so some may repeat those of training."
 
 
 @dataclass(frozen=True)
 class SeenStartStates:
-    """An evaluation plays the first indices, so the lowest that was met at each place is all that matters."""
+    """The lowest episode index seen of each task and split. That suffices, since evaluation starts at index 0."""
 
     met: tuple[tuple[str, int, str, int], ...] = ()  # suite, task, split, lowest index
-    unrecorded: tuple[str, ...] = ()  # the splits of which it may have met more
+    unrecorded: tuple[str, ...] = ()  # the splits in which it may have seen more than is recorded
 
     def __or__(self, other: "SeenStartStates") -> "SeenStartStates":
         lowest = {(suite, task, split): index for suite, task, split, index in sorted(self.met + other.met)[::-1]}
@@ -35,9 +35,11 @@ class SeenStartStates:
 
     @classmethod
     def of(cls, spec: EnvSpec, episodes: Iterable[Episode | None]) -> "SeenStartStates":
-        """Of having played `episodes` in `spec`. None is one whose start state is not known."""
+        """Return the start states of `episodes` played in `spec`. None stands for an episode of unknown start."""
         found = list(episodes)
-        met = tuple((*_place(spec, each), 0 if _borrows(spec, each) else each.index) for each in found if each)
+        met = tuple(
+            (*_place(spec, each), 0 if _trains_on_test_state(spec, each) else each.index) for each in found if each
+        )
         return cls() | cls(met, SPLITS if None in found else ())
 
     @classmethod
@@ -47,15 +49,17 @@ class SeenStartStates:
         return cls(met, tuple(values["unrecorded"]))
 
     def overlap(self, plans: Iterable[tuple[EnvSpec, Sequence[Episode]]]) -> TrainingOverlap:
-        """As far as the episodes' numbers tell."""
+        """Return whether the planned episodes repeat any of these, as far as their indices tell, with caveats."""
         lowest = {(suite, task, split): index for suite, task, split, index in self.met}
         shared: dict[tuple[str, str], bool] = {}
         doubts: list[str] = []
         for spec, episodes in plans:
             places = {_place(spec, each): each.index for each in sorted(episodes, key=lambda each: each.index)}
             shared |= {(place[0], place[2]): True for place, last in places.items() if lowest.get(place, 2**63) <= last}
-            doubts += [_UNRECORDED] * any(split in self.unrecorded for _, _, split in places)
-            doubts += [UNTIED] * (spec.group == "robot" or "start_states" in spec.protocol)
+            if any(split in self.unrecorded for _, _, split in places):
+                doubts.append(_UNRECORDED)
+            if spec.group == "robot" or "start_states" in spec.protocol:
+                doubts.append(UNSEEDED_STARTS)
         if shared:
             return "some", [_SOME.format(", ".join(f"{split} of {suite}" for suite, split in shared))]
         return "unknown" if doubts else "none", list(dict.fromkeys(doubts))
@@ -64,9 +68,9 @@ class SeenStartStates:
 UNKNOWN = SeenStartStates(unrecorded=SPLITS)
 
 
-def _borrows(spec: EnvSpec, episode: Episode) -> bool:
+def _trains_on_test_state(spec: EnvSpec, episode: Episode) -> bool:
     return episode.split == "train" and spec.protocol.get("train_states") == _ON_TEST_STATES
 
 
 def _place(spec: EnvSpec, episode: Episode) -> Place:
-    return episode.suite, episode.task, "test" if _borrows(spec, episode) else episode.split
+    return episode.suite, episode.task, "test" if _trains_on_test_state(spec, episode) else episode.split

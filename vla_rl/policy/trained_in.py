@@ -1,4 +1,4 @@
-"""The environment that a saved policy was trained in, and the start states that it has met."""
+"""Record and read the environment that a saved policy was trained in, and the start states that it has seen."""
 
 import json
 import re
@@ -13,55 +13,56 @@ from vla_rl.config.groups import compose_groups
 from vla_rl.config.recipes import options, read_stored
 from vla_rl.contracts import OF_TRAINING, Conventions, EnvSpec, InputError
 from vla_rl.policy.config import PolicyConfig
-from vla_rl.policy.conventions import with_known
+from vla_rl.policy.conventions import with_known_values
 from vla_rl.policy.folder import MANIFEST, find_folder
 from vla_rl.policy.start_states import UNKNOWN, SeenStartStates
 from vla_rl.storage import damaged, read_json, user_path, write_json
 
+TRAINED_IN = "vla_rl_env.json"
+"""In a saved policy: the spec and the `sim` settings of its training, and the start states that it has seen."""
+
+# The `sim` keys that do not change the task.
 _OF_THE_MACHINE = (
     *("workers", "slots", "groups", "timeout_s", "restarts", "max_growth_gib", "kept_tasks", "vector"),
     *("python", "device", "assets", "host", "connect_s", "waive_realtime", "unattended"),
 )
 _OF_TRAINING = ("train_on_test_states",)
 
-
-def task_settings(section: Mapping[str, Any]) -> dict[str, Any]:
-    """A key that is not known to leave the task alone counts, such as any that a user's own simulator adds."""
-    return {key: value for key, value in section.items() if key not in (*_OF_THE_MACHINE, *_OF_TRAINING)}
-
-
-TRAINED_IN = "vla_rl_env.json"
-
-_EXPOSURE, _SIM = "start_states", "sim"
+_START_STATES, _SIM = "start_states", "sim"
 _RUN_CONFIG, _RUN_POLICY, _BASE = "config.yaml", "policy", "base"
 _OPENED_BY_SUITE = ("tabletop", "tabletop_warp", "libero", "robosuite")  # the others need more than a spec tells
 _MODULE_OR_URL = re.compile(r"[^\[]*:")  # a colon within brackets is a slice of an observation
 
 
+def task_settings(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of a `sim` section that may change the task, which include any of a user's own class."""
+    return {key: value for key, value in section.items() if key not in (*_OF_THE_MACHINE, *_OF_TRAINING)}
+
+
 def write_trained_in(
     folder: Path, spec: EnvSpec, exposure: SeenStartStates = UNKNOWN, sim: Mapping[str, Any] | None = None
 ) -> None:
-    """`sim` is that section of the run's settings, if it played in a simulator."""
+    """Write `TRAINED_IN` in `folder`. `sim` is that section of the run's settings, if it had a simulator."""
     settings = {_SIM: task_settings(sim)} if sim else {}
-    write_json(folder / TRAINED_IN, asdict(with_known(spec)) | {_EXPOSURE: asdict(exposure)} | settings)
+    write_json(folder / TRAINED_IN, asdict(with_known_values(spec)) | {_START_STATES: asdict(exposure)} | settings)
 
 
 def read_trained_in(folder: Path) -> EnvSpec | None:
-    """With it, a policy can be opened again without naming an environment."""
+    """Return the spec that the policy in `folder` was trained in, or None. It suffices to load the policy."""
     if not (folder / TRAINED_IN).exists():
         return None
     values = read_json(folder / TRAINED_IN)
     try:
-        spec = EnvSpec.from_dict({key: value for key, value in values.items() if key not in (_EXPOSURE, _SIM)})
+        spec = EnvSpec.from_dict({key: value for key, value in values.items() if key not in (_START_STATES, _SIM)})
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder / TRAINED_IN, error) from error
-    return with_known(spec)
+    return with_known_values(spec)
 
 
 def as_trained(conventions: Conventions, path: str | None, stated: bool = False) -> Conventions:
-    """`conventions` with the state's frame and the shares of where the checkpoint at `path` was last trained.
+    """Return `conventions` with the state's frame and the shares of the checkpoint's latest training.
 
-    If they were `stated` by the user, only what they leave open is filled in.
+    If the user `stated` the conventions, only the values that they leave open are filled in.
     """
     if path is None or (file := _find(path) or _find_above(path)) is None:
         return conventions
@@ -76,12 +77,12 @@ def as_trained(conventions: Conventions, path: str | None, stated: bool = False)
 
 
 def read_seen_starts(config: PolicyConfig) -> SeenStartStates:
-    """Of a policy that has been loaded. Only our own checkpoints and random weights can say."""
+    """Return the start states that a loaded policy has seen. They are unknown for another library's checkpoint."""
     if config.path is None:
         return config.default_start_states()
     if (file := _find(config.path)) is None:
         return UNKNOWN
-    stored = read_json(file).get(_EXPOSURE)
+    stored = read_json(file).get(_START_STATES)
     try:
         return UNKNOWN if stored is None else SeenStartStates.from_dict(stored)
     except (KeyError, TypeError, ValueError) as error:
@@ -89,7 +90,7 @@ def read_seen_starts(config: PolicyConfig) -> SeenStartStates:
 
 
 def describe_other_training(path: str | None, specs: Sequence[EnvSpec]) -> list[str]:
-    """A sentence, if the policy at `path` is known to have been trained in none of these suites."""
+    """Return a warning if the policy at `path` is known to have been trained in none of these suites."""
     if path is None or (file := _find(path)) is None or (spec := read_trained_in(file.parent)) is None:
         return []
     trained = {(part.simulator, part.suite) for part in spec.parts or (spec,)}
@@ -99,7 +100,7 @@ def describe_other_training(path: str | None, specs: Sequence[EnvSpec]) -> list[
 
 
 def read_sim(path: str) -> dict[str, Any] | None:
-    """The `sim` settings that make the task of the policy at `path`, if its files tell. Nothing in them is trusted."""
+    """Return the `sim` settings of the task that the policy was trained on, or None. They are untrusted input."""
     if (file := _find(path)) is None:
         return None
     sim = read_json(file).get(_SIM) or _sim_of_run(file.parent) or _sim_of_spec(read_trained_in(file.parent))
@@ -109,7 +110,7 @@ def read_sim(path: str) -> dict[str, Any] | None:
 
 
 def default_sim(path: str) -> dict[str, Any] | None:
-    """The `sim` section with which `eval` plays the policy at `path`, unless it is told another.
+    """Return the `sim` section in which `eval` plays the policy at `path`, unless the user chooses another.
 
     A policy may be a stranger's, so settings that name code are refused, and the error lists them for the user to give.
     """
@@ -120,7 +121,9 @@ def default_sim(path: str) -> dict[str, Any] | None:
     choice = min(choices, key=len, default=None)  # the others are presets over it
     if code := next(_code_in(values), None) if choice else sim[TARGET]:
         arguments = [f"sim={choice}" if choice else f"sim.{TARGET}={sim[TARGET]}"]
-        arguments += [f"sim.{key}={_typed(value)}" for key, value in values.items() if value not in (None, {})]
+        arguments += [
+            f"sim.{key}={_as_argument_text(value)}" for key, value in values.items() if value not in (None, {})
+        ]
         raise InputError(
             f"{path} was trained in an environment that names {code!r}, and code is imported only if you ask for it. "
             f"Give the recipe that trained it, another environment, or these arguments: {shlex.join(arguments)}"
@@ -137,7 +140,7 @@ def _find(path: str) -> Path | None:
 
 
 def _find_above(path: str) -> Path | None:
-    """Of the off-policy result whose base lies at `path`."""
+    """Return the `TRAINED_IN` file of the off-policy result whose base policy is at `path`."""
     folder = user_path(path).resolve()
     while folder.name == _BASE and (folder.parent / MANIFEST).is_file():
         folder = folder.parent
@@ -145,7 +148,7 @@ def _find_above(path: str) -> Path | None:
 
 
 def _sim_of_run(folder: Path) -> Any:
-    """Of the training run in which the policy still lies."""
+    """Return the `sim` section of the training run that `folder` is still part of."""
     config = folder.resolve().parent / _RUN_CONFIG
     if folder.resolve().name != _RUN_POLICY or not config.is_file():
         return None
@@ -153,6 +156,7 @@ def _sim_of_run(folder: Path) -> Any:
 
 
 def _sim_of_spec(spec: EnvSpec | None) -> dict[str, Any] | None:
+    """Rebuild the `sim` section from the spec, for a policy that was saved without one."""
     # A dataset from elsewhere may borrow a simulator's name. It has no protocol, and its suite is a folder's name.
     if spec is None or spec.simulator not in _OPENED_BY_SUITE or not spec.protocol:
         return None
@@ -180,6 +184,7 @@ def _sim_of_spec(spec: EnvSpec | None) -> dict[str, Any] | None:
 
 
 def _code_in(value: Any, key: str = "") -> Iterator[str]:
+    """Yield each text within `value` that would import code, open a URL or be interpolated."""
     if isinstance(value, dict):
         for name, each in value.items():
             yield from _code_in(each, str(name))
@@ -192,6 +197,6 @@ def _code_in(value: Any, key: str = "") -> Iterator[str]:
             yield value
 
 
-def _typed(value: Any) -> str:
+def _as_argument_text(value: Any) -> str:
     is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w.:/-]*", value)
     return value if is_word else escaped(json.dumps(value, ensure_ascii=False))
