@@ -173,6 +173,7 @@ def test_a_recipe_may_hold_what_an_argument_or_another_command_leaves_unused(loa
     assert load(recipe, "algo.curriculum=null").algo.curriculum is None
     assert load(recipe, command=EvalSettings).sampler.noise == 0.3
     assert load("val: {every: 5}", "val.episodes=0").val.episodes == 0
+    assert load("", "val.episodes=4", "val.every=5", "val.episodes=0").val.episodes == 0
 
 
 @dataclass

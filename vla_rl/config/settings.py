@@ -14,6 +14,7 @@ A section's class may declare `unused_keys()` too, and:
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass
@@ -404,11 +405,16 @@ def _refuse_unused(settings: Any, arguments: Sequence[str]) -> None:
         for name, section in vars(settings).items()
     }
     reasons = {f"{name}.{key}": why for name, section in sections.items() for key, why in _unused(section).items()}
-    _refuse([key for key, text in given.items() if text != "null"], reasons | _unused_by_command(settings))
-    # A recipe may tune what an argument switches off, or what only another command uses.
-    typed = given.keys() - {"recipe"}
-    in_recipe = {unused: why for unused, why in reasons.items() if not any(key in why for key in typed)}
-    _refuse(list(_changed_by_recipe(sections, given.get("recipe"))), in_recipe)
+    # An argument may switch off what a recipe tunes, or what went with an earlier value of the same key.
+    typed = Counter(key for argument in arguments for key in by_key([argument]) if key != "recipe")
+    retyped = [key for key, times in typed.items() if times > 1]
+    set_keys = [key for key, text in given.items() if text != "null"]
+    _refuse(set_keys, _not_decided_by(retyped, reasons) | _unused_by_command(settings))
+    _refuse(list(_changed_by_recipe(sections, given.get("recipe"))), _not_decided_by(list(typed), reasons))
+
+
+def _not_decided_by(keys: Sequence[str], reasons: Mapping[str, str]) -> dict[str, str]:
+    return {unused: why for unused, why in reasons.items() if not any(key in why for key in keys)}
 
 
 def _unused(settings: Any) -> dict[str, str]:
