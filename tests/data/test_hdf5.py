@@ -53,7 +53,7 @@ def test_a_list_may_mix_formats_whose_actions_and_cameras_agree(tmp_path):
     sources = [layouts.libero(tmp_path / NAME), layouts.lerobot_v2(tmp_path / "lerobot")]
     data = read(sources, conventions="libero")
     assert len(data.episodes) == 6 and len(data.spec.tasks) == 3
-    assert {tuple(each.unseen.state) for each in data.episodes} == {("eef_pos", "eef_quat", "finger_pos")}
+    assert {tuple(each.low_dim.state) for each in data.episodes} == {("eef_pos", "eef_quat", "finger_pos")}
     with pytest.raises(InputError, match=r"differ in their action.*gripper_close"):
         read([sources[0], layouts.maniskill(tmp_path / "stack.h5")], instruction="stack")
 
@@ -88,7 +88,7 @@ def test_an_instruction_is_asked_for_once_per_task_unless_the_file_has_one(tmp_p
         read(tmp_path, instruction="lift")
     with h5py.File(tmp_path / "Lift.hdf5", "r+") as file:
         file["data/demo_0"].attrs["ep_meta"] = json.dumps({"lang": "its own"})
-    told = [each.unseen.instructions[0] for each in read(tmp_path, instruction={"Can": "a", "Lift": "b"}).episodes]
+    told = [each.low_dim.instructions[0] for each in read(tmp_path, instruction={"Can": "a", "Lift": "b"}).episodes]
     assert told == ["a", "a", "a", "its own", "b", "b"]
 
 
@@ -184,7 +184,7 @@ def test_what_stock_libero_observes_is_read_as_our_simulator_shows_it(tmp_path):
     data = read(tmp_path)
     assert (data.spec.cameras, data.spec.state, data.spec.action) == (spec.cameras, spec.state, spec.action)
     assert np.array_equal(data.episodes[0].actions, actions[1:])
-    for steps, seen in enumerate(data.episodes[0].moments(), start=1):
+    for steps, seen in enumerate(data.episodes[0].iter_observations(), start=1):
         frames, state = ({key: values[0] for key, values in part.items()} for part in (seen.images, seen.state))
         assert set(stock.differences(steps, frames, state)) <= {"eef_quat"}
         np.testing.assert_allclose(state["eef_quat"], stock.observations[steps]["robot0_eef_quat"], atol=1e-6)

@@ -10,8 +10,8 @@ import torch
 from tests.data import script
 from tests.data.script import read, record
 from vla_rl.contracts import ActionSpec, Episode, InputError
-from vla_rl.data.lerobot import journal
-from vla_rl.data.lerobot.journal import Journal
+from vla_rl.data.lerobot import incremental
+from vla_rl.data.lerobot.incremental import IncrementalWriter
 from vla_rl.policy import Motion
 from vla_rl.policy.conventions import LIBERO
 from vla_rl.rollout.recording import journal_of
@@ -24,11 +24,11 @@ either = pytest.mark.parametrize("video", [False, True], ids=["images", "video"]
 
 @pytest.fixture(autouse=True)
 def short_listings(monkeypatch):
-    monkeypatch.setattr(journal, "_EPISODES_PER_LISTING", 2)
+    monkeypatch.setattr(incremental, "_EPISODES_PER_LISTING", 2)
 
 
 def opened(root, video=False, spec=ROBOT, conventions=LIBERO):
-    return Journal(root, spec, conventions, video)
+    return IncrementalWriter(root, spec, conventions, video)
 
 
 def record_with_force(ours):
@@ -41,7 +41,7 @@ def assert_holds(root, numbers, video=False):
     by_task = sorted(numbers, key=lambda number: number % 2 != numbers[0] % 2)
     for found, number in zip(read(root).episodes, by_task, strict=True):
         script.assert_follows_the_script(found, number, script.LENGTHS[number % 3] - 1, lossy=video)
-        assert set(found.unseen.instructions) == {script.TEXTS[number % 2]}
+        assert set(found.low_dim.instructions) == {script.TEXTS[number % 2]}
 
 
 def contents(root):
@@ -65,7 +65,7 @@ def test_the_dataset_is_whole_after_every_episode_and_absent_before(tmp_path, vi
 def test_the_last_row_is_read_as_an_observation_and_not_as_an_action(tmp_path, video):
     record(opened(tmp_path, video), 0)
     (found,) = read(tmp_path).episodes
-    *before, last = found.moments(to_end=True)
+    *before, last = found.iter_observations(include_final=True)
     assert len(found) == len(before) == 4 and found.intervened.tolist() == [False, True, False, False]
     assert last.images["scene"][0, -1, -1, 0] == pytest.approx(30 + 25 * 4, abs=4)
     assert np.array_equal(last.state["eef_pos"], script.state(0, 5)["eef_pos"][-1:])
@@ -123,7 +123,7 @@ def test_a_journal_goes_on_after_an_add_that_failed(tmp_path, monkeypatch):
 
     record(ours := opened(tmp_path), 0)
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(journal.Origin, "write", full)
+        patch.setattr(incremental.RecordingInfo, "write", full)
         record(ours, 1)
     assert ours.episodes == 1
     record(ours, 2)
@@ -154,7 +154,7 @@ def test_an_earlier_versions_recording_is_left_as_it_is_and_is_read_beside_a_new
         opened(old, spec=WITH_FORCE)
     assert script.fingerprint(old) == before
     record_with_force(opened(new := tmp_path / "new", spec=WITH_FORCE))
-    assert read(new).episodes[0].unseen.state["eef_force"].tolist() == [[0, 0, -3]] * 4
+    assert read(new).episodes[0].low_dim.state["eef_force"].tolist() == [[0, 0, -3]] * 4
     both = read([old, new])
     assert len(both.episodes) == 2 and both.spec.state == ROBOT.state and "eef_force" in both.notes[0]
 
@@ -178,7 +178,7 @@ def test_a_policy_reads_the_force_only_if_the_conventions_name_it(tmp_path, name
     record_with_force(opened(root := tmp_path / "recorded", spec=WITH_FORCE))
     (file := tmp_path / "state.json").write_text(json.dumps(LIBERO.to_dict() | {"state": ["eef_pos", "eef_force"]}))
     data = read(root, conventions=str(file) if named else None)
-    motions = [Motion(each.unseen, each.actions, data.conventions) for each in data.episodes]
+    motions = [Motion(each.low_dim, each.actions, data.conventions) for each in data.episodes]
     policy = MiniConfig(new_robot=True).load_for_sft(data.spec, torch.device("cpu"), motions)
     assert ("eef_force" in policy.conventions.state) == named
 

@@ -8,7 +8,7 @@ import pytest
 from tests.data import layouts, script
 from tests.data.script import read
 from vla_rl.contracts import Episode
-from vla_rl.data.lerobot import journal, writer
+from vla_rl.data.lerobot import incremental, writer
 from vla_rl.policy.conventions import LIBERO
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -23,7 +23,7 @@ def private_cache(tmp_path, monkeypatch):
 
 
 def write_ours(root, video, conventions=LIBERO):
-    ours = writer.Writer(root, script.spec(), conventions, video)
+    ours = writer.DatasetWriter(root, script.spec(), conventions, video)
     for number, rows in enumerate(script.LENGTHS):
         seen = script.observations(number, rows)
         ours.add(Episode("script", number % 2, "train", number), seen, script.actions(number, rows))
@@ -41,7 +41,7 @@ def assert_reads_the_script(root, video, **keys):
     before, data = script.fingerprint(root), read(root, **keys)
     for demonstration, number in zip(data.episodes, (0, 2, 1), strict=True):
         script.assert_follows_the_script(demonstration, number, script.LENGTHS[number], lossy=video)
-        assert set(demonstration.unseen.instructions) == {script.TEXTS[number]}
+        assert set(demonstration.low_dim.instructions) == {script.TEXTS[number]}
     assert script.fingerprint(root) == before
 
 
@@ -69,9 +69,11 @@ def test_lerobot_reads_the_numbers_that_we_write(tmp_path, video, monkeypatch):
 
 @either
 def test_lerobot_reads_a_journal_after_every_episode(tmp_path, video, monkeypatch):
-    monkeypatch.setattr(journal, "_EPISODES_PER_LISTING", 2)
+    monkeypatch.setattr(incremental, "_EPISODES_PER_LISTING", 2)
     for number, rows in enumerate(script.LENGTHS):
-        script.record(journal.Journal(tmp_path / "data", script.spec("robot"), LIBERO, video), number, number != 1)
+        script.record(
+            incremental.IncrementalWriter(tmp_path / "data", script.spec("robot"), LIBERO, video), number, number != 1
+        )
         theirs = open_theirs(tmp_path / "data")
         assert (theirs.num_episodes, len(theirs)) == (number + 1, sum(script.LENGTHS[: number + 1]))
         for time in range(rows):

@@ -11,7 +11,7 @@ from tests.data import layouts, script
 from tests.data.script import read
 from tests.hub.server import StandInHub
 from vla_rl.contracts import InputError, Observation
-from vla_rl.data.demonstration import observed_state
+from vla_rl.data.columns import observed_state
 from vla_rl.policy.conventions import LIBERO
 
 TABLE, VIDEO = "data/chunk-000/episode_000001.parquet", "videos/chunk-000/observation.images.image2/episode_000001.mp4"
@@ -29,7 +29,7 @@ def test_version_2_is_read_upright_and_aligned_and_left_untouched(tmp_path, vers
     assert [task.instruction for task in data.spec.tasks] == list(script.TEXTS[:2]) and not data.notes
     for demonstration, number in zip(data.episodes, (0, 2, 1), strict=True):
         script.assert_follows_the_script(demonstration, number, script.LENGTHS[number], lossy=video)
-        assert set(demonstration.unseen.instructions) == {script.TEXTS[number]} and demonstration.success is None
+        assert set(demonstration.low_dim.instructions) == {script.TEXTS[number]} and demonstration.success is None
     assert script.fingerprint(tmp_path) == before
 
 

@@ -73,7 +73,7 @@ def test_robomimic_without_cameras_keeps_the_objects_state(tmp_path):
         for number, rows in enumerate(script.LENGTHS):
             file[f"data/demo_{number}/obs/object"] = np.full((rows, 10), number)
     data = read_demonstrations(DataConfig(str(path), instruction="lift"), to_imitate=True)
-    assert not data.spec.cameras and [each.unseen.state["object"][0, 0] for each in data.episodes] == [0, 2]
+    assert not data.spec.cameras and [each.low_dim.state["object"][0, 0] for each in data.episodes] == [0, 2]
     assert "dataset_states_to_obs.py" in data.notes[0]
 
 
@@ -128,7 +128,7 @@ def test_robosuites_own_recording_is_told_its_two_steps_or_read_by_its_simulator
     data = read(path, instruction="lift", conventions=conventions(tmp_path, text))
     with h5py.File(path) as file:
         assert len(data.episodes) == len(file["data"]) and data.spec.suite == "Lift"
-        assert np.array_equal(data.episodes[0].unseen.state["joint_pos"], file["data/demo_1/states"][:, 1:8])
+        assert np.array_equal(data.episodes[0].low_dim.state["joint_pos"], file["data/demo_1/states"][:, 1:8])
         assert np.array_equal(data.episodes[0].actions, np.float32(file["data/demo_1/actions"]))
 
 
@@ -178,4 +178,4 @@ def test_what_maniskills_recorder_writes_has_the_spec_of_the_simulator(tmp_path,
     assert (data.spec.cameras, data.spec.state) == (spec.cameras, spec.state)
     assert not data.spec.action.differences(spec.action) and data.episodes[0].success is False
     assert np.array_equal(data.episodes[0].actions, actions)
-    assert np.array_equal(data.episodes[0].unseen.state["joint_pos"][0], first)
+    assert np.array_equal(data.episodes[0].low_dim.state["joint_pos"][0], first)

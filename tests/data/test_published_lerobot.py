@@ -67,7 +67,7 @@ def test_what_follows_from_the_rest_is_read_like_the_clean_dataset(tmp_path, ver
     data = dataset.write().read()
     assert paired(data) == ALL and not data.notes and data.spec.cameras == {"scene": SIZE}
     assert [(task.name, task.instruction) for task in data.spec.tasks] == [(text, text) for text in TASKS]
-    assert all(np.array_equal(each.unseen.state["joint_pos"], -each.actions) for each in data.episodes)
+    assert all(np.array_equal(each.low_dim.state["joint_pos"], -each.actions) for each in data.episodes)
 
 
 def test_version_2_may_lack_its_index_and_name_its_chunks_as_version_3_does(tmp_path):
@@ -245,7 +245,7 @@ def test_a_task_without_a_text_is_noted_and_can_be_given_one(tmp_path, version, 
     dataset.tasks[1]["task"], dataset.listed[1]["tasks"] = text, [text]
     assert "In 1 episodes" in dataset.write().read().notes[0]
     data = dataset.read(instruction="wave")
-    assert [each.unseen.instructions[0] for each in data.episodes] == [TASKS[0], TASKS[0], "wave"] and not data.notes
+    assert [each.low_dim.instructions[0] for each in data.episodes] == [TASKS[0], TASKS[0], "wave"] and not data.notes
 
 
 @pytest.mark.parametrize(
@@ -301,7 +301,7 @@ def test_conventions_name_the_columns_of_the_action_and_of_each_field(tmp_path):
     assert paired(data) == ALL and not data.notes
     first = data.episodes[0]
     assert first.actions[0].tolist() == [20, 20.25, 20.5]
-    state = {field: np.round(values[0], 2).tolist() for field, values in first.unseen.state.items()}
+    state = {field: np.round(values[0], 2).tolist() for field, values in first.low_dim.state.items()}
     expected = {"joint_pos": [-20, -20.25, -20.5], "last": [-20.5], "eef_pos": [1, 2, 3]}
     assert state == expected | {"eef_quat": [0.1, 0.7, 0.5, 0.5]}
 
@@ -341,7 +341,7 @@ def test_the_droid_preset_reads_joint_velocities_from_either_conversion(tmp_path
     dataset.features, dataset.info["fps"] = dict.fromkeys(cameras, dataset.features[CAMERA]), 15
     (found,) = (data := dataset.write().read(conventions="droid")).episodes
     assert np.array_equal(found.actions, commands) and data.spec.state == {"joint_pos": 7, "gripper_pos": 1}
-    assert np.array_equal(found.unseen.state["joint_pos"], joints) and list(found.cameras) == ["scene", "wrist"]
+    assert np.array_equal(found.low_dim.state["joint_pos"], joints) and list(found.cameras) == ["scene", "wrist"]
 
 
 def test_the_libero_preset_reads_openpis_column_names_at_liberos_rate(tmp_path):

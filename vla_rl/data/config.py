@@ -12,6 +12,8 @@ from vla_rl.storage import user_path
 
 @dataclass
 class DataConfig:
+    """The `data.*` settings: which episodes `read_demonstrations` reads, or where `collect` records them."""
+
     path: Any = None  # a folder, an HDF5 file or a Hub dataset; `sft` also takes a list of them
     episodes_per_task: int | None = bounded(None, ge=1, le=MAX_EPISODES)  # null: `collect` records 10, `sft` uses all
     failures: bool | None = None  # whether failed episodes are used or recorded; null: only off-policy RL uses them
@@ -42,7 +44,7 @@ class DataConfig:
             raise InputError(str(error).replace("policy.conventions", "data.conventions")) from error
 
     def states_rate(self) -> bool:
-        """Whether `conventions`, once loaded, give `rate_hz` themselves and do not leave it to the default."""
+        """Return whether `conventions` state `rate_hz` themselves, and do not leave it to the default."""
         if self.conventions in PRESETS:
             return True
         return "rate_hz" in (read_yaml(user_path(self.conventions)).get("action") or {})
@@ -52,14 +54,14 @@ class DataConfig:
 
 
 def unused_in_recording() -> dict[str, str]:
-    """The `unused_keys` of `collect`."""
+    """Return the `data.*` keys that `collect` refuses, each with the reason."""
     keys = ("split", "max_damaged", "state_sizes", "instruction")
     return {f"data.{key}": "it is for reading a dataset, and `collect` writes one" for key in keys}
 
 
 @dataclass
 class OptionalDataConfig(DataConfig):
-    """For `train`, where `path` may stay null."""
+    """The `data.*` settings of `train`, where `path` may stay null."""
 
     def __post_init__(self) -> None:
         if self.path is not None:
@@ -68,4 +70,6 @@ class OptionalDataConfig(DataConfig):
 
 @dataclass
 class ExpertConfig:
+    """The `expert.*` settings of a simulator's scripted expert."""
+
     imperfection: float = bounded(0.5, ge=0)  # 0: exact; 1: a hasty teleoperator

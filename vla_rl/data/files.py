@@ -13,23 +13,23 @@ _VERSION_TAGS = ("v3.0", "v2.1", "v2.0")  # each release of LeRobot reads the ta
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Files:
-    """`notes` say which copy of a named dataset this is."""
+class DatasetFiles:
+    """The files of a dataset in the folder `root`. `notes` say which copy of a named dataset this is."""
 
     def __init__(self, root: Path, name: str | None = None, notes: tuple[str, ...] = ()) -> None:
         self.root, self.name, self.notes = root, name or str(root), notes
 
     def matching(self, pattern: str) -> list[str]:
-        """Relative paths, sorted. Not hidden files, such as those that macOS adds to an archive."""
+        """Return sorted relative paths, without hidden files such as those that macOS adds to an archive."""
         found = (path for path in self.root.glob(pattern) if path.name[0] != ".")
         return sorted(path.relative_to(self.root).as_posix() for path in found)
 
     def fetch(self, relative: str) -> Path:
-        """Where the file is, if it exists."""
+        """Return the file's local path, downloading it first if necessary. The file may not exist."""
         return require_contents(self.root / relative)
 
 
-class _HubFiles(Files):
+class _HubFiles(DatasetFiles):
     def __init__(self, repository: Repository, name: str) -> None:
         super().__init__(repository.folder, name, (f"The dataset is {repository.pinned}.",))
         self._repository = repository
@@ -42,7 +42,7 @@ class _HubFiles(Files):
 
 
 def require_contents(path: Path) -> Path:
-    """Refuse the stub that Git leaves in place of a large file."""
+    """Return `path`, unless it is the pointer that Git LFS leaves in place of a large file."""
     with suppress(OSError), path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(
@@ -52,15 +52,15 @@ def require_contents(path: Path) -> Path:
     return path
 
 
-def named_files(name: str, marker: str, advice: str) -> Files:
-    """The dataset that LeRobot finds by `name`, which must have the file `marker`.
+def named_files(name: str, marker: str, advice: str) -> DatasetFiles:
+    """Find the dataset `OWNER/NAME` as LeRobot does. It must have the file `marker`.
 
-    That is one recorded under HF_LEROBOT_HOME, or else the Hub's, at its version tag.
+    That is a recording under HF_LEROBOT_HOME, or else the Hub's dataset at its version tag.
     """
     if not (match := HUB_NAME.fullmatch(name)):
         raise InputError(f"'{name}' does not exist. {advice}")
     home = _lerobot_home()
-    local = Files(home / name, notes=(f"The dataset {name} is the one in {home / name}.",))
+    local = DatasetFiles(home / name, notes=(f"The dataset {name} is the one in {home / name}.",))
     is_local = not match["revision"] and (local.root / marker).is_file()
     # Older releases downloaded there too. LeRobot distrusts such a copy, which may be partial or out of date.
     if is_local and not (local.root / ".cache/huggingface/download").exists():

@@ -1,4 +1,4 @@
-"""Opening `data.path`, whatever its format. Nothing is ever written there."""
+"""Reading the demonstrations in `data.path`, whatever their format. Nothing is ever written there."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,18 +10,18 @@ import numpy as np
 
 from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, InputError, Task
 from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Dataset, Demonstration, Unusable
-from vla_rl.data.files import Files, named_files
+from vla_rl.data.demonstration import DatasetIndex, Demonstration, UnusableData
+from vla_rl.data.files import DatasetFiles, named_files
 from vla_rl.data.hdf5.reader import open_hdf5
-from vla_rl.data.lerobot.contents import INFO
+from vla_rl.data.lerobot.metadata import INFO
 from vla_rl.data.lerobot.reader import open_lerobot
 from vla_rl.policy import SeenStartStates
 from vla_rl.policy.conventions import with_known
 from vla_rl.policy.shares import with_shares
 from vla_rl.storage import user_path
 
-RECORDED = "recorded"  # in the folder of a run on a robot
-UNFINISHED = ".unfinished"  # ends the name of the folder in which `collect` works
+RECORDED = "recorded"  # the dataset within the folder of a run on a robot
+UNFINISHED = ".unfinished"  # the suffix of the folder in which `collect` works
 _HDF5 = (".hdf5", ".h5")
 _ADVICE = (
     "Give data.path= a LeRobot dataset, such as a folder that `vla-rl collect` wrote, or HDF5 files of LIBERO, "
@@ -32,35 +32,30 @@ _UNUSED = {
     "state_sizes": "the data has no state vector with those fields to divide",
     "split": "the data has no splits",
 }
-_NEAR_END = 0.3  # of the way between a gripper's ends
+_NEAR_END = 0.3  # how near a gripper must come to each declared end, as a share of its range
 _SAME_SHARE = 1.25  # the ratio up to which two measured shares may be of one arm
-_NAMED = 3  # of the episodes that are left out
+_NAMED = 3  # how many of the episodes that are left out a note names
 
 
 @dataclass(frozen=True)
 class Demonstrations:
-    """The chosen episodes of all the sources, and one spec that holds all their tasks."""
+    """What `read_demonstrations` returns: the chosen episodes, and one spec that holds all their tasks."""
 
     spec: EnvSpec
     episodes: tuple[Demonstration, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what was assumed, converted or left out, for the user to read
     conventions: Conventions | None = None  # how the first source stores its frames and state, if that was stated
-    doubts: tuple[str, ...] = ()  # those of the `notes` which suggest that the data is not as it is declared
-
-
-@dataclass
-class _Choice:
-    """What one path gives."""
-
-    episodes: dict[Task, list[Demonstration]]
-    unusable: list[Unusable] = field(default_factory=list)
-    failures: int = 0  # that were passed over
+    warnings: tuple[str, ...] = ()  # those of the `notes` which suggest that the data is not as it is declared
 
 
 def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstrations:
-    """Reads and checks the numbers of the first `episodes_per_task` of each task of each path.
+    """Read the episodes that `data` chooses, and check their numbers. Images stay on disk until they are used.
 
-    Whoever reads `to_imitate` gets the episodes that are known to have failed only by `data.failures`.
+    The actions of all paths are converted to those of the first. With `to_imitate`, episodes that are known to have
+    failed are left out unless `data.failures` is true, and the spec gets the share of each commanded delta that the arm
+    was measured to move.
+
+    Raises `InputError` if the data is missing, too damaged, of unknown meaning, or of kinds that cannot be mixed.
     """
     notes: list[str] = []
     opened = [(str(path), _open(str(path), data, notes)) for path in data.paths]
@@ -70,9 +65,9 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
     episodes, tasks = [], []
     for path, files in opened:
         for task, chosen in _choose(path, list(files.values()), spec, data, to_imitate, chosen_notes).items():
-            told = dict.fromkeys(text for each in chosen for text in each.unseen.instructions)
+            instructions = dict.fromkeys(text for each in chosen for text in each.low_dim.instructions)
             longest = task.max_steps or max(map(len, chosen))
-            tasks += [replace(task, instruction=text, max_steps=longest) for text in told]
+            tasks += [replace(task, instruction=text, max_steps=longest) for text in instructions]
             episodes += [each if each.dataset else replace(each, dataset=path) for each in chosen]
     paths = ", ".join(map(str, data.paths))
     if not episodes:
@@ -86,46 +81,59 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
     notes += [*dict.fromkeys(note for _, source in sources for note in source.notes), *chosen_notes]
     if failed := sum(each.success is False for each in episodes):
         notes.append(f"{failed} of the {len(episodes)} demonstrations did not end in success. They are used too.")
-    doubts: list[str] = []
-    if not all(source.ours for _, source in sources):
+    warnings: list[str] = []
+    if not all(source.recorded_by_vla_rl for _, source in sources):
         extremes = np.stack([end(each.actions, axis=0) for each in episodes for end in (np.min, np.max)])
-        doubts = _action_notes(spec.action, extremes, paths)
+        warnings = _action_notes(spec.action, extremes, paths)
         spec = replace(spec, action=spec.action.demonstrated(extremes, paths))
     if to_imitate:
         notes += _dynamics_notes(spec, episodes)
-        spec = _measured(spec, episodes)
+        spec = _with_measured_share(spec, episodes)
     stored = sources[0][1].conventions
     if stored is not None:
         stored = None if stored.misfits(replace(spec, action=stored.action)) else replace(stored, action=spec.action)
-    return Demonstrations(replace(spec, tasks=tuple(tasks)), tuple(episodes), (*notes, *doubts), stored, tuple(doubts))
+    return Demonstrations(
+        replace(spec, tasks=tuple(tasks)), tuple(episodes), (*notes, *warnings), stored, tuple(warnings)
+    )
 
 
-class DamagedPictures:
-    """Counts the episodes in which training finds a damaged picture, and refuses more than `data.max_damaged`."""
+def demonstrated_start_states(config: DataConfig, data: Demonstrations) -> SeenStartStates:
+    """Return the start states that the demonstrations show, which are known only for data that vla-rl recorded."""
+    seen = SeenStartStates.of(data.spec, (each.episode for each in data.episodes))
+    if len(config.paths) > 1 and "train_states" in data.spec.protocol:
+        # The spec is the first dataset's, and another may have been recorded on test states.
+        return seen | SeenStartStates((), ("test",))
+    return seen
 
-    def __init__(self, data: DataConfig, total: int, tell: Callable[[str], None]) -> None:
-        self._data, self._total, self._tell = data, total, tell
-        self._found: dict[str, Unusable] = {}
+
+class DamagedImageCounter:
+    """Counts the episodes in which training finds a damaged image, and refuses more than `data.max_damaged`."""
+
+    def __init__(self, data: DataConfig, total: int, warn: Callable[[str], None]) -> None:
+        self._data, self._total, self._warn = data, total, warn
+        self._found: dict[str, UnusableData] = {}
         self.notes: list[str] = []
 
-    def __call__(self, demonstration: Demonstration, error: Unusable) -> None:
+    def __call__(self, demonstration: Demonstration, error: UnusableData) -> None:
         if demonstration.name not in self._found:
             self._found[demonstration.name] = error
-            _leave_out([*self._found.values()], self._total, "episodes", len(self._found) < self._total, self._data)
+            _note_or_refuse(
+                [*self._found.values()], self._total, "episodes", len(self._found) < self._total, self._data
+            )
             self.notes.append(f"{error.finding}. It is left out from that picture on.")
-            self._tell(self.notes[-1])
+            self._warn(self.notes[-1])
 
 
 def lerobot_roots(path: Path) -> list[Path]:
-    """The LeRobot dataset that a folder is or, if it is a run's, those that it has recorded."""
+    """Return `path` if it is a LeRobot dataset or, if it is a run's folder, the datasets that the run recorded."""
     if (path / INFO).exists():
         return [path]
     numbered = sorted(path.glob(f"{RECORDED}-[0-9]*")) if (path / RECORDED).is_dir() else []
     return [root for root in (path / RECORDED, *numbered) if (root / INFO).exists()]
 
 
-def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Dataset]:
-    """By name. A folder of HDF5 files has one for each."""
+def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, DatasetIndex]:
+    """Return the datasets of one path by name. A folder of HDF5 files has one for each file."""
     path = user_path(text)
     if not path.exists():
         if path.suffix.lower() in _HDF5:
@@ -134,7 +142,7 @@ def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Dataset]:
             raise InputError(f"`collect` has not finished {path}. If it was stopped, run the same command again.")
         return {text: open_lerobot(named_files(text, INFO, _ADVICE), data)}
     if roots := lerobot_roots(path):
-        return {text if root == roots[0] else str(root): open_lerobot(Files(root), data) for root in roots}
+        return {text if root == roots[0] else str(root): open_lerobot(DatasetFiles(root), data) for root in roots}
     if path.is_file() and path.suffix.lower() not in _HDF5 and not h5py.is_hdf5(path):
         root = next((root for parent in path.absolute().parents for root in lerobot_roots(parent)), None)
         raise InputError(
@@ -145,9 +153,9 @@ def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Dataset]:
         for file in files:
             try:
                 sources[str(file)] = open_hdf5(file, data)
-            except Unusable as error:
+            except UnusableData as error:
                 unusable.append(error)
-        notes += _leave_out(unusable, len(files), f"files of {path}", bool(sources), data)
+        notes += _note_or_refuse(unusable, len(files), f"files of {path}", bool(sources), data)
         return sources
     if any(next(path.glob(f"{depth}*.tfrecord*"), None) for depth in ("", "*/")):  # NAME/ or NAME/VERSION/
         raise InputError(
@@ -159,32 +167,12 @@ def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, Dataset]:
     raise InputError(f"{path} holds neither {INFO} nor an HDF5 file.{hint} {_ADVICE}")
 
 
-def _measured(spec: EnvSpec, episodes: Sequence[Demonstration]) -> EnvSpec:
-    """Only so many steps are fitted, so they are drawn from all over."""
-    order = np.random.default_rng(0).permutation(len(episodes))
-    return with_shares(spec, ((episodes[index].unseen.state, episodes[index].actions) for index in order))
-
-
-def _dynamics_notes(spec: EnvSpec, episodes: Sequence[Demonstration]) -> list[str]:
-    by_path: dict[str, list[Demonstration]] = {}
-    for episode in episodes:
-        by_path.setdefault(episode.dataset, []).append(episode)
-    if len(by_path) < 2:
-        return []
-    found = {path: _measured(replace(spec, share=None), each).share for path, each in by_path.items()}
-    shares = {path: share for path, share in found.items() if share is not None}
-    if not shares or max(shares.values()) <= _SAME_SHARE * min(shares.values()):
-        return []
-    listed = " and ".join(f"{share:.0%} in {path}" for path, share in shares.items())
-    return [f"The data mixes dynamics: of each delta, the arm moved {listed}. The policy will learn a blend of them."]
-
-
 def _hdf5_files(folder: Path, pattern: str) -> list[Path]:
-    return [folder / file for file in Files(folder).matching(pattern) if Path(file).suffix.lower() in _HDF5]
+    return [folder / file for file in DatasetFiles(folder).matching(pattern) if Path(file).suffix.lower() in _HDF5]
 
 
-def _common_spec(sources: list[tuple[str, Dataset]], notes: list[str]) -> EnvSpec:
-    """The first source's, with the state fields that all have."""
+def _common_spec(sources: list[tuple[str, DatasetIndex]], notes: list[str]) -> EnvSpec:
+    """Return the first source's spec, with the state fields that all have. Refuses sources that cannot be mixed."""
     first, spec = sources[0][0], sources[0][1].spec
     state = dict(spec.state)
     for name, source in sources:
@@ -210,10 +198,19 @@ def _common_spec(sources: list[tuple[str, Dataset]], notes: list[str]) -> EnvSpe
     return replace(spec, suite="+".join(dict.fromkeys(source.spec.suite for _, source in sources)), state=state)
 
 
+@dataclass
+class _PathEpisodes:
+    """The episodes that were read from one path, and those that were not used."""
+
+    episodes: dict[Task, list[Demonstration]]
+    unusable: list[UnusableData] = field(default_factory=list)
+    failures: int = 0  # how many failed episodes were skipped
+
+
 def _choose(
-    path: str, sources: list[Dataset], spec: EnvSpec, data: DataConfig, to_imitate: bool, notes: list[str]
+    path: str, sources: list[DatasetIndex], spec: EnvSpec, data: DataConfig, to_imitate: bool, notes: list[str]
 ) -> dict[Task, list[Demonstration]]:
-    """The episodes of each task that has any, in the terms of `spec`."""
+    """Return the chosen episodes of one path by task, converted to `spec`, and add to `notes` what was left out."""
     per_task, lost = data.episodes_per_task, [each for source in sources for each in source.lost]
     counts = Counter(task for source in sources for task, _ in source.episodes)
     if not counts:
@@ -221,54 +218,58 @@ def _choose(
     task, fewest = counts.most_common()[-1]
     if fewest < (per_task or 0):
         raise InputError(f"{path} has {fewest} episodes of '{task.name}'. Lower data.episodes_per_task={per_task}.")
-    choice = _read(sources, spec, per_task, not to_imitate if data.failures is None else data.failures)
-    unmarked = choice.failures and not any(choice.episodes.values()) and sources[0].outcomes_optional
+    chosen = _read(sources, spec, per_task, not to_imitate if data.failures is None else data.failures)
+    unmarked = chosen.failures and not any(chosen.episodes.values()) and sources[0].outcomes_optional
     if unmarked and data.failures is None:
-        choice = _read(sources, spec, per_task, failures=True)
-        choice.episodes = {task: [replace(e, success=None) for e in each] for task, each in choice.episodes.items()}
+        chosen = _read(sources, spec, per_task, failures=True)
+        chosen.episodes = {task: [replace(e, success=None) for e in each] for task, each in chosen.episodes.items()}
         notes.append(f"{path} marks no episode as a success, so its outcomes count as not recorded, and all are used.")
 
-    total, any_read = counts.total() + sum(each.episodes for each in lost), any(choice.episodes.values())
-    notes += _leave_out(lost + choice.unusable, total, f"episodes of {path}", any_read or bool(choice.failures), data)
-    for task, episodes in choice.episodes.items():
+    total, any_read = counts.total() + sum(each.episodes for each in lost), any(chosen.episodes.values())
+    notes += _note_or_refuse(
+        lost + chosen.unusable, total, f"episodes of {path}", any_read or bool(chosen.failures), data
+    )
+    for task, episodes in chosen.episodes.items():
         if len(episodes) < (per_task or 0):
             found = (
-                f"{path} has {len(episodes)} {'successes' if choice.failures else 'whole episodes'} of '{task.name}'"
+                f"{path} has {len(episodes)} {'successes' if chosen.failures else 'whole episodes'} of '{task.name}'"
             )
-            why = ", and failures are left out" if choice.failures else f". {choice.unusable[0].finding}"
-            other = ", or give data.failures=true" if choice.failures else ""
+            why = ", and failures are left out" if chosen.failures else f". {chosen.unusable[0].finding}"
+            other = ", or give data.failures=true" if chosen.failures else ""
             raise InputError(f"{found}{why}. Lower data.episodes_per_task={per_task}{other}.")
         if not episodes:
-            notes.append(f"{path} has no {'success' if choice.failures else 'whole episode'} of '{task.name}'.")
-    if choice.failures:
-        notes.append(f"{choice.failures} episodes of {path} failed, and are left out. data.failures=true uses them.")
-    assumed = Counter(note for episodes in choice.episodes.values() for each in episodes for note in each.notes)
+            notes.append(f"{path} has no {'success' if chosen.failures else 'whole episode'} of '{task.name}'.")
+    if chosen.failures:
+        notes.append(f"{chosen.failures} episodes of {path} failed, and are left out. data.failures=true uses them.")
+    assumed = Counter(note for episodes in chosen.episodes.values() for each in episodes for note in each.notes)
     notes += [f"In {count} episodes of {path}, {note}." for note, count in assumed.items()]
-    return {task: episodes for task, episodes in choice.episodes.items() if episodes}
+    return {task: episodes for task, episodes in chosen.episodes.items() if episodes}
 
 
-def _read(sources: list[Dataset], spec: EnvSpec, per_task: int | None, failures: bool) -> _Choice:
-    choice = _Choice({task: [] for source in sources for task, _ in source.episodes})
+def _read(sources: list[DatasetIndex], spec: EnvSpec, per_task: int | None, failures: bool) -> _PathEpisodes:
+    chosen = _PathEpisodes({task: [] for source in sources for task, _ in source.episodes})
     for source in sources:
         convert = source.spec.action.conversion(spec.action)
         assert convert is not None
         for task, read in source.episodes:
-            if len(choice.episodes[task]) == per_task:
+            if len(chosen.episodes[task]) == per_task:
                 continue
             try:
                 if (episode := read()).success is False and not failures:
-                    choice.failures += 1
+                    chosen.failures += 1
                     continue
                 (episode := episode.trimmed()).check(source.spec)
-            except Unusable as error:
-                choice.unusable.append(error)
+            except UnusableData as error:
+                chosen.unusable.append(error)
             else:
-                choice.episodes[task].append(replace(episode.with_state(spec.state), actions=convert(episode.actions)))
-    return choice
+                chosen.episodes[task].append(replace(episode.with_state(spec.state), actions=convert(episode.actions)))
+    return chosen
 
 
-def _leave_out(unusable: Sequence[Unusable], total: int, what: str, any_left: bool, data: DataConfig) -> list[str]:
-    """A note on them, or a refusal if they are more than one and more than `data.max_damaged` allows."""
+def _note_or_refuse(
+    unusable: Sequence[UnusableData], total: int, what: str, any_left: bool, data: DataConfig
+) -> list[str]:
+    """Return a note on what is `unusable`, or refuse it if it exceeds both one item and `data.max_damaged`."""
     if not unusable:
         return []
     count, first = sum(each.episodes for each in unusable), unusable[0]
@@ -282,22 +283,25 @@ def _leave_out(unusable: Sequence[Unusable], total: int, what: str, any_left: bo
     return [f"{count} of the {total} {what} cannot be used, and are left out. {findings}"]
 
 
-def _refuse_unused(data: DataConfig, sources: list[Dataset], tasks: list[Task]) -> None:
+def _refuse_unused(data: DataConfig, sources: list[DatasetIndex], tasks: list[Task]) -> None:
+    """Refuse any `data.*` key that had no effect on this data."""
     for key, why in _UNUSED.items():
-        if getattr(data, key) not in (None, "all") and not any(key in source.used for source in sources):
+        if getattr(data, key) not in (None, "all") and not any(key in source.used_keys for source in sources):
             raise InputError(f"data.{key} would not be used: {why}. Leave it out.")
-    told = sorted({task.name for task in tasks if task.instruction == data.instruction_of(task.name)})
-    if len(told) > 1 and isinstance(data.instruction, str):
-        example = ", ".join(f"{name}: TEXT" for name in told)
-        raise InputError(f"data.instruction is one text for {len(told)} tasks. Write data.instruction='{{{example}}}'.")
-    if data.instruction and not told:
+    instructed = sorted({task.name for task in tasks if task.instruction == data.instruction_of(task.name)})
+    if len(instructed) > 1 and isinstance(data.instruction, str):
+        example = ", ".join(f"{name}: TEXT" for name in instructed)
+        raise InputError(
+            f"data.instruction is one text for {len(instructed)} tasks. Write data.instruction='{{{example}}}'."
+        )
+    if data.instruction and not instructed:
         if blank := [task.name for task in tasks if not task.instruction]:
             raise InputError(f"data.instruction names none of the tasks that lack one: {', '.join(blank)}.")
         raise InputError("data.instruction would not be used: the data has its own. Leave it out.")
 
 
 def _action_notes(action: ActionSpec, extremes: np.ndarray, paths: str) -> list[str]:
-    """Where the numbers do not look as `action` declares them."""
+    """Return a warning wherever the `extremes` `[N, D]` of the stored actions do not fit what `action` declares."""
     notes, least, most = [], extremes.min(axis=0), extremes.max(axis=0)
     for index, (opens, closes) in action.grippers.items():
         low, high = sorted((float(end[index]) - opens) / (closes - opens) for end in (least, most))
@@ -319,9 +323,22 @@ def _action_notes(action: ActionSpec, extremes: np.ndarray, paths: str) -> list[
     return notes
 
 
-def demonstrated(config: DataConfig, data: Demonstrations) -> SeenStartStates:
-    """Only `collect` records them. The spec is the first dataset's, and another may have borrowed test states."""
-    doubtful = len(config.paths) > 1 and "train_states" in data.spec.protocol
-    return SeenStartStates.of(data.spec, (each.episode for each in data.episodes)) | SeenStartStates(
-        (), ("test",) * doubtful
-    )
+def _dynamics_notes(spec: EnvSpec, episodes: Sequence[Demonstration]) -> list[str]:
+    """Return a note if the arm followed its commands differently in different paths."""
+    by_path: dict[str, list[Demonstration]] = {}
+    for episode in episodes:
+        by_path.setdefault(episode.dataset, []).append(episode)
+    if len(by_path) < 2:
+        return []
+    found = {path: _with_measured_share(replace(spec, share=None), each).share for path, each in by_path.items()}
+    shares = {path: share for path, share in found.items() if share is not None}
+    if not shares or max(shares.values()) <= _SAME_SHARE * min(shares.values()):
+        return []
+    listed = " and ".join(f"{share:.0%} in {path}" for path, share in shares.items())
+    return [f"The data mixes dynamics: of each delta, the arm moved {listed}. The policy will learn a blend of them."]
+
+
+def _with_measured_share(spec: EnvSpec, episodes: Sequence[Demonstration]) -> EnvSpec:
+    """Add the measured share of a delta to `spec`. Only some steps are fitted, so the episodes are shuffled first."""
+    order = np.random.default_rng(0).permutation(len(episodes))
+    return with_shares(spec, ((episodes[index].low_dim.state, episodes[index].actions) for index in order))

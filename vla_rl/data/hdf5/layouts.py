@@ -14,29 +14,29 @@ import numpy as np
 
 from vla_rl.contracts import ActionSpec, Camera, InputError
 from vla_rl.contracts.conventions import quaternion
-from vla_rl.data.demonstration import Unusable
+from vla_rl.data.demonstration import UnusableData
 from vla_rl.data.files import require_contents
 from vla_rl.storage import read_json
 
-_SAMPLED = 3  # episodes
+_SAMPLED = 3  # episodes, among which the most complete one describes the file
 
 
 class Layout(ABC):
-    """The facts of one file. It keeps no HDF5 object, since those die with the open file."""
+    """What one HDF5 file says about itself. It keeps no HDF5 object, since those are invalid once the file closes."""
 
     simulator: str
     suite: str
     task: str
     episodes: list[str]  # the groups' names, in order
     action: ActionSpec | None  # None: the file does not say, or names a controller that is not known here
-    controller: str  # for people
+    controller: str  # its name, for messages
     cameras: Mapping[str, Camera]  # the usual ones by role; a key is a path under `obs/`
-    how_to_render: str  # for a file that has no pictures
+    how_to_render: str  # advice for a file that has no images
     extra_observations: int = 0  # beyond one for each action
-    late: bool = False  # whether row t of `obs` was taken after `actions[t]`
-    keys: Mapping[str, str] | None = None  # under `obs/` by field, where a file may hold others that a policy needs
+    observed_after_action: bool = False  # whether row t of `obs` was taken after `actions[t]`
+    keys: Mapping[str, str] | None = None  # each state field's path under `obs/`; if given, unread arrays are noted
     rate_hz: float | None = None  # if the file states it
-    lost: tuple[Unusable, ...] = ()
+    lost: tuple[UnusableData, ...] = ()
     notes: tuple[str, ...] = ()
     action_notes: tuple[str, ...] = ()  # what `action` assumes
 
@@ -45,7 +45,7 @@ class Layout(ABC):
 
     @abstractmethod
     def state(self, obs: h5py.Group) -> dict[str, np.ndarray]:
-        """Our fields, for all the rows."""
+        """Return the state fields `[rows, n]` of an episode's `obs`, under vla-rl's names."""
 
     @abstractmethod
     def success(self, episode: h5py.Group) -> bool | None: ...
@@ -54,13 +54,13 @@ class Layout(ABC):
         return None
 
     def sample(self, file: h5py.File) -> h5py.Group:
-        """The fullest of the first episodes, since one may be empty or lack something."""
+        """Return the most complete of the first episodes, since one may be empty or lack an array."""
         first = [file[name] for name in self.episodes[:_SAMPLED]]
         return max(first, key=lambda episode: sum(bool(each.size) for each in arrays(episode).values()))
 
 
 def arrays(group: h5py.Group) -> dict[str, h5py.Dataset]:
-    """By path, in the order in which they were written if the file keeps that."""
+    """Return every array below `group` by its path, in the order of writing if the file keeps that."""
     found: dict[str, h5py.Dataset] = {}
     for name, item in group.items():
         if isinstance(item, h5py.Group):
@@ -70,8 +70,8 @@ def arrays(group: h5py.Group) -> dict[str, h5py.Dataset]:
     return found
 
 
-def pictures(episode: h5py.Group) -> dict[str, tuple[int, int]]:
-    """(height, width) of each array of colour frames under `obs/`. The channels may come first, and include alpha."""
+def image_sizes(episode: h5py.Group) -> dict[str, tuple[int, int]]:
+    """Return (height, width) of each array of colour frames under `obs/`. Channels may come first, or include alpha."""
     found = {}
     for key, item in arrays(episode).items():
         if key.startswith("obs/") and item.dtype == np.uint8 and item.ndim == 4:
@@ -82,8 +82,8 @@ def pictures(episode: h5py.Group) -> dict[str, tuple[int, int]]:
     return found
 
 
-def numbers(episode: h5py.Group) -> dict[str, int]:
-    """The size of a row of each other array, by its path under `obs/` or else under the episode."""
+def array_widths(episode: h5py.Group) -> dict[str, int]:
+    """Return the numbers in a row of each numeric array, by its path under `obs/` or else under the episode."""
     found = {key: each for key, each in arrays(episode).items() if each.ndim <= 3 and each.dtype.kind in "biuf"}
     outside = {key: each for key, each in found.items() if not key.startswith(("obs/", "next_obs/"))}
     inside = {key[4:] if key[4:] not in outside else key: each for key, each in found.items() if key[:4] == "obs/"}
@@ -91,7 +91,7 @@ def numbers(episode: h5py.Group) -> dict[str, int]:
 
 
 def rows_of(episode: h5py.Group, key: str) -> np.ndarray:
-    """`[T, n]` of one of the `numbers`."""
+    """Read `[T, n]` by a key of `array_widths`."""
     return as_rows(episode[key] if isinstance(episode.get(key), h5py.Dataset) else episode[f"obs/{key}"])
 
 
@@ -100,7 +100,7 @@ def as_rows(array: h5py.Dataset) -> np.ndarray:
 
 
 def cameras_by_name(keys: Mapping[str, str]) -> dict[str, Camera]:
-    """As a simulator gives roles: the first on a hand is `wrist`, the first other `scene`, and the rest keep names."""
+    """Give roles as simulators do: the first hand camera is `wrist`, the first other `scene`; the rest keep names."""
     cameras: dict[str, Camera] = {}
     for name, key in keys.items():
         role = "wrist" if re.search("wrist|hand", name.lower()) else "scene"
@@ -109,7 +109,7 @@ def cameras_by_name(keys: Mapping[str, str]) -> dict[str, Camera]:
 
 
 def numbered(group: h5py.Group, prefix: str) -> list[str]:
-    """The members `PREFIX_0`, `PREFIX_1`, ... by number, with gaps or without. HDF5 would put 10 before 2."""
+    """Return the groups `PREFIX_0`, `PREFIX_1`, ... in numeric order. HDF5 would put 10 before 2."""
     names = [name for name in group if re.fullmatch(rf"{prefix}_\d+", name)]
     return [group[name].name for name in sorted(names, key=lambda name: int(name.rpartition("_")[2]))]
 
@@ -118,12 +118,12 @@ def json_attribute(group: h5py.Group, name: str) -> dict[str, Any]:
     return json.loads(group.attrs.get(name, "{}")) or {}
 
 
-def present(obs: h5py.Group, keys: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """The arrays that exist, by our name for them."""
+def read_fields(obs: h5py.Group, keys: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """Read those of `keys` that exist, and return them by field."""
     return {field: as_rows(obs[key]) for field, key in keys.items() if key in obs}
 
 
-_STATE = {
+_ROBOMIMIC_STATE = {
     "eef_pos": "robot0_eef_pos",
     "eef_quat": "robot0_eef_quat",
     "finger_pos": "robot0_gripper_qpos",
@@ -148,21 +148,23 @@ class Robomimic(Layout):
         self.cameras = {"scene": Camera("agentview_image"), "wrist": Camera("robot0_eye_in_hand_image")}
         self._shaped, self.rate_hz = settings.get("reward_shaping"), settings.get("control_freq")
         sample = self.sample(file)
-        self.keys = _STATE | ({} if pictures(sample) else {"object": "object"})  # all that shows the scene, then
+        self.keys = _ROBOMIMIC_STATE | (
+            {} if image_sizes(sample) else {"object": "object"}
+        )  # without images, only this shows the scene
         if not arguments:  # as robosuite itself records
             self.how_to_render = f"Run robomimic's scripts/conversion/convert_robosuite.py on it. {self.how_to_render}"
 
         arm = settings.get("controller_configs") or {}
         arm = arm[0] if isinstance(arm, list) else arm  # one for each robot
         arm = arm.get("body_parts", {}).get("right", arm)  # robosuite 1.5 has a controller per part
-        self.controller, self.action = arm.get("type", "an unnamed controller"), _action(arm, settings)
+        self.controller, self.action = arm.get("type", "an unnamed controller"), _robosuite_action(arm, settings)
         # Converters to absolute actions leave the controller's settings as they were.
         first = sample["actions"][()] if "actions" in sample else np.zeros(0)
         if self.action and self.action.mode == "delta" and (np.abs(first[np.isfinite(first)]) > _LARGEST_DELTA).any():
             self.controller, self.action = "OSC_POSE deltas by its settings, but far outside [-1, 1]", None
 
     def state(self, obs: h5py.Group) -> dict[str, np.ndarray]:
-        return present(obs, self.keys or {})
+        return read_fields(obs, self.keys or {})
 
     def success(self, episode: h5py.Group) -> bool | None:
         if "success" in episode.attrs:
@@ -176,8 +178,8 @@ class Robomimic(Layout):
         return json_attribute(episode, "ep_meta").get("lang") or None
 
 
-def _action(arm: dict[str, Any], settings: dict[str, Any]) -> ActionSpec | None:
-    """robosuite's operational-space controller with fixed gains. Its gripper closes at 1."""
+def _robosuite_action(arm: dict[str, Any], settings: dict[str, Any]) -> ActionSpec | None:
+    """Return the action of robosuite's operational-space controller with fixed gains, or None for any other."""
     if arm.get("type") != "OSC_POSE" or arm.get("impedance_mode", "fixed") != "fixed" or "control_freq" not in settings:
         return None
     rate = float(settings["control_freq"])
@@ -193,7 +195,7 @@ def _action(arm: dict[str, Any], settings: dict[str, Any]) -> ActionSpec | None:
 
 _LIBERO_STATE = {"eef_pos": "ee_pos", "eef_quat": "ee_ori", "finger_pos": "gripper_states", "joint_pos": "joint_states"}
 _ARM = slice(1, 8)  # in a simulator state of time, qpos and qvel
-_CLEARLY = 3.0  # times nearer
+_CLEARLY = 3.0  # how many times nearer to one state than to the other the observed joints must be
 
 
 class Libero(Layout):
@@ -216,15 +218,15 @@ class Libero(Layout):
 
         # LIBERO records after each action, and adds attributes. OpenVLA records before, and adds none.
         measured = _recorded_late(self.sample(file))
-        self.late = "problem_info" in data.attrs if measured is None else measured
-        if self.late:
+        self.observed_after_action = "problem_info" in data.attrs if measured is None else measured
+        if self.observed_after_action:
             self.notes = (
                 "LIBERO recorded each observation after its action, so it is paired with the next one, and each "
                 "episode's first action is left out.",
             )
 
     def state(self, obs: h5py.Group) -> dict[str, np.ndarray]:
-        state = present(obs, _LIBERO_STATE)
+        state = read_fields(obs, _LIBERO_STATE)
         return state | ({"eef_quat": quaternion(state["eef_quat"])} if "eef_quat" in state else {})
 
     def success(self, episode: h5py.Group) -> bool | None:
@@ -235,19 +237,24 @@ class Libero(Layout):
 
 
 def _recorded_late(episode: h5py.Group) -> bool | None:
-    """In both kinds of file `states[t]` precedes `actions[t]`. Are the observed joints those of the next state?"""
+    """Return whether the observed joints are those after each action, or None if that is unclear.
+
+    In both kinds of LIBERO file, the simulator state `states[t]` precedes `actions[t]`.
+    """
     if "states" not in episode or "obs/joint_states" not in episode:
         return None
     simulated, observed = episode["states"][:, _ARM], episode["obs/joint_states"][()]
     if simulated.shape != observed.shape or len(observed) < 3:
         return None
     early, late = (np.abs(observed[:-1] - joints).mean() for joints in (simulated[:-1], simulated[1:]))
-    return True if _CLEARLY * late < early else False if _CLEARLY * early < late else None
+    if _CLEARLY * late < early:
+        return True
+    return False if _CLEARLY * early < late else None
 
 
 _FRANKA = ActionSpec(metres_per_unit=0.5, radians_per_unit=0.5, gripper_close=-1.0, gripper_open=1.0)
-_STOCK_TASK = re.compile(r"Isaac\w*-(Stack|Lift)-Cube-Franka-IK-Rel")
-_STOCK_RATES_HZ = {"Stack": 20.0, "Lift": 50.0}
+_FRANKA_TASK = re.compile(r"Isaac\w*-(Stack|Lift)-Cube-Franka-IK-Rel")
+_FRANKA_RATES_HZ = {"Stack": 20.0, "Lift": 50.0}
 _GYM = 2  # robomimic's number for the kind of environment, which Isaac Lab writes
 
 
@@ -266,23 +273,23 @@ class IsaacLab(Layout):
         self.suite = self.task = arguments.get("env_name") or path.stem
         self.episodes, self.controller = numbered(file["data"], "demo"), f"Isaac Lab's {self.task}"
         sample = self.sample(file)
-        self.cameras = cameras_by_name({key: key for key in pictures(sample)})
+        self.cameras = cameras_by_name({key: key for key in image_sizes(sample)})
         self._wxyz = "format_version" not in file.attrs  # which Isaac Lab 3 writes, with xyzw
 
-        # Its `joint_pos` is measured from the default pose, so it is not ours.
+        # Its `joint_pos` is measured from the default pose, so it is not the field of that name.
         self.keys = {"eef_pos": "eef_pos", "eef_quat": "eef_quat"} | ({} if self.cameras else {"object": "object"})
-        self.keys["finger_pos" if numbers(sample).get("gripper_pos") == 2 else "gripper_pos"] = "gripper_pos"
+        self.keys["finger_pos" if array_widths(sample).get("gripper_pos") == 2 else "gripper_pos"] = "gripper_pos"
 
         timing = arguments.get("sim_args") or {}
         if timing.get("dt") and timing.get("decimation"):
             self.rate_hz = round(1 / (timing["dt"] * timing["decimation"]), 6)
         self.action = None
-        if stock := _STOCK_TASK.match(self.task):
-            self.action = replace(_FRANKA, rate_hz=self.rate_hz or _STOCK_RATES_HZ[stock[1]])
+        if task := _FRANKA_TASK.match(self.task):
+            self.action = replace(_FRANKA, rate_hz=self.rate_hz or _FRANKA_RATES_HZ[task[1]])
             self.action_notes = (f"The actions of {path} are taken for those of the unmodified {self.task}.",)
 
     def state(self, obs: h5py.Group) -> dict[str, np.ndarray]:
-        state = present(obs, self.keys or {})
+        state = read_fields(obs, self.keys or {})
         if self._wxyz and "eef_quat" in state:
             state["eef_quat"] = np.roll(state["eef_quat"], -1, axis=1)
         return state
@@ -325,21 +332,25 @@ class ManiSkill(Layout):
     )
 
     def __init__(self, path: Path, file: h5py.File) -> None:
-        if not (beside := path.with_suffix(".json")).exists():
-            raise InputError(f"{path} is a ManiSkill file, and its task and controller are in {beside}. Put it there.")
-        facts = read_json(require_contents(beside), "env_info", "episodes")
+        if not (json_path := path.with_suffix(".json")).exists():
+            raise InputError(
+                f"{path} is a ManiSkill file, and its task and controller are in {json_path}. Put it there."
+            )
+        facts = read_json(require_contents(json_path), "env_info", "episodes")
         settings = facts["env_info"].get("env_kwargs") or {}
         self.suite = self.task = facts["env_info"]["env_id"]
         listed, stored = {f"/traj_{each['episode_id']}": each for each in facts["episodes"]}, numbered(file, "traj")
         self.episodes = [name for name in stored if name in listed]
         if not self.episodes:
-            raise InputError(f"{path} and {beside} list different episodes. Use the two files of one recording.")
-        if odd := sorted(listed.keys() ^ set(stored)):
-            finding = f"{odd[0][1:]} is in only one of {path} and {beside.name}, as after an interrupted recording"
-            self.lost = (Unusable(finding, "Use the two files of one recording.", len(odd)),)
+            raise InputError(f"{path} and {json_path} list different episodes. Use the two files of one recording.")
+        if unmatched := sorted(listed.keys() ^ set(stored)):
+            finding = (
+                f"{unmatched[0][1:]} is in only one of {path} and {json_path.name}, as after an interrupted recording"
+            )
+            self.lost = (UnusableData(finding, "Use the two files of one recording.", len(unmatched)),)
         self._outcomes = {name: each.get("success") for name, each in listed.items()}
         sample = self.sample(file)
-        self.cameras = cameras_by_name({key.split("/")[-2]: key for key in pictures(sample) if key.endswith("/rgb")})
+        self.cameras = cameras_by_name({key.split("/")[-2]: key for key in image_sizes(sample) if key.endswith("/rgb")})
 
         modes = {listed[name].get("control_mode") or settings.get("control_mode", "") for name in self.episodes}
         if len(modes) > 1:
@@ -351,15 +362,15 @@ class ManiSkill(Layout):
         known = _ACTIONS.get(robot, {}).get(mode)
         self.action = known and replace(known, rate_hz=float(self.rate_hz or _DEFAULT_RATE_HZ))
         if known and not self.rate_hz:
-            self.action_notes = (f"{beside} states no control rate. ManiSkill's default is {_DEFAULT_RATE_HZ} Hz.",)
+            self.action_notes = (f"{json_path} states no control rate. ManiSkill's default is {_DEFAULT_RATE_HZ} Hz.",)
 
     def state(self, obs: h5py.Group) -> dict[str, np.ndarray]:
-        """The fields that `sim=maniskill` gives."""
+        """Return the fields that `sim=maniskill` gives."""
         state, found = {}, {key: as_rows(each) for key, each in arrays(obs).items() if key.startswith(_STATE_GROUPS)}
         if (pose := found.pop("extra/tcp_pose", None)) is not None:
             state = {"eef_pos": pose[:, :3], "eef_quat": pose[:, [4, 5, 6, 3]]}
         if (joints := found.get("agent/qpos")) is not None and self._panda:
-            # Our two fingers have opposite signs, as in robosuite.
+            # In `finger_pos` the two fingers have opposite signs, as in robosuite.
             state |= {"finger_pos": joints[:, 7:] * np.array([1, -1], joints.dtype), "joint_pos": joints[:, :7]}
         elif joints is not None:
             state["joint_pos"] = joints

@@ -1,4 +1,4 @@
-"""The MP4 files under `videos/`: which frame belongs to which row, and decoding them in one pass after one seek.
+"""The MP4 files under `videos/`: pairing frames with rows, decoding them after one seek, and writing them.
 
 PyAV is imported where it is used, so that a job without videos runs without it.
 """
@@ -14,21 +14,21 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl.data.demonstration import Unusable, corrupt
-from vla_rl.data.files import Files
-from vla_rl.data.lerobot.contents import Clip, Listed
+from vla_rl.data.demonstration import UnusableData, corrupt
+from vla_rl.data.files import DatasetFiles
+from vla_rl.data.lerobot.metadata import Clip, EpisodeEntry
 
 # LeRobot's loader seeks to single frames, so it wants a key frame at every other one.
 _H264 = {"crf": "18", "g": "2", "preset": "veryfast", "threads": "1"}
 _NEAR = 0.25  # of a frame: how far it may be from its row's timestamp
-_MEND = "Correct the dataset's index, or encode its videos again."
-_RATE_FRAMES = 100  # from which a video's rate is measured
+_REPAIR_ADVICE = "Correct the dataset's index, or encode its videos again."
+_RATE_FRAMES = 100  # how many frames a video's rate is measured from
 _REORDERED = 16  # H.264 stores a frame at most so many places from where it is shown
 
 
 @dataclass(frozen=True)
-class Index:
-    """A video's frames in the order in which they are shown."""
+class VideoIndex:
+    """The times of a video's frames, in the order in which they are shown."""
 
     path: Path
     stamps: np.ndarray  # in the stream's own unit
@@ -40,18 +40,18 @@ class Index:
 class Pairing:
     """The frame of each of an episode's rows."""
 
-    video: Index
-    frames: np.ndarray  # places in `video`
+    video: VideoIndex
+    frames: np.ndarray  # indices into `video`
     notes: tuple[str, ...] = ()
 
 
-class Videos:
-    """One camera's. Rows get their frames in order if there is one for each, and else by their timestamps."""
+class CameraVideos:
+    """The videos of the camera `key`, which several episodes may share."""
 
-    def __init__(self, files: Files, key: str, episodes: Sequence[Listed], fps: float) -> None:
+    def __init__(self, files: DatasetFiles, key: str, episodes: Sequence[EpisodeEntry], fps: float) -> None:
         self._files, self._key, self._step = files, key, 1 / fps
-        self._index, self._parts = cache(_read_index), cache(self._divide)
-        self._sharing: dict[str, list[tuple[Clip, Listed]]] = defaultdict(list)
+        self._index, self._parts = cache(_read_index), cache(self._split_by_episode)
+        self._sharing: dict[str, list[tuple[Clip, EpisodeEntry]]] = defaultdict(list)
         for each in episodes:
             if (clip := each.clips.get(key)) and each.length != 0:
                 self._sharing[clip.file].append((clip, each))
@@ -63,11 +63,11 @@ class Videos:
                 if following.start < max(end, clip.start + self._step) - self._step / 2:
                     self._overlaps |= {earlier.index: later.index, later.index: earlier.index}
 
-    def index(self, listed: Listed, name: str) -> Index:
+    def index(self, listed: EpisodeEntry, name: str) -> VideoIndex:
         if (clip := listed.clips.get(self._key)) is None:
             raise corrupt(name, f"meta/ names no video of {self._key} for it")
         if not (path := self._files.fetch(clip.file)).exists():
-            raise Unusable(
+            raise UnusableData(
                 f"{name} lacks its video {path}", "Download it, or leave that camera out of the conventions."
             )
         try:
@@ -75,12 +75,15 @@ class Videos:
         except ValueError as error:
             raise corrupt(name, f"{path} cannot be decoded ({error})") from error
 
-    def pair(self, listed: Listed, length: int, timestamps: np.ndarray | None, name: str) -> Pairing:
+    def pair(self, listed: EpisodeEntry, length: int, timestamps: np.ndarray | None, name: str) -> Pairing:
+        """Pair an episode's `length` rows with frames: in order if there is one for each, and else by `timestamps`."""
         video, clip = self.index(listed, name), listed.clips[self._key]
         if (other := self._overlaps.get(listed.index)) is not None:
-            raise Unusable(f"{name} overlaps episode {other}: meta/ gives both the same seconds of {clip.file}", _MEND)
+            raise UnusableData(
+                f"{name} overlaps episode {other}: meta/ gives both the same seconds of {clip.file}", _REPAIR_ADVICE
+            )
         if (parts := self._parts(clip.file)) is None:
-            raise Unusable(f"{name} shares {clip.file}, whose frames do not line up with meta/", _MEND)
+            raise UnusableData(f"{name} shares {clip.file}, whose frames do not line up with meta/", _REPAIR_ADVICE)
         frames = parts[listed.index]
         wanted = None if timestamps is None else clip.start + timestamps
         if len(frames) != length:
@@ -100,12 +103,12 @@ class Videos:
             ).all():
                 return Pairing(video, nearest, ("the video has more frames than rows, so the timestamps pair them",))
         finding = f"{name} has {length} rows and {len(frames)} frames in {clip.file}, and no timestamps that pair them"
-        raise Unusable(finding, _MEND)
+        raise UnusableData(finding, _REPAIR_ADVICE)
 
-    def _divide(self, file: str) -> dict[int, np.ndarray] | None:
-        """The frames that may be each episode's. None if a shared video does not line up with its index.
+    def _split_by_episode(self, file: str) -> dict[int, np.ndarray] | None:
+        """Return the frames that may be each episode's, or None if a shared video does not line up with `meta/`.
 
-        An index may end a span at its last frame or after it, so a part reaches as far as either would.
+        `meta/` may end a span at its last frame or after it, so each part reaches as far as either would.
         """
         video, sharing = self._index(self._files.fetch(file)), self._sharing[file]
         seconds, half = video.seconds, self._frame_s(video) / 2
@@ -128,12 +131,13 @@ class Videos:
                 return None
         return {each.index: part for (_, each), part in zip(sharing, parts, strict=True)}
 
-    def _frame_s(self, video: Index) -> float:
-        """How long a frame lasts. A video may have another rate than its dataset."""
+    def _frame_s(self, video: VideoIndex) -> float:
+        """Return the seconds that a frame lasts. A video may have another rate than its dataset."""
         return float(np.median(np.diff(video.seconds[:_RATE_FRAMES]))) if len(video.seconds) > 1 else self._step
 
 
 def read_frames(pairing: Pairing, name: str, steps: range) -> Iterator[np.ndarray]:
+    """Decode uint8 `[H, W, 3]` for each of `steps` of the episode `name`."""
     import av
 
     video, wanted = pairing.video, pairing.frames[steps.start : steps.stop]
@@ -150,8 +154,8 @@ def read_frames(pairing: Pairing, name: str, steps: range) -> Iterator[np.ndarra
         raise corrupt(name, f"{video.path} cannot be decoded ({error})") from error
 
 
-def _read_index(path: Path) -> Index:
-    """From its packets, of which only the last are decoded. Raises a `ValueError` if it is damaged."""
+def _read_index(path: Path) -> VideoIndex:
+    """Index a video from its packets, decoding only the last ones. Raises `ValueError` if it is damaged."""
     import av
 
     try:
@@ -165,7 +169,7 @@ def _read_index(path: Path) -> Index:
                 last = frame
             if last is None or last.pts != stamps[-1]:
                 raise ValueError("it is cut short")
-            index = Index(path, stamps, stamps * float(stream.time_base or 0), (last.height, last.width))
+            index = VideoIndex(path, stamps, stamps * float(stream.time_base or 0), (last.height, last.width))
     except (av.FFmpegError, IndexError) as error:
         raise ValueError(str(error)) from error
     return index
@@ -189,7 +193,7 @@ def pixel_format(height: int, width: int) -> str:
 
 
 def _decode_from(container: Any, stamps: np.ndarray, place: int) -> Iterator[Any]:
-    """Frames from one that is not after frame `place`."""
+    """Seek, and return decoded frames that begin no later than frame number `place`."""
     stream = container.streams.video[0]
     if not stream.codec_context.is_open:
         stream.thread_count = 1  # a picture is too small to share out, and loaders run side by side

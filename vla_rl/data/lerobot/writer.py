@@ -1,4 +1,4 @@
-"""Writing LeRobot v3.0, each episode into files of its own. Only numbers stay in memory, for exact quantiles."""
+"""Writing LeRobot v3.0, with separate files for each episode. Only numbers stay in memory, for exact quantiles."""
 
 import io
 import json
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from vla_rl.contracts import AXIS_ANGLE, Camera, Conventions, EnvSpec, Episode, Observation
-from vla_rl.data.lerobot.contents import (
+from vla_rl.data.lerobot.metadata import (
     ACTION,
     DATA_PATH,
     FILES_PER_CHUNK,
@@ -24,7 +24,7 @@ from vla_rl.data.lerobot.contents import (
     SUCCESS,
     TASKS,
     VIDEO_PATH,
-    Origin,
+    RecordingInfo,
     field_column,
 )
 from vla_rl.data.lerobot.tables import matrix
@@ -33,37 +33,6 @@ from vla_rl.storage import damaged, replacing, write_text
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _LEVELS = np.arange(256) / 255
-
-
-def number_statistics(values: np.ndarray) -> dict[str, Any]:
-    """Of `[T]` or `[T, n]`."""
-    # One sort of contiguous rows is several times faster than `np.quantile`, and a journal does this per episode.
-    rows = np.array(values.reshape(len(values), -1).T, np.float64, order="C")
-    rows.sort()
-    found = {"min": rows[:, 0], "max": rows[:, -1], "mean": rows.mean(1), "std": rows.std(1)}
-    for name, share in _QUANTILES.items():
-        below, part = divmod(share * (len(values) - 1), 1)
-        found[name] = (1 - part) * rows[:, int(below)] + part * rows[:, int(below) + (part > 0)]
-    return {name: each.tolist() for name, each in found.items()} | {"count": [len(values)]}
-
-
-def histogram(frames: np.ndarray) -> np.ndarray:
-    """Counts `[3, 256]` of uint8 `[T, H, W, 3]`. They add up over episodes, so no picture need be kept."""
-    return np.sum([[np.bincount(frame[..., c].ravel(), minlength=256) for c in range(3)] for frame in frames], axis=0)
-
-
-def picture_statistics(counts: np.ndarray, frames: int) -> dict[str, Any]:
-    """Per channel, from 0 to 1, shaped `[3, 1, 1]`."""
-    shares = counts / counts.sum(axis=1, keepdims=True)
-    mean = shares @ _LEVELS
-    found = {
-        "min": np.where(counts > 0, _LEVELS, 1.0).min(axis=1),
-        "max": np.where(counts > 0, _LEVELS, 0.0).max(axis=1),
-        "mean": mean,
-        "std": np.sqrt((shares * (_LEVELS - mean[:, None]) ** 2).sum(axis=1)),
-        **{name: _LEVELS[(shares.cumsum(axis=1) >= share).argmax(axis=1)] for name, share in _QUANTILES.items()},
-    }
-    return {name: each.reshape(3, 1, 1).tolist() for name, each in found.items()} | {"count": [frames]}
 
 
 _LISTING = f"meta/episodes/{PLACE}.parquet"
@@ -79,14 +48,7 @@ _TASK_COLUMN = {
 _PANDAS_INDEX = {"index_columns": ["task"], "columns": [_TASK_COLUMN]}
 
 
-def plain_conventions(spec: EnvSpec) -> Conventions:
-    """Upright frames named by role, and LIBERO's state vector where the simulator has its fields."""
-    cameras = {role: Camera(f"observation.images.{role}") for role in spec.cameras}
-    usual = {"eef_pos", "eef_quat", "finger_pos"} <= spec.state.keys()
-    return Conventions(spec.action, cameras) if usual else Conventions(spec.action, cameras, tuple(spec.state))
-
-
-class Writer:
+class DatasetWriter:
     """Fills the new folder `root` with episodes. It is a dataset once `finish` returns."""
 
     def __init__(self, root: Path, spec: EnvSpec, conventions: Conventions, video: bool) -> None:
@@ -101,15 +63,15 @@ class Writer:
         self._histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((3, 256), np.int64))
 
     def add(self, episode: Episode, observation: Observation, actions: np.ndarray, success: bool = True) -> None:
-        """`actions[t]` was taken after seeing row t of `observation`."""
+        """Write an episode. `actions[t]` was taken after seeing row t of `observation`."""
         self._add(episode, observation, actions, {SUCCESS: (np.arange(len(actions)) == len(actions) - 1) & success})
 
     def finish(self) -> None:
-        self._describe()
-        Origin(self._spec, self._conventions, self.episodes).write(self._root)
+        self._write_metadata()
+        RecordingInfo(self._spec, self._conventions, self.episodes).write(self._root)
 
     def _add(self, episode: Episode, observation: Observation, actions: np.ndarray, flags: dict[str, Any]) -> None:
-        """`flags` are further columns, each bool `[T]`."""
+        """Write an episode's files. `flags` are further columns, each bool `[T]`."""
         index, length, text = len(self.episodes), len(actions), observation.instructions[0]
         steps = np.arange(length)
         numbers = {
@@ -137,23 +99,23 @@ class Writer:
             if self._video:
                 with replacing(self._video_path(key, index)) as aside:
                     write_frames(aside, frames, self._fps)
-                clip = _place(index) | {"from_timestamp": 0.0, "to_timestamp": length / self._fps}
-                listed |= _under(f"videos/{key}", clip)
+                clip = _file_indices(index) | {"from_timestamp": 0.0, "to_timestamp": length / self._fps}
+                listed |= _prefixed(f"videos/{key}", clip)
             else:
                 columns[key] = pa.array(
                     [{"bytes": _png(f), "path": f"frame-{t:06d}.png"} for t, f in enumerate(frames)]
                 )
         write_table(self._table_path(index), pa.table(columns))
-        listed |= _under("data", _place(index))
-        listed |= _under("meta/episodes", _place(self._listing(index)))
+        listed |= _prefixed("data", _file_indices(index))
+        listed |= _prefixed("meta/episodes", _file_indices(self._listing(index)))
         for key, values_by_name in statistics.items():
-            listed |= _under(f"stats/{key}", values_by_name)
+            listed |= _prefixed(f"stats/{key}", values_by_name)
         self._listed.append(listed)
         self.episodes.append(episode)
         self.frames += length
 
-    def _describe(self) -> None:
-        """Write LeRobot's `meta/`, each file after those that it counts on."""
+    def _write_metadata(self) -> None:
+        """Write LeRobot's `meta/`, each file after those that it refers to."""
         root, numbers = self._root, {key: np.concatenate(parts) for key, parts in self._numbers.items()}
         statistics = {key: number_statistics(values) for key, values in numbers.items()}
         statistics |= {key: picture_statistics(counts, self.frames) for key, counts in self._histograms.items()}
@@ -164,20 +126,20 @@ class Writer:
         write_text(root / INFO, json.dumps(self._info(numbers), indent=2) + "\n")
 
     def _listing(self, index: int) -> int:
-        """The number of the file that lists this episode."""
+        """Return the number of the file under `meta/episodes/` that lists this episode."""
         return 0
 
     def _listing_path(self, index: int) -> Path:
-        return self._root / _LISTING.format(**_place(self._listing(index)))
+        return self._root / _LISTING.format(**_file_indices(self._listing(index)))
 
     def _table_path(self, number: int) -> Path:
-        return self._root / DATA_PATH.format(**_place(number))
+        return self._root / DATA_PATH.format(**_file_indices(number))
 
     def _video_path(self, key: str, number: int) -> Path:
-        return self._root / VIDEO_PATH.format(video_key=key, **_place(number))
+        return self._root / VIDEO_PATH.format(video_key=key, **_file_indices(number))
 
-    def _take_up(self, episode: Episode, text: str) -> None:
-        """Count the next episode, whose files are on disk already."""
+    def _count_existing(self, episode: Episode, text: str) -> None:
+        """Count in the next episode, whose files are on disk already."""
         path, pictures = self._table_path(len(self.episodes)), [each.key for each in self._conventions.cameras.values()]
         table = read_table(path, without=pictures)
         for key in table.column_names:
@@ -187,7 +149,7 @@ class Writer:
         self.frames += len(table)
 
     def _names(self, key: str, size: int) -> list[str] | None:
-        """Of a column's coordinates. LeRobot finds a gripper by its name, and a robot each motor."""
+        """Name a column's coordinates. LeRobot finds a gripper by its name, and a robot finds each motor so."""
         if key == ACTION:
             return list(self._spec.action.names)
         sizes = {**self._spec.state, AXIS_ANGLE: 3}
@@ -201,7 +163,7 @@ class Writer:
             height, width = self._spec.cameras[role]
             feature = {"dtype": "image", "shape": [height, width, 3], "names": ["height", "width", "channels"]}
             video = {"height": height, "width": width, "channels": 3, "fps": self._fps, "codec": "h264"}
-            info = _under("video", video | {"pix_fmt": pixel_format(height, width)}, ".")
+            info = _prefixed("video", video | {"pix_fmt": pixel_format(height, width)}, ".")
             features[camera.key] = feature | ({"dtype": "video", "info": info} if self._video else {})
         for key, values in numbers.items():
             size = values[0].size
@@ -223,6 +185,13 @@ class Writer:
         }
 
 
+def plain_conventions(spec: EnvSpec) -> Conventions:
+    """Return default conventions: upright frames named by role, and LIBERO's state vector if `spec` has its fields."""
+    cameras = {role: Camera(f"observation.images.{role}") for role in spec.cameras}
+    usual = {"eef_pos", "eef_quat", "finger_pos"} <= spec.state.keys()
+    return Conventions(spec.action, cameras) if usual else Conventions(spec.action, cameras, tuple(spec.state))
+
+
 def write_table(path: Path, table: pa.Table) -> None:
     with replacing(path) as aside:
         pq.write_table(table, aside)
@@ -236,16 +205,47 @@ def read_table(path: Path, without: Collection[str] = ()) -> pa.Table:
         raise damaged(path, error) from error
 
 
-def _place(number: int) -> dict[str, Any]:
+def number_statistics(values: np.ndarray) -> dict[str, Any]:
+    """Return LeRobot's statistics of `values` `[T]` or `[T, n]`."""
+    # One sort of contiguous rows is several times faster than `np.quantile`, and a recording does this per episode.
+    rows = np.array(values.reshape(len(values), -1).T, np.float64, order="C")
+    rows.sort()
+    found = {"min": rows[:, 0], "max": rows[:, -1], "mean": rows.mean(1), "std": rows.std(1)}
+    for name, share in _QUANTILES.items():
+        below, part = divmod(share * (len(values) - 1), 1)
+        found[name] = (1 - part) * rows[:, int(below)] + part * rows[:, int(below) + (part > 0)]
+    return {name: each.tolist() for name, each in found.items()} | {"count": [len(values)]}
+
+
+def histogram(frames: np.ndarray) -> np.ndarray:
+    """Count the values `[3, 256]` in uint8 `[T, H, W, 3]`. Counts add up over episodes, so no image need be kept."""
+    return np.sum([[np.bincount(frame[..., c].ravel(), minlength=256) for c in range(3)] for frame in frames], axis=0)
+
+
+def picture_statistics(counts: np.ndarray, frames: int) -> dict[str, Any]:
+    """Return LeRobot's statistics from a `histogram`: per channel, from 0 to 1, shaped `[3, 1, 1]`."""
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    mean = shares @ _LEVELS
+    found = {
+        "min": np.where(counts > 0, _LEVELS, 1.0).min(axis=1),
+        "max": np.where(counts > 0, _LEVELS, 0.0).max(axis=1),
+        "mean": mean,
+        "std": np.sqrt((shares * (_LEVELS - mean[:, None]) ** 2).sum(axis=1)),
+        **{name: _LEVELS[(shares.cumsum(axis=1) >= share).argmax(axis=1)] for name, share in _QUANTILES.items()},
+    }
+    return {name: each.reshape(3, 1, 1).tolist() for name, each in found.items()} | {"count": [frames]}
+
+
+def _file_indices(number: int) -> dict[str, Any]:
     return {"chunk_index": number // FILES_PER_CHUNK, "file_index": number % FILES_PER_CHUNK}
 
 
-def _under(prefix: str, values: dict[str, Any], separator: str = "/") -> dict[str, Any]:
+def _prefixed(prefix: str, values: dict[str, Any], separator: str = "/") -> dict[str, Any]:
     return {f"{prefix}{separator}{key}": value for key, value in values.items()}
 
 
 def _column(values: np.ndarray) -> pa.Array:
-    """LeRobot stores a feature of one number as a scalar."""
+    """Convert `[T]` or `[T, n]` for Parquet. LeRobot stores a feature of one number as a scalar."""
     flat = pa.array(values.ravel())
     return flat if values[0].size == 1 else pa.FixedSizeListArray.from_arrays(flat, values[0].size)
 

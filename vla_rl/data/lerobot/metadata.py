@@ -1,7 +1,7 @@
-"""The `meta/` folder of versions 2.0, 2.1 and 3.0, as one table of contents.
+"""Reading the `meta/` folder of LeRobot's versions 2.0, 2.1 and 3.0, and the files that vla-rl adds to it.
 
-Many datasets were written by converters and by hand. What they leave out takes LeRobot's default, or is None here
-and follows from the rows.
+Many datasets were written by converters or by hand. What they leave out takes LeRobot's default, or is None here and is
+derived from the rows.
 """
 
 import json
@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vla_rl.contracts import OF_TRAINING, Conventions, EnvSpec, Episode, InputError
-from vla_rl.data.demonstration import Unusable
-from vla_rl.data.files import Files
+from vla_rl.data.demonstration import UnusableData
+from vla_rl.data.files import DatasetFiles
 from vla_rl.policy import load_conventions
 from vla_rl.policy.conventions import with_known
 from vla_rl.storage import damaged, read_json, read_text, write_json
@@ -28,57 +28,9 @@ PLACE, FILES_PER_CHUNK = "chunk-{chunk_index:03d}/file-{file_index:03d}", 1000
 DATA_PATH, VIDEO_PATH = f"data/{PLACE}.parquet", f"videos/{{video_key}}/{PLACE}.mp4"
 STATE, ACTION, SUCCESS = "observation.state", "action", "next.success"
 INTERVENED = "intervened"
-ORIGIN = "meta/vla_rl.json"
+RECORDING_INFO = "meta/vla_rl.json"
 CONVENTIONS = "meta/conventions.json"
-"""A file by itself, so that it can be the `policy.conventions` of a policy that LeRobot trained on the dataset."""
-
-
-def field_column(name: str) -> str:
-    """Not under `observation.`, where a LeRobot policy would take the field for one more input."""
-    return f"state.{name}"
-
-
-def read_conventions(files: Files) -> Conventions | None:
-    """A dataset's own, if it has any."""
-    return load_conventions(str(path)) if (path := files.fetch(CONVENTIONS)).exists() else None
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a dataset was recorded. `episodes` is by LeRobot's `episode_index`.
-
-    Only a `Journal` has `histograms`: its pictures' so far, by camera, from which it continues their statistics.
-    """
-
-    spec: EnvSpec
-    conventions: Conventions
-    episodes: Sequence[Episode]
-    histograms: Mapping[str, list[list[int]]] | None = None
-
-    @property
-    def is_journal(self) -> bool:
-        return self.histograms is not None
-
-    def write(self, root: Path) -> None:
-        known = with_known(self.spec)
-        stated = {name: value for name in OF_TRAINING if (value := getattr(known, name)) is not None}
-        write_json(root / CONVENTIONS, self.conventions.to_dict() | stated)
-        values = {"spec": asdict(self.spec), "episodes": [vars(each) for each in self.episodes]}
-        write_json(root / ORIGIN, values | ({"histograms": self.histograms} if self.is_journal else {}))
-
-    @classmethod
-    def read(cls, files: Files) -> "Origin | None":
-        if not (path := files.fetch(ORIGIN)).exists():
-            return None
-        values, stored = read_json(path, "spec", "episodes"), files.fetch(CONVENTIONS)
-        try:
-            spec = EnvSpec.from_dict(values["spec"])
-            episodes = [Episode(**episode) for episode in values["episodes"]]
-            if strangers := {each.task for each in episodes} - {task.index for task in spec.tasks}:
-                raise damaged(path, f"its spec lacks task {strangers.pop()}")
-            return cls(spec, Conventions.from_dict(read_json(stored), str(stored)), episodes, values.get("histograms"))
-        except (KeyError, TypeError, AttributeError) as error:
-            raise damaged(path, error) from error
+"""A separate file, so that it can be the `policy.conventions` of a policy that LeRobot trained on the dataset."""
 
 
 Row = dict[str, Any]
@@ -104,17 +56,19 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Listed:
+class EpisodeEntry:
+    """What the dataset's index says about one episode."""
+
     index: int
-    length: int | None
+    length: int | None  # in rows
     tasks: tuple[str, ...]  # empty if the index does not say
-    table: str | None
-    clips: Mapping[str, Clip]
+    table: str | None  # the Parquet file of its rows
+    clips: Mapping[str, Clip]  # by camera key
     alone: bool  # whether `table` is named after this episode
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageFeature:
     """A feature that holds an image in each row."""
 
     size: tuple[int, int] | None  # (height, width), as `meta/` has it
@@ -123,18 +77,69 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Contents:
+class Metadata:
+    """The contents of `meta/`, in one form for all versions."""
+
     fps: float
     widths: Mapping[str, int]  # of the features that hold numbers
-    pictures: Mapping[str, Picture]
+    pictures: Mapping[str, ImageFeature]
     instructions: Mapping[int, str]  # by `task_index`; empty where a task has no text
-    episodes: list[Listed]
+    episodes: list[EpisodeEntry]
     splits: Mapping[str, str]
-    lost: list[Unusable]
+    lost: list[UnusableData]  # the episodes that should be listed, and are not
 
 
-def read_contents(files: Files, committed: int | None = None) -> Contents:
-    """`committed` is a journal's own count of its episodes. One more may be half added, and is left out."""
+@dataclass(frozen=True)
+class RecordingInfo:
+    """`meta/vla_rl.json`: the environment in which vla-rl recorded a dataset. `episodes` is by `episode_index`.
+
+    Only an `IncrementalWriter` stores `histograms`: those of each camera's pixels, from which it continues the image
+    statistics.
+    """
+
+    spec: EnvSpec
+    conventions: Conventions
+    episodes: Sequence[Episode]
+    histograms: Mapping[str, list[list[int]]] | None = None
+
+    @property
+    def is_incremental(self) -> bool:
+        return self.histograms is not None
+
+    def write(self, root: Path) -> None:
+        known = with_known(self.spec)
+        stated = {name: value for name in OF_TRAINING if (value := getattr(known, name)) is not None}
+        write_json(root / CONVENTIONS, self.conventions.to_dict() | stated)
+        values = {"spec": asdict(self.spec), "episodes": [vars(each) for each in self.episodes]}
+        write_json(root / RECORDING_INFO, values | ({"histograms": self.histograms} if self.is_incremental else {}))
+
+    @classmethod
+    def read(cls, files: DatasetFiles) -> "RecordingInfo | None":
+        if not (path := files.fetch(RECORDING_INFO)).exists():
+            return None
+        values, stored = read_json(path, "spec", "episodes"), files.fetch(CONVENTIONS)
+        try:
+            spec = EnvSpec.from_dict(values["spec"])
+            episodes = [Episode(**episode) for episode in values["episodes"]]
+            if unknown_tasks := {each.task for each in episodes} - {task.index for task in spec.tasks}:
+                raise damaged(path, f"its spec lacks task {unknown_tasks.pop()}")
+            return cls(spec, Conventions.from_dict(read_json(stored), str(stored)), episodes, values.get("histograms"))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(path, error) from error
+
+
+def field_column(name: str) -> str:
+    """Return a state field's column. It is not under `observation.`, where a LeRobot policy would take it as input."""
+    return f"state.{name}"
+
+
+def read_conventions(files: DatasetFiles) -> Conventions | None:
+    """Return the dataset's own conventions, if it has any."""
+    return load_conventions(str(path)) if (path := files.fetch(CONVENTIONS)).exists() else None
+
+
+def read_metadata(files: DatasetFiles, committed: int | None = None) -> Metadata:
+    """Read `meta/`. `committed` counts an `IncrementalWriter`'s episodes: a later one is half written, and left out."""
     info = read_json(files.fetch(INFO), "fps", "features")
     version, storage = _version(files, info), info.get("storage_format")
     if version not in _VERSIONS or storage not in (None, "lerobot", "parquet"):
@@ -150,7 +155,7 @@ def read_contents(files: Files, committed: int | None = None) -> Contents:
         shared = version == "v3.0" and "{episode_index" not in str(info.get("data_path"))
         listed, unread = (_version_3 if shared else _version_2)(files, info, videos)
         episodes = sorted({each.index: each for each in listed}.values(), key=lambda each: each.index)
-        total = _whole(info, "total_episodes") or 0
+        total = _whole_number(info, "total_episodes") or 0
         if committed is not None:
             episodes, total = [each for each in episodes if each.index < committed], committed
         instructions = _instructions(files, needed=not all(each.tasks for each in episodes))
@@ -158,26 +163,26 @@ def read_contents(files: Files, committed: int | None = None) -> Contents:
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{files.root / 'meta'} is not as LeRobot writes it: {cause}. Correct that there.") from error
-    return Contents(fps, widths, pictures, instructions, episodes, splits, _lost(files, len(episodes), total, unread))
+    return Metadata(fps, widths, pictures, instructions, episodes, splits, _lost(files, len(episodes), total, unread))
 
 
-def _version(files: Files, info: Row) -> str:
+def _version(files: DatasetFiles, info: Row) -> str:
     if (stated := info.get("codebase_version")) is None:
         return "v2.1" if files.matching(_EPISODE_LINES) else "v3.0"
     found = re.fullmatch(r"[vV]?(\d+)(\.\d+)?(\.\d+)?", str(stated).strip())
     return f"v{found[1]}{found[2] or '.0'}" if found else str(stated)
 
 
-def _lost(files: Files, listed: int, total: int, unread: list[str]) -> list[Unusable]:
+def _lost(files: DatasetFiles, listed: int, total: int, unread: list[str]) -> list[UnusableData]:
     count = f"{files.name} lists {listed} episodes, and total_episodes in its {INFO} is {total}"
     if unread:
         finding = f"{count}: {unread[0]} is cut short, as when a recording or a copy was interrupted"
-        return [Unusable(finding, "Copy it again, if there is a whole one.", max(total - listed, 1))]
+        return [UnusableData(finding, "Copy it again, if there is a whole one.", max(total - listed, 1))]
     advice = "Correct that number if the others were removed on purpose."
-    return [Unusable(count, advice, total - listed)] if listed < total else []
+    return [UnusableData(count, advice, total - listed)] if listed < total else []
 
 
-def _features(features: Mapping[str, Row]) -> tuple[dict[str, int], dict[str, Picture]]:
+def _features(features: Mapping[str, Row]) -> tuple[dict[str, int], dict[str, ImageFeature]]:
     widths, pictures = {}, {}
     for key, feature in features.items():
         stated = feature.get("shape") or []
@@ -189,37 +194,37 @@ def _features(features: Mapping[str, Row]) -> tuple[dict[str, int], dict[str, Pi
     return widths, pictures
 
 
-def _picture(key: str, feature: Row, shape: list[int]) -> Picture:
-    """Datasets put the channels first or last, and often name the axes wrongly."""
+def _picture(key: str, feature: Row, shape: list[int]) -> ImageFeature:
+    """Guess the image's size and kind. Datasets put the channels first or last, and often name the axes wrongly."""
     first, middle, last = shape if len(shape) == 3 else (*shape, 1) if len(shape) == 2 else (0, 0, 0)
     channels, size = (last, (first, middle)) if last in (1, 3, 4) else (first, (middle, last))
     facts = feature.get("info") or feature.get("video_info") or {}
     depth = facts.get("is_depth_map") or facts.get("video.is_depth_map") or (channels == 1 and "depth" in key.lower())
-    return Picture(size if all(size) else None, feature["dtype"] == "video", bool(depth))
+    return ImageFeature(size if all(size) else None, feature["dtype"] == "video", bool(depth))
 
 
-def _version_2(files: Files, info: Row, videos: list[str]) -> tuple[list[Listed], list[str]]:
-    """A file per episode, and per camera. Also the parts of the index that cannot be read."""
+def _version_2(files: DatasetFiles, info: Row, videos: list[str]) -> tuple[list[EpisodeEntry], list[str]]:
+    """List episodes that each have their own files. Also return the parts of the index that cannot be read."""
     if (path := files.fetch(_EPISODE_LINES)).exists():
         rows, unread = _lines(path)
     else:
         numbers = (re.findall(r"\d+", Path(file).stem) for file in files.matching("data/*/*.parquet"))
         rows, unread = [{"episode_index": found[-1]} for found in numbers if found], []
-    episodes, per_chunk = [], _whole(info, "chunks_size") or FILES_PER_CHUNK
+    episodes, per_chunk = [], _whole_number(info, "chunks_size") or FILES_PER_CHUNK
     for row in rows:
         index = _index(row, "episode_index")
         place = {"episode_index": index} | dict.fromkeys(("episode_chunk", "chunk_index"), index // per_chunk)
         clips = {key: Clip(_path(info, "video_path", _VERSION_2_PATHS, place | {"video_key": key})) for key in videos}
         table = _path(info, "data_path", _VERSION_2_PATHS, place)
-        episodes.append(Listed(index, _whole(row, "length"), _tasks(row), table, clips, alone=True))
+        episodes.append(EpisodeEntry(index, _whole_number(row, "length"), _tasks(row), table, clips, alone=True))
     return episodes, unread
 
 
-def _version_3(files: Files, info: Row, videos: list[str]) -> tuple[list[Listed], list[str]]:
-    """Many episodes to a file. Also the parts of the index that cannot be read."""
+def _version_3(files: DatasetFiles, info: Row, videos: list[str]) -> tuple[list[EpisodeEntry], list[str]]:
+    """List episodes that share files. Also return the parts of the index that cannot be read."""
 
     def path(row: Row, template: str, prefix: str, **more: str) -> str | None:
-        place = {key: _whole(row, f"{prefix}/{key}") for key in ("chunk_index", "file_index")}
+        place = {key: _whole_number(row, f"{prefix}/{key}") for key in ("chunk_index", "file_index")}
         return None if None in place.values() else _path(info, template, _VERSION_3_PATHS, place | more)
 
     rows, unread = [], []
@@ -235,16 +240,16 @@ def _version_3(files: Files, info: Row, videos: list[str]) -> tuple[list[Listed]
             if video := path(row, "video_path", f"videos/{key}", video_key=key):
                 start, end = (row.get(f"videos/{key}/{edge}_timestamp") for edge in ("from", "to"))
                 clips[key] = Clip(video, float(start or 0), math.inf if end is None else float(end))
-        length, first, stop = (_whole(row, key) for key in ("length", "dataset_from_index", "dataset_to_index"))
+        length, first, stop = (_whole_number(row, key) for key in ("length", "dataset_from_index", "dataset_to_index"))
         if length is None and first is not None and stop is not None:
             length = stop - first
         table = path(row, "data_path", "data")
-        episodes.append(Listed(_index(row, "episode_index"), length, _tasks(row), table, clips, alone=False))
+        episodes.append(EpisodeEntry(_index(row, "episode_index"), length, _tasks(row), table, clips, alone=False))
     return episodes, unread
 
 
-def _instructions(files: Files, needed: bool) -> dict[int, str]:
-    """They are not `needed` if the index has each episode's."""
+def _instructions(files: DatasetFiles, needed: bool) -> dict[int, str]:
+    """Return the text of each task. Damage is ignored unless they are `needed`, as when the index lacks them."""
     rows: list[Row] = []
     if (path := files.fetch(TASKS)).exists():
         try:
@@ -256,7 +261,7 @@ def _instructions(files: Files, needed: bool) -> dict[int, str]:
         rows = _lines(path)[0]
     found = {}
     for place, row in enumerate(rows):
-        index, texts = _whole(row, "task_index"), (row.get(key) for key in _TASK_TEXTS)
+        index, texts = _whole_number(row, "task_index"), (row.get(key) for key in _TASK_TEXTS)
         found[place if index is None else index] = next((text for text in texts if _is_text(text)), "")
     return found
 
@@ -284,8 +289,8 @@ def _number(value: Any, name: str) -> float:
     raise ValueError(f"{name} is {value!r}, and not a number")
 
 
-def _whole(row: Row, key: str) -> int | None:
-    """pandas writes whole numbers as 2.0 in a column that has gaps, and some converters write "2"."""
+def _whole_number(row: Row, key: str) -> int | None:
+    """Read a count or None. pandas writes 2.0 in a column that has gaps, and some converters write "2"."""
     if row.get(key) is None or math.isnan(number := _number(row[key], key)):
         return None
     if number < 0 or not number.is_integer():
@@ -294,17 +299,18 @@ def _whole(row: Row, key: str) -> int | None:
 
 
 def _index(row: Row, key: str) -> int:
-    if (found := _whole(row, key)) is None:
+    if (found := _whole_number(row, key)) is None:
         raise KeyError(key)
     return found
 
 
 def _lines(path: Path) -> tuple[list[Row], list[str]]:
-    """Its rows, and the lines that are none."""
+    """Return the rows of a JSON Lines file, and the names of the lines that cannot be parsed."""
     rows, unread = [], []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         try:
-            rows += [json.loads(line)] if line.strip() else []
+            if line.strip():
+                rows.append(json.loads(line))
         except json.JSONDecodeError:
             unread.append(f"line {number} of meta/{path.name}")
     return rows, unread
