@@ -1,4 +1,9 @@
-"""The sampler contract, which gives a head's actions a likelihood, and acting in micro-batches that fit the device."""
+"""The sampler contract, which gives a head's actions a likelihood, and acting in micro-batches that fit the device.
+
+In shapes, B is the batch, H the actions that the head predicts, and W their width in the head. Of those, C actions of D
+coordinates reach the environment. S is the number of stochastic steps that have a likelihood: some or all of the K
+denoising steps, or 1 for a head that does not denoise.
+"""
 
 import math
 import weakref
@@ -15,12 +20,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vla_rl.contracts import InputError, Observation
-from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, Policy, RegressionPolicy, TokenPolicy
+from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, Overlaps, Policy, RegressionPolicy, TokenPolicy
 from vla_rl.policy.memory import pass_size, total_memory, weight_bytes
 from vla_rl.sampling.fast_head import FastHead
 
 P = TypeVar("P", bound=Policy)
-Rngs = Sequence[np.random.Generator]
+Rngs = Sequence[np.random.Generator]  # one for each row of a batch
 
 _SAMPLERS = {
     FlowPolicy: ("flow", "sampler=flow_sde or sampler=flow_noise"),
@@ -30,75 +35,101 @@ _SAMPLERS = {
 }
 
 
+_ALWAYS_FITS = 4  # rows; a batch this small is not worth measuring
+_FREE_SHARE = 0.5  # of the memory beside the weights that acting takes by default; simulators may need the rest
+
+
 @dataclass(frozen=True)
 class Sample:
+    """What `Sampler.explore` returns. `policy.to_env(actions, context)` converts the actions for the environment."""
+
     actions: Tensor  # [B, H, W], in the head's units
-    trace: Batch  # what `Sampler.score` needs
-    log_probs: Tensor  # [B, S, C, D]: per stochastic step, executed action and real coordinate
+    trace: Batch  # the random path that led to them: keep it, and pass it to `Sampler.score`
+    log_probs: Tensor  # float32 [B, S, C, D], under the weights that sampled
 
 
 @dataclass(frozen=True)
 class Scores:
-    """float32 `[B, S, C, D]`."""
+    """What `Sampler.score` returns: a value for each stochastic step, executed action and real coordinate."""
 
-    log_probs: Tensor
-    entropy: Tensor
+    log_probs: Tensor  # float32 [B, S, C, D]
+    entropy: Tensor  # float32 [B, S, C, D], in nats
 
 
 class Sampler(ABC):
-    """Row b takes its noise from `rngs[b]` alone, so that it does not depend on the rest of the batch."""
+    """Draws actions from a policy's head, and gives them a likelihood. `SamplerConfig.build` makes one.
+
+    The methods take a `context` of B rows, which is `policy.condition(policy.encode(observation))`. Row b takes its
+    noise from `rngs[b]` alone, so that it does not depend on the rest of the batch. Only `score` keeps gradients.
+    """
 
     policy: Policy
-    head: FastHead | None = None  # through which a denoising loop calls the policy while it acts
+    head: FastHead | None = None  # the fast path, through which a denoising loop calls the policy while it acts
     acting_batch: int | None = None  # the most rows in one pass; None: not yet fitted to the device
+    takes_overlaps: bool = False  # whether `continue_from` uses its `overlaps`
 
     @abstractmethod
     def act(self, context: Batch, rngs: Rngs) -> Tensor:
-        """Actions `[B, H, W]` as the policy is evaluated and deployed."""
+        """Return actions `[B, H, W]` in the head's units, as the policy is evaluated and deployed."""
 
     @abstractmethod
     def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
-        """Actions with a likelihood. `progress` runs from 0 to 1 over training."""
+        """Sample actions with exploration noise. `progress` runs from 0 to 1 over training, and anneals the noise."""
 
     @abstractmethod
     def score(self, context: Batch, trace: Any) -> Scores:
-        """The likelihood of `trace` under the present weights."""
+        """Return the log-probabilities and entropy of a `Sample.trace` under the current weights.
+
+        While the weights are unchanged, the log-probabilities equal the sample's own, up to rounding.
+        """
 
     def steer(self, context: Batch, noise: Tensor) -> Tensor:
-        """The actions `[B, H, W]` that a denoising head makes of its initial `noise` `[B, H, W]`, adding no more."""
+        """Denoise the initial `noise` `[B, H, W]` into actions `[B, H, W]`, without adding any more noise.
+
+        Raises `TypeError` for a head that does not denoise.
+        """
         raise TypeError(f"{self.policy.label} has no initial noise.")
 
+    def continue_from(self, context: Batch, rngs: Rngs, overlaps: Overlaps) -> Tensor:
+        """Like `act`, but guide each row towards its overlap: the actions that a robot is still executing.
+
+        A sampler that overrides this also sets `takes_overlaps`.
+        """
+        return self.act(context, rngs)
+
     def own_weights(self) -> dict[str, nn.Parameter]:
-        """Trained weights that only exploration uses, and that are therefore no part of the policy."""
+        """Return the trained weights that only exploration uses, and that are not saved with the policy."""
         return {}
 
     def trainable(self) -> dict[str, nn.Parameter]:
+        """Return every weight that an optimiser should update, by name: the policy's and the sampler's own."""
         return self.policy.trainable() | {f"sampler.{name}": weight for name, weight in self.own_weights().items()}
 
     def counted(self, values: Tensor) -> Tensor:
-        """`[..., H, W]` cut to the `[..., C, D]` that reach the environment."""
+        """Return the view `[..., C, D]` of `values` `[..., H, W]` that reaches the environment."""
         return values[..., self.policy.executed, : self.policy.conventions.action.size]
 
 
 class SamplerConfig(ABC):
     """The `sampler.*` settings, as a dataclass named by `sampler._target_`."""
 
-    exploring_keys: ClassVar[tuple[str, ...]] = ()  # those that have no effect where a policy only acts
+    exploring_keys: ClassVar[tuple[str, ...]] = ()  # the keys that matter only to `explore` and `score`
 
     @abstractmethod
     def build(self, policy: Policy) -> Sampler:
-        """Refuses a policy whose head this sampler cannot drive."""
+        """Return a sampler for `policy`. Raises `InputError` if it cannot drive the policy's kind of head."""
 
 
 @dataclass(kw_only=True)
 class DenoisingConfig(SamplerConfig):
-    """Of a sampler that calls the head once for each denoising step."""
+    """The settings of a sampler that calls the head once for each denoising step."""
 
     # "auto": a CUDA graph where the head allows it; "compile": also `torch.compile`.
     fast_path: Literal["auto", "compile", "plain"] = "auto"
 
 
 def require_head(policy: Policy, head: type[P], sampler: str) -> P:
+    """Return `policy` if it has this kind of `head`. Otherwise refuse it, and name the samplers that fit."""
     if isinstance(policy, head):
         return policy
     for other, (name, choices) in _SAMPLERS.items():
@@ -107,13 +138,9 @@ def require_head(policy: Policy, head: type[P], sampler: str) -> P:
     raise InputError(f"{policy.label} must derive from one of {', '.join(each.__name__ for each in _SAMPLERS)}.")
 
 
-_ALWAYS_FITS = 4  # so few rows are not worth a measurement
-_FREE_SHARE = 0.5  # of the memory beside the weights, where no plan says more; simulators may need the rest
-
-
 @dataclass(frozen=True)
-class Acted:
-    """One observation's way through a policy."""
+class ActingMeasurement:
+    """What exploring on one observation produced, and the memory that it took."""
 
     encoded: Batch
     sample: Sample
@@ -122,37 +149,37 @@ class Acted:
 
 
 def micro_batches(sampler: Sampler, observation: Observation) -> Iterator[tuple[slice, Observation]]:
-    """Its rows in parts of about equal size, none larger than `sampler.acting_batch`."""
+    """Yield each slice of rows and its part of `observation`. Parts are near-equal, and fit `sampler.acting_batch`."""
     rows = len(observation)
     if sampler.acting_batch is None and rows > _ALWAYS_FITS:
-        policy, acted = sampler.policy, measure_acting(sampler, observation.take([0]))
+        policy, measured = sampler.policy, measure_acting(sampler, observation.take([0]))
         room = _FREE_SHARE * (total_memory(policy.device) - weight_bytes(policy))
-        sampler.acting_batch = pass_size(room, acted.peak + acted.graph, policy.device.type == "cuda")
+        sampler.acting_batch = pass_size(room, measured.peak + measured.graph, policy.device.type == "cuda")
     parts = math.ceil(rows / (sampler.acting_batch or rows))
     for start, stop in pairwise(rows * part // parts for part in range(parts + 1)):
         yield slice(start, stop), observation if parts == 1 else observation.take(range(start, stop))
 
 
 @torch.no_grad()
-def measure_acting(sampler: Sampler, observation: Observation) -> Acted:
-    """`observation` holds one sample. It works on the meta device too."""
+def measure_acting(sampler: Sampler, observation: Observation) -> ActingMeasurement:
+    """Measure the memory of exploring on an `observation` of one row. It works on the meta device too."""
     policy, head = sampler.policy, sampler.head
-    with head.plain() if head else nullcontext(), _Peak(weight_storages(sampler)) as memory:
+    with head.plain() if head else nullcontext(), _PeakMemory(weight_storages(sampler)) as memory:
         encoded = policy.encode(observation)
         context = policy.condition(encoded)
         sample = sampler.explore(context, [np.random.default_rng(0)], 0.0)
     # A copy of the context, and about half as much for one step's activations.
     graph = int(1.5 * context.nbytes) if policy.capturable and policy.device.type != "cpu" else 0
-    return Acted(encoded, sample, memory.peak, graph)
+    return ActingMeasurement(encoded, sample, memory.peak, graph)
 
 
 def weight_storages(sampler: Sampler) -> set[int]:
-    """A storage keeps its Python object, and so its id, for as long as it lives."""
+    """Return the ids of the weights' storages. A storage keeps its Python object, and so its id, while it lives."""
     return {id(weight.untyped_storage()) for weight in (*sampler.policy.parameters(), *sampler.own_weights().values())}
 
 
-class _Peak(TorchDispatchMode):
-    """The most bytes that were alive at once, of the tensors made within it from anything but weights alone."""
+class _PeakMemory(TorchDispatchMode):
+    """Tracks the peak bytes of the tensors made within it, except those computed from weights alone."""
 
     def __init__(self, weights: set[int]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""DPPO's view of a diffusion policy (Ren et al., 2024): each denoising step is a Gaussian with a likelihood."""
+"""The sampler of diffusion policies, after DPPO (Ren et al., 2024): each denoising step is a Gaussian."""
 
 import math
 from dataclasses import dataclass
@@ -21,30 +21,30 @@ _LOWEST_LOG_DENSITY = -5.0
 
 @dataclass
 class DiffusionSamplerConfig(DenoisingConfig, NoiseConfig):
-    """`noise` is the least standard deviation of a step, both in sampling and in scoring."""
+    """`sampler=diffusion`. `noise` is the least standard deviation of a step, both in sampling and in scoring."""
 
     exploring_keys = "noise", "final_noise", "eta", "tuned_steps"
 
     eta: float = bounded(1.0, ge=0, le=1)  # DDIM's η while exploring: 1 is DDPM
     tuned_steps: int | None = bounded(None, ge=1)  # how many of the last denoising steps are scored; null: all
 
-    def build(self, policy: Policy) -> "Diffusion":
+    def build(self, policy: Policy) -> "DiffusionSampler":
         head = require_head(policy, DiffusionPolicy, "diffusion")
         steps = head.denoising_steps
         require((self.tuned_steps or 0) <= steps, "sampler.tuned_steps", self.tuned_steps, f"at most the {steps} steps")
-        return Diffusion(self, head)
+        return DiffusionSampler(self, head)
 
 
 @dataclass(frozen=True)
 class DiffusionTrace(Batch):
-    x: Tensor  # [B, S + 1, H, W]: the end of the path
-    floor: Tensor  # [B]
+    x: Tensor  # [B, S + 1, H, W]: the last S steps of the denoising path
+    floor: Tensor  # [B]: the least standard deviation of a step
 
 
 def transition(
     schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, eta: float, follow_clip: bool = True
 ) -> tuple[Tensor, float]:
-    """The mean and standard deviation of DDIM's step number `step`, from the head's `output` at `x`.
+    """Return the mean and standard deviation of DDIM's step number `step`, from the head's `output` at `x`.
 
     With `follow_clip`, the noise is estimated again from the clipped action, as DDPM's posterior does.
     """
@@ -63,8 +63,8 @@ def transition(
     return math.sqrt(there) * clean + math.sqrt(max(1 - there - variance, 0.0)) * noise, math.sqrt(variance)
 
 
-class Diffusion(Sampler):
-    """One network takes every step, tuned or not, so that the result is again an ordinary diffusion policy."""
+class DiffusionSampler(Sampler):
+    """Unlike DPPO, one network takes both tuned and other steps, so the result is an ordinary diffusion policy."""
 
     policy: DiffusionPolicy
     head: FastHead
@@ -79,7 +79,7 @@ class Diffusion(Sampler):
 
     @torch.no_grad()
     def denoise(self, context: Batch, draws: Tensor) -> Tensor:
-        """The policy's own solver, from the noise `draws` `[B, K + 1, H, W]`: the start, then each step's."""
+        """Run the policy's own solver. `draws` `[B, K + 1, H, W]` holds the initial noise, and then each step's."""
         x, ancestral = draws[:, 0], self.policy.schedule.solver == "ddpm"
         with self.head.on(context) as head:
             for step in range(self._steps):
@@ -90,7 +90,7 @@ class Diffusion(Sampler):
 
     @torch.no_grad()
     def steer(self, context: Batch, noise: Tensor) -> Tensor:
-        """By DDIM, also where the policy's own solver is DDPM."""
+        """Denoise by DDIM, which is deterministic, even if the policy's own solver is DDPM."""
         x, schedule = noise, self.policy.schedule
         with self.head.on(context) as head:
             for step in range(self._steps):

@@ -1,7 +1,8 @@
 """Calling a denoising head at fixed shapes: as a CUDA graph, and compiled if that is asked for.
 
 One call of a large head launches hundreds of small kernels, and Python takes longer over each than the GPU does. A
-graph launches them all at once. It is recorded for one call, so every sampler's steps can replay it.
+graph launches them all at once. It is recorded for one call, so every sampler's steps can replay it. A compiled
+head always runs at the largest size, so that it is not compiled again as episodes end.
 """
 
 import copy
@@ -22,7 +23,7 @@ from vla_rl.policy import Batch, Policy
 Head = Callable[[Tensor, Tensor], Tensor]
 """A policy's `forward` on one context: from `x` `[B, H, W]` and the time or level `[B]`."""
 
-# Of the output's largest value. On a GPU, another batch size may take another kernel, which rounds TF32 otherwise.
+# As a share of the largest output. On a GPU, a padded batch may use another kernel, which rounds TF32 differently.
 _TOLERANCE = {"cuda": 2e-2, "cpu": 1e-3}
 
 _log = logging.getLogger("vla_rl")
@@ -36,7 +37,11 @@ class _Inputs(Batch):
 
 
 class FastHead:
-    """Each size is compared with the plain path at its first use. If one differs or fails, only that path is left."""
+    """Calls a policy's head through a CUDA graph, `torch.compile` or both, as `path` (`sampler.fast_path`) says.
+
+    Each batch size is compared with the plain call at its first use. If one differs or fails, all later calls are
+    plain.
+    """
 
     _inputs: _Inputs | None
     _addresses: list[int]  # of the weights that the graphs read
@@ -51,14 +56,14 @@ class FastHead:
         self._forward: Callable[..., Tensor] = policy
         if path == "compile":
             self._forward = torch.compile(policy.forward, fullgraph=True, dynamic=False)
-        self._forget()
+        self._clear()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FastHead":
         return FastHead(copy.deepcopy(self._policy, memo), self._path)
 
     @contextmanager
     def on(self, context: Batch) -> Iterator[Head]:
-        """The head for all the steps of one denoising loop. It takes no gradients."""
+        """Yield the head on `context`, for all the steps of one denoising loop. Call it without gradients."""
         if not self.enabled:
             yield partial(self._policy, context)
             return
@@ -68,7 +73,7 @@ class FastHead:
 
     @contextmanager
     def plain(self) -> Iterator[None]:
-        """For whoever must see each operation."""
+        """Disable the fast path within the block, for a caller that must see each operation."""
         enabled, self.enabled = self.enabled, False
         try:
             yield
@@ -85,28 +90,28 @@ class FastHead:
             return self._runs[size]()[: len(x)].clone()
 
         expected = self._policy(context, x, time)
-        if not expected.isfinite().all():  # nothing can be told from it
+        if not expected.isfinite().all():  # there is nothing to compare with
             return expected
         try:
             run = self._prepare(inputs[:size])
             self._load(_Inputs(context, x, time))
             output = run()[: len(x)].clone()
         except Exception as error:  # the compiler's errors have no common class
-            self._give_up(f"could not be prepared ({' '.join(str(error).split())[:200]})")
+            self._fall_back(f"could not be prepared ({' '.join(str(error).split())[:200]})")
             return expected
         difference = float((output - expected).abs().max())
         if not difference <= _TOLERANCE[x.device.type] * float(expected.abs().max()):
-            self._give_up(f"gave outputs up to {difference:.2g} away from the plain path's")
+            self._fall_back(f"gave outputs up to {difference:.2g} away from the plain path's")
             return expected
         self._runs[size] = run
         return output
 
     def _load(self, given: _Inputs) -> _Inputs:
-        """Copy them to where the graphs read. The rows beyond keep earlier values, which reach no other row."""
+        """Copy the inputs to where the graphs read them. Padding rows keep old values, which affect no other row."""
         if not self._loaded and not self._can_hold(given):
-            self._forget()
+            self._clear()
             self._inputs = given.map(partial(_with_rows, padded_size(len(given))))
-            self._addresses = self._present_addresses()
+            self._addresses = self._weight_addresses()
         assert self._inputs is not None
         rows = self._inputs[: len(given)]
         if not self._loaded:
@@ -117,15 +122,15 @@ class FastHead:
         return self._inputs
 
     def _can_hold(self, given: _Inputs) -> bool:
-        """A prompt may be longer than any before, and a graph holds the addresses of the weights."""
+        """Return whether the graphs are still valid. A prompt may have grown, or the weights may have moved."""
         if self._inputs is None or len(given) > len(self._inputs):
             return False
         pairs = zip(given.tensors(), self._inputs.tensors(), strict=True)
         alike = all(new.shape[1:] == old.shape[1:] and new.dtype == old.dtype for new, old in pairs)
-        return alike and self._addresses == self._present_addresses()
+        return alike and self._addresses == self._weight_addresses()
 
-    def _present_addresses(self) -> list[int]:
-        """From the tables of the modules, since walking those again would take milliseconds."""
+    def _weight_addresses(self) -> list[int]:
+        """Read them from the modules' own tables, since walking the modules again would take milliseconds."""
         tensors = (tensor for table in self._tables for tensor in table.values())
         return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
@@ -140,9 +145,9 @@ class FastHead:
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
             run()  # cuBLAS and the compiler set themselves up at the first call, which a graph cannot record
-            waits = _waits(run)
+            synchronises = _synchronises(run)
             main.wait_stream(self._stream)
-            if waits:  # a capture that fails leaves PyTorch's generator and allocator unusable
+            if synchronises:  # a capture that fails leaves PyTorch's generator and allocator unusable
                 raise RuntimeError("it waits for the GPU")
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 output = run()
@@ -153,39 +158,40 @@ class FastHead:
 
         return replay
 
-    def _give_up(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> None:
         note = f"The fast path of the policy's head {reason}, so the slower plain path is used."
         _log.warning(note)
         self._policy.caveats += (note,)
         self.enabled = False
-        self._forget()
+        self._clear()
 
-    def _forget(self) -> None:
+    def _clear(self) -> None:
         self._inputs, self._addresses, self._runs = None, [], {}
         self._loaded = False  # whether `_inputs` hold the present loop's context
 
 
 def padded_size(rows: int) -> int:
-    """1, 2, 4, 8, 16, 24, 32, 48, 64, ...: few sizes, of which the larger waste less than a third."""
+    """Round up to 1, 2, 4, 8, 16, 24, 32, 48, 64, ...: few sizes, of which the larger waste less than a third."""
     power = 1 << (rows - 1).bit_length()
     return power * 3 // 4 if power > 16 and rows <= power * 3 // 4 else power
 
 
-def _waits(run: Callable[[], Tensor]) -> bool:
-    """Whether `run` makes the host wait for the GPU. The mode holds for all threads, so it must not be "error"."""
-    thread, mode, said = threading.current_thread(), torch.cuda.get_sync_debug_mode(), []
+def _synchronises(run: Callable[[], Tensor]) -> bool:
+    """Return whether `run` makes the host wait for the GPU. The debug mode covers all threads, so it only warns."""
+    thread, mode = threading.current_thread(), torch.cuda.get_sync_debug_mode()
+    caught = []
     with warnings.catch_warnings(action="always"):
-        warnings.showwarning = lambda message, *_, **__: said.append((threading.current_thread(), str(message)))
+        warnings.showwarning = lambda message, *_, **__: caught.append((threading.current_thread(), str(message)))
         torch.cuda.set_sync_debug_mode("warn")
         try:
             run()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    return any(where is thread and "called a synchronizing" in message for where, message in said)
+    return any(where is thread and "called a synchronizing" in message for where, message in caught)
 
 
 def _with_rows(rows: int, like: Tensor) -> Tensor:
-    """Copies of its first row, with its axes in the same order in memory."""
+    """Return `rows` copies of the first row of `like`, with its axes in the same order in memory."""
     order = sorted(range(like.ndim), key=lambda axis: -like.stride()[axis])
     room = torch.empty_permuted((rows, *like.shape[1:]), order, dtype=like.dtype, device=like.device)
     return room.copy_(like[:1])

@@ -1,4 +1,13 @@
-"""The samplers of flow policies: Flow-SDE (πRL) and Flow-Noise (ReinFlow; πRL). Both deploy by plain Euler steps."""
+"""The samplers of flow policies: Flow-SDE (πRL) and Flow-Noise (ReinFlow; πRL).
+
+The head predicts the velocity v = ε − action at x_t = t·ε + (1 − t)·action. A deployed policy integrates the ODE from
+noise at t = 1 to actions at t = 0, in K Euler steps of δ = 1/K:
+
+    x_{t−δ} = x_t − δ·v(x_t, t)
+
+These steps are deterministic, so they have no likelihood. Both methods make each step a Gaussian while exploring, and
+treat the denoising path as the action whose likelihood RL needs.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,12 +21,19 @@ from vla_rl.policy import Batch, FlowPolicy, Overlaps, Policy, upload
 from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Sampler, Scores, require_head
 from vla_rl.sampling.fast_head import FastHead, Head
 from vla_rl.sampling.gaussian import NoiseConfig, draw_normal, normal_scores
-from vla_rl.sampling.rtc import Guide
+from vla_rl.sampling.rtc import RTCGuidance
 
 
 class FlowSampler(Sampler):
+    """What both methods share: deployment by the ODE's Euler steps."""
+
     policy: FlowPolicy
     head: FastHead
+
+    def __init__(self, policy: FlowPolicy, fast_path: str) -> None:
+        self.policy, self.head = policy, FastHead(policy, fast_path)
+        # Guidance overshoots ninefold in a lone denoising step, with no later step to take that back.
+        self.takes_overlaps = policy.denoising_steps > 1
 
     def act(self, context: Batch, rngs: Rngs) -> Tensor:
         return self.steer(context, draw_normal(self.policy, rngs, 1)[:, 0])
@@ -32,8 +48,8 @@ class FlowSampler(Sampler):
 
     @torch.no_grad()
     def continue_from(self, context: Batch, rngs: Rngs, overlaps: Overlaps) -> Tensor:
-        """`act`, with each row drawn towards its overlap if it has one."""
-        guide, steps = Guide.towards(overlaps, self.policy, context), self.policy.denoising_steps
+        """Integrate the ODE with real-time chunking's guidance towards each row's overlap."""
+        guide, steps = RTCGuidance.towards(overlaps, self.policy, context), self.policy.denoising_steps
         x = draw_normal(self.policy, rngs, 1)[:, 0]
         with self.head.on(context) as head:
             for step in range(steps):
@@ -45,35 +61,38 @@ class FlowSampler(Sampler):
         return x - head(x, self.time(step, x)).float() / self.policy.denoising_steps
 
     def time(self, step: int, x: Tensor) -> Tensor:
-        """`[B]`: where `step` begins."""
+        """Return t `[B]` at the start of denoising step number `step`."""
         return torch.full((len(x),), 1 - step / self.policy.denoising_steps, device=x.device)
 
 
 @dataclass
 class FlowSDEConfig(DenoisingConfig, NoiseConfig):
+    """`sampler=flow_sde`."""
+
     exploring_keys = "noise", "final_noise", "stochastic"
 
-    noise: float = 0.6
-    stochastic: Literal["all", "one"] = "all"  # of the denoising steps; the one is drawn for each chunk
+    noise: float = 0.6  # the noise level a
+    stochastic: Literal["all", "one"] = "all"  # which denoising steps add noise; "one" is drawn for each chunk
 
     def build(self, policy: Policy) -> "FlowSDE":
         return FlowSDE(self, require_head(policy, FlowPolicy, "flow_sde"))
 
 
 @dataclass(frozen=True)
-class FlowTrace(Batch):
+class FlowSDETrace(Batch):
     """The S stochastic steps of each sample."""
 
-    x: Tensor  # [B, S, H, W]: where each began
-    x_next: Tensor  # [B, S, C, D]: where it ended, in the coordinates that count
+    x: Tensor  # [B, S, H, W]: x_t, where each step began
+    x_next: Tensor  # [B, S, C, D]: x_{t-δ}, in the coordinates that are executed
     index: Tensor  # [B, S]: which denoising step it was
-    noise: Tensor  # [B]
+    noise: Tensor  # [B]: the noise level a
 
 
 def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """The mean `[..., H, W]` and standard deviation `[..., 1, 1]` of step `index` `[...]` at level `noise` `[...]`.
+    """Return the mean `[..., H, W]` and standard deviation `[..., 1, 1]` of one step of `FlowSDE`.
 
-    σ² = a²·t/(1 − t), with the second step's 1 − t at the first, where it is zero. Level 0 is the ODE.
+    `index` `[...]` numbers the step, and `noise` `[...]` is its level a. Level 0 gives the ODE's step. At the first
+    step 1 − t is zero, so σ takes the second step's 1 − t there.
     """
     delta = 1 / steps
     t = (1 - index * delta)[..., None, None]
@@ -84,13 +103,25 @@ def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps:
 
 
 class FlowSDE(FlowSampler):
+    """Flow-SDE (πRL): replace the ODE by an SDE with the same marginals, and take Euler-Maruyama steps.
+
+        σ_t² = a²·t / (1 − t)
+        ε̂ = x_t + (1 − t)·v  (the predicted noise; the score is −ε̂ / t)
+        x_{t−δ} = x_t − δ·(v + σ_t² / (2t)·ε̂) + σ_t·√δ·z,  z ~ N(0, I)
+
+    It adds no weights. With `stochastic=one`, πRL's mixed ODE-SDE sampling, one random step follows the SDE and the
+    others the ODE, so that an update calls the head once and not K times.
+    """
+
     def __init__(self, config: FlowSDEConfig, policy: FlowPolicy) -> None:
-        self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
+        super().__init__(policy, config.fast_path)
+        self.config = config
         self._steps = policy.denoising_steps
 
     @torch.no_grad()
     def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
-        draws, device = draw_normal(self.policy, rngs, self._steps + 1), self.policy.device
+        device = self.policy.device
+        draws = draw_normal(self.policy, rngs, self._steps + 1)  # x_1, and then each step's z
         noise = self.config.levels(progress, len(rngs), device)
         if self.config.stochastic == "all":
             chosen = torch.arange(self._steps, device=device).expand(len(rngs), -1)
@@ -102,7 +133,8 @@ class FlowSDE(FlowSampler):
             for step in range(self._steps):
                 index = torch.full((len(rngs),), step, device=device)
                 velocity = head(path[-1], 1 - index / self._steps).float()
-                mean, std = transition(path[-1], velocity, index, noise * (chosen == step).any(dim=1), self._steps)
+                level = torch.where((chosen == step).any(dim=1), noise, 0.0)  # the other steps follow the ODE
+                mean, std = transition(path[-1], velocity, index, level, self._steps)
                 path.append(mean + std * draws[:, step + 1])
                 means.append(mean)
                 stds.append(std)
@@ -110,11 +142,11 @@ class FlowSDE(FlowSampler):
         def at_chosen(values: list[Tensor]) -> Tensor:
             return torch.stack(values, dim=1)[torch.arange(len(rngs), device=device)[:, None], chosen]
 
-        trace = FlowTrace(at_chosen(path[:-1]), self.counted(at_chosen(path[1:])), chosen, noise)
+        trace = FlowSDETrace(at_chosen(path[:-1]), self.counted(at_chosen(path[1:])), chosen, noise)
         scores = normal_scores(trace.x_next, self.counted(at_chosen(means)), at_chosen(stds))
         return Sample(path[-1], trace, scores.log_probs)
 
-    def score(self, context: Batch, trace: FlowTrace) -> Scores:
+    def score(self, context: Batch, trace: FlowSDETrace) -> Scores:
         velocity = self.policy.velocities(context, trace.x, 1 - trace.index / self._steps)
         mean, std = transition(trace.x, velocity, trace.index, trace.noise[:, None], self._steps)
         return normal_scores(trace.x_next, self.counted(mean), std)
@@ -122,6 +154,8 @@ class FlowSDE(FlowSampler):
 
 @dataclass
 class FlowNoiseConfig(DenoisingConfig):
+    """`sampler=flow_noise`. The learnt standard deviation stays between `min_std` and `max_std`."""
+
     exploring_keys = "min_std", "max_std"
 
     min_std: float = bounded(0.08, gt=0)
@@ -136,25 +170,34 @@ class FlowNoiseConfig(DenoisingConfig):
 
 @dataclass(frozen=True)
 class FlowNoiseTrace(Batch):
-    x: Tensor  # [B, K + 1, H, W]. The density of the first is the same under all weights, so no ratio holds it.
+    x: Tensor  # [B, K + 1, H, W]: the whole path, from the initial noise to the actions
 
 
 def bounded_std(raw: Tensor, low: float, high: float) -> Tensor:
-    """log σ runs from log `low` to log `high` as tanh(`raw`) runs from −1 to 1."""
+    """Map a network's output to σ: log σ runs from log `low` to log `high` as tanh(`raw`) runs from −1 to 1."""
     return (math.log(low) + math.log(high / low) * (raw.tanh() + 1) / 2).exp()
 
 
 class FlowNoise(FlowSampler):
-    """Only the coordinates that count get noise, so the likelihood is that of all the noise there is."""
+    """Flow-Noise (ReinFlow; πRL): add Gaussian noise of a learnt size to each Euler step.
+
+        x_{t−δ} = x_t − δ·v(x_t, t) + σ_θ·z,  z ~ N(0, I)
+        log p(path) = log N(x_1; 0, I) + Σ_t log N(x_{t−δ}; x_t − δ·v, σ_θ²)
+
+    The first term does not depend on the weights, so it cancels in every ratio and is left out. A small network
+    predicts σ_θ for every step and coordinate from the policy's features. It is trained with the policy, and dropped at
+    deployment. Only executed coordinates get noise, so the likelihood covers all the noise that is added.
+    """
 
     def __init__(self, config: FlowNoiseConfig, policy: FlowPolicy) -> None:
-        self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
+        super().__init__(policy, config.fast_path)
+        self.config = config
         self._shape = (policy.denoising_steps, policy.chunk, policy.conventions.action.size)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # the same start on every rank, whatever was drawn before
             torch.default_generator.manual_seed(0)
             hidden = (nn.Linear(policy.feature_size, 128), nn.Tanh(), nn.Linear(128, 64), nn.Tanh())
             output = nn.Linear(64, math.prod(self._shape))
-        nn.init.zeros_(output.weight)
+        nn.init.zeros_(output.weight)  # σ starts at the geometric mean of its bounds
         nn.init.zeros_(output.bias)
         self.network = nn.Sequential(*hidden, output).to(policy.device)
 
@@ -163,7 +206,8 @@ class FlowNoise(FlowSampler):
 
     @torch.no_grad()
     def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
-        draws, stds = draw_normal(self.policy, rngs, self.policy.denoising_steps + 1), self._stds(context)
+        draws = draw_normal(self.policy, rngs, self.policy.denoising_steps + 1)  # x_1, and then each step's z
+        stds = self._stds(context)
         path, means = [draws[:, 0]], []
         with self.head.on(context) as head:
             for step in range(self.policy.denoising_steps):
@@ -183,6 +227,6 @@ class FlowNoise(FlowSampler):
         return normal_scores(self.counted(trace.x[:, 1:]), self.counted(means), stds)
 
     def _stds(self, context: Batch) -> Tensor:
-        """`[B, K, C, D]`."""
+        """Return σ_θ `[B, K, C, D]`."""
         raw = self.network(self.policy.features(context).detach()).view(-1, *self._shape)
         return bounded_std(raw, self.config.min_std, self.config.max_std)

@@ -1,4 +1,4 @@
-"""Gaussian noise, and the sampler that puts it around a head with no randomness of its own."""
+"""Gaussian noise for all samplers, and the sampler that adds it to a deterministic (regression) head."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 @dataclass
 class NoiseConfig(SamplerConfig):
-    """Of a sampler whose exploration has one level."""
+    """The settings of a sampler whose exploration has one noise level, which may be annealed."""
 
     exploring_keys: ClassVar[tuple[str, ...]] = "noise", "final_noise"
 
@@ -25,19 +25,20 @@ class NoiseConfig(SamplerConfig):
     final_noise: float | None = bounded(None, gt=0)  # reached at `algo.anneal_iterations`; null: no annealing
 
     def levels(self, progress: float, count: int, device: torch.device) -> Tensor:
-        """`[count]`. A trace keeps them, so that annealing cannot change a likelihood afterwards."""
+        """Return the level at `progress` as `[count]`. Traces keep it, so annealing changes no past likelihood."""
         final = self.final_noise or self.noise
         return torch.full((count,), self.noise + progress * (final - self.noise), device=device)
 
 
 def draw_normal(policy: Policy, rngs: Rngs, count: int) -> Tensor:
-    """Standard normal `[B, count, H, W]` on the policy's device."""
+    """Draw standard normal noise `[B, count, H, W]` onto the policy's device."""
     shape = (count, policy.horizon, policy.width)
     draws = np.stack([rng.standard_normal(shape, dtype=np.float32) for rng in rngs])
     return upload(torch.from_numpy(draws), policy.device)
 
 
 def normal_scores(value: Tensor, mean: Tensor, std: Tensor) -> Scores:
+    """Return the log-density of `value` under N(`mean`, `std`²), and that distribution's entropy, per element."""
     log_std = std.log()
     log_probs = -0.5 * ((value - mean) / std) ** 2 - log_std - _HALF_LOG_TWO_PI
     return Scores(log_probs, (log_std + (0.5 + _HALF_LOG_TWO_PI)).expand_as(log_probs))
@@ -45,10 +46,10 @@ def normal_scores(value: Tensor, mean: Tensor, std: Tensor) -> Scores:
 
 @dataclass
 class GaussianConfig(NoiseConfig):
-    """`noise` is the standard deviation, in the head's units."""
+    """`sampler=gaussian`. `noise` is the standard deviation, in the head's units."""
 
-    def build(self, policy: Policy) -> "Gaussian":
-        return Gaussian(self, require_head(policy, RegressionPolicy, "gaussian"))
+    def build(self, policy: Policy) -> "GaussianSampler":
+        return GaussianSampler(self, require_head(policy, RegressionPolicy, "gaussian"))
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class GaussianTrace(Batch):
     std: Tensor  # [B]
 
 
-class Gaussian(Sampler):
+class GaussianSampler(Sampler):
+    """Explores with a Gaussian around the head's output, and deploys the output itself."""
+
     policy: RegressionPolicy
 
     def __init__(self, config: GaussianConfig, policy: RegressionPolicy) -> None:

@@ -17,13 +17,15 @@ _GUIDED_ACTIONS = 10  # LeRobot's `execution_horizon`
 
 
 @dataclass(frozen=True)
-class Guide:
+class RTCGuidance:
+    """The actions that a new chunk should agree with, and how strongly at each position."""
+
     target: Tensor  # [B, H, W], in the head's units
     weights: Tensor  # [B, H, 1]
 
     @classmethod
     def towards(cls, overlaps: Overlaps, policy: FlowPolicy, context: Batch) -> Self:
-        """The overlaps pass through the new `context`, so that relative actions start from the new state."""
+        """Convert `overlaps` with the new `context`, so that relative actions start from the new state."""
         actions = torch.zeros(len(overlaps), policy.horizon, policy.conventions.action.size)
         weights = torch.zeros(len(overlaps), policy.horizon, 1)
         for row, overlap in enumerate(overlaps):
@@ -36,11 +38,11 @@ class Guide:
         return cls(policy.from_env(actions.to(policy.device), context), weights.to(policy.device))
 
     def correct(self, velocity: Tensor, x: Tensor, time: float) -> Tensor:
-        """The `velocity` at `x`, turned so that the action which it points to comes nearer to the target."""
+        """Return the `velocity` at `x`, changed so that the actions which it predicts come nearer to the target."""
         gain = min((time**2 + (1 - time) ** 2) / (time * (1 - time)), _LARGEST_GAIN) if time < 1 else _LARGEST_GAIN
         return velocity - gain * self.weights * (self.target - (x - time * velocity))
 
 
 def _fading(executed: int, count: int) -> Tensor:
-    """`[count]`: 1 for the executed actions, and then a straight line to 0 at the first action beyond."""
+    """Return weights `[count]`: 1 for the executed actions, then falling linearly to 0 just after the last action."""
     return ((count - torch.arange(count)) / (count - min(executed, count) + 1)).clamp(max=1)

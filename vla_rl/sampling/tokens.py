@@ -1,4 +1,4 @@
-"""Sampling action tokens at a temperature."""
+"""The sampler of token policies, which draws each action token from a softmax at a temperature."""
 
 from dataclasses import dataclass
 
@@ -18,8 +18,8 @@ class TokensConfig(SamplerConfig):
     temperature: float = bounded(1.0, gt=0)  # while exploring, and so in every likelihood
     eval_temperature: float = bounded(0.0, ge=0)  # 0: the likeliest token
 
-    def build(self, policy: Policy) -> "Tokens":
-        return Tokens(self, require_head(policy, TokenPolicy, "tokens"))
+    def build(self, policy: Policy) -> "TokenSampler":
+        return TokenSampler(self, require_head(policy, TokenPolicy, "tokens"))
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TokenTrace(Batch):
     tokens: Tensor  # [B, H, W]
 
 
-class Tokens(Sampler):
+class TokenSampler(Sampler):
     policy: TokenPolicy
 
     def __init__(self, config: TokensConfig, policy: TokenPolicy) -> None:
@@ -46,12 +46,13 @@ class Tokens(Sampler):
         return self._scores(trace.tokens, self.policy(context, trace.tokens))
 
     def _generate(self, context: Batch, rngs: Rngs, temperature: float) -> tuple[Tensor, Tensor]:
-        """argmax(logits + T·Gumbel) is a sample of softmax(logits / T)."""
+        """Return tokens and their logits. argmax(logits + T·Gumbel) is a sample of softmax(logits / T)."""
         shape = (self.policy.horizon, self.policy.width, self.policy.bins)
         if not temperature:
             return self.policy.generate(context, torch.zeros(len(rngs), *shape, device=self.policy.device))
-        waits = torch.from_numpy(np.stack([rng.standard_exponential(shape, dtype=np.float32) for rng in rngs]))
-        return self.policy.generate(context, -temperature * waits.to(self.policy.device).clamp(min=1e-12).log())
+        draws = np.stack([rng.standard_exponential(shape, dtype=np.float32) for rng in rngs])
+        gumbel = -torch.from_numpy(draws).to(self.policy.device).clamp(min=1e-12).log()
+        return self.policy.generate(context, temperature * gumbel)
 
     def _scores(self, tokens: Tensor, logits: Tensor) -> Scores:
         counted = self.counted(logits.movedim(3, 1)).movedim(1, 3)
