@@ -1,1 +1,1 @@
-"""Episode plans, statistics and the report."""
+"""Choosing the episodes that score a policy, playing them, and the statistics of the results."""

@@ -1,4 +1,4 @@
-"""Which episodes to play."""
+"""Episode plans: which start states are played for evaluation, and which for training."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -23,13 +23,14 @@ class SuitePlan:
         return self.spec.suite + (f", {self.shift} shift" if self.shift else "")
 
     def describe(self) -> dict[str, Any]:
-        """Its entry in a summary's `suites`."""
+        """Return its entry in a summary's `suites`."""
         spec = self.spec
         names = {"simulator": spec.simulator, "name": spec.suite, "shift": self.shift}
         return names | {"protocol": dict(spec.protocol), "tasks": [asdict(task) for task in spec.tasks]}
 
 
 def plan_suites(sims: Sequence[SimConfig], split: str, per_task: int) -> list[SuitePlan]:
+    """Return a plan of `per_task` episodes of `split` for each of `sims`, which hold one suite and shift each."""
     suites: list[SuitePlan] = []
     for sim in sims:
         spec, shift = sim.spec(), getattr(sim, "shift", None)
@@ -41,7 +42,7 @@ def plan_suites(sims: Sequence[SimConfig], split: str, per_task: int) -> list[Su
 
 
 def evaluation_plan(spec: EnvSpec, split: str, per_task: int) -> list[Episode]:
-    """The first `per_task` start states of every task: the same for every seed and policy."""
+    """Return the first `per_task` episodes of every task in `split`. They are the same for every seed and policy."""
     if per_task * len(spec.tasks) > _MAX_PLANNED:
         raise InputError(
             f"{per_task:,} {split} episodes for each of {len(spec.tasks)} tasks are more than the {_MAX_PLANNED:,} "
@@ -57,7 +58,11 @@ def evaluation_plan(spec: EnvSpec, split: str, per_task: int) -> list[Episode]:
 
 
 def training_plan(spec: EnvSpec, seed: int, numbers: range, tasks: Sequence[int] | None = None) -> list[Episode]:
-    """Start states that no other seed or number uses. The tasks take turns, unless `tasks` gives their places."""
+    """Return a `train` episode for each of `numbers`, with a start state that no other seed or number uses.
+
+    `numbers` counts the episodes of the whole run, so give each iteration a new range. The tasks take turns, unless
+    `tasks` gives each episode's position in `spec.tasks`.
+    """
     turns = (divmod(n, len(spec.tasks)) for n in numbers) if tasks is None else zip(numbers, tasks, strict=True)
     first = (seed + 1) * _INDICES_PER_SEED
     return [spec.episode(spec.tasks[task].index, "train", first + index) for index, task in turns]

@@ -1,12 +1,13 @@
-"""Success rates, and paired differences between them, with their uncertainty.
+"""Success rates, mean returns and paired differences between them, each with a 95% interval.
 
-`clusters` gives each episode's start state a number. Intervals are those of fewer, independent episodes: the real
-number divided by the design effect (Kish, 1965). Where no start is shared, they are the usual ones.
+Clusters. The shifts of a suite share their start states, so their episodes are not independent. `clusters` gives each
+episode the number of its start state. An interval is then that of fewer, independent episodes: the real number divided
+by the design effect (Kish, 1965). Where no start state is shared, it is the usual interval.
 
-Outcomes are [seeds, episodes] and `tasks` is [episodes]. A replicate draws episodes with replacement within each
-task, the same ones for every run, so pairs stay together. Seeds are not resampled: three would give an interval no
-wider than their range, and doing it task by task would ignore that one seed's policy plays all tasks. Their
-spread enters each replicate as a draw from Student's t instead.
+Several seeds. Outcomes are `[seeds, episodes]` and `tasks` is `[episodes]`. A bootstrap replicate draws episodes with
+replacement within each task, the same ones for every run, so that pairs stay together. Seeds are not resampled: three
+would give an interval no wider than their range, and resampling them task by task would ignore that one seed's policy
+plays all the tasks. Their spread enters each replicate as a draw from Student's t instead.
 """
 
 import math
@@ -17,8 +18,10 @@ from typing import Any
 
 import numpy as np
 
-LEVEL = 0.05  # of every test
+LEVEL = 0.05  # the significance level of every test
 Z = NormalDist().inv_cdf(1 - LEVEL / 2)
+REPLICATES = 10_000  # of the bootstrap
+_MOST_DISTINCT = 1000  # values that a bootstrap resamples. The sum of more is taken to be normal, which saves memory.
 
 
 @dataclass(frozen=True)
@@ -49,20 +52,37 @@ class Difference:
     p: float | None = None
 
 
+@dataclass(frozen=True)
+class Mean:
+    """The mean over `episodes` of a return, or of a paired difference of returns. One start state has no `ci95`."""
+
+    mean: float
+    episodes: int
+    ci95: tuple[float, float] | None
+
+
 def score(successes: Iterable[bool]) -> Score:
+    """Return the success rate of independent episodes, with Wilson's interval."""
     flags = list(successes)
     success = sum(flags) / len(flags)
     return Score(success, len(flags), wilson_interval(success, len(flags)))
 
 
+def score_rows(rows: Sequence[Mapping[str, Any]]) -> Score:
+    """Score one stage's lines of `episodes.jsonl`."""
+    clusters = number_clusters((row["suite"], row["task"], row["split"], row["index"]) for row in rows)
+    return clustered_score(np.array([row["success"] for row in rows], bool), clusters)
+
+
 def wilson_interval(success: float, episodes: float) -> tuple[float, float]:
-    """`episodes` may be an effective number, and so no whole one, which SciPy's does not take."""
+    """Return Wilson's 95% interval. Unlike SciPy's, it takes an effective `episodes` that is not whole."""
     spread = Z * math.sqrt(Z**2 + 4 * episodes * success * (1 - success))
     low, high = ((2 * episodes * success + Z**2 + sign * spread) / (2 * (episodes + Z**2)) for sign in (-1, 1))
     return 0.0 if success == 0 else float(low), 1.0 if success == 1 else float(high)
 
 
 def paired_difference(gained: int, lost: int, episodes: int) -> Difference:
+    """Compare two runs on the same `episodes`, of which the second alone solved `gained` and the first alone `lost`."""
     from scipy.stats import binom
 
     p = min(1.0, 2 * float(binom.cdf(min(gained, lost), gained + lost, 0.5)))
@@ -70,11 +90,12 @@ def paired_difference(gained: int, lost: int, episodes: int) -> Difference:
 
 
 def tango_interval(gained: float, lost: float, episodes: float) -> tuple[float, float]:
+    """Return Tango's score interval (Statistics in Medicine 17, 1998), which is Wilson's idea applied to pairs."""
     return -_upper_bound(lost, gained, episodes), _upper_bound(gained, lost, episodes)
 
 
 def chance_of_fall(first: float, first_episodes: int, second: float, second_episodes: int) -> float:
-    """Fisher's exact one-sided test that the second success rate is lower, on separate episodes."""
+    """Return p of Fisher's exact one-sided test that the second success rate is lower, on separate episodes."""
     from scipy.stats import hypergeom
 
     earlier, later = round(first * first_episodes), round(second * second_episodes)
@@ -82,15 +103,84 @@ def chance_of_fall(first: float, first_episodes: int, second: float, second_epis
 
 
 def holm(ps: Sequence[float]) -> list[float]:
-    """Holm's adjustment: the chance of any false finding among these tests is at most the level."""
+    """Adjust p-values by Holm's method, so that the chance of any false finding among them is at most the level."""
     adjusted, highest = [1.0] * len(ps), 0.0
     for rank, place in enumerate(sorted(range(len(ps)), key=ps.__getitem__)):
         adjusted[place] = highest = max(highest, min(1.0, (len(ps) - rank) * ps[place]))
     return adjusted
 
 
+def number_clusters(starts: Iterable[Hashable]) -> np.ndarray:
+    """Return `[episodes]`: the same number for episodes with the same start state."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(start, len(numbers)) for start in starts])
+
+
+def clustered_score(successes: np.ndarray, clusters: np.ndarray) -> Score:
+    """Return the rate of `successes` `[episodes]`, with an interval that allows for shared start states."""
+    plain = score(successes.tolist())
+    if (effect := _design_effect(successes.astype(float), clusters)) == 1:
+        return plain
+    return replace(plain, ci95=wilson_interval(plain.success, plain.episodes / effect))
+
+
+def clustered_difference(first: np.ndarray, second: np.ndarray, clusters: np.ndarray) -> Difference:
+    """Compare two runs' successes `[episodes]`, with an interval and a test that allow for shared start states."""
+    changes = second.astype(int) - first
+    gained, lost = int((changes > 0).sum()), int((changes < 0).sum())
+    plain = paired_difference(gained, lost, len(changes))
+    if np.bincount(clusters).max() == 1:
+        return plain
+    effect = _design_effect(changes.astype(float), clusters)
+    interval = tango_interval(gained / effect, lost / effect, len(changes) / effect)
+    return replace(plain, ci95=interval, p=_sign_flip_p(np.bincount(clusters, changes).round().astype(int)))
+
+
+def cluster_means(outcomes: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+    """Reduce `[seeds, episodes]` to `[seeds, clusters]`, weighted so that each seed's mean is unchanged."""
+    sums = np.array([np.bincount(clusters, run) for run in outcomes])
+    return sums / (len(clusters) / sums.shape[1])
+
+
+def score_over_seeds(outcomes: np.ndarray, tasks: np.ndarray, replicates: int = REPLICATES) -> Score:
+    """Return the success rate of `outcomes` `[seeds, episodes]`, with a bootstrap interval."""
+    mean, low, high = _rate_interval([outcomes.astype(float)], tasks, replicates)
+    return Score(mean, outcomes.size, (max(low, 0.0), min(high, 1.0)))
+
+
+def difference_over_seeds(
+    first: np.ndarray, second: np.ndarray, tasks: np.ndarray, replicates: int = REPLICATES
+) -> Difference:
+    """Compare two sides `[seeds, episodes]`. Their seeds are independent, and a single run is a fixed policy."""
+    mean, low, high = _rate_interval([-first.astype(float), second.astype(float)], tasks, replicates)
+    return Difference(mean, (max(low, -1.0), min(high, 1.0)))
+
+
+def mean_return(returns: np.ndarray, tasks: np.ndarray, clusters: np.ndarray, first: np.ndarray | None = None) -> Mean:
+    """Return the mean of `returns` `[seeds, episodes]` or, given the `first` side's, the paired difference from it.
+
+    `clusters` `[episodes]` numbers the start states, and `tasks` gives the task of each of those. Single runs get
+    Student's t interval over the start states, and several seeds get the bootstrap.
+    """
+    from scipy.stats import t
+
+    sides = [cluster_means(returns, clusters)]
+    if first is not None:
+        sides.append(-cluster_means(first, clusters))
+    values = np.sum([side.mean(axis=0) for side in sides], axis=0)
+    mean = float(values.mean())
+    if len(values) == 1:
+        return Mean(mean, returns.size, None)
+    if any(len(side) > 1 for side in sides):
+        below, above = _bootstrap_margins(sides, tasks, REPLICATES)
+    else:
+        above = float(t.ppf(1 - LEVEL / 2, len(values) - 1) * values.std(ddof=1)) / math.sqrt(len(values))
+        below = -above
+    return Mean(mean, returns.size, (mean + below, mean + above))
+
+
 def _upper_bound(gained: float, lost: float, episodes: float) -> float:
-    """Of Tango's score interval (Statistics in Medicine 17, 1998), which is Wilson's idea applied to pairs."""
+    """Solve for the upper end of Tango's interval."""
     from scipy.optimize import brentq
 
     def excess(difference: float) -> float:
@@ -107,43 +197,8 @@ def _upper_bound(gained: float, lost: float, episodes: float) -> float:
     return float(brentq(excess, (gained - lost + 1e-6) / episodes, 1.0))
 
 
-def number_clusters(starts: Iterable[Hashable]) -> np.ndarray:
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(start, len(numbers)) for start in starts])
-
-
-def score_rows(rows: Sequence[Mapping[str, Any]]) -> Score:
-    """Of one stage's lines of `episodes.jsonl`."""
-    clusters = number_clusters((row["suite"], row["task"], row["split"], row["index"]) for row in rows)
-    return clustered_score(np.array([row["success"] for row in rows], bool), clusters)
-
-
-def clustered_score(successes: np.ndarray, clusters: np.ndarray) -> Score:
-    plain = score(successes.tolist())
-    if (effect := _design_effect(successes.astype(float), clusters)) == 1:
-        return plain
-    return replace(plain, ci95=wilson_interval(plain.success, plain.episodes / effect))
-
-
-def clustered_difference(first: np.ndarray, second: np.ndarray, clusters: np.ndarray) -> Difference:
-    changes = second.astype(int) - first
-    gained, lost = int((changes > 0).sum()), int((changes < 0).sum())
-    plain = paired_difference(gained, lost, len(changes))
-    if np.bincount(clusters).max() == 1:
-        return plain
-    effect = _design_effect(changes.astype(float), clusters)
-    interval = tango_interval(gained / effect, lost / effect, len(changes) / effect)
-    return replace(plain, ci95=interval, p=_sign_flip_p(np.bincount(clusters, changes).round().astype(int)))
-
-
-def cluster_means(outcomes: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-    """`[seeds, episodes]` to `[seeds, clusters]`, weighted so that each seed's mean stays."""
-    sums = np.array([np.bincount(clusters, run) for run in outcomes])
-    return sums / (len(clusters) / sums.shape[1])
-
-
 def _design_effect(values: np.ndarray, clusters: np.ndarray) -> float:
-    """The variance of the mean, over what it would be for independent episodes. It is never taken to be below 1."""
+    """Return the variance of the mean divided by what it would be for independent episodes, but at least 1."""
     sizes, deviations = np.bincount(clusters), values - values.mean()
     if sizes.max() == 1 or not deviations.any():  # episodes that all end alike may as well be copies
         return len(values) / len(sizes)
@@ -151,7 +206,7 @@ def _design_effect(values: np.ndarray, clusters: np.ndarray) -> float:
 
 
 def _sign_flip_p(sums: np.ndarray) -> float:
-    """McNemar's exact test, extended: under no effect, each cluster's net change has either sign as likely."""
+    """Extend McNemar's exact test to clusters: with no effect, either sign of a cluster's net change is as likely."""
     chances = np.ones(1)  # of each total of the sizes whose sign is positive
     for size in np.abs(sums[sums != 0]):
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
@@ -159,24 +214,17 @@ def _sign_flip_p(sums: np.ndarray) -> float:
     return min(1.0, 2 * float(chances[: smaller + 1].sum()))
 
 
-REPLICATES = 10_000
+def _rate_interval(sides: Sequence[np.ndarray], tasks: np.ndarray, replicates: int) -> tuple[float, float, float]:
+    """Return the sum of the sides' success rates, and its lower and upper bounds."""
+    mean = sum(float(side.sum() / side.size) for side in sides)
+    below, above = _bootstrap_margins(sides, tasks, replicates)
+    # Episodes may all end alike, so the interval is at least as wide as Wilson's for no failure.
+    least = Z**2 / (len(tasks) + Z**2)
+    return mean, mean + min(below, -least), mean + max(above, least)
 
 
-def score_over_seeds(outcomes: np.ndarray, tasks: np.ndarray, replicates: int = REPLICATES) -> Score:
-    mean, low, high = _interval([outcomes.astype(float)], tasks, replicates)
-    return Score(mean, outcomes.size, (max(low, 0.0), min(high, 1.0)))
-
-
-def difference_over_seeds(
-    first: np.ndarray, second: np.ndarray, tasks: np.ndarray, replicates: int = REPLICATES
-) -> Difference:
-    """The sides' seeds count as independent. A side with one run counts as a fixed policy."""
-    mean, low, high = _interval([-first.astype(float), second.astype(float)], tasks, replicates)
-    return Difference(mean, (max(low, -1.0), min(high, 1.0)))
-
-
-def _interval(sides: Sequence[np.ndarray], tasks: np.ndarray, replicates: int) -> tuple[float, float, float]:
-    """The sum of the sides' means, and its bounds."""
+def _bootstrap_margins(sides: Sequence[np.ndarray], tasks: np.ndarray, replicates: int) -> tuple[float, float]:
+    """Return how far the interval reaches below (a negative number) and above the sum of the sides' means."""
     rng, strata = np.random.default_rng(0), _strata(tasks)
     values = np.sum([side.mean(axis=0) for side in sides], axis=0)
     episodes = sum((_resampled_excess(values[each], replicates, rng) for each in strata), np.zeros(replicates))
@@ -188,30 +236,29 @@ def _interval(sides: Sequence[np.ndarray], tasks: np.ndarray, replicates: int) -
     # The luck of one run in one episode is in both terms, and must count once.
     shared = np.sqrt(max(0.0, 1 - noise / episodes.var())) if episodes.var() else 0.0
     bounds = np.quantile([seeds + shared * episodes, episodes], [0.025, 0.975], axis=1)
-
-    # Seeds may agree by chance, and episodes may all end alike. So the interval holds that of the episodes
-    # alone, and is as wide as Wilson's for no failure.
-    mean, least = sum(float(side.sum() / side.size) for side in sides), Z**2 / (len(values) + Z**2)
-    return mean, mean + min(float(bounds[0].min()), -least), mean + max(float(bounds[1].max()), least)
+    # Seeds may agree by chance, so the interval also covers that of the episodes alone.
+    return float(bounds[0].min()), float(bounds[1].max())
 
 
 def _strata(tasks: np.ndarray) -> list[np.ndarray]:
-    """Each task's places. Tasks of one episode show no spread of their own, so they share a stratum."""
+    """Return the episode indices of each task. Tasks of one episode show no spread, so they share a stratum."""
     _, numbers, sizes = np.unique(tasks, return_inverse=True, return_counts=True)
     numbers = np.where(sizes[numbers] > 1, numbers, -1)
     return [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
 
 
 def _resampled_excess(values: np.ndarray, replicates: int, rng: np.random.Generator) -> np.ndarray:
-    """Each resample's sum less the sample's, widened by Bessel's correction."""
+    """Return each resample's sum minus the sample's, widened by Bessel's correction."""
     distinct, counts = np.unique(values, return_counts=True)
     size = len(values)
+    if len(distinct) > _MOST_DISTINCT:
+        return rng.normal(0, math.sqrt(size * values.var(ddof=1)), replicates)
     drawn = rng.multinomial(size, counts / size, replicates)
     return (drawn - counts) @ distinct * np.sqrt(size / max(size - 1, 1))
 
 
 def _seed_errors(sides: Sequence[np.ndarray], replicates: int, rng: np.random.Generator) -> np.ndarray:
-    """Student's t, with Welch's degrees of freedom, times the standard error over seeds."""
+    """Draw from Student's t with Welch's degrees of freedom, times the standard error over seeds."""
     counts = np.array([len(side) for side in sides])
     variances = np.array([side.sum(axis=1).var(ddof=1) / side.shape[1] ** 2 for side in sides]) / counts
     if not variances.any():
@@ -221,7 +268,7 @@ def _seed_errors(sides: Sequence[np.ndarray], replicates: int, rng: np.random.Ge
 
 
 def _noise(outcomes: np.ndarray) -> float:
-    """The variance that neither seed nor episode explains (two-way ANOVA), summed over these episodes."""
+    """Return the variance that neither seed nor episode explains (two-way ANOVA), summed over these episodes."""
     seeds, size = outcomes.shape
     residuals = outcomes - outcomes.mean(axis=0) - outcomes.mean(axis=1, keepdims=True) + outcomes.mean()
     return float(size * np.square(residuals).sum() / ((seeds - 1) * max(size - 1, 1)))

@@ -1,4 +1,4 @@
-"""Which episodes get a video, and writing it as H.264, which every browser plays."""
+"""Choosing which episodes get a video, and writing it as H.264, which every browser plays."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -14,12 +14,12 @@ _HOLD_S = 1.0  # the last frame stays, so that a looping video shows how it ende
 
 
 def first_episodes(plan: Sequence[Episode], count: int) -> set[Episode]:
-    """Those of lowest index, to film before anything is known of how they go."""
+    """Return the `count` episodes of lowest index, which are filmed before their outcomes are known."""
     return set(sorted(plan, key=lambda episode: episode.index)[:count])
 
 
 def choose_videos(outcomes: Sequence[Outcome], count: int) -> list[Outcome]:
-    """The successes and the failures of lowest index: equally many, as far as there are enough of both."""
+    """Return the `count` successes and failures of lowest index: equally many, as far as there are enough of both."""
     ordered = list(enumerate(sorted(outcomes, key=lambda outcome: outcome.episode.index)))
     kinds = ([pair for pair in ordered if pair[1].success == success] for success in (True, False))
     ranked = [((rank, place), outcome) for kind in kinds for rank, (place, outcome) in enumerate(kind)]

@@ -9,19 +9,19 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 Point = tuple[float, float]
 _MOST_POINTS = 600
-_FEW_POINTS = 30
+_FEW_POINTS = 30  # up to so many, each gets a dot
 
 
 @dataclass(frozen=True)
 class Series:
     label: str
     points: Sequence[Point]
-    tone: str = "main"  # or "quiet" or "helped"
+    tone: str = "main"  # the colour: "main", "quiet" or "helped"
     stairs: bool = False
 
 
 @dataclass(frozen=True)
-class Drawn:
+class DrawnSeries:
     label: str
     tone: str
     line: str  # an SVG polyline's points
@@ -30,18 +30,18 @@ class Drawn:
 
 @dataclass(frozen=True)
 class Chart:
-    """A tick is its place and its text."""
+    """A chart that is ready for the template. A tick is its position and its text."""
 
     title: str
     about: str
     x_label: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    series: list[Drawn]
+    series: list[DrawnSeries]
 
 
 def chart(title: str, about: str, x_label: str, series: Sequence[Series], share: bool = False) -> Chart | None:
-    """None if no point is finite. The x axis starts at 0, and that of a `share` runs from 0 to 100%."""
+    """Lay out `series` on axes that include 0, or return None if no point is finite. `share` plots 0 to 100%."""
     finite = [(each, [point for point in each.points if math.isfinite(point[1])]) for each in series]
     if not (every := [point for _, points in finite for point in points]):
         return None
@@ -58,7 +58,8 @@ def chart(title: str, about: str, x_label: str, series: Sequence[Series], share:
     for each, points in finite:
         placed = [place(*point) for point in (_stairs(_thin(points)) if each.stairs else _thin(points))]
         dots = placed if len(placed) <= _FEW_POINTS and not each.stairs else []
-        drawn += [Drawn(each.label, each.tone, " ".join(f"{x},{y}" for x, y in placed), dots)] if placed else []
+        if placed:
+            drawn.append(DrawnSeries(each.label, each.tone, " ".join(f"{x},{y}" for x, y in placed), dots))
     x_ticks = [(place(x, 0)[0], _number(x)) for x in _ticks(0, right, whole=True).tolist() if 0 <= x <= right]
     y_ticks = [(place(0, y)[1], f"{y:.0%}" if share else _number(y)) for y in levels.tolist()]
     return Chart(title, about, x_label, x_ticks, y_ticks, drawn)
@@ -76,7 +77,7 @@ def _number(value: float) -> str:
 
 
 def _thin(points: list[Point]) -> list[Point]:
-    """The ends, and each stretch's lowest and highest point, so that no spike is lost."""
+    """Keep the ends, and the lowest and highest point of each stretch, so that no spike is lost."""
     if len(points) <= _MOST_POINTS:
         return points
     values = np.array([y for _, y in points])

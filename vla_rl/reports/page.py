@@ -1,4 +1,4 @@
-"""Filling a template, and writing it with its tables. A page has no script, and everything it shows is inside it."""
+"""Rendering a page from its template. A page has no script, and embeds everything that it shows."""
 
 import base64
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from vla_rl.reports import tables, wording
-from vla_rl.reports.wording import encodable
+from vla_rl.reports import formatting, tables
+from vla_rl.reports.formatting import encodable
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import clock
 from vla_rl.storage import remove, replacing, write_text
@@ -18,7 +18,7 @@ _KINDS = {".csv": "text/csv", ".json": "application/json", ".svg": "image/svg+xm
 
 
 def write_page(folder: RunFolder, template: str, files: Mapping[str, str], **values: Any) -> None:
-    """`files` go into `tables/`, and into the page too, so that it can be passed on alone."""
+    """Render `template` with `values` as the report. `files` go into `tables/`, and into the page as downloads."""
     links = {name: embed(text.encode(), _KINDS.get(Path(name).suffix, "text/plain")) for name, text in files.items()}
     page = _templates().get_template(template).render(downloads=links, **values)
     if files:
@@ -32,6 +32,7 @@ def write_page(folder: RunFolder, template: str, files: Mapping[str, str], **val
 
 
 def embed(content: bytes, kind: str) -> str:
+    """Return a data URL for `content`, whose MIME type is `kind`."""
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
@@ -44,8 +45,12 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    shown = (wording.percent, wording.points, wording.interval, wording.p_value, wording.direction, wording.evidence)
-    laid_out = (wording.verdict, tables.side_title, tables.difference_title, tables.total_title, tables.suite_lines)
-    pages.filters |= {each.__name__: each for each in (*shown, *laid_out, clock)}
+    filters = (
+        *(formatting.percent, formatting.points, formatting.interval, formatting.p_value, formatting.evidence),
+        *(formatting.mean_value, formatting.mean_interval, formatting.direction),
+        *(formatting.verdict, formatting.return_verdict, clock),
+        *(tables.side_title, tables.difference_title, tables.total_title, tables.suite_rows),
+    )
+    pages.filters |= {each.__name__: each for each in filters}
     pages.filters |= {"grouped": "{:,}".format, "embed": embed}
     return pages

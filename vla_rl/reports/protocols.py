@@ -1,4 +1,4 @@
-"""Where runs were measured in different ways, so that their scores must not be averaged."""
+"""Finding where runs were measured in different ways, so that their scores are not averaged or ranked."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,37 +6,38 @@ from typing import Any
 
 from vla_rl.evaluation.statistics import LEVEL, paired_difference
 from vla_rl.policy.trained_in import task_settings
-from vla_rl.reports.board import shared_starts
-from vla_rl.reports.results import Entrant, Start, Suite
+from vla_rl.reports.provenance import custom_reward
+from vla_rl.reports.results import RunStage, StartState, SuiteRecord
+from vla_rl.reports.scores import shared_starts
 from vla_rl.runs.hashes import same_acting, same_hash
 from vla_rl.runs.scoring import Conditions
 
-_OF_TRAINING = ("train_states",)  # says nothing about the evaluation, and the overlap flag tells of it
+_OF_TRAINING = ("train_states",)  # protocol entries that concern only training, which the overlap flag covers
 _PAIRED_BY = ("tasks", "shift", "max_steps")  # settings that show in the episodes' identities and step limits
 _NOT_ACTING = ("path", "train", "fast_path", "timeout_s")  # keys of a policy or a sampler that change no action
 _UNSTATED = "not stated"
 
-Flags = dict[tuple[str, str | None], list[str]]
+Flags = dict[tuple[str, str | None], list[str]]  # by suite and shift, a sentence for each difference
 
 
-def mismatches(runs: Sequence[Entrant]) -> Flags:
-    """For each suite in which the runs' shared tasks were played differently, a sentence for each difference."""
+def mismatches(runs: Sequence[RunStage]) -> Flags:
+    """Flag each suite in which the runs played their shared tasks under different protocols or settings."""
     shared = {(start.suite, start.shift, start.task) for start in shared_starts([run.outcomes for run in runs])}
     found = {}
     for suite in runs[0].results.suites:
         if tasks := [task.index for task in suite.tasks if (*suite.key, task.index) in shared]:
             protocols = [_protocol(run, suite.key, tasks) for run in runs]
-            if sentences := [*_sentences(runs, protocols), *_other_settings(runs, suite)]:
+            if sentences := [*_protocol_differences(runs, protocols), *_setting_differences(runs, suite)]:
                 found[suite.key] = [f"In {suite.title}, {sentence}." for sentence in sentences]
     return found
 
 
-def unexplained(first: Entrant, second: Entrant, shared: Sequence[Start]) -> Flags:
-    """The suites in which one policy scores differently. Something that no setting shows must differ."""
+def unexplained_differences(first: RunStage, second: RunStage, shared: Sequence[StartState]) -> Flags:
+    """Flag the suites in which two runs of one policy score differently, which no setting explains."""
     if not _act_alike(first, second):
         return {}
 
-    def change(starts: Sequence[Start]) -> tuple[int, bool]:
+    def change(starts: Sequence[StartState]) -> tuple[int, bool]:
         pairs = [(first.outcomes[start], second.outcomes[start]) for start in starts]
         gained, lost = pairs.count((False, True)), pairs.count((True, False))
         return gained - lost, (paired_difference(gained, lost, len(pairs)).p or 0) < LEVEL
@@ -54,7 +55,8 @@ def unexplained(first: Entrant, second: Entrant, shared: Sequence[Start]) -> Fla
     return found
 
 
-def _act_alike(first: Entrant, second: Entrant) -> bool:
+def _act_alike(first: RunStage, second: RunStage) -> bool:
+    """Return whether two runs have the same weights, and the same settings for turning them into actions."""
     if first.weights is None or not (
         same_hash(first.weights, second.weights) or same_hash(second.weights, first.weights)
     ):
@@ -69,20 +71,20 @@ def _act_alike(first: Entrant, second: Entrant) -> bool:
     return bool(first.results.summary["policy"].get("chunk") == second.results.summary["policy"].get("chunk"))
 
 
-def _other_settings(runs: Sequence[Entrant], suite: Suite) -> Iterator[str]:
-    """A key that only one run has is of another class, which is flagged, or of another release."""
-    ours, told = _environment(runs[0], suite), set()
+def _setting_differences(runs: Sequence[RunStage], suite: SuiteRecord) -> Iterator[str]:
+    """Describe differing settings. A key that one run lacks is of another release, or of a class that is flagged."""
+    ours, reported = _environment(runs[0], suite), set()
     for run in runs[1:]:
         theirs = _environment(run, suite)
         for key in ours:
-            if key in theirs and key not in told and ours[key] != theirs[key]:
-                told.add(key)
+            if key in theirs and key not in reported and ours[key] != theirs[key]:
+                reported.add(key)
                 for name, first, second in _leaves(key, ours[key], theirs[key]):
                     yield f"{name} is '{first}' in {runs[0].name} and '{second}' in {run.name}"
 
 
-def _environment(run: Entrant, suite: Suite) -> dict[str, Any]:
-    """The settings that made the suite's task, but for those that its protocol states already."""
+def _environment(run: RunStage, suite: SuiteRecord) -> dict[str, Any]:
+    """Return the `sim.*` or `robot.*` settings that define the task, except those that its protocol states."""
     group = "robot" if "robot" in run.results.settings else "sim"
     settings = task_settings(run.results.settings.get(group) or {})
     if isinstance(entries := settings.get("suite"), list):
@@ -92,7 +94,7 @@ def _environment(run: Entrant, suite: Suite) -> dict[str, Any]:
 
 
 def _leaves(key: str, ours: Any, theirs: Any) -> Iterator[tuple[str, str, str]]:
-    """Where two values differ, down to single entries of mappings."""
+    """Yield the name and both values wherever two settings differ, down to single entries of mappings."""
     if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
         for name in {**ours, **theirs}:
             yield from _leaves(f"{key}.{name}", ours.get(name, _UNSTATED), theirs.get(name, _UNSTATED))
@@ -101,8 +103,8 @@ def _leaves(key: str, ours: Any, theirs: Any) -> Iterator[tuple[str, str, str]]:
         yield key, first, second
 
 
-def _protocol(run: Entrant, key: tuple[str, str | None], indices: list[int]) -> dict[str, dict[int | None, str]]:
-    """Each entry's value for the whole suite (None) or by task."""
+def _protocol(run: RunStage, key: tuple[str, str | None], indices: list[int]) -> dict[str, dict[int | None, str]]:
+    """Return each protocol entry's value by task index, or under None if it holds for the whole suite."""
     results = run.results
     suite = next(suite for suite in results.suites if suite.key == key)
     tasks = [task for task in suite.tasks if task.index in indices]
@@ -119,16 +121,18 @@ def _protocol(run: Entrant, key: tuple[str, str | None], indices: list[int]) -> 
     return entries
 
 
-def _judge(run: Entrant) -> str:
-    """A classifier goes by its hash, which holds its threshold and survives a move."""
+def _judge(run: RunStage) -> str:
+    """Name who judged success. A classifier is named by its hash, which covers its threshold and survives a move."""
     setting = run.results.setting
-    if setting("reward", "path") is None or not (run.stage == "eval" or setting("reward", "evaluates")):
+    if not (run.stage == "eval" or setting("reward", "evaluates")):
         return "the environment"
+    if setting("reward", "path") is None:
+        return custom_reward(run.results) or "the environment"
     conditions = Conditions.read(run.results.folder)
     return f"classifier {conditions.reward[:12] if conditions and conditions.reward else setting('reward', 'path')}"
 
 
-def _sentences(runs: Sequence[Entrant], protocols: list[dict[str, dict[int | None, str]]]) -> Iterator[str]:
+def _protocol_differences(runs: Sequence[RunStage], protocols: list[dict[str, dict[int | None, str]]]) -> Iterator[str]:
     for name in dict.fromkeys(name for protocol in protocols for name in protocol):
         ours, *others = (protocol.get(name, {None: _UNSTATED}) for protocol in protocols)
         for run, theirs in zip(runs[1:], others, strict=True):

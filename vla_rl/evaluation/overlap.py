@@ -1,4 +1,4 @@
-"""Whether an environment's splits really begin differently, from the first observations themselves."""
+"""Checking whether evaluated episodes start as training episodes did, by comparing their first observations."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -24,8 +24,28 @@ _FEW = (
 )
 
 
+def checked_overlap(seen: SeenStartStates, sim: SimConfig, suite: SuitePlan, digests: Digests) -> TrainingOverlap:
+    """Return whether a policy that has `seen` these start states is evaluated on any of them in `suite`.
+
+    The episodes' numbers decide, if the simulator is known to give each its own start. Otherwise `digests` resets some
+    episodes, and their first observations are compared.
+    """
+    by_number = seen.overlap([(suite.spec, suite.episodes)])
+    first_seen = [Episode(*entry) for entry in seen.met if entry[0] == suite.spec.suite]
+    if not seen.met or by_number[0] == "some" or UNTIED in by_number[1] or sim.distinct_starts:
+        return by_number
+    return worst_overlap([by_number, _overlap_by_observation(suite, first_seen, digests)])
+
+
+def worst_overlap(overlaps: Iterable[TrainingOverlap]) -> TrainingOverlap:
+    """Combine the verdicts of several suites, or of several kinds of evidence, and keep the caveats of the worst."""
+    found = list(overlaps)
+    verdict = max((verdict for verdict, _ in found), key=["none", "unknown", "some"].index)
+    return verdict, list(dict.fromkeys(caveat for each, caveats in found if each == verdict for caveat in caveats))
+
+
 def start_digests(env: Env, episodes: Sequence[Episode]) -> list[str]:
-    """A hash of each episode's first observation. No action is executed."""
+    """Return a hash of each episode's first observation. No action is executed."""
     digests: list[str] = []
     while batch := episodes[len(digests) : len(digests) + env.slots]:
         try:
@@ -36,39 +56,23 @@ def start_digests(env: Env, episodes: Sequence[Episode]) -> list[str]:
     return digests
 
 
-def checked_overlap(exposure: SeenStartStates, sim: SimConfig, suite: SuitePlan, digests: Digests) -> TrainingOverlap:
-    """What the episodes' numbers say, unless the starts do not follow from them as they should."""
-    by_number = exposure.overlap([(suite.spec, suite.episodes)])
-    met = [Episode(*place) for place in exposure.met if place[0] == suite.spec.suite]
-    if not exposure.met or by_number[0] == "some" or UNTIED in by_number[1] or sim.distinct_starts:
-        return by_number
-    return worst([by_number, _observed(suite, met, digests)])
+def _overlap_by_observation(suite: SuitePlan, first_seen: Sequence[Episode], digests: Digests) -> TrainingOverlap:
+    """Compare first observations. `first_seen` holds the policy's first training episode of each task and split.
 
-
-def worst(overlaps: Iterable[TrainingOverlap]) -> TrainingOverlap:
-    """Of several suites, or of several kinds of evidence."""
-    found = list(overlaps)
-    verdict = max((verdict for verdict, _ in found), key=["none", "unknown", "some"].index)
-    return verdict, list(dict.fromkeys(caveat for each, caveats in found if each == verdict for caveat in caveats))
-
-
-def _observed(suite: SuitePlan, met: Sequence[Episode], digests: Digests) -> TrainingOverlap:
-    """`met` holds the first episode that the policy has met in each task and split.
-
-    With none, the evaluated starts are still checked for repeats: the policy may know the suite by another name.
+    If it is empty, the evaluated starts are still checked for repeats: the policy may know the suite by another name.
     """
     if digests(suite.episodes[:1]) != digests(suite.episodes[:1]):
         return "unknown", [UNTIED]
     resets, repeats = max(_RESETS // len(suite.spec.tasks), _LEAST_RESETS), False
     for task in suite.spec.tasks:
-        firsts = [each for each in met if each.task == task.index and each.split != "test"]
+        firsts = [each for each in first_seen if each.task == task.index and each.split != "test"]
         evaluated = [each for each in suite.episodes if each.task == task.index][: resets // 2]
         count = (resets - len(evaluated)) // max(len(firsts), 1)
         trained = [Episode(e.suite, e.task, e.split, e.index + n) for e in firsts for n in range(count)]
-        ours, theirs = digests(evaluated), digests([each for each in trained if each not in evaluated])
-        if set(ours) & set(theirs):
+        in_eval, in_training = digests(evaluated), digests([each for each in trained if each not in evaluated])
+        if set(in_eval) & set(in_training):
             return "some", [_SHARED.format(suite.title)]
-        repeats |= len({*ours, *theirs}) < len(ours) + len(theirs)
+        repeats |= len({*in_eval, *in_training}) < len(in_eval) + len(in_training)
     return ("unknown", [_FEW.format(suite.title)]) if repeats else ("none", [])
 
 
