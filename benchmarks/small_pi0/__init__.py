@@ -11,10 +11,10 @@ from typing import Any
 
 from lerobot.policies.pi0 import modeling_pi0
 
-from vla_rl_policies.pi0.internals import _resized
-from vla_rl_policies.pi0.sizes import Sizes
+from vla_rl_policies.pi0.checkpoint import PiSizes
+from vla_rl_policies.pi0.network import patched_sizes
 
-_SIZES, _EXPERT = Sizes.read(Path(os.environ["SMALL_PI0"])), modeling_pi0.PiGemmaForCausalLM
+_SIZES, _EXPERT = PiSizes.read(Path(os.environ["SMALL_PI0"])), modeling_pi0.PiGemmaForCausalLM
 
 
 def _small_expert(config: Any) -> Any:
@@ -25,4 +25,4 @@ def _small_expert(config: Any) -> Any:
 
 modeling_pi0.PiGemmaForCausalLM = _small_expert
 _UNTIL_EXIT = ExitStack()
-_UNTIL_EXIT.enter_context(_resized(modeling_pi0, _SIZES))
+_UNTIL_EXIT.enter_context(patched_sizes(modeling_pi0, _SIZES))

@@ -1,4 +1,4 @@
-"""Which weights are trained, and how the frozen ones are stored and computed."""
+"""The precision of frozen weights, and linear layers that make them fast on a CPU."""
 
 from typing import Any, Literal, get_args
 
@@ -9,12 +9,13 @@ from torch.nn import functional
 Precision = Literal["auto", "float32", "bfloat16"]
 PRECISIONS = get_args(Precision)
 
-_BLOCK = 2**22  # weights that are upcast at once. Larger buffers come fresh from the system, page by page.
-_WIDE = 2**19  # weights of a matrix that is worth oneDNN's set-up
-_LARGE = 500_000_000  # weights: 2 GB in float32
+_BLOCK = 2**22  # the number of weights upcast at once; a larger buffer is slow, as it is paged in anew each time
+_WIDE = 2**19  # a matrix of at least this many weights repays oneDNN's set-up time
+_LARGE = 500_000_000  # a backbone of more weights (2 GB in float32) defaults to bfloat16 on a CPU too
 
 
 def choose_dtype(precision: str, backbone: nn.Module, device: torch.device) -> torch.dtype:
+    """The dtype of the frozen `backbone`. For "auto" it is bfloat16 on CUDA or for a large model, else float32."""
     if precision != "auto":
         return torch.bfloat16 if precision == "bfloat16" else torch.float32
     large = sum(weight.numel() for weight in backbone.parameters()) > _LARGE
@@ -22,7 +23,7 @@ def choose_dtype(precision: str, backbone: nn.Module, device: torch.device) -> t
 
 
 def config_in_float32(config: dict[str, Any]) -> dict[str, Any]:
-    """A config of transformers that makes it build float32 weights."""
+    """Copy a transformers config with every dtype in it, at any depth, set to float32."""
     nested = {key: config_in_float32(value) for key, value in config.items() if isinstance(value, dict)}
     return config | nested | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
 
@@ -41,9 +42,9 @@ def freeze(backbone: nn.Module, dtype: torch.dtype, device: torch.device) -> Non
     backbone.requires_grad_(False)
 
 
-def suit_to_few_rows(expert: nn.Module, device: torch.device) -> None:
-    """On a CPU, make the wide matrices of an `expert` that is still on the meta device `FewRowsLinear`s."""
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+def use_onednn_linear(expert: nn.Module, device: torch.device) -> None:
+    """On a CPU, replace the large linear layers of `expert`, still on the meta device, with `FewRowsLinear`."""
+    if device.type != "cpu" or not _has_onednn_linear():
         return
     for name, module in list(expert.named_modules()):
         if isinstance(module, nn.Linear) and module.weight.numel() >= _WIDE:
@@ -51,8 +52,13 @@ def suit_to_few_rows(expert: nn.Module, device: torch.device) -> None:
             expert.set_submodule(name, FewRowsLinear(*shape, module.bias is not None, "meta"))
 
 
+def _has_onednn_linear() -> bool:
+    """The operator is private to PyTorch, and only this module uses it. Without it, layers stay `nn.Linear`."""
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
 class FewRowsLinear(nn.Linear):
-    """Acts through oneDNN, which takes a third less time than MKL over a chunk's few rows on an EPYC."""
+    """Uses oneDNN for inference: on an EPYC, a chunk's few rows take a third less time than in MKL."""
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not input.is_cpu:
@@ -61,7 +67,7 @@ class FewRowsLinear(nn.Linear):
 
 
 class UpcastLinear(nn.Linear):
-    """Stored in 16 bits and computed in 32: most CPUs multiply bfloat16 several times slower."""
+    """Stores its weights in 16 bits and computes in 32, since most CPUs multiply bfloat16 several times slower."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.numel() <= _BLOCK or (input.requires_grad and torch.is_grad_enabled()):

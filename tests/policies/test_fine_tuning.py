@@ -29,7 +29,7 @@ from vla_rl.runs.hashes import hash_checkpoint, hash_policy, same_hash
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl_policies.mini import MiniBlindConfig, MiniConfig
-from vla_rl_policies.statistics import Samples
+from vla_rl_policies.statistics import FeatureSamples
 
 MAIN = families("mini_token", "mini_blind", "pi0", "pi05", "smolvla", "diffusion", "openvla", "openvla_oft_l1")
 ARM = robot(joints(5))
@@ -51,7 +51,7 @@ def tuned(tmp_path_factory):
 
 
 def samples(values, bound=np.inf):
-    return Samples("action", ["x"], np.float64(values)[:, None], 1e-4, bound)
+    return FeatureSamples("action", ["x"], np.float64(values)[:, None], 1e-4, bound)
 
 
 @pytest.mark.parametrize("bound", [1.0, np.inf])

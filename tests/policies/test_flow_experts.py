@@ -12,7 +12,7 @@ from tests.policies.pi0.scene import SPEC
 from tests.toys import rngs
 from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import FlowSDEConfig
-from vla_rl_policies.attention import Visibility, attend_to_prefix
+from vla_rl_policies.attention import AttentionBias, attend_to_prefix
 from vla_rl_policies.pi0 import Pi0TinyConfig, Pi05TinyConfig
 from vla_rl_policies.smolvla import SmolVLATinyConfig
 
@@ -39,7 +39,7 @@ def test_attention_to_a_prefix_equals_pytorchs_on_joined_and_expanded_keys(key_h
     prefix = torch.randn(2, 2, key_heads, 5, 8, generator=generator).unbind()
     own = torch.randn(2, 2 * samples, 4, key_heads, 8, generator=generator).unbind()
     prefix_mask, own_mask = torch.arange(5) < torch.tensor([[3], [5]]), torch.ones(4, 4).tril().bool()
-    found = attend_to_prefix(query, prefix, own, Visibility.of(prefix_mask, own_mask, 6, key_heads))
+    found = attend_to_prefix(query, prefix, own, AttentionBias.from_masks(prefix_mask, own_mask, 6, key_heads))
 
     joined = (
         torch.cat([a.repeat_interleave(samples, 0), b.transpose(1, 2)], 2) for a, b in zip(prefix, own, strict=True)

@@ -60,12 +60,12 @@ def test_frames_go_up_as_bytes_without_a_wait(name):
 @pytest.mark.openvla
 @torch.no_grad()
 def test_openvla_prepares_the_same_bytes_on_a_gpu_without_a_wait():
-    from vla_rl_policies.openvla.images import prepare
+    from vla_rl_policies.images import prepare_like_openvla
 
     frames = torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, 40, 50, 3), dtype=np.uint8))
     on_gpu = frames.cuda()
-    assert not waits(second_time(lambda: prepare(on_gpu, 28, True, 0.9)))
-    assert torch.equal(prepare(on_gpu, 28, True, 0.9).cpu(), prepare(frames, 28, True, 0.9))
+    assert not waits(second_time(lambda: prepare_like_openvla(on_gpu, 28, True, 0.9)))
+    assert torch.equal(prepare_like_openvla(on_gpu, 28, True, 0.9).cpu(), prepare_like_openvla(frames, 28, True, 0.9))
 
 
 @pytest.mark.parametrize("name", [DIFFUSION, OPENVLA, pytest.param("pi0_tiny", marks=pytest.mark.lerobot)])

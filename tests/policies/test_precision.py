@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional
 
-from vla_rl_policies.precision import FewRowsLinear, UpcastLinear
+from vla_rl_policies.precision import FewRowsLinear, UpcastLinear, use_onednn_linear
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -23,3 +25,15 @@ def test_acting_through_onednn_equals_learning_through_pytorchs_own_product(bias
         acted = layer(given)
     torch.testing.assert_close(acted, learned := layer(given))
     assert learned.requires_grad
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_only_large_layers_use_onednn_and_none_if_pytorch_drops_its_private_operator(monkeypatch):
+    def layer_types():
+        expert = torch.nn.Sequential(torch.nn.Linear(1024, 1024, device="meta"), torch.nn.Linear(8, 8, device="meta"))
+        use_onednn_linear(expert, torch.device("cpu"))
+        return [type(layer) for layer in expert]
+
+    assert layer_types() == [FewRowsLinear, torch.nn.Linear]
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
+    assert layer_types() == [torch.nn.Linear, torch.nn.Linear]

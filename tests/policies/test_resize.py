@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from vla_rl_policies.resize import resize_like_pillow
+from vla_rl_policies.images import resize_like_pillow
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,15 @@ import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError, require
 from vla_rl.policy import Policy
-from vla_rl_policies.diffusion.fit import check_inputs, check_steps, resizing
-from vla_rl_policies.diffusion.tiny import read_widths, write_tiny_checkpoint
-from vla_rl_policies.lerobot.checkpoint import Checkpoint
-from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
-from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.diffusion.checkpoint import (
+    check_inputs,
+    check_steps,
+    read_widths,
+    resize_settings,
+    write_tiny_checkpoint,
+)
+from vla_rl_policies.lerobot.checkpoint import Family, LeRobotCheckpoint
+from vla_rl_policies.lerobot.config import LeRobotConfig, LeRobotPlan
 from vla_rl_policies.lerobot.weights import WeightsFile
 
 DIFFUSION = Family(
@@ -41,13 +45,13 @@ class DiffusionPolicyConfig(LeRobotConfig):
         require(self.precision != "bfloat16", "policy.precision", self.precision, "auto or float32 for a ResNet")
 
     def export_caveats(self, spec: EnvSpec) -> tuple[str, ...]:
-        checkpoint = Checkpoint.find(str(self.path), self.family)
+        checkpoint = LeRobotCheckpoint.find(str(self.path), self.family)
         assert checkpoint.manifest is not None
         if len({spec.cameras[role] for role in checkpoint.manifest.conventions.cameras}) == 1:
             return ()
         return (f"LeRobot needs frames of one size. Resize each to {checkpoint.config['resize_shape']} first.",)
 
-    def _build(self, plan: Plan, device: torch.device) -> Policy:
+    def _build(self, plan: LeRobotPlan, device: torch.device) -> Policy:
         checkpoint = plan.checkpoint
         check_steps(plan)
         # torchvision would download ImageNet's weights, for the checkpoint's own to overwrite.
@@ -55,15 +59,15 @@ class DiffusionPolicyConfig(LeRobotConfig):
         if self.solver is not None:
             config["noise_scheduler_type"] = self.solver.upper()
         if plan.new_robot:
-            config |= resizing(plan)
+            config |= resize_settings(plan)
         plan = replace(plan, checkpoint=replace(checkpoint, config=config))
-        with self._fitting(plan.in_sft):
+        with self._suggest_new_robot(plan.in_sft):
             plan = replace(plan, caveats=plan.caveats + check_inputs(plan))
         widths, weights = read_widths(checkpoint.folder), None
         if checkpoint.source is not None:
-            weights = WeightsFile.of(plan)
+            weights = WeightsFile.from_plan(plan)
 
-        from vla_rl_policies.diffusion.loader import load_policy
+        from vla_rl_policies.diffusion.policy import load_policy
 
         return load_policy(plan, weights, widths, self.train == "full", device)
 
@@ -74,11 +78,11 @@ class DiffusionTinyConfig(DiffusionPolicyConfig):
 
     tiny: ClassVar[bool] = True
 
-    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
+    def _find(self, source: str, spec: EnvSpec) -> LeRobotCheckpoint:
         checkpoint = super()._find(source, spec)
         if read_widths(checkpoint.folder) is None:
             raise InputError(f"{source} holds a full-size Diffusion Policy, not diffusion_tiny. Use policy=diffusion.")
         return checkpoint
 
-    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+    def _write_random_checkpoint(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
         write_tiny_checkpoint(folder, conventions, spec)

@@ -1,1 +1,1 @@
-"""What is true of every LeRobot checkpoint. Only `processors` and `library` import LeRobot."""
+"""What LeRobot's families share. Only `network`, `processors` and `policy` import LeRobot when they are imported."""

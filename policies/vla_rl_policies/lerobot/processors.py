@@ -1,13 +1,14 @@
-"""LeRobot's pre- and postprocessor, made independent of the order of calls."""
+"""LeRobot's pre- and postprocessor, wrapped so that no call depends on an earlier one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from lerobot.configs.types import FeatureType
 from lerobot.policies.pi05.processor_pi05 import Pi05PrepareStateTokenizerProcessorStep
 from lerobot.processor import (
     AbsoluteActionsProcessorStep,
@@ -24,58 +25,37 @@ from lerobot.processor.converters import (
 from torch import Tensor
 from torch.nn import functional
 
-from vla_rl.contracts import Conventions, EnvSpec, InputError, Observation
+from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.policy import upload
-from vla_rl_policies.lerobot.checkpoint import Checkpoint
-from vla_rl_policies.lerobot.normaliser import Normaliser
-from vla_rl_policies.lerobot.pipeline import (
+from vla_rl_policies.lerobot.checkpoint import (
+    ACTION,
     MOVE,
     NORMALIZE,
     POSTPROCESSOR,
     PREPROCESSOR,
     STATE,
+    STATISTICS,
     TOKENIZE,
+    LeRobotCheckpoint,
     StoredPipeline,
 )
 from vla_rl_policies.lerobot.statistics import action_limits
 from vla_rl_policies.lerobot.tokenizer import check_tokenizer, load_tokenizer
 
-_WIDER_BY = 16  # tokens
-_MOST_TOKENS = 2048  # of a prompt: ten times π0.5's, and still within every language model's positions
+_PROMPT_MULTIPLE = 16  # the padding grows to a multiple of this many tokens
+_MAX_PROMPT_TOKENS = 2048  # ten times π0.5's, and still within every language model's positions
 _STATE_BINS = 256  # π0.5 writes each normalised state coordinate into its prompt as one of so many numbers
 
 
-def lerobot_inputs(observation: Observation, conventions: Conventions) -> dict[str, Any]:
-    """What LeRobot's environments give a preprocessor: frames `[B, 3, H, W]` in [0, 1], state and task."""
-    frames = {
-        key: torch.as_tensor(frame).permute(0, 3, 1, 2).contiguous().float() / 255
-        for key, frame in conventions.frames(observation).items()
-    }
-    state = torch.from_numpy(conventions.state_vector(observation))
-    return {**frames, STATE: state, "task": list(observation.instructions)}
-
-
-@dataclass
-class _PaddedStatePrompt(Pi05PrepareStateTokenizerProcessorStep):
-    """π0.5's prompt as LeRobot wrote it up to 0.4.4: zeros follow the normalised state, up to `max_state_dim`."""
-
-    def __call__(self, transition: Any) -> Any:
-        observation = transition[TransitionKey.OBSERVATION]
-        state = observation[STATE]
-        padded = {**observation, STATE: functional.pad(state, (0, self.max_state_dim - state.shape[-1]))}
-        prompted = super().__call__({**transition, TransitionKey.OBSERVATION: padded})
-        return {**prompted, TransitionKey.OBSERVATION: observation}
-
-
 class Processors:
-    """They run on the CPU.
+    """Prepares a model's state and prompt, and converts its actions. LeRobot's steps run on the CPU.
 
-    With relative actions, LeRobot adds the state of the latest observation to a chunk. Chunks come here
-    in any order, so each call names its own `anchor`: the unnormalised state `[B, S]` that it belongs to.
+    With relative actions, LeRobot adds the state of the latest observation to a chunk. Chunks come here in any order,
+    so each call gives its own `anchor`: the unnormalised state `[B, S]` that the chunk belongs to.
     """
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Path | None = None) -> None:
-        """`tokenizer` is its folder, for a family that reads text."""
+    def __init__(self, checkpoint: LeRobotCheckpoint, tokenizer: Path | None = None) -> None:
+        """`tokenizer` is the tokenizer's folder, for a family that reads text."""
         family, stored, overrides = checkpoint.family, checkpoint.preprocessor, {}
         if tokenizer is not None:
             self.tokenizer = load_tokenizer(tokenizer, family.tokenizer_advice)
@@ -93,7 +73,7 @@ class Processors:
         self._observation_steps = [
             step for name, step in self._steps.items() if name in (NORMALIZE, *family.prompt_steps)
         ]
-        self._widest = 0
+        self._grown_length = 0
         self._limits = action_limits(stored)
         self._postprocess = _build(
             checkpoint.postprocessor,
@@ -115,19 +95,19 @@ class Processors:
 
     @property
     def token_limit(self) -> int:
-        """Where LeRobot cuts a prompt. Here none is cut."""
+        """The length at which LeRobot truncates a prompt. This class truncates none."""
         return self._steps[TOKENIZE].max_length
 
     def sample_prompt(self, state_size: int) -> list[int]:
-        """The tokens of one fixed instruction and state, by which tokenizers and forms of prompt can be told apart."""
+        """Tokenise one fixed instruction and state. The result identifies the tokenizer and the prompt's format."""
         if TOKENIZE not in self._steps:
             return []
         return self._prompts(["put the red cube on the plate"], torch.zeros(1, state_size))[0]
 
     def fit_text(self, spec: EnvSpec, state_size: int, vocabulary: int) -> tuple[int, tuple[str, ...]]:
-        """The most tokens that a prompt of `spec` can have, and caveats. The model embeds `vocabulary` tokens.
+        """Return the length of the longest prompt in `spec`, and caveats. The model embeds `vocabulary` tokens.
 
-        `token_limit` rises to that, so that LeRobot gives a saved policy its whole instructions too.
+        `token_limit` rises to that length, so that LeRobot also gives a saved policy its whole instructions.
         """
         instructions, limit = [task.instruction for task in spec.tasks], self.token_limit
         centres = (torch.arange(-1, _STATE_BINS) + 0.5) * 2 / _STATE_BINS - 1
@@ -142,29 +122,29 @@ class Processors:
     def state_and_prompt(
         self, state: Tensor, instructions: Sequence[str], length: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The normalised `state`, and the prompt's tokens and mask `[B, length]`.
+        """Return the normalised `state` `[B, S]`, and the prompt's tokens and mask `[B, at least length]`.
 
-        Once a prompt has been longer they stay wider, since each new width costs a new CUDA graph.
-        They equal the preprocessor's, whose padding to its limit takes longer than all else that the host prepares.
+        After a longer prompt the padding stays longer, since each new length costs a new CUDA graph. The tokens equal
+        the preprocessor's, which is bypassed because padding to its limit takes longer than all other work on the CPU.
         """
         transition = create_transition({STATE: state}, complementary_data={"task": list(instructions)})
         for step in self._observation_steps:
             transition = step(transition)
         prompts = self.tokenizer(self._steps[TOKENIZE].get_task(transition))["input_ids"]
         lengths = np.array([len(prompt) for prompt in prompts])
-        if (longest := _longest(prompts, instructions)) > max(length, self._widest):
-            self._widest = _WIDER_BY * math.ceil(longest / _WIDER_BY)
-        mask = np.arange(max(length, self._widest)) < lengths[:, None]
+        if (longest := _longest(prompts, instructions)) > max(length, self._grown_length):
+            self._grown_length = _PROMPT_MULTIPLE * math.ceil(longest / _PROMPT_MULTIPLE)
+        mask = np.arange(max(length, self._grown_length)) < lengths[:, None]
         tokens = np.full(mask.shape, self.tokenizer.pad_token_id, np.int64)
         tokens[mask] = np.concatenate(prompts)
         return transition[TransitionKey.OBSERVATION][STATE], torch.from_numpy(tokens), torch.from_numpy(mask)
 
     def normalise(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The normaliser alone, on any device, for observations that are already under the model's keys."""
+        """Normalise observations that already have the model's keys, on any device."""
         return self._normaliser.observation(features)
 
     def to_env(self, actions: Tensor, anchor: Tensor) -> Tensor:
-        self._through_action_steps(None, anchor)  # shows the relative step its state
+        self._through_action_steps(None, anchor)  # the relative step caches the state
         return self._postprocess(actions.cpu()).to(actions.device)
 
     def from_env(self, actions: Tensor, anchor: Tensor) -> Tensor:
@@ -176,14 +156,14 @@ class Processors:
         return normalised.clamp(-limits, limits)
 
     def save(self, folder: Path) -> None:
-        """Both pipelines, their statistics and the tokenizer."""
+        """Write both pipelines, their statistics and the tokenizer."""
         self.preprocess.save_pretrained(folder, config_filename=PREPROCESSOR)
         self._postprocess.save_pretrained(folder, config_filename=POSTPROCESSOR)
         for file in folder.glob("policy_*.safetensors"):
             file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner
 
     def _prompts(self, instructions: Sequence[str], normalised_state: Tensor) -> list[list[int]]:
-        """Neither padded nor cut."""
+        """The token ids of each prompt, neither padded nor truncated."""
         transition = create_transition({STATE: normalised_state}, complementary_data={"task": list(instructions)})
         for step in self._prompt_steps:
             transition = step(transition)
@@ -196,12 +176,67 @@ class Processors:
         return transition_to_policy_action(transition) if actions is not None else None
 
 
+@dataclass(frozen=True)
+class _Scaling:
+    offset: Tensor
+    scale: Tensor
+    shift: float  # 1 where `offset` is the lower end of a range, and 0 where it is the mean
+
+
+class Normaliser:
+    """Gives the same float32 results as LeRobot's normaliser `step`, on any device and without synchronising.
+
+    LeRobot's step moves all its statistics whenever its input changes device, and uploads a constant in most calls.
+    """
+
+    def __init__(self, step: NormalizerProcessorStep) -> None:
+        self._step, self._statistics = step, step.state_dict()
+        self._scalings: dict[tuple[str, torch.device], _Scaling | None] = {}
+
+    def observation(self, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        known, chosen = self._step.features, self._step.normalize_observation_keys
+        keys = [key for key in features if key in known and (chosen is None or key in chosen)]
+        return {**features, **{key: self._apply(features[key], key, known[key].type) for key in keys}}
+
+    def action(self, actions: Tensor) -> Tensor:
+        return self._apply(actions, ACTION, FeatureType.ACTION)
+
+    def _apply(self, values: Tensor, key: str, kind: FeatureType) -> Tensor:
+        if (key, values.device) not in self._scalings:
+            self._scalings[key, values.device] = self._find_scaling(key, kind, values.device)
+        if (scaling := self._scalings[key, values.device]) is None:
+            return values
+        scaled = (values - scaling.offset) / scaling.scale
+        return scaled - scaling.shift if scaling.shift else scaled
+
+    def _find_scaling(self, key: str, kind: FeatureType, device: torch.device) -> _Scaling | None:
+        names = STATISTICS.get(self._step.norm_map.get(kind, "IDENTITY"))
+        if names is None or f"{key}.{names[0]}" not in self._statistics:
+            return None
+        first, second = (self._statistics[f"{key}.{name}"].to(device) for name in names)
+        if names[1] == "std":
+            return _Scaling(first, second + self._step.eps, 0.0)
+        return _Scaling(first, torch.where(second == first, self._step.eps, second - first) / 2, 1.0)
+
+
+@dataclass
+class _PaddedStatePrompt(Pi05PrepareStateTokenizerProcessorStep):
+    """π0.5's prompt as LeRobot wrote it up to 0.4.4: zeros follow the normalised state, up to `max_state_dim`."""
+
+    def __call__(self, transition: Any) -> Any:
+        observation = transition[TransitionKey.OBSERVATION]
+        state = observation[STATE]
+        padded = {**observation, STATE: functional.pad(state, (0, self.max_state_dim - state.shape[-1]))}
+        prompted = super().__call__({**transition, TransitionKey.OBSERVATION: padded})
+        return {**prompted, TransitionKey.OBSERVATION: observation}
+
+
 def _longest(prompts: Sequence[Sequence[int]], instructions: Sequence[str]) -> int:
     length, instruction = max(zip(map(len, prompts), instructions, strict=True))
-    if length > _MOST_TOKENS:
+    if length > _MAX_PROMPT_TOKENS:
         raise InputError(
             f"The instruction '{instruction[:40]}...' makes a prompt of {length} tokens, and the policy reads at most "
-            f"{_MOST_TOKENS}. Shorten it."
+            f"{_MAX_PROMPT_TOKENS}. Shorten it."
         )
     return length
 

@@ -1,4 +1,4 @@
-"""A checkpoint's normalisation statistics: giving them to a base model, and measuring again what does not fit."""
+"""A LeRobot checkpoint's normalisation statistics: setting a base model's, and replacing those that do not fit."""
 
 import copy
 import math
@@ -13,56 +13,57 @@ from torch import Tensor
 
 from vla_rl.contracts import Conventions, EnvSpec
 from vla_rl.policy import Motion
-from vla_rl_policies.lerobot.checkpoint import EMPTY_CAMERA, Checkpoint
-from vla_rl_policies.lerobot.pipeline import (
+from vla_rl_policies.lerobot.checkpoint import (
     ACTION,
+    EMPTY_CAMERA,
     NORMALIZE,
     RELATIVE,
     STATE,
     STATE_PROMPT,
     STATISTICS,
     UNNORMALIZE,
+    LeRobotCheckpoint,
     StoredPipeline,
 )
-from vla_rl_policies.statistics import FARTHEST, LEAST_ACTION_SPREAD, QUANTILES, Samples
+from vla_rl_policies.statistics import MAX_NORMALISED, MIN_ACTION_SPREAD, QUANTILES, FeatureSamples
 
 Statistics = Mapping[str, Tensor]
-"""Of one feature, by the names in `STATISTICS`."""
+"""The statistics of one feature, by names such as `mean`."""
 
 _ROUNDING = 1e-6
 _KINDS = {STATE: "STATE", ACTION: "ACTION"}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}  # LeRobot's trainer uses these too
 
 
-def is_base(checkpoint: Checkpoint) -> bool:
-    """Whether it normalises states or actions, but has no statistics of either."""
+def is_base_model(checkpoint: LeRobotCheckpoint) -> bool:
+    """Whether the checkpoint normalises states or actions, but has statistics for neither."""
     stored = checkpoint.preprocessor
     normalises = any(stored.mode(NORMALIZE, kind) != "IDENTITY" for kind in _KINDS.values())
     return normalises and not (stored.statistics(NORMALIZE, STATE) or stored.statistics(NORMALIZE, ACTION))
 
 
 def action_limits(preprocessor: StoredPipeline) -> Tensor:
-    """`[D]`: the bound on each normalised coordinate. Only those that hardly varied in the training data have one.
+    """The bound `[D]` on each normalised action coordinate. It is finite only for those that hardly varied.
 
-    LeRobot divides a constant coordinate by 1e-8, so the least deviation would swamp a loss.
+    LeRobot divides a constant coordinate by 1e-8, so without a bound the least deviation would swamp a loss.
     """
     if (scaling := _scaling(preprocessor, ACTION)) is None:
         return torch.tensor(math.inf)
-    limits = np.select([scaling[1] < _ROUNDING, scaling[1] < 2 * LEAST_ACTION_SPREAD], [1.0, FARTHEST], math.inf)
+    limits = np.select([scaling[1] < _ROUNDING, scaling[1] < 2 * MIN_ACTION_SPREAD], [1.0, MAX_NORMALISED], math.inf)
     return torch.from_numpy(limits).float()
 
 
 def centred(mean: ArrayLike, spread: ArrayLike) -> Statistics:
-    """Statistics that map `mean` ± `spread` to ±1, however they are used."""
+    """Statistics that map `mean` ± `spread` to ±1 in every normalisation mode."""
     centre, scale = torch.tensor(mean, dtype=torch.float32), torch.tensor(spread, dtype=torch.float32)
     ends = {name: centre + (scale if level > 0.5 else -scale) for name, level in QUANTILES.items()}
     return {"mean": centre, "std": scale, **ends}
 
 
-def demonstrated(
-    checkpoint: Checkpoint, conventions: Conventions, spec: EnvSpec, motions: Sequence[Motion]
-) -> dict[str, Samples]:
-    """`STATE` and `ACTION` as the normaliser meets them."""
+def demonstration_samples(
+    checkpoint: LeRobotCheckpoint, conventions: Conventions, spec: EnvSpec, motions: Sequence[Motion]
+) -> dict[str, FeatureSamples]:
+    """The demonstrations' `STATE` and `ACTION` values as they reach the normaliser, relative if the model's are."""
     to_policy = conventions.conversion(spec).inverse
     actions = [to_policy(motion.actions) for motion in motions]
     if conventions.state_size(spec) >= conventions.action.size:
@@ -76,18 +77,20 @@ def demonstrated(
             ]
     state_bound = 1.0 if STATE_PROMPT in checkpoint.preprocessor.steps else math.inf  # the ends of π0.5's bins
     return {
-        STATE: Samples.of_states(motions, conventions, spec, state_bound),
-        ACTION: Samples.of_actions(actions, conventions, checkpoint.family.action_bound(checkpoint.config)),
+        STATE: FeatureSamples.of_states(motions, conventions, spec, state_bound),
+        ACTION: FeatureSamples.of_actions(actions, conventions, checkpoint.family.action_bound(checkpoint.config)),
     }
 
 
-def measure(samples: Samples) -> Statistics:
+def measure_statistics(samples: FeatureSamples) -> Statistics:
     return {name: torch.from_numpy(numbers).float() for name, numbers in samples.measure().items()}
 
 
-def with_statistics(checkpoint: Checkpoint, conventions: Conventions, measured: Mapping[str, Statistics]) -> Checkpoint:
-    """A base model made over for one robot, as LeRobot's trainer does: its cameras, sizes and statistics."""
-    fed, inputs = checkpoint.fed_cameras(conventions), dict(checkpoint.config["input_features"])
+def with_statistics(
+    checkpoint: LeRobotCheckpoint, conventions: Conventions, measured: Mapping[str, Statistics]
+) -> LeRobotCheckpoint:
+    """Give a base model the cameras, sizes and `measured` statistics of one robot, as LeRobot's trainer does."""
+    fed, inputs = checkpoint.input_cameras(conventions), dict(checkpoint.config["input_features"])
     has_slots = checkpoint.family.masks_cameras and set(fed) <= set(checkpoint.cameras)
     if checkpoint.cameras and fed and not (has_slots or checkpoint.fixed_cameras):
         empty = {key: feature for key, feature in inputs.items() if key.startswith(EMPTY_CAMERA)}
@@ -107,17 +110,19 @@ def with_statistics(checkpoint: Checkpoint, conventions: Conventions, measured: 
     )
 
 
-def refitted(checkpoint: Checkpoint, shown: Mapping[str, Samples]) -> tuple[Checkpoint, tuple[str, ...]]:
-    """With new statistics for the coordinates whose own do not fit what is `shown`, and caveats that name them."""
+def refit_statistics(
+    checkpoint: LeRobotCheckpoint, demonstrated: Mapping[str, FeatureSamples]
+) -> tuple[LeRobotCheckpoint, tuple[str, ...]]:
+    """Measure again the coordinates whose statistics do not fit the demonstrations, with caveats that name them."""
     caveats: tuple[str, ...] = ()
     changed: dict[str, Tensor] = {}
-    for key, samples in shown.items():
+    for key, samples in demonstrated.items():
         if (scaling := _scaling(checkpoint.preprocessor, key)) is None:
             continue
         caveats += samples.caveats(*scaling)
         if (misfits := torch.from_numpy(samples.misfits(*scaling))).any():
             stored = checkpoint.preprocessor.statistics(NORMALIZE, key)
-            for name, new in measure(samples).items():
+            for name, new in measure_statistics(samples).items():
                 changed[f"{key}.{name}"] = torch.where(misfits, new, stored.get(name, new).float().view_as(new))
     if not changed:
         return checkpoint, caveats
@@ -130,8 +135,8 @@ def refitted(checkpoint: Checkpoint, shown: Mapping[str, Samples]) -> tuple[Chec
     return replace(checkpoint, preprocessor=before, postprocessor=after), caveats
 
 
-def statistics_in_use(checkpoint: Checkpoint, cameras: Sequence[str]) -> list[object]:
-    """As JSON: how each input and the actions are normalised, and how the actions are restored."""
+def statistics_in_use(checkpoint: LeRobotCheckpoint, cameras: Sequence[str]) -> list[object]:
+    """The statistics that normalise each input and the actions, and that unnormalise the actions, as JSON values."""
     before, after = checkpoint.preprocessor, checkpoint.postprocessor
     uses = [(before, NORMALIZE, key, _KINDS.get(key, "VISUAL")) for key in (*cameras, STATE, ACTION)]
     found: list[object] = []

@@ -10,8 +10,7 @@ from typing import Any
 from vla_rl.contracts import EnvSpec, InputError
 from vla_rl.policy import Source, find_folder
 from vla_rl.storage import user_path
-from vla_rl_policies.lerobot.checkpoint import Checkpoint
-from vla_rl_policies.lerobot.pipeline import TOKENIZE
+from vla_rl_policies.lerobot.checkpoint import TOKENIZE, LeRobotCheckpoint
 
 _OPENPI = "paligemma_tokenizer.model"  # SentencePiece's own file, which openpi and RLinf download
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", _OPENPI)
@@ -24,8 +23,8 @@ TOKENIZER_FILES = (
 )
 
 
-def tokenizer_source(setting: str | None, checkpoint: Checkpoint, fallback: str | None = None) -> Source:
-    """`policy.tokenizer`, else the checkpoint's own copy, else `fallback`, else the one that the checkpoint names."""
+def tokenizer_source(setting: str | None, checkpoint: LeRobotCheckpoint, fallback: str | None = None) -> Source:
+    """Choose `policy.tokenizer`, else the checkpoint's own copy, else `fallback`, else the one that it names."""
     advice = checkpoint.family.tokenizer_advice
     named = checkpoint.preprocessor.settings(TOKENIZE).get("tokenizer_name")
     own = str(checkpoint.folder / named) if named and (checkpoint.folder / named).is_dir() else None
@@ -36,13 +35,13 @@ def tokenizer_source(setting: str | None, checkpoint: Checkpoint, fallback: str 
     return Source("tokenizer", "the tokenizer", name, TOKENIZER_FILES, advice)
 
 
-def find_tokenizer(setting: str | None, checkpoint: Checkpoint, fallback: str | None = None) -> Path:
+def find_tokenizer(setting: str | None, checkpoint: LeRobotCheckpoint, fallback: str | None = None) -> Path:
     source = tokenizer_source(setting, checkpoint, fallback)
     return tokenizer_folder(source.path, source.advice)
 
 
 def tokenizer_folder(name: str, advice: str) -> Path:
-    """The folder `name`, or the tokenizer's files of that Hub repository."""
+    """Return the folder `name`, or download the tokenizer's files from that Hub repository."""
     folder = find_folder(name, TOKENIZER_FILES, advice)
     if not any((folder / file).is_file() for file in _VOCABULARIES):
         raise InputError(f"'{name}' has neither {' nor '.join(_VOCABULARIES)}. {advice}")
@@ -66,7 +65,7 @@ def load_tokenizer(folder: Path, advice: str) -> Any:
 
 
 def _from_sentencepiece(file: Path) -> Any:
-    """PaliGemma's, which starts every prompt with its BOS token."""
+    """Load PaliGemma's tokenizer, which starts every prompt with its BOS token."""
     from transformers import GemmaTokenizer
 
     with tempfile.TemporaryDirectory() as folder:
@@ -77,7 +76,7 @@ def _from_sentencepiece(file: Path) -> Any:
 def check_tokenizer(
     tokenizer: Any, prompts: Sequence[Sequence[int]], vocabulary: int, length: int, spec: EnvSpec
 ) -> tuple[str, ...]:
-    """Refuse tokens that a model of this `vocabulary` cannot embed, and return caveats. One prompt per task."""
+    """Check each task's prompt against a model of `vocabulary` embeddings and `length` tokens. Returns caveats."""
     # PaliGemma's own tokenizer is one token larger than its model, so the sizes cannot be compared exactly.
     highest = max(tokenizer.pad_token_id, *(token for prompt in prompts for token in prompt))
     if highest >= vocabulary:
@@ -100,7 +99,7 @@ def check_tokenizer(
 
 
 def write_letter_tokenizer(folder: Path, **special: str) -> None:
-    """A tokenizer of letter pairs, for random weights: it spells any instruction without having seen it.
+    """Write a tokenizer of letter pairs for a random model. It can spell any instruction.
 
     `special` names further tokens, such as `image_token`.
     """

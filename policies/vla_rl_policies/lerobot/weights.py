@@ -1,4 +1,4 @@
-"""A strict reader of `model.safetensors` that holds one tensor at a time."""
+"""A strict reader of `model.safetensors` that holds one tensor in memory at a time."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from vla_rl.contracts import InputError
 from vla_rl.policy import require_room
 from vla_rl.storage import check_shapes, damaged, read_tensors
-from vla_rl_policies.fine_tuning import resized
-from vla_rl_policies.lerobot.config import Plan
-from vla_rl_policies.lerobot.legacy import BUFFERS
-from vla_rl_policies.peft_adapter import PeftAdapter
+from vla_rl_policies.config import pad_or_crop
+from vla_rl_policies.lerobot.checkpoint import BUFFERS
+from vla_rl_policies.lerobot.config import LeRobotPlan
+from vla_rl_policies.lora import PeftAdapter
 
 _PLAIN = ("F64", "F32", "F16", "BF16", "I64")  # batch norm counts in I64
 _COMPILED = "._orig_mod."  # in the keys after training with torch.compile
@@ -22,15 +22,15 @@ _CAMERA_ENCODER = re.compile(r"(?<=rgb_encoder\.)\d+")  # where a Diffusion Poli
 
 
 def model_name(key: str) -> str | None:
-    """Of a key that LeRobot stored. Before 0.4 it kept the statistics among the weights; the processors have them."""
+    """Map a stored key to the model's name for it, or to None for the statistics that LeRobot stored before 0.4."""
     return None if key.startswith(BUFFERS) else key.replace(_COMPILED, ".")
 
 
 class WeightsFile:
-    """Opening reads the header only, and refuses a file that is shorter than the header says.
+    """A file of weights. Opening it reads only the header, and refuses a file that is shorter than the header says.
 
-    `rename` gives the model's name for a stored key, or None for a tensor that is known to be unused.
-    `tied` maps a name that the model lacks to the one that it equals: a file may keep either or both.
+    `rename` maps a stored key to the model's name for it, or to None for a tensor that is known to be unused. `tied`
+    maps a name that the model lacks to the weight that it is tied to. A file may hold either or both.
     """
 
     def __init__(
@@ -60,13 +60,13 @@ class WeightsFile:
         self.shapes = {name: shapes[key] for name, key in self._keys.items()}
 
     @classmethod
-    def of(
-        cls, plan: Plan, rename: Callable[[str], str | None] = model_name, tied: Mapping[str, str] | None = None
+    def from_plan(
+        cls, plan: LeRobotPlan, rename: Callable[[str], str | None] = model_name, tied: Mapping[str, str] | None = None
     ) -> "WeightsFile":
-        """The checkpoint's weights with any PEFT adapter merged, in the shapes of a new robot if there is one."""
+        """Open the plan's weights. Loading them merges any PEFT adapter, and resizes them for a new robot."""
         checkpoint = plan.checkpoint
         weights = cls(checkpoint.find_weights(), rename, tied)
-        if checkpoint.peft:
+        if checkpoint.is_peft:
             weights._adapter = PeftAdapter.read(checkpoint.folder, rename)
             weights._adapter.check(weights.shapes)
         if plan.new_robot:
@@ -76,26 +76,26 @@ class WeightsFile:
     def load_into(self, model: nn.Module, device: torch.device) -> None:
         """Fill a model on the meta device, if `device` has room. Each weight keeps the dtype that it has there."""
         require_room(model, device)
-        slots = model.state_dict()
-        wanted = {name: tuple(slot.shape) for name, slot in slots.items()}
-        sources, found = {name: name for name in slots}, self.shapes
+        targets = model.state_dict()
+        wanted = {name: tuple(target.shape) for name, target in targets.items()}
+        sources, found = {name: name for name in targets}, self.shapes
         if self._resizable is not None:
             # A further camera starts from the first one's encoder.
-            sources = {name: name if name in found else _CAMERA_ENCODER.sub("0", name) for name in slots}
+            sources = {name: name if name in found else _CAMERA_ENCODER.sub("0", name) for name in targets}
             others = {name: shape for name, shape in found.items() if not _CAMERA_ENCODER.search(name)}
             found = others | {name: found[source] for name, source in sources.items() if source in found}
             found |= {name: wanted[name] for name in found.keys() & wanted.keys() if re.search(self._resizable, name)}
         check_shapes(self.path, found, wanted)
         read_tensors(self.path)  # verifies the checksum, if it has one
-        tensors = {name: self._read(sources[name], slot, device) for name, slot in slots.items()}
+        tensors = {name: self._read(sources[name], target, device) for name, target in targets.items()}
         model.load_state_dict(tensors, assign=True)
 
-    def _read(self, name: str, slot: Tensor, device: torch.device) -> Tensor:
+    def _read(self, name: str, target: Tensor, device: torch.device) -> Tensor:
         # Mapped pages count as resident until the file is closed, so it is opened for each tensor.
         with safe_open(self.path, "pt") as file:
             tensor = file.get_tensor(self._keys[name])
             if self._adapter is not None:
                 tensor = self._adapter.apply(name, tensor)
-            if tensor.shape != slot.shape:
-                tensor = resized(tensor, slot.shape)
-            return tensor.to(device, slot.dtype, copy=True)
+            if tensor.shape != target.shape:
+                tensor = pad_or_crop(tensor, target.shape)
+            return tensor.to(device, target.dtype, copy=True)

@@ -9,22 +9,29 @@ import torch
 
 from vla_rl.contracts import MAX_WIDTH, Conventions, EnvSpec, InputError, bounded, require
 from vla_rl.policy import FlowPolicy, Motion, Source, Unstated
-from vla_rl_policies.lerobot.checkpoint import Checkpoint, Manifest, find_small_files
-from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
-from vla_rl_policies.lerobot.family import Family
-from vla_rl_policies.lerobot.pipeline import NORMALIZE
-from vla_rl_policies.lerobot.settle import own_conventions
-from vla_rl_policies.lerobot.statistics import is_base
+from vla_rl_policies.lerobot.checkpoint import NORMALIZE, Family, LeRobotCheckpoint, LeRobotManifest, find_small_files
+from vla_rl_policies.lerobot.compatibility import env_conventions
+from vla_rl_policies.lerobot.config import LeRobotConfig, LeRobotPlan
+from vla_rl_policies.lerobot.statistics import is_base_model
 from vla_rl_policies.lerobot.tokenizer import find_tokenizer, tokenizer_source
-from vla_rl_policies.pi0 import age
-from vla_rl_policies.pi0.families import LEROBOT_NAME, PI0, PI05
-from vla_rl_policies.pi0.openpi.checkpoint import OpenpiCheckpoint, is_openpi, read_openpi
-from vla_rl_policies.pi0.openpi.norm_stats import NONE
-from vla_rl_policies.pi0.openpi.pipelines import CAMERAS
-from vla_rl_policies.pi0.openpi.training import Training
-from vla_rl_policies.pi0.sizes import Sizes
-from vla_rl_policies.pi0.tiny import write_tiny_checkpoint
-from vla_rl_policies.pi0.weights import open_weights
+from vla_rl_policies.pi0.checkpoint import (
+    LEROBOT_NAME,
+    PI0,
+    PI05,
+    UNKNOWN_VERSION,
+    PiSizes,
+    input_differences,
+    open_weights,
+    trained_by_old_lerobot,
+)
+from vla_rl_policies.pi0.openpi_checkpoint import (
+    CAMERAS,
+    NONE,
+    OpenpiCheckpoint,
+    OpenpiSettings,
+    is_openpi,
+    read_openpi,
+)
 
 _MEMORIES = ("use_visual_memory", "use_proprioceptive_memory")
 
@@ -60,7 +67,7 @@ class Pi0Config(LeRobotConfig):
         checkpoint = self._find(str(self.path), spec)
         manifest, caveats = checkpoint.manifest, []
         assert manifest is not None
-        if manifest.old_lerobot and (found := age.differences(checkpoint, manifest.conventions, spec)):
+        if manifest.old_lerobot and (found := input_differences(checkpoint, manifest.conventions, spec)):
             caveats.append(
                 f"The policy expects the inputs of LeRobot 0.4.4. Since 0.5.0, LeRobot {' and '.join(found)}, "
                 "so it acts otherwise there. vla-rl loads it as it was trained."
@@ -74,24 +81,24 @@ class Pi0Config(LeRobotConfig):
             caveats += checkpoint.export_caveats(manifest)
         return tuple(caveats)
 
-    def _named_by(self, checkpoint: Checkpoint) -> tuple[Source, ...]:
+    def _extra_sources(self, checkpoint: LeRobotCheckpoint) -> tuple[Source, ...]:
         return (tokenizer_source(self.tokenizer, checkpoint),)
 
-    def _openpi_training(self) -> Training:
-        return Training(self.openpi_statistics, self.openpi_horizon, self.openpi_relative, state_in_prompt=None)
+    def _openpi_training(self) -> OpenpiSettings:
+        return OpenpiSettings(self.openpi_statistics, self.openpi_horizon, self.openpi_relative, state_in_prompt=None)
 
-    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
+    def _find(self, source: str, spec: EnvSpec) -> LeRobotCheckpoint:
         folder, training = find_small_files(source, self.family), self._openpi_training()
-        if self.tiny and Sizes.read(folder) is None:
+        if self.tiny and PiSizes.read(folder) is None:
             raise InputError(f"{source} holds a full-size model. Use policy={self.family.kind}.")
         if is_openpi(folder):
             require(not self.old_lerobot, "policy.old_lerobot", "true", f"null, since {source} is in openpi's layout")
-            given = self._given()
-            if self.new_robot:  # `_plan` takes the demonstrations' conventions in place of this stand-in
+            given = self._given_conventions()
+            if self.new_robot:  # `_plan` replaces these placeholder conventions with the demonstrations'
                 training = replace(training, statistics=NONE, relative=training.relative or [])
-                given = given or own_conventions(spec)
+                given = given or env_conventions(spec)
             return read_openpi(self.family, source, folder, training, given, spec)
-        if training != Training():
+        if training != OpenpiSettings():
             raise InputError(f"{source} is in LeRobot's layout, which needs no policy.openpi_* setting. Leave it out.")
         checkpoint = super()._find(source, spec)
         if memories := [key for key in _MEMORIES if checkpoint.config.get(key)]:
@@ -100,24 +107,24 @@ class Pi0Config(LeRobotConfig):
             )
         return checkpoint
 
-    def _find_to_load(self, source: str, spec: EnvSpec, motions: Sequence[Motion]) -> Checkpoint:
-        """openpi's layout is checked against `spec` as it is read."""
-        with self._fitting(bool(motions) and is_openpi(find_small_files(source, self.family))):
+    def _find_to_load(self, source: str, spec: EnvSpec, motions: Sequence[Motion]) -> LeRobotCheckpoint:
+        """Like `_find`, but an openpi checkpoint is checked as it is read, so its errors may suggest `new_robot`."""
+        with self._suggest_new_robot(bool(motions) and is_openpi(find_small_files(source, self.family))):
             return self._find(source, spec)
 
     def unstated_inputs(self) -> Unstated | None:
         if self.path is None or not is_openpi(folder := find_small_files(self.path, self.family)):
             return super().unstated_inputs()
-        return None if Manifest.read(folder) else Unstated(CAMERAS, None)
+        return None if LeRobotManifest.read(folder) else Unstated(CAMERAS, None)
 
     def _plan(
-        self, checkpoint: Checkpoint, given: Conventions | None, spec: EnvSpec, motions: Sequence[Motion]
-    ) -> Plan:
+        self, checkpoint: LeRobotCheckpoint, given: Conventions | None, spec: EnvSpec, motions: Sequence[Motion]
+    ) -> LeRobotPlan:
         if checkpoint.manifest and checkpoint.manifest.rounded_rotary:
             checkpoint = replace(checkpoint, config=checkpoint.config | {"dtype": "bfloat16"})
         if not isinstance(checkpoint, OpenpiCheckpoint):
-            return self._with_age(super()._plan(checkpoint, given, spec, motions), checkpoint)
-        if is_base(checkpoint) and not motions:
+            return self._with_lerobot_version(super()._plan(checkpoint, given, spec, motions), checkpoint)
+        if is_base_model(checkpoint) and not motions:
             raise InputError(
                 f"{checkpoint.name} has no norm_stats.json in use. Copy the assets/ folder of the JAX checkpoint "
                 "into it. A base model has no statistics for your robot: fine-tune it with `vla-rl sft` first."
@@ -128,30 +135,32 @@ class Pi0Config(LeRobotConfig):
             plan = replace(plan, checkpoint=replace(plan.checkpoint, norm_stats=norm_stats))  # type: ignore[call-arg]
         return replace(plan, caveats=checkpoint.caveats + plan.caveats)
 
-    def _with_age(self, plan: Plan, stored: Checkpoint) -> Plan:
-        """`old_lerobot` from the settings, else from our manifest, else from the files of `stored`."""
+    def _with_lerobot_version(self, plan: LeRobotPlan, stored: LeRobotCheckpoint) -> LeRobotPlan:
+        """Set `old_lerobot` from the settings, else from the stored manifest, else from the files of `stored`."""
         manifest, checkpoint = plan.manifest, plan.checkpoint
         if self.old_lerobot is not None:
-            caveats = tuple(text for text in manifest.caveats if text != age.UNKNOWN_AGE)
+            caveats = tuple(text for text in manifest.caveats if text != UNKNOWN_VERSION)
             manifest = replace(manifest, old_lerobot=self.old_lerobot, caveats=caveats)
         elif stored.manifest is None:
-            if (old := age.is_old(stored)) is not None:
+            if (old := trained_by_old_lerobot(stored)) is not None:
                 manifest = replace(manifest, old_lerobot=old)
-            elif age.differences(checkpoint, manifest.conventions, plan.spec):
-                manifest = replace(manifest, caveats=(*manifest.caveats, age.UNKNOWN_AGE))
+            elif input_differences(checkpoint, manifest.conventions, plan.spec):
+                manifest = replace(manifest, caveats=(*manifest.caveats, UNKNOWN_VERSION))
         if manifest.old_lerobot:
             checkpoint = replace(checkpoint, prompt_state_size=checkpoint.config["max_state_dim"])
         return replace(plan, manifest=manifest, checkpoint=checkpoint)
 
-    def _build(self, plan: Plan, device: torch.device) -> FlowPolicy:
+    def _build(self, plan: LeRobotPlan, device: torch.device) -> FlowPolicy:
         tokenizer = find_tokenizer(self.tokenizer, plan.checkpoint)
         weights = open_weights(plan)
 
-        from vla_rl_policies.pi0.loader import load_policy
+        from vla_rl_policies.pi0.policy import load_policy
 
         return load_policy(plan, weights, tokenizer, device, self.train, self.lora_rank)
 
-    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+    def _write_random_checkpoint(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+        from vla_rl_policies.pi0.random_checkpoint import write_tiny_checkpoint
+
         write_tiny_checkpoint(folder, self.family.kind, conventions, spec, horizon=self.chunk)
 
 
@@ -163,7 +172,7 @@ class Pi05Config(Pi0Config):
 
     openpi_state_in_prompt: bool | None = None  # its discrete_state_input
 
-    def _openpi_training(self) -> Training:
+    def _openpi_training(self) -> OpenpiSettings:
         return replace(super()._openpi_training(), state_in_prompt=self.openpi_state_in_prompt)
 
 
@@ -176,6 +185,6 @@ class Pi0TinyConfig(Pi0Config):
 
 @dataclass
 class Pi05TinyConfig(Pi05Config):
-    """Likewise for π0.5."""
+    """π0.5's code on small random weights."""
 
     tiny: ClassVar[bool] = True

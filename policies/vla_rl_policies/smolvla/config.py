@@ -8,13 +8,21 @@ import torch
 
 from vla_rl.contracts import Conventions, EnvSpec, InputError, require
 from vla_rl.policy import Policy, Source
-from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Checkpoint
-from vla_rl_policies.lerobot.config import LeRobotConfig, Plan
-from vla_rl_policies.lerobot.family import Family
+from vla_rl_policies.lerobot.checkpoint import WEIGHTS, Family, LeRobotCheckpoint
+from vla_rl_policies.lerobot.config import LeRobotConfig, LeRobotPlan
 from vla_rl_policies.lerobot.tokenizer import TOKENIZER_FILES, find_tokenizer, tokenizer_source
 from vla_rl_policies.lerobot.weights import WeightsFile
-from vla_rl_policies.smolvla.fresh import write_fresh_checkpoint, write_tiny_checkpoint
-from vla_rl_policies.smolvla.vlm import ADVICE, COPY, DEFAULT_VLM, FILES, VLM, find_vlm_weights, vlm_source
+from vla_rl_policies.smolvla.checkpoint import (
+    ADVICE,
+    COPY,
+    DEFAULT_VLM,
+    FILES,
+    VLMFiles,
+    find_vlm_weights,
+    vlm_source,
+    write_fresh_checkpoint,
+    write_tiny_checkpoint,
+)
 
 SMOLVLA = Family("smolvla", steps_keys=("num_steps",), prompt_steps=("smolvla_new_line_processor",))
 
@@ -29,8 +37,8 @@ class SmolVLAConfig(LeRobotConfig):
     tokenizer: str | None = None  # a folder or a Hub name; null: the checkpoint's own copy, else that of `vlm`
 
     def place_export(self, written: Path, destination: Path) -> None:
-        """LeRobot takes the expert's type from the VLM that the config names, and reads no relative name."""
-        checkpoint = Checkpoint.find(str(written), self.family)
+        """Point the config at the export's copy of the VLM by its full path, as LeRobot reads no relative one."""
+        checkpoint = LeRobotCheckpoint.find(str(written), self.family)
         if checkpoint.config.get("vlm_model_name") != COPY:
             config = checkpoint.config | {"vlm_model_name": str(destination / COPY)}
             replace(checkpoint, config=config).write_config(written)
@@ -42,7 +50,7 @@ class SmolVLAConfig(LeRobotConfig):
         )
 
     def _defaults(self, spec: EnvSpec) -> dict[str, Any]:
-        if self.path is None and not self._generates():
+        if self.path is None and not self._generates_checkpoint():
             raise InputError(
                 f"policy=smolvla has no default checkpoint. {self.family.advice} "
                 f"To start a fresh expert on a pretrained VLM, give policy.vlm={DEFAULT_VLM}."
@@ -57,35 +65,35 @@ class SmolVLAConfig(LeRobotConfig):
                 sources += (Source("tokenizer", "the tokenizer", self.tokenizer, TOKENIZER_FILES),)
         return sources
 
-    def _named_by(self, checkpoint: Checkpoint) -> tuple[Source, ...]:
+    def _extra_sources(self, checkpoint: LeRobotCheckpoint) -> tuple[Source, ...]:
         return vlm_source(checkpoint, self.vlm), tokenizer_source(self.tokenizer, checkpoint, self.vlm)
 
-    def _generates(self) -> bool:
+    def _generates_checkpoint(self) -> bool:
         return self.tiny or self.vlm is not None
 
-    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+    def _write_random_checkpoint(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
         write_fresh_checkpoint(folder, str(self.vlm), conventions, spec)
 
-    def _build(self, plan: Plan, device: torch.device) -> Policy:
+    def _build(self, plan: LeRobotPlan, device: torch.device) -> Policy:
         checkpoint = plan.checkpoint
         if checkpoint.config.get("adapt_to_pi_aloha"):
             raise InputError(
                 f"{checkpoint.name} sets adapt_to_pi_aloha, which turns ALOHA's joints and which vla-rl cannot "
                 "train through. Choose a policy.path= that was trained without it."
             )
-        vlm = VLM.find(vlm_source(checkpoint, self.vlm).path)
+        vlm = VLMFiles.find(vlm_source(checkpoint, self.vlm).path)
         tokenizer = find_tokenizer(self.tokenizer, checkpoint, self.vlm)
         weights = vlm_weights = None
         if checkpoint.source is not None:
-            weights = WeightsFile.of(plan)
+            weights = WeightsFile.from_plan(plan)
         elif self.vlm is not None:
             vlm_weights = find_vlm_weights(self.vlm, checkpoint.config["num_vlm_layers"])
         # LeRobot would download the VLM's weights, for the checkpoint's own to overwrite.
         plan = replace(plan, checkpoint=replace(checkpoint, config=checkpoint.config | {"load_vlm_weights": False}))
 
-        from vla_rl_policies.smolvla.loader import Sources, load_policy
+        from vla_rl_policies.smolvla.policy import ModelFiles, load_policy
 
-        return load_policy(plan, Sources(vlm, tokenizer, weights, vlm_weights), self.train, self.lora_rank, device)
+        return load_policy(plan, ModelFiles(vlm, tokenizer, weights, vlm_weights), self.train, self.lora_rank, device)
 
 
 @dataclass
@@ -98,11 +106,11 @@ class SmolVLATinyConfig(SmolVLAConfig):
         super().__post_init__()
         require(self.vlm is None, "policy.vlm", self.vlm, "null for smolvla_tiny. Use policy=smolvla")
 
-    def _find(self, source: str, spec: EnvSpec) -> Checkpoint:
+    def _find(self, source: str, spec: EnvSpec) -> LeRobotCheckpoint:
         checkpoint = super()._find(source, spec)
         if checkpoint.config.get("vlm_model_name") != COPY:
             raise InputError(f"{source} holds a full-size SmolVLA, not smolvla_tiny. Use policy=smolvla.")
         return checkpoint
 
-    def _write_tiny(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
+    def _write_random_checkpoint(self, folder: Path, conventions: Conventions, spec: EnvSpec) -> None:
         write_tiny_checkpoint(folder, conventions, spec)

@@ -48,16 +48,20 @@ def folder(published, tmp_path):
 
 
 @pytest.mark.parametrize("variant", CHECKPOINTS)
-def test_actions_equal_lerobots_through_its_observation_queue(stock, variant, tmp_path):
-    folder = stock.write_diffusion(tmp_path, **CHECKPOINTS[variant])
-    torch.testing.assert_close(act(load("diffusion", folder), 4), stock.act(folder, stock.inputs(4)), atol=1e-4, rtol=0)
+def test_actions_equal_lerobots_through_its_observation_queue(upstream, variant, tmp_path):
+    folder = upstream.write_diffusion(tmp_path, **CHECKPOINTS[variant])
+    torch.testing.assert_close(
+        act(load("diffusion", folder), 4), upstream.act(folder, upstream.inputs(4)), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("solver", ["ddpm", "ddim"])
-def test_a_chosen_solver_equals_that_scheduler_in_lerobot(stock, published, solver):
+def test_a_chosen_solver_equals_that_scheduler_in_lerobot(upstream, published, solver):
     ours = act(load("diffusion", published["diffusion"], solver=solver, denoising_steps=3), 7)
     settings = {"noise_scheduler_type": solver.upper(), "num_inference_steps": 3}
-    torch.testing.assert_close(ours, stock.act(published["diffusion"], stock.inputs(7), **settings), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        ours, upstream.act(published["diffusion"], upstream.inputs(7), **settings), atol=1e-4, rtol=0
+    )
 
 
 def test_the_comparison_would_notice_any_input_going_astray(published):
@@ -144,7 +148,7 @@ def test_a_new_robots_frames_are_resized_to_what_the_encoder_knows(published, tm
     assert "Resize each to [64, 64]" in DiffusionPolicyConfig(path=str(tmp_path)).export_caveats(spec)[0]
 
 
-def test_statistics_among_the_weights_serve_as_processors(stock, published, tmp_path):
+def test_statistics_among_the_weights_serve_as_processors(upstream, published, tmp_path):
     """LeRobot kept them so before 0.4."""
     folder = shutil.copytree(published["diffusion"], tmp_path / "old")
     statistics = load_file(next(folder.glob("policy_preprocessor*.safetensors")))
@@ -162,4 +166,4 @@ def test_statistics_among_the_weights_serve_as_processors(stock, published, tmp_
     assert torch.equal(act(policy), act(load("diffusion", published["diffusion"])))
     (exported := tmp_path / "exported").mkdir()
     policy.export(exported)
-    torch.testing.assert_close(stock.act(exported, stock.inputs(policy.chunk)), act(policy), atol=1e-4, rtol=0)
+    torch.testing.assert_close(upstream.act(exported, upstream.inputs(policy.chunk)), act(policy), atol=1e-4, rtol=0)

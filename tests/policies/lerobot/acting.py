@@ -16,23 +16,23 @@ CONFIGS = {"diffusion": DiffusionPolicyConfig, "smolvla": SmolVLAConfig}
 
 
 @pytest.fixture(scope="session")
-def stock():
-    from tests.policies.lerobot import stock
+def upstream():
+    from tests.policies.lerobot import upstream
 
-    return stock
+    return upstream
 
 
 @pytest.fixture(scope="session")
-def published(stock, tmp_path_factory):
+def published(upstream, tmp_path_factory):
     """By kind, a checkpoint that LeRobot wrote, and under "vlm" the SmolVLM2 that the SmolVLA names."""
-    return _published(stock, tmp_path_factory.getbasetemp() / "published_by_lerobot")
+    return _published(upstream, tmp_path_factory.getbasetemp() / "published_by_lerobot")
 
 
 @cache
-def _published(stock, root):
-    vlm = stock.write_vlm(root / "vlm")
-    smolvla = stock.write_smolvla(root / "smolvla", vlm, empty_cameras=1)
-    return {"vlm": vlm, "smolvla": smolvla, "diffusion": stock.write_diffusion(root / "diffusion")}
+def _published(upstream, root):
+    vlm = upstream.write_vlm(root / "vlm")
+    smolvla = upstream.write_smolvla(root / "smolvla", vlm, empty_cameras=1)
+    return {"vlm": vlm, "smolvla": smolvla, "diffusion": upstream.write_diffusion(root / "diffusion")}
 
 
 def load(kind, folder, spec=SPEC, **settings):

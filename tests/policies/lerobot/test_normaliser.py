@@ -11,7 +11,7 @@ def test_the_numbers_are_exactly_lerobots_also_for_a_constant_coordinate(mode, c
     from lerobot.processor import NormalizerProcessorStep, TransitionKey
     from lerobot.processor.converters import create_transition
 
-    from vla_rl_policies.lerobot.normaliser import Normaliser
+    from vla_rl_policies.lerobot.processors import Normaliser
 
     features = {
         "observation.state": PolicyFeature(FeatureType.STATE, (3,)),

@@ -32,14 +32,14 @@ def trained(published):
 
 
 @pytest.fixture(scope="module")
-def exported(stock, published, trained, tmp_path_factory):
+def exported(upstream, published, trained, tmp_path_factory):
     """By case: the folder, our actions before exporting, and those of a process that has only LeRobot."""
     root = tmp_path_factory.mktemp("exported")
-    rounding = stock.write_vlm(root / "rounding", "bfloat16")
+    rounding = upstream.write_vlm(root / "rounding", "bfloat16")
     others = (
         SmolVLAConfig(vlm=str(published["vlm"]), chunk=STEPS, denoising_steps=2),
         SmolVLATinyConfig(train="lora"),
-        SmolVLAConfig(path=str(stock.write_smolvla(root / "source", rounding))),
+        SmolVLAConfig(path=str(upstream.write_smolvla(root / "source", rounding))),
     )
     policies = trained | {name: nudge(config.load(SPEC, CPU)) for name, config in zip(OTHERS, others, strict=True)}
     jobs = {}
@@ -47,13 +47,13 @@ def exported(stock, published, trained, tmp_path_factory):
         (folder := root / str(index)).mkdir()
         policy.export(folder)
         keys = {LIBERO.cameras[role].key: camera.key for role, camera in policy.conventions.cameras.items()}
-        moments = [{keys.get(key, key): value for key, value in moment.items()} for moment in stock.inputs(STEPS)]
+        moments = [{keys.get(key, key): value for key, value in moment.items()} for moment in upstream.inputs(STEPS)]
         jobs[name] = {"folder": str(folder), "moments": moments}
         if name in OTHERS[1:]:
             jobs[name]["vlm_model_name"] = str(folder / "vlm")
     jobs["a bfloat16 VLM, by its name"] = jobs[OTHERS[2]] | {"vlm_model_name": str(rounding)}
     torch.save(jobs, root / "jobs")
-    script = [sys.executable, "-P", Path(__file__).with_name("home.py"), root / "jobs", root / "results"]
+    script = [sys.executable, "-P", Path(__file__).with_name("act_in_lerobot.py"), root / "jobs", root / "results"]
     done = subprocess.run(script, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     ours = {name: act(policy, STEPS) for name, policy in policies.items()}

@@ -12,7 +12,7 @@ from tests.toys import rngs
 from vla_rl.contracts import Observation
 from vla_rl.policy import Motion
 from vla_rl_policies.diffusion import DiffusionTinyConfig
-from vla_rl_policies.lerobot.frames import Frames
+from vla_rl_policies.lerobot.policy import Frames
 from vla_rl_policies.smolvla import SmolVLATinyConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -115,6 +115,6 @@ def test_a_tiny_model_does_not_depend_on_the_global_seed(tiny):
 def test_frames_of_different_sizes_come_back_as_they_were(published):
     conventions, seen = load("smolvla", published["smolvla"]).conventions, observation()
     images = {"scene": seen.images["scene"][:, :20], "wrist": seen.images["wrist"][:, :, :30]}
-    kept = Frames.of([Observation(images, seen.state, seen.instructions)], conventions)
+    kept = Frames.from_history([Observation(images, seen.state, seen.instructions)], conventions)
     for image, frames in zip(kept[1:].images(), images.values(), strict=True):
         np.testing.assert_allclose(image[:, 0].permute(0, 2, 3, 1) * 255, frames[1:, :, ::-1], atol=1e-4)

@@ -15,8 +15,8 @@ from vla_rl.sampling.deployment import deploy
 from vla_rl.sampling.flow import FlowSDEConfig
 from vla_rl_policies.mini import MiniConfig, MiniDiffusionConfig, MiniTokenConfig
 from vla_rl_policies.mini.config import BASE
-from vla_rl_policies.mini.heads import new_policy
-from vla_rl_policies.mini.perception import gather, position_errors, pretrain
+from vla_rl_policies.mini.policy import new_policy
+from vla_rl_policies.mini.rebuild import gather, position_errors, pretrain
 from vla_rl_sims.tabletop import TabletopConfig
 
 CPU = torch.device("cpu")

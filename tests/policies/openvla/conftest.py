@@ -4,16 +4,16 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def stock():
-    from tests.policies.openvla import stock
+def upstream():
+    from tests.policies.openvla import upstream
 
-    return stock
+    return upstream
 
 
 @pytest.fixture(scope="session")
-def published(stock, tmp_path_factory):
+def published(upstream, tmp_path_factory):
     """A folder with no manifest of ours, by kind."""
-    folders = {kind: stock.write(tmp_path_factory.mktemp(kind), kind) for kind in ("openvla", "openvla_oft_l1")}
+    folders = {kind: upstream.write(tmp_path_factory.mktemp(kind), kind) for kind in ("openvla", "openvla_oft_l1")}
     return folders | {"openvla_oft": folders["openvla"]}
 
 

@@ -31,11 +31,11 @@ def test_a_saved_policy_acts_the_same_under_any_way_of_training(published, tmp_p
         assert any(".lora_" in name for name in loaded.trainable()) == (other == "lora")
 
 
-def test_saving_lora_on_a_bfloat16_base_loses_nothing_and_changes_only_the_action_rows(stock, published, tmp_path):
+def test_saving_lora_on_a_bfloat16_base_loses_nothing_and_changes_only_the_action_rows(upstream, published, tmp_path):
     policy = disturb(load("openvla", published["openvla"], precision="bfloat16"))
     policy.save(tmp_path)
     assert torch.equal(head_output(load("openvla", tmp_path)), head_output(policy))
-    before, after = stock.read_shards(published["openvla"]), stock.read_shards(tmp_path)
+    before, after = upstream.read_shards(published["openvla"]), upstream.read_shards(tmp_path)
     assert [name for name in before if (before[name] != after[name]).any()] == ["language_model.lm_head.weight"]
     changed = (before["language_model.lm_head.weight"] != after["language_model.lm_head.weight"]).any(1)
     assert changed.nonzero().flatten().tolist() == list(range(31744, 32000))
@@ -49,15 +49,15 @@ def test_a_fully_trained_backbone_is_not_rounded_on_the_next_load(published, tmp
 
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_an_export_is_the_published_layout_with_adapters_merged(stock, published, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("vla_rl_policies.openvla.weights._SHARD", 700_000)
+def test_an_export_is_the_published_layout_with_adapters_merged(upstream, published, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("vla_rl_policies.openvla.checkpoint._SHARD", 700_000)
     source, out = shutil.copytree(published[kind], tmp_path / "source"), tmp_path / "export"
     policy = disturb(load(kind, source, train="lora", lora_rank=4))
     shutil.rmtree(source)
     policy.export(out)
 
     assert len(list(out.glob("*.safetensors"))) == len(list(out.glob("model-0000?-of-00003.safetensors"))) == 3
-    assert stock.read_shards(out).keys() == stock.read_shards(published[kind]).keys()
+    assert upstream.read_shards(out).keys() == upstream.read_shards(published[kind]).keys()
     assert all(
         (out / name).read_bytes() == (published[kind] / name).read_bytes() for name in set(CARRIED) - {"config.json"}
     )
@@ -65,7 +65,7 @@ def test_an_export_is_the_published_layout_with_adapters_merged(stock, published
     assert json.loads((out / "config.json").read_text()) == json.loads(config)
     statistics = [json.loads((each / "dataset_statistics.json").read_text()) for each in (out, published[kind])]
     assert statistics[0] == statistics[1]
-    ours, model = head_output(policy), stock.Model(out)
+    ours, model = head_output(policy), upstream.Model(out)
     if kind == "openvla":
         ids = [31999 - step * 37 % 256 for step in range(6)]
         theirs = model.next_logits(raw_observation(), 0, INSTRUCTIONS[0], ids)
@@ -88,8 +88,8 @@ def test_settings_are_saved_and_confirming_an_assumption_ends_its_caveat(publish
     assert not torch.equal(head_output(load("openvla_oft", tmp_path, crop=0.9)), head_output(policy))
 
 
-def test_one_file_with_timms_names_and_a_critic_is_the_same_model(stock, published, folder):
-    tensors = {name.replace("scale_factor", "gamma"): t.float() for name, t in stock.read_shards(folder).items()}
+def test_one_file_with_timms_names_and_a_critic_is_the_same_model(upstream, published, folder):
+    tensors = {name.replace("scale_factor", "gamma"): t.float() for name, t in upstream.read_shards(folder).items()}
     for file in folder.glob("model*safetensors*"):
         file.unlink()
     save_file(tensors | {"value_head.mlp.0.weight": torch.ones(3)}, folder / "model.safetensors")

@@ -16,14 +16,14 @@ pytestmark = [pytest.mark.openvla, pytest.mark.slow]
 
 
 @pytest.fixture
-def full_size(stock, l1_folder):
-    (l1_folder / "config.json").write_text(json.dumps(stock.full_size_config()))
+def full_size(upstream, l1_folder):
+    (l1_folder / "config.json").write_text(json.dumps(upstream.full_size_config()))
     return l1_folder
 
 
 def test_the_full_size_model_has_the_published_names_shapes_and_counts(full_size, monkeypatch):
-    from vla_rl_policies.openvla import loader
-    from vla_rl_policies.openvla.weights import published_name
+    from vla_rl_policies.openvla import policy as loader
+    from vla_rl_policies.openvla.checkpoint import published_name
 
     monkeypatch.setattr(loader, "load_policy", lambda plan, rank, device: loader.build_on_meta(plan, device))
     policy = load("openvla_oft_l1", full_size)

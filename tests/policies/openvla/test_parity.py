@@ -1,4 +1,4 @@
-"""Our batched, padded and cached passes against the plain ones of `stock`, from raw LIBERO observations."""
+"""Our batched, padded and cached passes against the plain ones of `upstream`, from raw LIBERO observations."""
 
 from dataclasses import replace
 
@@ -23,8 +23,8 @@ def close(ours, theirs):
 
 @pytest.mark.parametrize("train", ["expert", "lora", "full"])
 @torch.no_grad()
-def test_cached_decoding_equals_a_full_pass_for_each_token(stock, published, train):
-    policy, model = load("openvla", published["openvla"], train=train), stock.Model(published["openvla"])
+def test_cached_decoding_equals_a_full_pass_for_each_token(upstream, published, train):
+    policy, model = load("openvla", published["openvla"], train=train), upstream.Model(published["openvla"])
     context = policy.condition(policy.encode(observation()))
     noise = torch.randn(3, 1, 7, 256, generator=torch.Generator().manual_seed(0))
     tokens, logits = policy.generate(context, noise)
@@ -35,24 +35,24 @@ def test_cached_decoding_equals_a_full_pass_for_each_token(stock, published, tra
             expected = model.next_logits(raw_observation(), row, instruction, ids)[-1, ACTION_IDS]
             close(logits[row, 0, step], expected)
             ids.append(int(ACTION_IDS[(expected + noise[row, 0, step]).argmax()]))
-        np.testing.assert_allclose(actions[row, 0], stock.for_libero(stock.decode(ids)), atol=1e-6)
+        np.testing.assert_allclose(actions[row, 0], upstream.for_libero(upstream.decode(ids)), atol=1e-6)
     close(policy(context, tokens), logits)
 
 
 @pytest.mark.parametrize(("kind", "attention"), MODES[1:])
 @torch.no_grad()
-def test_parallel_decoding_equals_a_plain_pass(stock, published, kind, attention):
-    policy, model = load(kind, published[kind], attention=attention), stock.Model(published[kind])
+def test_parallel_decoding_equals_a_plain_pass(upstream, published, kind, attention):
+    policy, model = load(kind, published[kind], attention=attention), upstream.Model(published[kind])
     outputs, actions = head_output(policy), act(policy)
     for row, instruction in enumerate(INSTRUCTIONS):
         expected = model.parallel(raw_observation(), row, instruction, attention)
         if kind == "openvla_oft":
             close(outputs[row].flatten(0, 1), expected[:, ACTION_IDS])
-            normalised = stock.decode(ACTION_IDS[expected[:, ACTION_IDS].argmax(1)]).reshape(8, 7)
+            normalised = upstream.decode(ACTION_IDS[expected[:, ACTION_IDS].argmax(1)]).reshape(8, 7)
         else:
             close(outputs[row], expected)
             normalised = expected.numpy()
-        np.testing.assert_allclose(actions[row], stock.for_libero(normalised), atol=1e-4)
+        np.testing.assert_allclose(actions[row], upstream.for_libero(normalised), atol=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "attention"), MODES)
@@ -62,8 +62,8 @@ def test_left_padding_changes_nothing(published, kind, attention):
     padded = load(kind, published[kind], train="lora", **settings)
     unpadded = load(kind, published[kind], replace(SPEC, tasks=SPEC.tasks[2:]), train="lora", **settings)
     alone = observation().take([2])
-    assert unpadded.encode(alone).real.all()
-    assert not padded.encode(alone).real.all()
+    assert unpadded.encode(alone).valid.all()
+    assert not padded.encode(alone).valid.all()
     close(head_output(padded)[2:], head_output(unpadded, alone))
     features = [each.features(each.condition(each.encode(alone))) for each in (padded, unpadded)]
     close(*features)
@@ -77,10 +77,10 @@ def test_the_attention_mode_matters_and_defaults_to_ofts(published):
 
 
 @torch.no_grad()
-def test_an_instruction_may_have_capitals_or_be_longer_than_any_task(stock, published):
+def test_an_instruction_may_have_capitals_or_be_longer_than_any_task(upstream, published):
     text = "Put BOTH the alphabet soup and the tomato sauce in the basket"
     policy = load("openvla_oft_l1", published["openvla_oft_l1"])
-    expected = stock.Model(published["openvla_oft_l1"]).parallel(raw_observation(), 0, text, "bidirectional")
+    expected = upstream.Model(published["openvla_oft_l1"]).parallel(raw_observation(), 0, text, "bidirectional")
     close(head_output(policy, replace(observation(), instructions=(text, *INSTRUCTIONS[1:])))[0], expected)
 
 

@@ -46,8 +46,8 @@ def test_a_tiny_model_takes_its_statistics_from_the_demonstrations():
     assert policy.to_env(torch.ones(1, 1, 7), None)[0, 0, :2].tolist() == pytest.approx([1.0, 0.0], abs=1e-6)
 
 
-def test_the_tiny_choice_refuses_a_full_size_checkpoint(stock, folder):
-    (folder / "config.json").write_text(json.dumps(stock.full_size_config()))
+def test_the_tiny_choice_refuses_a_full_size_checkpoint(upstream, folder):
+    (folder / "config.json").write_text(json.dumps(upstream.full_size_config()))
     with pytest.raises(InputError, match=r"full-size model.*policy=openvla"):
         OpenVLATinyConfig(path=str(folder)).load(SPEC, CPU)
 

@@ -8,9 +8,10 @@ from PIL import Image
 from tests.policies.openvla.scene import load, motions
 from tests.policies.pi0.scene import CPU, SPEC, edit_json
 from vla_rl.contracts import ActionPart, ActionSpec
-from vla_rl_policies.openvla import OpenVLAConfig, images
-from vla_rl_policies.openvla.actions import from_bins, opening_from_env, opening_to_env, to_bins
-from vla_rl_policies.openvla.jpeg import through_jpeg
+from vla_rl_policies import images
+from vla_rl_policies.images import through_jpeg
+from vla_rl_policies.openvla import OpenVLAConfig
+from vla_rl_policies.openvla.statistics import from_bins, opening_from_env, opening_to_env, to_bins
 
 pytestmark = [pytest.mark.openvla, pytest.mark.slow]
 
@@ -25,12 +26,12 @@ def test_actions_encode_to_the_published_token_ids():
     ]
 
 
-def test_bins_are_numpys_and_a_round_trip_errs_by_at_most_half_a_bin(stock):
+def test_bins_are_numpys_and_a_round_trip_errs_by_at_most_half_a_bin(upstream):
     actions = torch.linspace(-1, 1, 10007)
     ids = 32000 - np.digitize(actions.numpy(), np.linspace(-1, 1, 256))
     tokens = to_bins(actions, 256)
     assert np.array_equal(31999 - tokens.numpy(), ids)
-    np.testing.assert_allclose(from_bins(tokens, 256), stock.decode(ids), atol=2e-7)
+    np.testing.assert_allclose(from_bins(tokens, 256), upstream.decode(ids), atol=2e-7)
     assert (from_bins(tokens, 256) - actions).abs().max() <= 1 / 255 + 2e-7
 
 
@@ -45,10 +46,12 @@ def test_the_gripper_is_an_opening_from_0_to_1_whatever_the_simulators_signs(clo
 
 
 @pytest.mark.parametrize(("shape", "crop"), [((256, 256), 0.9), ((128, 160), 0.9), ((256, 256), 1.0)])
-def test_frames_equal_pillows_lanczos_and_scipys_bilinear_crop(stock, shape, crop):
+def test_frames_equal_pillows_lanczos_and_scipys_bilinear_crop(upstream, shape, crop):
     frames = np.random.default_rng(0).integers(0, 256, (2, *shape, 3), dtype=np.uint8)
-    expected = np.stack([stock.picture(frame, 224, crop) for frame in frames])
-    error = np.abs(images.prepare(torch.from_numpy(frames), 224, True, crop).numpy().astype(int) - expected)
+    expected = np.stack([upstream.picture(frame, 224, crop) for frame in frames])
+    error = np.abs(
+        images.prepare_like_openvla(torch.from_numpy(frames), 224, True, crop).numpy().astype(int) - expected
+    )
     assert error.max() <= 1
     assert error.mean() < 1e-3
 

@@ -6,16 +6,16 @@ from tests.policies.pi0.scene import load
 
 
 @pytest.fixture(scope="session")
-def stock():
-    from tests.policies.pi0 import stock
+def upstream():
+    from tests.policies.pi0 import upstream
 
-    return stock
+    return upstream
 
 
 @pytest.fixture(scope="session")
-def published(stock, tmp_path_factory):
+def published(upstream, tmp_path_factory):
     """Like LeRobot's LIBERO checkpoint: two cameras, a declared empty one, and no manifest of ours."""
-    return stock.write(tmp_path_factory.mktemp("published"), empty_cameras=1)
+    return upstream.write(tmp_path_factory.mktemp("published"), empty_cameras=1)
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def policy(published):
 
 
 @pytest.fixture(scope="session")
-def published05(stock, tmp_path_factory):
-    return stock.write(tmp_path_factory.mktemp("published05"), "pi05", empty_cameras=1)
+def published05(upstream, tmp_path_factory):
+    return upstream.write(tmp_path_factory.mktemp("published05"), "pi05", empty_cameras=1)
 
 
 @pytest.fixture(params=["pi0", "pi05"])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_model
 from scipy.spatial.transform import Rotation
 from transformers import AutoTokenizer
 
-from tests.policies.pi0 import stock
+from tests.policies.pi0 import upstream
 
 STATISTICS = "assets/physical-intelligence/libero/norm_stats.json"
 PALIGEMMA = "paligemma_with_expert.paligemma"
@@ -87,7 +87,7 @@ def act(lerobot_folder, statistics, raw, prompts, noise, quantiles, relative, st
     else:
         normalised = (state - of_state["mean"]) / (of_state["std"] + 1e-6)
 
-    tokenizer, policy = AutoTokenizer.from_pretrained(lerobot_folder / "tokenizer"), stock.load(lerobot_folder)
+    tokenizer, policy = AutoTokenizer.from_pretrained(lerobot_folder / "tokenizer"), upstream.load(lerobot_folder)
     tokens = np.zeros((len(prompts), 200 if policy.name == "pi05" else 48), dtype=np.int64)
     lengths = []
     for row, prompt in enumerate(prompts):

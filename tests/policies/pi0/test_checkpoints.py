@@ -142,8 +142,8 @@ def test_openpis_own_tokenizer_file_gives_sentencepieces_tokens(published, tmp_p
             load(published, tokenizer=str(setting))
 
 
-def test_the_name_that_lerobot_0_5_1_gave_the_relative_step_is_read(stock, tmp_path):
-    folder = stock.write(tmp_path / "relative", use_relative_actions=True)
+def test_the_name_that_lerobot_0_5_1_gave_the_relative_step_is_read(upstream, tmp_path):
+    folder = upstream.write(tmp_path / "relative", use_relative_actions=True)
     expected = act(load(folder))
     with edit_step(folder / "policy_preprocessor.json", "relative_actions_processor") as step:
         assert step["config"]["enabled"]
@@ -165,7 +165,7 @@ def test_lerobots_trainer_keeps_the_policy_one_level_down(published, policy, tmp
         policy_kind(str(tmp_path))
 
 
-def test_a_peft_adapter_is_merged_as_peft_merges_it(stock, published, policy, folder, tmp_path):
+def test_a_peft_adapter_is_merged_as_peft_merges_it(upstream, published, policy, folder, tmp_path):
     import peft
 
     settings = peft.LoraConfig(
@@ -174,8 +174,8 @@ def test_a_peft_adapter_is_merged_as_peft_merges_it(stock, published, policy, fo
         lora_alpha=4,
         init_lora_weights=False,
     )
-    base = stock.load(folder)
-    tuned = peft.get_peft_model(stock.load(folder), settings)
+    base = upstream.load(folder)
+    tuned = peft.get_peft_model(upstream.load(folder), settings)
     tuned.get_parameter("base_model.model.model.state_proj.modules_to_save.default.bias").data += 1
     tuned.save_pretrained(tmp_path / "adapter")
     for file in (tmp_path / "adapter").glob("adapter_*"):

@@ -46,14 +46,14 @@ def converted_keys(kind):
     return inner | set(pairs("action_in_proj", "action_out_proj", *own))
 
 
-def test_the_full_size_model_has_the_published_keys_and_is_kept_in_bfloat16(stock, kind):
-    from vla_rl_policies.pi0 import internals
-    from vla_rl_policies.pi0.weights import published_weights
+def test_the_full_size_model_has_the_published_keys_and_is_kept_in_bfloat16(upstream, kind):
+    from vla_rl_policies.pi0 import network as internals
+    from vla_rl_policies.pi0.checkpoint import published_weights
 
-    network = internals.build_on_meta(stock.KINDS[kind][2](device="cpu"), None)
+    network = internals.build_on_meta(upstream.KINDS[kind][2](device="cpu"), None)
     assert all(weight.is_meta for weight in network.parameters())
     assert not any(buffer.is_meta for buffer in network.buffers())
-    assert choose_dtype("auto", internals.backbone(network), torch.device("cpu")) == torch.bfloat16
+    assert choose_dtype("auto", internals.get_backbone(network), torch.device("cpu")) == torch.bfloat16
     with torch.device("meta"):
         written = published_weights(network.state_dict().items(), openpi=True)
     assert {re.sub(r"layers\.\d+", "layers.N", key) for key in written} == converted_keys(kind)
@@ -65,7 +65,7 @@ def test_the_full_size_model_has_the_published_keys_and_is_kept_in_bfloat16(stoc
 
 @pytest.mark.parametrize(("kind", "train"), [("pi0", "expert"), ("pi05", "lora")])
 def test_a_meta_policy_runs_at_liberos_shapes(kind, train):
-    from vla_rl_policies.pi0.stand_ins import meta_policy
+    from benchmarks.pi0_stand_ins import meta_policy
 
     policy = meta_policy(kind, train, SPEC, chunk_size=10)
     context = policy.condition(encoded := policy.encode(observation()))

@@ -13,7 +13,7 @@ from tests.policies.pi0.raw import INSTRUCTIONS
 from tests.policies.pi0.scene import SPEC, act, edit_json, edit_step, edit_tensors, load, noise, observation, saved
 from vla_rl.contracts import InputError
 from vla_rl.policy.trained_in import write_trained_in
-from vla_rl_policies.pi0.age import UNKNOWN_AGE
+from vla_rl_policies.pi0.checkpoint import UNKNOWN_VERSION
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 
@@ -57,13 +57,13 @@ def is_old(policy):
     return policy._plan.manifest.old_lerobot
 
 
-def test_actions_equal_lerobots_when_it_is_given_the_padded_prompt(stock, folder05):
+def test_actions_equal_lerobots_when_it_is_given_the_padded_prompt(upstream, folder05):
     from lerobot.policies.factory import make_pre_post_processors
     from transformers import AutoTokenizer
 
-    ours, theirs = open05(as_saved_by("0.4.4", folder05)), stock.load(folder05)
+    ours, theirs = open05(as_saved_by("0.4.4", folder05)), upstream.load(folder05)
     before, after = make_pre_post_processors(theirs.config, pretrained_path=str(folder05))
-    batch = before(stock.libero_inputs())
+    batch = before(upstream.libero_inputs())
     today = after(theirs.predict_action_chunk(batch, noise=noise(ours)))
     # A padding zero lies in the middle one of 256 bins from -1 to 1.
     bins = np.clip(np.floor((batch["observation.state"].numpy() + 1) * 128), -1, 255).astype(int)
@@ -98,9 +98,9 @@ def rounded_after_saving(folder):
 
 def test_files_that_disagree_are_a_caveat_until_the_setting_is_given(folder05, tmp_path):
     policy = open05(rounded_after_saving(folder05))
-    assert (is_old(policy), policy.caveats) == (False, (UNKNOWN_AGE,))
+    assert (is_old(policy), policy.caveats) == (False, (UNKNOWN_VERSION,))
     copy = saved(policy, tmp_path / "saved")
-    assert open05(copy).caveats == (UNKNOWN_AGE,)
+    assert open05(copy).caveats == (UNKNOWN_VERSION,)
     confirmed = open05(copy, old_lerobot=True)
     assert (is_old(confirmed), confirmed.caveats) == (True, ())
 
@@ -109,7 +109,7 @@ def test_an_unknown_version_is_no_caveat_where_it_changes_nothing(folder):
     rounded_after_saving(folder)
     assert load(folder, conventions="libero").caveats == ()
     wide = replace(SPEC, cameras={"scene": (48, 64), "wrist": (64, 64)})
-    assert load(folder, wide, conventions="libero").caveats == (UNKNOWN_AGE,)
+    assert load(folder, wide, conventions="libero").caveats == (UNKNOWN_VERSION,)
 
 
 def test_the_version_is_saved_and_a_manifest_without_it_acts_as_before(folder05, tmp_path):

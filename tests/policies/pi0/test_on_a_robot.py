@@ -37,8 +37,8 @@ def test_the_droid_preset_reads_joints_then_gripper_and_gives_eight_numbers(tiny
     np.testing.assert_array_equal(policy.encode(seen).anchor, np.c_[seen.state["joint_pos"], seen.state["gripper_pos"]])
 
 
-def test_lerobots_weights_beside_openpis_droid_statistics_load_with_the_manuals_settings(stock, tmp_path):
-    converted = stock.write(tmp_path / "lerobot", "pi05", image_resolution=(224, 224))
+def test_lerobots_weights_beside_openpis_droid_statistics_load_with_the_manuals_settings(upstream, tmp_path):
+    converted = upstream.write(tmp_path / "lerobot", "pi05", image_resolution=(224, 224))
     (folder := tmp_path / "droid").mkdir()
     for name in ("model.safetensors", "vla_rl_sizes.json"):
         shutil.copy(converted / name, folder)
@@ -53,9 +53,9 @@ def test_lerobots_weights_beside_openpis_droid_statistics_load_with_the_manuals_
     np.testing.assert_allclose(plan(policy, probe_observation(FRANKA, 1))[0], [middle[:8]] * 15, atol=0.02)
 
 
-def test_an_overlap_of_relative_actions_is_measured_from_the_new_state(stock, tmp_path):
+def test_an_overlap_of_relative_actions_is_measured_from_the_new_state(upstream, tmp_path):
     """The arm has moved by 2, which would shift a free plan as far."""
-    policy, seen = load(stock.write(tmp_path, use_relative_actions=True), denoising_steps=10), observation(1)
+    policy, seen = load(upstream.write(tmp_path, use_relative_actions=True), denoising_steps=10), observation(1)
     moved = replace(seen, state={**seen.state, "eef_pos": seen.state["eef_pos"] + 2})
     earlier = plan(policy, seen)
     assert np.abs(plan(policy, moved) - earlier)[:, :4, :3].mean() > 1

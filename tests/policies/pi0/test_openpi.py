@@ -44,8 +44,8 @@ def openpi():
 
 
 @pytest.fixture(scope="module")
-def networks(stock, tmp_path_factory):
-    return {kind: stock.write(tmp_path_factory.mktemp(kind), kind, image_resolution=(224, 224)) for kind in CONFIGS}
+def networks(upstream, tmp_path_factory):
+    return {kind: upstream.write(tmp_path_factory.mktemp(kind), kind, image_resolution=(224, 224)) for kind in CONFIGS}
 
 
 @pytest.fixture

@@ -41,22 +41,22 @@ CHECKPOINTS = {
 
 
 @pytest.fixture(scope="module", params=CHECKPOINTS)
-def variant(request, stock, tmp_path_factory):
-    folder = stock.write(tmp_path_factory.mktemp("variant"), **CHECKPOINTS[request.param])
+def variant(request, upstream, tmp_path_factory):
+    folder = upstream.write(tmp_path_factory.mktemp("variant"), **CHECKPOINTS[request.param])
     return folder, load(folder, kind=policy_kind(folder))
 
 
-def test_actions_equal_lerobots_under_equal_noise(stock, variant):
+def test_actions_equal_lerobots_under_equal_noise(upstream, variant):
     folder, policy = variant
-    torch.testing.assert_close(act(policy), stock.act(folder, noise(policy)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(act(policy), upstream.act(folder, noise(policy)), atol=1e-5, rtol=0)
 
 
-def test_the_sampler_that_evaluates_gives_lerobots_actions(stock, either, kind):
+def test_the_sampler_that_evaluates_gives_lerobots_actions(upstream, either, kind):
     policy, rows = load(either, kind=kind), len(INSTRUCTIONS)
     drawn = np.stack([rng.standard_normal((policy.horizon, policy.width), dtype=np.float32) for rng in rngs(rows)])
     context = policy.encode(observation())
     ours = policy.to_env(FlowSDEConfig().build(policy).act(context, rngs(rows)), context)
-    torch.testing.assert_close(ours, stock.act(either, torch.from_numpy(drawn)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours, upstream.act(either, torch.from_numpy(drawn)), atol=1e-5, rtol=0)
 
 
 def test_from_env_inverts_to_env(variant):
@@ -78,8 +78,8 @@ def test_the_comparison_would_notice_any_input_going_astray(either, kind):
         assert (act(policy, changed) - act(policy, seen)).abs().max() > 1e-3
 
 
-def test_relative_actions_start_from_their_own_observation_not_the_latest(stock, tmp_path):
-    policy = load(stock.write(tmp_path, **CHECKPOINTS["relative actions"]))
+def test_relative_actions_start_from_their_own_observation_not_the_latest(upstream, tmp_path):
+    policy = load(upstream.write(tmp_path, **CHECKPOINTS["relative actions"]))
     first, second = policy.encode(observation(0)), policy.encode(observation(1))
     shift = policy.to_env(noise(policy), first) - policy.to_env(noise(policy), second)
     moved = torch.from_numpy(observation(0).state["eef_pos"] - observation(1).state["eef_pos"]).float()
@@ -87,16 +87,16 @@ def test_relative_actions_start_from_their_own_observation_not_the_latest(stock,
     assert not shift[..., 6].any()
 
 
-def test_a_bfloat16_checkpoint_keeps_the_rotary_frequencies_it_was_trained_with(stock, tmp_path):
-    folder = stock.write(tmp_path, dtype=torch.bfloat16)
-    with stock.shrunken():
-        theirs = stock.modeling_pi0.PI0Policy.from_pretrained(folder)
+def test_a_bfloat16_checkpoint_keeps_the_rotary_frequencies_it_was_trained_with(upstream, tmp_path):
+    folder = upstream.write(tmp_path, dtype=torch.bfloat16)
+    with upstream.shrunken():
+        theirs = upstream.modeling_pi0.PI0Policy.from_pretrained(folder)
     ours = load(folder, precision="float32")
     frequencies = {name: buffer for name, buffer in theirs.named_buffers() if name.endswith(".inv_freq")}
     assert len(frequencies) == 2
     for name, expected in frequencies.items():
         assert torch.equal(ours.network.get_buffer(name).float(), expected.float())
-    torch.testing.assert_close(act(ours), stock.act(folder, noise(ours)), atol=0.05, rtol=0)
+    torch.testing.assert_close(act(ours), upstream.act(folder, noise(ours)), atol=0.05, rtol=0)
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_the_input_equals_that_of_lerobots_libero_pipeline(lerobot_libero, route
     from lerobot.envs.utils import prepare_canonical_observation, preprocess_observation
     from lerobot.processor import LiberoProcessorStep
 
-    from vla_rl_policies.lerobot.processors import lerobot_inputs
+    from benchmarks.pi0_stand_ins import lerobot_inputs
 
     suite = Mock(**{"get_task.return_value": Mock(problem_folder="", bddl_file="")})
     lerobot_libero.get_libero_path.return_value = ""

@@ -221,10 +221,10 @@ def test_the_gated_tokenizer_is_refused_before_the_weights_are_sought(folder):
         load(folder)
 
 
-def test_a_wrong_tokenizer(stock, published, tmp_path):
+def test_a_wrong_tokenizer(upstream, published, tmp_path):
     with refused(r"neither tokenizer\.json"):
         load(published, tokenizer=str(tmp_path))
-    stock.write_tokenizer(tmp_path, first_word=30)
+    upstream.write_tokenizer(tmp_path, first_word=30)
     with refused("embeds only 32"):
         load(published, tokenizer=str(tmp_path))
 

@@ -74,7 +74,7 @@ def test_a_saved_tiny_reloads_by_its_path_and_still_says_that_it_is_random(tmp_p
         load(tmp_path, SPEC)
 
 
-def test_building_tiny_leaves_lerobot_as_it_was(stock):
-    before = dict(vars(stock.modeling_pi0))
+def test_building_tiny_leaves_lerobot_as_it_was(upstream):
+    before = dict(vars(upstream.modeling_pi0))
     Pi0TinyConfig().load(SPEC, CPU)
-    assert vars(stock.modeling_pi0) == before
+    assert vars(upstream.modeling_pi0) == before

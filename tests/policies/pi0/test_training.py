@@ -63,9 +63,7 @@ def test_gradients_reach_all_that_is_trained_and_agree_with_and_without_checkpoi
     assert not any(module.training for module in policy.modules())
     assert not policy.features(context_of(policy)).requires_grad
 
-    monkeypatch.setattr(
-        "vla_rl_policies.lerobot.recompute.checkpoint", lambda function, *inputs, **_: function(*inputs)
-    )
+    monkeypatch.setattr("vla_rl_policies.lerobot.network.checkpoint", lambda function, *inputs, **_: function(*inputs))
     plain, many_bytes = backward(policy)
     torch.testing.assert_close(checkpointed, plain)
     assert few_bytes < many_bytes / 3
@@ -119,7 +117,7 @@ def test_lerobot_alone_loads_each_export_to_the_same_actions(published, publishe
         torch.testing.assert_close(act(load(folder, kind=kind)), expected[train], atol=1e-5, rtol=0)
     save_file({"noise": noise(policy)}, tmp_path / "noise")
     script = (
-        "import sys; from safetensors.torch import *; from tests.policies.pi0.stock import act\n"
+        "import sys; from safetensors.torch import *; from tests.policies.pi0.upstream import act\n"
         "root = sys.argv[1]; noise = load_file(f'{root}/noise')['noise']\n"
         "save_file({name: act(f'{root}/{name}', noise.clone()).contiguous() for name in sys.argv[2:]}, f'{root}/out')\n"
         "assert not [name for name in sys.modules if name.startswith('vla_rl')]"
@@ -142,13 +140,13 @@ def test_merging_into_a_16_bit_backbone_loses_no_small_update(published, tmp_pat
     assert update.count_nonzero() > 0.9 * update.numel() and update.abs().max() < 1e-4
 
 
-def test_lerobot_does_not_round_the_expert_of_an_export_whose_start_said_bfloat16(stock, folder, tmp_path):
+def test_lerobot_does_not_round_the_expert_of_an_export_whose_start_said_bfloat16(upstream, folder, tmp_path):
     with edit_json(folder / "config.json") as config:
         config["dtype"] = "bfloat16"
     policy = train_a_little(load(folder))
     exported = saved(policy, tmp_path / "exported", "export")
     name = "model.paligemma_with_expert.gemma_expert.model.layers.0.mlp.up_proj.weight"
-    assert torch.equal(stock.load(exported).get_parameter(name), policy.network.get_parameter(name))
+    assert torch.equal(upstream.load(exported).get_parameter(name), policy.network.get_parameter(name))
     assert torch.equal(act(load(exported)), act(policy))
 
 
@@ -167,7 +165,9 @@ def as_base_model(source, folder):
 
 
 @pytest.mark.parametrize("spec", [SPEC, TABLETOP], ids=lambda spec: spec.simulator)
-def test_a_base_model_is_refused_but_takes_the_demonstrations_statistics_for_sft(stock, either, kind, spec, tmp_path):
+def test_a_base_model_is_refused_but_takes_the_demonstrations_statistics_for_sft(
+    upstream, either, kind, spec, tmp_path
+):
     config = CONFIGS[kind](path=str(as_base_model(either, tmp_path / "base")))
     with pytest.raises(InputError, match=r"lack observation\.state\..*vla-rl sft"):
         config.load(spec, CPU)
@@ -183,4 +183,4 @@ def test_a_base_model_is_refused_but_takes_the_demonstrations_statistics_for_sft
     folder = saved(policy, tmp_path / "tuned", "export")
     assert torch.equal(act(load(folder, spec, kind=kind)), act(policy))
     if spec is SPEC:
-        torch.testing.assert_close(stock.act(folder, noise(policy)), act(policy), atol=1e-5, rtol=0)
+        torch.testing.assert_close(upstream.act(folder, noise(policy)), act(policy), atol=1e-5, rtol=0)

@@ -1,3 +1,3 @@
-from tests.policies.lerobot.acting import published, stock
+from tests.policies.lerobot.acting import published, upstream
 
-__all__ = ["published", "stock"]
+__all__ = ["published", "upstream"]

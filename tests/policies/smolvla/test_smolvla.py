@@ -34,8 +34,8 @@ CHECKPOINTS = {
 
 
 @pytest.fixture(scope="module", params=CHECKPOINTS)
-def variant(request, stock, published, tmp_path_factory):
-    return stock.write_smolvla(tmp_path_factory.mktemp("variant"), published["vlm"], **CHECKPOINTS[request.param])
+def variant(request, upstream, published, tmp_path_factory):
+    return upstream.write_smolvla(tmp_path_factory.mktemp("variant"), published["vlm"], **CHECKPOINTS[request.param])
 
 
 @pytest.fixture
@@ -43,16 +43,18 @@ def folder(published, tmp_path):
     return shutil.copytree(published["smolvla"], tmp_path / "checkpoint")
 
 
-def test_actions_equal_lerobots_under_equal_noise(stock, variant):
-    torch.testing.assert_close(act(load("smolvla", variant), 6), stock.act(variant, stock.inputs(6)), atol=1e-5, rtol=0)
+def test_actions_equal_lerobots_under_equal_noise(upstream, variant):
+    torch.testing.assert_close(
+        act(load("smolvla", variant), 6), upstream.act(variant, upstream.inputs(6)), atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("train", ["expert", "full"])
-def test_gradients_equal_those_of_lerobots_joint_pass(stock, variant, train):
+def test_gradients_equal_those_of_lerobots_joint_pass(upstream, variant, train):
     from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
     theirs = get_policy_class("smolvla").from_pretrained(variant).requires_grad_(True)
-    batch = make_pre_post_processors(theirs.config, pretrained_path=str(variant))[0](stock.inputs(1)[0])
+    batch = make_pre_post_processors(theirs.config, pretrained_path=str(variant))[0](upstream.inputs(1)[0])
     actions, noise = torch.randn(2, 3, 6, 32, generator=torch.Generator().manual_seed(0))
     time, text = (
         torch.tensor([0.2, 0.5, 0.9]),
@@ -120,7 +122,7 @@ def test_a_fresh_expert_sits_on_the_vlms_own_weights(published):
 
 
 def test_a_fresh_start_drops_only_the_layers_beyond_smolvlas_depth(published):
-    from vla_rl_policies.smolvla.vlm import find_vlm_weights
+    from vla_rl_policies.smolvla.checkpoint import find_vlm_weights
 
     dropped = set(load_file(published["vlm"] / "model.safetensors")) - set(find_vlm_weights(published["vlm"], 4).shapes)
     assert len(dropped) == 9
@@ -154,12 +156,12 @@ def test_alohas_conversion_is_refused(folder):
         load("smolvla", folder)
 
 
-def test_the_command_points_lerobot_to_a_vlm_that_keeps_the_expert_in_float32(stock, tmp_path):
-    source = stock.write_smolvla(tmp_path / "source", stock.write_vlm(tmp_path / "vlm", "bfloat16"))
+def test_the_command_points_lerobot_to_a_vlm_that_keeps_the_expert_in_float32(upstream, tmp_path):
+    source = upstream.write_smolvla(tmp_path / "source", upstream.write_vlm(tmp_path / "vlm", "bfloat16"))
     policy = nudge(load("smolvla", source))
     (saved := tmp_path / "policy").mkdir()
     policy.save(saved)
     write_trained_in(saved, SPEC)
     exported = vla_rl.export(f"policy.path={saved}", f"run.dir={tmp_path / 'exported'}")
-    torch.testing.assert_close(stock.act(exported, stock.inputs(policy.chunk)), act(policy), atol=1e-4, rtol=0)
+    torch.testing.assert_close(upstream.act(exported, upstream.inputs(policy.chunk)), act(policy), atol=1e-4, rtol=0)
     assert torch.equal(act(load("smolvla", exported.rename(tmp_path / "moved"))), act(policy))
