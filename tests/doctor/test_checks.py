@@ -16,7 +16,7 @@ from vla_rl.algorithms.memory import Machine
 from vla_rl.contracts import InputError
 from vla_rl.diagnosis.drafts import guess, write_draft
 from vla_rl.diagnosis.system import check_install
-from vla_rl.diagnosis.views import View, best_view
+from vla_rl.diagnosis.transforms import FrameTransform, best_transform
 from vla_rl.policy.config import Unstated
 from vla_rl.policy.conventions import load_conventions
 
@@ -47,12 +47,12 @@ def test_blank_frames_are_a_fault(tmp_path):
 
 def test_a_head_that_is_random_by_itself_fails_the_likelihood_gap(visible, tmp_path):
     assert not faults(tmp_path)
-    assert "dropout" in faults(tmp_path, "policy.wobble=0.5")["likelihood gap"].fix
+    assert "dropout" in faults(tmp_path, "policy.wobble=0.5")["likelihood gap"].text
 
 
 def test_a_run_that_outgrows_the_machine_is_told_how_to_shrink(visible, tmp_path, monkeypatch):
     monkeypatch.setattr(Machine, "of", lambda device: Machine(2 * 2**30))
-    assert "Lower algo.episodes to" in faults(tmp_path, "algo.episodes=100000", "sim.max_steps=1000")["memory"].fix
+    assert "Lower algo.episodes to" in faults(tmp_path, "algo.episodes=100000", "sim.max_steps=1000")["memory"].text
 
 
 def test_a_missing_device_and_unmet_pins_are_findings(tmp_path, monkeypatch):
@@ -60,7 +60,7 @@ def test_a_missing_device_and_unmet_pins_are_findings(tmp_path, monkeypatch):
     monkeypatch.setattr("vla_rl.envs.side_environment.installed_version", lambda name: "9.9")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (fault,) = vla_rl.doctor("sim=libero", f"run.dir={tmp_path}").faults
-    assert "mujoco 3.3.2 (found 9.9)" in fault.text and "vla-rl setup sim=libero" in fault.fix
+    assert "mujoco 3.3.2 (found 9.9)" in fault.text and "vla-rl setup sim=libero" in fault.text
 
 
 def test_the_install_is_held_against_the_declared_requirements():
@@ -73,8 +73,8 @@ def test_the_install_is_held_against_the_declared_requirements():
 
 def test_noise_alone_seldom_passes_for_a_fault_of_the_frames():
     rng, roles = np.random.default_rng(0), {"scene": 1, "wrist": 1}
-    found = [best_view(roles, roles, lambda view: rng.gamma(16, size=12), 0.25) for _ in range(200)]
-    assert sum(view != View() for view in found) <= 2
+    found = [best_transform(roles, roles, lambda view: rng.gamma(16, size=12), 0.25) for _ in range(200)]
+    assert sum(view != FrameTransform() for view in found) <= 2
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import vla_rl
 from tests.policies.pi0.scene import CPU, SPEC, observation, saved
 from vla_rl.config.settings import load_settings
-from vla_rl.diagnosis.views import seen_by
+from vla_rl.diagnosis.picture import policy_pictures
 from vla_rl.policy import PolicyConfig
 from vla_rl.policy.conventions import load_conventions
 from vla_rl_sims.tabletop import TabletopConfig
@@ -35,7 +35,7 @@ def test_the_picture_is_what_the_first_convolution_gets(kind):
             module.register_forward_pre_hook(lambda _, inputs: got.extend(inputs[0].float().numpy()))
     with torch.no_grad():
         policy.condition(policy.encode(seen))
-    pictures = seen_by(policy, seen)
+    pictures = policy_pictures(policy, seen)
     assert len(pictures) == len(policy.conventions.cameras)
     for picture in pictures.values():  # a network may shift and scale each colour
         assert {each.shape for each in got} == {picture.transpose(2, 0, 1).shape}

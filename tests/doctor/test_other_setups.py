@@ -10,11 +10,12 @@ import vla_rl
 from vla_rl.contracts import ActionSpec, Camera, Conventions, EnvSpec, Episode, Observation, Task
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.diagnosis import dataset
-from vla_rl.diagnosis.agreement import Moments, check_agreement
+from vla_rl.diagnosis.actions import compare_gripper
+from vla_rl.diagnosis.agreement import DemoSteps, check_agreement, check_spread
 from vla_rl.diagnosis.dataset import replay
+from vla_rl.diagnosis.findings import Diagnosis
 from vla_rl.policy import Agent
-from vla_rl.training import preflight
-from vla_rl.training.preflight import Diagnosis, check_spread, check_weights
+from vla_rl.training.preflight import check_range, check_weights
 
 SPEC = EnvSpec("made_up", "suite", (Task(0, "go", "go", 50),), {}, {"eef_pos": 3}, ActionSpec(size=3))
 
@@ -43,7 +44,7 @@ def statuses(agent, sides, shown=1.0, count=96):
     images = {role: rng.integers(256, size=(count, side, side, 3), dtype=np.uint8) for role, side in sides.items()}
     hint = images["scene"][:, 0, 0]
     demonstrated = shown * (hint / 127.5 - 1 + rng.normal(0, 0.1, (count, 3)))
-    moments = Moments("the demonstrations", Observation(images, {"hint": hint}, ("go",) * count), demonstrated)
+    moments = DemoSteps("the demonstrations", Observation(images, {"hint": hint}, ("go",) * count), demonstrated)
     return {each.check: each.status for each in check_agreement(agent, SPEC, moments, 32).findings}
 
 
@@ -77,13 +78,13 @@ def test_a_handful_of_moments_decides_nothing_and_absent_parts_are_not_listed():
     ],
 )
 def test_whether_a_motion_is_too_small_depends_on_the_unit(action, healthy):
-    assert (preflight.check_range(replace(SPEC, action=action), np.full((4, 7), 0.02), None) is None) == healthy
+    assert (check_range(replace(SPEC, action=action), np.full((4, 7), 0.02), None) is None) == healthy
 
 
 def test_a_closed_hand_beside_a_demonstrator_who_never_closes_proves_no_inversion():
     opened, mixed = np.full((20, 7), -1.0), np.repeat([[-1.0] * 7, [1.0] * 7], 10, axis=0)
-    assert preflight.compare_gripper(ActionSpec(), -opened, opened, "them").status == "warning"
-    assert preflight.compare_gripper(ActionSpec(), -mixed, mixed, "them").status == "fault"
+    assert compare_gripper(ActionSpec(), -opened, opened, "them").status == "warning"
+    assert compare_gripper(ActionSpec(), -mixed, mixed, "them").status == "fault"
 
 
 def demonstration(size, positions, episode=None):

@@ -1,1 +1,1 @@
-"""The checks of `vla-rl doctor`, of which `train` runs the cheap ones."""
+"""The checks of `doctor`, `conform` and `export`. Those that `train` also runs are in `training/preflight.py`."""

@@ -1,38 +1,143 @@
-"""Holding a policy against a demonstrator: which frames make it act alike, and whether it then does."""
+"""Comparing a policy with a demonstrator: which transform of the frames makes it act alike, and how well it does."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import numpy as np
+import torch
 from PIL import Image
 
-from vla_rl.contracts import Env, EnvSpec, Episode, Observation
+from vla_rl.contracts import AXIS_ANGLE, Env, EnvSpec, Episode, Observation
 from vla_rl.data.demonstration import Demonstration
-from vla_rl.diagnosis.views import View, beats, best_view, exchanges
-from vla_rl.policy import Agent, Memory
+from vla_rl.diagnosis.actions import MIN_CORRELATION, compare_gripper, compare_motion, correlations, has_gripper
+from vla_rl.diagnosis.findings import unchecked
+from vla_rl.diagnosis.transforms import FrameTransform, beats, best_transform, swappable_pairs
+from vla_rl.policy import Agent, Memory, Policy
 from vla_rl.rollout.play import EpisodeState, play
 from vla_rl.rollout.recording import Expert
-from vla_rl.training import preflight
-from vla_rl.training.preflight import Finding, Status, unknown
+from vla_rl.training.preflight import RETRAIN, Finding, Status, check_range, motion_coordinates
 
-_KEPT_PER_EPISODE = 48  # of the expert's, at most: an episode's length is not known beforehand
+_KEPT_PER_EPISODE = 48  # the most steps that are kept of an expert's episode, whose length is not known beforehand
+CAMERA_CHECKS = ("camera roles", "camera orientation", "colour order")
+CHECKS = (*CAMERA_CHECKS, "action axes", "action scale", "gripper")
+_GAIN = 0.25  # the share of the disagreement that a change of the frames must remove
+_ROUGH_MOMENTS = 32  # steps on which a transform is first tried
+FEWEST_MOMENTS = 24  # on fewer, some transform would fit by chance
+_GROUPS = 12  # stretches of time that count as independent
+_REVERSED = -0.4  # the correlation below which a coordinate is compared with its sign changed
+_FAINT = 0.1  # a smaller spread of the normalised state means that its statistics are too wide
+_MOVED = 0.05  # the motion, in metres or radians, from which that is judged
 
 
 @dataclass(frozen=True)
-class Moments:
-    """In order of episode and time. `source` names the demonstrator for people."""
+class DemoSteps:
+    """N observations and the actions that followed, by episode and time. `source` names the demonstrator."""
 
     source: str
     observation: Observation
     actions: np.ndarray  # [N, D]
 
 
+@dataclass(frozen=True)
+class Agreement:
+    findings: list[Finding]
+    transform: FrameTransform = field(default_factory=FrameTransform)  # under which the policy agrees best
+
+
+def check_agreement(agent: Agent, spec: EnvSpec, steps: DemoSteps, at_once: int) -> Agreement:
+    """Check the cameras, axes, scale and gripper, asking `agent` for at most `at_once` actions at a time.
+
+    The search for a transform ignores each coordinate's sign and a common scale, so that a fault of the actions does
+    not hide one of the frames. Signs and scale are judged afterwards, on the corrected frames.
+    """
+    columns, source = motion_coordinates(spec.action), steps.source
+    demonstrated, checks = steps.actions.astype(np.float64), checks_for(agent, spec)
+
+    @cache
+    def predicted(transform: FrameTransform, every: int) -> np.ndarray:
+        sample = steps.observation.take(range(0, len(demonstrated), every))
+        return first_actions(agent, transform.apply(sample), at_once)
+
+    def errors(transform: FrameTransform, every: int = 1) -> np.ndarray:
+        """Return 1 - correlation for each group of steps, using one step in `every`."""
+        ours, theirs = predicted(transform, every)[:, columns], demonstrated[::every, columns]
+        ours = ours * np.where(correlations(ours, theirs) < _REVERSED, -1, 1)
+        each = np.square(_standardised(ours) - _standardised(theirs)).mean(1) / 2
+        return np.array([group.mean() for group in np.array_split(each, min(_GROUPS, len(each)))])
+
+    positions = steps.observation.state.get("eef_pos")
+    unchanged = predicted(FrameTransform(), 1)
+    range_fault = check_range(spec, unchanged, positions)
+    like_demonstrator = check_range(spec, demonstrated, positions) is not None and np.isfinite(unchanged).all()
+    if range_fault and not like_demonstrator:
+        left = tuple(check for check in checks if check != range_fault.check)
+        return Agreement([range_fault, *unchecked(left, "Such actions show nothing else.", "Fix that first.")])
+    if len(demonstrated) < FEWEST_MOMENTS:
+        why = f"The {len(demonstrated)} actions of {source} are too few."
+        return Agreement(unchecked(checks, why, "Raise doctor.episodes, or give more demonstrations."))
+    sizes = {role: frames.shape for role, frames in steps.observation.images.items()}
+    used = [role for role in agent.conventions.cameras if role in sizes]
+    rough = partial(errors, every=max(len(demonstrated) // _ROUGH_MOMENTS, 1))
+    transform = best_transform(sizes, used, errors, _GAIN, rough) if used else FrameTransform()
+    before, after = (1 - float(errors(each).mean()) for each in (FrameTransform(), transform))
+    if after < MIN_CORRELATION:
+        why = f"The policy does not act like {source} (correlation {before:.2f}), however its frames are turned."
+        how = "Give data.path= what it learnt from. If it is untrained or of other tasks, run `vla-rl sft` first."
+        return Agreement(unchecked(checks, why, how))
+
+    findings = _camera_findings(transform, f"from {before:.2f} to {after:.2f}", after, source) if used else []
+    rivals = {
+        "camera roles": {replace(transform, swapped=pair): "exchanged" for pair in swappable_pairs(sizes, used)},
+        "camera orientation": {replace(transform, mirrored=transform.mirrored ^ frozenset(used)): "mirrored"},
+        "colour order": {replace(transform, bgr=True): "BGR"},
+    }
+    for number, finding in enumerate(findings):
+        if finding.status != "ok":
+            continue
+        if others := rivals[finding.check]:
+            rival = min(others, key=lambda each: rough(each).mean())
+            if not beats(rough(transform), rough(rival), 2 * _GAIN, 0.0):
+                findings[number] = _close_call(finding, others[rival], errors(transform), errors(rival), source)
+        elif len(sizes) > 1:
+            why = "The cameras differ in size, so swapping them cannot be tried."
+            findings[number] = Finding(finding.check, "unknown", why, "Compare the picture with what it learnt from.")
+    findings += compare_motion(spec, predicted(transform, 1), demonstrated, source)
+    if has_gripper(spec):
+        findings.append(compare_gripper(spec.action, predicted(transform, 1), demonstrated, source))
+    return Agreement(findings, transform)
+
+
+def checks_for(agent: Agent, spec: EnvSpec) -> tuple[str, ...]:
+    """Return those of `CHECKS` that apply to this agent and environment."""
+    absent = set() if agent.conventions.cameras else set(CAMERA_CHECKS)
+    if not has_gripper(spec):
+        absent.add("gripper")
+    return tuple(check for check in CHECKS if check not in absent)
+
+
+def check_spread(policy: Policy, spec: EnvSpec, seen: Observation) -> Finding | None:
+    """Warn if the statistics are so wide that the arm's motion in `seen` hardly changes the normalised state."""
+    own = policy.conventions
+    vectors = own.state_vector(seen) if own.state else None
+    if vectors is None or (normalised := policy.normalise_state(torch.from_numpy(vectors))) is None:
+        return None
+    fields = np.repeat(own.state, [3 if name == AXIS_ANGLE else spec.state[name] for name in own.state])
+    for name in ("eef_pos", "joint_pos"):
+        columns = np.flatnonzero(fields == name)
+        moved, spread = (np.ptp(each[:, columns], axis=0).max(initial=0) for each in (vectors, normalised.numpy()))
+        if moved > _MOVED and spread < _FAINT:
+            text = f"They are too wide: {name} varies by {moved:.2g}, and by only {spread:.2g} once it is normalised."
+            fix = f"Give the checkpoint the statistics of the data that it learnt from. {RETRAIN}"
+            return Finding("state statistics", "warning", text, fix)
+    return None
+
+
 def from_dataset(
     demonstrations: Sequence[Demonstration], count: int, history: int, sizes: Mapping[str, tuple[int, int]]
-) -> Moments:
-    """`count` of them, evenly spaced, with frames of the simulator's `sizes`."""
+) -> DemoSteps:
+    """Return `count` evenly spaced steps, with frames resized to the simulator's `sizes`."""
     wanted, number = set(spaced(sum(map(len, demonstrations)), count)), 0
     seen, actions = [], []
     for each in demonstrations:
@@ -41,23 +146,21 @@ def from_dataset(
                 seen.append(resized(observation, sizes))
                 actions.append(action)
             number += 1
-    return Moments("the demonstrations", Observation.concat(seen), np.stack(actions))
+    return DemoSteps("the demonstrations", Observation.concat(seen), np.stack(actions))
 
 
-def from_expert(env: Env, plan: Sequence[Episode], count: int, history: int) -> Moments | None:
-    """Of the expert's successes, if it has any. Raises `InputError` if the simulator has no expert."""
-    watched = _Watched(env, history)
-    kept = [
-        pair for outcome in play(env, plan, watched, 0) if outcome.success for pair in watched.kept[outcome.episode]
-    ]
+def from_expert(env: Env, plan: Sequence[Episode], count: int, history: int) -> DemoSteps | None:
+    """Return `count` steps of the expert's successes, or None if it has none. Without an expert, `InputError`."""
+    expert = _RecordingExpert(env, history)
+    kept = [pair for outcome in play(env, plan, expert, 0) if outcome.success for pair in expert.kept[outcome.episode]]
     if not kept:
         return None
     seen, actions = zip(*(kept[number] for number in spaced(len(kept), count)), strict=True)
-    return Moments("the scripted expert", Observation.concat(seen), np.stack(actions))
+    return DemoSteps("the scripted expert", Observation.concat(seen), np.stack(actions))
 
 
 def first_actions(agent: Agent, observation: Observation, at_once: int) -> np.ndarray:
-    """`[N, D]`. Row n always gets the same noise, so that two calls differ only by what the agent saw."""
+    """Return each chunk's first action `[N, D]`. Row n always has the same noise, so only the input varies."""
     rows = range(len(observation))
     batches = (rows[first : first + at_once] for first in rows[::at_once])
     chunks = [agent.act(observation.take(each), [Memory(np.random.default_rng(n)) for n in each]) for each in batches]
@@ -65,12 +168,12 @@ def first_actions(agent: Agent, observation: Observation, at_once: int) -> np.nd
 
 
 def spaced(total: int, count: int) -> list[int]:
-    """At most `count` numbers below `total`, evenly spread."""
+    """Return at most `count` evenly spaced indices below `total`."""
     return np.linspace(0, total - 1, min(count, total)).round().astype(int).tolist()
 
 
 def resized(observation: Observation, sizes: Mapping[str, tuple[int, int]]) -> Observation:
-    """With only the cameras in `sizes`."""
+    """Return `observation` with only the cameras in `sizes`, at those sizes."""
     images = {
         role: np.array([Image.fromarray(frame).resize(sizes[role][::-1], Image.Resampling.BOX) for frame in frames])
         for role, frames in observation.images.items()
@@ -79,7 +182,7 @@ def resized(observation: Observation, sizes: Mapping[str, tuple[int, int]]) -> O
     return replace(observation, images=images, earlier=tuple(resized(each, sizes) for each in observation.earlier))
 
 
-class _Watched(Expert):
+class _RecordingExpert(Expert):
     def __init__(self, env: Env, history: int) -> None:
         super().__init__(env, imperfection=0.0)
         self.history = history
@@ -96,93 +199,15 @@ class _Watched(Expert):
         return actions
 
 
-CAMERA_CHECKS = ("camera roles", "camera orientation", "colour order")
-CHECKS = (*CAMERA_CHECKS, "action axes", "action scale", "gripper")
-
-_GAIN = 0.25  # the share of the disagreement that a change of the frames must remove
-_ROUGH_MOMENTS = 32
-FEWEST_MOMENTS = 24  # on fewer, some view would fit by chance
-_GROUPS = 12  # stretches of time that count as independent
-_REVERSED = -0.4  # the correlation below which a coordinate is compared with its sign changed
-
-
-@dataclass(frozen=True)
-class Agreement:
-    findings: list[Finding]
-    view: View  # what the frames need
-
-
-def checks_for(agent: Agent, spec: EnvSpec) -> tuple[str, ...]:
-    """Those of `CHECKS` that have something to check."""
-    absent = (*CAMERA_CHECKS * (not agent.conventions.cameras), *("gripper",) * (not preflight.has_gripper(spec)))
-    return tuple(check for check in CHECKS if check not in absent)
-
-
-def check_agreement(agent: Agent, spec: EnvSpec, moments: Moments, at_once: int) -> Agreement:
-    """The likeness ignores each coordinate's sign and a common scale, so a second fault does not hide the first."""
-    part, source = preflight.motion(spec.action), moments.source
-    shown, checks = moments.actions.astype(np.float64), checks_for(agent, spec)
-
-    @cache
-    def given(view: View, every: int) -> np.ndarray:
-        return first_actions(agent, view.of(moments.observation.take(range(0, len(shown), every))), at_once)
-
-    def errors(view: View, every: int = 1) -> np.ndarray:
-        """1 - correlation, by group."""
-        ours, theirs = given(view, every)[:, part], shown[::every, part]
-        ours = ours * np.where(preflight.correlations(ours, theirs) < _REVERSED, -1, 1)
-        each = np.square(_standardised(ours) - _standardised(theirs)).mean(1) / 2
-        return np.array([group.mean() for group in np.array_split(each, min(_GROUPS, len(each)))])
-
-    positions = moments.observation.state.get("eef_pos")
-    gross, theirs = (preflight.check_range(spec, each, positions) for each in (given(View(), 1), shown))
-    if gross and (theirs is None or not np.isfinite(given(View(), 1)).all()):  # else this task's actions are like that
-        left = tuple(check for check in checks if check != gross.check)
-        return Agreement([gross, *unknown(left, "Such actions show nothing else.", "Mend that first.")], View())
-    if len(shown) < FEWEST_MOMENTS:
-        why = f"The {len(shown)} actions of {source} are too few."
-        return Agreement(unknown(checks, why, "Raise doctor.episodes, or give more demonstrations."), View())
-    sizes = {role: frames.shape for role, frames in moments.observation.images.items()}
-    used = [role for role in agent.conventions.cameras if role in sizes]
-    rough = partial(errors, every=max(len(shown) // _ROUGH_MOMENTS, 1))
-    view = best_view(sizes, used, errors, _GAIN, rough) if used else View()
-    before, after = (1 - float(errors(each).mean()) for each in (View(), view))
-    if after < preflight.LIKE:
-        why = f"The policy does not act like {source} (correlation {before:.2f}), however its frames are turned."
-        how = "Give data.path= what it learnt from. If it is untrained or of other tasks, run `vla-rl sft` first."
-        return Agreement(unknown(checks, why, how), View())
-
-    findings = _cameras(view, f"from {before:.2f} to {after:.2f}", after, source) if used else []
-    rivals = {
-        "camera roles": {replace(view, swapped=pair): "exchanged" for pair in exchanges(sizes, used)},
-        "camera orientation": {replace(view, mirrored=view.mirrored ^ frozenset(used)): "mirrored"},
-        "colour order": {replace(view, bgr=True): "BGR"},
-    }
-    for number, finding in enumerate(findings):
-        if finding.status != "ok":
-            continue
-        if others := rivals[finding.check]:
-            rival = min(others, key=lambda each: rough(each).mean())
-            if not beats(rough(view), rough(rival), 2 * _GAIN, 0.0):
-                findings[number] = _close_call(finding, others[rival], errors(view), errors(rival), source)
-        elif len(sizes) > 1:
-            why = "The cameras differ in size, so they cannot be exchanged on trial."
-            findings[number] = Finding(finding.check, "unknown", why, "Compare the picture with what it learnt from.")
-    findings += preflight.compare_motion(spec, given(view, 1), shown, source)
-    if preflight.has_gripper(spec):
-        findings.append(preflight.compare_gripper(spec.action, given(view, 1), shown, source))
-    return Agreement(findings, view)
-
-
-def _cameras(view: View, change: str, likeness: float, source: str) -> list[Finding]:
-    """The fix of a fault that conventions can mend is left to whoever writes them."""
+def _camera_findings(transform: FrameTransform, change: str, correlation: float, source: str) -> list[Finding]:
+    """A fault that conventions can correct has no `fix` yet. `Examination` adds it when it writes them."""
     gain = f"its correlation with {source} rises {change}."
-    fine = f"It acts like {source} (correlation {likeness:.2f}), and no other choice does clearly better."
+    fine = f"It acts like {source} (correlation {correlation:.2f}), and no other choice does clearly better."
     recolour = "Fine-tune it on RGB frames with `vla-rl sft`, or reverse the input channels of its first convolution."
     found = (
-        (view.swapped, f"The {' and '.join(view.swapped)} cameras are swapped: once corrected, {gain}", ""),
-        (view.turns(), f"The policy needs {view.turns()}: once corrected, {gain}", ""),
-        (view.bgr, f"The policy learnt from BGR frames: once corrected, {gain}", recolour),
+        (transform.swapped, f"The {' and '.join(transform.swapped)} cameras are swapped: once corrected, {gain}", ""),
+        (transform.describe_flips(), f"The policy needs {transform.describe_flips()}: once corrected, {gain}", ""),
+        (transform.bgr, f"The policy learnt from BGR frames: once corrected, {gain}", recolour),
     )
     return [
         Finding(check, "fault", text, fix) if wrong else Finding(check, "ok", fine)
@@ -191,7 +216,7 @@ def _cameras(view: View, change: str, likeness: float, source: str) -> list[Find
 
 
 def _close_call(passed: Finding, name: str, errors: np.ndarray, rival: np.ndarray, source: str) -> Finding:
-    """A check has passed only if the policy does worse on the frames called `name`, whose errors are `rival`."""
+    """Keep the finding `passed` only if the policy does worse on the `name` frames, whose errors are `rival`."""
     if beats(errors, rival, _GAIN / 2, 2.0):
         return passed
     text = (

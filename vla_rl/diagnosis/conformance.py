@@ -1,19 +1,23 @@
 """The checks of `vla-rl conform`: how episodes start, go on and end, and what actions, state and frames mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
-from vla_rl.contracts import Env, Episode, InputError, Observation, Step
+from vla_rl.contracts import Env, Episode, InputError, Observation, RunError, SimConfig, Step, unknown
+from vla_rl.envs.config import HostedConfig
 
 # Wide enough for float32 physics whose sums depend on the batch, and for a frame's edges that follow from it.
 _STATE_TOLERANCE = 1e-3
 _GREY_LEVELS, _PIXEL_SHARE = 8, 0.002
+_SINGLE_STEPS, _LONG_CHUNK = 40, 20  # a long episode is played action by action, then in chunks
+_AXES = "xyz"
 
 
-class BrokenError(Exception):
+class ContractViolation(Exception):
     """The simulator breaks the contract. The message says how, and what usually causes it."""
 
 
@@ -21,14 +25,38 @@ class NotApplicableError(Exception):
     """The check needs something that the simulator does not declare."""
 
 
-def expect(condition: object, complaint: str) -> None:
-    if not condition:
-        raise BrokenError(complaint)
-
-
-def need(condition: object, what: str) -> None:
-    if not condition:
-        raise NotApplicableError(f"needs {what}")
+def check_conformance(sim: SimConfig, on_outcome: Callable[[str, str], None]) -> dict[str, str]:
+    """Open `sim` and run `CHECKS`. Return each outcome by the check's name, or raise `RunError` if any fails."""
+    if isinstance(sim, HostedConfig):  # slots disturb each other only where they share a process
+        workers = sim.default_workers() if sim.workers is None else sim.workers
+        sim = replace(sim, slots=min(sim.slots or 2, 2), workers=1 if workers else sim.workers)
+    checks, exempt = {check.__name__: check for check in CHECKS}, sim.exemptions()
+    for name in exempt.keys() - checks.keys():
+        raise unknown(f"check in {type(sim).__name__}.exemptions:", name, checks)
+    outcomes, failures = {}, []
+    with sim.open() as env:
+        probe = Probe(env, repeatable="seeding" not in exempt)
+        for name, check in checks.items():
+            try:
+                if name in exempt:
+                    raise NotApplicableError(exempt[name])
+                check(probe)
+                outcomes[name] = "passed"
+            except NotApplicableError as reason:
+                outcomes[name] = f"not applicable: {reason}"
+            except (ContractViolation, RunError) as fault:
+                if isinstance(fault, RunError) and check is not shapes:
+                    raise
+                outcomes[name] = "FAILED"
+                if check is seeding:  # the checks that play an episode twice would all fail for the same reason
+                    probe.repeatable = False
+                failures.append(f"{name}: {str(fault).rstrip('.')}.")
+            on_outcome(name, outcomes[name])
+            if outcomes["shapes"] == "FAILED":  # the other checks rely on the shapes
+                break
+    if failures:
+        raise RunError("\n".join([f"sim={env.spec.simulator} breaks the environment contract.", *failures]))
+    return outcomes
 
 
 class Probe:
@@ -49,9 +77,10 @@ class Probe:
         return self.env.reset([slot], [self.episode(index)]).on_host()
 
     def actions(self, count: int, motion: Sequence[float] = ()) -> np.ndarray:
-        """`[count, D]`, with the grippers open. `motion` is in shares of half the range: position, rotation, the rest.
+        """Return `[count, D]` with the grippers open.
 
-        It starts from zero, or for a target from the middle of its range.
+        `motion` is in shares of half the range, for position, rotation and then the rest. It is measured from zero, or
+        for an absolute action from the middle of its range.
         """
         spec = self.spec.action
         middle, half = spec.scale
@@ -64,15 +93,15 @@ class Probe:
             action[index] = opens
         return np.tile(action.astype(np.float32), (count, 1))
 
-    def away(self, count: int, side: float = 1.0) -> np.ndarray:
-        """Actions that leave the start visibly, and upwards, where there is nothing to hit."""
+    def moving_away(self, count: int, side: float = 1.0) -> np.ndarray:
+        """Return actions that leave the start visibly, and upwards, where there is nothing to hit."""
         return self.actions(count, (0.5 * side, 0.5 * side, 0.3))
 
     def step(self, actions: np.ndarray, slots: Sequence[int] = (0,)) -> Step:
         return self.env.step(slots, np.stack([actions] * len(slots)))
 
     def run(self, actions: np.ndarray, chunk: int | None = None, slot: int = 0) -> Observation:
-        """What `slot` shows after `actions`, or at its end if that comes first."""
+        """Execute `actions` in `slot`, and return the observation after them, or at the episode's end."""
         chunk = chunk or len(actions)
         for first in range(0, len(actions), chunk):
             step = self.step(actions[first : first + chunk], [slot])
@@ -81,36 +110,10 @@ class Probe:
         return step.observation.on_host()
 
 
-def ended(step: Step, row: int = 0) -> bool:
-    return bool(step.terminated[row] or step.truncated[row])
-
-
-def distances(one: Observation, other: Observation) -> dict[str, float]:
-    """By camera and state field, in units of what counts as no difference."""
-    gaps = {}
-    for role, frames in one.images.items():
-        changed = np.abs(frames.astype(np.int16) - other.images[role]).max(axis=-1) > _GREY_LEVELS
-        gaps[f"the {role} camera"] = float(changed.mean()) / _PIXEL_SHARE
-    for name, values in one.state.items():
-        gap = np.abs(values - other.state[name]).max()
-        if name == "eef_quat":
-            gap = min(gap, np.abs(values + other.state[name]).max())
-        gaps[name] = float(gap) / _STATE_TOLERANCE
-    return gaps
-
-
-def differing(one: Observation, other: Observation) -> str:
-    """The cameras and state fields that differ, as a list in words."""
-    return ", ".join(name for name, gap in distances(one, other).items() if not gap <= 1)
-
-
-_SINGLE_STEPS, _LONG_CHUNK = 40, 20  # a long episode is watched closely at first, then rests
-
-
 def shapes(probe: Probe) -> None:
     spec, slots = probe.spec, list(range(min(probe.env.slots, 2)))[::-1]
     first = probe.env.reset(slots, [probe.episode(slot) for slot in slots])
-    step = probe.step(probe.away(2), slots)
+    step = probe.step(probe.moving_away(2), slots)
     for observation in (first.on_host(), step.observation.on_host()):
         found = {role: (str(frames.dtype), frames.shape) for role, frames in observation.images.items()}
         wanted = {role: ("uint8", (len(slots), *size, 3)) for role, size in spec.cameras.items()}
@@ -130,24 +133,26 @@ def shapes(probe: Probe) -> None:
 
 
 def seeding(probe: Probe) -> None:
-    first, after = probe.start(0), probe.run(probe.away(4))
+    """An episode's start and course must follow from its identity and the actions alone."""
+    first, after = probe.start(0), probe.run(probe.moving_away(4))
     slot = probe.env.slots - 1
     other = probe.start(1, slot)
-    probe.run(probe.away(4, side=-1), slot=slot)
+    probe.run(probe.moving_away(4, side=-1), slot=slot)
     # Only the state: a frame that differs by itself is stale, which `fresh_frame` names.
-    changed = differing(_blind(first), _blind(probe.start(0, slot)))
+    changed = differing(_state_only(first), _state_only(probe.start(0, slot)))
     expect(not changed, f"an episode starts otherwise after another one ({changed}); seed all from its start_seed")
-    changed = differing(after, probe.run(probe.away(4), slot=slot))
+    changed = differing(after, probe.run(probe.moving_away(4), slot=slot))
     expect(not changed, f"the same actions lead elsewhere the second time ({changed}); reset the controller too")
     expect(differing(first, other), "two episodes start alike; draw the start from the episode's start_seed")
 
 
 def fresh_frame(probe: Probe) -> None:
+    """The frames after a reset must show the new episode."""
     need(probe.spec.cameras, "a camera")
     probe.start()
     starts = []
     for side in (1, -1):
-        before = probe.run(probe.away(6, side))
+        before = probe.run(probe.moving_away(6, side))
         starts.append(probe.start())
         stale = all(np.array_equal(frames, starts[-1].images[role]) for role, frames in before.images.items())
         expect(not stale, "the frames after a reset are those from before it; draw again after resetting")
@@ -157,12 +162,13 @@ def fresh_frame(probe: Probe) -> None:
 
 
 def chunks(probe: Probe) -> None:
+    """A chunk must lead where its actions lead one by one, and must not overwrite earlier observations."""
     need(probe.repeatable, "seeding")
     ends = []
     for chunk in (4, 1):
         first = probe.start()
         kept = first.take([0])
-        ends.append(probe.run(probe.away(4), chunk))
+        ends.append(probe.run(probe.moving_away(4), chunk))
         expect(not differing(first, kept), "a step overwrote an earlier observation; copy the simulator's buffers")
     changed = differing(*ends)
     expect(not changed, f"looking after each action changes the outcome ({changed}); observing must change nothing")
@@ -173,11 +179,11 @@ def partial_reset(probe: Probe) -> None:
     ends = []
     for interrupted in (False, True):
         probe.env.reset([0, 1], [probe.episode(0), probe.episode(1)])
-        step = probe.step(probe.away(2), [0, 1])
+        step = probe.step(probe.moving_away(2), [0, 1])
         need(not ended(step) and not ended(step, 1), "episodes of more than two actions")
         if interrupted:
             probe.start(2, slot=1)
-        ends.append(probe.step(probe.away(2), [0, 1]).observation.on_host().take([0]))
+        ends.append(probe.step(probe.moving_away(2), [0, 1]).observation.on_host().take([0]))
     changed = differing(*ends)
     expect(not changed, f"resetting one slot disturbs another ({changed})")
 
@@ -185,15 +191,18 @@ def partial_reset(probe: Probe) -> None:
 def stepping_apart(probe: Probe) -> None:
     need(probe.repeatable and probe.env.slots > 1, "seeding and two slots")
     probe.start()
-    alone = probe.run(probe.away(3))
+    alone = probe.run(probe.moving_away(3))
     probe.env.reset([0, 1], [probe.episode(0), probe.episode(1)])
-    probe.run(probe.away(3, side=-1), slot=1)
-    changed = differing(alone, probe.run(probe.away(3)))
+    probe.run(probe.moving_away(3, side=-1), slot=1)
+    changed = differing(alone, probe.run(probe.moving_away(3)))
     expect(not changed, f"stepping one slot disturbs another ({changed}); slots must share nothing that changes")
 
 
 def last_observation(probe: Probe) -> None:
-    """The episode is played to its end: by the expert if there is one, since successes often reset a simulator."""
+    """An episode's last observation must be from before any automatic reset.
+
+    The expert plays if there is one, since many simulators reset themselves at a success.
+    """
     seen, taken = _whole_episode(probe)
     need(len(seen) > 3, "episodes of more than two actions")
     moves = [distances(seen[time], seen[time + 1]) for time in range(len(seen) - 1)]
@@ -209,7 +218,7 @@ def last_observation(probe: Probe) -> None:
     # Again in one chunk that is too long, beside a slot that started later and so goes on.
     probe.start()
     probe.step(taken[:1])
-    actions = np.stack([np.concatenate([taken[1:], probe.away(2, side=-1)])] * min(probe.env.slots, 2))
+    actions = np.stack([np.concatenate([taken[1:], probe.moving_away(2, side=-1)])] * min(probe.env.slots, 2))
     if len(actions) > 1:
         probe.start(1, slot=1)
     step = probe.env.step(range(len(actions)), actions)
@@ -218,32 +227,8 @@ def last_observation(probe: Probe) -> None:
     expect(not changed, f"where an episode ends within a chunk, its last observation is another ({changed})")
 
 
-def _whole_episode(probe: Probe) -> tuple[list[Observation], np.ndarray]:
-    seen, limit = [probe.start()], probe.spec.tasks[0].max_steps
-    taken = probe.actions(0)
-    while True:
-        try:
-            actions = probe.env.expert_actions([0], 0.0)
-        except InputError:
-            count = _LONG_CHUNK if _SINGLE_STEPS <= len(taken) < limit - _LONG_CHUNK else 1
-            actions = probe.away(count) if len(taken) < 8 else probe.actions(count)
-        step = probe.step(actions)
-        seen.append(step.observation.on_host())
-        taken = np.concatenate([taken, actions[: step.steps[0]]])
-        expect(len(taken) < limit or ended(step), f"the episode goes on past its limit of {limit} actions")
-        if ended(step):
-            return seen, taken
-
-
-def _blind(observation: Observation) -> Observation:
-    return Observation({}, observation.state, observation.instructions)
-
-
-_AXES = "xyz"
-
-
 def upright_images(probe: Probe) -> None:
-    """While the tool rises, the picture must flow upwards: Lucas and Kanade's estimate over the whole frame."""
+    """While the tool rises, the image must flow upwards, by Lucas and Kanade's estimate over the whole frame."""
     need(probe.steerable and "scene" in probe.spec.cameras, "Cartesian motion and a scene camera")
     frames = [probe.start().images["scene"][0]]
     for _ in range(5):
@@ -302,5 +287,67 @@ def gripper(probe: Probe) -> None:
     )
 
 
+def expect(condition: object, complaint: str) -> None:
+    if not condition:
+        raise ContractViolation(complaint)
+
+
+def need(condition: object, what: str) -> None:
+    if not condition:
+        raise NotApplicableError(f"needs {what}")
+
+
+def ended(step: Step, row: int = 0) -> bool:
+    return bool(step.terminated[row] or step.truncated[row])
+
+
+def distances(one: Observation, other: Observation) -> dict[str, float]:
+    """Return the difference of each camera and state field, in units of its tolerance."""
+    gaps = {}
+    for role, frames in one.images.items():
+        changed = np.abs(frames.astype(np.int16) - other.images[role]).max(axis=-1) > _GREY_LEVELS
+        gaps[f"the {role} camera"] = float(changed.mean()) / _PIXEL_SHARE
+    for name, values in one.state.items():
+        gap = np.abs(values - other.state[name]).max()
+        if name == "eef_quat":
+            gap = min(gap, np.abs(values + other.state[name]).max())
+        gaps[name] = float(gap) / _STATE_TOLERANCE
+    return gaps
+
+
+def differing(one: Observation, other: Observation) -> str:
+    """Return the names of the cameras and state fields that differ, or "" if none does."""
+    return ", ".join(name for name, gap in distances(one, other).items() if not gap <= 1)
+
+
+def _whole_episode(probe: Probe) -> tuple[list[Observation], np.ndarray]:
+    seen, limit = [probe.start()], probe.spec.tasks[0].max_steps
+    taken = probe.actions(0)
+    while True:
+        try:
+            actions = probe.env.expert_actions([0], 0.0)
+        except InputError:
+            count = _LONG_CHUNK if _SINGLE_STEPS <= len(taken) < limit - _LONG_CHUNK else 1
+            actions = probe.moving_away(count) if len(taken) < 8 else probe.actions(count)
+        step = probe.step(actions)
+        seen.append(step.observation.on_host())
+        taken = np.concatenate([taken, actions[: step.steps[0]]])
+        expect(len(taken) < limit or ended(step), f"the episode goes on past its limit of {limit} actions")
+        if ended(step):
+            return seen, taken
+
+
+def _state_only(observation: Observation) -> Observation:
+    return Observation({}, observation.state, observation.instructions)
+
+
 def _mostly(along: float, vector: np.ndarray) -> bool:
+    """Return whether most of `vector` lies in its positive component `along`."""
     return bool(along > 1e-3 and along > 0.85 * np.linalg.norm(vector))
+
+
+CHECKS = (
+    *(shapes, seeding, fresh_frame, chunks, partial_reset, stepping_apart, last_observation),
+    *(upright_images, translation, rotation, gripper),
+)
+"""In the order in which they run. `SimConfig.exemptions` and the output use their names."""

@@ -22,7 +22,7 @@ _HEADER = """\
 
 
 def guess(inputs: Unstated, spec: EnvSpec) -> Conventions:
-    """Cameras are matched by their names, and the state by its size."""
+    """Guess a checkpoint's conventions, matching its cameras by name and its state by size."""
     keys, cameras = list(inputs.cameras), {}
     for by_name in (True, False):
         for role in spec.cameras:
@@ -35,7 +35,7 @@ def guess(inputs: Unstated, spec: EnvSpec) -> Conventions:
 
 
 def describes(conventions: Conventions, inputs: Unstated) -> bool:
-    """Whether a dataset's conventions name the checkpoint's cameras, as they do if it learnt from that dataset."""
+    """Return whether a dataset's conventions name the checkpoint's cameras, as they do if it learnt from it."""
     keys = {camera.key for camera in conventions.cameras.values()}
     return keys <= set(inputs.cameras) and bool(keys) == bool(inputs.cameras)
 
@@ -47,7 +47,7 @@ def write_draft(folder: Path, conventions: Conventions) -> Path:
 
 
 def write_correction(folder: Path, config: PolicyConfig, conventions: Conventions) -> str:
-    """Write `conventions` in the form that this kind of policy takes, and say how to use them."""
+    """Write `conventions` in the form that this kind of policy takes. Return a sentence on how to use them."""
     if hasattr(config, "conventions"):
         return f"Add policy.conventions={write_draft(folder, conventions)}"
     stored = user_path(config.path) / MANIFEST
@@ -58,7 +58,7 @@ def write_correction(folder: Path, config: PolicyConfig, conventions: Convention
 
 
 def _state(size: int | None, spec: EnvSpec) -> tuple[str, ...]:
-    """LIBERO's state if it has the `size`, else the fewest fields that have it, with any gripper last."""
+    """Return LIBERO's state fields if they have `size` numbers, or else the fewest that do, with any gripper last."""
     sizes = {AXIS_ANGLE: 3} if "eef_quat" in spec.state else {}
     sizes |= spec.state
     order = ["eef_pos", AXIS_ANGLE, "eef_quat", "joint_pos", *spec.state]

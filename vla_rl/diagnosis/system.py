@@ -14,17 +14,27 @@ from packaging.requirements import Requirement
 
 from vla_rl.contracts import Env, EnvSpec, Observation, SimConfig, usable_cores
 from vla_rl.diagnosis import conformance
-from vla_rl.diagnosis.conformance import BrokenError, NotApplicableError, Probe, ended
+from vla_rl.diagnosis.conformance import ContractViolation, NotApplicableError, Probe, ended
 from vla_rl.distributed.device import ADVICE, cuda_fault
 from vla_rl.envs.side_environment import installed_version
 from vla_rl.policy.memory import GIB, total_memory
 from vla_rl.training.preflight import Finding
 
 _POLICY_EXTRAS = ("lerobot", "openvla")  # a simulator checks its own pins, under its own Python
+_CONTRACT_CHECKS = (
+    conformance.shapes,
+    conformance.fresh_frame,
+    conformance.upright_images,
+    conformance.translation,
+    conformance.rotation,
+    conformance.gripper,
+)
+_TIMED_ACTIONS, _REPEATS = 4, 3
+_SLOW_FRAMES_S = 0.05
 
 
 def check_install(requirements: Iterable[str] | None = None) -> Finding:
-    """Against vla-rl's own declared `requirements`. An extra counts only where it is installed."""
+    """Check the installed versions against `requirements`, by default vla-rl's. An absent extra is no fault."""
     try:
         declared = [Requirement(text) for text in requirements or metadata.requires("vla-rl") or ()]
     except metadata.PackageNotFoundError:
@@ -56,28 +66,8 @@ def check_device(wanted: str, device: torch.device) -> Finding:
     return Finding("devices", "ok", f"The policy runs on the CPU, with {host}.")
 
 
-def _unmet(requirements: Iterable[Requirement]) -> str:
-    found = ((each, installed_version(each.name)) for each in requirements)
-    return ", ".join(
-        f"{each.name}{each.specifier} (found {version or 'none'})"
-        for each, version in found
-        if version is None or not each.specifier.contains(version, prereleases=True)
-    )
-
-
-_MEANINGS = (
-    conformance.fresh_frame,
-    conformance.upright_images,
-    conformance.translation,
-    conformance.rotation,
-    conformance.gripper,
-)
-_TIMED_ACTIONS, _REPEATS = 4, 3
-_SLOW_FRAMES_S = 0.05
-
-
 def describe_pins(sim: SimConfig, spec: EnvSpec) -> Finding:
-    """A simulator gives no `spec` unless its pins are met."""
+    """Report the simulator's pinned versions. They are met, or it would not have given a `spec`."""
     side = getattr(sim.by_suite()[0], "side_environment", None)
     pins = ", ".join(f"{name} {version}" for name, version in side.pins.items()) if side else ""
     protocol = "; ".join(f"{name}: {value}" for name, value in spec.protocol.items())
@@ -86,10 +76,10 @@ def describe_pins(sim: SimConfig, spec: EnvSpec) -> Finding:
 
 
 def check_contract(sim: SimConfig, env: Env) -> Finding:
-    """Those checks of `vla-rl conform` on which a policy's success depends."""
+    """Run those checks of `vla-rl conform` on which a policy's success depends."""
     exempt, passed = sim.exemptions(), []
     probe = Probe(env, repeatable="seeding" not in exempt)
-    for check in (conformance.shapes, *_MEANINGS):
+    for check in _CONTRACT_CHECKS:
         if check.__name__ in exempt:
             continue
         try:
@@ -97,14 +87,14 @@ def check_contract(sim: SimConfig, env: Env) -> Finding:
             passed.append(check.__name__)
         except NotApplicableError:
             continue
-        except BrokenError as fault:
+        except ContractViolation as fault:
             fix = "Correct the simulator or its description. `vla-rl conform` runs all such checks."
             return Finding("simulator", "fault", f"It fails {check.__name__}: {fault}.", fix)
     return Finding("simulator", "ok", f"It passes {', '.join(passed)}.")
 
 
 def check_rendering(env: Env, starts: Observation) -> Finding:
-    """A chunk that is observed after each action, less one that is observed once, leaves the time of drawing."""
+    """Refuse blank frames, and time the drawing: a chunk that is observed after each action, less one that is not."""
     if not starts.images:
         return Finding("rendering", "ok", "The simulator has no camera.")
     for role, frames in starts.images.items():
@@ -131,6 +121,15 @@ def fingers_start_open(env: Env) -> bool:
     opened = probe.run(probe.actions(int(np.ceil(probe.spec.action.rate_hz / 2))))
     start, widest = (np.abs(each.state["finger_pos"]).sum() for each in (first, opened))
     return bool(start > 0.8 * widest)
+
+
+def _unmet(requirements: Iterable[Requirement]) -> str:
+    found = ((each, installed_version(each.name)) for each in requirements)
+    return ", ".join(
+        f"{each.name}{each.specifier} (found {version or 'none'})"
+        for each, version in found
+        if version is None or not each.specifier.contains(version, prereleases=True)
+    )
 
 
 def _time_chunk(env: Env, frames: int) -> float | None:
