@@ -14,7 +14,7 @@ from vla_rl.policy import Memory, Overlap
 from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
-from vla_rl.serving.answering import Batcher, Request
+from vla_rl.serving.batching import Batcher, Request
 from vla_rl.serving.client import Client
 
 OVERLAP = Overlap(np.full((2, 2), -0.5, np.float32), 1)

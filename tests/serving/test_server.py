@@ -27,7 +27,7 @@ from vla_rl.policy.trained_in import write_trained_in
 from vla_rl.runs.hashes import hash_checkpoint
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
-from vla_rl.serving.answering import Batcher
+from vla_rl.serving.batching import Batcher
 from vla_rl.serving.client import Client
 from vla_rl.serving.messages import Inputs, decode, encode
 from vla_rl.serving.server import ServeConfig

@@ -31,7 +31,7 @@ def is_loopback(host: str) -> bool:
 
 
 def allow_connections(wanted: int) -> int:
-    """Raise this process's limit on open files as far as is needed and permitted. Returns how many will fit."""
+    """Raise this process's limit on open files as far as is needed and allowed. Return how many connections fit."""
     soft, hard = (math.inf if each == resource.RLIM_INFINITY else each for each in resource.getrlimit(_FILES))
     if soft < (needed := min(_OTHER_FILES + _FILES_EACH * wanted, hard)):
         with suppress(ValueError, OSError):
@@ -41,7 +41,7 @@ def allow_connections(wanted: int) -> int:
 
 
 def api_key() -> str:
-    """Empty if there is none."""
+    """Return the key from the environment, or "" if there is none."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{KEY_VARIABLE} must be printable ASCII, since it travels in an HTTP header.")
@@ -49,7 +49,10 @@ def api_key() -> str:
 
 
 class Client:
-    """`send` and `receive` are apart, so that several connections can be answered in one batch."""
+    """Connects at once, and keeps the server's `metadata`. Any failure raises `RunError`.
+
+    `send` and `receive` are separate, so that the server can answer several connections in one batch.
+    """
 
     def __init__(self, url: str, timeout_s: float) -> None:
         self._url, self._timeout_s, self._stack = url, timeout_s, ExitStack()
@@ -77,7 +80,7 @@ class Client:
             raise self._lost(error) from error
 
     def receive(self, timeout_s: float | None = None) -> dict[Any, Any]:
-        """Without `timeout_s`, the connection's holds."""
+        """Return the next answer, waiting for `timeout_s` or else the connection's timeout."""
         timeout_s = timeout_s or self._timeout_s
         try:
             answer = self._socket.recv(timeout_s)

@@ -12,14 +12,111 @@ import msgpack
 import numpy as np
 from PIL import Image
 
-from vla_rl.contracts import InputError, Observation
-from vla_rl.policy import Agent, Overlap
+from vla_rl.contracts import AXIS_ANGLE, EnvSpec, InputError, Observation
+from vla_rl.policy import Agent, Model, Overlap
 
 PROTOCOL = 1
-"""Of what we add to openpi's: the greeting's `vla_rl` entry, and the keys of a message."""
+"""The version of our additions to openpi's protocol: the metadata's `vla_rl` entry, and the keys of a message."""
 
 _PLAIN_TYPE = re.compile(r"[<>|=][biufSU]\d+")
 _MOST_ITEMS = 4096  # of a list or a map: decoded, they take far more memory than on the wire
+Size = tuple[int, int]  # height, width
+Message = Mapping[Any, Any]
+_LONGEST_PROMPT = 1000
+_ROUNDING = 1e-6  # a quaternion's norm may be this far from 1 without being normalised
+_LARGEST_VALUE = 1e6  # far beyond any metre or radian, and far below float32's overflow
+_ACTIONS, _EXECUTED = "overlap/actions", "overlap/executed"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The cameras and state fields that a policy reads, with their sizes, and their form in a message.
+
+    With a `history` above 1, every array has time as a further first axis, oldest first.
+    """
+
+    cameras: Mapping[str, tuple[int, int]]
+    state: Mapping[str, int]
+    history: int = 1
+
+    @classmethod
+    def of(cls, agent: Agent, spec: EnvSpec) -> Inputs:
+        """Return what `agent`, or any policy beneath it, reads of the environment `spec`."""
+        read = [each.conventions for each in agent.modules() if isinstance(each, Model)]
+        cameras = {role: spec.cameras[role] for each in read for role in each.cameras}
+        fields = ("eef_quat" if name == AXIS_ANGLE else name for each in read for name in each.state)
+        return cls(cameras, {name: spec.state[name] for name in fields}, agent.history)
+
+    def lacking(self, message: Message) -> list[str]:
+        """Return the keys of the arrays that `message` does not have."""
+        keys = [f"images/{role}" for role in self.cameras] + [f"state/{name}" for name in self.state]
+        return [key for key in keys if key not in message]
+
+    def write(self, observation: Observation, row: int) -> dict[str, Any]:
+        """Return the message for one row of an observation on the host."""
+        moments = (*observation.earlier, observation)
+        arrays = {f"images/{role}": [each.images[role][row] for each in moments] for role in self.cameras}
+        arrays.update({f"state/{name}": [each.state[name][row] for each in moments] for name in self.state})
+        message = {key: np.stack(parts) if self.history > 1 else parts[-1] for key, parts in arrays.items()}
+        return {**message, "prompt": observation.instructions[row]}
+
+    def read(
+        self, message: Message, fit: Callable[[str, np.ndarray], np.ndarray] | None = None, state_as_sent: bool = False
+    ) -> Observation:
+        """Check `message` and return it as a batch of one. Keys that are not needed are ignored.
+
+        `fit` may resize each role's frames. The state becomes float64 with unit quaternions, unless `state_as_sent`.
+        """
+        images = {role: self._frames(message, role) for role in self.cameras}
+        state = {name: self._field(message, name) for name in self.state}
+        if state_as_sent:
+            state = {name: _numbers(message, f"state/{name}").reshape(self.history, -1).copy() for name in state}
+        if fit is not None:
+            images = {role: fit(role, frames) for role, frames in images.items()}
+        whole = Observation(images, state, (_prompt(message),) * self.history)
+        *earlier, present = (whole.take([time]) for time in range(self.history))
+        return replace(present, earlier=tuple(earlier))
+
+    def array(self, message: Message, key: str, axes: int) -> np.ndarray:
+        """Return the numbers of `key` as they were sent. `axes` is their number without the history axis."""
+        array = _numbers(message, key)
+        if self.history > 1 and (array.ndim != axes + 1 or len(array) != self.history):
+            raise InputError(
+                f"{key} has the shape {list(array.shape)}, and lacks the history axis. The policy sees the last "
+                f"{self.history} observations, so stack {self.history} along a new first axis, oldest first."
+            )
+        return array
+
+    def _frames(self, message: Message, role: str) -> np.ndarray:
+        """Return uint8 `[history, H, W, 3]`."""
+        key, wanted = f"images/{role}", self._sent_shape(*self.cameras[role], 3)
+        frames = self.array(message, key, 3)
+        if frames.ndim != len(wanted) or frames.shape[-1] != 3 or not frames.size:
+            raise InputError(
+                f"{key} has the shape {list(frames.shape)}, and must have {wanted}, or another height and width."
+            )
+        if frames.dtype != np.uint8:
+            raise InputError(f"{key} is {frames.dtype}, and must be uint8 RGB.")
+        return frames.reshape(self.history, *frames.shape[-3:])
+
+    def _field(self, message: Message, name: str) -> np.ndarray:
+        """Return float64 `[history, size]`."""
+        key, wanted = f"state/{name}", self._sent_shape(self.state[name])
+        values = self.array(message, key, 1)
+        if list(values.shape) != wanted:
+            raise InputError(f"{key} has the shape {list(values.shape)}, and must have {wanted}.")
+        values = values.astype(np.float64).reshape(self.history, -1)
+        if not (np.abs(values) < _LARGEST_VALUE).all():
+            raise InputError(f"{key} is not finite, or is beyond ±{_LARGEST_VALUE:g}.")
+        if name != "eef_quat":
+            return values
+        norm = np.linalg.norm(values, axis=1, keepdims=True)
+        if (error := np.abs(norm - 1).max()) > 0.05:
+            raise InputError(f"{key} must be a unit quaternion, in the order xyzw.")
+        return values / norm if error > _ROUNDING else values
+
+    def _sent_shape(self, *shape: int) -> list[int]:
+        return [self.history, *shape] if self.history > 1 else list(shape)
 
 
 def encode(message: Mapping[str, Any]) -> bytes:
@@ -45,7 +142,62 @@ def decode(data: bytes | str) -> dict[Any, Any]:
     return message
 
 
+def read_flag(message: Message, key: str) -> bool:
+    if not isinstance(value := message.get(key, False), int):
+        raise InputError(f"The key '{key}' must hold true or false.")
+    return bool(value)
+
+
+def write_overlap(overlap: Overlap | None) -> dict[str, Any]:
+    return {} if overlap is None else {_ACTIONS: overlap.actions, _EXECUTED: overlap.executed}
+
+
+def read_overlap(message: Mapping[Any, Any], agent: Agent) -> Overlap | None:
+    if _ACTIONS not in message and _EXECUTED not in message:
+        return None
+    if not agent.takes_overlaps:
+        raise InputError(f"Only a flow policy with two or more denoising steps takes an overlap. Leave {_ACTIONS} out.")
+    actions, executed, size = message.get(_ACTIONS), message.get(_EXECUTED), agent.conventions.action.size
+    if not (isinstance(actions, np.ndarray) and actions.dtype.kind in "iuf"):
+        raise InputError(f"{_ACTIONS} must be an array of numbers.")
+    if actions.shape[1:] != (size,):
+        raise InputError(f"{_ACTIONS} has the shape {list(actions.shape)}, and must have [N, {size}].")
+    if not (np.abs(actions.astype(np.float64)) < _LARGEST_VALUE).all():
+        raise InputError(f"{_ACTIONS} is not finite, or is beyond ±{_LARGEST_VALUE:g}.")
+    if not isinstance(executed, int) or not 0 <= executed <= len(actions):
+        raise InputError(f"{_EXECUTED} must be a whole number from 0 to {len(actions)}, the length of {_ACTIONS}.")
+    return Overlap(actions.astype(np.float32), executed)
+
+
+def without_bars(frames: np.ndarray, camera: Size) -> np.ndarray:
+    """Return `[T, H, W, 3]` without the black bars that openpi's `resize_with_pad` puts around `camera`'s shape."""
+    rows, columns = _place(camera, frames.shape[1:3])
+    bars = np.ones(frames.shape[1:3], bool)
+    # A pixel of slack, since the client rounds down from its own camera's size.
+    bars[max(rows.start - 1, 0) : rows.stop + 1, max(columns.start - 1, 0) : columns.stop + 1] = False
+    return frames[:, rows, columns] if bars.any() and not frames[:, bars].any() else frames
+
+
+def resized(frames: np.ndarray, camera: Size) -> np.ndarray:
+    """Return `[T, H, W, 3]` at the camera's size. Another aspect ratio gets black bars, as in openpi."""
+    size = frames.shape[1:3]
+    if size == camera:
+        return frames
+    rows, columns = _place(camera if same_shape(size, camera) else size, camera)
+    fitted = np.zeros((len(frames), *camera, 3), np.uint8)
+    for frame, inner in zip(frames, fitted[:, rows, columns], strict=True):
+        inner[:] = Image.fromarray(frame).resize(inner.shape[1::-1], Image.Resampling.BILINEAR)
+    return fitted
+
+
+def same_shape(first: Size, second: Size) -> bool:
+    """Return whether two sizes have the same aspect ratio, but for rounding."""
+    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
+
+
 class _Budget:
+    """Limits the entries of all the lists and maps in one message."""
+
     def __init__(self) -> None:
         self._left = 4 * _MOST_ITEMS
 
@@ -74,131 +226,16 @@ def _to_numpy(values: dict[Any, Any]) -> Any:
     return np.frombuffer(values[b"data"], values[b"dtype"]).reshape(values[b"shape"])
 
 
-Size = tuple[int, int]  # height, width
-
-
-def without_bars(frames: np.ndarray, camera: Size) -> np.ndarray:
-    """`[T, H, W, 3]` without the black bars that openpi's `resize_with_pad` puts around a picture of that camera."""
-    rows, columns = _place(camera, frames.shape[1:3])
-    bars = np.ones(frames.shape[1:3], bool)
-    # A pixel of slack, since the client rounds down from its own camera's size.
-    bars[max(rows.start - 1, 0) : rows.stop + 1, max(columns.start - 1, 0) : columns.stop + 1] = False
-    return frames[:, rows, columns] if bars.any() and not frames[:, bars].any() else frames
-
-
-def same_shape(first: Size, second: Size) -> bool:
-    """Whether their sides have one ratio, but for rounding."""
-    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
-
-
-def resized(frames: np.ndarray, camera: Size) -> np.ndarray:
-    """`[T, H, W, 3]` at the camera's size, neither stretched nor cut. Another shape gets black bars, as in openpi."""
-    size = frames.shape[1:3]
-    if size == camera:
-        return frames
-    rows, columns = _place(camera if same_shape(size, camera) else size, camera)
-    fitted = np.zeros((len(frames), *camera, 3), np.uint8)
-    for frame, inner in zip(frames, fitted[:, rows, columns], strict=True):
-        inner[:] = Image.fromarray(frame).resize(inner.shape[1::-1], Image.Resampling.BILINEAR)
-    return fitted
-
-
 def _place(picture: Size, frame: Size) -> tuple[slice, slice]:
-    """The rows and columns that `picture` covers when it is scaled to fit the middle of `frame`."""
+    """Return the rows and columns that `picture` covers when it is scaled to fit the middle of `frame`."""
     height = max(min(frame[0], picture[0] * frame[1] // picture[1]), 1)
     width = max(min(frame[1], picture[1] * frame[0] // picture[0]), 1)
     top, left = (frame[0] - height) // 2, (frame[1] - width) // 2
     return slice(top, top + height), slice(left, left + width)
 
 
-Message = Mapping[Any, Any]
-
-_LONGEST_PROMPT = 1000
-_ROUNDING = 1e-6
-_LARGEST_STATE = 1e6  # far beyond any metre or radian, and far below float32's overflow
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a policy reads. With a `history` above 1, every array has time as a further first axis, oldest first."""
-
-    cameras: Mapping[str, tuple[int, int]]
-    state: Mapping[str, int]
-    history: int = 1
-
-    def lacking(self, message: Message) -> list[str]:
-        """The keys of the arrays that `message` does not have."""
-        keys = [f"images/{role}" for role in self.cameras] + [f"state/{name}" for name in self.state]
-        return [key for key in keys if key not in message]
-
-    def write(self, observation: Observation, row: int) -> dict[str, Any]:
-        """The message for one row of an observation on the host."""
-        moments = (*observation.earlier, observation)
-        arrays = {f"images/{role}": [each.images[role][row] for each in moments] for role in self.cameras}
-        arrays.update({f"state/{name}": [each.state[name][row] for each in moments] for name in self.state})
-        message = {key: np.stack(parts) if self.history > 1 else parts[-1] for key, parts in arrays.items()}
-        return {**message, "prompt": observation.instructions[row]}
-
-    def read(self, message: Message, fit: Callable[[str, np.ndarray], np.ndarray] | None = None) -> Observation:
-        """A batch of one. `fit` is given each camera's role and frames. Keys that are not needed are ignored."""
-        images = {role: self._frames(message, role) for role in self.cameras}
-        state = {name: self._field(message, name) for name in self.state}
-        if fit is not None:
-            images = {role: fit(role, frames) for role, frames in images.items()}
-        whole = Observation(images, state, (_prompt(message),) * self.history)
-        *earlier, present = (whole.take([time]) for time in range(self.history))
-        return replace(present, earlier=tuple(earlier))
-
-    def array(self, message: Message, key: str, axes: int) -> np.ndarray:
-        """The numbers of `key` as they were sent, where one moment has so many `axes`."""
-        array = _numbers(message, key)
-        if self.history > 1 and (array.ndim != axes + 1 or len(array) != self.history):
-            raise InputError(
-                f"{key} has the shape {list(array.shape)}, and lacks the history axis. The policy sees the last "
-                f"{self.history} observations, so stack {self.history} along a new first axis, oldest first."
-            )
-        return array
-
-    def _frames(self, message: Message, role: str) -> np.ndarray:
-        """`[history, H, W, 3]`."""
-        key, wanted = f"images/{role}", self._sent_shape(*self.cameras[role], 3)
-        frames = self.array(message, key, 3)
-        if frames.ndim != len(wanted) or frames.shape[-1] != 3 or not frames.size:
-            raise InputError(
-                f"{key} has the shape {list(frames.shape)}, and must have {wanted}, or another height and width."
-            )
-        if frames.dtype != np.uint8:
-            raise InputError(f"{key} is {frames.dtype}, and must be uint8 RGB.")
-        return frames.reshape(self.history, *frames.shape[-3:])
-
-    def _field(self, message: Message, name: str) -> np.ndarray:
-        """`[history, size]`."""
-        key, wanted = f"state/{name}", self._sent_shape(self.state[name])
-        values = self.array(message, key, 1)
-        if list(values.shape) != wanted:
-            raise InputError(f"{key} has the shape {list(values.shape)}, and must have {wanted}.")
-        values = values.astype(np.float64).reshape(self.history, -1)
-        if not (np.abs(values) < _LARGEST_STATE).all():
-            raise InputError(f"{key} is not finite, or is beyond ±{_LARGEST_STATE:g}.")
-        if name != "eef_quat":
-            return values
-        norm = np.linalg.norm(values, axis=1, keepdims=True)
-        if (error := np.abs(norm - 1).max()) > 0.05:
-            raise InputError(f"{key} must be a unit quaternion, in the order xyzw.")
-        return values / norm if error > _ROUNDING else values
-
-    def _sent_shape(self, *shape: int) -> list[int]:
-        return [self.history, *shape] if self.history > 1 else list(shape)
-
-
-def read_flag(message: Message, key: str) -> bool:
-    if not isinstance(value := message.get(key, False), int):
-        raise InputError(f"The key '{key}' must hold true or false.")
-    return bool(value)
-
-
 def _numbers(message: Message, key: str) -> np.ndarray:
-    """A lone number is a vector of one."""
+    """Return the entry `key` as an array. A lone number becomes a vector of one."""
     if key not in message:
         raise InputError(f"The message lacks the key '{key}'. It has: {', '.join(map(str, message)):.300}.")
     value = message[key]
@@ -221,28 +258,3 @@ def _prompt(message: Message) -> str:
     if not isinstance(prompt, str) or not prompt.strip() or len(prompt) > _LONGEST_PROMPT:
         raise InputError(f"The key 'prompt' must hold the instruction, as text of 1 to {_LONGEST_PROMPT} characters.")
     return prompt
-
-
-_ACTIONS, _EXECUTED = "overlap/actions", "overlap/executed"
-_LARGEST_ACTION = 1e6  # far beyond any metre or radian, and far below float32's overflow
-
-
-def write_overlap(overlap: Overlap | None) -> dict[str, Any]:
-    return {} if overlap is None else {_ACTIONS: overlap.actions, _EXECUTED: overlap.executed}
-
-
-def read_overlap(message: Mapping[Any, Any], agent: Agent) -> Overlap | None:
-    if _ACTIONS not in message and _EXECUTED not in message:
-        return None
-    if not agent.takes_overlaps:
-        raise InputError(f"Only a flow policy with two or more denoising steps takes an overlap. Leave {_ACTIONS} out.")
-    actions, executed, size = message.get(_ACTIONS), message.get(_EXECUTED), agent.conventions.action.size
-    if not (isinstance(actions, np.ndarray) and actions.dtype.kind in "iuf"):
-        raise InputError(f"{_ACTIONS} must be an array of numbers.")
-    if actions.shape[1:] != (size,):
-        raise InputError(f"{_ACTIONS} has the shape {list(actions.shape)}, and must have [N, {size}].")
-    if not (np.abs(actions.astype(np.float64)) < _LARGEST_ACTION).all():
-        raise InputError(f"{_ACTIONS} is not finite, or is beyond ±{_LARGEST_ACTION:g}.")
-    if not isinstance(executed, int) or not 0 <= executed <= len(actions):
-        raise InputError(f"{_EXECUTED} must be a whole number from 0 to {len(actions)}, the length of {_ACTIONS}.")
-    return Overlap(actions.astype(np.float32), executed)

@@ -1,4 +1,4 @@
-"""What the clients of openpi's examples send, and how many actions they insist on."""
+"""The messages of openpi's example clients for LIBERO and DROID, and the number of actions that each needs."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ _DROID_IMAGE = 224, 224
 
 
 @dataclass(frozen=True)
-class Example:
+class OpenpiClient:
     """One of openpi's example clients."""
 
     name: str
-    executes: int  # actions of each answer
-    option: str  # of its command line, which changes that
-    length: int | None = None  # that it asserts of an answer; None: any that has what it executes
+    executes: int  # how many actions of each answer it executes
+    option: str  # its command-line option that changes `executes`
+    length: int | None = None  # the length that it asserts of an answer; None: at least `executes`
 
 
-LIBERO = Example("LIBERO", 5, "replan_steps")
-DROID = Example("DROID", 8, "open_loop_horizon", length=10)
+LIBERO = OpenpiClient("LIBERO", 5, "replan_steps")
+DROID = OpenpiClient("DROID", 8, "open_loop_horizon", length=10)
 
 
 class Translator:
@@ -47,8 +47,8 @@ class Translator:
         self._inputs, self._conventions, self._action = inputs, conventions, action
         self._own = {name: 3 if name == AXIS_ANGLE else inputs.state[name] for name in conventions.state}
 
-    def translate(self, message: Message) -> tuple[Message, Example | None]:
-        """The message with our keys added where it lacks them, and the example that it comes from, if any does."""
+    def translate(self, message: Message) -> tuple[Message, OpenpiClient | None]:
+        """Return the message with our keys added where it lacks them, and the example client that sent it, if any."""
         example = None
         if not self._inputs.lacking(message):
             return message, None
@@ -68,7 +68,7 @@ class Translator:
         return {**ours, **message}, example
 
     def _roles(self) -> dict[str, str]:
-        """The policy's cameras that stand for openpi's two."""
+        """Return the policy's camera roles that stand for openpi's "scene" and "wrist"."""
         roles = sorted(self._inputs.cameras, key=lambda role: role not in ("scene", "wrist"))
         found: dict[str, str] = {}
         for role in roles:
@@ -76,7 +76,7 @@ class Translator:
         return found
 
     def _own_cameras(self) -> dict[str, Camera]:
-        """As for openpi's server, frames come as the policy's dataset stored them."""
+        """Return the cameras of another robot's client, whose frames are flipped as in the policy's dataset."""
         cameras = {}
         for place, role in self._roles().items():
             own = self._conventions.cameras.get(role, Camera(role))
@@ -84,7 +84,7 @@ class Translator:
         return cameras
 
     def _upright(self, message: Message, camera: Camera) -> np.ndarray:
-        """openpi's server also takes channels first, and floats from 0 to 1."""
+        """Return upright uint8 frames. Like openpi's server, take channels first and floats from 0 to 1 too."""
         frames = self._inputs.array(message, camera.key, 3)
         if frames.ndim < 3 or 3 not in (frames.shape[-1], frames.shape[-3]):
             raise InputError(f"{camera.key} has the shape {list(frames.shape)}, and must be RGB, [H, W, 3].")
@@ -98,7 +98,7 @@ class Translator:
         return np.flip(frames, tuple(axis for axis, flip in flips.items() if flip))
 
     def _vector_state(self, message: Message) -> tuple[bool, dict[str, np.ndarray]]:
-        """Whether the message is LIBERO's, and its state by field."""
+        """Return whether the message is LIBERO's, and its state by field."""
         own_size, libero_size = sum(self._own.values()), sum(_LIBERO_STATE.values())
         reads_libero = self._inputs.state.items() <= _LIBERO_FIELDS.items()
         if _STATE not in message and not any(key.startswith("state/") for key in self._inputs.lacking(message)):
@@ -138,7 +138,7 @@ def _split(vector: np.ndarray, sizes: dict[str, int]) -> dict[str, np.ndarray]:
 
 
 def lengthened(actions: np.ndarray, length: int, action: ActionSpec) -> np.ndarray:
-    """`[N, D]` followed by actions that hold the robot still, up to `length`. Unchanged if none is known to."""
+    """Pad `[N, D]` to `length` with actions that hold the robot still. If none is known to, add nothing."""
     held = [part.kind == "gripper" or part.mode == "absolute" for part in action.coordinates]
     zero_rests = [part.mode in ("delta", "target_delta", "velocity") for part in action.coordinates]
     if len(actions) >= length or not np.logical_or(held, zero_rests).all():
@@ -148,14 +148,14 @@ def lengthened(actions: np.ndarray, length: int, action: ActionSpec) -> np.ndarr
 
 
 def as_libero(observation: Observation, row: int) -> dict[str, Any]:
-    """What openpi's LIBERO example sends, but for its resizing, which the server repeats."""
+    """Return what openpi's LIBERO example sends, but for its resizing, which the server repeats."""
     one = observation.take([row])
     frames = {key: frame[0] for key, frame in OPENPI_LIBERO.frames(one).items()}
     return {**frames, _STATE: OPENPI_LIBERO.state_vector(one)[0], "prompt": one.instructions[0]}
 
 
 def as_droid(observation: Observation, row: int) -> dict[str, Any]:
-    """What openpi's DROID example sends."""
+    """Return what openpi's DROID example sends."""
     one = observation.take([row])
     frames = {key: resized(frame, _DROID_IMAGE)[0] for key, frame in OPENPI_DROID.frames(one).items()}
     return {**frames, **{key: one.state[name][0] for name, key in _DROID_STATE.items()}, "prompt": one.instructions[0]}

@@ -1,4 +1,7 @@
-"""The policy server: one thread for all connections, each of which holds its client's episode."""
+"""The policy server: its settings, its connections, authentication and `/healthz`.
+
+One thread serves all connections, and another runs the policy. Each connection holds its client's episode.
+"""
 
 import asyncio
 import hmac
@@ -23,10 +26,17 @@ from websockets.http11 import Response
 from vla_rl.contracts import MAX_PIXELS, EnvSpec, InputError, RunError, bounded
 from vla_rl.contracts.errors import MAX_BATCH
 from vla_rl.policy import Agent, Memory, probe_observation
-from vla_rl.serving.answering import Answer, Answering, Batcher, Conversation, Log, Request
+from vla_rl.serving.answering import ConnectionState, Log, Responder
+from vla_rl.serving.batching import Answer, Batcher, Request
 from vla_rl.serving.client import KEY_VARIABLE, allow_connections, api_key, is_loopback
 
 _SHORTEST_KEY = 16
+_SPARE_HANDSHAKES = 100  # connections that may be opening beyond serve.clients
+_STUCK_S = 60.0  # a longer call of the policy makes the server unhealthy
+_FULL = "It has as many clients as serve.clients and `ulimit -n` allow."
+_LARGE_MESSAGE = 2**20  # bytes
+_QUIET = logging.getLogger("vla_rl.serving")  # the library would print a traceback for every port scan
+_QUIET.propagate = False
 
 
 @dataclass
@@ -40,7 +50,7 @@ class ServeConfig:
     image_size: int | None = bounded(None, ge=8, le=MAX_PIXELS)  # of the policy's cameras; null: as in training
 
     def key(self) -> str:
-        """Empty if clients need none."""
+        """Return the API key, or "" if clients need none. Refuses an open address without one."""
         if not is_loopback(self.host) and len(api_key()) < _SHORTEST_KEY:
             raise InputError(
                 f"serve.host={self.host} is open to other machines, which needs a key. Set {KEY_VARIABLE} to at "
@@ -49,7 +59,136 @@ class ServeConfig:
         return api_key()
 
 
-_SPARE_HANDSHAKES = 100
+class Server:
+    """Serves `agent`. `seed` sets the noise of episodes that bring none, and `say` writes a line of output."""
+
+    def __init__(
+        self, agent: Agent, spec: EnvSpec, config: ServeConfig, seed: int, say: Callable[[str], object]
+    ) -> None:
+        self._agent, self._spec, self._config, self._key, self._log = agent, spec, config, config.key(), Log(say)
+        self._responder = Responder(agent, spec, seed, self._log)
+        self._greeting = self._responder.greeting()
+        self._batcher = Batcher(agent, config.batch, self._responder.check_state)
+        self._clients = Clients(allow_connections(config.clients), config.idle_s)
+        self._probe = probe_observation(spec, 1, agent.history)
+
+    @contextmanager
+    def serving(self, listener: socket.socket) -> Iterator[Future[None]]:
+        """Warm up and listen. Yield a future that ends early only if the network thread fails."""
+        stop: Future[None] = Future()
+        # CUDA keeps its handles and plans by thread, so the policy has one of its own.
+        with self._log, ThreadPoolExecutor(1) as policy_thread, ThreadPoolExecutor(1) as network_thread:
+            policy_thread.submit(self._warm_up).result()
+            try:
+                listener.listen(self._config.clients)
+            except OSError as error:
+                raise _cannot_listen(self._config, error) from error
+            try:
+                policy_thread.submit(self._batcher.run)
+                yield network_thread.submit(asyncio.run, self._serve(listener, stop))
+            finally:
+                stop.set_result(None)
+                self._batcher.stop()
+
+    def _warm_up(self) -> None:
+        for size in {1, self._config.batch}:
+            memories = [Memory(np.random.default_rng(row)) for row in range(size)]
+            try:
+                self._agent.act(probe_observation(self._spec, size, self._agent.history), memories)
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise InputError(f"There is no memory for {size} observations. Lower serve.batch.") from error
+
+    async def _serve(self, listener: socket.socket, stop: Future[None]) -> None:
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: self._log.say(context["message"]))
+        server = await serve(
+            self._handle_connection,
+            sock=listener,
+            backlog=min(self._config.clients + 100, socket.SOMAXCONN),
+            create_connection=partial(_Connection, self._clients),  # type: ignore[arg-type]
+            process_request=self._authorise,
+            process_response=self._admit,
+            origins=[None],  # a web page in a browser on this machine must not reach the robot's policy
+            compression=None,
+            max_size=int(self._config.message_mib * 2**20),
+            max_queue=1,
+            ping_timeout=None,  # a client may be too busy to answer
+            close_timeout=1,
+            logger=_QUIET,
+        )
+        await asyncio.wrap_future(stop)
+        server.close(close_connections=False)
+        self._clients.drop_all()
+
+    async def _authorise(self, connection: ServerConnection, request: HttpRequest) -> Response | None:
+        if request.path == "/healthz":
+            problem = await self._health_problem()
+            return connection.respond(
+                HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK, f"{problem or 'OK'}\n"
+            )
+        offered = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._key and not hmac.compare_digest(offered, f"Api-Key {self._key}".encode()):
+            return connection.respond(HTTPStatus.UNAUTHORIZED, f"Set {KEY_VARIABLE} to the server's key.\n")
+        return None
+
+    def _admit(self, connection: ServerConnection, _: HttpRequest, response: Response) -> Response | None:
+        """Give the connection a place. This comes last, so that a refused request displaces no client."""
+        if response.status_code == HTTPStatus.SWITCHING_PROTOCOLS and not self._clients.admit(connection):
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{_FULL}\n")
+        return None
+
+    async def _health_problem(self) -> str | None:
+        """Return why a new client would get no actions, or None."""
+        busy_since = self._batcher.busy_since
+        if not self._clients.has_room():
+            return _FULL
+        if busy_since is not None and time.monotonic() - busy_since > _STUCK_S:
+            return f"The policy has not returned for over {_STUCK_S:g} s."
+        if self._batcher.failed:  # perhaps only on one client's observation
+            try:
+                await self._ask(Request(self._probe, Memory(np.random.default_rng(0)), is_probe=True))
+            except Exception:
+                return "The policy fails on a made-up observation too. The server's output has the cause."
+        return None
+
+    async def _handle_connection(self, connection: ServerConnection) -> None:
+        state = ConnectionState()
+        with suppress(ConnectionClosed):
+            await connection.send(self._greeting)
+            while True:
+                await self._answer_next(connection, state)
+
+    async def _answer_next(self, connection: ServerConnection, state: ConnectionState) -> None:
+        """Answer one message. An error is sent as text, which ends the episode but not the connection."""
+        data = await connection.recv()
+        self._clients.asked(connection)
+        try:
+            request, client = await asyncio.to_thread(self._responder.read, data, state)
+            answer: bytes | str = self._responder.write(await self._ask(request), client)
+        except Exception as error:
+            state.memory, answer = None, str(error) if isinstance(error, InputError | RunError) else repr(error)
+            self._log.say(f"Refused a message: {answer!r:.400}")
+        self._clients.answered(connection)
+        await connection.send(answer)
+        if len(data) > _LARGE_MESSAGE:  # the library keeps a connection's last frame, which the pong replaces
+            await connection.ping()
+
+    async def _ask(self, request: Request) -> Answer:
+        self._batcher.submit(request)
+        return await asyncio.wrap_future(request.answer)
+
+
+@contextmanager
+def bound(config: ServeConfig) -> Iterator[socket.socket]:
+    """Bind the port before the weights load, so that one in use is refused at once. `Server.serving` listens."""
+    with ExitStack() as stack:
+        try:
+            family, kind, _, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+            listener = stack.enter_context(socket.socket(family, kind))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise _cannot_listen(config, error) from error
+        yield listener
 
 
 @dataclass(frozen=True)
@@ -59,7 +198,7 @@ class _Activity:
 
 
 class Clients:
-    """Only the event loop's thread may call it."""
+    """Keeps at most `most` connections, dropping idle ones for new ones. Only the event loop's thread may use it."""
 
     def __init__(self, most: int, idle_s: float) -> None:
         self._most, self._idle_s = most, idle_s
@@ -67,7 +206,7 @@ class Clients:
         self._admitted: dict[ServerConnection, _Activity] = {}
 
     def opened(self, connection: ServerConnection) -> None:
-        """Connections that never shake hands must not use up the process's files."""
+        """Note a new socket. Those that never shake hands are dropped before they use up the process's files."""
         self._opening[connection] = None
         if len(self._opening) > self._most + _SPARE_HANDSHAKES:
             self._drop(next(iter(self._opening)))
@@ -101,7 +240,7 @@ class Clients:
             self._drop(connection)
 
     def _idlest(self) -> ServerConnection | None:
-        """The one that may be dropped. A robot between episodes stays while any connection has never asked."""
+        """Return the client to drop, if any. Those that never sent a message go before a robot between episodes."""
         silent = {
             connection: (each.has_asked, each.silent_since)
             for connection, each in self._admitted.items()
@@ -115,146 +254,11 @@ class Clients:
         connection.transport.abort()  # a closing handshake would wait for it
 
 
-_STUCK_S = 60.0  # in one call of the policy
-_FULL = "It has as many clients as serve.clients and `ulimit -n` allow."
-_LARGE_MESSAGE = 2**20
-_QUIET = logging.getLogger("vla_rl.serving")  # the library would print a traceback for every port scan
 _QUIET.addHandler(logging.NullHandler())
-_QUIET.propagate = False
-
-
-@contextmanager
-def bound(config: ServeConfig) -> Iterator[socket.socket]:
-    """Bound before the weights load, so that another server's port is refused at once. It listens in `serving`."""
-    with ExitStack() as stack:
-        try:
-            family, kind, _, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
-            listener = stack.enter_context(socket.socket(family, kind))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-        except (OSError, UnicodeError) as error:
-            raise _cannot_listen(config, error) from error
-        yield listener
-
-
-class Server:
-    def __init__(
-        self, agent: Agent, spec: EnvSpec, config: ServeConfig, seed: int, say: Callable[[str], object]
-    ) -> None:
-        self._agent, self._spec, self._config, self._key, self._log = agent, spec, config, config.key(), Log(say)
-        self._answering = Answering(agent, spec, seed, self._log)
-        self._greeting = self._answering.greeting()
-        self._batcher = Batcher(agent, config.batch, self._answering.check_state)
-        self._clients = Clients(allow_connections(config.clients), config.idle_s)
-        self._probe = probe_observation(spec, 1, agent.history)
-
-    @contextmanager
-    def serving(self, listener: socket.socket) -> Iterator[Future[None]]:
-        """Yields the work of answering clients, which ends early only if the system fails it."""
-        stop: Future[None] = Future()
-        # CUDA keeps its handles and plans by thread, so the policy has one of its own.
-        with self._log, ThreadPoolExecutor(1) as policy_thread, ThreadPoolExecutor(1) as network_thread:
-            policy_thread.submit(self._warm_up).result()
-            try:
-                listener.listen(self._config.clients)
-            except OSError as error:
-                raise _cannot_listen(self._config, error) from error
-            try:
-                policy_thread.submit(self._batcher.run)
-                yield network_thread.submit(asyncio.run, self._serve(listener, stop))
-            finally:
-                stop.set_result(None)
-                self._batcher.stop()
-
-    def _warm_up(self) -> None:
-        for size in {1, self._config.batch}:
-            memories = [Memory(np.random.default_rng(row)) for row in range(size)]
-            try:
-                self._agent.act(probe_observation(self._spec, size, self._agent.history), memories)
-            except (torch.OutOfMemoryError, MemoryError) as error:
-                raise InputError(f"There is no memory for {size} observations. Lower serve.batch.") from error
-
-    async def _serve(self, listener: socket.socket, stop: Future[None]) -> None:
-        asyncio.get_running_loop().set_exception_handler(lambda _, context: self._log.say(context["message"]))
-        server = await serve(
-            self._converse,
-            sock=listener,
-            backlog=min(self._config.clients + 100, socket.SOMAXCONN),
-            create_connection=partial(_Connection, self._clients),  # type: ignore[arg-type]
-            process_request=self._authorise,
-            process_response=self._admit,
-            origins=[None],  # a web page in a browser on this machine must not reach the robot's policy
-            compression=None,
-            max_size=int(self._config.message_mib * 2**20),
-            max_queue=1,
-            ping_timeout=None,  # a client may be too busy to answer
-            close_timeout=1,
-            logger=_QUIET,
-        )
-        await asyncio.wrap_future(stop)
-        server.close(close_connections=False)
-        self._clients.drop_all()
-
-    async def _authorise(self, connection: ServerConnection, request: HttpRequest) -> Response | None:
-        if request.path == "/healthz":
-            trouble = await self._trouble()
-            return connection.respond(
-                HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK, f"{trouble or 'OK'}\n"
-            )
-        offered = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
-        if self._key and not hmac.compare_digest(offered, f"Api-Key {self._key}".encode()):
-            return connection.respond(HTTPStatus.UNAUTHORIZED, f"Set {KEY_VARIABLE} to the server's key.\n")
-        return None
-
-    def _admit(self, connection: ServerConnection, _: HttpRequest, response: Response) -> Response | None:
-        """Last of all, so that a request which is refused anyway takes nobody's place."""
-        if response.status_code == HTTPStatus.SWITCHING_PROTOCOLS and not self._clients.admit(connection):
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{_FULL}\n")
-        return None
-
-    async def _trouble(self) -> str | None:
-        """Why a new client would get no actions."""
-        busy_since = self._batcher.busy_since
-        if not self._clients.has_room():
-            return _FULL
-        if busy_since is not None and time.monotonic() - busy_since > _STUCK_S:
-            return f"The policy has not returned for over {_STUCK_S:g} s."
-        if self._batcher.failed:  # perhaps only on one client's observation
-            try:
-                await self._ask(Request(self._probe, Memory(np.random.default_rng(0)), made_up=True))
-            except Exception:
-                return "The policy fails on a made-up observation too. The server's output has the cause."
-        return None
-
-    async def _converse(self, connection: ServerConnection) -> None:
-        conversation = Conversation()
-        with suppress(ConnectionClosed):
-            await connection.send(self._greeting)
-            while True:
-                await self._answer_next(connection, conversation)
-
-    async def _answer_next(self, connection: ServerConnection, conversation: Conversation) -> None:
-        """An error is answered in text. It ends the episode, and leaves the connection open."""
-        data = await connection.recv()
-        self._clients.asked(connection)
-        try:
-            request, example = await asyncio.to_thread(self._answering.read, data, conversation)
-            answer: bytes | str = self._answering.write(await self._ask(request), example)
-        except Exception as error:
-            conversation.memory, answer = None, str(error) if isinstance(error, InputError | RunError) else repr(error)
-            self._log.say(f"Refused a message: {answer!r:.400}")
-        self._clients.answered(connection)
-        await connection.send(answer)
-        if len(data) > _LARGE_MESSAGE:  # the library keeps a connection's last frame, which the pong replaces
-            await connection.ping()
-
-    async def _ask(self, request: Request) -> Answer:
-        self._batcher.submit(request)
-        return await asyncio.wrap_future(request.answer)
 
 
 class _Connection(ServerConnection):
-    """Tells `clients` of its life before the handshake too."""
+    """Reports its opening and closing to `clients`, even if it never shakes hands."""
 
     def __init__(self, clients: Clients, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
