@@ -1,6 +1,7 @@
 """Online RL for robot vision-language-action policies.
 
-Public: the names below, `vla_rl.contracts` and `vla_rl.policy`. Every other module is private.
+Each command of `vla-rl` is a function here, and `load_policy` and `make_env` play episodes one at a time. See
+docs/guides/python.md.
 """
 
 from importlib import import_module
@@ -16,23 +17,26 @@ if TYPE_CHECKING:
     from vla_rl.commands.doctor import doctor
     from vla_rl.commands.eval import eval
     from vla_rl.commands.export import export
+    from vla_rl.commands.interactive import LoadedPolicy, SingleEnv, load_policy, make_env
     from vla_rl.commands.serve import serve
     from vla_rl.commands.setup import setup
     from vla_rl.commands.sft import sft
     from vla_rl.commands.train import train
     from vla_rl.contracts import InputError, RunError
+    from vla_rl.diagnosis.findings import Diagnosis
     from vla_rl.evaluation.statistics import Difference, Score
     from vla_rl.reports.comparison import Comparison
     from vla_rl.runs.folder import Summary
-    from vla_rl.training.preflight import Diagnosis
 
 __all__ = [
     "Comparison",
     "Diagnosis",
     "Difference",
     "InputError",
+    "LoadedPolicy",
     "RunError",
     "Score",
+    "SingleEnv",
     "Summary",
     "calibrate",
     "classifier",
@@ -43,25 +47,40 @@ __all__ = [
     "doctor",
     "eval",
     "export",
+    "load_policy",
+    "make_env",
     "serve",
     "setup",
     "sft",
     "train",
 ]
 
-_HOMES = {
+_MODULES = {
     "Comparison": "reports.comparison",
-    "Diagnosis": "training.preflight",
+    "Diagnosis": "diagnosis.findings",
     "Difference": "evaluation.statistics",
     "InputError": "contracts",
+    "LoadedPolicy": "commands.interactive",
     "RunError": "contracts",
     "Score": "evaluation.statistics",
+    "SingleEnv": "commands.interactive",
     "Summary": "runs.folder",
+    "load_policy": "commands.interactive",
+    "make_env": "commands.interactive",
 }
+
+COMMANDS = tuple(name for name in __all__ if name not in _MODULES)
+"""Each is the function of that name in `vla_rl.commands.NAME`."""
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use: simulator workers import this package, and must not pay for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'vla_rl' has no attribute '{name}'")
-    return getattr(import_module(f"vla_rl.{_HOMES.get(name, f'commands.{name}')}"), name)
+    module = _MODULES.get(name, f"commands.{name}")
+    return getattr(import_module(f"vla_rl.{module}"), name)
+
+
+def __dir__() -> "list[str]":
+    """Let a notebook complete the names that are not imported yet."""
+    return sorted({*globals(), *__all__})

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tests.toy_sims import LineConfig
+from tests.toy_sims import Line, LineConfig
 from tests.toys import GaussianFlow, ToyConfig
 from vla_rl.contracts import InputError
+from vla_rl.rewards import RewardModel, RewardModelConfig
 
 ARGUMENTS = (
     *("sim._target_=tests.cli.eval_toys.LinesConfig", "policy._target_=tests.cli.eval_toys.JumpyConfig"),
@@ -63,3 +64,32 @@ class JumpyConfig(ToyConfig):
         policy = Jumpy(float(self.path or self.mean))
         policy.jump = self.jump
         return policy
+
+
+class PaidLine(Line):
+    def reward(self):
+        return 0.5 if self.config.paid else None
+
+
+@dataclass
+class PaidLineConfig(LineConfig):
+    """It computes rewards only when it is asked to."""
+
+    paid: bool = False
+
+    def with_rewards(self):
+        return replace(self, paid=True)
+
+    def make_world(self):
+        return PaidLine(self)
+
+
+class Distance(RewardModel):
+    def progress(self, observation):
+        return observation.state["x"][:, 0]
+
+
+@dataclass
+class DistanceConfig(RewardModelConfig):
+    def load_model(self, spec, device):
+        return Distance()

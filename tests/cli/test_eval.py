@@ -233,3 +233,25 @@ def test_a_deployment_goes_on_after_its_finished_episodes(tmp_path, monkeypatch)
     assert vla_rl.deploy("run.resume=true", f"run.dir={tmp_path}").eval.episodes == 2
     recorded = read_demonstrations(DataConfig(str(tmp_path))).episodes
     assert [row["index"] for row in rows(tmp_path)] == [each.episode.index for each in recorded] == [0, 1]
+
+
+def test_reward_env_stores_each_episodes_return(tmp_path):
+    paid = "sim._target_=tests.cli.eval_toys.PaidLineConfig"
+    assert all(row["return"] == 0.5 * row["steps"] for row in rows(run(tmp_path / "env", paid, "reward=env").dir))
+    assert not any("return" in row for row in rows(run(tmp_path / "success", paid).dir))
+    assert "gave no rewards" in summary(run(tmp_path / "none", "reward=env").dir)["caveats"][-1]
+
+
+@pytest.mark.parametrize("command", [("eval",), ("deploy", "robot=virtual")], ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    "keys", [("reward._target_=tests.cli.eval_toys.DistanceConfig",), ("reward=env", "reward.success_pays_rest=false")]
+)
+def test_reward_settings_that_only_learning_uses_are_refused(command, keys, tmp_path):
+    with pytest.raises(InputError, match=r"reward\S* would have no effect"):
+        getattr(vla_rl, command[0])(*command[1:], *keys, f"run.dir={tmp_path / 'run'}")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_training_recipe_with_a_reward_model_still_serves_eval(tmp_path):
+    (tmp_path / "idea.yaml").write_text("reward: {_target_: tests.cli.eval_toys.DistanceConfig}")
+    assert rows(run(tmp_path / "run", f"recipe={tmp_path / 'idea.yaml'}").dir) == rows(run(tmp_path / "plain").dir)

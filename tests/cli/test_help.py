@@ -14,7 +14,7 @@ from vla_rl.cli.main import main
 from vla_rl.storage import write_text
 from vla_rl_policies.mini.config import BASE
 
-COMMANDS = [name for name in vla_rl.__all__ if name.islower()]
+COMMANDS = list(vla_rl.COMMANDS)
 
 # What a user would put for the help's placeholders.
 VALUES = {"N": "32", "X": "1.0", "H": "1.5", "FOLDER": "folder", "FILE.yaml": "file.yaml", "PATH": sys.executable}

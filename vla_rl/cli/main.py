@@ -1,10 +1,17 @@
-"""The `vla-rl` command. It imports a command only to run it, so that help is instant."""
+"""The `vla-rl` program. It imports nothing heavy until it runs a command, so that help is instant."""
 
+import gc
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
 
+import vla_rl
 from vla_rl.streams import outliving_readers
+
+_SWEEP = ("-m", "--multirun")
+_SHOW = ("-c", "--cfg")
+_RESOLVE = "--resolve"  # Hydra's flag; the settings that are shown are always resolved
 
 _FLAGS = """`vla-rl COMMAND --help` lists its main keys, and with a choice such as sim=libero all of that choice's.
 `--cfg job` prints a command's settings and runs nothing. `-m seed=0,1,2` runs one job for each value."""
@@ -28,7 +35,7 @@ Example: vla-rl train sim=libero policy=pi0 sim.suite=libero_object""",
   policy.path=FOLDER  policy.chunk=N  sim=NAME  sim.suite=NAME|[A,B]  sim.tasks=[0,1]|FILE.txt  sim.workers=N
   sim.shift=vision|language|layout|[null,layout], and on LIBERO sim.protocol=standard|lerobot|rlinf
   eval.episodes=N  eval.videos=N  eval.split=test|val|train  eval.shuffle_instructions=true
-  run.dir=FOLDER  run.resume=true  seed=N  device=auto|cpu|cuda
+  reward=env to store returns  run.dir=FOLDER  run.resume=true  seed=N  device=auto|cpu|cuda
 
 Example: vla-rl eval policy.path=runs/first/policy sim.suite=[reach,stack]""",
     "compare": """Compare runs on the episodes that they share, with a paired test.
@@ -64,7 +71,7 @@ Example: vla-rl sft data.path=data/insert run.dir=runs/insert""",
   classifier.cameras=[ROLE]  classifier.state=[FIELD]  classifier.steps=N  run.dir=FOLDER  run.resume=true
 
 Example: vla-rl classifier sim.suite=insert policy=mini_insert run.dir=runs/inserted""",
-    "export": """Write a policy as its home library stores it, with adapters merged, and check it.
+    "export": """Write a policy as its own library stores it, with adapters merged, and check it.
 
   policy.path=FOLDER  run.dir=FOLDER
 
@@ -106,7 +113,7 @@ Example: vla-rl conform sim=tabletop sim.suite=stack""",
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0 done, 2 refused input, 1 anything else."""
+    """Run a command line, and return the exit status: 0 done, 2 refused input, 1 anything else."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with outliving_readers():
         if command in ("-h", "--help"):
@@ -136,7 +143,6 @@ def _list_keys(command: str, arguments: Sequence[str]) -> None:
 
 
 def _run(command: str, arguments: Sequence[str]) -> int:
-    from vla_rl.cli.jobs import run_jobs
     from vla_rl.contracts import InputError, RunError, unknown
     from vla_rl.distributed.config import launched
     from vla_rl.stop import TERMINATING, handling
@@ -147,7 +153,7 @@ def _run(command: str, arguments: Sequence[str]) -> int:
         if command != "train" and launched() > 1:
             raise InputError(f"Only `train` has several learners. Start `{command}` without torchrun.")
         with handling(signal.default_int_handler, *TERMINATING):
-            return 0 if run_jobs(command, arguments) else 1
+            return 0 if _run_jobs(command, arguments) else 1
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -157,3 +163,45 @@ def _run(command: str, arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1
+
+
+def _run_jobs(command: str, arguments: Sequence[str]) -> bool:
+    """Run the command once, or for each job of a sweep. Return whether all went well. An error ends a sweep."""
+    from vla_rl.commands.sweep import as_recipes, sweep_jobs
+    from vla_rl.config.key_index import check_keys
+    from vla_rl.contracts import InputError
+
+    arguments, shows = _without_cfg_flag(arguments)
+    sweeps = any(each in _SWEEP for each in arguments)
+    if (sweeps or shows) and command == "compare":
+        raise InputError("`compare` takes neither -m nor --cfg. Name all the runs in runs=[A,B].")
+    jobs = sweep_jobs(command, [each for each in arguments if each not in _SWEEP]) if sweeps else [arguments]
+    check_keys(command, jobs[0])
+    if shows:
+        print(as_recipes(command, jobs), end="")
+        return True
+
+    went_well = True
+    for number, job in enumerate(jobs):
+        if sweeps:
+            print(f"Job {number + 1} of {len(jobs)}: vla-rl {command} {shlex.join(job)}", flush=True)
+            gc.collect()  # frees the last job's model
+        result = getattr(vla_rl, command)(*job)
+        went_well &= getattr(result, "ok", True)
+    return went_well
+
+
+def _without_cfg_flag(arguments: Sequence[str]) -> tuple[list[str], bool]:
+    """Return the other arguments, and whether `--cfg job` was among them."""
+    from vla_rl.contracts import InputError
+
+    others, shows, waiting = [], False, iter(arguments)
+    for argument in waiting:
+        flag, equals, subject = argument.partition("=")
+        if flag not in _SHOW:
+            others.append(argument)
+        elif (subject if equals else next(waiting, None)) == "job":
+            shows = True
+        else:
+            raise InputError(f"{flag} shows only the job's settings. Write `--cfg job`.")
+    return [each for each in others if each != _RESOLVE or not shows], shows

@@ -1,4 +1,4 @@
-"""`vla-rl calibrate`."""
+"""`vla-rl calibrate`: measure a robot, and write the results as a recipe."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 from textwrap import fill
 from typing import Any
 
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import by_key, escaped
 from vla_rl.config.recipes import load_recipe, options
 from vla_rl.config.settings import load_settings, to_values
@@ -18,7 +19,7 @@ from vla_rl.contracts import Calibration, InputError, RobotConfig, bounded, requ
 from vla_rl.runs.progress import Display
 from vla_rl.storage import user_path, write_text
 
-_PLAIN = re.compile(r"[-+]?[\w./]+(-[\w./]+)*|[\[{].*", re.ASCII)  # means the same in YAML as after `=`
+_PLAIN = re.compile(r"[-+]?[\w./]+(-[\w./]+)*|[\[{].*", re.ASCII)  # text that YAML reads as the command line does
 
 
 @dataclass
@@ -37,10 +38,12 @@ class CalibrateSettings:
     calibrate: CalibrateConfig
 
 
+@takes_keywords
 def calibrate(*arguments: str) -> Calibration:
-    """Measure a robot by small motions, and write a recipe. Takes the command line's `key=value` arguments."""
+    """Measure a robot by small motions, write a recipe to `calibrate.path`, and return the measurements."""
     settings, given, display = load(arguments)[0], by_key(arguments), Display()
-    path, base = user_path(settings.calibrate.path), Typed(given["recipe"]).content if "recipe" in given else None
+    path = user_path(settings.calibrate.path)
+    base = Typed(given["recipe"]).content if "recipe" in given else None
     if path.resolve() in load_recipe(base).files:
         raise InputError(
             f"calibrate.path={path} is part of the recipe that was given. Give the recipe that it builds on, or "
@@ -50,7 +53,7 @@ def calibrate(*arguments: str) -> Calibration:
     calibration = settings.robot.calibrate(settings.calibrate.step_m)
     for finding in calibration.findings:
         display.say(finding)
-    _check_target(path, settings.calibrate.overwrite)
+    _check_target(path, settings.calibrate.overwrite)  # again, since measuring takes minutes
     write_text(path, _recipe_text(path, base, given, calibration))
     display.say(f"From now on, give recipe={path}", "bold")
     return calibration
@@ -71,7 +74,7 @@ def _check_target(path: Path, overwrite: bool) -> None:
 
 
 def _recipe_text(path: Path, base: str | None, given: dict[str, str], calibration: Calibration) -> str:
-    """The user's recipe by reference, so that their later edits count, then their arguments, then the measurements."""
+    """Build on the user's recipe by name, so that later edits to it count. Add their arguments and the results."""
     if base is not None and base not in options("recipe"):
         base = os.path.relpath(user_path(base).resolve(), path.resolve().parent)
     defaults = {"recipe": base, "robot": Typed(given["robot"]).content if "robot" in given else None}

@@ -1,4 +1,4 @@
-"""`vla-rl collect`."""
+"""`vla-rl collect`: record a dataset from a scripted expert, a policy, or a person who teleoperates a robot."""
 
 import os
 from collections import Counter
@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.settings import load_settings, named_groups, to_values
 from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, RobotConfig, RunError, SimConfig, require
 from vla_rl.data.config import DataConfig, ExpertConfig, unused_in_recording
@@ -27,6 +28,9 @@ from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl.storage import remove, user_path, writing
 
+_EPISODES_PER_TASK = 10
+_HOSTING = ("workers", "slots", "timeout_s")  # keys of `sim` that may change when a recording is resumed
+
 
 @dataclass
 class TeleoperationSettings:
@@ -36,33 +40,6 @@ class TeleoperationSettings:
 
     def unused_keys(self) -> dict[str, str]:
         return unused_in_recording()
-
-
-def teleoperate(settings: TeleoperationSettings, folder: Path, conventions: Conventions, per_task: int) -> Path:
-    """Record until each task has `per_task` successes, counting those of an earlier job. The tasks take turns."""
-    spec, display = settings.robot.spec(), Display()
-    journal = Journal(folder, spec, conventions, settings.data.video)
-    with settings.robot.open() as robot:
-        robot.teleoperate()
-        robot.record(journal.add)
-        display.say(f"Recording teleoperation on {spec.choice} in {folder}", "bold")
-        display.note(*spec.caveats)
-        for attempt in count():
-            tried = Counter(episode.task for episode, _ in journal.outcomes)
-            solved = Counter(episode.task for episode, success in journal.outcomes if success)
-            display.say(f"{solved.total()} of {per_task * len(spec.tasks)} successes, in {tried.total()} episodes")
-            task = min(spec.tasks, key=lambda each: solved[each.index])
-            if solved[task.index] >= per_task or (robot.dry_run and attempt):
-                return folder
-            if attempt >= ATTEMPTS_PER_SUCCESS * per_task * len(spec.tasks):
-                break
-            episode = Episode(spec.suite, task.index, "train", tried[task.index], draw=settings.seed)
-            play(robot, [episode], Expert(robot, 0.0), settings.seed)
-    raise RunError(f"Too few of {attempt} episodes succeeded. Raise robot.max_steps. {folder} holds them all.")
-
-
-_EPISODES_PER_TASK = 10
-_HOSTING = ("workers", "slots", "timeout_s")  # keys of `sim` that may change when a recording goes on
 
 
 @dataclass
@@ -90,27 +67,14 @@ class CollectPolicySettings:
 
 
 @dataclass(frozen=True)
-class _Player:
-    actor: Player
-    chunk: int  # actions at a time
+class _Demonstrator:
+    player: Player
+    chunk: int  # actions per observation
     name: str
-    weights: str | None = None  # their hash
+    weights: str | None = None  # the hash of a policy's weights
 
 
-def load(
-    arguments: Sequence[str], stored: dict[str, Any] | None = None
-) -> tuple[CollectSettings | CollectPolicySettings | TeleoperationSettings, dict[str, Any]]:
-    """The settings, and their plain values. A recipe's policy does not count."""
-    by_policy = any(argument.lstrip("+").startswith(("policy=", "policy.")) for argument in arguments)
-    kind: Any = CollectPolicySettings if by_policy else CollectSettings
-    if "robot" in named_groups(arguments):
-        if by_policy:
-            raise InputError("On a robot, `collect` records a person. `vla-rl deploy` records a policy's episodes.")
-        kind = TeleoperationSettings
-    settings = load_settings(kind, arguments)
-    return settings, to_values(settings)
-
-
+@takes_keywords
 def collect(*arguments: str) -> Path:
     """Record episodes into `data.path` as a LeRobot dataset, and return that folder.
 
@@ -123,26 +87,26 @@ def collect(*arguments: str) -> Path:
     folder, per_task = user_path(data.path), data.episodes_per_task or _EPISODES_PER_TASK
     if isinstance(settings, TeleoperationSettings):
         require(data.failures is not False, "data.failures", False, "true or null: a robot's recording keeps them all")
-        return teleoperate(settings, folder, _conventions(data, settings.robot.spec()), per_task)
+        return _teleoperate(settings, folder, _conventions(data, settings.robot.spec()), per_task)
 
     display, failures = Display(), bool(data.failures)
-    with _workplace(folder) as workplace:
+    with _staging_folder(folder) as staging:
         if isinstance(settings, CollectPolicySettings):
             choose_device(settings.device)  # first, so that the simulator takes the same GPU
         conventions = _conventions(data, settings.sim.spec())
         with settings.sim.open() as env:
-            spec, player = env.spec, _player(settings, env, display)
-            deciding = _deciding(values, spec, conventions, player)
-            dataset = Unfinished(workplace, spec, conventions, data.video, failures, per_task, deciding)
+            spec, demonstrator = env.spec, _demonstrator(settings, env, display)
+            fingerprint = _fingerprint(values, spec, conventions, demonstrator)
+            dataset = Unfinished(staging, spec, conventions, data.video, failures, per_task, fingerprint)
             if earlier := len(dataset.episodes):
-                display.say(f"Going on from the {earlier} episodes in {workplace}")
+                display.say(f"Going on from the {earlier} episodes in {staging}")
             with display.episodes("Recording", per_task * len(spec.tasks) - earlier) as count:
-                plan = (player.actor, player.chunk, per_task, settings.seed)
-                kept = record(env, *plan, dataset.add, count, failures, dataset.attempts)
+                player, chunk, seed = demonstrator.player, demonstrator.chunk, settings.seed
+                kept = record(env, player, chunk, per_task, seed, dataset.add, count, failures, dataset.attempts)
         short = [f"'{spec.task(task).name}' {solved} times" for task, solved in kept.items() if solved < per_task]
         change = "Lower expert.imperfection" if isinstance(settings, CollectSettings) else "Choose other sim.tasks"
         shortfall = (
-            f"{player.name} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, "
+            f"{demonstrator.name} solved {' and '.join(short)} in {ATTEMPTS_PER_SUCCESS * per_task} attempts, "
             f"not {per_task}. {change}, or raise sim.max_steps."
         )
         if not dataset.episodes:
@@ -157,27 +121,67 @@ def collect(*arguments: str) -> Path:
     return folder
 
 
-def _player(settings: CollectSettings | CollectPolicySettings, env: Env, display: Display) -> _Player:
+def load(
+    arguments: Sequence[str], stored: dict[str, Any] | None = None
+) -> tuple[CollectSettings | CollectPolicySettings | TeleoperationSettings, dict[str, Any]]:
+    """Return the settings and their plain values. A policy acts only if an argument names it, not a recipe."""
+    by_policy = any(argument.lstrip("+").startswith(("policy=", "policy.")) for argument in arguments)
+    kind: Any = CollectPolicySettings if by_policy else CollectSettings
+    if "robot" in named_groups(arguments):
+        if by_policy:
+            raise InputError("On a robot, `collect` records a person. `vla-rl deploy` records a policy's episodes.")
+        kind = TeleoperationSettings
+    settings = load_settings(kind, arguments)
+    return settings, to_values(settings)
+
+
+def _teleoperate(settings: TeleoperationSettings, folder: Path, conventions: Conventions, per_task: int) -> Path:
+    """Record until each task has `per_task` successes, counting those of an earlier job. The tasks take turns."""
+    spec, display = settings.robot.spec(), Display()
+    journal = Journal(folder, spec, conventions, settings.data.video)
+    with settings.robot.open() as robot:
+        robot.teleoperate()
+        robot.record(journal.add)
+        display.say(f"Recording teleoperation on {spec.choice} in {folder}", "bold")
+        display.note(*spec.caveats)
+        for attempt in count():
+            tried = Counter(episode.task for episode, _ in journal.outcomes)
+            solved = Counter(episode.task for episode, success in journal.outcomes if success)
+            display.say(f"{solved.total()} of {per_task * len(spec.tasks)} successes, in {tried.total()} episodes")
+            task = min(spec.tasks, key=lambda each: solved[each.index])
+            if solved[task.index] >= per_task or (robot.dry_run and attempt):
+                return folder
+            if attempt >= ATTEMPTS_PER_SUCCESS * per_task * len(spec.tasks):
+                break
+            episode = Episode(spec.suite, task.index, "train", tried[task.index], draw=settings.seed)
+            play(robot, [episode], Expert(robot, 0.0), settings.seed)
+    raise RunError(f"Too few of {attempt} episodes succeeded. Raise robot.max_steps. {folder} holds them all.")
+
+
+def _demonstrator(settings: CollectSettings | CollectPolicySettings, env: Env, display: Display) -> _Demonstrator:
     if isinstance(settings, CollectSettings):
-        return _Player(Expert(env, settings.expert.imperfection), 1, "The expert")
+        return _Demonstrator(Expert(env, settings.expert.imperfection), 1, "The expert")
     policy = settings.policy.load(env.spec, choose_device(settings.device))
-    actor, what = AgentPlayer(deploy(policy, settings.sampler)), "episodes" if settings.data.failures else "successes"
+    player = AgentPlayer(deploy(policy, settings.sampler))
+    what = "episodes" if settings.data.failures else "successes"
     display.say(f"Recording the {what} of {policy.label} on {env.spec.simulator}/{env.spec.suite}", "bold")
     display.note(*policy.caveats)
-    return _Player(actor, policy.chunk, policy.label, hash_checkpoint(policy))
+    return _Demonstrator(player, policy.chunk, policy.label, hash_checkpoint(policy))
 
 
-def _deciding(values: dict[str, Any], spec: EnvSpec, conventions: Conventions, player: _Player) -> dict[str, Any]:
-    """All that an episode follows from, by the name that a refusal gives it."""
+def _fingerprint(
+    values: dict[str, Any], spec: EnvSpec, conventions: Conventions, demonstrator: _Demonstrator
+) -> dict[str, Any]:
+    """Return all that decides the episodes, which resuming must not change, by the names that errors use."""
     found = {key: values.get(key) for key in ("expert", "policy", "sampler", "seed")}
     found |= {f"sim.{key}": value for key, value in values["sim"].items() if key not in _HOSTING}
     found |= {f"data.{key}": bool(values["data"][key]) for key in ("video", "failures")}
-    found |= {"data.conventions": conventions.to_dict(), "the policy's weights": player.weights}
+    found |= {"data.conventions": conventions.to_dict(), "the policy's weights": demonstrator.weights}
     return found | {"the simulator": asdict(spec) | {"caveats": ()}}
 
 
 def _conventions(data: DataConfig, spec: EnvSpec) -> Conventions:
-    """How to store frames and the state vector. The actions are always the simulator's."""
+    """Return how frames and the state vector are stored. The actions are always the simulator's."""
     if (conventions := data.load_conventions()) is None:
         return plain_conventions(spec)
     if conventions.columns:
@@ -188,40 +192,40 @@ def _conventions(data: DataConfig, spec: EnvSpec) -> Conventions:
 
 
 @contextmanager
-def _workplace(folder: Path) -> Iterator[Path]:
-    """The folder beside `folder` in which it is recorded, locked. It stays only if it holds episodes to go on from."""
+def _staging_folder(folder: Path) -> Iterator[Path]:
+    """Yield the locked folder beside `folder` to record in. It is kept only if it holds episodes to resume from."""
     target = folder.resolve()
-    workplace = Path(f"{target}{UNFINISHED}")
-    if not workplace.exists():
+    staging = Path(f"{target}{UNFINISHED}")
+    if not staging.exists():
         require_free(folder, "data.path")
     new = [parent for parent in target.parents if not parent.exists()]
     if target == Path.cwd() or target.is_mount() or not (new or os.access(target.parent, os.W_OK)):
         raise InputError(f"A rename cannot put the dataset at data.path={folder}. Name a new folder inside it.")
-    names = {each.name for each in workplace.glob("*")}
-    if workplace.is_file() or (LOG not in names and names - {LOCK, f".{LOG}.partial"}):
-        raise InputError(f"`collect` needs {workplace} for its work, but that is in use. Choose another data.path.")
+    names = {each.name for each in staging.glob("*")}
+    if staging.is_file() or (LOG not in names and names - {LOCK, f".{LOG}.partial"}):
+        raise InputError(f"`collect` needs {staging} for its work, but that is in use. Choose another data.path.")
 
     def clear() -> None:
-        if not holds_episodes(workplace):
+        if not holds_episodes(staging):
             for name in (DATASET, LOG, f".{LOG}.partial"):
-                remove(workplace / name)
+                remove(staging / name)
 
     try:
-        with writing(workplace):
-            workplace.mkdir(parents=True, exist_ok=True)
-        with locked(workplace, "data.path"):
+        with writing(staging):
+            staging.mkdir(parents=True, exist_ok=True)
+        with locked(staging, "data.path"):
             try:
-                if not (workplace / DATASET).exists():  # it may have been renamed just before a kill
+                if not (staging / DATASET).exists():  # it may have been renamed just before a kill
                     clear()
                 require_free(folder, "data.path")
-                yield workplace
+                yield staging
             finally:
                 clear()
     except KeyboardInterrupt:
-        if holds_episodes(workplace):
-            Display().say(f"The finished episodes are in {workplace}. Run the same command again to go on.")
+        if holds_episodes(staging):
+            Display().say(f"The finished episodes are in {staging}. Run the same command again to go on.")
         raise
     finally:
-        with suppress(OSError):  # which says that it is not empty
-            for empty in (workplace, *new):
+        with suppress(OSError):  # raised at the first folder that is not empty
+            for empty in (staging, *new):
                 empty.rmdir()

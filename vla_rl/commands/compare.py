@@ -1,9 +1,10 @@
-"""`vla-rl compare`."""
+"""`vla-rl compare`: compare finished runs on the episodes that they share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import by_key
 from vla_rl.config.values import Typed, convert
 from vla_rl.contracts import InputError, unknown
@@ -24,14 +25,15 @@ class CompareSettings:
     dir: str | None
 
 
+@takes_keywords
 def compare(*arguments: str) -> Comparison:
-    """Compare runs on the episodes that they share. Takes the command line's `key=value` arguments."""
+    """Compare `runs` by a paired test on their shared episodes, write a report, and return the totals."""
     settings = _settings(arguments)
     folder = RunFolder.new(settings.dir, "compare")
     sides = [[read_entrant(name) for name in names] for names in settings.runs]
     contest = hold_contest(dict(zip(ascii_uppercase, sides, strict=False)))
     write_comparison(folder, contest)
-    _tell(contest, folder)
+    _print_comparison(contest, folder)
     total = contest.board.total
     return Comparison(folder.path, total.scores if total else (), total.differences if total else (), contest.flags)
 
@@ -63,7 +65,7 @@ def _sides(text: str) -> list[list[str]]:
     return sides
 
 
-def _tell(contest: Contest, folder: RunFolder) -> None:
+def _print_comparison(contest: Contest, folder: RunFolder) -> None:
     display, board, total = Display(), contest.board, contest.board.total
     for number, (letter, side) in enumerate(contest.sides.items()):
         display.say(f"{letter}: {one_line(', '.join(run.name for run in side))}", "bold")
@@ -80,7 +82,7 @@ def _tell(contest: Contest, folder: RunFolder) -> None:
         for line in worse[:_WORST_SHOWN]:
             assert line.suite is not None and line.task is not None
             name = one_line(f"{line.suite.title}, task {line.task.index}: {line.task.instruction}")
-            adjusted = " (Holm)" * (difference.p is not None)
+            adjusted = "" if difference.p is None else " (Holm)"
             display.say(f"   {name}\n      {describe_difference(line.differences[number])}{adjusted}")
         if worse[_WORST_SHOWN:]:
             display.say(f"   The report lists the other {len(worse) - _WORST_SHOWN}.")

@@ -1,9 +1,11 @@
-"""`vla-rl deploy`."""
+"""`vla-rl deploy`: run a policy on a robot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vla_rl.commands.eval import unused_reward_keys
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.sections import ResumableRunConfig, SplitEvalConfig
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import RobotConfig
@@ -38,28 +40,39 @@ class DeploySettings:
     seed: int = 0
     device: str = "auto"
 
+    def unused_keys(self) -> dict[str, str]:
+        if self.reward.uses_env_rewards:
+            return {"reward": "a robot gives no reward of its own"}
+        return unused_reward_keys(self.reward)
 
+
+@takes_keywords
 def deploy(*arguments: str) -> Summary:
-    """Run a policy on a robot, record its episodes and score them. Takes the command line's `key=value` arguments."""
+    """Run a policy on a robot, record and score its episodes, and return the run's summary."""
     settings, job = open_run("deploy", arguments, load)
-    folder, device, wanted, display = job.folder, choose_device(settings.device), settings.eval, Display()
-    (suite,) = plan_suites([settings.robot], wanted.split, wanted.episodes)
+    folder, display = job.folder, Display()
+    device = choose_device(settings.device)
+    (suite,) = plan_suites([settings.robot], settings.eval.split, settings.eval.episodes)
     spec, planned = suite.spec, len(suite.episodes)
     settings.reward.check(spec)
     policy = settings.policy.load(spec, device)
     job.settle(settings.policy.resolved(spec, policy))
     conditions = Conditions.of("eval", policy, hash_reward(settings.reward), [suite])
     overlap, caveats = read_seen_starts(settings.policy).overlap([(spec, suite.episodes)])
-    caveats += [JUDGES] * settings.reward.detects_success + [_RESUMED] * job.resumes
+    if settings.reward.detects_success:
+        caveats.append(JUDGES)
+    if job.resumes:
+        caveats.append(_RESUMED)
 
-    def say(outcome: Outcome) -> None:
+    def on_finish(outcome: Outcome) -> None:
         finished = scoring.outcomes(suite)
-        verdict, won = "success" if outcome.success else "failure", sum(each.success for each in finished)
+        verdict = "success" if outcome.success else "failure"
+        won = sum(each.success for each in finished)
         display.say(f"Episode {len(finished)}/{planned}: {verdict} after {outcome.steps} actions; {won} succeeded")
         job.tick()
 
     with job:
-        scoring, begun = Scoring(folder, "eval", [suite], settings.seed, wanted.videos), False
+        scoring, begun = Scoring(folder, "eval", [suite], settings.seed, settings.eval.videos), False
         job.check(conditions)  # before anything connects to the arm
         if scoring.is_complete() and folder.report.exists() and (earlier := job.finished()):
             return earlier
@@ -70,13 +83,15 @@ def deploy(*arguments: str) -> Summary:
                 caveats, begun = caveats + job.begin(conditions, device), True
                 display.say(f"Deploying {policy.label} on {spec.choice} ({device}) in {folder.path}", "bold")
                 display.note(*policy.caveats, *spec.caveats, *caveats)
-                scoring.play(suite, evaluator(settings.reward.with_detector(robot, device), agent), say)
-        finally:  # the arm is held by now, and what was finished is reported however it ended
+                scoring.play(suite, evaluator(settings.reward.with_detector(robot, device), agent), on_finish)
+        finally:  # the arm is held by now; report the finished episodes however the run ended
             if begun and (finished := scoring.outcomes(suite)):
                 facts, played = robot.facts(), {each.episode.task for each in finished}
-                short = [f"Only {len(finished)} of the {planned} planned episodes ran."] * (len(finished) < planned)
-                display.note(*short, *facts["caveats"])
-                facts |= {"overlap": overlap, "caveats": [*caveats, *short, *facts["caveats"]]}
+                late = list(facts["caveats"])
+                if len(finished) < planned:
+                    late.insert(0, f"Only {len(finished)} of the {planned} planned episodes ran.")
+                display.note(*late)
+                facts |= {"overlap": overlap, "caveats": [*caveats, *late]}
                 scored = SuitePlan(replace(spec, tasks=tuple(task for task in spec.tasks if task.index in played)))
                 summary = folder.summarise([scored], policy, job.wall_s(), 0, conditions.weights, **facts)
                 write_report(folder)

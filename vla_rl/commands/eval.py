@@ -1,4 +1,4 @@
-"""`vla-rl eval`."""
+"""`vla-rl eval`: score a policy in simulation."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from vla_rl.algorithms.off_policy.loader import OffPolicyResultConfig, trained_sampler
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import by_key
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.sections import ResumableRunConfig, StandaloneEvalConfig
@@ -19,7 +20,7 @@ from vla_rl.envs.pool import WorkerPool
 from vla_rl.evaluation.evaluate import JointPolicy, evaluator
 from vla_rl.evaluation.plans import SuitePlan, plan_suites
 from vla_rl.evaluation.starts import checked_overlap, start_digests, worst
-from vla_rl.policy import Agent, PolicyConfig
+from vla_rl.policy import Agent, Model, PolicyConfig
 from vla_rl.policy.trained_in import default_sim, describe_other_training, read_seen_starts
 from vla_rl.reports.results import diverged_caveats
 from vla_rl.reports.run import write_report
@@ -34,6 +35,7 @@ from vla_rl.sampling.base import SamplerConfig
 from vla_rl.sampling.deployment import deploy
 
 _SHUFFLED = "Instructions were shuffled between episodes: this is a control, not the policy's score."
+_NO_RETURNS = "reward=env had no effect: the simulator gave no rewards, so the episodes have no return."
 
 
 @dataclass
@@ -51,11 +53,18 @@ class EvalSettings:
     def default_sim(cls, policy_path: str) -> dict[str, Any] | None:
         return default_sim(policy_path)
 
+    def unused_keys(self) -> dict[str, str]:
+        return unused_reward_keys(self.reward)
 
+
+@takes_keywords
 def eval(*arguments: str) -> Summary:
-    """Score a policy on one or more suites. Takes the command line's `key=value` arguments."""
+    """Score a policy on one or more suites, write a report, and return the run's summary."""
     (settings, sims), job = open_run("eval", arguments, load)
-    folder, device, wanted, display = job.folder, choose_device(settings.device), settings.eval, Display()
+    folder, wanted, display = job.folder, settings.eval, Display()
+    device = choose_device(settings.device)
+    if settings.reward.uses_env_rewards:
+        sims = [sim.with_rewards() for sim in sims]
     suites = plan_suites(sims, wanted.split, wanted.episodes)
     specs = [suite.spec for suite in suites]
     joint = joint_spec(specs)
@@ -64,44 +73,51 @@ def eval(*arguments: str) -> Summary:
 
     with job, ExitStack() as running:
         scoring = Scoring(folder, "eval", suites, settings.seed, wanted.videos, wanted.shuffle_instructions)
-        left = [place for place, suite in enumerate(suites) if scoring.has_work(suite)]
-        simulators = running.enter_context(closing(_OneAtATime(sims)))
-        env = simulators.open(left[0]) if left else None  # one that cannot start says so before any weights load
+        unfinished = [number for number, suite in enumerate(suites) if scoring.has_work(suite)]
+        simulators = running.enter_context(closing(_Simulators(sims)))
+        env = simulators.open(unfinished[0]) if unfinished else None  # a broken simulator fails before the weights load
         if isinstance(env, WorkerPool) and isinstance(settings.sim, WorldConfig) and not job.resumes:
             env.warm_up(suites[0].episodes)
         policy = JointPolicy(settings.policy, specs, device)
-        deploy(policy.model, settings.sampler)  # refuses a sampler that does not suit it
-        if isinstance(policy.model, Agent) and not job.resumes:
-            _refuse_sampler(arguments, policy.model)
-        exposure = read_seen_starts(settings.policy)
-        doubts = exposure.overlap((suite.spec, suite.episodes) for suite in suites)[1]
+        deploy(policy.model, settings.sampler)  # only to refuse a sampler that does not suit the policy
+        if not job.resumes:
+            refuse_sampler_keys(arguments, policy.model)
+        seen_starts = read_seen_starts(settings.policy)
+        overlap_caveats = seen_starts.overlap((suite.spec, suite.episodes) for suite in suites)[1]
         conditions = Conditions.of("eval", policy.model, hash_reward(settings.reward), suites)
         job.check(conditions)
-        if not left and folder.report.exists() and (finished := job.finished()):
+        if not unfinished and folder.report.exists() and (finished := job.finished()):
             return finished
         job.settle(settings.policy.resolved(joint, policy.model))
-        caveats = [*policy.caveats, *doubts, *job.begin(conditions, device)]
-        caveats += [_SHUFFLED] * wanted.shuffle_instructions + [JUDGES] * settings.reward.detects_success
+        caveats = [*policy.caveats, *overlap_caveats, *job.begin(conditions, device)]
+        if wanted.shuffle_instructions:
+            caveats.append(_SHUFFLED)
+        if settings.reward.detects_success:
+            caveats.append(JUDGES)
         where = f"{joint.simulator}/{joint.suite} ({device}) in {folder.path}"
         display.say(f"Evaluating {policy.model.label} on {where}", "bold")
         display.note(*dict.fromkeys([*caveats, *(caveat for spec in specs for caveat in spec.caveats)]))
         display.note(*describe_other_training(settings.policy.path, specs))
         if job.resumes:
-            done, planned = sum(len(scoring.outcomes(s)) for s in suites), sum(len(s.episodes) for s in suites)
+            done = sum(len(scoring.outcomes(suite)) for suite in suites)
+            planned = sum(len(suite.episodes) for suite in suites)
             display.say(f"Resuming after {done} of {planned} episodes.")
 
         overlaps = []
-        for place, suite in enumerate(suites):
-            if place in left:
-                judge = settings.reward.with_detector(simulators.open(place), device)
-                _play(scoring, suite, judge, deploy(policy.of(suite.spec), settings.sampler), job, display)
-            overlaps.append(checked_overlap(exposure, sims[place], suite, partial(simulators.digests, place)))
+        for number, suite in enumerate(suites):
+            if number in unfinished:
+                judged = settings.reward.with_detector(simulators.open(number), device)
+                _play(scoring, suite, judged, deploy(policy.of(suite.spec), settings.sampler), job, display)
+            overlaps.append(checked_overlap(seen_starts, sims[number], suite, partial(simulators.digests, number)))
             if len(suites) > 1:
                 display.say(f"{suite.title}: {scoring.score(suite)}")
         simulators.close()
         scoring.tidy()
         overlap, observed = worst(overlaps)
-        late = [text for text in (*observed, *diverged_caveats(folder.rows(folder.episodes))) if text not in caveats]
+        rows = folder.rows(folder.episodes)
+        late = [text for text in (*observed, *diverged_caveats(rows)) if text not in caveats]
+        if settings.reward.uses_env_rewards and not any("return" in row for row in rows):
+            late.append(_NO_RETURNS)
         display.note(*late)
         caveats += late
         summary = folder.summarise(
@@ -126,27 +142,35 @@ def load(
     return (settings, sims), {name: value for name, value in values.items() if value is not None}
 
 
-def _refuse_sampler(arguments: Sequence[str], agent: Agent) -> None:
+def unused_reward_keys(reward: RewardConfig) -> dict[str, str]:
+    """Return the `reward` keys that only learning uses, each with the reason, for a command that only scores."""
+    if not (reward.sparse or reward.uses_env_rewards or reward.detects_success):
+        return {"reward": "only `train` uses a reward model"}
+    return {"reward.success_pays_rest": "it changes only what `train` learns from"}
+
+
+def refuse_sampler_keys(arguments: Sequence[str], model: Model) -> None:
+    """Refuse `sampler` settings for an `Agent`, which needs no sampler."""
     for key in by_key(arguments):
-        if key.partition(".")[0] == "sampler":
-            raise InputError(f"{key} would have no effect, since {agent.label} chooses its own actions. Leave it out.")
+        if isinstance(model, Agent) and key.partition(".")[0] == "sampler":
+            raise InputError(f"{key} would have no effect, since {model.label} chooses its own actions. Leave it out.")
 
 
-class _OneAtATime:
-    """The suites' simulators. Opening one closes the last."""
+class _Simulators:
+    """The suites' simulators, of which at most one is open: opening another closes it."""
 
     def __init__(self, sims: Sequence[SimConfig]) -> None:
         self._sims = sims
         self._open: dict[int, Env] = {}
 
-    def open(self, place: int) -> Env:
-        if place not in self._open:
+    def open(self, number: int) -> Env:
+        if number not in self._open:
             self.close()
-            self._open[place] = self._sims[place].for_one_pass().open()
-        return self._open[place]
+            self._open[number] = self._sims[number].for_one_pass().open()
+        return self._open[number]
 
-    def digests(self, place: int, episodes: Sequence[Episode]) -> list[str]:
-        return start_digests(self.open(place), episodes)
+    def digests(self, number: int, episodes: Sequence[Episode]) -> list[str]:
+        return start_digests(self.open(number), episodes)
 
     def close(self) -> None:
         while self._open:

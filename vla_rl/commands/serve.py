@@ -1,4 +1,4 @@
-"""`vla-rl serve`."""
+"""`vla-rl serve`: load a policy and start the server of `vla_rl.serving`."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import EnvSpec, InputError, SimConfig
 from vla_rl.distributed.device import choose_device
@@ -34,17 +35,22 @@ def load(arguments: Sequence[str], stored: dict[str, Any] | None = None) -> tupl
     return settings, to_values(settings)
 
 
+@takes_keywords
 def serve(*arguments: str) -> None:
     """Answer observations with a policy's actions, over openpi's websocket protocol, until Ctrl-C."""
-    (settings, _), display = load(arguments), Display()
+    settings, display = load(arguments)[0], Display()
     config, device = settings.serve, choose_device(settings.device)
-    config.key()
+    config.key()  # refuses an open address without a key, before anything is bound
     with bound(config) as listener:
         spec = _spec(settings, arguments)
         try:
             agent = deploy(settings.policy.load(spec, device), settings.sampler)
         except InputError as error:
-            raise InputError(str(error).replace(f"{spec.group}.image_size", "serve.image_size")) from error
+            if config.image_size is None:
+                raise
+            raise InputError(
+                f"{error} Here serve.image_size={config.image_size} takes the place of {spec.group}.image_size."
+            ) from error
         display.note(*agent.caveats)
         server = Server(agent, spec, config, settings.seed, _write_line)
         host = f"[{config.host}]" if ":" in config.host else config.host
@@ -54,11 +60,12 @@ def serve(*arguments: str) -> None:
 
 
 def _write_line(text: str) -> None:
-    """Not through `sys.stdout`: a thread that waits in it for a reader would keep the process from ending."""
+    """Write to the descriptor. A thread that is blocked inside `sys.stdout` would keep the process from ending."""
     os.write(_STDOUT, f"{text}\n".encode(errors="replace"))
 
 
 def _spec(settings: ServeSettings, arguments: tuple[str, ...]) -> EnvSpec:
+    """Return the environment that the policy was trained in, or else `sim`'s, at `serve.image_size`."""
     path, size = settings.policy.path, settings.serve.image_size
     stored = read_trained_in(find_folder(path, files=[TRAINED_IN])) if path else None
     if stored and any(argument.startswith(("sim=", "sim.")) for argument in arguments):

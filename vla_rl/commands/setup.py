@@ -1,4 +1,4 @@
-"""`vla-rl setup`."""
+"""`vla-rl setup`: install a simulator, in a virtual environment of its own if it conflicts with this one."""
 
 import shutil
 import subprocess
@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError, RunError, SimConfig
 from vla_rl.envs.config import HostedConfig
@@ -27,8 +28,9 @@ def load(arguments: Sequence[str], stored: dict[str, Any] | None = None) -> tupl
     return settings, to_values(settings)
 
 
+@takes_keywords
 def setup(*arguments: str) -> Path:
-    """Give a simulator what it needs and this environment lacks. Returns the Python under which it will run."""
+    """Install what a simulator needs and this environment lacks. Return the Python under which it will run."""
     sim, display = load(arguments)[0].sim, Display()
     if not isinstance(sim, HostedConfig):
         raise InputError(f"{type(sim).__name__} starts its simulator by itself, so there is nothing to set up.")
@@ -51,7 +53,8 @@ def _build(side: SideEnvironment) -> None:
     uv = [sys.executable, "-m", "uv", "--quiet"]
     own = side.python_version in (None, f"{sys.version_info.major}.{sys.version_info.minor}")
     python = sys.executable if own else str(side.python_version)
-    compiled = ["--compile-bytecode"] * sys.dont_write_bytecode  # or every worker would compile what it imports
+    # Where Python writes no bytecode, every worker would otherwise compile all that it imports.
+    compiled = ["--compile-bytecode"] if sys.dont_write_bytecode else []
     for command in (
         [*uv, "venv", "--no-project", "--python", python, str(side.folder)],
         [*uv, "pip", "install", *compiled, "--python", str(side.python), *side.requirements()],
