@@ -8,11 +8,13 @@ import numpy as np
 
 from vla_rl.contracts import Array, EnvSpec, Episode, RunError, Verdict, WorldBatch, derive_seed
 from vla_rl_sims.gymnasium.actions import for_box
-from vla_rl_sims.gymnasium.copies import Copies
+from vla_rl_sims.gymnasium.copies import Copies, Outcome
 from vla_rl_sims.gymnasium.observations import Observer, texts
 
 TERMINATED = "terminated"
 """As `sim.success`: every termination is a success."""
+NO_SUCCESS = "not reported"
+"""In the protocol, in place of a path: the task has only a reward, and no episode succeeds."""
 
 _SEEDS = 2**31  # many environments hand the seed on to generators that take 32 bits, signed or not
 _MOST_DRAWS = 20_000
@@ -24,6 +26,7 @@ class GymnasiumBatch(WorldBatch):
         self._copies, self._observer, self._spec, self._words = copies, observer, spec, words
         self._success = spec.protocol["success"]
         self._told: dict[int, str] = {}  # by slot
+        self._rewards: np.ndarray | None = None
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode]) -> None:
         """Where the environment draws its own instruction, an episode takes the first of its seeds to draw its task."""
@@ -44,7 +47,7 @@ class GymnasiumBatch(WorldBatch):
 
     def act(self, actions: np.ndarray, running: np.ndarray) -> Array:
         outcome = self._copies.step(for_box(actions, self._spec.action, self._copies.action_space))
-        success = outcome.terminated if self._success == TERMINATED else outcome.flags(self._success)
+        self._rewards, success = outcome.rewards, self._succeeded(outcome)
         ended = success | outcome.terminated | outcome.truncated
         if self._words is not None:
             self._refuse_new_words(self._words, running & ~ended)
@@ -52,11 +55,19 @@ class GymnasiumBatch(WorldBatch):
         verdicts = [Verdict.DIVERGED, Verdict.SUCCESS, Verdict.FAILURE, Verdict.TIMEOUT]
         return np.select([diverged, success, outcome.terminated, outcome.truncated], verdicts, Verdict.GOING)
 
+    def rewards(self) -> Array | None:
+        return self._rewards
+
     def observe(self, slots: Sequence[int]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
         return self._observer.read(slots)
 
     def close(self) -> None:
         self._copies.close()
+
+    def _succeeded(self, outcome: Outcome) -> np.ndarray:
+        if self._success == NO_SUCCESS:
+            return np.zeros_like(outcome.terminated)
+        return outcome.terminated if self._success == TERMINATED else outcome.flags(self._success)
 
     def _refuse_new_words(self, path: str, going: np.ndarray) -> None:
         said = texts(self._copies, path)

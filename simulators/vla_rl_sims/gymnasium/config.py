@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vla_rl.contracts import EnvSpec, InputError, WorldBatch, WorldBatchConfig
@@ -19,6 +19,7 @@ class GymnasiumConfig(WorldBatchConfig):
     vector: bool = False  # one vector environment of `slots`, in place of a single one per slot
     instruction: str | None = None  # the words, or observation:PATH for the environment's own
     success: str | None = None  # a path in `info`, or terminated; null: success or is_success
+    needs_success: bool = True  # false: accept a task that reports no success, as reward=env does
     cameras: dict[str, Any] | None = None  # role: path in the observation, or render; null: every RGB picture
     state: dict[str, Any] | None = None  # field: path in the observation; null: every vector
     action: dict[str, Any] = field(default_factory=dict)  # fields of `ActionSpec`
@@ -43,6 +44,9 @@ class GymnasiumConfig(WorldBatchConfig):
             raise InputError("sim=gymnasium needs sim.suite: a registered id, MODULE:ID or MODULE:FACTORY.")
         with closing(make_copies(self, 2)) as copies:
             return describe(self, copies)
+
+    def with_rewards(self) -> GymnasiumConfig:
+        return replace(self, needs_success=False)
 
     def batched(self) -> bool:
         return self.vector

@@ -18,6 +18,7 @@ from vla_rl_sims.mapping import as_flags, leaves, not_a_flag
 class Outcome:
     """Of one step of N copies."""
 
+    rewards: np.ndarray | None  # [N]; None: the environment did not return one number for each copy
     terminated: np.ndarray  # [N]
     truncated: np.ndarray  # [N]
     info: dict[str, np.ndarray]  # by path: the number that each copy reported there, else 0, [N]
@@ -64,10 +65,11 @@ class Single(Copies):
         self.observation = _batch_of_one(self.env.reset(seed=seeds[0])[0])
 
     def step(self, actions: np.ndarray) -> Outcome:
-        observation, _, terminated, truncated, info = self.env.step(actions[0])
+        observation, reward, terminated, truncated, info = self.env.step(actions[0])
         self.observation = _batch_of_one(observation)
         others: dict[str, object] = {}
-        return Outcome(np.array([bool(terminated)]), np.array([bool(truncated)]), _numbers(info, 1, others), others)
+        numbers = _numbers(info, 1, others)
+        return Outcome(_one_each(reward, 1), np.array([bool(terminated)]), np.array([bool(truncated)]), numbers, others)
 
     def render(self) -> list[Any]:
         return [self.env.render()]
@@ -95,7 +97,7 @@ class Vector(Copies):
     def step(self, actions: np.ndarray) -> Outcome:
         if self.mode == "Disabled" and self._ended.any():  # idle copies step too, and may not step past their end
             self.reset(dict.fromkeys(np.flatnonzero(self._ended).tolist(), 0))
-        observation, _, terminated, truncated, info = self.env.step(actions)
+        observation, reward, terminated, truncated, info = self.env.step(actions)
         terminated, truncated = to_numpy(terminated).astype(bool), to_numpy(truncated).astype(bool)
         self.observation, self._ended = leaves(observation), terminated | truncated
         latest = {key: value for key, value in info.items() if key not in ("final_obs", "final_info")}
@@ -112,7 +114,7 @@ class Vector(Copies):
             numbers = {
                 path: np.where(self._ended, final.get(path, 0), numbers.get(path, 0)) for path in {**numbers, **final}
             }
-        return Outcome(terminated, truncated, numbers, others)
+        return Outcome(_one_each(reward, self.size), terminated, truncated, numbers, others)
 
     def render(self) -> list[Any]:
         frames = self.env.render()

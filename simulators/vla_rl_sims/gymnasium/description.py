@@ -10,7 +10,7 @@ import numpy as np
 
 from vla_rl.contracts import EnvSpec, InputError, Task, to_numpy
 from vla_rl_sims.gymnasium.actions import describe_action, rescaled
-from vla_rl_sims.gymnasium.batch import TERMINATED
+from vla_rl_sims.gymnasium.batch import NO_SUCCESS, TERMINATED
 from vla_rl_sims.gymnasium.copies import Copies, Outcome, Vector, forgets_resets
 from vla_rl_sims.gymnasium.observations import Observer, text_paths, texts
 
@@ -50,6 +50,11 @@ def describe(config: GymnasiumConfig, copies: Copies) -> EnvSpec:
     episode = _play(copies, 0, limit)
     _check_limit(copies, episode, limit, name)
     protocol = {"step_limit": str(limit), "success": _success(config, episode), "gymnasium": gym.__version__}
+    if protocol["success"] == NO_SUCCESS:
+        caveats.append(
+            f"{name} reports no success, so every episode counts as unsuccessful and only its reward shows progress. "
+            "If it does report success, name the key with sim.success=KEY."
+        )
     if not seeded:
         protocol["start_states"] = "not seeded"
     if config.kwargs:
@@ -145,10 +150,14 @@ def _success(config: GymnasiumConfig, episode: list[Outcome]) -> str:
             for outcome in episode:
                 outcome.flags(key)
             return key
+    if config.success is None and not config.needs_success:
+        return NO_SUCCESS
     raise InputError(
-        f"The reward is success, but in a whole episode {config.suite} gave no {' or '.join(wanted)} in its info, "
+        f"In a whole episode {config.suite} gave no {' or '.join(wanted)} in its info, "
         f"which holds: {', '.join(seen) or 'no truth value'}. Report it there, false too, name it with "
-        f"sim.success=KEY, or set sim.success={TERMINATED} if only success ends an episode early."
+        f"sim.success=KEY, or set sim.success={TERMINATED} if only success ends an episode early. "
+        "For a task that has only a reward, leave sim.success out and set reward=env, or sim.needs_success=false "
+        "with `conform`."
     )
 
 

@@ -30,6 +30,10 @@ class IsaacBatch(WorldBatch):
         flags = [self._flags(arrays, path) for path in (self._success, "terminated", "truncated")]
         return np.select(flags, [Verdict.SUCCESS, Verdict.FAILURE, Verdict.TIMEOUT], Verdict.GOING)
 
+    def rewards(self) -> Array | None:
+        rewards = self._scenes.rewards
+        return None if rewards is None else rewards.reshape(-1)
+
     def observe(self, slots: Sequence[int]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
         return self._mapping.read(self._observation(), slots)
 

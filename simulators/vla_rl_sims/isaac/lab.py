@@ -31,6 +31,8 @@ class LabScenes(Scenes):
         self.rate_hz, self.origins = 1 / env.step_dt, to_numpy(env.scene.env_origins)
         self._due: dict[int, int] = {}
         self._results: dict[str, Any] = {}
+        # A manager-based task without reward terms returns zeros, from which reward=env would learn nothing.
+        self._has_rewards = not hasattr(env, "reward_manager") or bool(env.reward_manager.active_terms)
         # Isaac Lab's own manager-based reset begins with the scene's. A task's own may do anything.
         self._together = type(env)._reset_idx.__module__ == "isaaclab.envs.manager_based_rl_env"
         self._reset_slots, env._reset_idx = env._reset_idx, self._reset_due
@@ -45,7 +47,9 @@ class LabScenes(Scenes):
         import torch
 
         with seeded(seed, self.env.device):
-            observation, _, terminated, truncated, extras = self.env.step(torch.tensor(actions, device=self.env.device))
+            outcome = self.env.step(torch.tensor(actions, device=self.env.device))
+        observation, rewards, terminated, truncated, extras = outcome
+        self.rewards = rewards if self._has_rewards else None
         self._results = {**observation, "extras": extras, "terminated": terminated, "truncated": truncated}
         if manager := getattr(self.env, "termination_manager", None):
             self._results["terminations"] = {name: manager.get_term(name) for name in manager.active_terms}

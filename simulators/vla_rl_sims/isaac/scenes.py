@@ -20,6 +20,7 @@ class Scenes(ABC):
     action_size: int
     rate_hz: float | None  # None: the task does not say
     origins: np.ndarray | None = None  # [N, 3], where the copies share one world frame
+    rewards: Array | None = None  # [N] of the latest step; None: the task defines no reward
 
     @abstractmethod
     def reset(self, seeds: Mapping[int, int]) -> None:

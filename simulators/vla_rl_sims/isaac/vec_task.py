@@ -58,7 +58,7 @@ class VecTaskScenes(Scenes):
         env.reset_idx = lambda *slots, **named: None
         try:
             with seeded(seed, *self._devices):
-                observation, _, done, extras = env.step(torch.as_tensor(actions, device=self._devices[1]))
+                observation, self.rewards, done, extras = env.step(torch.as_tensor(actions, device=self._devices[1]))
                 done = done != 0
                 late = done & (extras.get("time_outs", 0) != 0)
                 env.reset_buf[:] = 0

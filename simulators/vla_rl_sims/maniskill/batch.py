@@ -38,6 +38,9 @@ class ManiSkillBatch(WorldBatch):
             verdicts[torch.as_tensor(info["fail"]).bool().reshape(-1)] = int(Verdict.FAILURE)
         return verdicts
 
+    def rewards(self) -> Array | None:
+        return self.simulation.rewards
+
     def observe(self, slots: Sequence[int]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
         if self._seen is None:
             self._seen = self.simulation.draw() if self._cameras else {}, read_state(self.simulation)

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from vla_rl.contracts import MAX_PIXELS, EnvSpec, Footprint, InputError, WorldBatch, WorldBatchConfig, bounded
 from vla_rl.envs import SideEnvironment
@@ -26,7 +26,7 @@ _OWN_ARGUMENTS = {
     "robot_uids": "Set sim.robot.",
     "max_episode_steps": "Set sim.max_steps.",
     "obs_mode": "Leave it out: a policy sees RGB frames and the robot's state.",
-    "reward_mode": "Leave it out: the reward is success.",
+    "reward_mode": "Set reward=env, and sim.reward_mode to choose the mode.",
     "render_mode": "Leave it out: videos show the policy's cameras.",
 }
 # An estimate: PhysX's heaps and Vulkan, and for each pixel the render targets and CUDA's copies of them.
@@ -42,6 +42,8 @@ class ManiSkillConfig(WorldBatchConfig):
     robot: str | None = None  # null: the task's own
     image_size: int | None = bounded(None, ge=8, le=MAX_PIXELS)  # a side of every camera; null: the task's own
     instruction: str | None = None  # null: ours for a stock task, else the task's own
+    # null: compute no reward; auto, which reward=env chooses: the task's normalised dense reward, else its dense one
+    reward_mode: Literal["auto", "normalized_dense", "dense", "sparse"] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)  # further arguments of gym.make
 
     side_environment: ClassVar[SideEnvironment] = SideEnvironment(
@@ -61,6 +63,9 @@ class ManiSkillConfig(WorldBatchConfig):
             from vla_rl_sims.maniskill.description import describe
 
             return describe(self, simulation, vulkan)
+
+    def with_rewards(self) -> ManiSkillConfig:
+        return replace(self, reward_mode=self.reward_mode or "auto")
 
     def prepare(self) -> dict[str, str]:
         return self._vulkan().variables
@@ -116,7 +121,7 @@ class ManiSkillConfig(WorldBatchConfig):
         if self.image_size is not None:
             sizes = {"width": self.image_size, "height": self.image_size}
             arguments["sensor_configs"] = sizes | arguments.get("sensor_configs", {})
-        return Simulation(find_task(self.suite), size, torch_device(self.device), arguments)
+        return Simulation(find_task(self.suite), size, torch_device(self.device), arguments, self.reward_mode)
 
 
 def unavailable() -> str | None:

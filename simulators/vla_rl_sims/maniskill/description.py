@@ -25,7 +25,7 @@ def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) ->
     if not hasattr(env.agent, "robot"):
         raise InputError(f"{name} has several robots or none. Choose a task with one.")
     if "success" not in simulation.info:
-        raise InputError(f"{name} defines no success, which is the reward. Return 'success' from its evaluate().")
+        raise InputError(f"{name} defines no success, which runs report. Return 'success' from its evaluate().")
     standard = simulation.entry.max_episode_steps
     if (limit := config.max_steps or standard) is None:
         raise InputError(f"{name} is registered without max_episode_steps. Set sim.max_steps.")
@@ -70,6 +70,8 @@ def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) ->
         )
     if vulkan.software:
         caveats.append("ManiSkill's frames are drawn in software, which is slow.")
+    if config.reward_mode is not None:
+        _check_reward(simulation)
     return EnvSpec(
         simulator="maniskill",
         suite=name,
@@ -81,6 +83,17 @@ def describe(config: ManiSkillConfig, simulation: Simulation, vulkan: Vulkan) ->
         caveats=tuple(caveats),
         state_frame="world",
     )
+
+
+def _check_reward(simulation: Simulation) -> None:
+    """Take one step, to refuse a reward that reads the observation, which is left empty so that no step draws."""
+    try:
+        simulation.step(np.zeros((1, *simulation.env.single_action_space.shape), np.float32))
+    except KeyError as error:
+        raise InputError(
+            f"The reward of {simulation.entry.uid} looks for {error}, which is missing. Its `obs` is empty here, so "
+            "compute it from the scene and from `info`."
+        ) from error
 
 
 def _follows_seeds(simulation: Simulation) -> bool:

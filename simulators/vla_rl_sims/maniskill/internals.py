@@ -27,8 +27,11 @@ from vla_rl_sims.maniskill.registry import explaining
 class Simulation:
     """`size` sub-scenes of one registered task, on `device` (cpu or cuda:N). `env` is ManiSkill's own object."""
 
-    def __init__(self, entry: Any, size: int, device: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, entry: Any, size: int, device: str, arguments: dict[str, Any], reward_mode: str | None) -> None:
         self.entry, self.size = entry, size
+        self.rewards: torch.Tensor | None = None  # [size] of the latest step, if `reward_mode` asks for them
+        self._gives_rewards = reward_mode is not None
+        modes = {"obs_mode": _observation_mode(entry), "reward_mode": _reward_mode(entry, reward_mode)}
         self.settles = False  # whether the task runs physics, and so every sub-scene, while it resets
         self._seeds: dict[int, int] = {}
         initialise = self._initialise
@@ -45,7 +48,7 @@ class Simulation:
         fixed = {"num_envs": size, "sim_backend": f"physx_{device}", "render_backend": f"sapien_{device}"}
         self._generators = Generators(torch.device(device))
         with explaining(entry.uid, arguments), self._generators, without_tf32():
-            self.env = Task(**copy.deepcopy(entry.default_kwargs | arguments), **fixed, **_modes(entry))
+            self.env = Task(**copy.deepcopy(entry.default_kwargs | arguments), **fixed, **modes)
             self.info = self.env.get_info()
         # The default is for `size`, so only a single scene tells whether the task wants new objects in each episode.
         self.varies_objects = self.env.reconfiguration_freq != 0
@@ -72,7 +75,9 @@ class Simulation:
 
     def step(self, actions: np.ndarray) -> None:
         with self._generators, without_tf32():
-            self.info = self.env.step(torch.tensor(actions, device=self.env.device))[4]
+            _, rewards, _, _, self.info = self.env.step(torch.tensor(actions, device=self.env.device))
+        if self._gives_rewards:
+            self.rewards = torch.as_tensor(rewards).float().reshape(-1)
 
     def draw(self) -> dict[str, torch.Tensor]:
         """uint8 `[size, H, W, 3]` by camera name, in buffers that the next call overwrites."""
@@ -116,13 +121,35 @@ class Simulation:
                 stock(indices)
 
 
-def _modes(entry: Any) -> dict[str, str]:
-    """The cheapest modes that give RGB frames."""
+def _observation_mode(entry: Any) -> str:
+    """Return the cheapest `obs_mode` that gives RGB frames."""
     offered = ["rgb" if mode == "any_textures" else mode for mode in entry.cls.SUPPORTED_OBS_MODES]
     if not (visual := [mode for mode in offered if "rgb" in mode]):
         raise InputError(f"{entry.uid} cannot draw RGB frames. Add 'rgb' to its SUPPORTED_OBS_MODES.")
-    rewards = entry.cls.SUPPORTED_REWARD_MODES
-    return {"obs_mode": min(visual, key=len), "reward_mode": "none" if "none" in rewards else rewards[0]}
+    return min(visual, key=len)
+
+
+def _reward_mode(entry: Any, setting: str | None) -> str:
+    """Return ManiSkill's `reward_mode` for `sim.reward_mode`. Refuses a reward that the task lacks."""
+    from mani_skill.envs.sapien_env import BaseEnv
+
+    listed = entry.cls.SUPPORTED_REWARD_MODES
+    if setting is None:
+        return "none" if "none" in listed else listed[0]
+    # A task lists every mode unless it says otherwise, also the dense ones whose methods it has not written.
+    methods = {mode: f"compute_{mode}_reward" for mode in ("normalized_dense", "dense") if mode in listed}
+    offered = [mode for mode, name in methods.items() if getattr(entry.cls, name) is not getattr(BaseEnv, name)]
+    if setting == "auto" and offered:
+        return offered[0]
+    if "sparse" in listed:
+        offered.append("sparse")
+    if setting not in offered:
+        other = f", or set sim.reward_mode to one that it has: {', '.join(offered)}" if offered else ""
+        raise InputError(
+            f"{entry.uid} has no {'dense' if setting == 'auto' else setting} reward. Leave out reward=env and "
+            f"sim.reward_mode to learn from success{other}."
+        )
+    return setting
 
 
 def _enable_gpu_physics() -> None:

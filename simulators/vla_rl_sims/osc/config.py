@@ -2,9 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, NoReturn, Self
 
-from vla_rl.contracts import MAX_PIXELS, ActionSpec, EnvSpec, Footprint, Resources, Task, WorldConfig, bounded
+from vla_rl.contracts import (
+    MAX_PIXELS,
+    ActionSpec,
+    EnvSpec,
+    Footprint,
+    InputError,
+    Resources,
+    Task,
+    WorldConfig,
+    bounded,
+)
 from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
 from vla_rl_sims.osc.opengl import HARDWARE, requested_backend, working_opengl
 from vla_rl_sims.osc.quiet_import import import_robosuite
@@ -40,6 +50,12 @@ class OscConfig(WorldConfig):
 
     def unused_keys(self) -> dict[str, str]:
         return super().unused_keys() | ({"image_size": "sim.renderer is none"} if self.renderer == "none" else {})
+
+    def with_rewards(self) -> NoReturn:
+        raise InputError(
+            "reward=env needs the simulator's own rewards, but sim=libero and sim=robosuite report only success. "
+            "Leave it out, or name a reward model with reward._target_."
+        )
 
     def prepare(self) -> dict[str, str]:
         return working_opengl().variables() if self.renderer == "opengl" else {}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from vla_rl.contracts import EnvSpec, Episode, InputError, Task, bounded, unknown
 from vla_rl.envs import HostedConfig
@@ -39,6 +39,12 @@ class TabletopSettings(HostedConfig):
     def unused_keys(self) -> dict[str, str]:
         own = {} if "delay" in _kinds(self.randomise) else {"max_delay_s": "sim.randomise has no delay"}
         return super().unused_keys() | own
+
+    def with_rewards(self) -> NoReturn:
+        raise InputError(
+            "reward=env needs the simulator's own rewards, but the tabletop reports only success. "
+            "Leave it out, or name a reward model with reward._target_."
+        )
 
     def _describe(self, simulator: str) -> EnvSpec:
         refuse_mixed_mujoco()

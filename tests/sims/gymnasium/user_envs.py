@@ -45,7 +45,7 @@ class Reach(gym.Env):
             info["late"] = {"won": bool(success)}
         elif self.key not in ("late", None):
             info[self.key] = success
-        return self._observe(), 0.0, terminated, False, info
+        return self._observe(), -float(np.linalg.norm(self.goal - self.position)), terminated, False, info
 
     def render(self):
         rows, columns = np.mgrid[1 : -1 : SIDE * 1j, -1 : 1 : SIDE * 1j]

@@ -9,7 +9,14 @@ from isaaclab.actuators import ImplicitActuatorCfg
 from isaaclab.assets import ArticulationCfg, AssetBaseCfg, RigidObjectCfg
 from isaaclab.controllers import DifferentialIKControllerCfg
 from isaaclab.envs import ManagerBasedRLEnvCfg, mdp
-from isaaclab.managers import EventTermCfg, ObservationGroupCfg, ObservationTermCfg, SceneEntityCfg, TerminationTermCfg
+from isaaclab.managers import (
+    EventTermCfg,
+    ObservationGroupCfg,
+    ObservationTermCfg,
+    RewardTermCfg,
+    SceneEntityCfg,
+    TerminationTermCfg,
+)
 from isaaclab.scene import InteractiveSceneCfg
 from isaaclab.sensors import CameraCfg, FrameTransformerCfg
 from isaaclab.utils import configclass
@@ -133,13 +140,19 @@ class Terminations:
 
 
 @configclass
+class Rewards:
+    effort = RewardTermCfg(func=mdp.action_l2, weight=-1.0)
+    ended = RewardTermCfg(func=mdp.is_terminated, weight=-20.0)
+
+
+@configclass
 class GantryCfg(ManagerBasedRLEnvCfg):
     scene = Scene(num_envs=1, env_spacing=3.0)
     actions = Actions()
     observations = Observations()
     events = Events()
     terminations = Terminations()
-    rewards = None
+    rewards = Rewards()
     decimation = 2
     episode_length_s = 1.0
 

@@ -49,6 +49,14 @@ class TestGantry:
         turned = Rotation.from_euler("ZYX", state["joint_pos"][:, 3:])
         assert (Rotation.from_quat(state["eef_quat"]) * turned.inv()).magnitude().max() < 1e-4
 
+    def test_the_rewards_are_isaac_labs_weighted_terms_times_the_period(self, lab):
+        lab(inside.reset, [0, 1, 2], [0, 1, 2])
+        step = lab(inside.step, [0, 1], [[DOWN] * 25, [REST] * 25])
+        last, expected = step.steps[0] - 1, np.array([[-2.0] * 25, [-1.0] * 25])  # minus the squared action
+        expected[0, last], expected[0, last + 1 :] = -22.0, 0.0
+        assert step.terminated.tolist() == [True, False]
+        assert step.env_rewards == pytest.approx(0.05 * expected)
+
     def test_success_failure_and_time_out_are_told_apart_and_show_how_they_ended(self, lab):
         start, block = lab(inside.reset, [0, 1, 2], [0, 1, 2]), lab(inside.blocks)[0]
         way = block - start.state["eef_pos"][0]
@@ -143,3 +151,11 @@ def _blue_row(frame):
 
 def _background(frames):
     return frames.min(axis=-1) > 220
+
+
+def test_a_task_without_reward_terms_gives_no_rewards(lab, settings, gantry):
+    lab(inside.start, settings(*gantry, "sim.slots=1", "sim.overrides.rewards=null").with_rewards())
+    lab(inside.reset, [0], [0])
+    step = lab(inside.step, [0], [[REST]])
+    lab(inside.stop)
+    assert step.env_rewards is None

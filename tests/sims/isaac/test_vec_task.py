@@ -36,6 +36,18 @@ def test_each_ending_has_its_verdict_and_last_observation_whenever_the_task_woul
             assert step.observation.state["x"][:, 0] - start == pytest.approx([7 * 0.045, -7 * 0.05, 0], abs=1e-6)
 
 
+@pytest.mark.parametrize("same_step", [False, True])
+def test_the_rewards_are_the_tasks_own_up_to_each_ending(settings, same_step):
+    actions = np.zeros((3, 10, 3), np.float32)
+    actions[:2, :, 0] = [[0.9], [-1.0]]
+    with settings(*POINT, f"sim.kwargs.same_step={same_step}").with_rewards().open() as env:
+        start = env.reset([0, 1, 2], EPISODES).state["eef_pos"][:, :1]
+        step = env.step([0, 1, 2], actions)
+    expected = -np.abs(0.3 - start - 0.05 * actions[..., 0].cumsum(axis=1))
+    expected[:2, 7:] = 0
+    assert step.env_rewards == pytest.approx(expected, abs=1e-6)
+
+
 def test_slots_reset_in_one_write_repeatably_and_apart_from_the_trainers_generator(settings):
     before = torch.get_rng_state()
     with settings(*POINT).open() as env:

@@ -43,7 +43,7 @@ class Point:
             self.reset_idx(done.nonzero()[:, 0])
         self.compute_observations()
         self.extras.update(time_outs=late & (done != 0), arrived=(x > 0.3).float(), distance=x, mean=x.mean())
-        return {"obs": self.obs_buf}, torch.zeros(self.num_envs), done, self.extras
+        return {"obs": self.obs_buf}, -(0.3 - x).abs(), done, self.extras
 
 
 class WithGoals(Point):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from mani_skill.envs.sapien_env import BaseEnv
 from mani_skill.envs.tasks.tabletop.push_cube import PushCubeEnv
 from mani_skill.utils.registration import register_env
 from sapien import Pose
@@ -63,3 +64,16 @@ class Unseeded(PushCubeEnv):
     def _initialize_episode(self, env_idx, options):
         super()._initialize_episode(env_idx, options)
         self.obj.set_pose(Pose([*np.random.default_rng().uniform(-0.1, 0.1, 2), 0.02]))
+
+
+@register_env("UserUnnormalised-v0", max_episode_steps=30)
+class Unnormalised(PushCubeEnv):
+    """Lists every reward mode, as tasks do by default, but has written only the dense one."""
+
+    compute_normalized_dense_reward = BaseEnv.compute_normalized_dense_reward
+
+
+@register_env("UserReadsObs-v0", max_episode_steps=30)
+class ReadsObs(PushCubeEnv):
+    def compute_dense_reward(self, obs, action, info):
+        return obs["extra"]["tcp_pose"][:, 2]
