@@ -1,4 +1,4 @@
-"""What `sim.device` may be, the device that it means, and what a batch takes of it."""
+"""The device that `sim.device` names, and the memory that a batched simulator takes."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _CONTEXT_BYTES = GIB // 2  # of CUDA, in each worker
 
 
 @dataclass(frozen=True)
-class Appetite:
-    """The bytes that one batch takes."""
+class BatchMemory:
+    """An estimate of the bytes that one batch takes."""
 
     process: int  # of the host's memory, wherever it runs
     fixed: int  # of its GPU, however many slots it has
@@ -24,7 +24,7 @@ class Appetite:
     per_pixel: int  # of every slot's cameras
 
     def footprint(self, device: str, on_gpu: bool, spec: EnvSpec, slots: int, workers: int) -> Footprint:
-        """`device` is the setting. Another GPU than the policy's is not counted."""
+        """Return the memory of all `slots`. `device` is `sim.device`; only the policy's own GPU is counted."""
         pixels, batches = sum(height * width for height, width in spec.cameras.values()), max(workers, 1)
         host, scenes = batches * self.process, slots * (self.per_slot + pixels * self.per_pixel)
         if not on_gpu:
@@ -38,9 +38,10 @@ def check_device(name: str) -> None:
 
 
 def choose_device(name: str, count: int, library: str, cuda: str, current: int = 0) -> str:
-    """cpu or cuda:N, where `library`, built for that version of `cuda`, finds `count` devices.
+    """Return "cpu" or "cuda:N" for the setting `name`, or refuse a GPU that is missing.
 
-    Without a number it is the policy's GPU, or else the library's `current` one.
+    `library`, built for that version of `cuda`, finds `count` GPUs. A setting without a number means the policy's GPU,
+    or else the library's `current` one.
     """
     if name == "cpu" or (name == "auto" and not count):
         return "cpu"
@@ -54,7 +55,7 @@ def choose_device(name: str, count: int, library: str, cuda: str, current: int =
 
 
 def torch_device(name: str) -> str:
-    """cpu or cuda:N, for a simulator that runs on torch."""
+    """Return "cpu" or "cuda:N" for the setting `name`, in a simulator that runs on torch."""
     if name == "cpu":
         return name
     import torch
@@ -66,7 +67,7 @@ def torch_device(name: str) -> str:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """For a simulator on torch in the trainer's process: TF32 rounds a product of poses to about a millimetre."""
+    """Turn off the TF32 that the trainer may have allowed: it rounds a product of poses to about a millimetre."""
     import torch
 
     matmul = torch.backends.cuda.matmul

@@ -1,4 +1,4 @@
-"""Cameras, state fields and the action's meaning of a foreign environment, as the user's settings name them.
+"""Maps a third-party environment's observations and actions to cameras, state fields and an `ActionSpec`.
 
 Observations are nested dicts or tuples of batched NumPy arrays or tensors. A source is written
 `PATH[START:STOP]:OPTION`, such as `policy/table_cam:upside_down` or `policy/pose[3:7]:wxyz`.
@@ -21,51 +21,52 @@ _CHANNELS = {1: [0, 0, 0], 3: [0, 1, 2], 4: [0, 1, 2]}
 _STATE_SIZES = {"eef_pos": 3, "eef_quat": 4}
 
 
-def leaves(observation: Any, prefix: str = "") -> dict[str, Array]:
-    """Every array of a nested observation, by path. A bare array is called `observation`."""
-    if isinstance(observation, tuple) and observation and all(isinstance(each, str) for each in observation):
-        observation = np.array(observation, object)  # how a vector environment batches text
-    if isinstance(observation, (Mapping, tuple)):
-        children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
-        return {path: leaf for name, child in children for path, leaf in leaves(child, f"{prefix}{name}/").items()}
-    return {prefix[:-1] or "observation": observation} if hasattr(observation, "shape") else {}
+class ObservationMap:
+    """Reads cameras and state fields from an observation.
 
+    `cameras` gives the source of each role, and `state` that of each field. A source of None is left out.
+    """
 
-def looks_like_frames(array: Array) -> bool:
-    """Whether `array` is `[B, H, W, C]` or `[B, C, H, W]`."""
-    return array.ndim == 4 and (array.shape[3] in _CHANNELS or array.shape[1] in _CHANNELS)
+    def __init__(self, cameras: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        self._cameras = {
+            role: _Source.parse(f"sim.cameras.{role}", text, "upside_down", sliced=False)
+            for role, text in cameras.items()
+            if text is not None
+        }
+        self._state = {
+            name: _Source.parse(f"sim.state.{name}", text, "wxyz", sliced=True)
+            for name, text in state.items()
+            if text is not None
+        }
 
+    @property
+    def paths(self) -> set[str]:
+        return {source.path for source in (*self._cameras.values(), *self._state.values())}
 
-def may_be_stacked(array: Array) -> bool:
-    """Whether `array` is `[B, 4, H, W]`, which is more often four grey frames than RGBA."""
-    return array.ndim == 4 and array.shape[1] == 4 and array.shape[3] not in _CHANNELS
+    def read(self, observation: Any, rows: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
+        """Return copies of these `rows`: frames `[B, H, W, 3]` on their device, and float32 NumPy state `[B, n]`."""
+        arrays, index = leaves(observation), list(rows)
+        images, state = {}, {}
+        for role, source in self._cameras.items():
+            pictures = source.find(arrays)[index]
+            if _is_float(pictures) and not math.isfinite(pictures.max() - pictures.min()):
+                raise RunError(f"The simulator's camera '{role}' ({source.path}) holds NaN or infinite pixels.")
+            images[role] = to_frames(pictures, source.option)
+        for name, source in self._state.items():
+            values = to_numpy(source.find(arrays)[index]).reshape(len(index), -1)[:, source.columns]
+            state[name] = (to_xyzw(values) if source.option else values).astype(np.float32)
+        return images, state
 
-
-def to_frames(array: Array, upside_down: bool = False) -> Array:
-    """uint8 `[B, H, W, 3]`, on the same device, of grey, RGB or RGBA pictures. Floats run from 0 to 1."""
-    if array.ndim == 3:
-        array = array[..., None]
-    elif array.shape[3] not in _CHANNELS:
-        array = array.swapaxes(1, 2).swapaxes(2, 3)
-    if array.shape[3] != 3:
-        array = array[..., _CHANNELS[array.shape[3]]]
-    if _is_float(array):
-        array = (array * 255.0).round().clip(0, 255)
-    array = array.astype(np.uint8, copy=False) if isinstance(array, np.ndarray) else array.byte()
-    return flipped(array, [1] if upside_down else [])
-
-
-def to_xyzw(wxyz: Array) -> Array:
-    return wxyz[..., [1, 2, 3, 0]]
-
-
-def camera_roles(names: Sequence[str]) -> dict[str, str]:
-    """The first camera on a hand or wrist is `wrist`, the first other is `scene`, and the rest keep their names."""
-    roles: dict[str, str] = {}
-    for name in names:
-        role = "wrist" if re.search("wrist|hand", name.lower()) else "scene"
-        roles[name if role in roles or role in names else role] = name
-    return roles
+    def sizes(self, observation: Any) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+        """Return `EnvSpec.cameras` and `EnvSpec.state` from a sample. Refuses a source of the wrong shape or range."""
+        arrays = leaves(observation)
+        for source in self._cameras.values():
+            _check_frames(source, source.find(arrays))
+        for name, source in self._state.items():
+            _check_columns(source, source.find(arrays), 4 if source.option else _STATE_SIZES.get(name))
+        images, state = self.read(observation, [0])
+        cameras = {role: (int(frames.shape[1]), int(frames.shape[2])) for role, frames in images.items()}
+        return cameras, {name: values.shape[1] for name, values in state.items()}
 
 
 @dataclass(frozen=True)
@@ -94,72 +95,8 @@ class _Source:
         return arrays[self.path]
 
 
-class ObservationMap:
-    """`cameras` gives a source for each role, and `state` for each field. A null source is left out."""
-
-    def __init__(self, cameras: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        self._cameras = {
-            role: _Source.parse(f"sim.cameras.{role}", text, "upside_down", sliced=False)
-            for role, text in cameras.items()
-            if text is not None
-        }
-        self._state = {
-            name: _Source.parse(f"sim.state.{name}", text, "wxyz", sliced=True)
-            for name, text in state.items()
-            if text is not None
-        }
-
-    @property
-    def paths(self) -> set[str]:
-        return {source.path for source in (*self._cameras.values(), *self._state.values())}
-
-    def read(self, observation: Any, rows: Sequence[int]) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
-        """Copies of these rows: frames on their device, and float32 state `[B, n]` on the host."""
-        arrays, index = leaves(observation), list(rows)
-        images, state = {}, {}
-        for role, source in self._cameras.items():
-            pictures = source.find(arrays)[index]
-            if _is_float(pictures) and not math.isfinite(pictures.max() - pictures.min()):
-                raise RunError(f"The simulator's camera '{role}' ({source.path}) holds NaN or infinite pixels.")
-            images[role] = to_frames(pictures, source.option)
-        for name, source in self._state.items():
-            values = to_numpy(source.find(arrays)[index]).reshape(len(index), -1)[:, source.columns]
-            state[name] = (to_xyzw(values) if source.option else values).astype(np.float32)
-        return images, state
-
-    def sizes(self, observation: Any) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
-        """`EnvSpec.cameras` and `EnvSpec.state`, from a sample. Refuses sources that cannot be what they are named."""
-        arrays = leaves(observation)
-        for source in self._cameras.values():
-            _check_frames(source, source.find(arrays))
-        for name, source in self._state.items():
-            _check_columns(source, source.find(arrays), 4 if source.option else _STATE_SIZES.get(name))
-        images, state = self.read(observation, [0])
-        cameras = {role: (int(frames.shape[1]), int(frames.shape[2])) for role, frames in images.items()}
-        return cameras, {name: values.shape[1] for name, values in state.items()}
-
-
-def as_flags(values: np.ndarray, path: str) -> np.ndarray:
-    """The truth values at `path`. Other numbers are refused: a distance or a count would pass for success."""
-    for value in values[~np.isin(values, (0, 1))]:
-        raise not_a_flag(path, value.item())
-    return values.astype(bool)
-
-
-def not_a_flag(path: str, value: object) -> InputError:
-    return InputError(
-        f"sim.success names '{path}', whose values are not just 0 and 1: it holds {value!r}. Name a flag, or make "
-        "the environment report True or False there."
-    )
-
-
-def unknown_action(size: int, rate_hz: float) -> ActionSpec:
-    """An action that claims no meaning, so that no checkpoint that expects one accepts it."""
-    return ActionSpec(size, "other", "none", "other", "none", 0.0, 0.0, float(rate_hz), 0.0, 0.0)
-
-
 def action_spec(settings: Mapping[str, Any], base: ActionSpec) -> ActionSpec:
-    """`base`, which has the environment's size, with the fields that `sim.action` gives."""
+    """Return `base`, which has the environment's action size, with the fields of `sim.action` replaced."""
     names = [field.name for field in fields(base) if field.name != "rescaled"]
     for name in settings:
         if name not in names:
@@ -172,9 +109,78 @@ def action_spec(settings: Mapping[str, Any], base: ActionSpec) -> ActionSpec:
     try:
         action = replace(base, **changes)
     except InputError as error:
-        raise InputError(re.sub(r"\baction\.(?=\w)", "sim.action.", str(error))) from error
+        raise InputError(f"sim.action is not valid: {error}") from error
     require(action.size == base.size, "The size of all sim.action.parts together", action.size, expected)
     return action
+
+
+def unknown_action(size: int, rate_hz: float) -> ActionSpec:
+    """Return an action with no stated meaning, which every checkpoint that expects a meaning refuses."""
+    return ActionSpec(size, "other", "none", "other", "none", 0.0, 0.0, float(rate_hz), 0.0, 0.0)
+
+
+def camera_roles(names: Sequence[str]) -> dict[str, str]:
+    """Return the camera's name for each role.
+
+    The first camera on a hand or wrist is `wrist`, the first other is `scene`, and the rest keep their names.
+    """
+    roles: dict[str, str] = {}
+    for name in names:
+        role = "wrist" if re.search("wrist|hand", name.lower()) else "scene"
+        roles[name if role in roles or role in names else role] = name
+    return roles
+
+
+def leaves(observation: Any, prefix: str = "") -> dict[str, Array]:
+    """Return every array of a nested observation, by path. A bare array is called `observation`."""
+    if isinstance(observation, tuple) and observation and all(isinstance(each, str) for each in observation):
+        observation = np.array(observation, object)  # how a vector environment batches text
+    if isinstance(observation, (Mapping, tuple)):
+        children = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+        return {path: leaf for name, child in children for path, leaf in leaves(child, f"{prefix}{name}/").items()}
+    return {prefix[:-1] or "observation": observation} if hasattr(observation, "shape") else {}
+
+
+def looks_like_frames(array: Array) -> bool:
+    """Whether `array` is `[B, H, W, C]` or `[B, C, H, W]`."""
+    return array.ndim == 4 and (array.shape[3] in _CHANNELS or array.shape[1] in _CHANNELS)
+
+
+def may_be_stacked(array: Array) -> bool:
+    """Whether `array` is `[B, 4, H, W]`, which is more often four grey frames than RGBA."""
+    return array.ndim == 4 and array.shape[1] == 4 and array.shape[3] not in _CHANNELS
+
+
+def to_frames(array: Array, upside_down: bool = False) -> Array:
+    """Convert grey, RGB or RGBA pictures to uint8 `[B, H, W, 3]`, on the same device. Floats run from 0 to 1."""
+    if array.ndim == 3:
+        array = array[..., None]
+    elif array.shape[3] not in _CHANNELS:
+        array = array.swapaxes(1, 2).swapaxes(2, 3)
+    if array.shape[3] != 3:
+        array = array[..., _CHANNELS[array.shape[3]]]
+    if _is_float(array):
+        array = (array * 255.0).round().clip(0, 255)
+    array = array.astype(np.uint8, copy=False) if isinstance(array, np.ndarray) else array.byte()
+    return flipped(array, [1] if upside_down else [])
+
+
+def to_xyzw(wxyz: Array) -> Array:
+    return wxyz[..., [1, 2, 3, 0]]
+
+
+def as_flags(values: np.ndarray, path: str) -> np.ndarray:
+    """Return `values`, found at `path`, as booleans. Other numbers are refused: a distance would pass for success."""
+    for value in values[~np.isin(values, (0, 1))]:
+        raise not_a_flag(path, value.item())
+    return values.astype(bool)
+
+
+def not_a_flag(path: str, value: object) -> InputError:
+    return InputError(
+        f"sim.success names '{path}', whose values are not just 0 and 1: it holds {value!r}. Name a flag, or make "
+        "the environment report True or False there."
+    )
 
 
 def _is_float(array: Array) -> bool:

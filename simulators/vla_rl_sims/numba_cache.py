@@ -1,4 +1,4 @@
-"""Numba's cache, made to notice a change in the files beside a function's own."""
+"""A Numba cache that also notices changes to the files beside a function's own."""
 
 import hashlib
 import inspect
@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def cached_jit(**options: Any) -> Callable[[F], F]:
-    """`njit(cache=True)` for code that may use the functions and constants of other modules in its folder.
+    """Return `njit(cache=True)` for code that uses functions and constants of other modules in its folder.
 
     Numba copies those into the machine code but watches one file, so after an upgrade it would run a mixture of
     old and new. It names cache files after the function, so the name gets a digest of the whole folder.

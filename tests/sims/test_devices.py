@@ -7,10 +7,10 @@ import torch
 
 from vla_rl.contracts import InputError
 from vla_rl.contracts.machine import Footprint
-from vla_rl_sims.devices import GIB, Appetite, torch_device
+from vla_rl_sims.devices import GIB, BatchMemory, torch_device
 from vla_rl_sims.isaac import IsaacConfig
+from vla_rl_sims.isaac.batch import seeded
 from vla_rl_sims.isaac.launch import has_ray_tracing
-from vla_rl_sims.isaac.randomness import seeded
 from vla_rl_sims.maniskill import ManiSkillConfig
 from vla_rl_sims.tabletop_warp import TabletopWarpConfig
 
@@ -42,7 +42,7 @@ def test_only_auto_falls_back_to_the_cpu(monkeypatch, count, meanings):
 
 
 def test_a_batch_counts_only_what_it_takes_of_the_policys_gpu(monkeypatch):
-    appetite = Appetite(process=1000, fixed=500, per_slot=10, per_pixel=2)
+    appetite = BatchMemory(process=1000, fixed=500, per_slot=10, per_pixel=2)
     spec = SimpleNamespace(cameras={"scene": (2, 3), "wrist": (2, 2)})  # so a slot takes 30
     monkeypatch.setenv("VLA_RL_GPU", "1")
     assert appetite.footprint("auto", True, spec, slots=4, workers=0) == Footprint(1000, 620)

@@ -78,8 +78,8 @@ def test_settings_change_only_the_fields_that_they_name():
         ({"rate_hz": "fast"}, "a number"),
         ({"rate_hz": 0}, "positive"),
         ({"size": 4}, "must be 7"),
-        ({"mode": "relative"}, "Unknown sim.action.mode 'relative'.*delta"),
-        ({"space": "CARTESIAN"}, "Unknown sim.action.space"),
+        ({"mode": "relative"}, "sim.action is not valid: Unknown action.mode 'relative'.*delta"),
+        ({"space": "CARTESIAN"}, "sim.action is not valid: Unknown action.space"),
         ({"parts": [{"name": "arm", "kind": "joints", "size": 6}]}, "parts together is 6, but it must be 7"),
     ],
 )

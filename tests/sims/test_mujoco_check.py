@@ -1,7 +1,7 @@
 import pytest
 
 from vla_rl.contracts import InputError
-from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
+from vla_rl_sims.imports import refuse_mixed_mujoco
 
 
 def test_two_distributions_of_other_versions_are_refused_with_the_repair(tmp_path, monkeypatch):

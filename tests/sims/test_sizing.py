@@ -5,8 +5,7 @@ import pytest
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts.machine import Resources, host_memory, usable_cores
 from vla_rl.training.settings import TrainSettings
-from vla_rl_sims.osc.config import OscConfig
-from vla_rl_sims.osc.sizing import COSTS, Needs
+from vla_rl_sims.osc.config import COSTS, OscConfig, Workload
 
 GIB = 2**30
 H100, RTX, LAPTOP = Resources(16, 128 * GIB, 79 * GIB), Resources(16, 32 * GIB, 24 * GIB), Resources(2, 16 * GIB)
@@ -21,7 +20,7 @@ def machine(root, membership, files):
 
 
 def choose(suite, resources, renderer="opengl on a GPU", slots=None, workers=None, kept=None):
-    needs = Needs(COSTS[renderer], *SUITES[suite])
+    needs = Workload(COSTS[renderer], *SUITES[suite])
     sizes = needs.choose(resources, slots, workers, kept)
     return sizes, needs.footprint(*sizes.values())
 

@@ -17,7 +17,7 @@ class GymnasiumConfig(WorldBatchConfig):
     suite: str = ""  # one task: a registered id, module:id, or module:factory
     kwargs: dict[str, Any] = field(default_factory=dict)  # for gym.make, gym.make_vec or the factory
     vector: bool = False  # one vector environment of `slots`, in place of a single one per slot
-    instruction: str | None = None  # the words, or observation:PATH for the environment's own
+    instruction: str | None = None  # the text, or observation:PATH for the environment's own
     success: str | None = None  # a path in `info`, or terminated; null: success or is_success
     needs_success: bool = True  # false: accept a task that reports no success, as reward=env does
     cameras: dict[str, Any] | None = None  # role: path in the observation, or render; null: every RGB picture
@@ -33,17 +33,17 @@ class GymnasiumConfig(WorldBatchConfig):
 
     @classmethod
     def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Without `rescale`, absolute targets were stretched over the Box too."""
+        """Keep the meaning of stored settings that lack `rescale`, which stretched absolute targets over the Box."""
         return {"rescale": True} if (stored.get("action") or {}).get("mode") == "absolute" else {}
 
     def describe(self) -> EnvSpec:
         from vla_rl_sims.gymnasium.description import describe
-        from vla_rl_sims.gymnasium.making import make_copies
+        from vla_rl_sims.gymnasium.envs import make_envs
 
         if not self.suite:
             raise InputError("sim=gymnasium needs sim.suite: a registered id, MODULE:ID or MODULE:FACTORY.")
-        with closing(make_copies(self, 2)) as copies:
-            return describe(self, copies)
+        with closing(make_envs(self, 2)) as envs:
+            return describe(self, envs)
 
     def with_rewards(self) -> GymnasiumConfig:
         return replace(self, needs_success=False)
@@ -52,16 +52,15 @@ class GymnasiumConfig(WorldBatchConfig):
         return self.vector
 
     def make_batch(self, size: int) -> WorldBatch:
-        from vla_rl_sims.gymnasium.batch import GymnasiumBatch
-        from vla_rl_sims.gymnasium.making import make_copies
-        from vla_rl_sims.gymnasium.observations import Observer
+        from vla_rl_sims.gymnasium.batch import GymnasiumBatch, ObservationReader
+        from vla_rl_sims.gymnasium.envs import make_envs
 
-        spec, copies = self.spec(), make_copies(self, size)
-        return GymnasiumBatch(copies, Observer(copies, self.cameras, self.state), spec, self.instruction_path)
+        spec, envs = self.spec(), make_envs(self, size)
+        return GymnasiumBatch(envs, ObservationReader(envs, self.cameras, self.state), spec, self.instruction_path)
 
     @property
     def instruction_path(self) -> str | None:
-        """Where the observation holds the instruction. None: the settings give the words."""
+        """The path of the instruction in the observation, or None if `sim.instruction` is the text itself."""
         prefix, _, path = (self.instruction or "").partition(":")
         return path.strip() if prefix == "observation" and path else None
 

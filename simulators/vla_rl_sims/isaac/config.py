@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from vla_rl.contracts import EnvSpec, Footprint, InputError, Task, WorldBatch, WorldBatchConfig, require
+from vla_rl.contracts import ActionSpec, EnvSpec, Footprint, InputError, Task, WorldBatch, WorldBatchConfig, require
 from vla_rl.envs import SideEnvironment
-from vla_rl_sims.devices import GIB, MIB, Appetite, check_device, torch_device
-from vla_rl_sims.isaac.sizes import declared_action, declared_state
-from vla_rl_sims.mapping import ObservationMap
-from vla_rl_sims.mujoco_check import refuse_mixed_mujoco
+from vla_rl_sims.devices import GIB, MIB, BatchMemory, check_device, torch_device
+from vla_rl_sims.imports import refuse_mixed_mujoco
+from vla_rl_sims.mapping import ObservationMap, action_spec, unknown_action
 
 _LAB = SideEnvironment("isaac", {"isaaclab": "3.0.0"}, python_version="3.12")
 _ONE_SEED = "Isaac Gym resets slots together, from one seed"
 _ON_CPU = "Isaac Lab runs on the CPU, which suits only small tasks. sim.device=cuda refuses to start without a GPU."
 # Estimates. A task's own cameras are taken to be drawn by an RTX renderer.
-_WITH_RTX = Appetite(process=4 * GIB, fixed=4 * GIB, per_slot=4 * MIB, per_pixel=256)
-_WITHOUT_RTX = Appetite(process=2 * GIB, fixed=2 * GIB, per_slot=MIB, per_pixel=16)
+_WITH_RTX = BatchMemory(process=4 * GIB, fixed=4 * GIB, per_slot=4 * MIB, per_pixel=256)
+_WITHOUT_RTX = BatchMemory(process=2 * GIB, fixed=2 * GIB, per_slot=MIB, per_pixel=16)
+
+_STATE_SIZES = {"eef_pos": 3, "eef_quat": 4, "finger_pos": 2}
+
+
+_COLUMNS = re.compile(r"\[(\d*):(\d+)\]")
 
 
 @dataclass
 class IsaacConfig(WorldBatchConfig):
-    """Isaac starts slowly, so the settings state every size, and `make_batch` holds the task to them."""
+    """Isaac starts slowly, so the settings state every size, and `make_batch` checks the task against them."""
 
     suite: str = ""  # one task of Isaac Lab: a registered id, or MODULE:ID, which imports MODULE first
     presets: Any = None  # Isaac Lab's, such as newton_mjwarp: a name or a list
@@ -50,7 +56,7 @@ class IsaacConfig(WorldBatchConfig):
         require(self.renderer in (None, "newton"), "sim.renderer", self.renderer, "newton, or null for the task's own")
         require(self.assets != "", "sim.assets", self.assets, "a folder, a URL or null")
         check_device(self.device)
-        sides = self._image_shape()
+        sides = self.image_shape()
         whole = len(sides) == 2 and all(isinstance(side, int) and 1 <= side <= 4096 for side in sides)
         require(whole, "sim.image_size", self.image_size, "from 1 to 4096, or [HEIGHT,WIDTH]")
         require(self.factory is not None or not self.kwargs, "sim.kwargs", self.kwargs, "empty without sim.factory")
@@ -73,8 +79,13 @@ class IsaacConfig(WorldBatchConfig):
         require(bool(self.instruction), "sim.instruction", self.instruction, "the sentence that the policy is given")
         require(bool(self.success), "sim.success", self.success, "the path of a flag, such as terminations/success")
         require(self.max_steps is not None, "sim.max_steps", None, "the number of actions in an episode")
-        require(bool(self._map().paths), "sim.state", self.state, "at least one field, unless sim.cameras has one")
-        height, width = self._image_shape()
+        require(
+            bool(self.observation_map().paths),
+            "sim.state",
+            self.state,
+            "at least one field, unless sim.cameras has one",
+        )
+        height, width = self.image_shape()
         task = Task(0, name.rpartition(":")[2] if self.suite else name, str(self.instruction), self.max_steps or 0)
         if self.suite:
             device = torch_device(self.device).partition(":")[0]
@@ -99,13 +110,13 @@ class IsaacConfig(WorldBatchConfig):
 
     def make_batch(self, size: int) -> WorldBatch:
         from vla_rl_sims.isaac.batch import IsaacBatch
-        from vla_rl_sims.isaac.lab import LabScenes
-        from vla_rl_sims.isaac.vec_task import VecTaskScenes
+        from vla_rl_sims.isaac.lab import LabTask
+        from vla_rl_sims.isaac.vec_task import GymTask
 
         spec = self.spec()
-        scenes = LabScenes(self, size) if self.factory is None else VecTaskScenes(self.factory, self.kwargs, size)
+        scenes = LabTask(self, size) if self.factory is None else GymTask(self.factory, self.kwargs, size)
         try:
-            return IsaacBatch(scenes, self._map(), str(self.success), spec)
+            return IsaacBatch(scenes, self.observation_map(), str(self.success), spec)
         except BaseException:
             scenes.close()
             raise
@@ -120,24 +131,24 @@ class IsaacConfig(WorldBatchConfig):
         return spec.protocol["device"] == "cuda" if self.factory is None else None
 
     def wanted_workers(self) -> int:
-        """Isaac Sim starts only in a main thread, and Ray's actors work in another."""
+        """Ask for a worker outside the main thread, as in Ray's actors: Isaac Sim starts only in a main thread."""
         aside = self.workers is None and threading.current_thread() is not threading.main_thread()
         if aside and self.factory is None and importlib.util.find_spec("isaacsim") is not None:
             return 1
         return super().wanted_workers()
 
     def find_interpreter(self) -> str | None:
-        """Isaac Lab's environment is of no use to Isaac Gym."""
+        """Never choose Isaac Lab's environment for a task of Isaac Gym."""
         return None if self.factory is not None and self.python is None else super().find_interpreter()
 
-    def _map(self) -> ObservationMap:
+    def observation_map(self) -> ObservationMap:
         return ObservationMap(self.cameras, self.state)
 
-    def _image_shape(self) -> tuple[Any, ...]:
+    def image_shape(self) -> tuple[Any, ...]:
         sides = self.image_size if isinstance(self.image_size, (list, tuple)) else [self.image_size] * 2
         return tuple(int(side) if str(side).isdecimal() else side for side in sides)
 
-    def _presets(self) -> list[str]:
+    def preset_names(self) -> list[str]:
         names = self.presets if isinstance(self.presets, (list, tuple)) else [self.presets]
         return [str(name) for name in names if name is not None]
 
@@ -147,7 +158,7 @@ class IsaacConfig(WorldBatchConfig):
             "task": self.suite or self.factory,
             "success": self.success,
             "step_limit": self.max_steps,
-            "presets": ", ".join(self._presets()),
+            "presets": ", ".join(self.preset_names()),
             "overrides": self.overrides or self.kwargs,
             "renderer": self.renderer,
             "device": device,
@@ -156,7 +167,29 @@ class IsaacConfig(WorldBatchConfig):
 
 
 def unavailable() -> str | None:
-    """Why Isaac Lab cannot run here, and the command that fixes it. None if it can."""
+    """Return why Isaac Lab cannot run here, with the command that fixes it, or None if it can."""
     if _LAB.built() or not _LAB.lacking():
         return None
     return "Isaac Lab is not installed. Run `vla-rl setup sim=isaac`."
+
+
+def declared_state(state: Mapping[str, Any]) -> dict[str, int]:
+    """Return the size of each field of `sim.state`, from its columns or its name."""
+    sizes = {}
+    for name, source in state.items():
+        if source is None:
+            continue
+        columns = _COLUMNS.search(str(source))
+        sizes[name] = int(columns[2]) - int(columns[1] or 0) if columns else _STATE_SIZES.get(name, 0)
+        expected = f"{str(source).partition('[')[0]}[START:STOP], which states its size, with 0 <= START < STOP"
+        require(sizes[name] > 0, f"sim.state.{name}", source, expected)
+    return sizes
+
+
+def declared_action(action: Mapping[str, Any]) -> ActionSpec:
+    """Return the action that `sim.action` states. It must give `size` and `rate_hz`."""
+    size = action.get("size")
+    if not isinstance(size, int) or size < 1:
+        raise InputError(f"sim.action.size is {size!r}, but it must be the number of coordinates of an action.")
+    require("rate_hz" in action, "sim.action.rate_hz", None, "the task's actions per second")
+    return action_spec(action, unknown_action(size, rate_hz=1.0))

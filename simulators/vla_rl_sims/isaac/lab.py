@@ -10,15 +10,14 @@ from unittest import mock
 import numpy as np
 
 from vla_rl.contracts import Array, InputError, to_numpy, unknown
+from vla_rl_sims.isaac.batch import IsaacTask, seeded, uses_randomness
 from vla_rl_sims.isaac.launch import start_task
-from vla_rl_sims.isaac.randomness import draws, seeded
-from vla_rl_sims.isaac.scenes import Scenes
 
 if TYPE_CHECKING:
     from vla_rl_sims.isaac.config import IsaacConfig
 
 
-class LabScenes(Scenes):
+class LabTask(IsaacTask):
     """Isaac Lab resets a finished slot within the step, and every reset goes through `_reset_idx`.
 
     That method is replaced by one that resets only what `reset` asks for. The finished scene is then still there
@@ -58,7 +57,7 @@ class LabScenes(Scenes):
         return self._results
 
     def fetch(self, path: str) -> Array | None:
-        """`scene/CAMERA` draws that camera, and `scene/NAME/FIELD` reads the data of an asset or a sensor."""
+        """Also read `scene/CAMERA`, which draws that camera, and `scene/NAME/FIELD` of an asset or a sensor."""
         root, _, rest = path.partition("/")
         if root != "scene":
             return super().fetch(path)
@@ -82,7 +81,7 @@ class LabScenes(Scenes):
         self.env.close()
 
     def _reset_due(self, env_ids: object) -> None:
-        """Events run one slot at a time: a draw for several would make each start depend on the others."""
+        """Reset the slots that `reset` named, one by one: a shared random draw would tie each start to the others."""
         import torch
 
         due, self._due = self._due, {}
@@ -96,18 +95,18 @@ class LabScenes(Scenes):
         self._update_frame_sensors()
 
     def _scene_reset_together(self, slots: Any) -> AbstractContextManager[Any]:
-        """Reset the assets' and sensors' buffers of all `slots`. Within the result, no slot's reset does so again.
+        """Reset the assets and sensors of all `slots` at once. In the returned context, slots skip that step.
 
         If that draws random numbers, as delayed actuators do, each slot's own reset does it over.
         """
         if self._together and len(slots) > 1:
-            self._together = not draws(lambda: self.env.scene.reset(slots), self.env.device)
+            self._together = not uses_randomness(lambda: self.env.scene.reset(slots), self.env.device)
             if self._together:
                 return mock.patch.object(self.env.scene, "reset", lambda env_ids: None)
         return nullcontext()
 
     def _update_frame_sensors(self) -> None:
-        """Newton does so only in a step, so a tool's pose would start as the last episode left it."""
+        """Update the frame sensors. Newton does so only in a step, so a tool's first pose would be stale."""
         physics = self.env.sim.physics_manager
         if sensors := getattr(physics, "_newton_frame_transform_sensors", None):
             self.env.sim.forward()

@@ -13,6 +13,7 @@ from isaaclab_tasks.utils import preset
 
 
 def lifted(env: Any, height: float) -> Any:
+    """Return bool `[N]`: whether the cube is more than `height` metres above its slot's origin."""
     return env.scene["object"].data.root_pos_w.torch[:, 2] - env.scene.env_origins[:, 2] > height
 
 

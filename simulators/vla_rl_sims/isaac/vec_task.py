@@ -1,4 +1,4 @@
-"""A task in the style of IsaacGymEnvs' `VecTask`."""
+"""A running Isaac Gym task, in the style of IsaacGymEnvs' `VecTask`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import InputError, derive_seed
-from vla_rl_sims.isaac.randomness import seeded
-from vla_rl_sims.isaac.scenes import Scenes
-from vla_rl_sims.user_code import import_named
+from vla_rl_sims.imports import import_named
+from vla_rl_sims.isaac.batch import IsaacTask, seeded
 
 _NEEDED = ("num_envs", "num_actions", "device", "reset_buf", "progress_buf", "step", "reset", "reset_idx")
 
 
-class VecTaskScenes(Scenes):
-    """Most tasks reset a finished slot in the following step, and some in the same. Here none does."""
+class GymTask(IsaacTask):
+    """A `VecTask` resets a finished slot in the same step or the next. Here `step` disables that."""
 
     def __init__(self, factory: str, kwargs: Mapping[str, Any], size: int) -> None:
         build = _import_factory(factory)

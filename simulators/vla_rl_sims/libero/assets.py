@@ -1,12 +1,12 @@
-"""LIBERO's meshes and textures, which hf-libero does not ship."""
+"""Finds LIBERO's installed files, and finds or downloads the meshes and textures that hf-libero does not ship."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
 
 from vla_rl.contracts import Download, InputError
 from vla_rl.envs import cache_folder
-from vla_rl_sims.libero.install import package_folder
 
 REPOSITORY = "lerobot/libero-assets"
 """The Hugging Face dataset that hf-libero itself downloads."""
@@ -22,8 +22,26 @@ FOLDERS = (
 _PATIENCE_S = 5.0
 
 
+def libero_folder() -> Path:
+    """Return the folder with LIBERO's task definitions and start states."""
+    folder = package_folder("libero")
+    assert folder is not None, "the pins are checked first"
+    return folder / "libero"
+
+
+def package_folder(name: str) -> Path | None:
+    """Return the folder of the top-level package `name`, or None. It is not imported: LIBERO's has side effects."""
+    spec = importlib.util.find_spec(name)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    return Path(folders[0]) if folders else None
+
+
+def obtain_assets(given: str | None) -> Path:
+    return local_assets(given) or download_assets()
+
+
 def local_assets(given: str | None) -> Path | None:
-    """`sim.assets` if it is set, else the development wheels, else an earlier download."""
+    """Return the folder `given` as `sim.assets`, else the development wheels', else an earlier download, else None."""
     if given is not None:
         folder = Path(os.path.realpath(os.path.expanduser(given)))  # noqa: PTH111 - pathlib raises on "~name"
         _check(folder, f"sim.assets={given}")
@@ -34,12 +52,8 @@ def local_assets(given: str | None) -> Path | None:
     return next((folder for folder in candidates if not _missing(folder)), None)
 
 
-def obtain_assets(given: str | None) -> Path:
-    return local_assets(given) or download_assets()
-
-
 def asset_downloads() -> tuple[Download, ...]:
-    """What `download_assets` fetches."""
+    """Describe what `download_assets` would fetch."""
     from vla_rl.hub import open_repository
 
     try:
@@ -50,7 +64,7 @@ def asset_downloads() -> tuple[Download, ...]:
 
 
 def download_assets() -> Path:
-    """Download aside and rename, so that an interrupted download is resumed and never used."""
+    """Download the assets and return their folder. It is renamed last, so an interrupted download is never used."""
     from filelock import FileLock
     from huggingface_hub import HfApi, snapshot_download
 

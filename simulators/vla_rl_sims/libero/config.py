@@ -6,8 +6,7 @@ from typing import ClassVar, Literal
 from vla_rl.contracts import Download, EnvSpec, InputError, Task, World, require_extra
 from vla_rl.envs import SideEnvironment
 from vla_rl_sims.libero.assets import REPOSITORY, asset_downloads, local_assets, obtain_assets
-from vla_rl_sims.libero.protocol import PROTOCOLS
-from vla_rl_sims.libero.suites import scene_of, suite_tasks
+from vla_rl_sims.libero.suites import PROTOCOLS, scene_of, suite_tasks
 from vla_rl_sims.osc.config import PINS, OscConfig
 from vla_rl_sims.osc.opengl import working_opengl
 
@@ -48,10 +47,10 @@ class LiberoConfig(OscConfig):
         return super().prepare()
 
     def make_world(self) -> World:
-        optics = self._optics()
+        cameras = self._camera_settings()
         from vla_rl_sims.libero.world import LiberoWorld
 
-        return LiberoWorld(self, optics, obtain_assets(self.assets))
+        return LiberoWorld(self, cameras, obtain_assets(self.assets))
 
     def _has_assets(self) -> bool:
         return local_assets(self.assets) is not None
@@ -89,7 +88,7 @@ class LiberoConfig(OscConfig):
 
 
 def unavailable() -> str | None:
-    """Why the tests of LIBERO cannot run here without a download, and the command that fixes it. None if they can."""
+    """Return why LIBERO cannot run here without a download, with the command that fixes it, or None if it can."""
     try:
         LiberoConfig()._require_packages()
         if local_assets(None) is None:

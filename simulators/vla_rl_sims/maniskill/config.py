@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from vla_rl.contracts import MAX_PIXELS, EnvSpec, Footprint, InputError, WorldBatch, WorldBatchConfig, bounded
 from vla_rl.envs import SideEnvironment
-from vla_rl_sims.devices import GIB, MIB, Appetite, check_device, torch_device
-from vla_rl_sims.maniskill import lavapipe
-from vla_rl_sims.maniskill.vulkan import Vulkan, requested_drivers, working_vulkan
+from vla_rl_sims.devices import GIB, MIB, BatchMemory, check_device, torch_device
+from vla_rl_sims.maniskill.vulkan import Vulkan, install_lavapipe, requested_drivers, working_vulkan
 
 if TYPE_CHECKING:
-    from vla_rl_sims.maniskill.internals import Simulation
+    from vla_rl_sims.maniskill.simulation import ManiSkillSimulation
 
 _OWN_ARGUMENTS = {
     "num_envs": "Set sim.slots.",
@@ -30,18 +29,18 @@ _OWN_ARGUMENTS = {
     "render_mode": "Leave it out: videos show the policy's cameras.",
 }
 # An estimate: PhysX's heaps and Vulkan, and for each pixel the render targets and CUDA's copies of them.
-_APPETITE = Appetite(process=GIB, fixed=2 * GIB, per_slot=4 * MIB, per_pixel=48)
+_MEMORY = BatchMemory(process=GIB, fixed=2 * GIB, per_slot=4 * MIB, per_pixel=48)
 
 
 @dataclass
 class ManiSkillConfig(WorldBatchConfig):
     suite: str = "PushCube-v1"  # one task: its id, or module:id if that module registers it
-    slots: int = 64  # on a CPU, a further scene of a stock task takes a few MiB
+    slots: int = 64  # on a CPU, a further scene of one of ManiSkill's tasks takes a few MiB
     device: str = "auto"  # cpu, cuda or cuda:N; auto: cuda if there is any
     control_mode: str | None = "pd_ee_delta_pose"  # null: the robot's first
     robot: str | None = None  # null: the task's own
     image_size: int | None = bounded(None, ge=8, le=MAX_PIXELS)  # a side of every camera; null: the task's own
-    instruction: str | None = None  # null: ours for a stock task, else the task's own
+    instruction: str | None = None  # null: the task's own, else that of `INSTRUCTIONS`
     # null: compute no reward; auto, which reward=env chooses: the task's normalised dense reward, else its dense one
     reward_mode: Literal["auto", "normalized_dense", "dense", "sparse"] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)  # further arguments of gym.make
@@ -74,14 +73,14 @@ class ManiSkillConfig(WorldBatchConfig):
         return torch_device(self.device) != "cpu"
 
     def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
-        return _APPETITE.footprint(self.device, self.runs_on_gpu(spec), spec, slots, workers)
+        return _MEMORY.footprint(self.device, self.runs_on_gpu(spec), spec, slots, workers)
 
     def make_batch(self, size: int) -> WorldBatch:
-        words = None if self.instruction else self.spec().tasks[0].instruction
+        instruction = None if self.instruction else self.spec().tasks[0].instruction
         simulation = self._simulation(size)
         from vla_rl_sims.maniskill.batch import ManiSkillBatch
 
-        return ManiSkillBatch(simulation, words)
+        return ManiSkillBatch(simulation, instruction)
 
     def exemptions(self) -> dict[str, str]:
         protocol, exemptions = self.spec().protocol, super().exemptions()
@@ -100,7 +99,7 @@ class ManiSkillConfig(WorldBatchConfig):
         except InputError:
             if self.batched() or requested_drivers():
                 raise
-            lavapipe.install(say)
+            install_lavapipe(say)
             vulkan = self._vulkan(self.find_interpreter())
         say(f"Vulkan draws with {vulkan.name}")
         if self.batched():
@@ -109,11 +108,10 @@ class ManiSkillConfig(WorldBatchConfig):
     def _vulkan(self, python: str | None = None) -> Vulkan:
         return working_vulkan(python or sys.executable, torch_device(self.device))
 
-    def _simulation(self, size: int) -> Simulation:
+    def _simulation(self, size: int) -> ManiSkillSimulation:
         if not requested_drivers():  # SAPIEN reads the variable when it first needs Vulkan
             os.environ.update(self._vulkan().variables)
-        from vla_rl_sims.maniskill.internals import Simulation
-        from vla_rl_sims.maniskill.registry import find_task
+        from vla_rl_sims.maniskill.simulation import ManiSkillSimulation, find_task
 
         arguments = {**self.kwargs, "control_mode": self.control_mode}
         if self.robot is not None:
@@ -121,11 +119,11 @@ class ManiSkillConfig(WorldBatchConfig):
         if self.image_size is not None:
             sizes = {"width": self.image_size, "height": self.image_size}
             arguments["sensor_configs"] = sizes | arguments.get("sensor_configs", {})
-        return Simulation(find_task(self.suite), size, torch_device(self.device), arguments, self.reward_mode)
+        return ManiSkillSimulation(find_task(self.suite), size, torch_device(self.device), arguments, self.reward_mode)
 
 
 def unavailable() -> str | None:
-    """Why `sim=maniskill` cannot run in this process, and the command that fixes it. None if it can."""
+    """Return why `sim=maniskill` cannot run in this process, with the command that fixes it, or None if it can."""
     try:
         ManiSkillConfig.side_environment.require()
         ManiSkillConfig()._vulkan()

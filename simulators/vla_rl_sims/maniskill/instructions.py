@@ -1,4 +1,4 @@
-"""What to do in each stock task that needs no download. ManiSkill gives these tasks no words of their own."""
+"""The instructions of ManiSkill's tasks. Its built-in tasks have none, so those with no download are listed here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,16 +23,17 @@ INSTRUCTIONS = {
 }
 
 
-def own_words(env: Any, slots: Sequence[int]) -> list[str]:
-    """What the task says in each of these slots. Empty if it says nothing."""
-    said = env.get_language_instruction() if hasattr(env, "get_language_instruction") else None
-    return [] if said is None else [said if isinstance(said, str) else str(said[slot]) for slot in slots]
+def task_instructions(env: Any, slots: Sequence[int]) -> list[str]:
+    """Return the task's own instruction in each of `slots`, or an empty list if it has none."""
+    given = env.get_language_instruction() if hasattr(env, "get_language_instruction") else None
+    return [] if given is None else [given if isinstance(given, str) else str(given[slot]) for slot in slots]
 
 
-def refuse_other_words(env: Any, expected: str, slots: Sequence[int]) -> None:
-    for words in own_words(env, slots):
-        if words != expected:
+def require_instruction(env: Any, expected: str, slots: Sequence[int]) -> None:
+    """Refuse a task whose own instruction in any of `slots` is not `expected`."""
+    for found in task_instructions(env, slots):
+        if found != expected:
             raise InputError(
-                f"The task's get_language_instruction() changed from {expected!r} to {words!r}, but a run has one "
+                f"The task's get_language_instruction() changed from {expected!r} to {found!r}, but a run has one "
                 "instruction. Fix it with sim.kwargs, or set sim.instruction to words that are true of every episode."
             )

@@ -1,4 +1,4 @@
-"""Opens the Vulkan device in argv as ManiSkill will, and prints its name. Run alone: broken drivers crash."""
+"""A script that opens the Vulkan device in argv and prints its name. It runs apart, since broken drivers crash."""
 
 import re
 import sys

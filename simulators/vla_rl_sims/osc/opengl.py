@@ -1,13 +1,22 @@
-"""Chooses between EGL and OSMesa by drawing a trial frame with each."""
+"""Chooses an OpenGL back end by drawing a trial frame, and imports robosuite and MuJoCo with that back end or none."""
 
+import contextlib
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
+import types
+import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from vla_rl.contracts import InputError, require
+from vla_rl.envs import cache_folder
 
 HARDWARE = "hardware"
 _NAMES = {"egl": "EGL", "osmesa": "OSMesa"}  # in order of preference: only EGL can use a GPU
@@ -20,7 +29,7 @@ _TRIAL_TIMEOUT_S = 60
 class OpenGL:
     backend: str  # a value of MUJOCO_GL
     device: str  # as the driver names it
-    number: str = ""  # EGL's, where it was chosen to be the GPU of the policy
+    number: str = ""  # EGL's number of the policy's GPU, if that had to be chosen
 
     def variables(self) -> dict[str, str]:
         return backend_variables(self.backend) | ({"MUJOCO_EGL_DEVICE_ID": self.number} if self.number else {})
@@ -33,20 +42,8 @@ class OpenGL:
         return f"{_NAMES[self.backend]}, {'software' if self.software else HARDWARE}: {self.device}"
 
 
-def requested_backend() -> str | None:
-    """The back end that MUJOCO_GL names, if it is set."""
-    backend = os.environ.get("MUJOCO_GL", "").strip().lower()
-    require(backend in ("", *_NAMES), "MUJOCO_GL", backend, "egl, osmesa or unset for sim.renderer=opengl")
-    return backend or None
-
-
-def backend_variables(backend: str) -> dict[str, str]:
-    """The environment under which MuJoCo, robosuite and PyOpenGL all load `backend`."""
-    return {"MUJOCO_GL": backend, "PYOPENGL_PLATFORM": backend}
-
-
 def working_opengl() -> OpenGL:
-    """The requested back end, or else the first that draws. A requested one is never replaced."""
+    """Return the first back end that draws a trial frame, or refuse. If MUJOCO_GL names one, only that is tried."""
     requested = requested_backend()
     backends = [requested] if requested else list(_NAMES)
     failures = []
@@ -63,9 +60,52 @@ def working_opengl() -> OpenGL:
     )
 
 
+def requested_backend() -> str | None:
+    """Return the back end that MUJOCO_GL names, or None if it is not set."""
+    backend = os.environ.get("MUJOCO_GL", "").strip().lower()
+    require(backend in ("", *_NAMES), "MUJOCO_GL", backend, "egl, osmesa or unset for sim.renderer=opengl")
+    return backend or None
+
+
+def backend_variables(backend: str) -> dict[str, str]:
+    """Return the environment variables under which MuJoCo, robosuite and PyOpenGL all load `backend`."""
+    return {"MUJOCO_GL": backend, "PYOPENGL_PLATFORM": backend}
+
+
+def import_robosuite(backend: str | None) -> Any:
+    """Import robosuite without its log, its warnings or any write to an installed package, and return it.
+
+    The first call must come before any import of MuJoCo, which then loads `backend`. None loads no OpenGL.
+    """
+    if "robosuite" not in sys.modules:
+        # Without this module, robosuite prints three warnings and opens a log in /tmp that all users share.
+        sys.modules.setdefault("robosuite.macros_private", types.ModuleType("robosuite.macros_private"))
+        macros = _load_macros()
+        macros.MUJOCO_GPU_RENDERING = False  # otherwise the import overrules MUJOCO_GL and loads EGL
+        variables = backend_variables(backend) if backend else {"MUJOCO_GL": "disable"}
+        # robosuite also insists that EGL and CUDA number devices alike; they do not.
+        with quiet_import({**variables, "CUDA_VISIBLE_DEVICES": ""}), _without_opencv():
+            vars(importlib.import_module("robosuite"))["macros"] = macros
+    return sys.modules["robosuite"]
+
+
+@contextlib.contextmanager
+def quiet_import(variables: Mapping[str, str]) -> Iterator[None]:
+    """Around an import: set the environment `variables`, hide warnings and keep Numba's cache out of the packages."""
+    import numba
+
+    numba_cache = vars(numba.config)["CACHE_DIR"] or str(cache_folder() / "numba")
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(numba.config, "CACHE_DIR", numba_cache),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
 @functools.cache
 def _trial(backend: str) -> OpenGL | str:
-    """The working back end, or why it does not work."""
+    """Draw a frame in another process. Returns the working back end, or why it does not work."""
     try:
         trial = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("trial_frame.py"))],
@@ -83,3 +123,27 @@ def _trial(backend: str) -> OpenGL | str:
     # Destructors of half-built contexts add tracebacks of their own after the cause.
     cause = trial.stderr.split("Exception ignored")[0].strip().splitlines()
     return cause[-1] if cause else f"exit status {trial.returncode}"
+
+
+def _load_macros() -> Any:
+    """Load robosuite's settings module ahead of the package, which reads it while it is imported."""
+    package = importlib.util.find_spec("robosuite")
+    spec = package and PathFinder.find_spec("robosuite.macros", package.submodule_search_locations)
+    assert spec and spec.loader, "the pins are checked first"
+    macros = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(macros)
+    return macros
+
+
+@contextlib.contextmanager
+def _without_opencv() -> Iterator[None]:
+    """Defer the import of OpenCV to its first use. It links to libGL, and robosuite needs it only for its window."""
+    if "cv2" in sys.modules and sys.modules["cv2"] is not None:
+        yield
+        return
+    deferred = sys.modules["cv2"] = types.ModuleType("cv2")
+    try:
+        yield
+    finally:
+        del sys.modules["cv2"]
+        vars(deferred)["__getattr__"] = lambda name: getattr(importlib.import_module("cv2"), name)

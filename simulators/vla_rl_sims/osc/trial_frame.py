@@ -1,6 +1,6 @@
-"""Draws a frame with the back end in MUJOCO_GL and prints the device. Run alone: broken drivers crash.
+"""A script that draws a frame with the back end in MUJOCO_GL. It runs apart, since broken drivers crash.
 
-The line before that is EGL's number of the GPU that it chose for this process, or empty.
+It prints two lines: EGL's number of the GPU that it chose, which may be empty, and the device's name.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ _RED_BALL = """
 
 
 def own_egl_device() -> str:
-    """EGL ignores CUDA_VISIBLE_DEVICES, so the workers of all learners would draw on its first GPU."""
+    """Return EGL's number of this learner's GPU, or "". EGL ignores CUDA_VISIBLE_DEVICES and would use the first."""
     from mujoco.egl import egl_ext
 
     if not (address := egl_ext.eglGetProcAddress(b"eglQueryDeviceAttribEXT")):

@@ -1,5 +1,5 @@
 """Pictures of any MuJoCo model, without OpenGL."""
 
-from vla_rl_sims.rendering.renderer import Renderer
+from vla_rl_sims.rendering.raycaster import Renderer
 
 __all__ = ["Renderer"]

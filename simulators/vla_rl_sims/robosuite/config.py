@@ -1,12 +1,20 @@
-"""The `sim=robosuite` settings."""
+"""The `sim=robosuite` settings, and its tasks by the names that robomimic gave them."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vla_rl.contracts import EnvSpec, World, unknown
+from vla_rl.contracts import EnvSpec, Task, World, unknown
 from vla_rl.envs import SideEnvironment
 from vla_rl_sims.osc.config import PINS, OscConfig
-from vla_rl_sims.robosuite.tasks import SUITE, TASKS
+
+SUITE = "robosuite"
+STEP_LIMIT = 400
+
+TASKS = (
+    Task(0, "Lift", "lift the cube", STEP_LIMIT),
+    Task(1, "Can", "put the can in its bin", STEP_LIMIT),
+    Task(2, "Square", "put the square nut on the square peg", STEP_LIMIT),
+)
 
 
 @dataclass
@@ -28,7 +36,7 @@ class RobosuiteConfig(OscConfig):
         )
 
     def make_world(self) -> World:
-        optics = self._optics()
+        cameras = self._camera_settings()
         from vla_rl_sims.robosuite.world import RobosuiteWorld
 
-        return RobosuiteWorld(optics, self.physics == "exact", self._kept_per_process())
+        return RobosuiteWorld(cameras, self.physics == "exact", self.kept_per_process())

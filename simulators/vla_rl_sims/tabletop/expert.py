@@ -1,4 +1,4 @@
-"""A scripted expert. It reads the true scene and no plan, so it recovers from whatever happens."""
+"""A scripted expert. It reads the true scene and keeps no plan, so it recovers from mistakes."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _CLEARANCE = 0.06  # metres above a target while far from it
 
 
 class Expert:
-    """One episode's demonstrator. Imperfection 1 is a hasty teleoperator: a shaky hand and a poor aim."""
+    """One episode's demonstrator. An imperfection of 1 resembles a hasty teleoperator, with a tremor and poor aim."""
 
     def __init__(self, suite: Suite, episode: Episode, delay_s: float) -> None:
         self._suite = suite
@@ -21,6 +21,7 @@ class Expert:
         self._tremor = np.zeros(6)
 
     def act(self, qpos: np.ndarray, ctrl: np.ndarray, landmarks: np.ndarray, imperfection: float) -> np.ndarray:
+        """Return the next action `[7]`, from `MjData`'s `qpos` and `ctrl` and the suite's `landmarks` `[2, 4]`."""
         tool, rotation, _ = tool_pose(qpos[:7])
         aimed = landmarks.copy()
         aimed[:, :3] += imperfection * self._aim
@@ -41,42 +42,42 @@ class Expert:
     def intent(
         self, tool: np.ndarray, rotation: np.ndarray, width: float, closing: bool, landmarks: np.ndarray
     ) -> tuple[np.ndarray, float, float]:
-        """The wanted displacement, yaw and gripper command."""
-        (thing, thing_yaw), (goal, goal_yaw) = ((row[:3], row[3]) for row in landmarks)
+        """Return the wanted displacement `[3]`, yaw and gripper command. `width` is the gap between the fingers."""
+        (prop, prop_yaw), (goal, goal_yaw) = ((row[:3], row[3]) for row in landmarks)
         yaw = float(np.arctan2(rotation[1, 0], rotation[0, 0]))
         if not self._suite.grasps:
             return goal - tool, 0.0, _OPEN
         if not self._suite.releases:
-            error = _square_turn(goal_yaw - thing_yaw)
-            move = goal - thing
+            error = _square_turn(goal_yaw - prop_yaw)
+            move = goal - prop
             if move[2] < -0.025:  # the tip is not yet in the hole
                 move = _approach(move, 0.002 - 0.02 * abs(error), 0.042, 0.002)
-            move[2] = max(move[2], -0.012) if goal[2] - thing[2] > -0.06 else move[2]
+            move[2] = max(move[2], -0.012) if goal[2] - prop[2] > -0.06 else move[2]
             return move, yaw + error, _CLOSE
 
-        to_thing, to_goal = thing - tool, goal - thing
+        to_prop, to_goal = prop - tool, goal - prop
         placed = np.hypot(*to_goal[:2]) < 0.012 and abs(to_goal[2]) < 0.008
         if placed:
             return np.array([0.0, 0.0, 0.0 if closing else 0.02]), yaw, _OPEN
-        if closing and width > 0.03 and np.linalg.norm(to_thing) < 0.03:
+        if closing and width > 0.03 and np.linalg.norm(to_prop) < 0.03:
             if width > 0.05:  # still closing
-                return to_thing, yaw, _CLOSE
+                return to_prop, yaw, _CLOSE
             move = _approach(to_goal, 0.008, _CLEARANCE, 0.04)
             if move[2] > 0.035:  # rise before crossing the other props
                 move[:2] *= 0.1
             return move, yaw, _CLOSE
-        error = _square_turn(thing_yaw - yaw)
-        wanted = yaw + error if abs(yaw + error) < 1.0 else _square_turn(thing_yaw)
-        around = np.hypot(*to_thing[:2]) < 0.012 and abs(to_thing[2]) < 0.012 and width > 0.06
-        return _approach(to_thing, 0.012, _CLEARANCE, 0.03), wanted, _CLOSE if around else _OPEN
+        error = _square_turn(prop_yaw - yaw)
+        wanted = yaw + error if abs(yaw + error) < 1.0 else _square_turn(prop_yaw)
+        around = np.hypot(*to_prop[:2]) < 0.012 and abs(to_prop[2]) < 0.012 and width > 0.06
+        return _approach(to_prop, 0.012, _CLEARANCE, 0.03), wanted, _CLOSE if around else _OPEN
 
 
 def _approach(offset: np.ndarray, aligned: float, clearance: float, funnel: float) -> np.ndarray:
-    """`offset`, but staying above the target until within `aligned` of its vertical."""
+    """Return `offset`, raised by up to `clearance` until the tool is within `aligned` of the target's vertical."""
     height = clearance * np.clip((np.hypot(*offset[:2]) - aligned) / funnel, 0.0, 1.0)
     return offset + np.array([0.0, 0.0, height])
 
 
 def _square_turn(angle: float) -> float:
-    """The smallest turn that equals `angle` for a square."""
+    """Return the smallest rotation that is equivalent to `angle` for a square."""
     return (angle + np.pi / 4) % (np.pi / 2) - np.pi / 4

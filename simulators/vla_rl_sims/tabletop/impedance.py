@@ -67,7 +67,7 @@ _compiled = cached_jit(error_model="numpy")
 
 @_compiled
 def believed_pose(joints: np.ndarray, offset: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`tool_pose` of a point at `offset` from the tool."""
+    """Return `tool_pose` of the point at `offset` from the tool, which is where the arm believes its tool to be."""
     position, rotation, jacobian = tool_pose(joints)
     lever = np.empty(3)
     _multiply(rotation, offset, lever)
@@ -120,12 +120,12 @@ def drive(
         for axis in range(6):
             filtered[axis] += law.target_rate * (target[axis] - filtered[axis])
             error[axis] = filtered[axis] - moved[axis]
-        _spring(laws, states, axes, error, twist, wrench)
+        _impedance_wrench(laws, states, axes, error, twist, wrench)
         for joint in range(7):
             lead = _clip(state.posture[joint] - joints[joint], law.joint_clip)
             pull[joint] = law.joint_gains[0, joint] * lead - law.joint_gains[1, joint] * speeds[joint]
         _multiply(projector, pull, posture)
-        _surroundings(states, position, moved, twist, force)
+        _external_force(states, position, moved, twist, force)
 
         for joint in range(7):
             friction = _friction(joint, speeds[joint])
@@ -163,10 +163,10 @@ def drive(
 
 
 @_compiled
-def _spring(
+def _impedance_wrench(
     laws: np.ndarray, states: np.ndarray, axes: np.ndarray, error: np.ndarray, twist: np.ndarray, wrench: np.ndarray
 ) -> None:
-    """One cycle's `wrench`, with gains and clips that apply along the columns of `axes`."""
+    """Write one cycle's `wrench`, with gains and clips that apply along the columns of `axes`."""
     law, gains = laws[0], states[0].gains
     if law.quaternion_error:
         angle = max(np.sqrt(error[3] ** 2 + error[4] ** 2 + error[5] ** 2), 1e-12)
@@ -189,10 +189,10 @@ def _spring(
 
 
 @_compiled
-def _surroundings(
+def _external_force(
     states: np.ndarray, position: np.ndarray, moved: np.ndarray, twist: np.ndarray, force: np.ndarray
 ) -> None:
-    """The force on the tool of the load and the wall."""
+    """Write into `force` what the load and the wall exert on the tool."""
     state = states[0]
     depth, approach = state.wall[3], 0.0
     for axis in range(3):
@@ -227,7 +227,7 @@ def _friction(joint: int, speed: float) -> float:
 
 @_compiled
 def _inertia(crb: np.ndarray, cdof: np.ndarray, armature: np.ndarray) -> np.ndarray:
-    """The joints' inertia `[7, 7]`, from MuJoCo's composite bodies. Link `n` is body `n`."""
+    """Return the joints' inertia `[7, 7]`, from MuJoCo's composite bodies. Link `n` is body `n`."""
     inertia = np.empty((7, 7))
     for i in range(7):
         xx, yy, zz, xy, xz, yz, x, y, z, mass = crb[i + 1]
@@ -263,7 +263,7 @@ def _inverse_gram(jacobian: np.ndarray, damping: float) -> np.ndarray:
 
 @_compiled
 def _inverse(matrix: np.ndarray) -> np.ndarray:
-    """Of a small positive definite matrix, in its place, by Gauss-Jordan elimination."""
+    """Invert a small positive definite matrix in place, by Gauss-Jordan elimination, and return it."""
     size = len(matrix)
     for pivot in range(size):
         scale, matrix[pivot, pivot] = 1 / matrix[pivot, pivot], 1.0

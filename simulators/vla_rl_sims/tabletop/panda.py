@@ -34,7 +34,7 @@ _compiled = cached_jit()
 
 @_compiled
 def tool_pose(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tool's position `[3]`, rotation `[3, 3]` and Jacobian `[6, 7]` in the base frame."""
+    """Return the tool's position `[3]`, rotation `[3, 3]` and Jacobian `[6, 7]` in the base frame."""
     position, rotation = np.zeros(3), np.eye(3)
     origins, jacobian = np.empty((7, 3)), np.empty((6, 7))
     for link in range(8):
@@ -58,7 +58,7 @@ def tool_pose(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @_compiled
 def turn(vector: np.ndarray) -> np.ndarray:
-    """The rotation matrix of a rotation vector (Rodrigues)."""
+    """Return the rotation matrix of a rotation vector (Rodrigues' formula)."""
     angle = np.sqrt((vector * vector).sum())
     x, y, z = vector / max(angle, 1e-12)
     skew = np.array(((0.0, -z, y), (z, 0.0, -x), (-y, x, 0.0)))
@@ -67,7 +67,7 @@ def turn(vector: np.ndarray) -> np.ndarray:
 
 @_compiled
 def turn_between(start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """The base-frame rotation vector from `start` to `end`, which are less than half a turn apart."""
+    """Return the base-frame rotation vector from `start` to `end`, which must be less than half a turn apart."""
     m = end @ start.T
     axis = np.array((m[2, 1] - m[1, 2], m[0, 2] - m[2, 0], m[1, 0] - m[0, 1])) / 2
     sine = np.sqrt((axis * axis).sum())
@@ -78,7 +78,7 @@ def turn_between(start: np.ndarray, end: np.ndarray) -> np.ndarray:
 def solve_joints(
     start: np.ndarray, position: np.ndarray, rotation: np.ndarray, limits: np.ndarray, iterations: int
 ) -> np.ndarray:
-    """Joint angles within `limits` for a tool pose: damped least squares, the elbow drawn to `HOME`."""
+    """Return joint angles `[7]` within `limits` for a tool pose, by damped least squares with a pull to `HOME`."""
     joints = start.copy()
     for _ in range(iterations):
         now, facing, jacobian = tool_pose(joints)

@@ -1,4 +1,4 @@
-"""The four suites: their props, instructions, layouts and success tests. Lengths are metres."""
+"""The four suites: their props, instructions, layouts and success tests. Lengths are in metres."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from itertools import cycle, permutations, product
 import mujoco
 import numpy as np
 
-from vla_rl_sims.tabletop.layout import scatter
+from vla_rl_sims.numba_cache import cached_jit
 from vla_rl_sims.tabletop.panda import tool_pose
 
 CUBES = {"red": "0.85 0.12 0.1 1", "green": "0.12 0.65 0.2 1", "blue": "0.12 0.3 0.9 1"}
@@ -17,9 +17,22 @@ CUBE_HALF = 0.02
 ROBOT_JOINTS = 9
 REST_HEIGHT, REST_SPEED, REST_SPIN = 0.003, 0.02, 0.5  # what a cube at rest may be off by, in m, m/s and rad/s
 
+# Where props start: the lowest and the highest (x, y) of each box.
+_AREA = np.array([[0.36, -0.19], [0.62, 0.19]])
+_OUTSKIRTS = np.array(  # a centimetre and more outside the area, yet in reach and in the scene camera's view
+    [
+        [[0.31, -0.17], [0.35, 0.17]],
+        [[0.63, -0.15], [0.66, 0.15]],
+        [[0.36, -0.22], [0.54, -0.20]],
+        [[0.36, 0.20], [0.54, 0.22]],
+    ]
+)
+_SPACING = 0.105  # between centres: the open hand fits beside any prop
+_TRIES = 64
 
-def _worded(templates: Sequence[str], names: Iterable[Sequence[str]]) -> tuple[str, ...]:
-    """A sentence for each task's `names`. The tasks take turns with the templates."""
+
+def _sentences(templates: Sequence[str], names: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    """Return a sentence for each task's `names`, using the `templates` in turn."""
     return tuple(template.format(*each) for template, each in zip(cycle(templates), names))
 
 
@@ -37,17 +50,17 @@ class Suite(ABC):
 
     @abstractmethod
     def props(self) -> str:
-        """MJCF bodies: the free ones first. A geom's name, up to any dot, is that of its colour."""
+        """Return the props as MJCF bodies, the free ones first. A geom's name, up to any dot, names its colour."""
 
     @abstractmethod
     def landmarks(self, data: mujoco.MjData, task: int) -> np.ndarray:
-        """(x, y, z, yaw) `[2, 4]` of the object, and of where it must go. A yaw is NaN if any will do."""
+        """Return (x, y, z, yaw) `[2, 4]` of the object and of its goal. A yaw is NaN if any will do."""
 
     @abstractmethod
     def success(self, data: mujoco.MjData, task: int) -> bool: ...
 
     def lay_out(self, data: mujoco.MjData, rng: np.random.Generator, outskirts: bool) -> None:
-        """Scatter the props. The layout never depends on the task, so only the words tell what to do."""
+        """Scatter the props. The layout never depends on the task, so only the instruction tells what to do."""
         spots = scatter(rng, len(CUBES) + len(data.mocap_pos), outskirts)
         for cube, spot in enumerate(spots[: len(CUBES)]):
             _pose(data, cube)[:] = *spot, CUBE_HALF, *_upright(rng.uniform(-np.pi / 4, np.pi / 4))
@@ -57,7 +70,7 @@ class Suite(ABC):
 class Reach(Suite):
     max_steps = 10
     instructions = tuple(f"move above the {cube} cube" for cube in CUBES)
-    paraphrases = _worded(
+    paraphrases = _sentences(
         ["hover over the {} block", "bring the gripper just over the {} block", "hold your hand over the {} one"],
         zip(CUBES),
     )
@@ -80,7 +93,7 @@ class Reach(Suite):
 class PickPlace(Suite):
     max_steps = 40
     instructions = tuple(f"put the {cube} cube on the {mat} mat" for cube, mat in product(CUBES, PLACES))
-    paraphrases = _worded(
+    paraphrases = _sentences(
         [
             "place the {} block onto the {} pad",
             "pick up the {} cube and set it down on the {} disc",
@@ -107,7 +120,7 @@ class PickPlace(Suite):
 class Stack(Suite):
     max_steps = 50
     instructions = tuple(f"stack the {top} cube on the {base} cube" for top, base in permutations(CUBES, 2))
-    paraphrases = _worded(
+    paraphrases = _sentences(
         [
             "set the {} block on top of the {} block",
             "pick up the {} cube and rest it on the {} one",
@@ -135,7 +148,7 @@ class Insert(Suite):
 
     max_steps = 50
     instructions = tuple(f"insert the peg into the {socket} socket" for socket in PLACES)
-    paraphrases = _worded(["push the rod down the {} hole", "fit what you hold in the {} slot"], zip(PLACES))
+    paraphrases = _sentences(["push the rod down the {} hole", "fit what you hold in the {} slot"], zip(PLACES))
     roles = tuple((0, socket) for socket in range(len(PLACES)))
     timestep = 0.005
     releases = False
@@ -187,7 +200,7 @@ def _cubes() -> str:
 
 
 def _pose(data: mujoco.MjData, prop: int) -> np.ndarray:
-    """A view of a free prop's position and wxyz quaternion."""
+    """Return a view of a free prop's position and wxyz quaternion."""
     return data.qpos[ROBOT_JOINTS + 7 * prop : ROBOT_JOINTS + 7 * prop + 7]
 
 
@@ -202,14 +215,14 @@ def _axes(pose: np.ndarray) -> np.ndarray:
 
 
 def _landmark(pose: np.ndarray) -> list[float]:
-    """Position and yaw. The yaw is that of the most level axis, since a cube may lie on any face."""
+    """Return (x, y, z, yaw). The yaw is that of the most level axis, since a cube may lie on any face."""
     axes = _axes(pose)
     level = axes[:, np.argmin(np.abs(axes[2]))]
     return [*pose[:3], math.atan2(level[1], level[0])]
 
 
 def _rests_at(data: mujoco.MjData, cube: int, spot: np.ndarray, height: float, tolerance: float) -> bool:
-    """Whether a cube is there, at rest, and not touched by the hand."""
+    """Return whether a cube is at `spot` and `height`, at rest, and not touched by the hand."""
     position = _pose(data, cube)[:3]
     if abs(position[2] - height) > REST_HEIGHT or math.dist(position[:2], spot) > tolerance:
         return False
@@ -220,3 +233,26 @@ def _rests_at(data: mujoco.MjData, cube: int, spot: np.ndarray, height: float, t
     on_cube = model.geom_bodyid[pairs] == model.jnt_bodyid[ROBOT_JOINTS + cube]
     on_robot = model.body_rootid[model.geom_bodyid[pairs]] == model.jnt_bodyid[0]
     return not (on_cube.any(axis=1) & on_robot.any(axis=1)).any()
+
+
+def scatter(rng: np.random.Generator, count: int, outskirts: bool) -> np.ndarray:
+    """Return `count` well-spaced positions `[count, 2]`, in the usual area or, with `outskirts`, around it."""
+    while True:
+        boxes = _OUTSKIRTS[rng.integers(len(_OUTSKIRTS), size=(_TRIES, count))] if outskirts else _AREA
+        low, high = boxes[..., 0, :], boxes[..., 1, :]
+        layouts = low + (high - low) * rng.random((_TRIES, count, 2))  # `uniform` is slow with arrays for bounds
+        if (found := _first_spaced(layouts)) >= 0:
+            return layouts[found]
+
+
+@cached_jit()
+def _first_spaced(layouts: np.ndarray) -> int:
+    """Return the index of the first of `layouts` `[N, count, 2]` that keeps the spacing, or -1."""
+    for number, spots in enumerate(layouts):
+        spaced = True
+        for a in range(len(spots)):
+            for b in range(a):
+                spaced &= (spots[a, 0] - spots[b, 0]) ** 2 + (spots[a, 1] - spots[b, 1]) ** 2 > _SPACING**2
+        if spaced:
+            return number
+    return -1

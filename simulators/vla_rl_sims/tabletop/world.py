@@ -12,10 +12,8 @@ from vla_rl_sims.rendering import Renderer
 from vla_rl_sims.tabletop import panda
 from vla_rl_sims.tabletop.expert import Expert
 from vla_rl_sims.tabletop.scene import plain_model, varied_model
-from vla_rl_sims.tabletop.sensors import noise_seed, noisy_frame, noisy_state, read_state
-from vla_rl_sims.tabletop.settings import CAMERAS
 from vla_rl_sims.tabletop.suites import SUITES
-from vla_rl_sims.tabletop.variation import PLAIN, Variation
+from vla_rl_sims.tabletop.variation import CAMERAS, PLAIN, Variation, noise_seed, noisy_frame, noisy_state, read_state
 
 _START = np.array([[0.42, -0.08, 0.16], [0.52, 0.08, 0.22]])  # the box in which the tool starts
 _FILM_SIZE, _INSET = (240, 320), 64
@@ -27,7 +25,7 @@ def _plain(suite: str) -> tuple[mujoco.MjModel, Renderer]:
 
 
 class TabletopWorld(World):
-    """`vary` gives each episode's variation, which may be a chosen one: `lambda _: Variation(delay_s=0.1)`."""
+    """One slot. `vary` returns each episode's variation, which may be fixed: `lambda _: Variation(delay_s=0.1)`."""
 
     def __init__(self, suite: str, image_size: int, vary: Callable[[Episode], Variation] = lambda _: PLAIN) -> None:
         self._name, self._suite, self._size, self._vary = suite, SUITES[suite], image_size, vary
@@ -38,8 +36,8 @@ class TabletopWorld(World):
         self._hand = self.model.body("hand").id
 
     def reset(self, episode: Episode, joints: np.ndarray | None = None) -> None:
-        """With `joints`, the arm stands there, and not at the episode's own start."""
-        self._adopt(self._vary(episode))
+        """Start `episode`. If `joints` `[7]` are given, the arm starts there."""
+        self._apply_variation(self._vary(episode))
         rng = np.random.default_rng(episode.start_seed)
         data, grip = self.data, self._suite.grip
         mujoco.mj_resetData(self.model, data)
@@ -53,15 +51,15 @@ class TabletopWorld(World):
 
     def act(self, action: np.ndarray) -> bool:
         data = self.data
-        self._under_way.append(action.copy())
+        self._delayed_actions.append(action.copy())
         self.advance(self._arrival)
-        if (arrived := self._under_way.popleft()) is not None:
+        if (arrived := self._delayed_actions.popleft()) is not None:
             panda.control(arrived, data.qpos, self.model.jnt_range, self.goal_rotation, data.ctrl)
         self.advance(self.substeps - self._arrival)
         return self.succeeded()
 
     def advance(self, steps: int) -> None:
-        """Physics steps, with the servos' targets as they are."""
+        """Take so many physics steps without changing the servos' targets."""
         expected = self.data.time + steps * self._suite.timestep
         if steps:
             mujoco.mj_step(self.model, self.data, steps)
@@ -84,7 +82,7 @@ class TabletopWorld(World):
         return frames, state
 
     def picture(self) -> np.ndarray:
-        """The whole robot, smoothed, with the policy's two views in the corner."""
+        """Return an anti-aliased view of the whole robot, with the policy's two views in a corner."""
         self._update_poses()
         height, width = _FILM_SIZE
         fine = self._draw("audience", 2 * height, 2 * width).astype(np.uint16)
@@ -100,7 +98,7 @@ class TabletopWorld(World):
     def landmarks(self) -> np.ndarray:
         return self._suite.landmarks(self.data, self._episode.task)
 
-    def _adopt(self, variation: Variation) -> None:
+    def _apply_variation(self, variation: Variation) -> None:
         require(variation.delay_s >= 0, "delay_s", variation.delay_s, "0 or more")
         self.variation = variation
         if variation == PLAIN:
@@ -111,13 +109,13 @@ class TabletopWorld(World):
         self.delay = round(variation.delay_s / self._suite.timestep)  # in physics steps
         periods = max(self.delay - 1, 0) // self.substeps  # an action arrives so many calls later,
         self._arrival = self.delay - periods * self.substeps  # after so many of that call's physics steps
-        self._under_way: deque[np.ndarray | None] = deque([None] * periods)
+        self._delayed_actions: deque[np.ndarray | None] = deque([None] * periods)
 
     def _noise_seed(self, sensor: str) -> int:
         return noise_seed(sensor, self._episode, self._steps // self.substeps)
 
     def _update_poses(self) -> None:
-        """`mj_step` leaves the poses one step behind the joints."""
+        """Recompute the poses, which `mj_step` leaves one step behind the joints."""
         mujoco.mj_kinematics(self.model, self.data)
         mujoco.mj_camlight(self.model, self.data)
 

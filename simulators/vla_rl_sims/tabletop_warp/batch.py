@@ -1,7 +1,7 @@
 """The slots of `sim=tabletop_warp`.
 
-One scene of the C engine, the stage, makes each episode's start and variation, so they are tabletop's own.
-It also serves the expert and the films, from a copy of a slot's joints.
+One `TabletopWorld` on the host, in MuJoCo's C engine, makes each episode's start and variation, so they equal those of
+`sim=tabletop`. It also serves the expert and the videos, from a copy of a slot's joints.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,14 +13,12 @@ import warp as wp
 
 from vla_rl.contracts import Array, Episode, RunError, WorldBatch
 from vla_rl_sims.tabletop.expert import Expert
-from vla_rl_sims.tabletop.sensors import noise_seed, noisy_state, read_state
-from vla_rl_sims.tabletop.settings import CAMERAS
 from vla_rl_sims.tabletop.suites import SUITES
-from vla_rl_sims.tabletop.variation import Variation
+from vla_rl_sims.tabletop.variation import CAMERAS, Variation, noise_seed, noisy_state, read_state
 from vla_rl_sims.tabletop.world import TabletopWorld
-from vla_rl_sims.tabletop_warp.cameras import Cameras, looks_of
+from vla_rl_sims.tabletop_warp.cameras import Cameras, appearance_of
+from vla_rl_sims.tabletop_warp.device import RowWriter
 from vla_rl_sims.tabletop_warp.physics import Physics
-from vla_rl_sims.tabletop_warp.rows import RowWriter
 
 
 @dataclass
@@ -35,13 +33,13 @@ class TabletopBatch(WorldBatch):
         self, suite: str, image_size: int, vary: Callable[[Episode], Variation], size: int, device: wp.Device
     ) -> None:
         self._suite, self._device = SUITES[suite], device
-        self._stage = stage = TabletopWorld(suite, image_size, vary)
-        stage.reset(Episode(suite, 0, "train", 0))  # slots that never get an episode still need a sound scene
-        self._hand = stage.model.body("hand").id
+        self._host = host = TabletopWorld(suite, image_size, vary)
+        host.reset(Episode(suite, 0, "train", 0))  # slots that never get an episode still need a valid scene
+        self._hand = host.model.body("hand").id
         with wp.ScopedDevice(device):
-            self.physics = Physics(suite, stage, size)
-            self._cameras = Cameras(stage, self.physics.model, self.physics.data, image_size)
-            arrays = [*self.physics.lasting(), self.physics.judge.roles, self._cameras.looks]
+            self.physics = Physics(suite, host, size)
+            self._cameras = Cameras(host, self.physics.model, self.physics.data, image_size)
+            arrays = [*self.physics.persistent_arrays(), self.physics.success_test.roles, self._cameras.appearance]
             self._starts = RowWriter(arrays, then=self.physics.launch_poses)
         self._slots: dict[int, _Slot] = {}
         self._actions = np.zeros(size, np.int64)  # since each slot's reset
@@ -54,7 +52,7 @@ class TabletopBatch(WorldBatch):
         with wp.ScopedDevice(self._device):
             success, faults = self.physics.act(actions), self.physics.faults()
         self._actions += 1
-        if len(broken := np.flatnonzero(faults * running)):
+        if len(broken := np.flatnonzero((faults != 0) & running)):
             fault, episode = mjw.OverflowType(int(faults[broken[0]])), self._slots[broken[0]].episode
             what = "diverged" if mjw.OverflowType.BADQACC in fault else "ran out of room for contacts or constraints"
             raise RunError(f"MuJoCo Warp {what} ({fault.name}) in {episode}. Please report this, and use sim=tabletop.")
@@ -79,9 +77,9 @@ class TabletopBatch(WorldBatch):
         return frames, {name: np.array([state[name] for state in states]) for name in states[0]}
 
     def picture(self, slot: int) -> np.ndarray:
-        self._stage.reset(self._slots[slot].episode)
-        self._stage.data.qpos[:] = self.physics.data.qpos[slot].numpy()
-        return self._stage.picture()
+        self._host.reset(self._slots[slot].episode)
+        self._host.data.qpos[:] = self.physics.data.qpos[slot].numpy()
+        return self._host.picture()
 
     def expert_actions(self, slots: Sequence[int], imperfection: float) -> np.ndarray:
         qpos, ctrl = (each.numpy().astype(float) for each in (self.physics.data.qpos, self.physics.data.ctrl))
@@ -97,16 +95,16 @@ class TabletopBatch(WorldBatch):
         found = []
         for slot in slots:
             for name, values in poses.items():
-                getattr(self._stage.data, name)[:] = values[slot]
-            found.append(self._suite.landmarks(self._stage.data, self._slots[slot].episode.task))
+                getattr(self._host.data, name)[:] = values[slot]
+            found.append(self._suite.landmarks(self._host.data, self._slots[slot].episode.task))
         return np.stack(found)
 
     def _begin(self, slot: int, episode: Episode) -> list[np.ndarray]:
-        """The slot's rows at the episode's start."""
-        stage = self._stage
-        stage.reset(episode)
-        self._slots[slot], self._actions[slot] = _Slot(episode, stage.variation), 0
-        return [*self.physics.start_of(stage), np.array(self._suite.roles[episode.task]), looks_of(stage)]
+        """Start `episode` on the host, and return the slot's rows for `RowWriter.write`."""
+        host = self._host
+        host.reset(episode)
+        self._slots[slot], self._actions[slot] = _Slot(episode, host.variation), 0
+        return [*self.physics.start_of(host), np.array(self._suite.roles[episode.task]), appearance_of(host)]
 
     def _noise_seed(self, sensor: str, slot: int) -> int:
         return noise_seed(sensor, self._slots[slot].episode, int(self._actions[slot]))

@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from vla_rl.contracts import EnvSpec, Footprint, InputError, WorldBatch, WorldBatchConfig, require
 from vla_rl.envs import SideEnvironment
-from vla_rl_sims.devices import GIB, MIB, Appetite, check_device
-from vla_rl_sims.tabletop.settings import TabletopSettings
+from vla_rl_sims.devices import GIB, MIB, BatchMemory, check_device
+from vla_rl_sims.tabletop.config import TabletopSettings
 
 _ON_CPU = (
     "MuJoCo Warp runs on one CPU core, where sim=tabletop is faster. For the GPU it needs a driver for CUDA 13; "
     "sim.device=cuda refuses to start without one."
 )
-_APPETITE = Appetite(process=GIB // 2, fixed=GIB // 2, per_slot=MIB // 4, per_pixel=6)  # two frames are alive at once
+_MEMORY = BatchMemory(process=GIB // 2, fixed=GIB // 2, per_slot=MIB // 4, per_pixel=6)  # two frames are alive at once
 
 
 @dataclass
@@ -42,20 +42,20 @@ class TabletopWarpConfig(TabletopSettings, WorldBatchConfig):
         return replace(spec, protocol={**spec.protocol, "physics": physics}, caveats=spec.caveats + caveats)
 
     def footprint(self, spec: EnvSpec, slots: int, workers: int) -> Footprint:
-        return _APPETITE.footprint(self.device, self.runs_on_gpu(spec), spec, slots, workers)
+        return _MEMORY.footprint(self.device, self.runs_on_gpu(spec), spec, slots, workers)
 
     def make_batch(self, size: int) -> WorldBatch:
         from vla_rl_sims.tabletop_warp.batch import TabletopBatch
         from vla_rl_sims.tabletop_warp.device import find_device
 
-        return TabletopBatch(self.suite, self.image_size, self._vary(), size, find_device(self.device))
+        return TabletopBatch(self.suite, self.image_size, self.variation_sampler(), size, find_device(self.device))
 
     def runs_on_gpu(self, spec: EnvSpec) -> bool:
         return spec.protocol["physics"].endswith("CUDA")
 
 
 def unavailable() -> str | None:
-    """Why `sim=tabletop_warp` cannot run here, and the command that fixes it. None if it can."""
+    """Return why `sim=tabletop_warp` cannot run here, with the command that fixes it, or None if it can."""
     side = TabletopWarpConfig.side_environment
     try:
         if not side.built():

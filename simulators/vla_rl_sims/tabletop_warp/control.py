@@ -57,7 +57,7 @@ def _tool_pose(joints: _Joints) -> tuple[wp.vec3, wp.mat33, _Jacobian]:
 
 @wp.func
 def _solve(matrix: _Square, vector: _Twist) -> _Twist:
-    """Gauss-Jordan elimination. A positive definite matrix needs no pivoting."""
+    """Solve `matrix @ x = vector` by Gauss-Jordan elimination. A positive definite matrix needs no pivoting."""
     a, b = _Square(matrix), _Twist(vector)
     for pivot in range(6):
         for row in range(6):
@@ -92,7 +92,7 @@ def control(
     goal_rotations: wp.array[wp.mat33],
     ctrl: wp.array2d[float],
 ) -> None:
-    """Launched around every physics step. A world's action arrives at the launch that finds its countdown at 0."""
+    """Set the servos' targets in each world whose delay `countdown` has reached 0. It runs around each physics step."""
     world = wp.tid()
     countdown[world] = countdown[world] - 1
     if countdown[world] != -1:

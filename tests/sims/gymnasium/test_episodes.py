@@ -6,7 +6,7 @@ import vla_rl
 from tests.sims.gymnasium.user_envs import Reach
 from vla_rl.contracts import ActionSpec, Episode
 from vla_rl_sims.gymnasium import GymnasiumConfig
-from vla_rl_sims.gymnasium.actions import rescaled
+from vla_rl_sims.gymnasium.batch import rescaled
 
 MODULE = "tests.sims.gymnasium.user_envs"
 ID, FACTORY = f"{MODULE}:UserReach-v0", f"{MODULE}:make_vector"

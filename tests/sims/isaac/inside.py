@@ -59,7 +59,7 @@ def starts_by_both_ways(indices, delayed):
     """
     import torch
 
-    scene, scenes, sizes = _task().scene, OPEN["env"]._batch._scenes, []
+    scene, adapter, sizes = _task().scene, OPEN["env"]._batch._task, []
     stock, slots = scene.reset, list(range(len(indices)))
 
     def counted(env_ids):
@@ -68,7 +68,7 @@ def starts_by_both_ways(indices, delayed):
         if delayed:
             torch.rand(len(env_ids), device=env_ids.device)
 
-    with mock.patch.object(scene, "reset", counted), mock.patch.object(scenes, "_together", scenes._together):
+    with mock.patch.object(scene, "reset", counted), mock.patch.object(adapter, "_together", adapter._together):
         together, resets = np.hstack([reset(slots, indices).state["joint_pos"], blocks()]), list(sizes)
         reset(slots, [index + 1000 for index in indices])
         joints = [reset([slot], [index]).state["joint_pos"][0] for slot, index in enumerate(indices)]
@@ -119,8 +119,7 @@ def task_facts(sim):
     """What the cfg of a Franka task says, once it has been fitted to `sim`."""
     from isaaclab.utils import validate
 
-    from vla_rl_sims.isaac.assets import use_asset_root
-    from vla_rl_sims.isaac.task_cfg import load_cfg
+    from vla_rl_sims.isaac.launch import load_cfg, use_asset_root
 
     use_asset_root(sim.assets)
     cfg = load_cfg(sim, 2, "cpu")
@@ -154,7 +153,7 @@ def _name(function):
 
 
 def _task():
-    return OPEN["env"]._batch._scenes.env
+    return OPEN["env"]._batch._task.env
 
 
 def _process():

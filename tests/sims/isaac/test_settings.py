@@ -10,8 +10,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from vla_rl.contracts import InputError
-from vla_rl_sims.isaac import assets, unavailable
-from vla_rl_sims.isaac.launch import _unattended
+from vla_rl_sims.isaac import launch, unavailable
+from vla_rl_sims.isaac.launch import _quiet_and_noninteractive
 
 TASK = (
     *("sim=isaac", "sim.factory=some:task", "sim.instruction=go", "sim.success=terminated", "sim.max_steps=5"),
@@ -38,7 +38,7 @@ def test_the_spec_follows_from_the_settings_alone(settings):
         ("sim.state.joint_pos=obs", r"obs\[START:STOP\]"),
         ("sim.state.joint_pos=obs[-2:]", r"obs\[START:STOP\]"),
         ("sim.action.size=null", "sim.action.size"),
-        ("sim.action.rate_hz=null", "sim.action.rate_hz"),
+        ("sim.action.rate_hz=null", "sim.action is not valid: action.rate_hz"),
         ("sim.image_size=big", "sim.image_size"),
         ("sim.device=gpu", "cpu, cuda or cuda:N"),
         ("sim.renderer=rtx", "newton"),
@@ -59,7 +59,7 @@ def test_without_isaac_lab_the_setup_command_is_named(settings, monkeypatch, tmp
 
 def test_a_question_about_the_licence_is_refused_and_not_waited_for():
     stdin = sys.stdin
-    with pytest.raises(InputError, match="OMNI_KIT_ACCEPT_EULA"), _unattended():
+    with pytest.raises(InputError, match="OMNI_KIT_ACCEPT_EULA"), _quiet_and_noninteractive():
         input("Do you accept?")
     assert sys.stdin is stdin
 
@@ -81,24 +81,24 @@ def server(tmp_path, monkeypatch):
 
 def test_a_missing_asset_folder_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"is not a folder.*sim.assets=DIR"):
-        assets.use_asset_root(str(tmp_path / "absent"))
+        launch.use_asset_root(str(tmp_path / "absent"))
 
 
 def test_a_server_is_asked_for_each_file(server):
-    assets.check_assets([Spawner(f"{server}/robot.usd")])
+    launch.check_assets([Spawner(f"{server}/robot.usd")])
     with pytest.raises(InputError, match=r"table.usd, which cannot be fetched: the server has no such file"):
-        assets.check_assets([Spawner(f"{server}/robot.usd"), {"table": Spawner(f"{server}/table.usd")}])
+        launch.check_assets([Spawner(f"{server}/robot.usd"), {"table": Spawner(f"{server}/table.usd")}])
 
 
 def test_a_silent_server_is_given_up_on_unless_isaac_lab_has_a_copy(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(assets, "DEADLINE_S", 0.1)
+    monkeypatch.setattr(launch, "DEADLINE_S", 0.1)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1]
         scene = Spawner(f"http://127.0.0.1:{port}/robot.usd")
         with pytest.raises(InputError, match=r"cannot be fetched.*sim.assets=DIR"):
-            assets.check_assets(scene)
+            launch.check_assets(scene)
         (folder := tmp_path / f"http/127.0.0.1_{port}").mkdir(parents=True)
         (folder / "robot.usd").touch()
-        assets.check_assets(scene)
+        launch.check_assets(scene)

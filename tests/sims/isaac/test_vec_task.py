@@ -51,7 +51,7 @@ def test_the_rewards_are_the_tasks_own_up_to_each_ending(settings, same_step):
 def test_slots_reset_in_one_write_repeatably_and_apart_from_the_trainers_generator(settings):
     before = torch.get_rng_state()
     with settings(*POINT).open() as env:
-        task = env._batch._scenes.env
+        task = env._batch._task.env
         writes, starts = (
             task.writes,
             [env.reset([0, 2], pair).state["eef_pos"] for pair in (EPISODES[:2], EPISODES[1:], EPISODES[:2])],

@@ -129,4 +129,4 @@ assert all(os.environ.get(name) == variables.get(name) for name in ("MUJOCO_GL",
 
 @pytest.mark.parametrize(("workers", "slots", "each"), [(0, 4, 12), (2, 4, 6), (16, 5, 3), (32, 64, 1)])
 def test_the_kept_tasks_are_divided_among_the_workers(workers, slots, each):
-    assert LiberoConfig(workers=workers, slots=slots, kept_tasks=12)._kept_per_process() == each
+    assert LiberoConfig(workers=workers, slots=slots, kept_tasks=12).kept_per_process() == each

@@ -7,8 +7,7 @@ import pytest
 
 from vla_rl.contracts import Episode, InputError, RunError
 from vla_rl_sims.libero import LiberoConfig
-from vla_rl_sims.libero.protocol import Start
-from vla_rl_sims.libero.suites import official_states
+from vla_rl_sims.libero.suites import StartState, official_states
 
 pytestmark = [pytest.mark.libero, pytest.mark.slow]
 
@@ -21,7 +20,7 @@ def episode(split, index, task=TASK):
 
 
 def start_state(world, split, index):
-    start = Start.of(episode(split, index))
+    start = StartState.of(episode(split, index))
     return start.state(world.simulation.sample_layout(start.seed))
 
 
@@ -64,10 +63,10 @@ def test_train_and_val_layouts_are_new_and_spread_like_the_official_ones(world):
 
 
 def test_training_on_test_states_wraps_the_index_and_leaves_val_alone():
-    test, borrowed = Start.of(episode("test", 7)), Start.of(episode("train", 10**15 + 7), True)
+    test, borrowed = StartState.of(episode("test", 7)), StartState.of(episode("train", 10**15 + 7), True)
     assert borrowed.seed == test.seed and np.array_equal(borrowed.official, test.official)
-    assert Start.of(episode("val", 7), True).official is None
-    assert Start.of(episode("train", 7)).official is None
+    assert StartState.of(episode("val", 7), True).official is None
+    assert StartState.of(episode("train", 7)).official is None
 
 
 @pytest.mark.parametrize(

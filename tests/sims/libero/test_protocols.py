@@ -9,7 +9,7 @@ from vla_rl.contracts import Episode
 from vla_rl.evaluation.plans import evaluation_plan, training_plan
 from vla_rl.policy.start_states import SeenStartStates
 from vla_rl_sims.libero import LiberoConfig
-from vla_rl_sims.libero.protocol import SETTLING_ACTION
+from vla_rl_sims.libero.suites import SETTLING_ACTION
 
 pytestmark = pytest.mark.libero
 

@@ -27,9 +27,9 @@ def test_each_slot_has_its_own_stove(blind):
 
 def test_a_process_keeps_its_latest_tasks_and_those_in_use(blind, monkeypatch):
     staying, roaming = blind(kept_tasks=3, physics="lean"), blind(kept_tasks=3, physics="lean")
-    from vla_rl_sims.osc.scene import Shelf
+    from vla_rl_sims.osc.world import SceneCache
 
-    monkeypatch.setattr("vla_rl_sims.osc.world.SHELF", Shelf())  # apart from the other tests' worlds
+    monkeypatch.setattr("vla_rl_sims.osc.world.SCENE_CACHE", SceneCache())  # apart from the other tests' worlds
     loaded = {}
     for each, task in ((staying, 0), (roaming, 1), (roaming, 2), (roaming, 1), (roaming, 3)):
         each.reset(Episode("libero_object", task, "val", 0))
@@ -42,9 +42,9 @@ def test_a_process_keeps_its_latest_tasks_and_those_in_use(blind, monkeypatch):
 
 def test_the_tasks_of_a_scene_count_as_one_and_a_finished_one_is_dropped(blind, monkeypatch):
     first, second = blind(kept_tasks=1, physics="lean"), blind(kept_tasks=1, physics="lean")
-    from vla_rl_sims.osc.scene import Shelf
+    from vla_rl_sims.osc.world import SceneCache
 
-    monkeypatch.setattr("vla_rl_sims.osc.world.SHELF", Shelf())
+    monkeypatch.setattr("vla_rl_sims.osc.world.SCENE_CACHE", SceneCache())
     loaded = {}
     for task in (0, 1, 0):
         first.reset(Episode("libero_goal", task, "val", 0))
@@ -69,7 +69,7 @@ def test_tasks_share_their_looks_where_their_scenes_are_named_alike(blind):
 
 def test_shared_meshes_and_textures_draw_what_a_tasks_own_would():
     world = LiberoConfig(renderer="fast", physics="lean", image_size=96, workers=0, kept_tasks=1).make_world()
-    from vla_rl_sims.osc.compiler import compile_model
+    from vla_rl_sims.osc.simulation import compile_model
     from vla_rl_sims.rendering.textured import TexturedRenderer
 
     for task in (22, 19, 18):  # another scene with some of the same objects, and then a task of the same scene

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.sims.libero.reference import run_stock
 from vla_rl.contracts import Episode
 from vla_rl_sims.libero import LiberoConfig
-from vla_rl_sims.libero.reference import run_stock
 
 pytestmark = [pytest.mark.libero, pytest.mark.slow]
 

@@ -10,7 +10,7 @@ import pytest
 from vla_rl.contracts import InputError
 from vla_rl_sims.libero import LiberoConfig
 from vla_rl_sims.libero.assets import local_assets
-from vla_rl_sims.libero.library import import_libero
+from vla_rl_sims.libero.simulation import import_libero
 from vla_rl_sims.libero.suites import bddl_file, official_states, read_states
 
 pytestmark = [pytest.mark.libero, pytest.mark.slow]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vla_rl.contracts import InputError
-from vla_rl_sims.maniskill.attributes import changing_only
+from vla_rl_sims.maniskill.isolation import changing_only
 
 
 @pytest.mark.parametrize("kind", [torch.tensor, np.array, list, tuple])

@@ -12,8 +12,8 @@ import vla_rl
 from vla_rl.contracts import Episode, InputError
 from vla_rl.data.hdf5.layouts import _PANDA_ACTIONS
 from vla_rl_sims.maniskill import ManiSkillConfig
-from vla_rl_sims.maniskill.attributes import changing_only
 from vla_rl_sims.maniskill.instructions import INSTRUCTIONS
+from vla_rl_sims.maniskill.isolation import changing_only
 
 pytestmark = [pytest.mark.maniskill, pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 USER = "tests.sims.maniskill.user_tasks"

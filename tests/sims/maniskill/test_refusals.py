@@ -5,7 +5,7 @@ import pytest
 
 import vla_rl
 from vla_rl.contracts import InputError, RunError
-from vla_rl_sims.maniskill import ManiSkillConfig, lavapipe, vulkan
+from vla_rl_sims.maniskill import ManiSkillConfig, vulkan
 
 pytestmark = [pytest.mark.maniskill, pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 SETTLING = "tests.sims.maniskill.user_tasks:UserSettling-v0"
@@ -104,6 +104,6 @@ def test_setup_names_a_missing_installer_and_forgets_a_failed_install(bare, tmp_
         vla_rl.setup(*arguments)
     half = 'd="$5/share/vulkan/icd.d"; /bin/mkdir -p "$d"; : > "$d/lvp_icd.json"; echo "$@" >&2; exit 1'
     program(tmp_path / "conda", half)
-    with pytest.raises(RunError, match=f"--override-channels -c conda-forge {lavapipe.PACKAGE}"):
+    with pytest.raises(RunError, match=f"--override-channels -c conda-forge {vulkan.LAVAPIPE}"):
         vla_rl.setup(*arguments)
-    assert (lavapipe.folder() / "share").is_dir() and lavapipe.manifest() is None
+    assert (vulkan.lavapipe_folder() / "share").is_dir() and vulkan.lavapipe_manifest() is None

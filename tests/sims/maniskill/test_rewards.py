@@ -20,7 +20,7 @@ def config(**settings):
 
 def play(sim):
     """Nothing is drawn, since compiling the shaders takes long and no reward needs them."""
-    with mock.patch("vla_rl_sims.maniskill.batch.camera_roles", return_value={}), sim.open() as env:
+    with mock.patch("vla_rl_sims.maniskill.batch.cameras_by_role", return_value={}), sim.open() as env:
         env.reset([0], [EPISODE])
         return env.step([0], ACTIONS)
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import vla_rl
+from tests.sims.robosuite.reference import run_stock
 from vla_rl.contracts import Episode, InputError
 from vla_rl_sims.robosuite import RobosuiteConfig
-from vla_rl_sims.robosuite.reference import run_stock
 
 pytestmark = [pytest.mark.libero, pytest.mark.slow]  # the libero extra brings robosuite
 
@@ -49,7 +49,7 @@ def test_the_objects_that_can_sets_aside_move_as_in_stock(tmp_path):
 import numpy as np
 from vla_rl.contracts import Episode
 from vla_rl_sims.robosuite import RobosuiteConfig
-from vla_rl_sims.robosuite.reference import run_stock
+from tests.sims.robosuite.reference import run_stock
 config, episode = RobosuiteConfig(renderer="none"), Episode("robosuite", 1, "train", 13)
 actions = np.random.default_rng(13).uniform(-1, 1, (12, 7))
 """

@@ -7,7 +7,7 @@ import vla_rl
 from vla_rl.commands.conform import ConformSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
-from vla_rl_sims import mujoco_check
+from vla_rl_sims import imports
 from vla_rl_sims.tabletop import TabletopConfig
 
 EVERYTHING = "colours, lights, camera, friction, mass, delay, noise"
@@ -54,7 +54,7 @@ def test_the_settings_import_no_simulator():
 
 
 def test_a_mixed_mujoco_is_refused_before_it_is_imported(monkeypatch):
-    monkeypatch.setattr(mujoco_check, "installed_version", {"mujoco": "3.3.2", "mujoco-core": "4.2.0"}.get)
+    monkeypatch.setattr(imports, "installed_version", {"mujoco": "3.3.2", "mujoco-core": "4.2.0"}.get)
     monkeypatch.setitem(sys.modules, "mujoco", None)  # importing it fails
     with pytest.raises(InputError, match="overwritten each other"):
         TabletopConfig().spec()

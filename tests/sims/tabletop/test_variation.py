@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 import vla_rl_sims.tabletop
 from vla_rl.contracts import Episode, InputError
 from vla_rl_sims.tabletop import TabletopConfig, panda
-from vla_rl_sims.tabletop.settings import KINDS
+from vla_rl_sims.tabletop.config import KINDS
 from vla_rl_sims.tabletop.suites import SUITES
 from vla_rl_sims.tabletop.variation import PLAIN, Offset, Variation
 from vla_rl_sims.tabletop.world import TabletopWorld

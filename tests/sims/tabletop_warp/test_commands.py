@@ -63,7 +63,7 @@ def test_a_missing_gpu_is_refused_if_asked_for_and_mentioned_if_not(beside_the_t
     assert "runs on one CPU core" in TabletopWarpConfig().spec().caveats[0]
 
 
-@pytest.mark.parametrize("module", ["control", "success", "cameras"])
+@pytest.mark.parametrize("module", ["control", "physics", "cameras"])
 def test_the_kernels_compile_for_cuda(beside_the_trainer, tmp_path, module):
     import warp as wp
 

@@ -7,7 +7,7 @@ from vla_rl_sims.tabletop.suites import SUITES
 from vla_rl_sims.tabletop.variation import Variation
 
 pytestmark = [pytest.mark.warp, pytest.mark.slow]
-DRAW = "vla_rl_sims.tabletop.draws.draw_variation"
+DRAW = "vla_rl_sims.tabletop.scene.draw_variation"
 
 
 def test_the_controller_sets_the_same_targets_up_to_every_limit(device):
@@ -106,8 +106,8 @@ def test_verdicts_agree_around_every_threshold(device, suite):
                 pose[3:] /= np.linalg.norm(pose[3:])
         twins.align()
         twins.data.nacon.zero_()
-        twins.batch.physics.judge.launch()
-        ours = twins.batch.physics.judge.success.numpy()
+        twins.batch.physics.success_test.launch()
+        ours = twins.batch.physics.success_test.success.numpy()
         for slot in solved:
             verdicts.append((ours[slot], SUITES[suite].success(twins.worlds[slot].data, twins.episodes[slot].task)))
     ours, theirs = np.array(verdicts).T

@@ -37,9 +37,14 @@ def test_equal_states_give_equal_frames_state_and_landmarks(device, suite, setti
 
 
 def test_the_kernel_draws_every_kind_of_geom_in_the_scenes(beside_the_trainer):
-    from vla_rl_sims.tabletop_warp.shapes import DRAWN
+    from vla_rl_sims.rendering.raycaster import BOX, CAPSULE, CYLINDER, PLANE
 
-    assert {kind for suite in SUITES for kind in plain_model(suite).geom_type.tolist()} <= set(DRAWN)
+    assert {kind for suite in SUITES for kind in plain_model(suite).geom_type.tolist()} <= {
+        BOX,
+        CAPSULE,
+        CYLINDER,
+        PLANE,
+    }
 
 
 def test_noise_is_as_large_as_tabletops_and_new_after_each_action_but_not_after_a_look(device):

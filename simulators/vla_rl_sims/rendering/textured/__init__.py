@@ -1,6 +1,6 @@
 """MuJoCo's OpenGL picture, with meshes, textures and lighting, drawn on one CPU core."""
 
 from vla_rl_sims.rendering.textured.renderer import TexturedRenderer
-from vla_rl_sims.rendering.textured.snapshot import Snapshot
+from vla_rl_sims.rendering.textured.scene import SharedAssets, Snapshot
 
-__all__ = ["Snapshot", "TexturedRenderer"]
+__all__ = ["SharedAssets", "Snapshot", "TexturedRenderer"]

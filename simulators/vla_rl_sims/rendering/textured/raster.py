@@ -1,4 +1,4 @@
-"""Which triangle each of a pixel's four samples sees.
+"""Finds the triangle that each of a pixel's four samples sees.
 
 Screen points are homogeneous, (x w, y w, w) with w the depth, so a triangle that reaches behind the camera needs no
 clipping (Olano and Greer, "Triangle scan conversion using 2D homogeneous coordinates", 1997).
@@ -9,20 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl_sims.rendering.textured.compiled import inlined, kernel
-from vla_rl_sims.rendering.textured.lanes import (
+from vla_rl_sims.rendering.textured.simd import (
+    broadcast,
+    clamp,
+    cross,
+    dot,
     floor,
+    inlined,
+    kernel,
     lanes,
-    least,
     load,
     load_block,
-    most,
+    magnitude,
+    maximum,
+    minimum,
+    move,
     per_pixel,
-    spread,
+    rows_of,
     store,
     where_at_least,
 )
-from vla_rl_sims.rendering.textured.vectors import clamp, cross, dot, magnitude, move, rows_of
 
 _WIDE = 20  # pixels from which it pays to find where each row of a triangle starts and ends
 _OVERLAP = -1e-6  # a sample on an edge belongs to both triangles, so that rounding opens no crack
@@ -42,7 +48,7 @@ def choose_levels(
     error_per_depth: float,
     corner_cosine: float,
 ) -> np.ndarray:
-    """For each item, the coarsest level whose error is too small to see; -1 if its box is out of view."""
+    """Return, for each item, the coarsest level whose error is too small to see, or -1 if its box is out of view."""
     chosen = np.empty(len(shapes), np.int64)
     for item in range(len(shapes)):
         shape, screen, pose = shapes[item], rows_of(to_screen, item), rows_of(poses, item)
@@ -67,14 +73,16 @@ def choose_levels(
 
 @inlined
 def _margins(point: Any, height: int, width: int) -> Any:
-    """Positive where the point is inside the left, top, right and bottom of the picture."""
+    """Return four lanes that are positive where `point` is inside the picture's left, top, right and bottom."""
     return lanes(point[0], point[1], width * point[2] - point[0], height * point[2] - point[1])
 
 
 @inlined
 def edges_of(a: Any, b: Any, c: Any, x: float, y: float) -> Any:
-    """Three functions (d/dx, d/dy, value at x and y) of the screen, which equal barycentric coordinates over depth,
-    times the determinant that comes fourth."""
+    """Return a triangle's three edge functions, as (d/dx, d/dy, value at `x` and `y`), and its determinant.
+
+    An edge function is a barycentric coordinate over depth, times the determinant.
+    """
     origin = lanes(x, y, 0, 0)
     a, b, c = a - origin * a[2], b - origin * b[2], c - origin * c[2]
     opposite_a = cross(b, c - b)
@@ -87,19 +95,19 @@ def rasterise(
     faces: np.ndarray,
     levels: np.ndarray,
     to_screen: np.ndarray,
-    optics: np.ndarray,
+    sampling: np.ndarray,
     near: float,
     winding: float,
-    nearness: np.ndarray,
+    inverse_depth: np.ndarray,
     seen: np.ndarray,
 ) -> None:
-    """Draw each item's level into `nearness` (1 / depth) and `seen` (the triangle), float32 `[H, W, 4]`.
+    """Draw each item's level into `inverse_depth` and `seen` (the triangle's number), both float32 `[H, W, 4]`.
 
-    W is a multiple of 4. Triangles are numbered from 1, item after item. `optics` `[3, 4]` holds the samples' x and y
-    within a pixel, and the greatest nearness as a function of the screen. `winding` is -1 in a mirror, else 1.
+    W is a multiple of 4. Triangles are numbered from 1, item after item. `sampling` `[3, 4]` holds the samples' x and y
+    within a pixel, and the greatest inverse depth as a function of the screen. `winding` is -1 in a mirror, else 1.
     """
     height, width = seen.shape[:2]
-    sample_x, sample_y, limit = load(optics, 0) + per_pixel(lanes(0, 1, 2, 3)), load(optics, 1), load(optics, 2)
+    sample_x, sample_y, limit = load(sampling, 0) + per_pixel(lanes(0, 1, 2, 3)), load(sampling, 1), load(sampling, 2)
     picture = lanes(width, height, width, height)
     vertices, triangles = largest(levels)
     projected = np.empty((vertices, 2, 4), np.float32)  # homogeneous; and (x, y, -x, -y), NaN if too near
@@ -118,10 +126,10 @@ def rasterise(
             p, q, r = _corners(projected, faces, face, 1)
             u, v = q - p, r - p
             area = (u[0] * v[1] - u[1] * v[0]) * np.float32(winding)
-            bounds = least(least(p, q), r)
+            bounds = minimum(minimum(p, q), r)
             if math.isnan(area):
                 a, b, c = _corners(projected, faces, face, 0)
-                bounds = _cut(_cut(_cut(spread(math.inf), a, b, near), b, c, near), c, a, near)
+                bounds = _cut(_cut(_cut(broadcast(math.inf), a, b, near), b, c, near), c, a, near)
             bounds = floor(clamp(bounds * lanes(1, 1, -1, -1) + lanes(0.125, 0.125, 0.875, 0.875), 0, picture))
             candidates[np.uint64(count)] = face
             store(rectangles, count, bounds)
@@ -134,13 +142,15 @@ def rasterise(
             ea, eb, ec, determinant = edges_of(a, b, c, left, top)
             if not determinant * np.float32(winding) < 0:
                 continue
-            inverse, ceiling = 1 / spread(determinant), limit + lanes(0, 0, dot(limit, lanes(left, top, 0, 0)), 0)
+            inverse, ceiling = 1 / broadcast(determinant), limit + lanes(0, 0, dot(limit, lanes(left, top, 0, 0)), 0)
             edges = ea * inverse, eb * inverse, ec * inverse, ceiling
-            label, columns = spread(number + face - levels[item, 2]), (right - left + 3) & -4
+            label, columns = broadcast(number + face - levels[item, 2]), (right - left + 3) & -4
             if columns < _WIDE:
                 x, y = 0, 0  # one loop, and so one mispredicted exit
                 for _ in range((columns >> 2) * (bottom - top)):
-                    _test(nearness, seen, (top + y) * width + left + x, edges, sample_x + x, sample_y + y, label)
+                    _depth_test(
+                        inverse_depth, seen, (top + y) * width + left + x, edges, sample_x + x, sample_y + y, label
+                    )
                     y += x + 4 == columns
                     x = (x + 4) * (x + 4 != columns)
             else:
@@ -148,14 +158,14 @@ def rasterise(
                     start, stop = _span(edges, y, columns)
                     row, across, down = (top + y) * width + left, sample_x + (start & -4), sample_y + y
                     for pixel in range(row + (start & -4), row + stop, 4):
-                        _test(nearness, seen, pixel, edges, across, down, label)
+                        _depth_test(inverse_depth, seen, pixel, edges, across, down, label)
                         across = across + 4
         number += levels[item, 3]
 
 
 @inlined
 def largest(levels: np.ndarray) -> tuple[int, int]:
-    """The most vertices and the most faces of any level."""
+    """Return the most vertices and the most faces of any level."""
     vertices = faces = level = 0
     while level < len(levels):
         vertices, faces, level = max(vertices, levels[level, 1]), max(faces, levels[level, 3]), level + 1
@@ -170,14 +180,16 @@ def _corners(projected: np.ndarray, faces: np.ndarray, face: int, column: int) -
 
 
 @inlined
-def _test(nearness: np.ndarray, seen: np.ndarray, pixel: int, edges: Any, x: Any, y: Any, label: Any) -> None:
+def _depth_test(
+    inverse_depth: np.ndarray, seen: np.ndarray, pixel: int, edges: Any, x: Any, y: Any, label: Any
+) -> None:
     a, b, c, ceiling = edges
     wa, wb, wc = x * a[0] + (y * a[1] + a[2]), x * b[0] + (y * b[1] + b[2]), x * c[0] + (y * c[1] + c[2])
-    new, old = wa + wb + wc, load_block(nearness, pixel)
-    inside = least(least(wa, wb), least(wc, x * ceiling[0] + (y * ceiling[1] + ceiling[2]) - new))
+    new, old = wa + wb + wc, load_block(inverse_depth, pixel)
+    inside = minimum(minimum(wa, wb), minimum(wc, x * ceiling[0] + (y * ceiling[1] + ceiling[2]) - new))
     new = where_at_least(inside, new * _OVERLAP, new, -1)
     store(seen, pixel, where_at_least(new, old, label, load_block(seen, pixel)))
-    store(nearness, pixel, most(new, old))
+    store(inverse_depth, pixel, maximum(new, old))
 
 
 @inlined
@@ -187,20 +199,22 @@ def _flat(point: Any) -> Any:
 
 @inlined
 def _cut(bounds: Any, a: Any, b: Any, near: float) -> Any:
-    """`bounds` grown to hold `a`, and the point where the edge to `b` meets the near plane."""
+    """Return `bounds` grown to hold `a`, and the point where the edge to `b` meets the near plane."""
     if a[2] >= near:
-        bounds = least(_flat(a), bounds)
+        bounds = minimum(_flat(a), bounds)
     if (a[2] >= near) != (b[2] >= near):
-        bounds = least(_flat(a + (b - a) * ((near - a[2]) / (b[2] - a[2]))), bounds)
+        bounds = minimum(_flat(a + (b - a) * ((near - a[2]) / (b[2] - a[2]))), bounds)
     return bounds
 
 
 @inlined
 def _span(edges: Any, row: int, width: int) -> Any:
-    """The pixels of a row in which all three edge functions may be positive."""
+    """Return the (start, stop) of the pixels in `row` at which all three edge functions may be positive."""
     a, b, c, _ = edges
     slopes, rises = lanes(a[0], b[0], c[0], 0), lanes(a[1], b[1], c[1], 0)
-    roots = (0 - (lanes(a[2], b[2], c[2], 0) + rises * row + most(rises, 0))) / slopes
+    roots = (0 - (lanes(a[2], b[2], c[2], 0) + rises * row + maximum(rises, 0))) / slopes
     starts = clamp(where_at_least(0, slopes, 0, roots), 0, width)
     stops = clamp(where_at_least(slopes, 0, width, roots + 1), 0, width)
-    return int(most(most(starts[0], starts[1]), starts[2])[0]), int(least(least(stops[0], stops[1]), stops[2])[0])
+    return int(maximum(maximum(starts[0], starts[1]), starts[2])[0]), int(
+        minimum(minimum(stops[0], stops[1]), stops[2])[0]
+    )

@@ -23,7 +23,7 @@ def asset(model: mujoco.MjModel, mesh: int, textured: bool) -> Mesh:
 
 
 def terrain(model: mujoco.MjModel, field: int) -> Mesh:
-    """The top and sides of a height field."""
+    """Return the top and sides of a height field."""
     rows, columns = model.hfield_nrow[field], model.hfield_ncol[field]
     half_x, half_y, peak, base = model.hfield_size[field]
     grid, _ = _sheet(np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows), 0)
@@ -35,7 +35,7 @@ def terrain(model: mujoco.MjModel, field: int) -> Mesh:
 
 
 def plane(size: np.ndarray, far: float) -> Mesh:
-    """In metres. An endless plane has ever wider cells, out to `far`."""
+    """Return a plane, in metres. An endless one has ever wider cells, out to `far`."""
 
     def lines(half: float) -> np.ndarray:
         if half <= 0:
@@ -49,7 +49,7 @@ def plane(size: np.ndarray, far: float) -> Mesh:
 
 
 def box(model: mujoco.MjModel) -> Mesh:
-    """From -1 to 1, as are the sphere and the cylinder."""
+    """Return a box from -1 to 1. The sphere and the cylinder have the same extent."""
     lines = np.linspace(-1, 1, model.vis.quality.numquads + 1)
     top, bottom = _sheet(lines, lines, 1), _sheet(lines, lines[::-1], -1)
     sides = [(np.roll(grid, k, 2), np.roll(normals, k, 2)) for grid, normals in (top, bottom) for k in range(3)]
@@ -57,7 +57,7 @@ def box(model: mujoco.MjModel) -> Mesh:
 
 
 def capsule(model: mujoco.MjModel, half_length: float) -> Mesh:
-    """Of radius 1. With no length, a sphere."""
+    """Return a capsule of radius 1, which is a sphere if `half_length` is 0."""
     angles = np.linspace(0, np.pi / 2, max(model.vis.quality.numstacks // 2, 1) + 1)
     out, up = np.cos(angles).round(12), np.sin(angles)
     return _join(
@@ -77,7 +77,7 @@ def _tube(model: mujoco.MjModel, half_length: float) -> _Patch:
 
 
 def _lathe(model: mujoco.MjModel, *profile: np.ndarray | float) -> _Patch:
-    """A profile of radius, height, and the normal's outward and upward parts, turned about z."""
+    """Revolve a `profile` about z. It is the radius, the height, and the normal's outward and upward parts."""
     slices = model.vis.quality.numslices
     angles = 2 * np.pi / slices * (np.arange(slices + 1) % slices)[:, None]
     radius, height, out, up = np.broadcast_arrays(*profile)

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from vla_rl_sims.rendering.textured.compiled import inlined, kernel
-from vla_rl_sims.rendering.textured.lanes import (
+from vla_rl_sims.rendering.textured.simd import (
+    broadcast,
+    clamp,
     floor,
+    inlined,
+    kernel,
     lanes,
     next_texel,
     rough_log2,
-    spread,
     texel,
     wwww,
     xxxx,
@@ -20,7 +22,6 @@ from vla_rl_sims.rendering.textured.lanes import (
     yyyy,
     zzzz,
 )
-from vla_rl_sims.rendering.textured.vectors import clamp
 
 # Levels with more texels a side are dropped. Only furniture, with one image stretched over it, shows the finer ones.
 SIDE, FURNITURE_SIDE = 512, 2048
@@ -33,7 +34,7 @@ class Textures(NamedTuple):
 
 
 def mipmaps(model: mujoco.MjModel, texture: int, side: int) -> Textures:
-    """One texture, no larger than `side`."""
+    """Return the mipmap levels of one texture, the largest with at most `side` texels a side."""
     width, height = int(model.tex_width[texture]), int(model.tex_height[texture])
     channels = int(model.tex_nchannel[texture])
     flat = int(model.tex_type[texture]) == int(mujoco.mjtTexture.mjTEXTURE_2D)
@@ -72,7 +73,7 @@ def _bordered(faces: np.ndarray, repeats: bool) -> np.ndarray:
 
 @kernel
 def _halve(faces: np.ndarray) -> np.ndarray:
-    """The next level of `[N, H, W, C]`: a bilinear lookup at each new texel's centre, in 8-bit fixed point."""
+    """Return the next level of `[N, H, W, C]`, by a bilinear lookup at each new texel's centre in 8-bit fixed point."""
     count, height, width, channels = faces.shape
     half = np.empty((count, max(height // 2, 1), max(width // 2, 1), channels), np.uint8)
     rows, new_rows = faces.reshape(count * height, width * channels), half.reshape(count * half.shape[1], -1)
@@ -94,7 +95,7 @@ def _halve(faces: np.ndarray) -> np.ndarray:
 
 @inlined
 def cube_face(direction: Any) -> int:
-    """0 to 5 for +x, -x, +y, -y, +z and -z."""
+    """Return the face of a cube map that `direction` meets: 0 to 5 for +x, -x, +y, -y, +z and -z."""
     x, y, z = abs(direction[0]), abs(direction[1]), abs(direction[2])
     axis = 0 if x >= y and x >= z else 1 if y >= z else 2
     return 2 * axis + (direction[axis] < 0)
@@ -102,7 +103,7 @@ def cube_face(direction: Any) -> int:
 
 @inlined
 def on_face(v: Any, face: int) -> Any:
-    """Homogeneous texture coordinates (s q, t q, 0, q) of a direction, on one face of an OpenGL cube map."""
+    """Return the homogeneous texture coordinates (s q, t q, 0, q) of the direction `v` on a cube map's `face`."""
     sign = np.float32(1 - 2 * (face & 1))
     if face < 2:
         flat = lanes(-sign * v[2], -v[1], 0, sign * v[0])
@@ -115,14 +116,14 @@ def on_face(v: Any, face: int) -> Any:
 
 @inlined
 def sampler(levels: np.ndarray, texture: int, face: int, at: Any, dx: Any, dy: Any) -> Any:
-    """Two levels and the second's share, for homogeneous coordinates that change by `dx` and `dy` per pixel."""
+    """Choose two mipmap levels and their blend, for homogeneous coordinates that change by `dx` and `dy` a pixel."""
     inverse = 1 / wwww(at)
     dx, dy = dx - at * inverse * dx[3], dy - at * inverse * dy[3]
     first = np.uint64(texture * _LEVELS)
     width, height = levels[first, 1], levels[first, 2]
     steps = lanes(dx[0], dx[1], dy[0], dy[1]) * inverse * lanes(width, height, width, height)
     steps = steps * steps
-    detail = clamp(spread(rough_log2(max(steps[0] + steps[1], steps[2] + steps[3]))) * 0.5, 0, _LEVELS - 2)
+    detail = clamp(broadcast(rough_log2(max(steps[0] + steps[1], steps[2] + steps[3]))) * 0.5, 0, _LEVELS - 2)
     fine, coarse = first + np.uint64(detail[0]), first + np.uint64(detail[0]) + np.uint64(1)
     starts = levels[fine, 0] + face * levels[fine, 3], levels[coarse, 0] + face * levels[coarse, 3]
     sizes = lanes(levels[fine, 1], levels[fine, 2], levels[coarse, 1], levels[coarse, 2])
@@ -131,7 +132,7 @@ def sampler(levels: np.ndarray, texture: int, face: int, at: Any, dx: Any, dy: A
 
 @inlined
 def look_up(texels: np.ndarray, chosen: Any, at: Any) -> Any:
-    """RGBA from 0 to 255 for a pixel or a block, with a `sampler`. Coordinates repeat outside 0 to 1."""
+    """Return RGBA from 0 to 255 for a pixel or a block, from the levels that `sampler` has `chosen`. It wraps at 1."""
     starts, strides, sizes, share = chosen
     at = xyxy(at)
     at = (at - floor(at)) * sizes + 0.5

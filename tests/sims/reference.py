@@ -10,8 +10,7 @@ import numpy as np
 
 from vla_rl.contracts import Verdict
 from vla_rl_sims.osc.config import CAMERAS, STATE, OscConfig
-from vla_rl_sims.osc.opengl import backend_variables, working_opengl
-from vla_rl_sims.osc.quiet_import import import_robosuite, quietly
+from vla_rl_sims.osc.opengl import backend_variables, import_robosuite, quiet_import, working_opengl
 
 if TYPE_CHECKING:
     from vla_rl_sims.osc.world import OscWorld
@@ -78,7 +77,7 @@ def stock_cameras(config: OscConfig) -> dict[str, Any]:
     backend = working_opengl().backend if drawn else None
     import_robosuite(backend)
     if backend is not None:  # robosuite chooses on import, which may have been without OpenGL
-        with quietly(backend_variables(backend)):
+        with quiet_import(backend_variables(backend)):
             contexts = importlib.import_module(f"robosuite.renderers.context.{backend}_context")
         context = contexts.EGLGLContext if backend == "egl" else contexts.OSMesaGLContext
         vars(importlib.import_module("robosuite.utils.binding_utils"))["GLContext"] = context

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from tests.sims.reference import StockEpisode, record, stock_cameras
 from vla_rl.contracts import Episode
-from vla_rl_sims.osc.quiet_import import import_robosuite
-from vla_rl_sims.osc.reference import StockEpisode, record, stock_cameras
+from vla_rl_sims.osc.opengl import import_robosuite
 from vla_rl_sims.robosuite.config import RobosuiteConfig
-from vla_rl_sims.robosuite.tasks import ENVIRONMENTS, start_seed
+from vla_rl_sims.robosuite.world import ENVIRONMENTS, start_seed
 
 
 def run_stock(config: RobosuiteConfig, episode: Episode, actions: np.ndarray) -> StockEpisode:

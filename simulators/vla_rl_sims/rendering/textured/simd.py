@@ -1,17 +1,26 @@
-"""SIMD registers for Numba. Four float32 lanes hold a point, a colour, or the samples of a pixel.
+"""SIMD registers for Numba, and vector geometry on them. Four float32 lanes hold a point, a colour or 4 samples.
 
 A block is 16 lanes: four lanes for each of four neighbouring pixels. `+ - * /` and the functions here work lane by
-lane. They spread a number over all lanes, and repeat four lanes over a block. `lanes[i]` reads one. Loads and stores
+lane. They broadcast a number over all lanes, and repeat four lanes over a block. `lanes[i]` reads one. Loads and stores
 take C-contiguous arrays, count in pixels, and check no bounds.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+
+from vla_rl_sims.numba_cache import cached_jit
+
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "arcp", "nsz"}}  # NaN stays NaN
+
+inlined: Any = register_jitable(forceinline=True, _nrt=False, **_OPTIONS)  # counts no references to arrays
+kernel: Any = cached_jit(**_OPTIONS)
+
 
 _BYTE, _INT, _LONG, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -36,7 +45,7 @@ def _widest(kinds: Any) -> _Lanes:
 
 
 def _generator(emit: Callable[..., Any], *takes: Any) -> Callable[..., Any]:
-    """Numba's code generator for `emit(builder, *arguments)`, with the arguments converted to `takes`."""
+    """Return Numba's code generator for `emit(builder, *arguments)`, with the arguments converted to `takes`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def convert(value: Any, given: Any, wanted: Any) -> Any:
@@ -55,6 +64,8 @@ def _generator(emit: Callable[..., Any], *takes: Any) -> Callable[..., Any]:
 
 
 def _function(result: Any, emit: Callable[..., Any], *takes: Any) -> Any:
+    """Return a Numba intrinsic that runs `emit` on arguments of the types `takes`, and gives the type `result`."""
+
     def typed(*given: Any) -> Any:
         if any(isinstance(kind, types.Array) and kind.layout != "C" for kind in given):
             return None
@@ -162,7 +173,7 @@ type_callable(operator.getitem)(lambda _: lambda four, lane: types.float32 if fo
 lower_builtin(operator.getitem, _Lanes, types.Integer)(_generator(ir.IRBuilder.extract_element, _FOUR, types.int32))
 
 lanes = _function(_FOUR, _vector, *[types.float32] * 4)
-spread = _function(_FOUR, lambda _, value: value, _WIDEST)
+broadcast = _function(_FOUR, lambda _, value: value, _WIDEST)
 per_pixel = _function(_BLOCK, lambda builder, four: _shuffle(builder, four, [i // 4 for i in range(16)]), _FOUR)
 """A block whose pixel i has `four[i]` in all its lanes."""
 xxxx, yyyy, zzzz, wwww, xyxy = (*(_swizzle(i, i, i, i) for i in range(4)), _swizzle(0, 1, 0, 1))
@@ -181,12 +192,58 @@ store_rgb = _function(types.void, _store_rgb, _ARRAY, _INDEX, _BLOCK)
 texel, next_texel = _texels(0), _texels(1)
 """`texel(array, start, offsets)`: for each pixel, the uint8 RGBA at `start` plus the offset in its first lane."""
 
-least = _function(_WIDEST, _select("<"), _WIDEST, _WIDEST)
-"""The second where either is NaN, as in `most`."""
-most = _function(_WIDEST, _select(">"), _WIDEST, _WIDEST)
+minimum = _function(_WIDEST, _select("<"), _WIDEST, _WIDEST)
+"""Lane by lane. Where either is NaN it gives the second, as `maximum` does."""
+maximum = _function(_WIDEST, _select(">"), _WIDEST, _WIDEST)
 where_at_least = _function(_WIDEST, _select(">="), *[_WIDEST] * 4)
 """`where_at_least(a, b, yes, no)`: `yes` where a >= b."""
 all_equal = _function(types.boolean, _all_equal, _WIDEST, _WIDEST)
 floor = _function(_WIDEST, _floor, _WIDEST)
 rough_log2 = _function(types.float32, _rough_log2, types.float32)
-"""Of a number: exact at powers of two, and linear between them."""
+"""The logarithm of a number: exact at powers of two, and linear between them."""
+
+
+@inlined
+def dot(a: Any, b: Any) -> Any:
+    """Return the dot product of the first three lanes."""
+    product = a * b
+    return product[0] + product[1] + product[2]
+
+
+@inlined
+def cross(a: Any, b: Any) -> Any:
+    turned = a * lanes(b[1], b[2], b[0], b[3]) - lanes(a[1], a[2], a[0], a[3]) * b
+    return lanes(turned[1], turned[2], turned[0], 0)
+
+
+@inlined
+def unit(a: Any) -> Any:
+    return a / maximum(math.sqrt(dot(a, a)), 1e-30)
+
+
+@inlined
+def magnitude(a: Any) -> Any:
+    return maximum(a, 0 - a)
+
+
+@inlined
+def clamp(a: Any, low: Any, high: Any) -> Any:
+    """Limit each lane to the range from `low` to `high`. NaN becomes `low`."""
+    return minimum(maximum(a, low), high)
+
+
+@inlined
+def rows_of(matrices: Any, index: int) -> Any:
+    """Return the rows of one of `matrices` `[N, 4, 4]`: the images of the three axes and of the origin."""
+    first = 4 * index
+    return load(matrices, first), load(matrices, first + 1), load(matrices, first + 2), load(matrices, first + 3)
+
+
+@inlined
+def turn(rows: Any, vector: Any) -> Any:
+    return rows[0] * vector[0] + rows[1] * vector[1] + rows[2] * vector[2]
+
+
+@inlined
+def move(rows: Any, point: Any) -> Any:
+    return rows[3] + turn(rows, point)

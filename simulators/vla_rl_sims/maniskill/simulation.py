@@ -1,30 +1,41 @@
 """A ManiSkill 3.0.1 task that draws only when asked and seeds each sub-scene by itself.
 
-The only module that touches ManiSkill's private attributes. Stock `reset` and `step` still run, but stock
-- draws every camera in both;
-- draws the starts of all sub-scenes in `env_idx` from one seed;
-- resets the controllers of every sub-scene, whatever `env_idx` says.
+Only this module touches ManiSkill's private attributes. ManiSkill's own `reset` and `step` still run, but left alone
+they would draw every camera, draw the starts of all sub-scenes in `env_idx` from one seed, and reset the controllers of
+every sub-scene, whatever `env_idx` says.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import gc
-from collections.abc import Callable, Mapping
-from typing import Any
+import io
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
 from unittest import mock
 
 import numpy as np
 import torch
 
-from vla_rl.contracts import InputError
+from vla_rl.contracts import InputError, unknown
 from vla_rl_sims.devices import without_tf32
-from vla_rl_sims.maniskill.attributes import changing_only
-from vla_rl_sims.maniskill.generators import Generators
-from vla_rl_sims.maniskill.registry import explaining
+from vla_rl_sims.imports import import_named
+from vla_rl_sims.maniskill.instructions import INSTRUCTIONS
+from vla_rl_sims.maniskill.isolation import IsolatedGenerators, changing_only
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # about Vulkan, which has been checked already
+    from mani_skill import ASSET_DIR, logger
+    from mani_skill.agents.registration import REGISTERED_AGENTS
+    from mani_skill.utils import assets, download_asset
+    from mani_skill.utils.registration import REGISTERED_ENVS
 
 
-class Simulation:
+class ManiSkillSimulation:
     """`size` sub-scenes of one registered task, on `device` (cpu or cuda:N). `env` is ManiSkill's own object."""
 
     def __init__(self, entry: Any, size: int, device: str, arguments: dict[str, Any], reward_mode: str | None) -> None:
@@ -32,7 +43,7 @@ class Simulation:
         self.rewards: torch.Tensor | None = None  # [size] of the latest step, if `reward_mode` asks for them
         self._gives_rewards = reward_mode is not None
         modes = {"obs_mode": _observation_mode(entry), "reward_mode": _reward_mode(entry, reward_mode)}
-        self.settles = False  # whether the task runs physics, and so every sub-scene, while it resets
+        self.settles = False  # whether the task runs physics, and so moves every sub-scene, while it resets
         self._seeds: dict[int, int] = {}
         initialise = self._initialise
 
@@ -46,8 +57,8 @@ class Simulation:
         if device != "cpu":
             _enable_gpu_physics()
         fixed = {"num_envs": size, "sim_backend": f"physx_{device}", "render_backend": f"sapien_{device}"}
-        self._generators = Generators(torch.device(device))
-        with explaining(entry.uid, arguments), self._generators, without_tf32():
+        self._generators = IsolatedGenerators(torch.device(device))
+        with refusing_bad_settings(entry.uid, arguments), self._generators, without_tf32():
             self.env = Task(**copy.deepcopy(entry.default_kwargs | arguments), **fixed, **modes)
             self.info = self.env.get_info()
         # The default is for `size`, so only a single scene tells whether the task wants new objects in each episode.
@@ -57,7 +68,7 @@ class Simulation:
         self.env.reconfiguration_freq = 0
 
     def reset(self, seeds: Mapping[int, int]) -> None:
-        """Start the sub-scene of each key as a lone one starts from that seed, and leave the others as they are."""
+        """Start each sub-scene of `seeds` as a single scene would start from that seed. The others do not change."""
         env = self.env
         with self._generators, without_tf32():
             if self._rebuilds:
@@ -80,17 +91,17 @@ class Simulation:
             self.rewards = torch.as_tensor(rewards).float().reshape(-1)
 
     def draw(self) -> dict[str, torch.Tensor]:
-        """uint8 `[size, H, W, 3]` by camera name, in buffers that the next call overwrites."""
+        """Return uint8 `[size, H, W, 3]` by camera name, in buffers that the next call overwrites."""
         with self._generators, without_tf32():
             return {name: textures["rgb"] for name, textures in self.env._get_obs_sensor_data().items()}
 
     def extras(self) -> dict[str, Any]:
-        """What the task itself gives a policy with cameras, such as a goal."""
+        """Return what the task adds to its visual observations, such as a goal's position."""
         with self._generators, without_tf32():
             return self.env._get_obs_extra(self.info)
 
     def hidden(self) -> list[str]:
-        """The objects that the cameras do not show."""
+        """Return the names of the objects that the cameras do not show."""
         return [actor.name for actor in self.env._hidden_objects]
 
     def close(self) -> None:
@@ -99,10 +110,10 @@ class Simulation:
             del self.env  # the task's own attributes still hold the scene, and so its memory on the GPU
             gc.collect()
 
-    def _initialise(self, env: Any, stock: Callable[[torch.Tensor], None], env_idx: torch.Tensor) -> None:
+    def _initialise(self, env: Any, initialise_task: Callable[[torch.Tensor], None], env_idx: torch.Tensor) -> None:
         if not self._seeds:  # ManiSkill has seeded this reset itself
             with mock.patch.object(env.scene, "step", wraps=env.scene.step) as step:
-                stock(env_idx)
+                initialise_task(env_idx)
             self.settles = step.called
             return
         # `env_idx` lists them in order, on the device, so no slot's turn needs a copy to it.
@@ -118,7 +129,62 @@ class Simulation:
             self._generators.seed(self._seeds[group[0]])
             env.scene._reset_mask = torch.zeros_like(env.scene._reset_mask).index_fill_(0, indices, True)
             with changing_only(env, group, self.size):
-                stock(indices)
+                initialise_task(indices)
+
+
+def find_task(suite: str) -> Any:
+    """Return ManiSkill's registry entry for `ID` or `MODULE:ID`. Refuses a task whose assets are missing."""
+    module, _, name = suite.rpartition(":")
+    if module:
+        import_named(module, suite)
+    if name not in REGISTERED_ENVS:
+        error = unknown("ManiSkill task", name, dict.fromkeys([*INSTRUCTIONS, *REGISTERED_ENVS]))
+        raise InputError(f"{error} For a task of your own, write sim.suite=MODULE:ID.")
+    needed = assets.expand_data_group_into_individual_data_source_ids(name)
+    if not all(map(assets.is_data_source_downloaded, needed)):
+        raise _not_downloaded(name)
+    return REGISTERED_ENVS[name]
+
+
+@contextlib.contextmanager
+def refusing_bad_settings(task: str, arguments: dict[str, Any]) -> Iterator[None]:
+    """While a task is built, turn download prompts and errors that the settings can cause into an `InputError`."""
+    robot = arguments.get("robot_uids")
+    if robot is not None and robot not in REGISTERED_AGENTS:
+        raise unknown("sim.robot", robot, sorted(REGISTERED_AGENTS))
+
+    def refuse(question: str) -> NoReturn:
+        found = re.match(r"Robot (\S+)", question)
+        raise _not_downloaded(found[1] if found else task)
+
+    try:
+        with (
+            mock.patch.object(download_asset, "prompt_yes_no", refuse),
+            mock.patch.object(
+                logger, "disabled", True
+            ),  # advice to the authors of ManiSkill's tasks, once for each slot
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            yield
+    except FileNotFoundError as error:
+        raise InputError(
+            f"{task} lacks a file: {error}. `{_download_command()}` lists the assets that ManiSkill can download."
+        ) from error
+    except Exception as error:
+        if modes := re.search(r"not in supported modes: (.*)", str(error)):
+            raise unknown("sim.control_mode", arguments["control_mode"], re.findall(r"\w+", modes[1])) from error
+        if "ErrorIncompatibleDriver" in str(error):  # though a trial has opened it in a new process
+            raise InputError(
+                "The Vulkan driver cannot load beside the graphics libraries that this process already uses, such as "
+                "the OpenGL of LIBERO. Use sim=maniskill from another Python process."
+            ) from error
+        given = sorted(arguments.keys() - {"control_mode"})
+        if isinstance(error, InputError) or not given:
+            raise
+        raise InputError(
+            f"{task} could not be built with {', '.join(given)}: {type(error).__name__}: {error}. "
+            "Check sim.kwargs and sim.robot."
+        ) from error
 
 
 def _observation_mode(entry: Any) -> str:
@@ -170,9 +236,17 @@ def _rows(tree: Any, rows: torch.Tensor) -> Any:
 
 
 def _put_rows(tree: Any, rows: torch.Tensor, values: Any) -> None:
-    """In place: a controller's state is its own tensors, not a copy."""
+    """Write `values` into `rows` of `tree` in place, which works because a controller's state is not a copy."""
     if isinstance(tree, dict):
         for name, part in tree.items():
             _put_rows(part, rows, values[name])
     else:
         tree[rows] = values
+
+
+def _not_downloaded(name: str) -> InputError:
+    return InputError(f"The assets of {name} are not in {ASSET_DIR}. Run `{_download_command()} {name}`.")
+
+
+def _download_command() -> str:
+    return f"{sys.executable} -m mani_skill.utils.download_asset"

@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from tests.sims.reference import StockEpisode, record, stock_cameras
 from vla_rl.contracts import Episode
 from vla_rl_sims.libero.assets import obtain_assets
 from vla_rl_sims.libero.config import LiberoConfig
-from vla_rl_sims.libero.protocol import PROTOCOLS, SETTLING_ACTION, Start
-from vla_rl_sims.libero.suites import bddl_file
-from vla_rl_sims.osc.reference import StockEpisode, record, stock_cameras
+from vla_rl_sims.libero.suites import PROTOCOLS, SETTLING_ACTION, StartState, bddl_file
 
 
 def run_stock(config: LiberoConfig, episode: Episode, actions: np.ndarray) -> StockEpisode:
@@ -19,10 +18,10 @@ def run_stock(config: LiberoConfig, episode: Episode, actions: np.ndarray) -> St
     if config.shift is not None:
         raise ValueError("Stock LIBERO has no shifted layouts.")
     cameras = stock_cameras(config)
-    from vla_rl_sims.libero.library import import_libero  # imports MuJoCo
+    from vla_rl_sims.libero.simulation import import_libero  # imports MuJoCo
 
     envs = import_libero(obtain_assets(config.assets))
-    start = Start.of(episode, config.train_on_test_states)
+    start = StartState.of(episode, config.train_on_test_states)
     env = envs.env_wrapper.ControlEnv(bddl_file_name=str(bddl_file(episode.suite, episode.task)), **cameras)
     try:
         env.seed(start.seed)
