@@ -10,15 +10,14 @@ from unittest import mock
 import numpy as np
 
 from vla_rl.contracts import Array, InputError, to_numpy, unknown
+from vla_rl_sims.isaac.batch import IsaacTask, seeded, uses_randomness
 from vla_rl_sims.isaac.launch import start_task
-from vla_rl_sims.isaac.randomness import draws, seeded
-from vla_rl_sims.isaac.scenes import Scenes
 
 if TYPE_CHECKING:
     from vla_rl_sims.isaac.config import IsaacConfig
 
 
-class LabScenes(Scenes):
+class LabTask(IsaacTask):
     """Isaac Lab resets a finished slot within the step, and every reset goes through `_reset_idx`.
 
     That method is replaced by one that resets only what `reset` asks for. The finished scene is then still there
@@ -31,6 +30,8 @@ class LabScenes(Scenes):
         self.rate_hz, self.origins = 1 / env.step_dt, to_numpy(env.scene.env_origins)
         self._due: dict[int, int] = {}
         self._results: dict[str, Any] = {}
+        # A manager-based task without reward terms returns zeros, from which reward=env would learn nothing.
+        self._has_rewards = not hasattr(env, "reward_manager") or bool(env.reward_manager.active_terms)
         # Isaac Lab's own manager-based reset begins with the scene's. A task's own may do anything.
         self._together = type(env)._reset_idx.__module__ == "isaaclab.envs.manager_based_rl_env"
         self._reset_slots, env._reset_idx = env._reset_idx, self._reset_due
@@ -45,7 +46,9 @@ class LabScenes(Scenes):
         import torch
 
         with seeded(seed, self.env.device):
-            observation, _, terminated, truncated, extras = self.env.step(torch.tensor(actions, device=self.env.device))
+            outcome = self.env.step(torch.tensor(actions, device=self.env.device))
+        observation, rewards, terminated, truncated, extras = outcome
+        self.rewards = rewards if self._has_rewards else None
         self._results = {**observation, "extras": extras, "terminated": terminated, "truncated": truncated}
         if manager := getattr(self.env, "termination_manager", None):
             self._results["terminations"] = {name: manager.get_term(name) for name in manager.active_terms}
@@ -54,7 +57,7 @@ class LabScenes(Scenes):
         return self._results
 
     def fetch(self, path: str) -> Array | None:
-        """`scene/CAMERA` draws that camera, and `scene/NAME/FIELD` reads the data of an asset or a sensor."""
+        """Also read `scene/CAMERA`, which draws that camera, and `scene/NAME/FIELD` of an asset or a sensor."""
         root, _, rest = path.partition("/")
         if root != "scene":
             return super().fetch(path)
@@ -78,7 +81,7 @@ class LabScenes(Scenes):
         self.env.close()
 
     def _reset_due(self, env_ids: object) -> None:
-        """Events run one slot at a time: a draw for several would make each start depend on the others."""
+        """Reset the slots that `reset` named, one by one: a shared random draw would tie each start to the others."""
         import torch
 
         due, self._due = self._due, {}
@@ -92,18 +95,18 @@ class LabScenes(Scenes):
         self._update_frame_sensors()
 
     def _scene_reset_together(self, slots: Any) -> AbstractContextManager[Any]:
-        """Reset the assets' and sensors' buffers of all `slots`. Within the result, no slot's reset does so again.
+        """Reset the assets and sensors of all `slots` at once. In the returned context, slots skip that step.
 
         If that draws random numbers, as delayed actuators do, each slot's own reset does it over.
         """
         if self._together and len(slots) > 1:
-            self._together = not draws(lambda: self.env.scene.reset(slots), self.env.device)
+            self._together = not uses_randomness(lambda: self.env.scene.reset(slots), self.env.device)
             if self._together:
                 return mock.patch.object(self.env.scene, "reset", lambda env_ids: None)
         return nullcontext()
 
     def _update_frame_sensors(self) -> None:
-        """Newton does so only in a step, so a tool's pose would start as the last episode left it."""
+        """Update the frame sensors. Newton does so only in a step, so a tool's first pose would be stale."""
         physics = self.env.sim.physics_manager
         if sensors := getattr(physics, "_newton_frame_transform_sensors", None):
             self.env.sim.forward()
