@@ -1,4 +1,4 @@
-"""The process beside the driver. Every command passes its supervisor, and it never waits for the policy's process."""
+"""The bridge: a process that runs the driver and the safety layer, and never waits for the policy's process."""
 
 from __future__ import annotations
 
@@ -18,33 +18,32 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import InputError, RunError, require
-from vla_rl_robot.channel import Channel
-from vla_rl_robot.compliance import Stiffness
-from vla_rl_robot.driver import WORDS, Driver, Frame, Twist
+from vla_rl.process import Channel
+from vla_rl_robot.driver import WORDS, Driver, Frame, Stiffness, Twist
 from vla_rl_robot.gripper import Gripper
 from vla_rl_robot.safety import ArmState, Fault, LimitCounts, Mode, Reason, Supervisor
 from vla_rl_robot.safety.hold import BRAKING_S
-from vla_rl_robot.safety.watches import describe_setup
+from vla_rl_robot.safety.monitors import describe_setup
 from vla_rl_robot.settings import FrankaSettings
 
-_LAST_TICKS = 10  # of the hold, before the process ends: one message may be lost
+_LAST_TICKS = 10  # for which the hold is repeated before the process ends, since a message may be lost
 _RELAXING_S = 0.6  # of rest before the stiffness changes: SERL and franka_ros filter a target over 0.2 s
 
 
 @dataclass(frozen=True, eq=False)
 class BridgeStatus:
-    """All that the policy's process learns of the arm."""
+    """The bridge's report to the policy's process. Times are in seconds on `time.monotonic`."""
 
     time: float
     mode: Mode
     epoch: int  # counts changes of mode. An action is obeyed only in the epoch of its observation.
     fault: Fault | None
-    command: np.ndarray | None  # the latest, sent or not
+    command: np.ndarray | None  # [7]: the latest command, also in a dry run
     state: ArmState | None  # with the tare taken off its force and torque
     width: float | None
     frames: dict[str, Frame]  # if asked for, those that no earlier report had
     twist: Twist | None
-    words: tuple[str, ...]  # since the last report
+    words: tuple[str, ...]  # the operator's, since the last report
     velocity: np.ndarray | None = None  # [6]: the tool's, linear and angular, on the base's axes
     gripping: bool = False  # the hand has not finished what it was asked for
     holds_object: bool = False  # the fingers have closed on something
@@ -54,7 +53,14 @@ class BridgeStatus:
 
 
 class Bridge:
-    """It *rests* after arming and between episodes: the arm stays where it is, and no action is awaited."""
+    """Passes actions through the safety supervisor to the driver, one `tick` at a time.
+
+    After arming and between episodes the arm *rests*: it stays where it is, and no action is awaited. A call whose
+    `epoch` is not the present one is ignored, since it was decided before a hold.
+
+    Args:
+        connect: makes the driver, given the function to call with each word of the operator.
+    """
 
     def __init__(self, config: FrankaSettings, connect: Callable[[Callable[[str], None]], Driver]) -> None:
         self._config, safety = config, config.safety
@@ -75,11 +81,11 @@ class Bridge:
         self._action: Any = None  # for the next tick
         self._described = config.virtual
         self._moved = -math.inf  # when the arm last followed an action
-        self._stiffness = self._applied = Stiffness()  # that is wanted, and that the controller was last given
+        self._stiffness = self._applied = Stiffness()  # the wanted one, and the last one sent to the controller
         self._stiffness_due = False
 
     def say(self, word: str) -> None:
-        """An operator's word, from any thread. Any other text is ignored."""
+        """Take one of the operator's `WORDS`, from any thread. Any other text is ignored."""
         if word in ("arm", "stop", "recover"):
             getattr(self._supervisor, word)()
         elif word in WORDS:
@@ -89,17 +95,18 @@ class Bridge:
         self._supervisor.stop(by)
 
     def act(self, epoch: int, target: Any, close: bool | None = None) -> None:
+        """Give the next tick a `target` `[7]`, and close or open the gripper unless `close` is None."""
         if epoch == self._epoch:
             self._action = target
             self.grip(epoch, close)
 
     def keep_alive(self, epoch: int) -> None:
-        """The last target stays in force, and the policy does not count as silent. A joint velocity still expires."""
+        """Keep the last target in force without the policy counting as silent. A joint velocity still expires."""
         if epoch == self._epoch:
             self._supervisor.keep_alive()
 
-    def comply(self, phase: str) -> None:
-        """Take the stiffness of the "task" or of the "reset". A change rests the arm, and actions wait for it.
+    def set_phase(self, phase: str) -> None:
+        """Use the stiffness of the "task" or of the "reset". A change rests the arm, and actions wait for it.
 
         A stiffer spring on a command that leads the tool would throw it forwards.
         """
@@ -113,7 +120,7 @@ class Bridge:
             self._gripper.want(close)
 
     def rest(self) -> None:
-        """Let go of the last action and stay on the measured pose. The fingers stay as they are."""
+        """Drop the last action and stay at the measured pose. The fingers stay as they are."""
         self._action = None
         self._gripper.want(None)
         self._supervisor.rest()
@@ -130,7 +137,7 @@ class Bridge:
             epoch=self._epoch,
             fault=decision.fault,
             command=decision.preview,
-            state=supervisor.sensing.shown(driver.state),
+            state=supervisor.estimator.for_policy(driver.state),
             width=driver.width,
             frames={role: self._as_captured(role, frame) for role, frame in frames.items()},
             twist=driver.twist,
@@ -139,11 +146,12 @@ class Bridge:
             gripping=decision.live and self._gripper.busy,
             holds_object=self._gripper.holds_object,
             settling=supervisor.settling or (decision.live and self._stiffness_due),
-            tare=supervisor.sensing.tare,
+            tare=supervisor.estimator.tare,
             limits=supervisor.counts,
         )
 
     def tick(self, now: float) -> None:
+        """Read the driver, let the supervisor decide, and send its command."""
         driver, supervisor = self.driver, self._supervisor
         driver.refresh()
         action = None
@@ -168,9 +176,9 @@ class Bridge:
             self._gripper.send(now)
             if self._stiffness_due and now - self._moved >= _RELAXING_S:
                 self._change_stiffness()
-        if not self._described and supervisor.sensing.state is not None:
+        if not self._described and supervisor.estimator.state is not None:
             self._described = True
-            print(describe_setup(self._config.safety, supervisor.sensing.state), file=sys.stderr, flush=True)
+            print(describe_setup(self._config.safety, supervisor.estimator.state), file=sys.stderr, flush=True)
 
     def _change_stiffness(self) -> None:
         old, new = (each.diagonal(np.full(6, np.nan))[2] for each in (self._applied, self._stiffness))
@@ -180,6 +188,7 @@ class Bridge:
         self.driver.set_stiffness(self._stiffness)
 
     def _as_captured(self, role: str, frame: Frame) -> Frame:
+        """Return the frame with the camera's `delay_s` taken off its stamp."""
         if delay := self._delays.get(role):
             frame = copy.copy(frame)  # `replace` would read the data, which a virtual camera draws only on demand
             object.__setattr__(frame, "stamp", frame.stamp - delay)
@@ -187,7 +196,12 @@ class Bridge:
 
 
 def serve(descriptor: int, virtual_arm: int = -1) -> None:
-    """The process. However it ends, short of a kill, its last commands are a hold."""
+    """Run the bridge's process. However it ends, short of a kill, its last commands hold the arm.
+
+    Args:
+        descriptor: of the channel to the policy's process.
+        virtual_arm: of the channel to the virtual Franka, or -1 to use `config.connect`.
+    """
     channel = Channel(descriptor)
     (config,) = channel.receive()
     try:
@@ -198,7 +212,7 @@ def serve(descriptor: int, virtual_arm: int = -1) -> None:
 
             bridge = Bridge(config, lambda say: ChannelDriver(say, Channel(virtual_arm), config))
     except (InputError, RunError) as error:
-        channel.send(error, None)
+        channel.send((error, None))
         return
     leaving = threading.Event()
     signal.signal(signal.SIGINT, lambda *_: bridge.stop("Ctrl-C"))
@@ -220,7 +234,7 @@ def serve(descriptor: int, virtual_arm: int = -1) -> None:
 
 def _run(bridge: Bridge, channel: Channel, period: float, leaving: threading.Event) -> None:
     answers: queue.SimpleQueue[BridgeStatus | None] = queue.SimpleQueue()
-    threading.Thread(target=_answer, args=(channel, answers), daemon=True).start()
+    threading.Thread(target=_send_reports, args=(channel, answers), daemon=True).start()
     answers.put(None)
     due = time.monotonic()
     while not leaving.is_set():
@@ -236,8 +250,8 @@ def _run(bridge: Bridge, channel: Channel, period: float, leaving: threading.Eve
             due = max(due + period, now)
 
 
-def _answer(channel: Channel, answers: queue.SimpleQueue[BridgeStatus | None]) -> None:
-    """On a thread, since frames fill the socket of a process that is frozen."""
+def _send_reports(channel: Channel, answers: queue.SimpleQueue[BridgeStatus | None]) -> None:
+    """Send from a thread, since frames would fill the socket and block if the policy's process froze."""
     with suppress(OSError):
         while True:
-            channel.send(None, answers.get())
+            channel.send((None, answers.get()))

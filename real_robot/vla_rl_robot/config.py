@@ -1,4 +1,7 @@
-"""A Franka's settings as a `RobotConfig`: its description, and how to open it. Each driver's class extends it."""
+"""The base of every driver's config class: it describes, opens and calibrates a Franka.
+
+It is apart from `settings` because it imports the modules that read those settings.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,6 @@ STATE = {
     **{"eef_pos": 3, "eef_quat": 4, "finger_pos": 2, "joint_pos": 7, "gripper_pos": 1},
     **{"eef_force": 3, "eef_torque": 3, "eef_vel": 6},
 }
-_VIRTUAL = "The arm is the virtual Franka, a simulation."
-_UNUSED = "The virtual Franka has tasks of its own, so robot.instruction is not used."
-_OWN_START = "The virtual Franka starts as its task does, so robot.reset.scatter and .gripper are not used."
-_DRY = "A dry run: nothing was sent to the arm, so the score means nothing."
 
 
 @dataclass
@@ -47,7 +46,7 @@ class FrankaConfig(FrankaSettings):
         )
 
     def open(self) -> Robot:
-        from vla_rl_robot.launch import open_franka
+        from vla_rl_robot.env import open_franka
 
         return open_franka(self, self.spec())
 
@@ -57,17 +56,23 @@ class FrankaConfig(FrankaSettings):
         return calibrate(self, step_m)
 
     def _caveats(self) -> tuple[str, ...]:
-        applies = {
-            _VIRTUAL: self.virtual,
-            _UNUSED: self.virtual and self.instruction,
-            _OWN_START: self.virtual and (self.reset.scatter or self.reset.gripper != "open"),
-            _DRY: self.safety.dry_run,
-        }
-        return tuple(text for text, true in applies.items() if true)
+        caveats = []
+        if self.virtual:
+            caveats.append("The arm is the virtual Franka, a simulation.")
+            if self.instruction:
+                caveats.append("The virtual Franka has tasks of its own, so robot.instruction is not used.")
+            if self.reset.scatter or self.reset.gripper != "open":
+                caveats.append(
+                    "The virtual Franka starts as its task does, so robot.reset.scatter and .gripper are not used."
+                )
+        if self.safety.dry_run:
+            caveats.append("A dry run: nothing was sent to the arm, so the score means nothing.")
+        return tuple(caveats)
 
     def _protocol(self) -> dict[str, str]:
-        """All that changes what an action does."""
-        safety, slowed = self.safety, f", {self.slowdown:g} times slower" if self.slowdown != 1 else ""
+        """Describe every setting that changes what an action does, for the report."""
+        safety = self.safety
+        slowed = f", {self.slowdown:g} times slower" if self.slowdown != 1 else ""
         angular = safety.rotation_speed if self.action.space == "cartesian" else safety.joint_speed
         protocol = {
             "arm": "virtual" if self.virtual else safety.arm,

@@ -1,4 +1,4 @@
-"""What the bridge needs of a way to reach the arm. All stamps are on `time.monotonic`."""
+"""The interface between the bridge and a driver, and the data that crosses it. Stamps are on `time.monotonic`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from vla_rl_robot.compliance import Stiffness
 from vla_rl_robot.safety import ArmState
 
 OPEN_WIDTH = 0.08  # metres between the fingers of the Franka Hand
@@ -22,9 +21,26 @@ WORDS = ("arm", "stop", "recover", "go", "success", "keep", "discard", *_CONTROL
 """What an operator can say, by key, button or topic."""
 
 
+@dataclass(frozen=True)
+class Stiffness:
+    """A Cartesian stiffness. Each part is one number, three for x, y and z, or None for the controller's own."""
+
+    translation: float | tuple[float, float, float] | None = None  # N/m
+    rotation: float | tuple[float, float, float] | None = None  # Nm/rad
+
+    def diagonal(self, original: np.ndarray) -> np.ndarray:
+        """Return the stiffness `[6]` of each axis, with the controller's `original` `[6]` in place of None."""
+        values = np.array(original, float)
+        if self.translation is not None:
+            values[:3] = self.translation
+        if self.rotation is not None:
+            values[3:] = self.rotation
+        return values
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A picture as it came. It is decoded only if it is used, and not by the bridge."""
+    """A camera's frame, undecoded. The policy's process decodes only the frames that it uses."""
 
     stamp: float
     data: bytes
@@ -34,19 +50,21 @@ class Frame:
     step: int = 0  # bytes per row, padding included
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[Frame], tuple[object, ...]]:
-        """Between processes, its bytes travel beside the pickle and are not copied into it."""
+        """Send the bytes beside the pickle, so that they are not copied into it."""
         data = pickle.PickleBuffer(self.data) if int(protocol) >= 5 else self.data  # `copy` asks for 4
         return Frame, (self.stamp, data, self.encoding, self.height, self.width, self.step)
 
 
 @dataclass(frozen=True, eq=False)
 class Twist:
+    """The motion that an operator asks for with a joystick."""
+
     stamp: float
     motion: np.ndarray  # [6]: translation and rotation on the base's axes, where 1 is the largest action
 
 
 class GoalStatus(Enum):
-    """Of the latest goal that the hand was given."""
+    """The status of the latest goal that was sent to the hand."""
 
     UNKNOWN = "unknown"  # none was given, or this hand reports no results
     ACTIVE = "active"
@@ -55,7 +73,10 @@ class GoalStatus(Enum):
 
 
 class Driver(ABC):
-    """No method may block. Any thread may replace the attributes, which hold the latest of each."""
+    """A connection to the arm, the hand and the cameras. No method may block.
+
+    The attributes hold the latest measurements, and any thread may replace them.
+    """
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say  # takes one of WORDS, from any thread
@@ -69,11 +90,11 @@ class Driver(ABC):
         self.twist: Twist | None = None
 
     def refresh(self) -> None:  # noqa: B027 - optional
-        """Called before each tick, for a driver that has no thread to receive with."""
+        """Update the attributes before each tick, if no thread does so."""
 
     @abstractmethod
     def command(self, values: np.ndarray, holding: bool) -> None:
-        """Send a pose or joint angles `[7]`. `holding`: the arm is to stop there, however it has been moving."""
+        """Send a pose or joint angles `[7]`. With `holding`, the arm is to stop there however it was moving."""
 
     @abstractmethod
     def grip(self, close: bool) -> None: ...
@@ -83,14 +104,14 @@ class Driver(ABC):
 
     @abstractmethod
     def recover(self) -> None:
-        """Start error recovery. The arm's state tells when it is through."""
+        """Start error recovery. `state.reflex` turns False once it has succeeded."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
-class Node(ABC):
-    """The other end of a driver's topics, for the virtual Franka.
+class VirtualNode(ABC):
+    """A ROS node that stands in for the real arm's, and connects a driver's topics to the virtual Franka.
 
     It is made with a `send(kind, value)` for what it receives, which the arm obeys in order:
 
@@ -103,10 +124,10 @@ class Node(ABC):
     """
 
     def publish_lifecycle(self, hardware: bool, controller: bool, clock: float) -> None:  # noqa: B027 - optional
-        """Which are active, and the arm's own time in seconds. It comes before each `publish`."""
+        """Note what is active, and the arm's own time in seconds. This is called before each `publish`."""
 
     def publish_result(self, number: int, error: str) -> None:  # noqa: B027 - optional
-        """The end of a goal of the hand. `error` is empty for a success."""
+        """End the hand's goal with this `number`. `error` is empty for a success."""
 
     @abstractmethod
     def publish(self, state: ArmState | None, width: float, frames: dict[str, Frame]) -> None: ...

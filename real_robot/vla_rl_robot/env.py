@@ -1,10 +1,12 @@
-"""A Franka as an environment of one slot."""
+"""A Franka as an environment of one slot, and starting the processes behind it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+import socket
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,43 +26,55 @@ from vla_rl.contracts import (
 from vla_rl.envs import ChunkEnv, RunningEpisode
 from vla_rl.rollout import begin_history
 from vla_rl_robot.bridge import BridgeStatus
-from vla_rl_robot.cameras.images import picture
-from vla_rl_robot.channel import ChildProcess
 from vla_rl_robot.client import MAYBE_REFLEX, BridgeClient
 from vla_rl_robot.driver import OPEN_WIDTH, Frame
-from vla_rl_robot.execution.executor import Executed, Executor
+from vla_rl_robot.execution.executor import ExecutedAction, Executor
 from vla_rl_robot.execution.statistics import RunStatistics, ages
-from vla_rl_robot.execution.targets import Share
-from vla_rl_robot.resets import Resets
+from vla_rl_robot.execution.targets import DeltaShare
+from vla_rl_robot.images import frame_to_image
+from vla_rl_robot.resets import ResetRoutine
+from vla_rl_robot.rpc import RpcProcess, find_interpreter
 from vla_rl_robot.safety import Fault
 from vla_rl_robot.settings import DEFAULT_STEPS, FrankaSettings
 from vla_rl_robot.state_frame import StateFrame
+from vla_rl_robot.teleop.inputs import open_inputs
 
 if TYPE_CHECKING:
-    from vla_rl.contracts.robot import Record
     from vla_rl.policy import Agent
     from vla_rl_robot.execution.async_agent import AsyncAgent
 
-_REFLEX_NEWS_S = 1.0  # for a hold to turn out to be a reflex
-_TRIALS = 3  # of a policy's speed
-_MOST_LOST = 5  # episodes in a row, with nobody there to mend the cause
+
+_EpisodeSink = Callable[[Episode, Observation, np.ndarray, bool, np.ndarray], None]  # see `Robot.record`
+
+_REFLEX_WAIT_S = 1.0  # how long a hold may take to turn out to be a reflex
+_SPEED_TRIALS = 3  # calls in which a policy may show that it answers in time
+_MAX_LOST = 5  # void episodes in a row that end an unattended command
 _NO_SHARE = "{} does not say how far its arm moved for each delta, so all of each is executed. robot.share sets it."
+
+# glibc would hand each frame's memory back to the kernel, and the bridge would pay page faults for the next.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 26)}
 
 
 class FrankaEnv(ChunkEnv, Robot):
-    """Episodes, their verdicts and their recording. An `Executor` plays each one's actions."""
+    """Resets, judges and records a Franka's episodes. An `Executor` executes each episode's actions.
 
-    def __init__(self, config: FrankaSettings, spec: EnvSpec, client: BridgeClient, scene: ChildProcess | None) -> None:
+    Args:
+        client: connected to the bridge.
+        scene: the virtual Franka's process, or None for a real arm.
+    """
+
+    def __init__(self, config: FrankaSettings, spec: EnvSpec, client: BridgeClient, scene: RpcProcess | None) -> None:
         super().__init__(spec, slots=1)
-        self._config, self.client, self.scene, self.resources = config, client, scene, ExitStack()
-        self._resets, self._cameras = Resets(config, client, scene), config.sources()
+        self._config, self.client, self.scene = config, client, scene
+        self.resources = ExitStack()  # closed with the environment
+        self._resets, self._cameras = ResetRoutine(config, client, scene), config.sources()
         self.statistics, self._opened = RunStatistics(config.period_s), client.now()
         self.dry_run, self._state_frame = config.safety.dry_run, StateFrame.of(config.state_frame)
-        self._share = Share(config.share or 1.0, 1.0)
+        self._share = DeltaShare(config.share or 1.0, 1.0)
         self._agents: list[AsyncAgent] = []
-        self._unchecked: Agent | None = None  # until the first episode's state is compared with what it knows
+        self._unchecked: Agent | None = None  # until the first state is compared with its training data
         self._caveats: list[str] = []
-        self._keep: Record | None = None
+        self._keep: _EpisodeSink | None = None
         self._late: str | None = None
         self._lost = 0
         self._resized: dict[str, tuple[Frame, np.ndarray]] = {}  # the latest, by role
@@ -78,7 +92,7 @@ class FrankaEnv(ChunkEnv, Robot):
         seen, limit = begin_history(seen, agent.history), config.safety.policy_timeout
         for each in self._agents:
             each.warm_up(seen)
-        for _ in range(_TRIALS):
+        for _ in range(_SPEED_TRIALS):
             began = self.client.now()
             paced.act(seen, [Memory(np.random.default_rng(0))])
             if (took := self.client.now() - began) <= limit:
@@ -88,7 +102,7 @@ class FrankaEnv(ChunkEnv, Robot):
             "a faster machine with `vla-rl serve`, or raise that and robot.slowdown."
         )
 
-    def record(self, keep: Record) -> None:
+    def record(self, keep: _EpisodeSink) -> None:
         self._keep = keep
 
     def teleoperate(self) -> None:
@@ -104,7 +118,8 @@ class FrankaEnv(ChunkEnv, Robot):
         return facts | {"caveats": [*self._caveats, *facts["caveats"]]}
 
     def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
-        (self._episode,), task = episodes, self.spec.task(episodes[0].task)
+        (self._episode,) = episodes
+        task = self.spec.task(self._episode.task)
         if self._resets.teleoperated and self._config.max_steps is None:  # a person's clock does not wait for the arm
             task = replace(task, max_steps=DEFAULT_STEPS)
         self._resets.prepare(self._episode, task.instruction)
@@ -145,7 +160,8 @@ class FrankaEnv(ChunkEnv, Robot):
         running, before = self._running[0], len(self._seen)
         for action in actions[0]:
             steered = self._steered()
-            self._note(executed := self._executor.execute(action))
+            executed = self._executor.execute(action)
+            self._note(executed)
             action[:] = executed.action
             running.count(self._verdict())
             self._seen.append(self._observe(self._status, running.task.instruction))
@@ -156,20 +172,21 @@ class FrankaEnv(ChunkEnv, Robot):
                 break
         return self._seen[-1], [self._seen[before:][-frames:-1]]
 
-    def _note(self, executed: Executed) -> None:
+    def _note(self, executed: ExecutedAction) -> None:
         self.statistics.count(self._status, executed)
         self._done.append((executed.action, executed.by_person))
         self._status = executed.status
 
     def _run_ahead(self, agent: Agent) -> Agent:
-        from vla_rl_robot.execution.async_agent import AsyncAgent
-        from vla_rl_robot.execution.background import Background, Inline
+        """Wrap `agent` so that it infers on a thread while the arm moves."""
+        from vla_rl_robot.execution.async_agent import AsyncAgent, InferenceThread, InlineInference
 
-        config, background = self._config, Inline() if self.client.simulated else Background()
+        config = self._config
+        background = InlineInference() if self.client.simulated else InferenceThread()
         timing = config.period_s, config.safety.policy_timeout, self._on_late
-        patient = config.paced and not config.rtc
+        synchronous = config.paced and not config.rtc
         made = AsyncAgent(
-            agent, *timing, config.anchor, config.rtc, background, self._steered, self.spec.action, patient
+            agent, *timing, config.anchor, config.rtc, background, self._steered, self.spec.action, synchronous
         )
         self._agents.append(made)
         return made
@@ -181,13 +198,14 @@ class FrankaEnv(ChunkEnv, Robot):
         return any(each.overdue() for each in self._agents)
 
     def _adopt_share(self, agent: Agent) -> None:
+        """Execute as much of each delta as `robot.share` says, or else as the arm did in the policy's training."""
         config, conventions = self._config, agent.conventions
         share = config.share or conventions.share
-        self._share = Share(share or 1.0, conventions.rotation_share or 1.0)
+        self._share = DeltaShare(share or 1.0, conventions.rotation_share or 1.0)
         if (config.anchor, config.action.mode) == ("command", "delta"):
             self.spec = replace(self.spec, share=self._share.motion, rotation_share=self._share.rotation)
             if share is None:
-                self._tell_once(_NO_SHARE.format(agent.label))
+                self._add_caveat(_NO_SHARE.format(agent.label))
 
     def _check_state(self) -> None:
         if (agent := self._unchecked) is not None:
@@ -195,32 +213,32 @@ class FrankaEnv(ChunkEnv, Robot):
 
             self._unchecked = None
             for text in state_caveats(agent, self._seen[0]):
-                self._tell_once(text)
+                self._add_caveat(text)
 
-    def _tell_once(self, caveat: str) -> None:
+    def _add_caveat(self, caveat: str) -> None:
         if caveat not in self._caveats:
             self._caveats.append(caveat)
-            self.client.tell(caveat)
+            self.client.announce(caveat)
 
     def _verdict(self) -> Verdict:
         said = self.client.operator.said
         if "discard" in said:
-            raise self._lose("the operator discarded it")
+            raise self._void_episode("the operator discarded it")
         held = self._status.epoch != self._epoch
         fault = self._final_fault() if held else None
-        if fault is not None and fault.reason.earned and not self._late:
+        if fault is not None and fault.reason.fails_episode and not self._late:
             return Verdict.FAILURE
         if "success" in said:
             return Verdict.SUCCESS
         if held:
-            raise self._lose(self._late or str(fault))
+            raise self._void_episode(self._late or str(fault))
         return Verdict.FAILURE if "keep" in said else Verdict.GOING
 
     def _final_fault(self) -> Fault | None:
-        """Why the arm is held, once a reflex has had the time to show as one."""
-        client, fault, deadline = self.client, self._status.fault, self.client.now() + _REFLEX_NEWS_S
+        """Return why the arm is held, after waiting to see whether the cause is a reflex."""
+        client, fault, deadline = self.client, self._status.fault, self.client.now() + _REFLEX_WAIT_S
         while fault is not None and fault.reason in MAYBE_REFLEX and client.now() < deadline:
-            client.sleep(_REFLEX_NEWS_S / 20)
+            client.sleep(_REFLEX_WAIT_S / 20)
             fault = client.status().fault or fault
         return fault
 
@@ -228,21 +246,22 @@ class FrankaEnv(ChunkEnv, Robot):
         self._late = reason
         self.client.bridge.tell("stop", "a policy that is late")
 
-    def _lose(self, cause: str) -> RunError:
+    def _void_episode(self, cause: str) -> RunError:
+        """Rest the arm, and return the error that replays the episode, or that ends the command after too many."""
         self.client.bridge.tell("rest")
         self._lost, self.statistics.restarts = self._lost + 1, self.statistics.restarts + 1
-        if self._config.unattended and self._lost >= _MOST_LOST:
-            return RunError(f"{_MOST_LOST} episodes in a row were cut short. The last cause: {cause}")
-        self.client.tell("That episode does not count, and starts again.")
+        if self._config.unattended and self._lost >= _MAX_LOST:
+            return RunError(f"{_MAX_LOST} episodes in a row were cut short. The last cause: {cause}")
+        self.client.announce("That episode does not count, and starts again.")
         return EpisodeLost(cause)
 
     def _finish(self) -> None:
         self.client.bridge.tell("rest")
-        actions, by_person = (
-            np.array(part) for part in zip(*self._done, (self._executor.resting(), False), strict=True)
-        )
+        rows = [*self._done, (self._executor.resting(), False)]  # the last observation gets an action too
+        actions, by_person = (np.array(column) for column in zip(*rows, strict=True))
         self._lost = 0
-        self.statistics.helped += self._episode.split != "train" and bool(by_person.any())
+        if self._episode.split != "train" and by_person.any():
+            self.statistics.helped += 1
         if self._config.action.steerable and not self.dry_run:
             positions = np.concatenate([each.state["eef_pos"] for each in self._seen])
             self.statistics.follow(self._share.motion * self.spec.action.metres_per_unit * actions[:-1, :3], positions)
@@ -274,10 +293,48 @@ class FrankaEnv(ChunkEnv, Robot):
         for role, camera in self._cameras.items():
             frame = status.frames[role]
             if role not in self._resized or self._resized[role][0] is not frame:
-                self._resized[role] = frame, picture(frame, camera, self.spec.cameras[role])
+                self._resized[role] = frame, frame_to_image(frame, camera, self.spec.cameras[role])
         return {role: pixels for role, (_, pixels) in self._resized.items()}
 
 
+def open_franka(config: FrankaSettings, spec: EnvSpec) -> FrankaEnv:
+    """Start the bridge and any virtual Franka, and wait for their first measurements. Nothing moves."""
+    if not config.virtual:
+        config.safety.require_box()
+    python = find_interpreter(config.python)
+    with ExitStack() as stack:
+        scene, variables, sockets = start_virtual_franka(config, stack) if config.virtual else (None, {}, [])
+        bridge = RpcProcess(
+            "The bridge", "vla_rl_robot.bridge:serve", config, python, _KEEP_MEMORY | variables, sockets
+        )
+        stack.enter_context(closing(bridge))
+        say, stop = partial(bridge.tell, "say"), partial(bridge.tell, "stop")
+        client = BridgeClient(config, bridge, stack.enter_context(open_inputs(config.teleop, say, stop)))
+        client.connect()
+        env = FrankaEnv(config, spec, client, scene)
+        env.resources = stack.pop_all()
+        return env
+
+
+def start_virtual_franka(
+    config: FrankaSettings, stack: ExitStack
+) -> tuple[RpcProcess, dict[str, str], list[socket.socket]]:
+    """Start the virtual Franka, which `stack` closes.
+
+    Returns:
+        Its process, and what the bridge needs to reach it: environment variables under ROS, and otherwise a socket.
+    """
+    variables = stack.enter_context(config.isolated())
+    ours, theirs = (stack.enter_context(each) for each in socket.socketpair())
+    scene = RpcProcess("The virtual Franka", "vla_rl_robot.virtual_franka.arm:serve", config, sockets=[ours])
+    stack.enter_context(closing(scene))
+    if not config.has_middleware:
+        return scene, variables, [theirs]
+    entry, python = "vla_rl_robot.virtual_franka.relay:serve", find_interpreter(config.python)
+    stack.enter_context(closing(RpcProcess("The virtual Franka's node", entry, config, python, variables, [theirs])))
+    return scene, variables, []
+
+
 def _or_zeros(values: np.ndarray | None, size: int) -> np.ndarray:
-    """Where a driver does not measure them."""
+    """Return zeros for a quantity that the driver does not measure."""
     return np.zeros(size) if values is None else values

@@ -1,4 +1,4 @@
-"""The Franka Hand: its settings, and one goal at a time until its fingers are where they were asked to be.
+"""The Franka Hand's settings, and the logic that sends it one goal at a time and checks that the fingers follow.
 
 The hand takes most of a second for a stroke, and may ignore or fail a goal. A second grasp on a held object hangs,
 fails or lets go, and a stop releases the object, so neither is ever sent (libfranka's issues 93, 108 and 111).
@@ -13,12 +13,12 @@ from vla_rl.contracts import require
 from vla_rl_robot.driver import OPEN_WIDTH, Driver, GoalStatus
 from vla_rl_robot.safety import Fault, Reason
 
-OPEN = 0.9 * OPEN_WIDTH  # a hand that is found wider than this is open
+OPEN_THRESHOLD = 0.9 * OPEN_WIDTH  # a hand that is found wider than this is open
 ATTEMPTS = 3  # of a goal that the fingers do not follow
-_EMPTY = 0.001  # metres: fingers that are nearer hold nothing
-_MOVED = 0.002  # metres: less is no part of a stroke
+_EMPTY = 0.001  # metres: fingers that are closer together hold nothing
+_MOVED = 0.002  # metres: a smaller change of width does not count as motion
 _STILL_S = 0.15  # without motion, after which the fingers have stopped. The hand reports at 10 to 30 Hz.
-_START_S = 0.7  # for the fingers to start, where no result tells that they will not
+_START_S = 0.7  # for the fingers to start moving, if the hand reports no results
 _RESULT_S = 2.0  # for a result, beyond the time of a whole stroke
 
 
@@ -38,40 +38,40 @@ class GripperConfig:
 class _Goal:
     close: bool
     sent: float
-    width: float  # then
+    width: float  # when it was sent
 
 
 class Gripper:
-    """Sends a goal only when it is asked to, the last goal has ended, and the fingers are not already there."""
+    """Sends a goal only if one is wanted, the last goal has ended, and the fingers are not already there."""
 
     def __init__(self, config: GripperConfig, driver: Driver) -> None:
         self._config, self._driver = config, driver
-        self._wanted: bool | None = None  # to close
+        self._wanted: bool | None = None  # True: closed
         self._goal: _Goal | None = None  # in flight
-        self._through = False  # its fingers have arrived, though its result may be yet to come
+        self._arrived = False  # its fingers have arrived, though its result may be yet to come
         self._reached: tuple[bool, float] | None = None  # by the last goal that took effect: closed, and the width
         self._attempts, self._sent = 0, -math.inf
         self._width, self._moved = math.inf, -math.inf  # where and when the fingers last moved
 
     def want(self, close: bool | None) -> None:
-        """None drops a wish that has not been sent. A goal that is under way always finishes."""
+        """Ask to close or to open. None withdraws a request that has not been sent; a sent goal always finishes."""
         if close != self._wanted:
             self._wanted, self._attempts = close, 0
 
     @property
     def busy(self) -> bool:
-        """The fingers are on their way, or have yet to start."""
+        """Whether the fingers are moving, or have yet to start."""
         if self._goal is not None:
-            return not self._through or self._wanted not in (None, self._goal.close)
+            return not self._arrived or self._wanted not in (None, self._goal.close)
         return self._wanted is not None and self._wanted != self._closed()
 
     @property
     def holds_object(self) -> bool:
-        closed = self._closed() if self._goal is None else self._goal.close == self._through
+        closed = self._closed() if self._goal is None else self._goal.close == self._arrived
         return closed and (self._driver.width or 0.0) > _EMPTY
 
     def tick(self, now: float) -> Fault | None:
-        """Follow the goal in flight. A fault is returned once."""
+        """Check on the goal in flight. Return a Fault, once, if the hand has failed."""
         width = self._driver.width
         if width is None:
             return None
@@ -80,23 +80,23 @@ class Gripper:
         return None if self._goal is None else self._follow(now, self._goal, width)
 
     def send(self, now: float) -> None:
-        """Call this only while the arm is live."""
+        """Send the wanted goal if it is due. Call this only while `Decision.live`."""
         close, width = self._wanted, self._driver.width
         if close is None or width is None or self._goal is not None or close == self._closed():
             return
         if now - self._sent >= self._config.interval_s:
-            self._goal, self._through = _Goal(close, now, width), False
+            self._goal, self._arrived = _Goal(close, now, width), False
             self._sent, self._attempts = now, self._attempts + 1
             self._driver.grip(close)
 
     def _closed(self) -> bool:
-        """As the last goal left it, unless something else has moved the fingers since. Then by their width."""
+        """Return what the last goal achieved or, if something else has moved the fingers since, judge by the width."""
         width = self._driver.width or 0.0
         if self._reached is not None:
             closed, then = self._reached
             if width < then + _MOVED if closed else width > then - _MOVED:
                 return closed
-        return width < OPEN
+        return width < OPEN_THRESHOLD
 
     def _follow(self, now: float, goal: _Goal, width: float) -> Fault | None:
         status, lasted = self._driver.goal, now - goal.sent
@@ -106,7 +106,7 @@ class Gripper:
         succeeded = status is GoalStatus.SUCCEEDED
         # A grasp's result is believed as it is: an object may be as wide as the open hand.
         arrived = (succeeded and goal.close) or at_end or (travel > _MOVED and (still or succeeded))
-        self._through = arrived
+        self._arrived = arrived
         if status is GoalStatus.ACTIVE:
             if lasted <= OPEN_WIDTH / self._config.speed + _RESULT_S:
                 return None

@@ -1,13 +1,14 @@
-"""The bridge, the safety layer and the virtual arm in one process, on a clock that moves only while the robot waits."""
+"""The bridge, the safety layer and the virtual Franka in one process, on a simulated clock."""
 
 from collections.abc import Callable
 from typing import Any, cast
 
 from vla_rl.contracts import EnvSpec
+from vla_rl.process import Channel
 from vla_rl_robot.bridge import Bridge
-from vla_rl_robot.channel import Channel, ChildProcess
 from vla_rl_robot.client import BridgeClient
 from vla_rl_robot.env import FrankaEnv
+from vla_rl_robot.rpc import RpcProcess
 from vla_rl_robot.settings import FrankaSettings
 from vla_rl_robot.virtual_franka.arm import TICK_S, VirtualArm
 from vla_rl_robot.virtual_franka.relay import ChannelDriver
@@ -16,7 +17,7 @@ _INSTANT_S = 1e-9  # times that are nearer than this are the same
 
 
 class _InProcess:
-    """In place of a `ChildProcess`."""
+    """Stands in for an `RpcProcess` by calling `target` directly."""
 
     def __init__(self, target: object, now: Callable[[], float]) -> None:
         self._target, self._now = target, now
@@ -30,14 +31,18 @@ class _InProcess:
 
 
 class Lockstep:
-    """The clock of `env`, and the channel of its bridge's driver. Time in which nobody sleeps does not pass."""
+    """A virtual Franka whose time passes only while the robot waits, so that episodes repeat exactly.
+
+    `env` is the `Robot`, and `arm` the `VirtualArm` behind it. This object also serves as the client's `Clock` and as
+    the driver's `Channel`.
+    """
 
     def __init__(self, config: FrankaSettings, spec: EnvSpec) -> None:
         self.config, self.time = config, 0.0
         self._arm_ticks = self._bridge_ticks = 0
         self.arm = VirtualArm(config, lambda *message: self.driver.take(*message))
         self.bridge = Bridge(config, self._connect)
-        bridge, scene = (cast(ChildProcess, _InProcess(each, self.monotonic)) for each in (self.bridge, self.arm))
+        bridge, scene = (cast(RpcProcess, _InProcess(each, self.monotonic)) for each in (self.bridge, self.arm))
         client = BridgeClient(config, bridge, clock=self)
         client.connect()
         self.env = FrankaEnv(config, spec, client, scene)
@@ -62,8 +67,8 @@ class Lockstep:
     def waiting(self) -> bool:
         return False
 
-    def send(self, kind: str, value: Any) -> None:
-        self.arm.receive(kind, value)
+    def send(self, message: tuple[str, Any]) -> None:
+        self.arm.receive(*message)
 
     def _tick_bridge(self) -> None:
         self.bridge.tick(self.time)

@@ -1,4 +1,4 @@
-"""`robot.state_frame`: the tool's position as a policy from a simulator knows it."""
+"""`robot.state_frame`: reporting the tool's position in the world frame of the simulator that a policy learnt in."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import require, unknown
-from vla_rl_robot.safety.checks import vector
+from vla_rl_robot.safety.messages import vector
 
 _KEY = "robot.state_frame"
 _GRIP_SITE = (0.0, 0.0, 0.2035 - 0.2104)  # from joint 7, robosuite's lies at 0.2035 m and a Franka Hand's at 0.2104 m
@@ -17,7 +17,7 @@ _GRIP_SITE = (0.0, 0.0, 0.2035 - 0.2104)  # from joint 7, robosuite's lies at 0.
 
 @dataclass(frozen=True)
 class StateFrame:
-    """A world whose axes are the base's, as those of the actions are."""
+    """A world frame whose axes are parallel to those of the arm's base, as the actions' axes are."""
 
     base_position: tuple[float, ...] = (0.0, 0.0, 0.0)  # of the arm in that world
     tool_offset: tuple[float, ...] = (0.0, 0.0, 0.0)  # from the arm's tool centre to that world's, in the tool's axes
@@ -25,7 +25,7 @@ class StateFrame:
 
     @classmethod
     def of(cls, value: Any) -> StateFrame:
-        """From a preset's name, or from a table of `base_position` and `tool_offset`."""
+        """Parse a preset's name, or a table of `base_position` and `tool_offset`."""
         if not isinstance(value, dict):
             if not isinstance(value, str) or value not in PRESETS:
                 raise unknown(_KEY, value, PRESETS)
@@ -44,7 +44,7 @@ class StateFrame:
         return f"base at {list(self.base_position)}, tool offset {[round(each, 6) for each in self.tool_offset]}"
 
     def convert(self, state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A state in the base frame, with or without a batch axis, in this frame."""
+        """Convert a state, with or without a batch axis, from the base frame to this frame."""
         axis, w = state["eef_quat"][..., :3], state["eef_quat"][..., 3:]
         twice = 2 * np.cross(axis, self.tool_offset)
         lever = self.tool_offset + w * twice + np.cross(axis, twice)

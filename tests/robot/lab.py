@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from tests.robot.lockstep import robot_config
-from vla_rl_robot.launch import start_virtual_franka
+from vla_rl_robot.env import start_virtual_franka
 
 ROOT = Path(__file__).parents[2]
 ROS_PYTHON = "/usr/bin/python3"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vla_rl.config.settings import load_settings
-from vla_rl.contracts.robot import RobotConfig
+from vla_rl.contracts import RobotConfig
 from vla_rl_robot import lockstep
 
 _PATIENCE_S = 300
@@ -29,9 +29,9 @@ class Lockstep(lockstep.Lockstep):
     def now(self):
         return self.time
 
-    def send(self, kind, value):
-        self.sent.append((self.time, kind, value))
-        super().send(kind, value)
+    def send(self, message):
+        self.sent.append((self.time, *message))
+        super().send(message)
 
     def _tick_bridge(self):
         assert self.time < _PATIENCE_S, "the robot waits for something that the test never does"

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from vla_rl_robot.channel import Channel
+from vla_rl.process import Channel
 from vla_rl_robot.driver import Frame
 
 
@@ -19,7 +19,7 @@ def links():
 def test_frames_that_are_larger_than_the_socket_arrive_whole_from_two_threads(links):
     datas = [np.random.default_rng(size).bytes(size) for size in (3_000_000, 0, 7)]
     frames = [Frame(1.5, data, "bgr8", 2, 3, 9) for data in datas]
-    threads = [threading.Thread(target=links[0].send, args=(np.arange(3.0), frames)) for _ in range(2)]
+    threads = [threading.Thread(target=links[0].send, args=((np.arange(3.0), frames),)) for _ in range(2)]
     for thread in threads:
         thread.start()
     for _ in threads:

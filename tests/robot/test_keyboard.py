@@ -10,14 +10,14 @@ import tty
 import pytest
 
 from vla_rl_robot.driver import WORDS
-from vla_rl_robot.teleop.keyboard import KEYS, Repeats, listening, words_of
+from vla_rl_robot.teleop.inputs import KEYS, RepeatFilter, listen_to_keyboard, words_of
 
 LISTENER = """
 import fcntl, queue, termios
-from vla_rl_robot.teleop.keyboard import listening
+from vla_rl_robot.teleop.inputs import listen_to_keyboard
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 words = queue.Queue()
-with listening(words.put) as usable:
+with listen_to_keyboard(words.put) as usable:
     print(usable, flush=True)
     print(*(words.get(timeout=30) for _ in range(3)))
 """
@@ -39,7 +39,7 @@ def test_caps_lock_changes_nothing_and_no_letter_arms_or_recovers():
 
 
 def test_without_a_terminal_nothing_is_heard():
-    with listening(pytest.fail) as usable:
+    with listen_to_keyboard(pytest.fail) as usable:
         assert not usable
 
 
@@ -64,6 +64,6 @@ def test_keys_count_at_once_but_not_those_typed_before_and_the_terminal_is_resto
 
 
 def test_a_held_gripper_key_toggles_once_and_a_held_move_key_goes_on():
-    held, repeats = [0.0, 0.66, 0.7, 0.74, 1.5], Repeats()
+    held, repeats = [0.0, 0.66, 0.7, 0.74, 1.5], RepeatFilter()
     assert [repeats.counts("gripper", now) for now in (*held, 2.5)] == [True, False, False, False, False, True]
     assert all(repeats.counts("forward", 3 + now) for now in held)

@@ -37,6 +37,7 @@ CAMERAS = "robot.cameras.scene=/a", "robot.cameras.wrist=/b"
         (["robot.reset.path=[0.5,0,0.2,0,0,0,1]"], "max_rotation"),
         (["robot.reset.path=home"], "a unit quaternion"),
         (["robot.scene.shift=vison"], "robot.scene.shift.*Did you mean 'vision'"),
+        (["robot.scene.randomise=[colors]"], "robot.scene.randomise.*Did you mean 'colours'"),
         (["robot.anchor=plan"], "robot.anchor"),
         (["robot.gain=2"], "robot.anchor=step robot.pace.mode=clock"),
         (["robot.pace.mode=arm"], "robot.pace.mode"),

@@ -1,28 +1,31 @@
-"""The arm, the hand and the cameras as one driver."""
+"""The driver of `robot=franka_direct`, which joins the arm, the hand and the cameras."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
 import numpy as np
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.compliance import Stiffness
-from vla_rl_robot.direct.arm import Arm
-from vla_rl_robot.direct.cameras import open_camera
-from vla_rl_robot.direct.device import library
-from vla_rl_robot.direct.hand import Hand
+from vla_rl_robot.direct.devices import FrankyArm, FrankyHand, import_library, open_camera
 from vla_rl_robot.direct.settings import DirectSettings
-from vla_rl_robot.driver import Driver, GoalStatus
+from vla_rl_robot.driver import Driver, GoalStatus, Stiffness
 
 _SILENT_HAND = "The Franka Hand has fallen silent. Check its cable, and start again."
+
+
+@dataclass
+class FrankaDirectConfig(DirectSettings):
+    def connect(self, say: Callable[[str], None]) -> Driver:
+        return DirectDriver(self, say)
 
 
 class DirectDriver(Driver):
     def __init__(self, config: DirectSettings, say: Callable[[str], None]) -> None:
         super().__init__(say)
-        franky = library("franky", "robot=franka_direct")
+        franky = import_library("franky", "robot=franka_direct")
         if not hasattr(franky, "PostureTask"):
             raise InputError("robot=franka_direct needs franky-control 2, as in the 'robot' extra. Upgrade it.")
         with ExitStack() as stack:
@@ -30,8 +33,8 @@ class DirectDriver(Driver):
                 role: stack.enter_context(closing(open_camera(role, camera.source, config.capture)))
                 for role, camera in config.sources().items()
             }
-            self._arm = stack.enter_context(closing(Arm(franky, config)))
-            self._hand = stack.enter_context(closing(Hand(franky, config, self._report_goal)))
+            self._arm = stack.enter_context(closing(FrankyArm(franky, config)))
+            self._hand = stack.enter_context(closing(FrankyHand(franky, config, self._report_goal)))
             self._stack = stack.pop_all()
 
     def refresh(self) -> None:

@@ -8,16 +8,16 @@ from typing import ClassVar
 import numpy as np
 
 from vla_rl.contracts import InputError, require
-from vla_rl_robot.compliance import PHASES
 from vla_rl_robot.config import FrankaConfig
-from vla_rl_robot.safety.checks import vector
+from vla_rl_robot.safety.messages import vector
+from vla_rl_robot.settings import PHASES
 
 _STIFFEST = 3000  # N/m: the most that libfranka allows its own controller
 
 
 @dataclass(frozen=True)
 class StiffnessConfig:
-    """The controller's own, where `robot.compliance` names none."""
+    """`robot.stiffness.*`: the controller's stiffness, wherever `robot.compliance` sets none."""
 
     translation: float = 1000.0  # N/m
     rotation: float = 50.0  # Nm/rad
@@ -35,7 +35,7 @@ class StiffnessConfig:
 
 @dataclass(frozen=True)
 class ReflexConfig:
-    """The contact at which the arm stops itself, whatever this computer does."""
+    """`robot.reflex.*`: the contact at which the arm stops itself, whatever this computer does."""
 
     force: float = 30.0  # N on each axis of the tool, and Nm about it
     torque: float = 20.0  # Nm on each joint
@@ -48,7 +48,7 @@ class ReflexConfig:
 
 @dataclass(frozen=True)
 class CaptureConfig:
-    """What every camera is asked for. Files and streams come as they are."""
+    """`robot.capture.*`: the mode that every camera is asked for. Files and streams keep their own."""
 
     width: int = 640
     height: int = 480

@@ -1,4 +1,4 @@
-"""One episode's actions, each from the policy or a person, and how long each lasts."""
+"""Executing an episode's actions: choosing between the policy's and a person's, and deciding how long each lasts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,32 +7,35 @@ import numpy as np
 
 from vla_rl_robot.bridge import BridgeStatus
 from vla_rl_robot.client import BridgeClient
-from vla_rl_robot.execution.targets import Share, Targets
-from vla_rl_robot.execution.tracking import Progress, Tracker
+from vla_rl_robot.execution.targets import DeltaShare, TargetPlanner
+from vla_rl_robot.execution.tracking import Tracker, WaitResult
 from vla_rl_robot.safety.geometry import length
 from vla_rl_robot.settings import FrankaSettings
 
 _FINEST_M = 0.003  # the arm is never awaited more closely
 _FRAMES_POLL_S = 0.01
-# So long before an observation is due, new frames are fetched and resized. It then waits only for any that are newer.
+# New frames are fetched and resized at these times before an observation is due, so that little is left to do then.
 _EARLY_S = 0.02, 0.01, 0.004
 
 
 @dataclass(frozen=True)
-class Executed:
+class ExecutedAction:
     action: np.ndarray  # the policy's, or what a person made of it
     by_person: bool
-    status: BridgeStatus  # after it, with frames
+    status: BridgeStatus  # after the action, with frames
     answer_s: float  # from the observation to the action
     paused: bool  # the action came over half a period late
-    progress: Progress | None  # None on the fixed clock
+    progress: WaitResult | None  # None on the fixed clock
     clipped: bool  # by the workspace
 
 
 class Executor:
-    """An action lasts one period. A policy's then lasts until the arm has caught up, so that lag costs only time.
+    """Executes one episode. An action lasts one period, and a policy's then lasts until the arm has caught up.
 
-    `prepare` is given frames that may turn out to be the next observation's. `overdue` says that the policy is late.
+    Args:
+        start: the status at the episode's first observation.
+        prepare: resizes a status's frames early, in case they become the next observation's.
+        overdue: says whether the policy has missed its deadline.
     """
 
     def __init__(
@@ -40,23 +43,25 @@ class Executor:
         config: FrankaSettings,
         client: BridgeClient,
         start: BridgeStatus,
-        share: Share,
+        share: DeltaShare,
         prepare: Callable[[BridgeStatus], object],
         overdue: Callable[[], bool],
     ) -> None:
         self._config, self._client = config, client
         self._prepare, self._overdue = prepare, overdue
         self._tracker = Tracker(config, client)
-        self._targets = Targets(config, self._tracker.start(start), self._tracker.contact, share)
+        self._targets = TargetPlanner(config, self._tracker.start(start), self._tracker.contact, share)
         self._status = start
         self._due: float | None = None  # when the last observation was
         self._steered = False
 
     def resting(self) -> np.ndarray:
+        """Return the action `[D]` that asks for no motion."""
         assert self._status.state is not None
         return self._targets.resting(self._status.state, self._client.operator.closed)
 
-    def execute(self, action: np.ndarray) -> Executed:
+    def execute(self, action: np.ndarray) -> ExecutedAction:
+        """Execute the policy's `action` `[D]`, or a person's in its place, and return when the next is due."""
         config, client, seen, period = self._config, self._client, self._status, self._config.period_s
         before = self._targets.target
         action, target, by_person = self._choose(action.copy())
@@ -74,10 +79,12 @@ class Executor:
         self._due = due
         if config.safety.dry_run:
             self._show(target)
-        return Executed(action, by_person, self._status, sent - seen.time, paused, progress, self._targets.clipped)
+        return ExecutedAction(
+            action, by_person, self._status, sent - seen.time, paused, progress, self._targets.clipped
+        )
 
     def _choose(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-        """The action that is executed, its target, and whether a person had a part in it."""
+        """Return the action to execute, its target, and whether a person had a part in it."""
         operator, targets, seen = self._client.operator, self._targets, self._status
         was_steered, self._steered = self._steered, operator.in_control
         if self._config.safety.dry_run:  # the arm has not followed
@@ -85,7 +92,8 @@ class Executor:
             targets.stop_at(self._tracker.space.measured(seen.state))
         elif self._steered and not was_steered:
             targets.stop_at(self._tracker.commanded(seen))
-        closed, by_person = operator.gripper(wish := targets.gripper_wish(action))
+        wish = targets.wants_closed(action)
+        closed, by_person = operator.gripper(wish)
         if self._steered and not self._config.action.steerable:  # a person can only keep such an arm still
             return self.resting(), targets.stay(), True
         if self._steered:
@@ -97,7 +105,7 @@ class Executor:
         return action, targets.follow(action, seen), by_person
 
     def _send(self, before: np.ndarray, target: np.ndarray) -> float:
-        """Returns the seconds until the setpoint is there."""
+        """Send the target, and return the seconds that the setpoint needs to reach it."""
         config, closed = self._config, self._client.operator.closed
         if self._waits() and config.action.space == "cartesian":
             return self._tracker.glide(target, length(target[:3] - before[:3]) / config.period_s, closed, self._status)
@@ -107,8 +115,8 @@ class Executor:
     def _waits(self) -> bool:
         return self._config.paced and not self._steered and not self._config.safety.dry_run
 
-    def _catch_up(self, sent: float, until: tuple[float, float]) -> Progress:
-        """In training the arm owed about one action's motion when it was observed, and so it may here."""
+    def _catch_up(self, sent: float, until: tuple[float, float]) -> WaitResult:
+        """Wait until the arm lags by at most one action's motion, as it did in training, and for fresh frames."""
         client, pace, operator = self._client, self._config.pace, self._client.operator
 
         def interrupted() -> bool:

@@ -1,4 +1,4 @@
-"""The little that a driver and a node need of rospy or rclpy."""
+"""The part of rospy and rclpy that our drivers and the virtual Franka's nodes need, as one interface."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class ServiceError(Exception):
 
 @dataclass(frozen=True)
 class Publisher:
-    """No call blocks."""
+    """A topic that we publish. No call blocks."""
 
     name: str
     send: Callable[[Mapping[str, Any]], None]  # takes fields by their dotted paths
@@ -30,7 +30,7 @@ class Publisher:
 
 @dataclass(frozen=True)
 class ActionClient:
-    """No call blocks."""
+    """An action that we send goals to. No call blocks."""
 
     name: str
     send: Callable[[Mapping[str, Any], Callable[[str], None]], None]  # calls back with the error, or "" for success
@@ -38,58 +38,58 @@ class ActionClient:
 
 
 class Bus(ABC):
-    """A `kind` is a type's name, such as "std_msgs/String". Nothing is latched."""
+    """A ROS node. A `kind` is a type's name, such as "std_msgs/String". Nothing is latched."""
 
     def __init__(self) -> None:
         self._warned: dict[str, float] = {}
 
     @abstractmethod
     def subscribe(self, topic: str, kind: str, take: Callable[[Any], None]) -> None:
-        """To measurements, of which only the latest matters."""
+        """Call `take` with a topic's measurements, of which only the latest matters."""
 
     @abstractmethod
     def listen(self, topic: str, kind: str, take: Callable[[Any], None], stops: bool = False) -> None:
-        """To events, none of which is from before this call. With `stops`, old ones and doubles may come too."""
+        """Call `take` with each event from now on. With `stops`, old events and duplicates may come too."""
 
     @abstractmethod
     def publisher(self, topic: str, kind: str, depth: int = 1) -> Publisher: ...
 
     @abstractmethod
     def subscribers(self, topic: str) -> list[str]:
-        """The names of the nodes that subscribe to a topic of ours."""
+        """Return the names of the nodes that subscribe to one of our topics."""
 
     @abstractmethod
     def action_client(self, action: str, kind: str) -> ActionClient: ...
 
     @abstractmethod
     def service_client(self, service: str, kind: str) -> Callable[[Mapping[str, Any]], Any]:
-        """A function from a request's fields to the response. It blocks, and may raise a ServiceError."""
+        """Return a function from a request's fields to the response. It blocks, and may raise a ServiceError."""
 
     @abstractmethod
     def serve_action(self, action: str, kind: str, take: Callable[[Any, Callable[[str], None]], None]) -> None:
-        """`take` gets each goal, and a function with which any thread ends it: with an error, or "" for success."""
+        """Call `take` with each goal, and a function that ends it from any thread: with an error, or ""."""
 
     @abstractmethod
     def serve(self, service: str, kind: str, answer: Callable[[Any], Mapping[str, Any]]) -> None:
-        """`answer` gets each request, and returns the response's fields."""
+        """Serve requests with `answer`, which returns the response's fields."""
 
     @abstractmethod
     def message(self, kind: str, fields: Mapping[str, Any]) -> Any:
-        """A message to put in a field of another."""
+        """Return a message to put in a field of another."""
 
     @abstractmethod
     def age(self, stamp: Any) -> float:
-        """Of a header's stamp, in seconds on the ROS clock. One that was never set has the age 0."""
+        """Return the age of a header's stamp, in seconds on the ROS clock. An unset stamp has the age 0."""
 
     @abstractmethod
     def stamp(self, age: float = 0.0) -> Any: ...
 
     def start(self) -> None:  # noqa: B027 - optional
-        """Called once all topics, services and actions are set up."""
+        """Begin receiving, once all topics, services and actions are set up."""
 
     @abstractmethod
     def close(self) -> None:
-        """Delivers what was sent first."""
+        """Deliver what has been sent, and shut down."""
 
     def warn(self, about: str, text: str) -> None:
         now = time.monotonic()
@@ -109,6 +109,7 @@ class Bus(ABC):
 
 
 def filled(message: Any, fields: Mapping[str, Any]) -> Any:
+    """Set the `fields` of `message`, given by their dotted paths, and return it."""
     for path, value in fields.items():
         *parents, name = path.split(".")
         setattr(reduce(getattr, parents, message), name, value)
@@ -116,12 +117,12 @@ def filled(message: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def with_outcome(result: Any, error: str) -> Any:
-    """An action's result. That of ErrorRecovery has no fields."""
+    """Fill in an action's result. That of ErrorRecovery has no fields."""
     return filled(result, {"success": not error, "error": error} if hasattr(result, "success") else {})
 
 
 def error_of(result: Any, succeeded: bool, text: str = "") -> str:
-    """Empty if a goal succeeded. franka_gripper may report success as its status, and failure in its result."""
+    """Return a goal's error, or "". franka_gripper may report success in its status and failure in its result."""
     if succeeded and getattr(result, "success", True):
         return ""
     return getattr(result, "error", "") or text or "The server gave no reason."

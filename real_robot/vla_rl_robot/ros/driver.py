@@ -1,4 +1,4 @@
-"""A driver without the arm's own state, whose topics differ between ROS 1 and ROS 2."""
+"""The part of the driver that ROS 1 and ROS 2 share: targets, the hand, the cameras and the operator's topics."""
 
 from __future__ import annotations
 
@@ -11,18 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from vla_rl_robot.compliance import Stiffness
-from vla_rl_robot.driver import Driver, GoalStatus
+from vla_rl_robot.driver import OPEN_WIDTH, WORDS, Driver, GoalStatus, Stiffness, Twist
 from vla_rl_robot.ros.bus import ActionClient, Bus, Publisher
-from vla_rl_robot.ros.controller import ControllerMonitor
-from vla_rl_robot.ros.fields import ROBOT_MODES, pose_fields, width_of
-from vla_rl_robot.ros.hand import ActionHand, TopicHand
-from vla_rl_robot.ros.images import frame_of, image_kind
-from vla_rl_robot.ros.operator import OperatorTopics
+from vla_rl_robot.ros.messages import ROBOT_MODES, frame_of, image_kind, pose_fields, twist_of, width_of
+from vla_rl_robot.ros.services import ControllerMonitor, PollingThread, StiffnessClient
 from vla_rl_robot.ros.settings import RosSettings
-from vla_rl_robot.ros.stiffness import StiffnessClient
-from vla_rl_robot.ros.worker import Worker
 from vla_rl_robot.safety import ArmState
+from vla_rl_robot.teleop.joystick import Joystick
 
 _FINGERS_S = 1.0  # for which they may be silent: they report more slowly than the arm
 _CHECK_S = 0.05  # between looks at the graph, which cost more than the rest of a tick
@@ -30,7 +25,7 @@ _DISCOVERY_S = 5.0  # before a peer that is missing is worth a warning
 
 
 class RosDriver(Driver):
-    """A subclass makes the parts that are None here, and then calls `_start`.
+    """A subclass reads the arm's state, makes the parts that are None here, and then calls `_start`.
 
     A dry run advertises nothing, since CRISP ignores a topic that has two publishers.
     """
@@ -109,7 +104,7 @@ class RosDriver(Driver):
         for worker in self._workers():
             worker.start()
 
-    def _workers(self) -> list[Worker]:
+    def _workers(self) -> list[PollingThread]:
         return [each for each in (self._stiffness, self._controller) if each is not None]
 
     def _publish(self, values: np.ndarray, holding: bool) -> None:
@@ -138,11 +133,11 @@ class RosDriver(Driver):
         self.goal = status
 
     def _captured(self, message: Any) -> float:
-        """A header's stamp on the monotonic clock."""
+        """Return a header's stamp on the monotonic clock."""
         return time.monotonic() - (self._bus.age(message.header.stamp) if self._config.trust_stamps else 0.0)
 
     def _halted(self, topic: str, message: Any) -> bool:
-        """Every mode in which the arm does not follow counts as a reflex, whose hold moves with a guided arm."""
+        """Return whether the arm's mode ignores commands. Each such mode counts as a reflex, which allows guiding."""
         number = message.robot_mode
         mode = ROBOT_MODES[number] if number < len(ROBOT_MODES) else number
         if mode in ("other", "guiding", "user_stopped"):
@@ -159,3 +154,95 @@ class RosDriver(Driver):
 
     def _take_frame(self, role: str, message: Any) -> None:
         self.frames[role] = frame_of(message, self._captured(message))
+
+
+class ActionHand:
+    """The Franka Hand behind franka_gripper's actions. Any thread calls `report` with the latest goal's status."""
+
+    def __init__(self, config: RosSettings, bus: Bus, package: str, report: Callable[[GoalStatus, str], None]) -> None:
+        self._speed, self._force = float(config.gripper.speed), float(config.gripper.force)
+        self._move = bus.action_client(config.move_action, f"{package}/Move")
+        self._grasp = bus.action_client(config.grasp_action, f"{package}/Grasp")
+        self._report, self._goals = report, 0
+
+    def grip(self, close: bool) -> None:
+        self._goals = number = self._goals + 1
+
+        def finish(error: str) -> None:
+            if number == self._goals:
+                self._report(GoalStatus.FAILED if error else GoalStatus.SUCCEEDED, error)
+
+        self._report(GoalStatus.ACTIVE, "")
+        if close:  # the object's width is unknown, and a grasp that ends outside its tolerance fails
+            tolerance = {"epsilon.inner": OPEN_WIDTH, "epsilon.outer": OPEN_WIDTH}
+            self._grasp.send({"width": 0.0, "speed": self._speed, "force": self._force, **tolerance}, finish)
+        else:
+            self._move.send({"width": OPEN_WIDTH, "speed": self._speed}, finish)
+
+    def why_unavailable(self) -> str | None:
+        for key, client in (("move_action", self._move), ("grasp_action", self._grasp)):
+            if not client.connected():
+                return f"Nothing serves {client.name} (robot.{key}). Launch franka_gripper."
+        return None
+
+
+class TopicHand:
+    """A hand behind a topic, which gives no results."""
+
+    def __init__(self, topic: str, bus: Bus) -> None:
+        self._commands = bus.publisher(topic, "std_msgs/Float64MultiArray")
+
+    def grip(self, close: bool) -> None:
+        self._commands.send({"data": [0.0 if close else 1.0]})
+
+    def why_unavailable(self) -> str | None:
+        if self._commands.connected():
+            return None
+        return f"Nothing subscribes to {self._commands.name} (robot.gripper_topic). Launch the gripper's controller."
+
+
+class OperatorTopics:
+    """The operator's topics. ROS does not say who publishes, so only "stop" is heard unless the user names one."""
+
+    def __init__(self, config: RosSettings, bus: Bus, driver: Driver) -> None:
+        self._driver = driver
+        self._joystick = Joystick("robot.joy_", config.joy_axes, config.joy_scales, config.joy_buttons, driver.say)
+        if config.stop_topic:
+            bus.listen(config.stop_topic, "std_msgs/Empty", lambda _: driver.say("stop"), stops=True)
+        if config.words_topic:
+            bus.listen(config.words_topic, "std_msgs/String", self._take_word)
+            bus.listen(config.words_topic, "std_msgs/String", self._take_stop, stops=True)
+        elif config.stop_topic:
+            beside = f"{config.stop_topic.rpartition('/')[0]}/operator"
+            bus.listen(beside, "std_msgs/String", partial(self._take_only_stop, beside), stops=True)
+        if config.steering_topic:
+            bus.subscribe(config.steering_topic, "geometry_msgs/Twist", lambda each: self._steer(twist_of(each)))
+        if config.joy_topic:
+            bus.listen(config.joy_topic, "sensor_msgs/Joy", self._take_joy)
+
+    def _take_word(self, message: Any) -> None:
+        if (word := _word(message)) not in WORDS:
+            raise ValueError(f"{word!r:.50} is none of {', '.join(WORDS)}.")
+        self._driver.say(word)
+
+    def _take_stop(self, message: Any) -> None:
+        if _word(message) == "stop":
+            self._driver.say("stop")
+
+    def _take_only_stop(self, topic: str, message: Any) -> None:
+        if _word(message) != "stop":
+            raise ValueError(
+                "only 'stop' is heard. To let anyone on the ROS network operate the arm, set "
+                f"robot.operator_topic={topic}."
+            )
+        self._driver.say("stop")
+
+    def _take_joy(self, message: Any) -> None:
+        self._steer(self._joystick.update(message.axes, message.buttons))
+
+    def _steer(self, motion: np.ndarray) -> None:
+        self._driver.twist = Twist(time.monotonic(), motion)
+
+
+def _word(message: Any) -> str:
+    return message.data.strip().lower()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from vla_rl.contracts import InputError, require
 from vla_rl_robot.config import FrankaConfig
-from vla_rl_robot.ros.images import image_kind
+from vla_rl_robot.ros.messages import image_kind
 from vla_rl_robot.teleop.joystick import check_mapping
 
 _WORDS_TOPIC = "/vla_rl/operator"
@@ -56,12 +56,12 @@ class RosSettings(FrankaConfig):
 
     @property
     def words_topic(self) -> str | None:
-        """`operator_topic`. The virtual Franka's graph is private, so its operator needs no consent."""
+        """`operator_topic`, which is on by default only in the virtual Franka's private graph."""
         return self.operator_topic or (_WORDS_TOPIC if self.virtual else None)
 
     @property
     def steering_topic(self) -> str | None:
-        """The same for `twist_topic`."""
+        """`twist_topic`, which is on by default only in the virtual Franka's private graph."""
         return self.twist_topic or (_TWIST_TOPIC if self.virtual else None)
 
     @property
@@ -70,12 +70,12 @@ class RosSettings(FrankaConfig):
 
     @property
     def controller_path(self) -> str:
-        """A controller's parameters lie beside its manager."""
+        """The controller's namespace, which lies beside its manager's."""
         parent = self.controller_manager.rpartition("/")[0] if self.controller_manager else self._prefix()
         return f"{parent}/{self.controller_name}"
 
     def in_namespace(self: Settings) -> Settings:
-        """A copy whose names are the full ones."""
+        """Return a copy whose names for the arm and the hand begin with `namespace`."""
         full = copy.copy(self)
         for key in self._arm_keys() if self.namespace else ():
             if (name := getattr(self, key)) is not None:

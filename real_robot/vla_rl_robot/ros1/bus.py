@@ -86,7 +86,7 @@ class Ros1Bus(Bus):
         results = rospy.Subscriber(f"{action}/result", message_class(f"{kind}ActionResult"), take, tcp_nodelay=True)
 
         def connected() -> bool:
-            """A recorder subscribes to goals too, but publishes no results."""
+            """Return whether a server is there. A recorder subscribes to goals too, but has no results."""
             if not goals.connected():
                 return False
             servers = {getattr(each, "callerid_pub", None) for each in list(results.impl.connections)}
@@ -131,7 +131,7 @@ class Ros1Bus(Bus):
         return filled(message_class(kind)(), fields)
 
     def parameter(self, name: str) -> Any:
-        """From the master, or None. It blocks."""
+        """Return a parameter from the master, or None. This blocks."""
         return rospy.get_param(name, None)
 
     def age(self, stamp: Any) -> float:
@@ -147,7 +147,7 @@ class Ros1Bus(Bus):
 
 
 def _require_master(timeout: float) -> None:
-    """rospy would wait for one for ever."""
+    """Refuse to start without a master, for which rospy would wait for ever."""
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(timeout)
     try:

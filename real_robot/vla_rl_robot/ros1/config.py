@@ -1,18 +1,21 @@
-"""`robot=franka_ros1`: how its driver, its virtual node and a rehearsal's master are made."""
+"""`robot=franka_ros1`: making its driver, and the node and the private master of a rehearsal."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from vla_rl_robot.driver import Driver, Node
+from vla_rl.contracts import InputError
+from vla_rl.process import Channel
+from vla_rl_robot.driver import Driver, VirtualNode
 from vla_rl_robot.ros1.settings import Ros1Settings
 
 if TYPE_CHECKING:
     from vla_rl_robot.ros1.bus import Ros1Bus
+
 
 _REMEDY = (
     "Source ROS 1's setup.bash first, or name its Python in robot.python. On Debian: sudo apt-get install "
@@ -29,13 +32,13 @@ class FrankaRos1Config(Ros1Settings):
 
         return Ros1Driver(self.in_namespace(), self._bus("vla_rl_bridge"), say)
 
-    def node(self, send: Callable[[str, Any], None]) -> Node:
-        from vla_rl_robot.ros1.node import Ros1Node
+    def node(self, send: Callable[[str, Any], None]) -> VirtualNode:
+        from vla_rl_robot.virtual_franka.ros_nodes import Ros1Node
 
         return Ros1Node(self.in_namespace(), self._bus("virtual_franka"), send)
 
     def master(self) -> Any:
-        """In a process under `python`: a master for any free port, not yet started."""
+        """Return a ROS master for any free port, not yet started. Call this under `robot.python`."""
         try:
             from rosmaster.master import Master
         except ImportError as error:
@@ -44,13 +47,12 @@ class FrankaRos1Config(Ros1Settings):
 
     @contextmanager
     def isolated(self) -> Iterator[dict[str, str]]:
-        from vla_rl_robot.channel import ChildProcess
-        from vla_rl_robot.launch import interpreter
+        from vla_rl_robot.rpc import RpcProcess, find_interpreter
 
-        entry, python = "vla_rl_robot.ros1.master:serve", interpreter(self.python)
+        entry, python = "vla_rl_robot.ros1.config:serve_master", find_interpreter(self.python)
         with TemporaryDirectory(prefix="vla-rl-ros-") as logs:
             variables = {**_LOOPBACK, "ROS_LOG_DIR": logs}
-            with closing(ChildProcess("The rehearsal's ROS master", entry, self, python, variables)) as master:
+            with closing(RpcProcess("The rehearsal's ROS master", entry, self, python, variables)) as master:
                 yield {**variables, "ROS_MASTER_URI": master.ask("uri", timeout=self.connect_s)}
 
     def _bus(self, name: str) -> Ros1Bus:
@@ -59,3 +61,20 @@ class FrankaRos1Config(Ros1Settings):
         except ImportError as error:
             raise self._import_error(error, _REMEDY) from None
         return Ros1Bus(name, self.connect_s)
+
+
+def serve_master(descriptor: int) -> None:
+    """Run a rehearsal's ROS master until the channel closes. Answer every message with the master's address."""
+    parent = Channel(descriptor)
+    (config,) = parent.receive()
+    try:
+        master = config.master()
+    except InputError as error:
+        parent.send((error, None))
+        return
+    master.start()
+    with suppress(EOFError, OSError):
+        while True:
+            parent.send((None, master.uri))
+            parent.receive()
+    master.stop()

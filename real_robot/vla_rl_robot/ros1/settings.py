@@ -12,6 +12,8 @@ from vla_rl_robot.ros.settings import RosSettings
 class Ros1Settings(RosSettings):
     _name: ClassVar[str] = "franka_ros1"
     _takes_joints: ClassVar[bool] = False
+    default_controller: ClassVar[str] = "serl"
+    reflex_reports: ClassVar[tuple[str, ...]] = ("mode",)
 
     base_frame: str = "panda_link0"
     target_topic: str = "/cartesian_impedance_controller/equilibrium_pose"
@@ -24,7 +26,7 @@ class Ros1Settings(RosSettings):
 
     @property
     def controller_name(self) -> str:
-        """A controller's topics lie under its name."""
+        """`controller`, or else the namespace of `target_topic`."""
         return self.controller or self.target_topic.rpartition("/")[0].rpartition("/")[2]
 
     @property

@@ -35,7 +35,7 @@ _FLUSH_S = 0.5  # at most, for each publisher
 
 
 class Ros2Bus(Bus):
-    """Best-effort subscriptions and reliable publishers match peers of both kinds. Being volatile, they get no past."""
+    """Subscribes best-effort and publishes reliably, which matches peers of both kinds. No old messages arrive."""
 
     def __init__(self, name: str, prefix: str) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class Ros2Bus(Bus):
         self._subscribe(topic, kind, take, 1, ReliabilityPolicy.BEST_EFFORT)
 
     def sample(self, topic: str, kind: str, take: Callable[[Any], None], period: float) -> None:
-        """Like `subscribe`, but it unpacks at most one message a period: for a large one that comes at 1 kHz."""
+        """Like `subscribe`, but unpack at most one message a `period`. This is for large messages at 1 kHz."""
         make, due = _type(kind, "msg"), 0.0
 
         def unpack(data: bytes) -> None:

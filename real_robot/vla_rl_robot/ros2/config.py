@@ -1,4 +1,4 @@
-"""`robot=franka_ros2`: how its driver and its virtual node are made, and what keeps a rehearsal apart."""
+"""`robot=franka_ros2`: making its driver and the node of a rehearsal, and keeping a rehearsal from real arms."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.driver import Driver, Node
+from vla_rl_robot.driver import Driver, VirtualNode
 from vla_rl_robot.ros2.settings import Ros2Settings, installed
 
 if TYPE_CHECKING:
@@ -35,8 +35,8 @@ class FrankaRos2Config(Ros2Settings):
 
         return Ros2Driver(self.in_namespace(), self._bus(f"vla_rl_bridge_{os.getpid()}"), say)
 
-    def node(self, send: Callable[[str, Any], None]) -> Node:
-        from vla_rl_robot.ros2.node import Ros2Node
+    def node(self, send: Callable[[str, Any], None]) -> VirtualNode:
+        from vla_rl_robot.virtual_franka.ros_nodes import Ros2Node
 
         return Ros2Node(self.in_namespace(), self._bus(self.controller_name), send)
 

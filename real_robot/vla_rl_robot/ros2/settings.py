@@ -16,6 +16,7 @@ BROADCASTER = "franka_robot_state_broadcaster"
 @dataclass
 class Ros2Settings(RosSettings):
     _name: ClassVar[str] = "franka_ros2"
+    reflex_reports: ClassVar[tuple[str, ...]] = ("silent", "frozen", "mode")
 
     base_frame: str = "base"
     target_topic: str = "/target_pose"
@@ -73,7 +74,7 @@ class Ros2Settings(RosSettings):
 
     @property
     def managed(self) -> bool:
-        """Whether a controller_manager is asked. A rehearsal does without if its messages are not installed."""
+        """Whether a controller_manager is used. A rehearsal has none if its messages are not installed."""
         return self.controller_manager is not None and (not self.virtual or installed("controller_manager_msgs"))
 
     def _state_advice(self) -> str:

@@ -1,23 +1,75 @@
-"""The `robot.safety.*` settings."""
+"""The `robot.safety.*` settings, and the Panda's and the FR3's own limits, which they may not exceed.
+
+Joint ranges and speeds are from franka_description's `joint_limits.yaml`, and Cartesian rates from Franka's FCI
+specification. Joint accelerations and jerks, and the FR3's slowing near its stops, are from libfranka's
+`rate_limiting.h`.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
 from vla_rl.contracts import InputError, require, unknown
-from vla_rl_robot.safety.arms import ARMS, Rates
-from vla_rl_robot.safety.checks import unit_quaternion, vector
+from vla_rl_robot.safety.messages import unit_quaternion, vector
 
 _TRIAL_BOX = (0.3, -0.3, 0.05), (0.7, 0.3, 0.6)  # for an arm that cannot hit anything: a dry run's, or a virtual one
 
 
+class Rates(NamedTuple):
+    """Limits of a motion, in metres or radians per second, second² and second³."""
+
+    speed: float
+    acceleration: float
+    jerk: float
+
+
+@dataclass(frozen=True)
+class ArmLimits:
+    """A model's joint ranges and rates. `joint` holds the weakest joint's rates.
+
+    `slowing` has a pair (c, k) for each joint, whose speed towards a stop `d` away may not pass sqrt(k d) - c.
+    """
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    joint: Rates
+    translation: Rates
+    rotation: Rates
+    slowing: tuple[tuple[float, float], ...] = ()
+
+    def joint_range(self, margin: float, speed: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lowest and highest angles `[7]` that are `margin` from the stops and permit `speed`."""
+        inset = np.maximum(margin, [(speed + c) ** 2 / k for c, k in self.slowing] or 0.0)
+        return np.array(self.low) + inset, np.array(self.high) - inset
+
+
+ARMS = {
+    "panda": ArmLimits(
+        low=(-2.8973, -1.7628, -2.8973, -3.0718, -2.8973, -0.0175, -2.8973),
+        high=(2.8973, 1.7628, 2.8973, -0.0698, 2.8973, 3.7525, 2.8973),
+        joint=Rates(2.175, 7.5, 3750.0),
+        translation=Rates(1.7, 13.0, 6500.0),
+        rotation=Rates(2.5, 25.0, 12500.0),
+    ),
+    "fr3": ArmLimits(
+        low=(-2.7437, -1.7837, -2.9007, -3.0421, -2.8065, 0.5445, -3.0159),
+        high=(2.7437, 1.7837, 2.9007, -0.1518, 2.8065, 4.5169, 3.0159),
+        joint=Rates(2.62, 7.5, 3750.0),  # acceleration and jerk are kept to those of the Panda's weakest joint
+        translation=Rates(3.0, 9.0, 4500.0),
+        rotation=Rates(2.5, 17.0, 8500.0),
+        slowing=((0.3, 12.0), (0.2, 5.17), (0.2, 7.0), (0.3, 8.0), (0.35, 34.0), (0.35, 11.0), (0.35, 34.0)),
+    ),
+}
+
+
 @dataclass(frozen=True)
 class SafetyConfig:
-    """Metres, radians, seconds and newtons, in the base frame. The defaults are slow.
+    """`robot.safety.*`, in metres, radians, seconds and newtons, in the base frame. The defaults are slow.
 
     A `lead` is the furthest that a command may be from the measurement. Commands trail their targets by
     speed / acceleration + acceleration / jerk seconds, and a lead that is short for that lag lowers the speed.
@@ -81,7 +133,7 @@ class SafetyConfig:
         return low if self.box_low is None else self.box_low, high if self.box_high is None else self.box_high
 
     def require_box(self) -> None:
-        """For a real arm: no default can know where its table and its walls are."""
+        """Refuse to move a real arm without a workspace, since no default can know where its table and walls are."""
         if not self.dry_run and (self.box_low is None or self.box_high is None):
             raise InputError(
                 "A real arm needs a workspace. Set robot.safety.box_low=[X,Y,Z] and robot.safety.box_high=[X,Y,Z] to "
@@ -89,7 +141,7 @@ class SafetyConfig:
             )
 
     def rates(self, motion: str) -> Rates:
-        """The limits of "translation", "rotation" or "joint"."""
+        """Return the limits of "translation", "rotation" or "joint"."""
         return Rates(*(getattr(self, f"{motion}_{rate}") for rate in Rates._fields))
 
     def joint_range(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,15 @@
-"""What a bridge and the safety layer tell each other."""
+"""What the bridge and the safety layer pass each other, and the checks that copy or refuse untrusted input."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum
 
 import numpy as np
+
+UNIT_TOLERANCE = 0.05  # of a quaternion's norm: room for rounding, but not for numbers that mean something else
+PLAUSIBLE = 10.0  # no measured coordinate of a Franka comes near this many metres or radians
 
 
 class Space(Enum):
@@ -25,6 +29,8 @@ class Mode(Enum):
 
 
 class Reason(Enum):
+    """The cause of a hold."""
+
     STOP = "stop"
     REFLEX = "reflex"
     CLOCK = "clock"
@@ -43,13 +49,13 @@ class Reason(Enum):
     WRONG_SETUP = "wrong_setup"
 
     @property
-    def earned(self) -> bool:
-        """Whether the policy brought it about, or a person stopped the policy. That fails an episode."""
+    def fails_episode(self) -> bool:
+        """Whether the policy caused the hold, or a person stopped the policy. Other holds void the episode."""
         return self.value in ("stop", "reflex", "force", "stall", "lead", "joint_limit", "tool_limit")
 
 
 class Fault(Exception):
-    """Why the arm may not move; its text is for the operator. The supervisor reports it and never lets it out."""
+    """Why the arm may not move, in words for the operator. The supervisor catches it and returns it in a `Decision`."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(reason, message)
@@ -73,7 +79,7 @@ class ArmState:
 
 @dataclass(frozen=True)
 class LimitCounts:
-    """Actions that have ended, and those that a limit was holding back when they did.
+    """Counts the actions that have ended, and those that a limit was holding back when they did.
 
     The limits are "speed", "box", "rotation", "joint_range" and "lead".
     """
@@ -83,7 +89,7 @@ class LimitCounts:
     blocked: dict[str, int] = field(default_factory=dict)  # by limit: the command stood still
 
     def counting(self, limit: str | None, blocked: bool) -> LimitCounts:
-        """With one more action."""
+        """Return the counts with one more action."""
         if limit is None:
             return LimitCounts(self.actions + 1, self.scaled, self.blocked)
         if blocked:
@@ -106,3 +112,60 @@ class Decision:
     def live(self) -> bool:
         """Whether the policy is in control of the real arm. Send gripper commands only then."""
         return self.mode is Mode.RUNNING and self.command is not None
+
+
+def vector(value: object, size: int) -> np.ndarray | None:
+    """Return a float64 copy of `value` if it is `size` finite real numbers, and otherwise None."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    if array.shape != (size,) or array.dtype.kind not in "fiu":
+        return None
+    array = array.astype(np.float64)
+    return array if all(map(math.isfinite, array.tolist())) else None
+
+
+def unit_quaternion(value: object) -> np.ndarray | None:
+    """Return `value` normalised if it is nearly a unit quaternion, and otherwise None."""
+    quaternion = vector(value, 4)
+    if quaternion is None:
+        return None
+    norm = math.hypot(*quaternion.tolist())
+    return quaternion / norm if abs(norm - 1) <= UNIT_TOLERANCE else None
+
+
+def checked_action(action: object, space: Space) -> np.ndarray:
+    checked = _pose(action) if space is Space.POSE else vector(action, 7)
+    if checked is None:
+        expected = "a finite position and a unit quaternion" if space is Space.POSE else "seven finite numbers"
+        raise Fault(Reason.BAD_ACTION, f"The action is {action!r:.200}, but it must be {expected}.")
+    return checked
+
+
+def checked_state(state: ArmState) -> ArmState:
+    """Return a checked copy, or raise a Fault. A force or torque that is malformed counts as not reported."""
+    pose, joints = _pose(state.pose), vector(state.joints, 7)
+    if pose is None or joints is None or max(map(abs, pose.tolist() + joints.tolist())) > PLAUSIBLE:
+        raise Fault(
+            Reason.BAD_STATE,
+            f"The arm reports the pose {state.pose!r:.200} and the joints {state.joints!r:.200}, but they must be "
+            "a position in metres with a unit quaternion, and seven angles in radians.",
+        )
+    return ArmState(state.stamp, pose, joints, vector(state.force, 3), bool(state.reflex), vector(state.torque, 3))
+
+
+def check_age(reason: Reason, what: str, stamp: float | None, now: float, timeout: float, key: str) -> None:
+    """Raise a Fault for a stamp older than `timeout`, or as far in the future, where it would hide any silence."""
+    if not isinstance(stamp, (int, float, np.integer, np.floating)):
+        raise Fault(reason, f"{what} has not arrived, or has no time stamp.")
+    if not abs(now - stamp) <= timeout:
+        raise Fault(reason, f"{what} is {now - stamp:.3f} s old, but robot.safety.{key} is {timeout} s.")
+
+
+def _pose(value: object) -> np.ndarray | None:
+    pose = vector(value, 7)
+    if pose is None or not abs((norm := math.hypot(*pose[3:].tolist())) - 1) <= UNIT_TOLERANCE:
+        return None
+    pose[3:] /= norm
+    return pose

@@ -16,17 +16,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vla_rl_robot.safety.checks import check_age, checked_action
 from vla_rl_robot.safety.config import SafetyConfig
-from vla_rl_robot.safety.coordinates import Coordinates
-from vla_rl_robot.safety.hold import Hold
-from vla_rl_robot.safety.joint_limiter import JointLimiter
-from vla_rl_robot.safety.load import Load
-from vla_rl_robot.safety.messages import ArmState, Decision, Fault, LimitCounts, Mode, Reason, Space
-from vla_rl_robot.safety.pose_limiter import PoseLimiter
-from vla_rl_robot.safety.sensing import Sensing
-from vla_rl_robot.safety.smoother import REACH
-from vla_rl_robot.safety.watches import JointWatch, StallWatch, WrenchWatch, check_setup
+from vla_rl_robot.safety.geometry import Coordinates
+from vla_rl_robot.safety.hold import Hold, LoadEstimator
+from vla_rl_robot.safety.limiters import REACH, JointLimiter, PoseLimiter
+from vla_rl_robot.safety.messages import (
+    ArmState,
+    Decision,
+    Fault,
+    LimitCounts,
+    Mode,
+    Reason,
+    Space,
+    check_age,
+    checked_action,
+)
+from vla_rl_robot.safety.monitors import JointMonitor, StallMonitor, StateEstimator, WrenchMonitor, check_setup
 
 _BLIND_TICKS = 10  # for which a hold is repeated without a usable state, since one message may be lost
 _VELOCITY_PERIODS = 1.5  # for which a joint velocity lasts
@@ -38,7 +43,7 @@ _TOOL = Coordinates(Space.POSE)
 
 
 class Supervisor:
-    """One thread calls `tick`. `arm`, `stop` and `recover` may come from any thread or from a signal handler.
+    """The safety state machine. One thread calls `tick`; any thread or signal handler `arm`, `stop` and `recover`.
 
     Those three take effect on the next tick, so a bridge that is told to exit must tick on for `BRAKING_S` and
     publish the hold. A request that cannot be met on that tick is dropped, and a stop cancels the other two.
@@ -57,15 +62,15 @@ class Supervisor:
         self._config, self._space, self._period_s, self._real = config, Space(space), period_s, real
         self._cameras = {camera: f"The frame of the camera '{camera}'" for camera in cameras}
         self._coordinates = Coordinates(self._space)
-        self.sensing, self._load = Sensing(config), Load(self._coordinates)
+        self.estimator, self._load = StateEstimator(config), LoadEstimator(self._coordinates)
         self.counts = LimitCounts()
         self._requests: deque[tuple[str, str]] = deque()  # appends are atomic; a lock could deadlock a handler
         self._mode = self._before_recovery = Mode.DISARMED
         self._fault: Fault | None = None
         self._source: PoseLimiter | JointLimiter | Hold | None = None  # of the command; None until first armed
         self._latched: ArmState | None = None  # the state on which the last hold was placed
-        self._joints: JointWatch | None = None
-        self._stall, self._wrench = StallWatch(config), WrenchWatch(config)
+        self._joints: JointMonitor | None = None
+        self._stall, self._wrench = StallMonitor(config), WrenchMonitor(config)
         self._ticked = self._alive = math.nan  # the times of the last tick, and of the policy's last sign of life
         self._acted: float | None = None  # when the action that is in force came
         self._blind = 0  # ticks since the last usable state, not counting those of gliding
@@ -86,12 +91,12 @@ class Supervisor:
         self._requests.append(("rest", ""))
 
     def keep_alive(self) -> None:
-        """The policy has not fallen silent. This does not prolong a joint velocity."""
+        """Note that the policy has not fallen silent. This does not prolong a joint velocity."""
         self._requests.append(("keep_alive", ""))
 
     def rescale_sag(self, share: float) -> None:
-        """Between ticks, at rest: the stiffness changes so that a load makes the arm sag by this share of before."""
-        source, state = self._source, self.sensing.state
+        """Allow for a change of stiffness that multiplies a load's sag by `share`. Call it at rest, between ticks."""
+        source, state = self._source, self.estimator.state
         assert isinstance(source, Hold) and state is not None
         sag = self._load.sag(state, source.command)
         self._load.rescale(share)
@@ -99,19 +104,19 @@ class Supervisor:
 
     @property
     def resting(self) -> bool:
-        """No action is in force."""
+        """Whether no action is in force."""
         return self._source is None or isinstance(self._source, Hold)
 
     @property
     def settling(self) -> bool:
-        """The command is braking, or is about to."""
+        """Whether the command is braking, or is about to."""
         if isinstance(self._source, Hold):
             return self._source.braking
         return self._source is not None and ("rest", "") in self._requests.copy()
 
     def tool_velocity(self) -> np.ndarray:
-        """`[6]`: linear and angular, on the base's axes."""
-        return self.sensing.velocity(_TOOL)
+        """Return the tool's linear and angular velocity `[6]`, on the base's axes."""
+        return self.estimator.velocity(_TOOL)
 
     def tick(
         self,
@@ -122,16 +127,20 @@ class Supervisor:
         trouble: Fault | None = None,
         following: bool = True,
     ) -> Decision:
-        """`now` is in seconds on a monotonic clock, and `frames` has each camera's latest capture time on it.
+        """Decide what to command now.
 
-        Pass the latest `state` on every tick, new or not, and any `trouble` that the driver or the hand has.
-        An arm that is not `following` has no controller that obeys the commands, and may be guided anywhere.
-        Pass an `action` only on the tick when it is new: it stays in force, and its age is the policy's silence.
-        Actions are ignored unless the arm was running before this tick.
+        Args:
+            now: seconds on a monotonic clock.
+            state: the latest, new or not.
+            action: `[7]`, only on the tick when it is new. It stays in force, and its age is the policy's silence. It
+                is ignored unless the arm was running before this tick.
+            frames: each camera's latest capture time.
+            trouble: a fault of the driver or the hand.
+            following: False while no controller obeys the commands, so that the arm may be guided anywhere.
         """
         requests = dict(self._requests.popleft() for _ in range(len(self._requests)))
         before, dt, self._ticked = self._mode, float(now) - self._ticked, float(now)
-        earlier = self.sensing.state
+        earlier = self.estimator.state
         fresh, fault = self._sense(now, state, frames or {}, trouble)
         if "stop" in requests:
             fault, requests = Fault(Reason.STOP, f"Stopped by {requests['stop']}."), {"stop": ""}
@@ -172,11 +181,11 @@ class Supervisor:
     def _sense(
         self, now: float, state: ArmState | None, frames: Mapping[str, float], trouble: Fault | None
     ) -> tuple[ArmState | None, Fault | None]:
-        """The state if it is usable, and what forbids motion."""
+        """Return the state if it is usable, and any fault that forbids motion."""
         config, source, fresh = self._config, self._source, None
         strain = source.strain if isinstance(source, (PoseLimiter, JointLimiter)) else math.inf
         try:
-            fresh = self.sensing.read(state, now)
+            fresh = self.estimator.read(state, now)
             self._wrench.check(now, fresh, strain)
             for camera, what in self._cameras.items():
                 check_age(Reason.STALE_FRAME, what, frames.get(camera), now, config.frame_timeout, "frame_timeout")
@@ -192,12 +201,12 @@ class Supervisor:
         if self._blind:
             self._latch(fresh, brake=True)  # the arm may have been moved meanwhile, or its controller restarted
         elif isinstance(source, Hold) and source.braking:
-            source.follow(dt, fresh, self.sensing.velocity(self._coordinates), self._load.contact(fresh))
+            source.follow(dt, fresh, self.estimator.velocity(self._coordinates), self._load.contact(fresh))
         if new and not fresh.reflex and not self._config.dry_run:  # only an arm that follows shows its sag
             self._load.observe(fresh, source.command)
 
     def _start(self, fault: Fault | None) -> None:
-        state = self.sensing.state
+        state = self.estimator.state
         if fault is None and self._real and state is not None:
             try:
                 check_setup(self._config, state)
@@ -207,18 +216,18 @@ class Supervisor:
         if fault is not None:
             return
         assert state is not None
-        tare = self.sensing.tare
-        self.sensing.take_tare()
-        if (change := self.sensing.tare - tare)[:3].any():
+        tare = self.estimator.tare
+        self.estimator.take_tare()
+        if (change := self.estimator.tare - tare)[:3].any():
             self._load.retare(change[:3])
         if not isinstance(self._source, Hold):
             self._source = Hold(self._config, self._coordinates, self._coordinates.measured(state))
         self._source.keep_near(state, REACH)
-        self._joints = JointWatch(self._config, state) if self._space is Space.POSE else None
+        self._joints = JointMonitor(self._config, state) if self._space is Space.POSE else None
         self._mode = Mode.RUNNING
 
     def _run(self, now: float, dt: float, action: object, requests: Mapping[str, str], new: bool) -> Fault | None:
-        config, state = self._config, self.sensing.state
+        config, state = self._config, self.estimator.state
         assert state is not None
         if not 0 <= dt <= config.tick_timeout:
             return Fault(
@@ -248,7 +257,7 @@ class Supervisor:
             if self._space is Space.JOINT_VELOCITY and lasted >= _VELOCITY_PERIODS * self._period_s:
                 self._end_action()
                 source.aim(np.zeros(7))
-            overdue = now - self.sensing.arrived > _OVERDUE * config.state_timeout
+            overdue = now - self.estimator.arrived > _OVERDUE * config.state_timeout
             source.advance(dt, state, waiting=overdue or self._wrench.over)
             if new:
                 self._stall.check(now, state, source.strain, self._load.contact(state))
@@ -264,7 +273,7 @@ class Supervisor:
                 source = PoseLimiter(config, source.command)
             else:
                 source = JointLimiter(config, source.command, state, self._space is Space.JOINT_VELOCITY)
-            self._source, self._stall = source, StallWatch(config)
+            self._source, self._stall = source, StallMonitor(config)
         assert source is not None
         source.aim(target)
         self._acted = self._alive = now
@@ -283,8 +292,8 @@ class Supervisor:
             # The tool has passed its last measurement by an unknown way, so a command that went there would go back.
             self._end_action()
             self._source = Hold(self._config, self._coordinates, source.command)
-            if not isinstance(source, Hold) and self.sensing.state is not None:
-                self._source.glide(self.sensing.state, self.tool_velocity())
+            if not isinstance(source, Hold) and self.estimator.state is not None:
+                self._source.glide(self.estimator.state, self.tool_velocity())
 
     def _latch(self, state: ArmState, brake: bool) -> None:
         """Hold the measured pose, with the lead that a load needs to stay there."""
@@ -298,10 +307,10 @@ class Supervisor:
         hold = self._source = self._hold_at(coordinates.moved(measured, sag), measured)
         # An arm that is beyond the lead was pushed there, and is not on its way to the command.
         if brake and not Hold(self._config, coordinates, source.command).keep_near(state):
-            hold.brake(state, self.sensing.velocity(coordinates), source.command, source.destination())
+            hold.brake(state, self.estimator.velocity(coordinates), source.command, source.destination())
 
     def _hold_at(self, command: np.ndarray, inside: np.ndarray) -> Hold:
-        """A load's sag must not lift the command out of the box, unless the point `inside` is as far out."""
+        """Hold at `command`. A load's sag must not lift it out of the box, unless the point `inside` is as far out."""
         if self._coordinates.poses:
             command[2] = min(command[2], max(self._config.box[1][2], inside[2]))
         return Hold(self._config, self._coordinates, command)
@@ -310,10 +319,10 @@ class Supervisor:
         self._mode, self._before_recovery = mode, Mode.REFLEX
         self._fault = Fault(Reason.REFLEX, "The arm stopped itself. Clear the cause, recover, then arm.")
         self._latched = None
-        self._stay_with(fresh or self.sensing.state)
+        self._stay_with(fresh or self.estimator.state)
 
     def _stay_with(self, state: ArmState | None) -> None:
-        """An arm in a reflex may be guided by hand, and its controller must not wake up to an old target."""
+        """Move the hold with an arm that is guided by hand in a reflex, so that it never wakes to an old target."""
         if state is None:
             return
         latched, coordinates = self._latched, self._coordinates

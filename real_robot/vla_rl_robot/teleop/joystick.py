@@ -9,7 +9,7 @@ import numpy as np
 
 from vla_rl.contracts import require, unknown
 from vla_rl_robot.driver import WORDS
-from vla_rl_robot.safety.checks import vector
+from vla_rl_robot.safety.messages import vector
 
 _CENTRE = 0.1
 
@@ -26,7 +26,7 @@ def check_mapping(prefix: str, axes: Any, scales: Any, buttons: Mapping[str, Any
 
 
 class Joystick:
-    """Nothing counts until it has been seen at rest: a trigger rests at ±1, and a button may be jammed.
+    """Maps axes and buttons, each once it has been seen at rest: a trigger rests at ±1, and a button may be jammed.
 
     Args:
         prefix: of the keys that gave the mapping, for errors.

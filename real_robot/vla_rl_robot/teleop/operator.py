@@ -17,10 +17,11 @@ _KEY_MOVE = np.array([0.4, 0.4, 0.4, 0.1, 0.1, 0.1])
 
 
 class OperatorInput:
-    """Being in control and moving differ: between a key's press and its first repeat, the person's action is zero.
+    """Tracks the operator's words and joysticks.
 
-    The gripper is separate from the arm. A person's choice stays after the policy has the arm back, until the policy
-    asks for the same or the person says "handback".
+    Being in control and moving differ: between a key's press and its first repeat, the person's action is zero. Their
+    choice of gripper stays after the policy has the arm back, until the policy asks for the same or the person says
+    "handback".
     """
 
     motion: np.ndarray | None  # [6] while the person is in control, and then perhaps zero
@@ -28,13 +29,13 @@ class OperatorInput:
     _control_until: float
 
     def __init__(self, deadband: float, period_s: float = 0.1, fastest: np.ndarray = _KEY_MOVE) -> None:
-        """`fastest` `[6]`: the largest action that the speed limits execute, which is a device's full travel."""
+        """`fastest` `[6]` is the largest action within the speed limits, which a device gives at full travel."""
         self._deadband, self._fastest = deadband, fastest
         self._key_s = max(_REPEAT_S, 1.5 * period_s)  # so that no tap falls between two actions
         self.closed = False  # the gripper, as whoever acts has left it
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Drop all that was said, and give the arm and the gripper back to the policy."""
         self.said: list[str] = []  # the words that are about neither motion nor control
         self._hand_back()
@@ -45,14 +46,10 @@ class OperatorInput:
 
     @property
     def taken_over(self) -> bool:
-        """Until "handback"."""
+        """Whether the person has said "takeover", and not yet "handback"."""
         return self._control_until == math.inf
 
-    @property
-    def moving(self) -> bool:
-        return self.motion is not None and bool(self.motion.any())
-
-    def hear(self, now: float, words: Iterable[str], twist: Twist | None = None, device: Twist | None = None) -> None:
+    def update(self, now: float, words: Iterable[str], twist: Twist | None = None, device: Twist | None = None) -> None:
         """Take the words since the last call, the driver's latest twist, and that of a SpaceMouse or a gamepad."""
         for word in words:
             self._take(word, now)
@@ -63,7 +60,7 @@ class OperatorInput:
         self.motion = np.clip(keyed + steered, -1, 1) if now < self._control_until else None
 
     def gripper(self, wish: bool | None) -> tuple[bool, bool]:
-        """Call once for each action. `wish`: whether the policy wants it closed; None if it does not say.
+        """Decide the gripper, once for each action. `wish` is whether the policy wants it closed, or None.
 
         Returns whether the gripper closes, and whether that is the person's choice and not the policy's.
         """
@@ -71,13 +68,13 @@ class OperatorInput:
         if self.in_control:
             return self.closed, True
         if wish == self.closed:
-            self._latched = False
-        if wish is not None and not self._latched:
+            self._overridden = False
+        if wish is not None and not self._overridden:
             self.closed = wish
-        return self.closed, self._latched
+        return self.closed, self._overridden
 
     def take_grip(self) -> bool | None:
-        """Between episodes: whether the person has asked to close or to open since the last call; None for neither."""
+        """Return whether the person has asked to close (True) or to open since the last call, or None for neither."""
         request, self._request = self._request, None
         return request
 
@@ -89,7 +86,7 @@ class OperatorInput:
             self._control(now + max(REPEAT_DELAY_S, self._key_s))
         elif word in ("open", "close", "gripper"):
             self.closed = not self.closed if word == "gripper" else word == "close"
-            self._latched, self._request = True, self.closed
+            self._overridden, self._request = True, self.closed
             self._control(now + max(_STROKE_S, self._key_s))
         elif word == "takeover":
             self._control(math.inf)
@@ -104,7 +101,7 @@ class OperatorInput:
     def _hand_back(self) -> None:
         self.motion = None
         self._keyed, self._keyed_until, self._control_until = np.zeros(6), -math.inf, -math.inf
-        self._latched = False
+        self._overridden = False
         self._request = None
 
 

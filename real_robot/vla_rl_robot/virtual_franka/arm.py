@@ -1,29 +1,33 @@
-"""The tabletop simulator as a Franka with a controller, a hand, two cameras and an operator, one tick at a time."""
+"""The virtual Franka: the tabletop simulator with a controller, a hand, cameras and an operator, and its process."""
 
 import copy
+import queue
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import wait
 from typing import Any
 
 import mujoco
 import numpy as np
 
 from vla_rl.contracts import Episode
-from vla_rl_robot.compliance import Stiffness
-from vla_rl_robot.driver import Twist
+from vla_rl.process import Channel
+from vla_rl_robot.driver import Stiffness, Twist
 from vla_rl_robot.safety import ArmState, Space
 from vla_rl_robot.settings import FrankaSettings
-from vla_rl_robot.virtual_franka.cameras import Cameras
 from vla_rl_robot.virtual_franka.control import ControlLoop
 from vla_rl_robot.virtual_franka.controllers import CONTROLLERS, controller_name, reflex_report
-from vla_rl_robot.virtual_franka.demonstrator import Demonstrator
-from vla_rl_robot.virtual_franka.hand import Goal, Hand
+from vla_rl_robot.virtual_franka.devices import HandGoal, VirtualCameras, VirtualHand
 from vla_rl_robot.virtual_franka.tabletop import tabletop, variation
 from vla_rl_sims.tabletop import panda
+from vla_rl_sims.tabletop.expert import Expert
 from vla_rl_sims.tabletop.sensors import noise_seed
-from vla_rl_sims.tabletop.suites import SUITES
+from vla_rl_sims.tabletop.suites import SUITES, Suite
 from vla_rl_sims.tabletop.world import TabletopWorld
 
 TICK_S = 0.01
@@ -35,9 +39,20 @@ _JUDGE_EVERY = 10  # as often as the simulator judges
 _JOINT_NOISE = 0.02
 _WRENCH_NOISE = np.repeat([200.0, 20.0], 3)  # per metre of the simulator's noise: up to 0.2 N and 0.02 Nm
 
+_GAIN = 3.5  # per second, on what is left: the command follows the joystick about 0.15 s late
+_SPEED_SHARE = 0.9  # of the speed limit. At the limit the command falls behind, and then runs on.
+_LANDING, _BRAKING = 0.015, 1.0  # the fastest descent in m/s, at the goal and per metre above it
+_CLOSE_ENOUGH = np.repeat([0.0005, 0.005], 3)  # metres and radians
+
+_MAX_BEHIND_S = 0.2  # on a busier machine, simulated time runs slow
+_BACKLOG = 64  # messages; a real arm does not wait for its listeners either
+
 
 class VirtualArm:
-    """Like a real controller, it follows its last target for ever. `send` takes a call to a `Node`."""
+    """Advances by `TICK_S` at each `tick`. Like a real controller, it follows its last target for ever.
+
+    It reports by `send(method, *arguments)`, where `method` is one of `VirtualNode`'s.
+    """
 
     def __init__(self, config: FrankaSettings, send: Callable[..., None]) -> None:
         settings, scene = tabletop(config), config.scene
@@ -49,9 +64,9 @@ class VirtualArm:
         self._takes_joints = config.action.commanded is not Space.POSE
         offset = np.array(scene.tool_offset or (0, 0, 0), float)
         self._loop = ControlLoop(CONTROLLERS[controller_name(config)], self._takes_joints, offset)
-        self._hand = Hand(partial(send, "publish_result"))
+        self._hand = VirtualHand(partial(send, "publish_result"))
         self._scratch = mujoco.MjData(self._world.model)
-        self._under_way: deque[tuple[int, str, Any]] = deque()
+        self._in_flight: deque[tuple[int, str, Any]] = deque()
         self._ticks, self._clock = 0, 0.0
         self._judging = self._teleoperating = False
         self._failed: set[str] = set()
@@ -73,13 +88,13 @@ class VirtualArm:
         self._compile()
 
     def start_of(self, episode: Episode) -> tuple[np.ndarray, bool]:
-        """The pose or the joints at which the simulator starts `episode`, and whether the gripper is closed."""
+        """Return the pose or joint angles `[7]` at which `episode` starts, and whether the gripper is closed there."""
         self._spare.reset(episode)
         joints = self._spare.data.qpos[:7].copy()
         return joints if self._takes_joints else self._loop.pose(joints), self._suite.grip is not None
 
     def lay_out(self, episode: Episode) -> None:
-        """The operator's part of a reset. The arm stays where it has been driven."""
+        """Place the objects for `episode`, as an operator would. The arm stays where it has been driven."""
         data = self._world.data
         qpos, qvel = data.qpos[:9].copy(), data.qvel[:9].copy()
         self._world.reset(episode, qpos[:7])
@@ -90,18 +105,18 @@ class VirtualArm:
         self._judging = True
 
     def teleoperate(self, steering: bool = True) -> None:
-        """The scripted expert takes the joystick, or lets go of it."""
+        """Let the scripted expert steer, or stop it."""
         self._teleoperating = steering
 
     def say(self, word: str) -> None:
         self._send("publish_word", word)
 
     def tool(self) -> np.ndarray:
-        """Its true position."""
+        """Return the tool's true position `[3]`."""
         return panda.tool_pose(self._loop.joints())[0]
 
     def wrench(self) -> np.ndarray:
-        """The force and torque `[6]` of the surroundings on the tool, as the arm estimates them, without noise."""
+        """Return the external force and torque `[6]` on the tool, as the arm estimates them, without noise."""
         return self._loop.state["wrench"].copy()
 
     def set_payload(self, kilograms: float) -> None:
@@ -109,11 +124,11 @@ class VirtualArm:
         self.push((0.0, 0.0, -GRAVITY * kilograms))
 
     def push(self, force: Sequence[float]) -> None:
-        """A steady force on the tool, on the base's axes, in place of any payload."""
+        """Apply a steady `force` `[3]` to the tool, on the base's axes, in place of any payload."""
         self._loop.state["load"] = force
 
     def place_obstacle(self, gap: float = 0.0, direction: Sequence[float] = (0.0, 0.0, -1.0)) -> None:
-        """A hard, smooth wall that the tool meets after `gap` metres in `direction`. No camera sees it."""
+        """Place a hard, smooth wall that the tool meets after `gap` metres in `direction`. No camera sees it."""
         normal = -np.array(direction) / np.linalg.norm(direction)
         self._loop.state["wall"] = *normal, normal @ self._loop.pose(self._loop.joints())[:3] - gap
 
@@ -121,7 +136,7 @@ class VirtualArm:
         self._loop.state["wall"] = 0
 
     def guide(self, displacement: Sequence[float]) -> None:
-        """Move the tool by hand, which a person can while no controller runs."""
+        """Move the tool by `displacement` `[3]`, as a person can by hand. It has no effect while a controller runs."""
         joints = self._loop.joints()
         position, rotation, _ = panda.tool_pose(joints)
         if not self._controlled():
@@ -142,11 +157,12 @@ class VirtualArm:
         self._hand.refusing = False
 
     def receive(self, kind: str, value: Any) -> None:
-        self._under_way.append((self._ticks + self._delay, kind, value))
+        """Take a message of a kind that `VirtualNode` lists, and obey it after the scene's delay."""
+        self._in_flight.append((self._ticks + self._delay, kind, value))
 
     def tick(self, now: float) -> None:
-        while self._under_way and self._under_way[0][0] <= self._ticks:
-            self._obey(*self._under_way.popleft()[1:])
+        while self._in_flight and self._in_flight[0][0] <= self._ticks:
+            self._obey(*self._in_flight.popleft()[1:])
         self._hand.advance(TICK_S)
         self._advance(self._steps)
         self._cameras.tick()
@@ -174,20 +190,22 @@ class VirtualArm:
         if self._suite.grip is not None:
             self._hand.hand_over(config.gripper.speed, config.gripper.force)
         self._loop.attach(world.model, world.data)
-        self._cameras = Cameras(world, episode, self._side, round(config.scene.camera_delay_s / TICK_S), self._scratch)
+        self._cameras = VirtualCameras(
+            world, episode, self._side, round(config.scene.camera_delay_s / TICK_S), self._scratch
+        )
         self._demonstrator = Demonstrator(self._suite, episode, world, config)
         self._delay = round(world.variation.delay_s / TICK_S)
         self._noise = np.random.default_rng(noise_seed("state", episode, 0))
 
     def _compile(self) -> None:
-        """Before anything is timed."""
+        """Run each Numba function once, before anything is timed."""
         self._loop.drive()
         self._demonstrate()
         for frame in self._cameras.capture(0.0, self._roles).values():
             assert frame.data
 
     def _demonstrate(self) -> tuple[np.ndarray, bool]:
-        sent = next((value for _, kind, value in reversed(self._under_way) if kind == "pose"), None)
+        sent = next((value for _, kind, value in reversed(self._in_flight) if kind == "pose"), None)
         owed = self._loop.owed(self._loop.state["target"] if sent is None else np.asarray(sent))
         return self._demonstrator.act(self._hand.closing, owed)
 
@@ -196,7 +214,7 @@ class VirtualArm:
             if (kind == "joints") == self._takes_joints:
                 self._loop.aim(value)
         elif kind == "goal":
-            self._hand.take(Goal(*value))
+            self._hand.take(HandGoal(*value))
         elif kind == "grip":
             self._hand.adapt(value)
         elif kind == "stiffness":
@@ -218,7 +236,7 @@ class VirtualArm:
         self._loop.stop(restarts=self._report != "frozen")
 
     def _switch(self, kind: str, active: bool | None) -> None:
-        """Error recovery, or a transition of the "hardware" or the "controller"."""
+        """Do error recovery, or a transition of the "hardware" or the "controller"."""
         before = self._controlled()
         if kind == "recover":
             self._error = False
@@ -253,3 +271,63 @@ class VirtualArm:
             motion, close = self._demonstrate()
             self._send("publish_twist", Twist(now, motion))
             self.say("close" if close else "open")
+
+
+class Demonstrator:
+    """The tabletop's scripted expert on a joystick. It steers the command, as steering a lagging tool overshoots."""
+
+    def __init__(self, suite: Suite, episode: Episode, world: TabletopWorld, config: FrankaSettings) -> None:
+        self._world, self._expert, self._config = world, Expert(suite, episode, 0.0), config
+
+    def act(self, closing: bool, owed: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Return the joystick's deflection `[6]`, and whether to close. `owed` `[6]` is motion already commanded."""
+        qpos = self._world.data.qpos
+        tool, rotation, _ = panda.tool_pose(qpos[:7])
+        move, yaw, gripper = self._expert.intent(tool, rotation, qpos[7] + qpos[8], closing, self._world.landmarks())
+        turn = panda.turn_between(rotation, panda.turn(np.array([0.0, 0.0, yaw])) @ panda.DOWN)
+        left = np.concatenate((move, turn)) - owed
+        return self._deflection(left, height=max(-move[2], 0.0)), gripper > 0
+
+    def _deflection(self, left: np.ndarray, height: float) -> np.ndarray:
+        config, velocity = self._config, _GAIN * left
+        velocity[2] = max(velocity[2], -_LANDING - _BRAKING * height)  # an impact would trip the force limit
+        for part, limit in ((slice(3), config.safety.translation_speed), (slice(3, 6), config.safety.rotation_speed)):
+            velocity[part] /= max(1.0, float(np.linalg.norm(velocity[part])) / (_SPEED_SHARE * limit))
+        units = np.repeat([config.action.metres_per_unit, config.action.radians_per_unit], 3)
+        size = np.clip(np.abs(velocity) * config.period_s / units, 1.1 * config.deadband, 1.0)
+        return np.where(np.abs(left) > _CLOSE_ENOUGH, np.copysign(size, velocity), 0.0)
+
+
+def serve(descriptor: int, listener: int) -> None:
+    """Run the virtual Franka in real time. `listener` is the channel to the bridge, or to a ROS node."""
+    parent, other = Channel(descriptor), Channel(listener)
+    outgoing: queue.Queue[tuple[Any, ...]] = queue.Queue()
+
+    def send(kind: str, *values: Any) -> None:
+        if outgoing.qsize() < _BACKLOG or kind == "publish_result":  # a result is not repeated
+            outgoing.put((kind, *values))
+
+    def forward() -> None:
+        with suppress(OSError):
+            while True:
+                other.send(outgoing.get())
+
+    (config,) = parent.receive()
+    arm = VirtualArm(config, send)
+    threading.Thread(target=forward, daemon=True).start()
+    parent.send((None, None))
+    links, due = [parent.connection, other.connection], time.monotonic()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            ready = wait(links, max(due - time.monotonic(), 0.0))
+            if parent.connection in ready:
+                method, *arguments = parent.receive()
+                parent.send((None, getattr(arm, method)(*arguments)))
+            if other.connection in ready:
+                try:
+                    arm.receive(*other.receive())
+                except (EOFError, OSError):  # the arm outlives a dead bridge
+                    links.remove(other.connection)
+            elif (now := time.monotonic()) >= due:
+                arm.tick(now)
+                due = max(due + TICK_S, now - _MAX_BEHIND_S)

@@ -6,21 +6,21 @@ import mujoco
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from vla_rl_robot.compliance import Stiffness
-from vla_rl_robot.virtual_franka.controllers import Controller, JointLaw
+from vla_rl_robot.driver import Stiffness
+from vla_rl_robot.virtual_franka.controllers import ControllerSpec, JointLaw
 from vla_rl_sims.tabletop import impedance, panda
 
 # While no controller runs, the arm holds itself, with Franka's default joint impedance.
-_OWN = JointLaw(
+_IDLE_LAW = JointLaw(
     (3000.0, 3000.0, 3000.0, 2500.0, 2500.0, 2000.0, 2000.0), (150.0, 150.0, 120.0, 100.0, 30.0, 30.0, 25.0)
 )
 _RELAXING_S = 0.1  # after a start, the contact that caused the last reflex causes none while it fades
 
 
 class ControlLoop:
-    """`state` is a record of `impedance.STATE`."""
+    """Drives the joints by a controller's law, or holds them while none runs. `state` is an `impedance.STATE`."""
 
-    def __init__(self, controller: Controller, takes_joints: bool, offset: np.ndarray) -> None:
+    def __init__(self, controller: ControllerSpec, takes_joints: bool, offset: np.ndarray) -> None:
         self._controller, self._takes_joints = controller, takes_joints
         self._laws, self._states = np.zeros(1, impedance.LAW), np.zeros(1, impedance.STATE)
         self.state = self._states[0]
@@ -44,7 +44,7 @@ class ControlLoop:
         )
 
     def drive(self) -> bool:
-        """Set the next physics step's torques. True if the controller has run into something."""
+        """Set the next physics step's torques. Return whether a collision has triggered the reflex."""
         self._running_s += 2 * self._half_step
         return impedance.drive(*self._arguments) and self._running and self._running_s > _RELAXING_S
 
@@ -52,7 +52,7 @@ class ControlLoop:
         return self._data.qpos[:7] - self._half_step * self._data.qvel[:7]
 
     def pose(self, joints: np.ndarray) -> np.ndarray:
-        """Where the arm believes its tool to be: a position and a quaternion xyzw."""
+        """Return the pose `[7]` at which the arm believes its tool to be: a position and a quaternion xyzw."""
         position, rotation, _ = impedance.believed_pose(joints, self._offset)
         quaternion = np.empty(4)
         mujoco.mju_mat2Quat(quaternion, rotation.ravel())
@@ -60,7 +60,7 @@ class ControlLoop:
         return np.array([*position.tolist(), x, y, z, w])
 
     def owed(self, target: np.ndarray) -> np.ndarray:
-        """How far the tool has yet to move and turn `[6]` to come to rest under a pose `target`, in free space."""
+        """Return the motion `[6]` that the tool has yet to make to rest under the pose `target`, in free space."""
         position, rotation, _ = impedance.believed_pose(self.joints(), self._offset)
         sag = self.state["load"] / self._stiffness[:3]
         turn = panda.turn_between(rotation, Rotation.from_quat(target[3:]).as_matrix())
@@ -73,7 +73,7 @@ class ControlLoop:
             self._kept = target
 
     def start(self) -> None:
-        """The controller takes over where the arm is."""
+        """Start the controller where the arm is."""
         controller, law = self._controller, self._laws[0]
         self._stay()
         self._running, self._running_s = True, 0.0
@@ -93,7 +93,7 @@ class ControlLoop:
             self._target[:], self._kept = self._kept, None
 
     def stop(self, restarts: bool) -> None:
-        """The arm holds itself where it is. Unless the controller `restarts` later, it keeps its target."""
+        """Let the arm hold itself where it is. The controller keeps its target, unless it `restarts` later."""
         if self._running and not restarts:
             self._kept = self._target.copy()
         elif restarts and self._resumes:
@@ -103,13 +103,13 @@ class ControlLoop:
 
     def hold(self) -> None:
         self._stay()
-        self._use(_OWN)
+        self._use(_IDLE_LAW)
         self._laws[0]["torque_step"] = math.inf
 
     def set_stiffness(self, stiffness: Stiffness, damping: tuple[float, float] | None = None) -> None:
-        """Only a controller whose damping does not follow its stiffness takes a `damping`."""
+        """Change the gains. `damping` applies only to a controller that does not derive its own."""
         controller = self._controller
-        wanted, most = stiffness.diagonal(np.repeat(controller.stiffness, 3)), np.repeat(controller.most_stiffness, 3)
+        wanted, most = stiffness.diagonal(np.repeat(controller.stiffness, 3)), np.repeat(controller.max_stiffness, 3)
         if controller.clamps_stiffness or (wanted <= most).all():
             self._stiffness = np.minimum(wanted, most)
         if controller.damping is not None and damping is not None:
@@ -130,5 +130,5 @@ class ControlLoop:
         self._laws.fill(0)
         law = self._laws[0]
         law["joint_gains"] = joints.stiffness, joints.damping or 2 * np.sqrt(joints.stiffness)
-        law["joint_clip"], law["most_joint_torque"] = joints.clip, joints.most_torque
+        law["joint_clip"], law["most_joint_torque"] = joints.clip, joints.max_torque
         law["compensates_friction"] = joints.compensates_friction

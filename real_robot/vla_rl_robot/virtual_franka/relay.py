@@ -1,4 +1,4 @@
-"""The two things that may hold the virtual arm's socket: a ROS node, or the bridge itself."""
+"""Connecting the bridge to the virtual Franka: directly, by `ChannelDriver`, or through a ROS node's process."""
 
 from __future__ import annotations
 
@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import InputError, RunError
-from vla_rl_robot.channel import Channel
-from vla_rl_robot.compliance import Stiffness
-from vla_rl_robot.driver import Driver, GoalStatus
+from vla_rl.process import Channel
+from vla_rl_robot.driver import Driver, GoalStatus, Stiffness
 from vla_rl_robot.safety import ArmState, Space
 from vla_rl_robot.settings import FrankaSettings
 
 
 class ChannelDriver(Driver):
-    """Like the driver for ROS 2, it takes inactive hardware or an inactive controller for a reflex."""
+    """The driver of `robot=virtual`. As under ROS 2, inactive hardware or an inactive controller is a reflex."""
 
     def __init__(self, say: Callable[[str], None], channel: Channel, config: FrankaSettings) -> None:
         super().__init__(say)
@@ -35,7 +34,7 @@ class ChannelDriver(Driver):
                 self.take(*self._channel.receive())
 
     def take(self, kind: str, *values: Any) -> None:
-        """A call to a `Node`."""
+        """Take a message from the arm. `kind` names a method of `VirtualNode`."""
         if kind == "publish":
             state, self.width, frames = values
             self.frames = {**self.frames, **frames}
@@ -77,7 +76,7 @@ class ChannelDriver(Driver):
             self._send("hardware", True)
 
     def close(self) -> None:
-        self._channel.connection.close()
+        self._channel.close()
 
     def _take_state(self, state: ArmState | None) -> None:
         if self._awaited == "hardware" and self._hardware and not self._controller and state is not None:
@@ -92,25 +91,25 @@ class ChannelDriver(Driver):
 
     def _send(self, kind: str, value: Any) -> None:
         with suppress(OSError):
-            self._channel.send(kind, value)
+            self._channel.send((kind, value))
 
 
 def serve(descriptor: int, virtual_arm: int) -> None:
-    """The node's process, under the middleware's own Python."""
+    """Run the virtual Franka's ROS node, under `robot.python`."""
     parent, arm = Channel(descriptor), Channel(virtual_arm)
     (config,) = parent.receive()
 
     def send(kind: str, value: Any) -> None:
         with suppress(OSError):
-            arm.send(kind, value)
+            arm.send((kind, value))
 
     try:
         node = config.node(send)
     except (InputError, RunError) as error:
-        parent.send(error, None)
+        parent.send((error, None))
         return
     with closing(node), suppress(EOFError, ConnectionError):
-        parent.send(None, None)
+        parent.send((None, None))
         while parent.connection not in wait([parent.connection, arm.connection]):
             method, *values = arm.receive()
             getattr(node, method)(*values)

@@ -8,9 +8,7 @@ from tests.robot.lockstep import robot_config
 from vla_rl.commands.calibrate import CalibrateSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
-from vla_rl_robot.calibration.advice import advise
-from vla_rl_robot.calibration.fitting import StepResponse
-from vla_rl_robot.calibration.measuring import CameraTiming, Measurements
+from vla_rl_robot.calibration import CameraTiming, Measurements, StepResponse, advise
 from vla_rl_robot.config import FrankaConfig
 
 LAB = """

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vla_rl_robot.calibration.fitting import fit_camera_delay, fit_step
+from vla_rl_robot.calibration import fit_camera_delay, fit_step
 
 
 @pytest.mark.parametrize(("dead_time", "time_constant"), [(0.02, 0.03), (0.1, 0.2), (0.7, 0.1)])

@@ -5,7 +5,7 @@ import pytest
 
 from tests.robot.lockstep import Lockstep, robot_config
 from vla_rl.contracts import InputError, RunError
-from vla_rl_robot.calibration.measuring import for_calibration, measure
+from vla_rl_robot.calibration import for_calibration, measure
 
 BLIND = "robot.cameras.scene=null", "robot.cameras.wrist=null"
 
@@ -85,7 +85,7 @@ def test_a_contact_is_not_taken_for_a_tare_or_a_lag():
 
 def test_an_arm_that_ignores_its_commands_is_reported():
     lab, run = bench(*BLIND)
-    lab.send = lambda kind, value: None
+    lab.send = lambda message: None
     with pytest.raises(RunError, match=r"covered 0\.0 mm of a step of 20 mm"):
         run()
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyrealsense2 as rs
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.direct import cameras
+from vla_rl_robot.direct import devices
 from vla_rl_robot.direct.settings import CaptureConfig
 
 PIXELS = np.full((48, 64, 3), (200, 100, 50), np.uint8)
@@ -42,9 +42,9 @@ def main(folder, width):
     context = rs.context()
     playback = context.load_device(path)
     rs.context = lambda: context  # a recording is a device only in the context that has loaded it
-    cameras._OLDEST_S = 1000.0  # however long this machine took over the recording
+    devices._OLDEST_S = 1000.0  # however long this machine took over the recording
     try:
-        camera = cameras.open_camera("wrist", "realsense:0123", CaptureConfig(int(width), 48, 30))
+        camera = devices.open_camera("wrist", "realsense:0123", CaptureConfig(int(width), 48, 30))
     except InputError as error:
         return str(error)
     while (frame := camera.frame) is None:

@@ -173,9 +173,8 @@ def test_on_late_runs_while_the_real_thread_is_still_busy():
 
 
 def test_a_frozen_job_does_not_keep_the_process_alive():
-    code = (
-        "import threading, vla_rl_robot.execution.background as b; x = b.Background(); x.submit(threading.Event().wait)"
-    )
+    code = "import threading, vla_rl_robot.execution.async_agent as a\n"
+    code += "thread = a.InferenceThread(); thread.submit(threading.Event().wait)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60, cwd=Path(__file__).parents[3])
 
 
@@ -194,5 +193,5 @@ def test_a_request_outlives_the_memory_that_its_caller_made_for_one_call():
 
 
 def test_at_the_arms_pace_a_slow_policy_takes_the_actions_of_a_simulator():
-    actions = Rig(Numbered(2, 4), 0.25, patient=True).play(6)
+    actions = Rig(Numbered(2, 4), 0.25, synchronous=True).play(6)
     assert actions.tolist() == [[0, 0], [0, 1], [2, 2], [2, 3], [4, 4], [4, 5]]

@@ -181,7 +181,7 @@ def test_each_phase_gets_its_stiffness_and_the_controller_gets_its_own_back(lab)
         reset = {f"task.k_rot_{axis}": 37.5 for axis in "xyz"}
     lab.arm()
     for phase, changed in (("task", task), ("reset", reset)):
-        lab.tell("comply", phase)
+        lab.tell("set_phase", phase)
         until(lambda: lab.peer("gains")["result"] == original | changed)  # noqa: B023 - called at once
     env.close()
     assert lab.peer("gains")["result"] == original
@@ -191,7 +191,7 @@ def test_a_stiffness_that_the_controller_does_not_take_holds_the_arm(lab):
     lab.start().open("robot.compliance.task.translation=3000")
     lab.peer(most={1: dict.fromkeys(lab.peer("gains")["result"], 2500), 2: 2500}[lab.version])
     lab.arm()
-    lab.tell("comply", "task")
+    lab.tell("set_phase", "task")
     fault = sees(lab, Mode.HOLDING).fault
     assert fault.reason is Reason.UNAVAILABLE
     assert {1: "limits translational_stiffness to 2500", 2: "refused it: Too high."}[lab.version] in str(fault)

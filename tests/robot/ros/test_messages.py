@@ -13,10 +13,8 @@ from tests.conftest import ROOT
 from tests.robot.lockstep import robot_config
 from vla_rl.contracts import InputError
 from vla_rl_robot.driver import Frame
-from vla_rl_robot.libfranka import described_arm, wrench_on_tool
-from vla_rl_robot.ros.fields import find_arm, joints_of, width_of
-from vla_rl_robot.ros.images import frame_of, image_fields
-from vla_rl_robot.ros1.transforms import pose_from, transform_of
+from vla_rl_robot.libfranka import described_arm, pose_from_transform, transform_from_pose, wrench_on_tool
+from vla_rl_robot.ros.messages import find_arm, frame_of, image_fields, joints_of, width_of
 
 PUBLISHED = {  # in headers that were generated from franka_ros
     "franka_msgs/FrankaState": "431567d5df6caf4e4dd7385f25cb71ee",
@@ -71,15 +69,15 @@ def test_transforms_agree_with_scipy_also_at_half_turns():
     for turn in [*Rotation.random(50, 0), *Rotation.from_quat(np.eye(4)), Rotation.from_quat([1, -1, 0, 0])]:
         matrix = np.eye(4)
         matrix[:3, :3], matrix[:3, 3] = turn.as_matrix(), (0.1, 0.2, 0.3)
-        pose = pose_from(matrix.ravel("F"))
+        pose = pose_from_transform(matrix.ravel("F"))
         np.testing.assert_allclose(pose[:3], (0.1, 0.2, 0.3))
         assert abs(pose[3:] @ turn.as_quat()) == pytest.approx(1)
-        np.testing.assert_allclose(transform_of(pose), matrix.ravel("F"), atol=1e-12)
+        np.testing.assert_allclose(transform_from_pose(pose), matrix.ravel("F"), atol=1e-12)
 
 
 @pytest.mark.parametrize("matrix", [np.zeros(16), np.full(16, np.nan), np.diag([1, 1, -1, 1]).ravel()])
 def test_what_is_no_rotation_gives_no_pose(matrix):
-    assert np.isnan(pose_from(matrix)).all()
+    assert np.isnan(pose_from_transform(matrix)).all()
 
 
 def test_pillow_reads_the_node_s_png():

@@ -175,12 +175,13 @@ def test_a_python_3_8_without_ros_gets_as_far_as_saying_so(name, monkeypatch):
 def test_every_module_imports_under_python_3_8():
     package = ROOT / "real_robot" / "vla_rl_robot"
     modules = [f"{path.parent.name}.{path.stem}" for path in package.glob("ros*/[a-z]*.py")]
+    modules += ["virtual_franka.relay", "virtual_franka.ros_nodes", "direct", "virtual"]
     ros = "actionlib actionlib_msgs.msg action_msgs.msg genpy.dynamic geometry_msgs.msg sensor_msgs.msg std_msgs.msg"
     ros += " rosgraph rospy rclpy.action rclpy.duration rclpy.exceptions rclpy.executors rclpy.qos rclpy.signals"
     ros += " rclpy.callback_groups rclpy.serialization rclpy.task rclpy.time rclpy.validate_full_topic_name"
     script = (
         "import sys, unittest.mock\n"
         f"for name in {ros.split()}: sys.modules[name] = sys.modules[name.split('.')[0]] = unittest.mock.Mock()\n"
-        f"for name in {['bridge', 'virtual_franka.relay', *modules]}: __import__('vla_rl_robot.' + name)"
+        f"for name in {['bridge', *modules]}: __import__('vla_rl_robot.' + name)"
     )
     subprocess.run([OLDEST_PYTHON, "-B", "-c", script], env={"PYTHONPATH": f"{ROOT}:{package.parent}"}, check=True)

@@ -190,7 +190,7 @@ class Pressing:
 def pressing(law, speed, *arguments, direction=(0.0, 0.0, -1.0)):
     """Drive into a wall at `speed`, and end the episode at a hold, at the lead or, if it is slow, at 10 N."""
     station, direction = Station(law, *arguments).armed(), np.array(direction)
-    station.bridge.comply("task")
+    station.bridge.set_phase("task")
     station.sleep(1.0)
     station.arm.place_obstacle(0.01, direction)
     free, start, epoch, forces = station.arm.wrench()[:3], station.status.command, station.status.epoch, []

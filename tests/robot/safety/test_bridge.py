@@ -62,7 +62,7 @@ def test_joints_that_only_the_other_model_can_reach_are_refused(angle, model, ot
 
 def test_arming_moves_neither_the_arm_nor_the_hand():
     station = Station("franka_ros", "robot.compliance.task.translation=400")
-    station.bridge.comply("task")
+    station.bridge.set_phase("task")
     station.bridge.act(station.status.epoch, pose(), True)
     station.sleep(1.0)
     assert not station.sent
@@ -80,7 +80,7 @@ def test_arming_moves_neither_the_arm_nor_the_hand():
 
 def test_a_dry_run_sends_nothing_to_the_arm_the_hand_or_the_controller():
     station = Station("crisp", "robot.safety.dry_run=true", "robot.compliance.task.translation=400").armed()
-    station.bridge.comply("task")
+    station.bridge.set_phase("task")
     start = station.status.command
     station.drive((0, 0.1, 0), 4.0, close=True)
     status = station.status
@@ -96,7 +96,7 @@ def tared(rig, force, torque=(0.0, 0.0, 0.0)):
     rig.tick(force=force, torque=torque)
     rig.supervisor.arm()
     assert rig.tick(force=force, torque=torque).live
-    return rig.supervisor.sensing.tare.tolist()
+    return rig.supervisor.estimator.tare.tolist()
 
 
 def test_the_limits_apply_after_the_tare():

@@ -78,7 +78,7 @@ def test_a_hand_that_refuses_is_tried_three_times_and_then_holds_the_arm():
     station.arm.fail("hand")
     grip(station, True)
     fault = station.status.fault
-    assert station.goals() == [True] * 3 and fault.reason is Reason.GRIPPER and not fault.reason.earned
+    assert station.goals() == [True] * 3 and fault.reason is Reason.GRIPPER and not fault.reason.fails_episode
     assert "The hand refused the command" in str(fault)
     station.arm.mend()
     grip(station.armed(), True)

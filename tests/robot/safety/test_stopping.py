@@ -161,12 +161,12 @@ def test_after_a_reflex_the_arm_stays_where_it_was_guided(report):
 def test_a_stiffer_spring_waits_until_the_command_is_back_on_the_tool(law):
     stiffness = "robot.compliance.task.translation=200", "robot.compliance.reset.translation=2000"
     station = Station(law, *stiffness).armed()
-    station.bridge.comply("task")
+    station.bridge.set_phase("task")
     station.sleep(1.0)
     station.arm.place_obstacle(0.0, SIDEWAYS)
     station.drive((0, 0.03, 0), 1.5)
     before, forces = abs(station.arm.wrench()[1]), []
-    station.bridge.comply("reset")
+    station.bridge.set_phase("reset")
     assert station.status.settling
     for _ in range(50):
         station.sleep(0.03)
@@ -180,7 +180,7 @@ def test_a_change_of_stiffness_keeps_a_loaded_tool_at_its_height():
     station, heights = Station("crisp", *stiffness).armed(), []
     station.arm.set_payload(0.3)
     for phase in ("task", "reset", "task", "reset"):
-        station.bridge.comply(phase)
+        station.bridge.set_phase(phase)
         station.sleep(3.0)
         heights.append(station.arm.tool()[2])
     assert np.ptp(heights) < 0.003  # the sag itself changes by 13 mm

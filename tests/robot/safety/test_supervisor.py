@@ -246,9 +246,13 @@ def test_recovery_is_tried_in_any_hold_though_the_state_is_silent(before):
 
 def test_a_silent_state_that_turns_out_to_be_a_reflex_counts_as_one():
     rig = pressing()
-    assert not rig.tick(stamp=0.0).fault.reason.earned
+    assert not rig.tick(stamp=0.0).fault.reason.fails_episode
     decision = rig.tick(stamp=0.0, reflex=True)
-    assert (decision.mode, decision.fault.reason, decision.fault.reason.earned) == (Mode.REFLEX, Reason.REFLEX, True)
+    assert (decision.mode, decision.fault.reason, decision.fault.reason.fails_episode) == (
+        Mode.REFLEX,
+        Reason.REFLEX,
+        True,
+    )
 
 
 def test_an_arm_that_was_guided_while_no_controller_ran_is_armed_where_it_is():

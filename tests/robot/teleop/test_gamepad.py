@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 from vla_rl.contracts import InputError
-from vla_rl_robot.teleop.config import TeleopConfig
-from vla_rl_robot.teleop.device import DeviceReader
-from vla_rl_robot.teleop.gamepad import Gamepad, load_pygame
+from vla_rl_robot.settings import TeleopConfig
+from vla_rl_robot.teleop.devices import DeviceReader, Gamepad, load_pygame
 
 pytestmark = pytest.mark.skipif(not find_spec("pygame"), reason="needs `make install`")
 # SDL_gamecontroller.h. A stick is positive to the right and downwards.

@@ -9,7 +9,7 @@ def steps(person, said, until, period=0.1):
     """The motion at each action's time, if `said` is (time, word)."""
     times = np.arange(1, round(until / period) + 1) * period
     for now in times:
-        person.hear(now, [word for time, word in said if now - period < time <= now])
+        person.update(now, [word for time, word in said if now - period < time <= now])
         yield person.motion
 
 
@@ -31,9 +31,9 @@ def test_a_tap_moves_for_two_actions_at_most(period):
 
 def test_a_tap_that_is_heard_early_in_a_slow_action_still_moves_the_next():
     person = OperatorInput(0.02, period_s=0.5)
-    person.hear(0.01, ["up"])
-    person.hear(0.5, [])
-    assert person.moving
+    person.update(0.01, ["up"])
+    person.update(0.5, [])
+    assert np.any(person.motion)
 
 
 def test_a_takeover_lasts_until_it_is_handed_back_however_often_its_key_repeats():
@@ -45,20 +45,20 @@ def test_a_takeover_lasts_until_it_is_handed_back_however_often_its_key_repeats(
 
 def test_a_person_s_grasp_stays_while_the_policy_moves_the_arm_and_until_it_agrees():
     person = OperatorInput(0.02)
-    person.hear(0.0, ["gripper"])
+    person.update(0.0, ["gripper"])
     assert person.in_control
-    assert not person.moving
+    assert not np.any(person.motion)
     assert person.gripper(True) == (True, True)  # a plan from before the takeover cannot agree
-    person.hear(30.0, [])
+    person.update(30.0, [])
     assert not person.in_control
     assert [person.gripper(wish) for wish in (False, None, False)] == [(True, True)] * 3
     assert [person.gripper(wish) for wish in (True, None, False)] == [(True, False), (True, False), (False, False)]
 
 
-@pytest.mark.parametrize("release", [lambda person: person.hear(6.0, ["handback"]), OperatorInput.forget])
+@pytest.mark.parametrize("release", [lambda person: person.update(6.0, ["handback"]), OperatorInput.reset])
 def test_handing_back_and_a_new_episode_give_the_policy_the_gripper(release):
     person = OperatorInput(0.02)
-    person.hear(0.0, ["takeover", "close"])
+    person.update(0.0, ["takeover", "close"])
     release(person)
     assert person.gripper(None) == (True, False)
     assert person.gripper(False) == (False, False)
@@ -67,21 +67,21 @@ def test_handing_back_and_a_new_episode_give_the_policy_the_gripper(release):
 def test_the_policy_cannot_drop_what_is_held_while_a_person_moves_the_arm():
     person = OperatorInput(0.02)
     assert person.gripper(True) == (True, False)
-    person.hear(0.0, ["up"])
+    person.update(0.0, ["up"])
     assert person.gripper(False) == (True, True)
 
 
 def test_between_episodes_each_gripper_word_is_given_once():
     person = OperatorInput(0.02)
     person.closed = True
-    person.hear(0.0, ["gripper", "go"])
+    person.update(0.0, ["gripper", "go"])
     assert (person.take_grip(), person.take_grip(), person.said) == (False, None, ["go"])
 
 
 def test_a_stick_that_passes_its_centre_keeps_control_and_one_that_is_let_go_does_not():
     person, control = OperatorInput(0.02), []
     for step, value in enumerate([0.5, 0.01, -0.5, 0, 0, 0, 0]):
-        person.hear(step / 10, [], Twist(step / 10, np.eye(6)[0] * value))
+        person.update(step / 10, [], Twist(step / 10, np.eye(6)[0] * value))
         control.append(None if person.motion is None else person.motion[0])
     assert control == [0.5, 0, -0.5, 0, 0, None, None]
 
@@ -89,11 +89,11 @@ def test_a_stick_that_passes_its_centre_keeps_control_and_one_that_is_let_go_doe
 @pytest.mark.parametrize("twist", [Twist(0.7, np.ones(6)), Twist(1.0, np.full(6, np.nan))])
 def test_a_twist_that_is_old_or_not_finite_does_not_steer(twist):
     person = OperatorInput(0.02)
-    person.hear(1.0, [], twist, twist)
+    person.update(1.0, [], twist, twist)
     assert person.motion is None
 
 
 def test_a_device_s_full_travel_is_the_speed_limit_and_has_no_second_dead_zone():
     person = OperatorInput(0.02, fastest=np.array([0.2, 0.2, 0.2, 0.1, 0.1, 0.1]))
-    person.hear(0.0, [], None, Twist(0.0, np.array([1, 0, 0, 0, 0, -0.01])))
+    person.update(0.0, [], None, Twist(0.0, np.array([1, 0, 0, 0, 0, -0.01])))
     assert person.motion == pytest.approx([0.2, 0, 0, 0, 0, -0.001])

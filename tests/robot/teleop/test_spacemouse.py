@@ -10,10 +10,9 @@ import pytest
 
 from tests.robot.lockstep import robot_config
 from vla_rl.contracts import InputError
-from vla_rl_robot.teleop.config import TeleopConfig
-from vla_rl_robot.teleop.device import DeviceReader
+from vla_rl_robot.settings import TeleopConfig
+from vla_rl_robot.teleop.devices import DeviceReader, SpaceMouse
 from vla_rl_robot.teleop.inputs import open_inputs
-from vla_rl_robot.teleop.spacemouse import SpaceMouse
 
 pytestmark = pytest.mark.skipif(not find_spec("pyspacemouse"), reason="needs `make install`")
 COMPACT, WIRELESS, PRO = 0xC635, 0xC62E, 0xC632
@@ -182,7 +181,7 @@ def test_beside_a_running_bridge_it_steers_at_the_speed_limit_and_unplugging_it_
         time.sleep(0.5)  # in which it is seen at rest
         usb.press(1)
         usb.held = {"z": -FULL}
-        assert client.wait_until(lambda _: client.operator.moving or time.monotonic() > deadline)
+        assert client.wait_until(lambda _: np.any(client.operator.motion) or time.monotonic() > deadline)
         assert client.operator.motion == pytest.approx([0, 0, 0.1 * 0.1 / 0.05, 0, 0, 0])  # 0.1 m/s for 0.1 s
         assert client.operator.closed
         usb.plugged = False

@@ -4,7 +4,7 @@ import pytest
 
 from tests.robot.lockstep import robot_config
 from vla_rl.contracts import InputError
-from vla_rl_robot.teleop.config import TeleopConfig
+from vla_rl_robot.settings import TeleopConfig
 from vla_rl_robot.teleop.inputs import open_inputs
 
 

@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 
 from tests.robot.lockstep import robot_config
 from tests.robot.virtual_franka.bench import LAWS, Bench, under
-from vla_rl_robot.compliance import Stiffness
-from vla_rl_robot.scene import CHOICES
+from vla_rl_robot.driver import Stiffness
+from vla_rl_robot.settings import SCENE_CHOICES
 from vla_rl_robot.virtual_franka.controllers import CONTROLLERS, controller_name, reflex_report
 from vla_rl_sims.tabletop.impedance import FRICTION
 from vla_rl_sims.tabletop.scene import plain_model
@@ -155,4 +155,4 @@ def test_the_default_law_and_report_are_those_of_the_middleware():
     chosen.append(robot_config("robot=franka_ros1", "robot.virtual=true"))
     assert [controller_name(each) for each in chosen] == ["crisp", "serl", "crisp", "serl"]
     assert [reflex_report(each) for each in chosen] == ["mode", "mode", "silent", "mode"]
-    assert tuple(CONTROLLERS) == CHOICES["controller"]
+    assert tuple(CONTROLLERS) == SCENE_CHOICES["controller"]

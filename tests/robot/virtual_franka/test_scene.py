@@ -115,7 +115,7 @@ def test_on_the_simulated_clock_an_episode_repeats_exactly():
         (f"{SIMULATED} robot.unattended=false", "no person"),
         (f"robot=virtual_ros1 {SIMULATED}", "robot=virtual"),
         ("robot=virtual_ros2 robot.scene.hand=crisp_adapter", "robot.scene.hand"),
-        ("robot=virtual_ros1 robot.scene.reflex_report=silent", "mode under ROS 1"),
+        ("robot=virtual_ros1 robot.scene.reflex_report=silent", "reflex_report.*mode with this driver"),
     ],
 )
 def test_a_scene_that_cannot_be_is_refused(arguments, message):

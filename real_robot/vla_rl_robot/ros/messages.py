@@ -1,15 +1,17 @@
-"""Arrays to and from the fields of messages, which have the same names in ROS 1 and ROS 2."""
+"""Arrays and frames to and from ROS messages, whose fields have the same names in ROS 1 and ROS 2."""
 
 from __future__ import annotations
 
 import math
 import re
+import struct
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from vla_rl_robot.driver import OPEN_WIDTH
+from vla_rl_robot.driver import OPEN_WIDTH, Frame
 
 ROBOT_MODES = ("other", "idle", "move", "guiding", "reflex", "user_stopped", "automatic_error_recovery")
 """libfranka's, by number."""
@@ -17,18 +19,21 @@ _FIRST_JOINT = re.compile(r"((?:.*_)?(panda|fer|fr3)(?:v\d[\d_]*)?_joint)1")  # 
 _NORMALISED = "gripper_joint"  # of CRISP's adapter, on which 1 is open
 _WIDEST = 0.2  # metres: more than any fingers on a Franka Hand
 
+_RAW, _COMPRESSED = "sensor_msgs/Image", "sensor_msgs/CompressedImage"
+_PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8"
+
 
 def xyz(vector: Any) -> np.ndarray:
     return np.array((vector.x, vector.y, vector.z))
 
 
 def xyz_fields(path: str, values: Iterable[float]) -> dict[str, float]:
-    """Of a vector, or of a quaternion xyzw."""
+    """Return the fields of the vector, or the quaternion xyzw, at `path`."""
     return {f"{path}.{axis}": float(value) for axis, value in zip("xyzw", values)}
 
 
 def pose_of(message: Any) -> np.ndarray:
-    """`[7]` from a PoseStamped."""
+    """Return the pose `[7]` of a PoseStamped."""
     return np.array((*xyz(message.pose.position), *xyz(message.pose.orientation), message.pose.orientation.w))
 
 
@@ -41,12 +46,12 @@ def twist_of(message: Any) -> np.ndarray:
 
 
 def wrench_of(message: Any) -> np.ndarray:
-    """`[2, 3]` from a WrenchStamped."""
+    """Return the force and torque `[2, 3]` of a WrenchStamped."""
     return np.array((xyz(message.wrench.force), xyz(message.wrench.torque)))
 
 
 def find_arm(names: Sequence[str]) -> tuple[str, list[str]] | None:
-    """The model and the seven joints of the one Franka among a JointState's names. None if they are of fingers."""
+    """Return the model and seven joint names of the one Franka among `names`, or None if all are fingers."""
     if names and all("finger" in name for name in names):
         return None
     found = [match for name in names if (match := _FIRST_JOINT.fullmatch(name))]
@@ -57,7 +62,7 @@ def find_arm(names: Sequence[str]) -> tuple[str, list[str]] | None:
 
 
 def joints_of(message: Any, names: Sequence[str]) -> np.ndarray | None:
-    """From a JointState. None if it has only fingers: a gripper may share the arm's topic."""
+    """Return a JointState's angles in the order of `names`. None if it has only fingers, which may share a topic."""
     angles = _positions(message)
     if all(name in angles for name in names):
         return np.array([angles[name] for name in names])
@@ -67,7 +72,7 @@ def joints_of(message: Any, names: Sequence[str]) -> np.ndarray | None:
 
 
 def width_of(message: Any) -> float | None:
-    """From a JointState with two fingers, one that the other mimics, or the width alone. None if it has the arm's."""
+    """Return the gripper's width from a JointState of two fingers, one, or the width. None if it has the arm's."""
     positions = _positions(message)
     fingers = [value for name, value in positions.items() if "finger" in name]
     if fingers:
@@ -83,7 +88,40 @@ def width_of(message: Any) -> float | None:
     return float(width)
 
 
+def image_kind(topic: str) -> str:
+    return _COMPRESSED if topic.endswith("/compressed") else _RAW
+
+
+def frame_of(message: Any, stamp: float) -> Frame:
+    data = bytes(message.data)
+    if hasattr(message, "format"):
+        if not data.startswith((_PNG, _JPEG)):
+            raise ValueError(f"its {len(data)} bytes of {message.format!r} are neither JPEG nor PNG.")
+        return Frame(stamp, data, "compressed")
+    height, width, step = message.height, message.width, message.step
+    if not (height and 0 < width <= step and len(data) >= height * step):
+        raise ValueError(f"{len(data)} bytes in rows of {step} are no picture of {width}×{height} pixels.")
+    return Frame(stamp, data, message.encoding, height, width, step)
+
+
+def image_fields(topic: str, frame: Frame) -> dict[str, Any]:
+    """Return the fields of an Image or CompressedImage for an rgb8 frame."""
+    if image_kind(topic) == _COMPRESSED:
+        return {"format": "png", "data": _png(frame)}
+    return {name: getattr(frame, name) for name in ("height", "width", "encoding", "step", "data")}
+
+
 def _positions(message: Any) -> dict[str, float]:
     if len(message.name) != len(message.position):
         raise ValueError(f"it has {len(message.name)} names and {len(message.position)} positions.")
     return dict(zip(message.name, message.position))
+
+
+def _png(frame: Frame) -> bytes:
+    starts = range(0, frame.height * frame.step, frame.step)
+    rows = b"".join(b"\0" + frame.data[start : start + 3 * frame.width] for start in starts)  # 0: not filtered
+    header = struct.pack(">2I5B", frame.width, frame.height, 8, 2, 0, 0, 0)  # 8 bits, RGB
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows, 1), b"IEND"
+    return _PNG + b"".join(
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )

@@ -1,1 +1,0 @@
-"""From a camera's frames to a policy's images."""
