@@ -70,6 +70,7 @@ gpu-bundle: | $(UV)  ## the wheels that tools/gpu_check.py needs on a GPU machin
 lint: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 format: .venv/.all

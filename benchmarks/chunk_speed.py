@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_models import Baseline, policy_arguments, write_checkpoint
+from benchmarks.pi0_stand_ins import write_cut_checkpoint
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Observation
 from vla_rl.policy import Memory, Policy
 from vla_rl.policy.checks import probe_observation
 from vla_rl.sampling.deployment import deploy
 from vla_rl.training.settings import TrainSettings
-from vla_rl_policies.pi0.stand_ins import write_cut_checkpoint
 
 _SIM = "sim=libero", "sim.renderer=fast"
 

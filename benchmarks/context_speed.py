@@ -16,13 +16,12 @@ import torch
 from lerobot.policies.common.vla_utils import make_att_2d_masks, prepare_attention_masks_4d
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 
+from benchmarks.pi0_stand_ins import lerobot_inputs, write_cut_checkpoint
 from vla_rl.config.settings import load_settings
 from vla_rl.policy.checks import probe_observation
 from vla_rl.rollout.collector import Chunks, Rollout
 from vla_rl.rollout.contexts import Capacity, ContextCache
 from vla_rl.training.settings import TrainSettings
-from vla_rl_policies.lerobot.processors import lerobot_inputs
-from vla_rl_policies.pi0.stand_ins import write_cut_checkpoint
 
 _STEPS = "algo.epochs=4", "algo.minibatches=4"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import vla_rl
 from tests.doctor.plants import CHECKPOINTS, DATASETS, as_foreign, faulty_checkpoint, faulty_dataset
-from vla_rl.training.preflight import Diagnosis
+from vla_rl.diagnosis.findings import Diagnosis
 
 _TABLETOP = ("sim.workers=0", "sim.slots=32", "algo.episodes=8")
 _LIBERO = ("recipe=libero_mini", "sim.workers=0", "sim.slots=4", "sim.tasks=3", "algo.episodes=2", "doctor.episodes=4")

@@ -22,8 +22,7 @@ from vla_rl.contracts import Episode
 from vla_rl.contracts.machine import usable_cores
 from vla_rl_policies.pi0 import Pi0TinyConfig
 from vla_rl_sims.libero import LiberoConfig
-from vla_rl_sims.libero.assets import obtain_assets
-from vla_rl_sims.libero.install import libero_folder
+from vla_rl_sims.libero.assets import libero_folder, obtain_assets
 from vla_rl_sims.osc.opengl import backend_variables, working_opengl
 
 _TARGET = 5.0

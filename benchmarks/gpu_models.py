@@ -15,24 +15,24 @@ from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.policies.smolvla.configuration_smolvla import SmolVLAConfig
 from torch import Tensor
 
+from benchmarks.pi0_stand_ins import lerobot_inputs
 from vla_rl.contracts import Conventions, EnvSpec, Observation
 from vla_rl.policy import Policy
-from vla_rl_policies.lerobot.library import write_processors
-from vla_rl_policies.lerobot.pipeline import ACTION, STATE
-from vla_rl_policies.lerobot.processors import lerobot_inputs
-from vla_rl_policies.lerobot.settle import own_conventions
+from vla_rl_policies.lerobot.checkpoint import ACTION, STATE
+from vla_rl_policies.lerobot.compatibility import env_conventions
+from vla_rl_policies.lerobot.network import write_processors
 from vla_rl_policies.lerobot.statistics import centred
 from vla_rl_policies.lerobot.tokenizer import write_letter_tokenizer
-from vla_rl_policies.pi0 import internals
+from vla_rl_policies.pi0 import network as internals
+from vla_rl_policies.pi0.checkpoint import PiSizes
 from vla_rl_policies.pi0.random_checkpoint import write_random_weights, write_small_files
-from vla_rl_policies.pi0.sizes import Sizes
-from vla_rl_policies.smolvla.vlm import COPY, IMAGE_MARKS
+from vla_rl_policies.smolvla.checkpoint import COPY, IMAGE_MARKS
 
 CONVENTIONS = "conventions.json"
 
 # "full" is the published size. "narrow" has its depth, and so its kernels. "small" is only for trying the code.
 _NARROW = {"vision_width": 32, "language_width": 48, "expert_width": 32, "head_size": 16}
-_PI_SIZES = {"full": None, "narrow": Sizes(1536, 27, 18, **_NARROW), "small": Sizes(1536, 1, 2, **_NARROW)}
+_PI_SIZES = {"full": None, "narrow": PiSizes(1536, 27, 18, **_NARROW), "small": PiSizes(1536, 1, 2, **_NARROW)}
 _TEXT_KEYS = ("vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size", "head_dim")
 _VISION_KEYS = ("image_size", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 _SMOLVLM_SIZES = {  # SmolVLA keeps the first 16 of SmolVLM2-500M's 32 layers
@@ -45,7 +45,7 @@ _SMOLVLM_SIZES = {  # SmolVLA keeps the first 16 of SmolVLM2-500M's 32 layers
 def write_checkpoint(folder: Path, kind: str, size: str, spec: EnvSpec) -> None:
     """In LeRobot's layout and with its defaults: 50 actions from 10 denoising steps. See `policy_arguments`."""
     folder.mkdir(parents=True, exist_ok=True)
-    conventions = own_conventions(spec)
+    conventions = env_conventions(spec)
     states, actions = conventions.state_size(spec), conventions.action.size
     statistics = {STATE: centred([0.0] * states, [1.0] * states), ACTION: centred([0.0] * actions, [0.3] * actions)}
     if kind == "smolvla":
@@ -105,8 +105,8 @@ class Baseline:
             self.network.model.vlm_with_expert.to(dtype)
         else:
             config.dtype, config.train_expert_only = dtype, True
-            sizes = Sizes.read(folder)
-            resized = internals._resized(sys.modules[policy_class.__module__], sizes) if sizes else nullcontext()
+            sizes = PiSizes.read(folder)
+            resized = internals.patched_sizes(sys.modules[policy_class.__module__], sizes) if sizes else nullcontext()
             with self.device, resized:  # drawing its starting weights would take the host a minute
                 self.network = policy_class(config)
         missing = self.network.load_state_dict(ours.network.state_dict(), strict=False).missing_keys

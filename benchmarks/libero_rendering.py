@@ -55,7 +55,7 @@ class Comparison:
 
     def __init__(self, simulation: Any, size: int) -> None:
         from vla_rl_sims.osc.cameras import OpenGLCameras
-        from vla_rl_sims.osc.compiler import compile_model
+        from vla_rl_sims.osc.simulation import compile_model
         from vla_rl_sims.rendering.textured import TexturedRenderer
 
         self.model, self._size, model = simulation.model, size, compile_model(simulation.xml)

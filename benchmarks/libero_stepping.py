@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from tests.sims.libero.reference import run_stock
+from tests.sims.reference import TOLERANCE, Errors, StockEpisode
 from vla_rl.contracts import Episode, InputError
 from vla_rl_sims.libero import LiberoConfig
-from vla_rl_sims.libero.reference import run_stock
 from vla_rl_sims.libero.suites import STEP_LIMITS
-from vla_rl_sims.osc.reference import TOLERANCE, Errors, StockEpisode
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ OpenGL is taken to draw on the GPU.
 import argparse
 from unittest import mock
 
+from benchmarks.pi0_stand_ins import meta_policy
 from vla_rl.algorithms.memory import Machine, MemoryPlan, PolicyFootprint, measure_footprint, plan_memory
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
@@ -16,7 +17,6 @@ from vla_rl.policy.checks import probe_observation
 from vla_rl.policy.memory import GIB
 from vla_rl.rollout.collector import chunks_per_episode
 from vla_rl.training.settings import TrainSettings
-from vla_rl_policies.pi0.stand_ins import meta_policy
 from vla_rl_sims.osc.config import OscConfig
 
 MIB = 2**20

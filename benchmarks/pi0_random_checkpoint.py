@@ -22,7 +22,7 @@ def main() -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         parser.error(f"{folder} is in use. Give a new or empty folder.")
 
-    from vla_rl_policies.pi0.stand_ins import write_cut_checkpoint
+    from benchmarks.pi0_stand_ins import write_cut_checkpoint
 
     with replacing(folder) as aside:
         write_cut_checkpoint(aside, arguments.model, arguments.cut)

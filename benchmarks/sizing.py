@@ -6,6 +6,7 @@ python benchmarks/sizing.py [--gpu-gib 79] [--host-gib 1000] [--per-node 8] [key
 import argparse
 import math
 
+from benchmarks.pi0_stand_ins import meta_policy
 from vla_rl.algorithms.memory import Machine, measure_footprint, plan_memory
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import InputError
@@ -14,7 +15,6 @@ from vla_rl.policy.checks import probe_observation
 from vla_rl.policy.memory import GIB
 from vla_rl.rollout.collector import chunks_per_episode
 from vla_rl.training.settings import TrainSettings
-from vla_rl_policies.pi0.stand_ins import meta_policy
 
 
 def main() -> None:

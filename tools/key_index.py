@@ -18,7 +18,7 @@ from vla_rl.config.values import bounds_of
 
 
 def index_text() -> str:
-    commands = {name: list(_sections(name)) for name in vla_rl.__all__ if name.islower() and name != "compare"}
+    commands = {name: list(_sections(name)) for name in vla_rl.COMMANDS if name != "compare"}
     commands["doctor"] = commands["train"] + commands["doctor"]
     groups = {group: _classes(group) for group in GROUPS}
     classes = [pair for pairs in commands.values() for pair in pairs if pair[1]]

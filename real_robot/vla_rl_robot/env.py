@@ -123,7 +123,7 @@ class FrankaEnv(ChunkEnv, Robot):
         if self._resets.teleoperated and self._config.max_steps is None:  # a person's clock does not wait for the arm
             task = replace(task, max_steps=DEFAULT_STEPS)
         self._resets.prepare(self._episode, task.instruction)
-        self._running[0], self._late = RunningEpisode(task, 1 if film else None), None
+        self.running[0], self._late = RunningEpisode(task, 1 if film else None), None
         self._epoch, self._status = self.client.epoch, self.client.status(frames=True)
         self._executor = Executor(self._config, self.client, self._status, self._share, self._images, self._overdue)
         self._seen = [self._observe(self._status, task.instruction)]
@@ -142,8 +142,8 @@ class FrankaEnv(ChunkEnv, Robot):
         return replace(step, intervened=intervened, ages=ages(self._status))
 
     def accept(self, slot: int) -> None:
-        if not self._running[0].verdict:
-            self._running[0].verdict = Verdict.SUCCESS
+        if not self.running[0].verdict:
+            self.running[0].verdict = Verdict.SUCCESS
             self._finish()
 
     def close(self) -> None:
@@ -154,10 +154,10 @@ class FrankaEnv(ChunkEnv, Robot):
             self.client.bridge.tell("stop", "an action that is not finite")
         super().submit(slots, actions, frames)
 
-    def _execute(
+    def execute_chunks(
         self, slots: list[int], actions: np.ndarray, frames: int
     ) -> tuple[Observation, list[list[Observation]]]:
-        running, before = self._running[0], len(self._seen)
+        running, before = self.running[0], len(self._seen)
         for action in actions[0]:
             steered = self._steered()
             executed = self._executor.execute(action)
@@ -266,11 +266,11 @@ class FrankaEnv(ChunkEnv, Robot):
             positions = np.concatenate([each.state["eef_pos"] for each in self._seen])
             self.statistics.follow(self._share.motion * self.spec.action.metres_per_unit * actions[:-1, :3], positions)
         if self._keep is not None and not self.dry_run:
-            success = self._running[0].verdict == Verdict.SUCCESS
+            success = self.running[0].verdict == Verdict.SUCCESS
             self._keep(self._episode, Observation.concat(self._seen), actions, success, by_person)
 
     def _film(self) -> None:
-        self._running[0].film(lambda: side_by_side([frames[0] for frames in self._seen[-1].images.values()]))
+        self.running[0].film(lambda: side_by_side([frames[0] for frames in self._seen[-1].images.values()]))
 
     def _observe(self, status: BridgeStatus, instruction: str) -> Observation:
         assert status.state is not None and status.width is not None

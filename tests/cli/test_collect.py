@@ -14,8 +14,8 @@ from tests.data.script import read
 from tests.toy_sims import LineConfig
 from tests.toys import ARGUMENTS
 from vla_rl.contracts import Episode, Observation
-from vla_rl.data.lerobot.journal import Unfinished
-from vla_rl.data.lerobot.writer import Writer, plain_conventions
+from vla_rl.data.lerobot.incremental import ResumableWriter
+from vla_rl.data.lerobot.writer import DatasetWriter, plain_conventions
 from vla_rl.policy.conventions import load_conventions
 from vla_rl.rollout.play import Player
 from vla_rl.rollout.recording import record
@@ -30,7 +30,7 @@ def assert_replays(config, data):
         assert data.spec == env.spec
         for each in data.episodes:
             seen = env.reset([0], [each.episode])
-            for stored, action in zip(each.moments(), each.actions, strict=True):
+            for stored, action in zip(each.iter_observations(), each.actions, strict=True):
                 assert stored.instructions == seen.instructions
                 for ours, theirs in ((stored.images, seen.images), (stored.state, seen.state)):
                     assert ours.keys() == theirs.keys() and all(np.array_equal(ours[key], theirs[key]) for key in ours)
@@ -135,7 +135,7 @@ def test_writing_keeps_no_picture(tmp_path):
             seen = Observation({"scene": frames}, {"x": np.zeros((10, 1))}, ("go",) * 10)
             writer.add(Episode("line", 0, "train", 0), seen, np.zeros((10, 2)))
 
-    writer = Writer(tmp_path, spec, plain_conventions(spec), video=False)
+    writer = DatasetWriter(tmp_path, spec, plain_conventions(spec), video=False)
     add(1)
     tracemalloc.start()
     before = pa.total_allocated_bytes()
@@ -155,7 +155,7 @@ def episodes_of(folder):
 
 def stopped_after(count, monkeypatch, *arguments):
     """Ctrl-C arrives once so many episodes are kept."""
-    add = Unfinished.add
+    add = ResumableWriter.add
 
     def interrupted(self, *attempt):
         add(self, *attempt)
@@ -163,7 +163,7 @@ def stopped_after(count, monkeypatch, *arguments):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Unfinished, "add", interrupted)
+        patch.setattr(ResumableWriter, "add", interrupted)
         vla_rl.collect(*arguments)
 
 
@@ -212,8 +212,8 @@ def test_after_a_kill_at_any_rename_the_same_command_gives_the_same_dataset_and_
 
 def test_going_on_plays_no_attempt_twice_and_other_settings_are_refused(tmp_path, monkeypatch):
     arguments, played = (*SOME_FAIL, f"data.path={tmp_path / 'data'}"), []
-    add = Unfinished.add
-    monkeypatch.setattr(Unfinished, "add", lambda self, *each: played.append(each[0].index) or add(self, *each))
+    add = ResumableWriter.add
+    monkeypatch.setattr(ResumableWriter, "add", lambda self, *each: played.append(each[0].index) or add(self, *each))
     stopped_after(2, monkeypatch, *arguments)
     with pytest.raises(vla_rl.InputError, match="has not finished"):
         read(tmp_path / "data")

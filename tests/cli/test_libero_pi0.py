@@ -39,8 +39,8 @@ def test_the_policys_input_from_real_libero_is_what_lerobot_makes_of_stock_liber
     from lerobot.envs.utils import preprocess_observation
     from lerobot.processor import LiberoProcessorStep
 
-    from vla_rl_policies.lerobot.processors import lerobot_inputs
-    from vla_rl_sims.libero.reference import run_stock
+    from benchmarks.pi0_stand_ins import lerobot_inputs
+    from tests.sims.libero.reference import run_stock
 
     config, episode = load_settings(TrainSettings, SHORT).sim, Episode("libero_spatial", 0, "test", 3)
     actions = np.random.default_rng(0).uniform(-1, 1, (4, 7)).astype(np.float32)

@@ -17,7 +17,7 @@ from vla_rl.data import examples as loading
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration, corrupt
 from vla_rl.data.examples import supply_examples
-from vla_rl.data.reading import DamagedPictures
+from vla_rl.data.reading import DamagedImageCounter
 from vla_rl.policy import Batch, DiffusionPolicy, FlowPolicy, NoiseSchedule, RegressionPolicy, TokenPolicy
 from vla_rl.policy.batch import frames_on
 from vla_rl.policy.conventions import LIBERO
@@ -145,8 +145,8 @@ def test_memory_stays_near_the_budget_on_a_dataset_forty_times_larger(supply):
     def frames(times):
         return (np.zeros((128, 128, 3), np.uint8) for _ in times)
 
-    unseen = Observation({}, {"eef_pos": np.zeros((400, 3))}, ("",) * 400)
-    episodes, budget = [Demonstration("", unseen, np.zeros((400, 7), np.float32), {"scene": frames})] * 4, 2 * 10**6
+    low_dim = Observation({}, {"eef_pos": np.zeros((400, 3))}, ("",) * 400)
+    episodes, budget = [Demonstration("", low_dim, np.zeros((400, 7), np.float32), {"scene": frames})] * 4, 2 * 10**6
     tracemalloc.start()  # it sees NumPy's arrays
     supplied = supply(Regression(), episodes, budget)
     for seed in range(400):
@@ -175,8 +175,8 @@ def numbered(number, length, cameras=None):
         return (np.full((16, 16, 3), time, np.uint8) for time in times)
 
     position = np.repeat(number + 0.01 * np.arange(length)[:, None], 3, axis=1)
-    unseen = Observation({}, {"eef_pos": position}, ("",) * length)
-    return Demonstration(f"Episode {number}", unseen, np.zeros((length, 1), np.float32), cameras or {"scene": frames})
+    low_dim = Observation({}, {"eef_pos": position}, ("",) * length)
+    return Demonstration(f"Episode {number}", low_dim, np.zeros((length, 1), np.float32), cameras or {"scene": frames})
 
 
 def loaders():
@@ -198,7 +198,7 @@ def test_a_frames_memory_is_used_again_only_when_nothing_holds_it():
     loaded = loading.read_ahead([numbered(0, 200)], {"scene": Camera("scene")}, ahead=8, threads=2)
     held, addresses = [], set()
     with closing(loaded):
-        for time, moment in enumerate(next(loaded).moments()):
+        for time, moment in enumerate(next(loaded).iter_observations()):
             addresses.add(moment.images["scene"].ctypes.data)
             if time % 20 == 0:
                 held.append(moment.images["scene"][0, 3:])
@@ -251,12 +251,12 @@ def test_one_episode_with_a_damaged_picture_ends_there_and_the_others_keep_their
                 yield np.full((16, 16, 3), 10 * number + time, np.uint8)
 
         places = np.repeat(10.0 * number + np.arange(8)[:, None], 7, axis=1).astype(np.float32)
-        unseen = Observation({}, {"eef_pos": places[:, :3]}, ("go",) * 8)
-        return Demonstration(f"Episode {number}", unseen, places, {"scene": frames})
+        low_dim = Observation({}, {"eef_pos": places[:, :3]}, ("go",) * 8)
+        return Demonstration(f"Episode {number}", low_dim, places, {"scene": frames})
 
     def drawn(*wholes):
         episodes = [episode(number, whole) for number, whole in enumerate(wholes)]
-        damage = DamagedPictures(DataConfig("data"), len(episodes), told.append)
+        damage = DamagedImageCounter(DataConfig("data"), len(episodes), told.append)
         with supply_examples(Regression(), episodes, budget, draws, 4, 0, 2, damage) as supplied:
             return supplied.draw(600, torch.Generator().manual_seed(0))
 
@@ -329,9 +329,9 @@ def test_a_stretch_of_an_episode_holds_the_frames_that_reading_all_of_it_gives(t
 
 
 def steady(actions):
-    unseen = Observation({}, {"eef_pos": np.zeros((len(actions), 3))}, ("",) * len(actions))
+    low_dim = Observation({}, {"eef_pos": np.zeros((len(actions), 3))}, ("",) * len(actions))
     frames = {"scene": lambda times: iter(np.zeros((len(times), 1, 1, 3), np.uint8))}
-    return [Demonstration("", unseen, np.float32(actions)[:, None], frames)]
+    return [Demonstration("", low_dim, np.float32(actions)[:, None], frames)]
 
 
 def test_actions_beyond_the_ends_teach_nothing(supply):

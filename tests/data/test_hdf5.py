@@ -6,9 +6,9 @@ import pytest
 
 from tests.data import layouts, script
 from tests.data.script import read
+from tests.sims.libero.reference import run_stock
 from vla_rl.contracts import ActionSpec, Episode, InputError
 from vla_rl_sims.libero import LiberoConfig
-from vla_rl_sims.libero.reference import run_stock
 
 NAME = "KITCHEN_SCENE10_close_the_top_drawer_of_the_cabinet_demo.hdf5"
 

@@ -90,8 +90,8 @@ def test_a_closed_hand_beside_a_demonstrator_who_never_closes_proves_no_inversio
 def demonstration(size, positions, episode=None):
     moves = np.random.default_rng(0).uniform(-1, 1, (30, size)).astype(np.float32)
     state = {"eef_pos": np.resize(moves, (30, positions)).cumsum(0), "finger_pos": np.ones((30, 2))}
-    unseen = Observation({}, state, ("go",) * 30)
-    return Demonstration(name="made up", unseen=unseen, actions=moves, cameras={}, episode=episode)
+    low_dim = Observation({}, state, ("go",) * 30)
+    return Demonstration(name="made up", low_dim=low_dim, actions=moves, cameras={}, episode=episode)
 
 
 @pytest.mark.parametrize("positions", [2, 3])

@@ -21,9 +21,9 @@ STATISTICS = {
 
 
 def write_checkpoint(kind):
-    from tests.policies.pi0 import stock
+    from tests.policies.pi0 import upstream
 
-    folder = stock.write(Path("my_checkpoint").resolve(), kind)
+    folder = upstream.write(Path("my_checkpoint").resolve(), kind)
     for file in folder.glob("policy_*.safetensors"):
         tensors = load_file(file)
         for key, values in STATISTICS.items():
@@ -35,14 +35,14 @@ def write_checkpoint(kind):
 
 
 def test_your_own_checkpoint_goes_back_to_lerobot_with_a_trained_expert(reader):
-    from tests.policies.pi0 import stock
+    from tests.policies.pi0 import upstream
 
     given = write_checkpoint("pi0")
     reader.follow("checkpoint.md", lambda command, _: SMALL.get(command, ()))
     assert Path("runs/check/doctor/sees.png").is_file() and Path("runs/comparison/report.html").is_file()
     suites = json.loads(Path("runs/after/summary.json").read_text())["suites"]
     assert [suite["name"] for suite in suites] == ["libero_spatial", "libero_object"]
-    before, after = (stock.load(folder).state_dict() for folder in (given, Path("exported")))
+    before, after = (upstream.load(folder).state_dict() for folder in (given, Path("exported")))
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert any("action_out_proj" in name for name in changed)
     assert not any(".paligemma.model." in name for name in changed)

@@ -1,4 +1,4 @@
-"""The guides to a loss, an algorithm and a reward: each trains `mini`, keeps π0's tuning, resumes and takes two ranks."""
+"""Our guides' loss, algorithm and reward: each trains `mini`, keeps π0's tuning, resumes and takes two ranks."""
 
 import ast
 import importlib

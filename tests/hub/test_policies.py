@@ -17,7 +17,7 @@ from vla_rl_policies.mini import MiniConfig
 from vla_rl_policies.mini.config import BASE
 from vla_rl_policies.openvla import OFTConfig, OFTL1Config
 from vla_rl_policies.pi0 import Pi0Config, Pi05Config
-from vla_rl_policies.pi0.families import TOKENIZER
+from vla_rl_policies.pi0.checkpoint import TOKENIZER
 from vla_rl_policies.smolvla import SmolVLAConfig
 
 pytestmark = pytest.mark.slow
@@ -31,10 +31,10 @@ SPATIAL, LONG = (replace(SPEC, suite=suite) for suite in ("libero_spatial", "lib
 @pytest.fixture(scope="module")
 def networks(tmp_path_factory):
     """By kind, a checkpoint that LeRobot wrote."""
-    from tests.policies.pi0 import stock
+    from tests.policies.pi0 import upstream
 
     kinds = ("pi0", "pi05")
-    return {kind: stock.write(tmp_path_factory.mktemp(kind), kind, image_resolution=(224, 224)) for kind in kinds}
+    return {kind: upstream.write(tmp_path_factory.mktemp(kind), kind, image_resolution=(224, 224)) for kind in kinds}
 
 
 @pytest.fixture
@@ -136,11 +136,11 @@ def test_no_weights_are_fetched_to_tell_the_kind_nor_before_a_gated_tokenizer_is
 @pytest.mark.lerobot
 @pytest.mark.parametrize("fresh", [False, True])
 def test_smolvla_fetches_its_vlms_weights_only_for_a_fresh_expert(hub, tmp_path, fresh):
-    from tests.policies.lerobot import stock
+    from tests.policies.lerobot import upstream
 
-    vlm = stock.write_vlm(tmp_path / "vlm")
+    vlm = upstream.write_vlm(tmp_path / "vlm")
     pinned = f"someone/vlm@{hub.push('someone/vlm', vlm)}"
-    folder = stock.write_smolvla(tmp_path / "smolvla", vlm)
+    folder = upstream.write_smolvla(tmp_path / "smolvla", vlm)
     with edit_json(folder / "config.json") as values:
         values["vlm_model_name"] = "someone/vlm"
     hub.push("someone/smolvla", folder)
@@ -164,10 +164,10 @@ def test_smolvla_fetches_its_vlms_weights_only_for_a_fresh_expert(hub, tmp_path,
     ],
 )
 def test_openvlas_default_is_announced_and_still_known_at_its_commit(hub, tmp_path, config, name):
-    from tests.policies.openvla import stock
+    from tests.policies.openvla import upstream
 
     (folder := tmp_path / "openvla").mkdir()
-    (stock.write(folder, config.kind) / "optimizer.bin").write_bytes(b"never read")
+    (upstream.write(folder, config.kind) / "optimizer.bin").write_bytes(b"never read")
     commit = hub.push(name, folder)
     _, policy = announced_and_fetched(hub, config, SPEC)
     assert config.pinned(SPEC).path == f"{name}@{commit}"

@@ -62,7 +62,7 @@ def test_the_seeds_cover_no_gripper_several_and_one_that_is_not_last():
 def test_the_client_gets_what_the_expert_did(collected, family, tmp_path):
     for seed, data in collected.items():
         [episode], spec = data.episodes, PuppetConfig(script=seed).spec()
-        shown = [Motion(episode.unseen, episode.actions, data.conventions)]
+        shown = [Motion(episode.low_dim, episode.actions, data.conventions)]
         policy = STARTS[family]().load_for_sft(data.spec, CPU, shown)
         agent = Perfect(saved(policy, family, tmp_path / str(seed)).load(spec, CPU), episode.actions)
         message = {"images/scene": np.zeros((16, 16, 3), np.uint8), "state/joints": np.zeros(3), "prompt": "go"}

@@ -9,7 +9,7 @@ import vla_rl
 from tests.data import layouts, script
 from tests.toys import ARGUMENTS
 from vla_rl.contracts import Episode, InputError, Observation
-from vla_rl.data.lerobot.journal import Journal
+from vla_rl.data.lerobot.incremental import IncrementalWriter
 from vla_rl.data.lerobot.writer import plain_conventions
 from vla_rl.rewards.classifier import Classifier
 from vla_rl.rewards.config import RewardConfig
@@ -28,7 +28,7 @@ def lamp(lit, rng):
 
 def recording(root, successes):
     """In a success the lamp is lit for 0.3 s, which is 6 frames, before the key is pressed. `x` is the time."""
-    journal, rng = Journal(root, SPEC, plain_conventions(SPEC), video=False), np.random.default_rng(0)
+    journal, rng = IncrementalWriter(root, SPEC, plain_conventions(SPEC), video=False), np.random.default_rng(0)
     for number, success in enumerate(successes):
         seen = lamp(success & (np.arange(ROWS) >= ROWS - 7), rng)
         journal.add(Episode("script", 0, "train", number), seen, np.zeros((ROWS, 7)), success, np.ones(ROWS, bool))

@@ -23,7 +23,7 @@ def miss(shown):
     """The metres from the tool's last position to its goal."""
     world = TabletopWorld("reach", 64)
     world.reset(shown.episode)
-    return np.linalg.norm(shown.after.state["eef_pos"][0] - world.landmarks()[1, :3])
+    return np.linalg.norm(shown.final_low_dim.state["eef_pos"][0] - world.landmarks()[1, :3])
 
 
 @pytest.mark.slow
@@ -34,7 +34,7 @@ def test_teleoperate_then_sft_then_deploy_then_residual_rl(tmp_path):
     vla_rl.collect(*robot, f"data.path={data}", "data.episodes_per_task=5")  # a second sitting
     shown = [each for each in recorded(data) if each.success]
     assert len({each.episode for each in shown}) == len(shown) == 5
-    assert all(each.after.state["eef_pos"][0, 2] < 0.12 for each in shown)  # the goal is 9 cm up
+    assert all(each.final_low_dim.state["eef_pos"][0, 2] < 0.12 for each in shown)  # the goal is 9 cm up
 
     tuned = vla_rl.sft(f"data.path={data}", "sft.steps=300", f"run.dir={tmp_path / 'sft'}")
     policy = f"policy.path={tuned.dir / 'policy'}"

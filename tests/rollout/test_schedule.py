@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from vla_rl.contracts import ActionSpec, EnvSpec, Episode, Task
-from vla_rl.envs.schedule import Schedule
+from vla_rl.envs.schedule import SlotSchedule
 from vla_rl.evaluation.plans import training_plan
 
 SPEC = EnvSpec("toy", "suite", tuple(Task(index, "", "", 1) for index in range(90)), {}, {}, ActionSpec())
@@ -10,7 +10,7 @@ SPEC = EnvSpec("toy", "suite", tuple(Task(index, "", "", 1) for index in range(9
 
 def played(plan, slots, rng):
     """The places that each slot gets, when episodes take random times."""
-    schedule, given, left = Schedule(plan, slots, SPEC), [[] for _ in range(slots)], np.zeros(slots, int)
+    schedule, given, left = SlotSchedule(plan, slots, SPEC), [[] for _ in range(slots)], np.zeros(slots, int)
     while schedule:
         for slot, number in schedule.assign(np.flatnonzero(left <= 0).tolist()):
             given[slot].append(number)
@@ -42,7 +42,7 @@ def test_a_worker_meets_few_more_than_its_share_of_the_tasks_over_many_plans(slo
 
 
 def test_a_short_plan_is_spread_over_all_workers():
-    assert [slot for slot, _ in Schedule(interleaved(1, 4), 16, SPEC).assign(range(16))] == [0, 4, 8, 12]
+    assert [slot for slot, _ in SlotSchedule(interleaved(1, 4), 16, SPEC).assign(range(16))] == [0, 4, 8, 12]
 
 
 def test_tasks_that_take_turns_come_back_to_the_same_workers():
@@ -50,6 +50,6 @@ def test_tasks_that_take_turns_come_back_to_the_same_workers():
     met = [set() for _ in range(16)]
     for first in range(0, 45 * 32, 32):
         plan = training_plan(SPEC, 0, range(first, first + 32))
-        for slot, number in Schedule(plan, 64, SPEC).assign(range(64)):
+        for slot, number in SlotSchedule(plan, 64, SPEC).assign(range(64)):
             met[slot // 4].add(plan[number].task)
     assert np.median([len(tasks) for tasks in met]) == 6

@@ -9,7 +9,7 @@ import vla_rl
 from vla_rl.algorithms.curriculum import Curriculum
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Episode, InputError
-from vla_rl.envs.joint import JointConfig
+from vla_rl.envs.config import JointConfig
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.policy.trained_in import read_trained_in
 from vla_rl.rollout.play import Outcome

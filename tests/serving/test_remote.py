@@ -97,7 +97,7 @@ def test_a_remote_policy_is_a_residuals_base_and_the_result_finds_a_moved_server
 
 
 def test_a_stored_address_of_another_machine_is_never_contacted(tmp_path, monkeypatch):
-    monkeypatch.setattr("vla_rl_policies.remote.config.Client", lambda *_: pytest.fail("It tried to connect."))
+    monkeypatch.setattr("vla_rl_policies.remote.Client", lambda *_: pytest.fail("It tried to connect."))
     stored = {"kind": "remote", "url": "ws://gpu.invalid:8000", "chunk": 1, "conventions": None}
     (tmp_path / "vla_rl.json").write_text(json.dumps(stored))
     with pytest.raises(InputError, match=r"name the server with policy\.url="):

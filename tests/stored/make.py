@@ -26,7 +26,7 @@ from vla_rl.commands.deploy import DeploySettings
 from vla_rl.config.settings import load_settings
 from vla_rl.policy.trained_in import read_seen_starts, read_trained_in, write_trained_in
 from vla_rl.runs import environment
-from vla_rl_policies.mini.heads import MiniFlow, new_policy
+from vla_rl_policies.mini.policy import MiniFlow, new_policy
 
 ARCHIVE = Path(__file__).resolve().with_name("b542c8a.tar.xz")
 WORK = Path("/tmp/stored")  # runs store absolute paths, so this one names no user or machine

@@ -15,7 +15,7 @@ from tests.survival.trials import snapshot
 from tests.toys import ARGUMENTS
 from vla_rl.algorithms.ppo import PPO
 from vla_rl.runs.progress import Display
-from vla_rl.streams import outliving_readers
+from vla_rl.streams import ignore_output_errors
 
 SHORT = "algo.iterations=2", "algo.episodes=4", "eval.episodes=2", "eval.videos=0", "val.episodes=2"
 
@@ -80,7 +80,7 @@ def test_printing_outlives_a_terminal_that_has_hung_up(monkeypatch):
     os.close(master)
     with os.fdopen(terminal, "w") as stream:
         monkeypatch.setattr(sys, "stderr", stream)
-        with outliving_readers():
+        with ignore_output_errors():
             print("to nobody", file=sys.stderr)
         assert sys.stderr is stream and not stream.isatty()
 

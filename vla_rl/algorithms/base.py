@@ -149,6 +149,10 @@ class AlgorithmConfig(ABC):
     def start(self, setup: Setup) -> Algorithm:
         """Load what is needed, refuse what does not fit, and return the algorithm. It must write nothing."""
 
+    def start_from(self, model: Model, setup: Setup) -> Algorithm | None:
+        """As `start`, with the policy that `doctor` has loaded already. None: it must load its own."""
+        return None
+
     def most_episodes(self) -> int:
         """Return the most episodes that one iteration can play."""
         return self.episodes

@@ -115,7 +115,7 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         on_gpu = f"{self.gpu / GIB:.1f} GiB on the GPU and " if self.gpu else ""
-        text = f"Memory: up to about {on_gpu}{self.host / GIB:.1f} GiB on the host, besides the simulator."
+        text = f"The run takes up to about {on_gpu}{self.host / GIB:.1f} GiB on the host, besides the simulator."
         if self.capacity.total < self.chunks:
             text += f" Of up to {self.chunks} contexts {self.capacity.total} fit, and others are encoded again."
         return text

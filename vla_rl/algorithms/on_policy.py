@@ -23,7 +23,7 @@ from vla_rl.algorithms.memory import LARGEST_MICRO_BATCH, Machine, measure_footp
 from vla_rl.algorithms.optimizer import PolicyOptimizer, not_finite
 from vla_rl.contracts import Env, EnvSpec, Episode, RunError, bounded, derive_seed, require
 from vla_rl.contracts.errors import MAX_BATCH, MAX_GIB
-from vla_rl.policy import Batch, Policy, probe_observation, require_open, upload
+from vla_rl.policy import Batch, Model, Policy, probe_observation, require_open, upload
 from vla_rl.rollout.collector import Collector, Rollout, RolloutRequest, chunks_per_episode
 from vla_rl.rollout.contexts import Capacity, ContextCache
 from vla_rl.rollout.play import OnFinish, Outcome
@@ -66,8 +66,10 @@ class OnPolicyConfig(AlgorithmConfig):
     curriculum_temperature: float = bounded(1.0, gt=0)
 
     def start(self, setup: Setup) -> Algorithm:
-        policy = require_open(setup.policy.load(setup.spec, setup.device), "On-policy RL")
-        return self.build(setup.sampler.build(policy), setup)
+        return self.start_from(setup.policy.load(setup.spec, setup.device), setup)
+
+    def start_from(self, model: Model, setup: Setup) -> Algorithm:
+        return self.build(setup.sampler.build(require_open(model, "On-policy RL")), setup)
 
     @abstractmethod
     def build(self, sampler: Sampler, setup: Setup) -> "OnPolicy":

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import vla_rl
-from vla_rl.streams import outliving_readers
+from vla_rl.streams import ignore_output_errors
 
 _SWEEP = ("-m", "--multirun")
 _SHOW = ("-c", "--cfg")
@@ -115,7 +115,7 @@ Example: vla-rl conform sim=tabletop sim.suite=stack""",
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return the exit status: 0 done, 2 refused input, 1 anything else."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    with outliving_readers():
+    with ignore_output_errors():
         if command in ("-h", "--help"):
             listed = "\n".join(f"  {name:12}{text.splitlines()[0]}" for name, text in _HELP.items())
             print(f"Usage: vla-rl COMMAND [key=value ...]\n\n{listed}\n\n{_FLAGS}")
@@ -145,14 +145,14 @@ def _list_keys(command: str, arguments: Sequence[str]) -> None:
 def _run(command: str, arguments: Sequence[str]) -> int:
     from vla_rl.contracts import InputError, RunError, unknown
     from vla_rl.distributed.config import launched
-    from vla_rl.stop import TERMINATING, handling
+    from vla_rl.stop import TERMINATING, handle_signals
 
     try:
         if command not in _HELP:
             raise unknown("command", command, _HELP)
-        if command != "train" and launched() > 1:
-            raise InputError(f"Only `train` has several learners. Start `{command}` without torchrun.")
-        with handling(signal.default_int_handler, *TERMINATING):
+        if command not in ("train", "sft") and launched() > 1:
+            raise InputError(f"Only `train` and `sft` have several learners. Start `{command}` without torchrun.")
+        with handle_signals(signal.default_int_handler, *TERMINATING):
             return 0 if _run_jobs(command, arguments) else 1
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -14,7 +14,7 @@ from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import by_key, escaped
 from vla_rl.config.recipes import load_recipe, options
 from vla_rl.config.settings import load_settings, to_values
-from vla_rl.config.text import Typed
+from vla_rl.config.text import RawValue
 from vla_rl.contracts import Calibration, InputError, RobotConfig, bounded, require
 from vla_rl.runs.progress import Display
 from vla_rl.storage import user_path, write_text
@@ -43,7 +43,7 @@ def calibrate(*arguments: str) -> Calibration:
     """Measure a robot by small motions, write a recipe to `calibrate.path`, and return the measurements."""
     settings, given, display = load(arguments)[0], by_key(arguments), Display()
     path = user_path(settings.calibrate.path)
-    base = Typed(given["recipe"]).content if "recipe" in given else None
+    base = RawValue(given["recipe"]).content if "recipe" in given else None
     if path.resolve() in load_recipe(base).files:
         raise InputError(
             f"calibrate.path={path} is part of the recipe that was given. Give the recipe that it builds on, or "
@@ -77,7 +77,7 @@ def _recipe_text(path: Path, base: str | None, given: dict[str, str], calibratio
     """Build on the user's recipe by name, so that later edits to it count. Add their arguments and the results."""
     if base is not None and base not in options("recipe"):
         base = os.path.relpath(user_path(base).resolve(), path.resolve().parent)
-    defaults = {"recipe": base, "robot": Typed(given["robot"]).content if "robot" in given else None}
+    defaults = {"recipe": base, "robot": RawValue(given["robot"]).content if "robot" in given else None}
     typed = {key.removeprefix("robot."): text for key, text in given.items() if key.startswith("robot.")}
     values = {key: _as_yaml(text) for key, text in typed.items()}
     values |= {key: escaped(json.dumps(value, ensure_ascii=False)) for key, value in calibration.settings.items()}
@@ -89,4 +89,4 @@ def _recipe_text(path: Path, base: str | None, given: dict[str, str], calibratio
 
 
 def _as_yaml(text: str) -> str:
-    return text if _PLAIN.fullmatch(text) else json.dumps(Typed(text).content, ensure_ascii=False)
+    return text if _PLAIN.fullmatch(text) else json.dumps(RawValue(text).content, ensure_ascii=False)

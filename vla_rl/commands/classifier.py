@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vla_rl.algorithms.classifier import ClassifierTraining
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.sections import ResumableRunConfig
 from vla_rl.config.settings import load_settings, to_values
@@ -93,6 +94,7 @@ class ClassifierSummary(Summary):
     rates: Mapping[str, Rate | None] = field(default_factory=dict)
 
 
+@takes_keywords
 def classifier(*arguments: str) -> ClassifierSummary:
     """Train a success classifier, and score it on held-out episodes. Takes the command line's `key=value` arguments.
 

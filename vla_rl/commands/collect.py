@@ -13,7 +13,7 @@ from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.settings import load_settings, named_groups, to_values
 from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, RobotConfig, RunError, SimConfig, require
 from vla_rl.data.config import DataConfig, ExpertConfig, unused_in_recording
-from vla_rl.data.lerobot.journal import DATASET, LOG, Journal, Unfinished, holds_episodes
+from vla_rl.data.lerobot.incremental import DATASET, LOG, IncrementalWriter, ResumableWriter, holds_episodes
 from vla_rl.data.lerobot.writer import plain_conventions
 from vla_rl.data.reading import UNFINISHED
 from vla_rl.distributed.device import choose_device
@@ -97,7 +97,7 @@ def collect(*arguments: str) -> Path:
         with settings.sim.open() as env:
             spec, demonstrator = env.spec, _demonstrator(settings, env, display)
             fingerprint = _fingerprint(values, spec, conventions, demonstrator)
-            dataset = Unfinished(staging, spec, conventions, data.video, failures, per_task, fingerprint)
+            dataset = ResumableWriter(staging, spec, conventions, data.video, failures, per_task, fingerprint)
             if earlier := len(dataset.episodes):
                 display.say(f"Going on from the {earlier} episodes in {staging}")
             with display.episodes("Recording", per_task * len(spec.tasks) - earlier) as count:
@@ -138,7 +138,7 @@ def load(
 def _teleoperate(settings: TeleoperationSettings, folder: Path, conventions: Conventions, per_task: int) -> Path:
     """Record until each task has `per_task` successes, counting those of an earlier job. The tasks take turns."""
     spec, display = settings.robot.spec(), Display()
-    journal = Journal(folder, spec, conventions, settings.data.video)
+    journal = IncrementalWriter(folder, spec, conventions, settings.data.video)
     with settings.robot.open() as robot:
         robot.teleoperate()
         robot.record(journal.add)

@@ -6,11 +6,11 @@ from string import ascii_uppercase
 
 from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import by_key
-from vla_rl.config.values import Typed, convert
+from vla_rl.config.values import RawValue, convert
 from vla_rl.contracts import InputError, unknown
-from vla_rl.reports.comparison import Comparison, Contest, hold_contest, write_comparison
-from vla_rl.reports.results import read_entrant
-from vla_rl.reports.wording import describe_difference, describe_score, one_line, verdict
+from vla_rl.reports.comparison import Comparison, PairedRuns, pair_runs, write_comparison
+from vla_rl.reports.formatting import describe_difference, describe_score, one_line, verdict
+from vla_rl.reports.results import read_run_stage
 from vla_rl.runs.folder import RunFolder
 from vla_rl.runs.progress import Display
 
@@ -30,11 +30,11 @@ def compare(*arguments: str) -> Comparison:
     """Compare `runs` by a paired test on their shared episodes, write a report, and return the totals."""
     settings = _settings(arguments)
     folder = RunFolder.new(settings.dir, "compare")
-    sides = [[read_entrant(name) for name in names] for names in settings.runs]
-    contest = hold_contest(dict(zip(ascii_uppercase, sides, strict=False)))
+    sides = [[read_run_stage(name) for name in names] for names in settings.runs]
+    contest = pair_runs(dict(zip(ascii_uppercase, sides, strict=False)))
     write_comparison(folder, contest)
     _print_comparison(contest, folder)
-    total = contest.board.total
+    total = contest.table.total
     return Comparison(folder.path, total.scores if total else (), total.differences if total else (), contest.flags)
 
 
@@ -45,12 +45,14 @@ def _settings(arguments: Sequence[str]) -> CompareSettings:
             raise unknown("key", key, _KEYS)
     if "runs" not in typed:
         raise InputError(f"No runs are named. {_FORM}")
-    return CompareSettings(_sides(typed["runs"]), convert(Typed(typed.get("run.dir", "null")), str | None, "run.dir"))
+    return CompareSettings(
+        _sides(typed["runs"]), convert(RawValue(typed.get("run.dir", "null")), str | None, "run.dir")
+    )
 
 
 def _sides(text: str) -> list[list[str]]:
     try:
-        entries = convert(Typed(text), list[str | list[str]], "runs") if text.lstrip().startswith("[") else []
+        entries = convert(RawValue(text), list[str | list[str]], "runs") if text.lstrip().startswith("[") else []
     except InputError:
         entries = []
     sides = [entry if isinstance(entry, list) else [entry] for entry in entries]
@@ -65,8 +67,8 @@ def _sides(text: str) -> list[list[str]]:
     return sides
 
 
-def _print_comparison(contest: Contest, folder: RunFolder) -> None:
-    display, board, total = Display(), contest.board, contest.board.total
+def _print_comparison(contest: PairedRuns, folder: RunFolder) -> None:
+    display, board, total = Display(), contest.table, contest.table.total
     for number, (letter, side) in enumerate(contest.sides.items()):
         display.say(f"{letter}: {one_line(', '.join(run.name for run in side))}", "bold")
         if total:
@@ -86,5 +88,7 @@ def _print_comparison(contest: Contest, folder: RunFolder) -> None:
             display.say(f"   {name}\n      {describe_difference(line.differences[number])}{adjusted}")
         if worse[_WORST_SHOWN:]:
             display.say(f"   The report lists the other {len(worse) - _WORST_SHOWN}.")
+    for sentence in contest.describe_returns():
+        display.say(sentence)
     display.note(*map(one_line, [*contest.notes, *contest.caveats()]))
     display.say(f"Report: {folder.report}")

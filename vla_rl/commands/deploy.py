@@ -87,7 +87,7 @@ def deploy(*arguments: str) -> Summary:
         finally:  # the arm is held by now; report the finished episodes however the run ended
             if begun and (finished := scoring.outcomes(suite)):
                 facts, played = robot.facts(), {each.episode.task for each in finished}
-                late = list(facts["caveats"])
+                late = list(facts.get("caveats", ()))
                 if len(finished) < planned:
                     late.insert(0, f"Only {len(finished)} of the {planned} planned episodes ran.")
                 display.note(*late)

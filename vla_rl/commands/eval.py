@@ -11,15 +11,15 @@ from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import by_key
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.sections import ResumableRunConfig, StandaloneEvalConfig
-from vla_rl.config.suites import load_suites
+from vla_rl.config.settings import load_suites
 from vla_rl.contracts import Env, Episode, InputError, SimConfig
+from vla_rl.contracts.specs import joint_spec
 from vla_rl.distributed.device import choose_device
 from vla_rl.envs.config import WorldConfig
-from vla_rl.envs.joint import joint_spec
 from vla_rl.envs.pool import WorkerPool
-from vla_rl.evaluation.evaluate import JointPolicy, evaluator
+from vla_rl.evaluation.evaluate import MultiSuitePolicy, evaluator
+from vla_rl.evaluation.overlap import checked_overlap, start_digests, worst_overlap
 from vla_rl.evaluation.plans import SuitePlan, plan_suites
-from vla_rl.evaluation.starts import checked_overlap, start_digests, worst
 from vla_rl.policy import Agent, Model, PolicyConfig
 from vla_rl.policy.trained_in import default_sim, describe_other_training, read_seen_starts
 from vla_rl.reports.results import diverged_caveats
@@ -78,7 +78,7 @@ def eval(*arguments: str) -> Summary:
         env = simulators.open(unfinished[0]) if unfinished else None  # a broken simulator fails before the weights load
         if isinstance(env, WorkerPool) and isinstance(settings.sim, WorldConfig) and not job.resumes:
             env.warm_up(suites[0].episodes)
-        policy = JointPolicy(settings.policy, specs, device)
+        policy = MultiSuitePolicy(settings.policy, specs, device)
         deploy(policy.model, settings.sampler)  # only to refuse a sampler that does not suit the policy
         if not job.resumes:
             refuse_sampler_keys(arguments, policy.model)
@@ -113,7 +113,7 @@ def eval(*arguments: str) -> Summary:
                 display.say(f"{suite.title}: {scoring.score(suite)}")
         simulators.close()
         scoring.tidy()
-        overlap, observed = worst(overlaps)
+        overlap, observed = worst_overlap(overlaps)
         rows = folder.rows(folder.episodes)
         late = [text for text in (*observed, *diverged_caveats(rows)) if text not in caveats]
         if settings.reward.uses_env_rewards and not any("return" in row for row in rows):
@@ -137,7 +137,7 @@ def load(
     settings, sims, values = load_suites(EvalSettings, arguments, stored)
     if isinstance(settings.policy, OffPolicyResultConfig) and settings.policy.path is not None:
         values["sampler"] = trained_sampler(settings.policy.path)
-    elif hasattr(settings.policy, "why_no_sampler"):
+    elif settings.policy.why_no_sampler:
         values["sampler"] = None
     return (settings, sims), {name: value for name, value in values.items() if value is not None}
 

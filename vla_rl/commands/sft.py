@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from vla_rl.algorithms.sft import FineTuning, SFTConfig, example_weights
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import by_key
 from vla_rl.config.groups import compose_groups
 from vla_rl.config.sections import ResumableRunConfig
@@ -16,7 +17,7 @@ from vla_rl.contracts import InputError, require, usable_cores
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.examples import supply_examples
-from vla_rl.data.reading import DamagedPictures, Demonstrations, demonstrated, read_demonstrations
+from vla_rl.data.reading import DamagedImageCounter, Demonstrations, demonstrated_start_states, read_demonstrations
 from vla_rl.distributed.config import RuntimeConfig
 from vla_rl.distributed.group import LearnerGroup
 from vla_rl.evaluation.plans import SuitePlan
@@ -51,6 +52,7 @@ class SFTSettings:
         return {"data.video": "only `collect` writes videos"}
 
 
+@takes_keywords
 def sft(*arguments: str) -> Summary:
     """Fine-tune a policy on demonstrations. Takes the command line's `key=value` arguments."""
     settings, job = open_run("sft", arguments, load, _MAY_CHANGE)
@@ -101,7 +103,7 @@ def _fine_tune(
     ranks.run_or_fail_all(lambda: run.check(identity))
     display.say(f"Fine-tuning {policy.label} on {len(data.episodes)} demonstrations in {folder.path}", "bold")
     display.note(*policy.caveats, *data.notes)
-    damage = DamagedPictures(settings.data, len(data.episodes), display.note)
+    damage = DamagedImageCounter(settings.data, len(data.episodes), display.note)
     examples = supply_examples(
         policy,
         data.episodes,
@@ -117,7 +119,7 @@ def _fine_tune(
 
     def lead(learner: LearnerRank) -> Summary:
         job.settle(settings.policy.resolved(data.spec, policy))
-        seen = read_seen_starts(settings.policy) | demonstrated(settings.data, data)
+        seen = read_seen_starts(settings.policy) | demonstrated_start_states(settings.data, data)
         loss = run.run(learner, config.steps, device, display, "Fine-tuning", stop)
         folder.save_policy(policy, data.spec, seen)
         display.say(f"Final loss {loss:.3f}\nPolicy: {folder.policy}")
@@ -138,7 +140,7 @@ def _load(
     """Return the demonstrations, the policy and the examples' weights."""
     config, data = settings.sft, read_demonstrations(settings.data, to_imitate=True)
     weights = None if config.weights is None else example_weights(config.weights, data.episodes)
-    motions = [Motion(episode.unseen, episode.actions, data.conventions) for episode in data.episodes]
+    motions = [Motion(episode.low_dim, episode.actions, data.conventions) for episode in data.episodes]
     policy = settings.policy.load_for_sft(data.spec, device, motions)
     if config.token_spread and "sft.token_spread" in typed:
         expected = f"0, since {policy.label} has no token head"
@@ -150,7 +152,7 @@ def _fingerprint(episodes: Sequence[Demonstration]) -> str:
     """Return a hash of all but the pictures, which stay on disk."""
     digest = hashlib.sha256()
     for episode in episodes:
-        digest.update(episode.unseen.instructions[0].encode())
-        for numbers in (episode.actions, *episode.unseen.state.values()):
+        digest.update(episode.low_dim.instructions[0].encode())
+        for numbers in (episode.actions, *episode.low_dim.state.values()):
             digest.update(numbers.tobytes())
     return digest.hexdigest()

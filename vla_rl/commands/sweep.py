@@ -16,7 +16,7 @@ from vla_rl.storage import user_path
 
 def sweep_jobs(command: str, arguments: Sequence[str]) -> list[list[str]]:
     """Return each job's arguments. All jobs are checked before the first runs, and each gets a folder of its own."""
-    from vla_rl.config.sweep import sweep
+    from vla_rl.config.arguments import sweep
 
     if launched() > 1 or command == "serve":
         raise InputError("-m runs jobs one after another, which suits neither torchrun nor `serve`. Start each itself.")

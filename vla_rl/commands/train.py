@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.arguments import split_arguments
 from vla_rl.config.settings import load_settings, named_groups, to_values
 from vla_rl.contracts import InputError, require, require_extra
@@ -33,6 +34,7 @@ _MAY_CHANGE = (
 )
 
 
+@takes_keywords
 def train(*arguments: str) -> Summary:
     """Improve a policy by online RL. Takes the command line's `key=value` arguments."""
     started = time.monotonic()

@@ -124,7 +124,7 @@ class Download:
 class SimConfig(ABC):
     """The `sim.*` settings. A simulator is a subclass, named by `sim._target_`."""
 
-    _group: ClassVar[str] = "sim"
+    settings_group: ClassVar[str] = "sim"
     distinct_starts: ClassVar[bool] = False  # True: no two episodes start alike, so a run need not check that
 
     suite: str = ""
@@ -190,7 +190,12 @@ class SimConfig(ABC):
         chosen = list(suite)
         if self.tasks is not None:
             wanted = self.tasks if isinstance(self.tasks, (list, tuple)) else [self.tasks]
-            require(len(wanted) > 0, f"{self._group}.tasks", self.tasks, "at least one index or name, or null for all")
+            require(
+                len(wanted) > 0,
+                f"{self.settings_group}.tasks",
+                self.tasks,
+                "at least one index or name, or null for all",
+            )
             indices = {self._find_task(suite, str(name)).index for name in wanted}
             chosen = [task for task in suite if task.index in indices]
         return tuple(replace(task, max_steps=self.max_steps or task.max_steps) for task in chosen)
@@ -203,7 +208,8 @@ class SimConfig(ABC):
             indices = ",".join(str(task.index) for task in found)
             raise InputError(
                 f"{len(found)} tasks of {self.suite} are named '{plain}'. Choose by index: "
-                f"{self._group}.tasks={found[0].index} for the first, or {self._group}.tasks=[{indices}] for all."
+                f"{self.settings_group}.tasks={found[0].index} for the first, or "
+                f"{self.settings_group}.tasks=[{indices}] for all."
             )
         if found:
             return found[0]

@@ -17,33 +17,36 @@ if TYPE_CHECKING:
     from vla_rl.policy import Agent
 
 Record = Callable[[Episode, Observation, np.ndarray, bool, np.ndarray], None]
-"""Takes an episode, its observations, the action after each, its success, and which of the actions were a person's."""
+"""Takes an episode, its observations, the action after each, its success, and which of the actions were a person's.
+
+The last observation needs an action too, which is zeros.
+"""
 
 
 class Robot(Env):
     """A real robot. Opening it moves nothing, and the first `reset` waits until the operator arms it."""
 
-    dry_run: bool  # True: no command is sent to the arm
+    dry_run = False  # True: no command is sent to the arm
 
-    @abstractmethod
     def pace(self, agent: Agent) -> Agent:
-        """Warm `agent` up, and return an agent that infers its next chunk while the arm executes this one."""
+        """Return the agent to play, which may infer its next chunk while the arm moves. By default the arm waits."""
+        return agent
 
     @abstractmethod
     def record(self, keep: Record) -> None:
         """Call `keep` with each finished episode, before its last step is reported."""
 
-    @abstractmethod
     def teleoperate(self) -> None:
         """From now on an episode begins with a person's first input, and `expert_actions` stands still."""
+        raise InputError(f"{type(self).__name__} cannot be teleoperated. Give it a `teleoperate` method.")
 
     @abstractmethod
     def halt(self, reason: str) -> None:
         """Hold the arm at once, and end the command with `reason`. Any thread may call it."""
 
-    @abstractmethod
     def facts(self) -> dict[str, Any]:
-        """Return the timing, holds and restarts so far for `summary.json`, with sentences under `caveats`."""
+        """Return the timing, holds and restarts so far for `summary.json`, with any sentences under `caveats`."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Calibration:
 class RobotConfig(SimConfig):
     """The `robot.*` settings."""
 
-    _group: ClassVar[str] = "robot"
+    settings_group: ClassVar[str] = "robot"
 
     @abstractmethod
     def open(self) -> Robot: ...

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vla_rl.config.text import read_yaml
-from vla_rl.contracts import Conventions, InputError, bounded, require
+from vla_rl.contracts import Conventions, bounded, require
 from vla_rl.contracts.errors import MAX_EPISODES
 from vla_rl.policy import PRESETS, load_conventions
 from vla_rl.storage import user_path
@@ -38,10 +38,7 @@ class DataConfig:
         return self.path if isinstance(self.path, list) else [self.path]
 
     def load_conventions(self) -> Conventions | None:
-        try:
-            return None if self.conventions is None else load_conventions(self.conventions)
-        except InputError as error:
-            raise InputError(str(error).replace("policy.conventions", "data.conventions")) from error
+        return None if self.conventions is None else load_conventions(self.conventions, key="data.conventions")
 
     def states_rate(self) -> bool:
         """Return whether `conventions` state `rate_hz` themselves, and do not leave it to the default."""

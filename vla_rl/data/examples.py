@@ -21,7 +21,7 @@ from torch import Tensor
 
 from vla_rl.contracts import Camera, Observation, derive_seed
 from vla_rl.contracts.observation import contiguous
-from vla_rl.data.demonstration import Demonstration, Frames, Unusable, turned
+from vla_rl.data.demonstration import Demonstration, Frames, UnusableData, flip_frames
 from vla_rl.policy import Batch, Policy, concatenate
 
 _SHORTEST_STRETCH = 16  # frames: opening a video and seeking in it costs as much as decoding several
@@ -31,7 +31,7 @@ _PYTHON_BYTES = 2048  # about what the objects around one observation's arrays t
 _AHEAD = 1 / 8  # of the budget is for reading ahead. It ignores the number of threads, so the batches do too.
 _LEAST_AHEAD = 32  # examples
 
-OnDamage = Callable[[Demonstration, Unusable], None]
+OnDamage = Callable[[Demonstration, UnusableData], None]
 """Hears of an episode whose pictures cannot be read on, each time that is found. It raises to end the run."""
 
 
@@ -113,7 +113,7 @@ class _Queue:
             for frame in frames(times):
                 if self._stop.is_set():
                     break
-                done.append(self._kept(contiguous(turned(frame, self._camera))))
+                done.append(self._kept(contiguous(flip_frames(frame, self._camera))))
         except Exception as error:  # raised when its frame is reached, so that reading ahead cannot end a run
             return _Decoded(done, error)
         return _Decoded(done)
@@ -228,7 +228,7 @@ class Shuffled(Supply):
         return moment
 
 
-def _refuse(demonstration: Demonstration, error: Unusable) -> None:
+def _refuse(demonstration: Demonstration, error: UnusableData) -> None:
     raise error
 
 
@@ -299,7 +299,7 @@ def _moments(
                 try:
                     for time, observation in enumerate(each.with_history(history)):
                         yield _Moment(observation, stored, time, firsts[id(stored)] + time)
-                except Unusable as error:
+                except UnusableData as error:
                     on_damage(stored, error)
                     break
             else:
@@ -320,7 +320,7 @@ def _camera(policy: Policy, role: str) -> Camera:
 def _encode(policy: Policy, moments: Sequence[_Moment]) -> Batch:
     def upright(observation: Observation) -> Observation:
         """Reversed views, which the policy's own flips undo without moving a pixel."""
-        images = {role: turned(frames, _camera(policy, role)) for role, frames in observation.images.items()}
+        images = {role: flip_frames(frames, _camera(policy, role)) for role, frames in observation.images.items()}
         return replace(observation, images=images, earlier=tuple(map(upright, observation.earlier)))
 
     return policy.encode(upright(Observation.concat([each.observation for each in moments])))

@@ -16,7 +16,7 @@ from vla_rl.data.hdf5.reader import open_hdf5
 from vla_rl.data.lerobot.metadata import INFO
 from vla_rl.data.lerobot.reader import open_lerobot
 from vla_rl.policy import SeenStartStates
-from vla_rl.policy.conventions import with_known
+from vla_rl.policy.conventions import with_known_values
 from vla_rl.policy.shares import with_shares
 from vla_rl.storage import user_path
 
@@ -189,7 +189,7 @@ def _common_spec(sources: list[tuple[str, DatasetIndex]], notes: list[str]) -> E
                 raise InputError(f"{first} and {name} differ in their {part}: {difference}. Use one kind of data.")
         if unlike:
             notes.append(f"The actions of {name} are converted to those of {first} ({', '.join(unlike)}).")
-    frames = {frame: name for name, source in sources if (frame := with_known(source.spec).state_frame)}
+    frames = {frame: name for name, source in sources if (frame := with_known_values(source.spec).state_frame)}
     if "eef_pos" in state and len(frames) > 1:
         found = " and ".join(f"in the {frame} frame in {name}" for frame, name in frames.items())
         raise InputError(f"The tool's position is {found}. Use one kind of data, or record with robot.state_frame.")

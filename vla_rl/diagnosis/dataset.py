@@ -41,7 +41,7 @@ class Replay:
 
     def recorded(self) -> list[Observation]:
         """Return what the demonstration saw at the times of `seen`, as far as it goes."""
-        return list(islice(self.demonstration.moments(), 0, len(self.seen) * _CHUNK, _CHUNK))
+        return list(islice(self.demonstration.iter_observations(), 0, len(self.seen) * _CHUNK, _CHUNK))
 
 
 def check_description(data: EnvSpec, spec: EnvSpec, demonstrations: Sequence[Demonstration]) -> list[Finding]:
@@ -65,7 +65,7 @@ def check_motion(data: EnvSpec, demonstrations: Sequence[Demonstration]) -> Find
         return Finding("data action mode", "unknown", why)
     columns, field, places = tracked
     part, subject = data.action.coordinates[columns[0]], "tool" if field == "eef_pos" else "arm"
-    positions = [each.unseen.state[field][:, places] for each in moving]
+    positions = [each.low_dim.state[field][:, places] for each in moving]
     given = np.concatenate([each.actions[:-1, columns] for each in moving])
     as_delta = correlations(given, np.concatenate([np.diff(each, axis=0) for each in positions]))
     as_position = correlations(given, np.concatenate([each[1:] for each in positions]))
@@ -96,7 +96,7 @@ def check_gripper(data: EnvSpec, demonstrations: Sequence[Demonstration]) -> Fin
     if "finger_pos" not in data.state or not has_gripper(data) or not usable:
         return Finding("data gripper", "unknown", "It needs finger_pos, and an action that works the gripper.")
     commands = np.concatenate([each.actions for each in usable])
-    widths = np.concatenate([np.abs(each.unseen.state["finger_pos"][lag:]).sum(1) for each in usable])
+    widths = np.concatenate([np.abs(each.low_dim.state["finger_pos"][lag:]).sum(1) for each in usable])
     closes = closedness(commands, action)
     correlation = float(correlations(closes[:, None], -widths[:, None])[0])
     gripper, (opens, shuts) = next(iter(action.grippers.items()))
@@ -129,7 +129,7 @@ def replay(env: Env, data: EnvSpec, demonstrations: Sequence[Demonstration]) -> 
         if own and data.simulator == spec.simulator and (own.suite, own.task) in chosen:
             replays.append(Replay(each, own, own_start=True, moving=moving))
         else:
-            task = by_instruction.get(each.unseen.instructions[0], spec.tasks[0].index)
+            task = by_instruction.get(each.low_dim.instructions[0], spec.tasks[0].index)
             replays.append(Replay(each, spec.episode(task, "val", number), own_start=False, moving=moving))
     for first in range(0, len(replays), env.slots):
         _play(env, replays[first : first + env.slots], film=[0] if first == 0 else [])
@@ -140,7 +140,7 @@ def check_scale(replays: Sequence[Replay]) -> Finding:
     """Compare the metres per unit of action in the recording and on replay, each fitted by least squares."""
     recorded, replayed = [], []
     for each in replays:
-        actions, positions = each.demonstration.actions, each.demonstration.unseen.state.get("eef_pos")
+        actions, positions = each.demonstration.actions, each.demonstration.low_dim.state.get("eef_pos")
         if positions is None or len(each.moving) != positions.shape[1] or "eef_pos" not in each.seen[0].state:
             break
         for n in range(min(len(each.seen) - 1, (len(actions) - 1) // _CHUNK)):

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vla_rl.algorithms.base import Algorithm, Setup
-from vla_rl.algorithms.off_policy.rlpd import RLPDConfig
-from vla_rl.algorithms.on_policy_config import OnPolicyConfig
+from vla_rl.algorithms.base import Algorithm
 from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, Observation, RunError, bounded
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
@@ -35,7 +33,8 @@ from vla_rl.diagnosis.trial import check_trial, play_trial, rehearse
 from vla_rl.distributed.device import choose_device
 from vla_rl.evaluation.plans import evaluation_plan
 from vla_rl.evaluation.video import write_video
-from vla_rl.policy import Agent, MissingConventions, Model, require_open
+from vla_rl.policy import Agent, MissingConventions, Model
+from vla_rl.rewards.config import RewardModelConfig
 from vla_rl.rollout.play import begin_history
 from vla_rl.sampling.deployment import deploy
 from vla_rl.training.preflight import (
@@ -99,7 +98,7 @@ class Examination:
             if not works:
                 return
             algo = self._settings.algo
-            if not isinstance(algo, RLPDConfig) or algo.encoder == "frozen":  # else it starts from no policy
+            if algo.needs_policy():
                 if not self._run_stage("checkpoint", self._load_policy):
                     return
                 self._run_stage("policy", self._check_policy)
@@ -156,11 +155,11 @@ class Examination:
         spec, before = self._spec, len(self.findings)
         read = read_demonstrations(self._settings.data, to_imitate=True)
         self._data_conventions = read.conventions
-        facts = [note for note in read.notes if note not in read.doubts]
+        facts = [note for note in read.notes if note not in read.warnings]
         yield Finding("data files", "ok", " ".join([f"{len(read.episodes)} demonstrations are read.", *facts]))
-        yield from (Finding("data range", "warning", text, "Check data.conventions.") for text in read.doubts)
+        yield from (Finding("data range", "warning", text, "Check data.conventions.") for text in read.warnings)
         told = {task.instruction for task in spec.tasks}
-        ours = [each for each in read.episodes if each.unseen.instructions[0] in told]
+        ours = [each for each in read.episodes if each.low_dim.instructions[0] in told]
         if not ours:
             text = f"No demonstration has a chosen task's instruction, such as '{spec.tasks[0].instruction}'."
             yield Finding("data", "warning", text, f"Check {spec.group}.suite and the dataset's wording.")
@@ -227,7 +226,9 @@ class Examination:
             text = f"It cannot be shown to the policy. With it in the simulator's place, {'; '.join(problems)}."
             yield Finding("data", "warning", text, "Correct data.conventions.")
         if starts is None and self._data is not None:
-            starts = resized(Observation.concat([next(each.moments()) for each in self._demonstrations]), spec.cameras)
+            starts = resized(
+                Observation.concat([next(each.iter_observations()) for each in self._demonstrations]), spec.cameras
+            )
         if starts is None:
             yield from unchecked(("state statistics", *checks), *self._why_no_demonstrations())
             return
@@ -310,7 +311,9 @@ class Examination:
         else:
             rows["Policy sees"] = seen
         if self._env is not None and self._demonstrations:
-            rows["Dataset"] = {role: each[0] for role, each in next(self._demonstrations[0].moments()).images.items()}
+            rows["Dataset"] = {
+                role: each[0] for role, each in next(self._demonstrations[0].iter_observations()).images.items()
+            }
         if not agent.conventions.cameras:
             return Finding("picture", "ok", "The policy reads no camera.")
         write_picture(self._folder / PICTURE, first.instructions[0], {name: row for name, row in rows.items() if row})
@@ -326,14 +329,14 @@ class Examination:
 
     def _algorithm(self) -> Algorithm:
         settings, algo = self._settings, self._settings.algo
-        if isinstance(algo, OnPolicyConfig) and self._model is not None:
-            return algo.build(settings.sampler.build(require_open(self._model, "On-policy RL")), settings.seed)
+        setup = settings.setup(self._spec, self._device, self._folder / "replay")
+        if self._model is not None and (algorithm := algo.start_from(self._model, setup)):
+            return algorithm
         self._model = None  # the algorithm loads its own, and two may not fit in memory
         gc.collect()
-        data, replays = settings.demonstrations, self._folder / "replay"
-        return algo.start(
-            Setup(self._spec, settings.policy, settings.sampler, data, settings.seed, self._device, replays)
-        )
+        if isinstance(settings.reward, RewardModelConfig) and setup.data is not None:  # it labels the demonstrations
+            setup = replace(setup, reward_model=settings.reward.load_model(self._spec, self._device))
+        return algo.start(setup)
 
     def _batch_size(self) -> int:
         """Return no more observations than a run would encode together."""

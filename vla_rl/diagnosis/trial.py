@@ -10,7 +10,8 @@ import torch
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.algorithms.on_policy import OnPolicy
 from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, RunError
-from vla_rl.diagnosis.views import View
+from vla_rl.diagnosis.findings import fault_from, unchecked
+from vla_rl.diagnosis.transforms import FrameTransform
 from vla_rl.evaluation.evaluate import AgentPlayer
 from vla_rl.evaluation.statistics import score
 from vla_rl.policy import Agent
@@ -18,11 +19,11 @@ from vla_rl.rollout.collector import Collector, Rollout, RolloutRequest, chunks_
 from vla_rl.rollout.contexts import ContextCache
 from vla_rl.rollout.play import EpisodeState, Outcome, play
 from vla_rl.training.plan import Duration, Workload
-from vla_rl.training.preflight import Finding, refusal, unknown
+from vla_rl.training.preflight import Finding
 from vla_rl.training.settings import RLSettings
 
 
-def play_trial(env: Env, plan: Sequence[Episode], agent: Agent, seed: int, view: View) -> list[Outcome]:
+def play_trial(env: Env, plan: Sequence[Episode], agent: Agent, seed: int, view: FrameTransform) -> list[Outcome]:
     """The agent sees through `view`. The first episode is filmed."""
     return play(env, plan, _Viewing(agent, view), seed, film=plan[:1])
 
@@ -41,12 +42,12 @@ def check_trial(outcomes: Sequence[Outcome], corrected: Sequence[Outcome] | None
 
 
 class _Viewing(AgentPlayer):
-    def __init__(self, agent: Agent, view: View) -> None:
+    def __init__(self, agent: Agent, view: FrameTransform) -> None:
         super().__init__(agent)
         self._view = view
 
     def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
-        return super().act(self._view.of(observation.on_host()) if self._view.changes else observation, playing)
+        return super().act(self._view.apply(observation.on_host()) if self._view.changes else observation, playing)
 
 
 def rehearse(
@@ -54,12 +55,14 @@ def rehearse(
 ) -> Iterator[Finding]:
     """`deployed_wins` of the `plan` succeeded without exploration."""
     try:
-        yield Finding("memory", "ok", " ".join(algorithm.prepare(env)).replace("Memory: up", "Up"))
+        yield Finding("memory", "ok", " ".join(algorithm.prepare(env)))
     except InputError as error:
-        yield refusal("memory", error)
+        yield fault_from("memory", error)
         return
     if not isinstance(algorithm, OnPolicy):
-        yield from unknown(("time",), "Only on-policy algorithms are timed.", "`train` shows the time left as it goes.")
+        yield from unchecked(
+            ("time",), "Only on-policy algorithms are timed.", "`train` shows the time left as it goes."
+        )
         return
     tried, count = len(plan), min(settings.algo.episodes, max(env.slots, len(plan)))  # every slot is busy, as in a run
     drawn = (replace(plan[n % tried], draw=n // tried) for n in range(count))
@@ -76,7 +79,7 @@ def rehearse(
         gap = algorithm.check_likelihoods(rollout)["likelihood_gap"]
         yield Finding("likelihood gap", "ok", f"The learner and the rollout differ by {gap:.1g} nats per coordinate.")
     except RunError as error:
-        yield refusal("likelihood gap", error)
+        yield fault_from("likelihood gap", error)
     update_s = _learning_s(algorithm, rollout) * len(rollout.chunks) / len(plan)
     yield _time(settings, env.spec, episode_s, update_s)
 

@@ -75,7 +75,8 @@ class Sharded:
         for unit in find_units(self.module, example):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=frozen)
         paths = {weight: path for path, weight in module.named_parameters()}
-        self._spread = {name: self.module.get_parameter(paths[weight]) for name, weight in weights.items()}  # DTensors
+        # Each is a DTensor now.
+        self._spread: dict[str, Any] = {name: self.module.get_parameter(paths[each]) for name, each in weights.items()}
         self.weights = {name: nn.Parameter(each.to_local().detach()) for name, each in self._spread.items()}
 
     @contextmanager

@@ -137,9 +137,9 @@ class HostedConfig(SimConfig):
         """Return the number of workers where `sim.workers` is null. By default it is one per core."""
         return Resources.here(gpu=False).cores
 
-    def source_package(self) -> str:
-        """Return the top-level package of the simulator, which a worker under another Python imports from here."""
-        return type(self).__module__.partition(".")[0]
+    def source_packages(self) -> set[str]:
+        """Return the packages that define this class and its bases, which a worker under another Python borrows."""
+        return {each.__module__.partition(".")[0] for each in type(self).__mro__ if issubclass(each, SimConfig)}
 
     def require_side_environment(self) -> None:
         """Refuse the running interpreter unless it has the versions that `side_environment` pins."""
@@ -298,5 +298,5 @@ class JointConfig(WorldConfig):
     def find_interpreter(self) -> str | None:
         return self.sims[0].find_interpreter()
 
-    def source_package(self) -> str:
-        return self.sims[0].source_package()
+    def source_packages(self) -> set[str]:
+        return self.sims[0].source_packages()

@@ -185,7 +185,7 @@ class Worker(WorkerLink):
     ) -> None:
         self._number, self._timeout_s, self._python = number, config.timeout_s, python
         self._answered = self._silent = False
-        lend = "vla_rl_sims", config.source_package()  # a user's simulator may derive from a shipped one
+        lend = config.source_packages()
         try:
             self._process = ChildProcess(f"{__name__}:serve", python, lend, {**ONE_THREAD, **variables}, [frames])
         except OSError as error:

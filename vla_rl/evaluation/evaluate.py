@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vla_rl.contracts import Env, EnvSpec, Episode, InputError, Observation, derive_seed
-from vla_rl.envs.joint import joint_spec
+from vla_rl.contracts.specs import joint_spec
 from vla_rl.policy import Agent, Memory, Model, PolicyConfig
 from vla_rl.rollout.play import EpisodeState, OnFinish, Outcome, Player, noop, play
 

@@ -8,7 +8,7 @@ import numpy as np
 from vla_rl.contracts import Env, Episode, EpisodeLost, Observation, SimConfig
 from vla_rl.evaluation.plans import SuitePlan
 from vla_rl.policy import SeenStartStates
-from vla_rl.policy.start_states import UNTIED, TrainingOverlap
+from vla_rl.policy.start_states import UNSEEDED_STARTS, TrainingOverlap
 
 Digests = Callable[[Sequence[Episode]], list[str]]
 
@@ -32,7 +32,7 @@ def checked_overlap(seen: SeenStartStates, sim: SimConfig, suite: SuitePlan, dig
     """
     by_number = seen.overlap([(suite.spec, suite.episodes)])
     first_seen = [Episode(*entry) for entry in seen.met if entry[0] == suite.spec.suite]
-    if not seen.met or by_number[0] == "some" or UNTIED in by_number[1] or sim.distinct_starts:
+    if not seen.met or by_number[0] == "some" or UNSEEDED_STARTS in by_number[1] or sim.distinct_starts:
         return by_number
     return worst_overlap([by_number, _overlap_by_observation(suite, first_seen, digests)])
 
@@ -62,7 +62,7 @@ def _overlap_by_observation(suite: SuitePlan, first_seen: Sequence[Episode], dig
     If it is empty, the evaluated starts are still checked for repeats: the policy may know the suite by another name.
     """
     if digests(suite.episodes[:1]) != digests(suite.episodes[:1]):
-        return "unknown", [UNTIED]
+        return "unknown", [UNSEEDED_STARTS]
     resets, repeats = max(_RESETS // len(suite.spec.tasks), _LEAST_RESETS), False
     for task in suite.spec.tasks:
         firsts = [each for each in first_seen if each.task == task.index and each.split != "test"]

@@ -34,6 +34,8 @@ def plan_suites(sims: Sequence[SimConfig], split: str, per_task: int) -> list[Su
     suites: list[SuitePlan] = []
     for sim in sims:
         spec, shift = sim.spec(), getattr(sim, "shift", None)
+        if spec.group != sim.settings_group:  # else a robot's episodes would pass for repeatable ones
+            raise InputError(f'{type(sim).__name__}.spec must return an EnvSpec with group="{sim.settings_group}".')
         suite = SuitePlan(spec, None if shift is None else str(shift), evaluation_plan(spec, split, per_task))
         if suite.title in [each.title for each in suites]:
             raise InputError(f"Two entries of sim.suite are both called {spec.suite}. Evaluate them separately.")

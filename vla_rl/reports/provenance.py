@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from vla_rl.policy.start_states import UNTIED
+from vla_rl.policy.start_states import UNSEEDED_STARTS
 from vla_rl.reports.results import RunResults
 
 HIDDEN = "…"
@@ -75,7 +75,7 @@ def played_alike(results: RunResults) -> bool:
     first, *others = (results.outcomes(stage).keys() for stage in results.stages)
     return (
         all(each == first for each in others)
-        and UNTIED not in results.summary.get("caveats", ())
+        and UNSEEDED_STARTS not in results.summary.get("caveats", ())
         and not ("robot" in results.settings or any("start_states" in suite.protocol for suite in results.suites))
     )
 

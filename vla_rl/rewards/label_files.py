@@ -13,8 +13,8 @@ from PIL import Image, ImageOps
 from vla_rl.contracts import InputError, Observation
 from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
-from vla_rl.data.files import Files
-from vla_rl.data.lerobot.contents import Origin
+from vla_rl.data.files import DatasetFiles
+from vla_rl.data.lerobot.metadata import RecordingInfo
 from vla_rl.data.reading import lerobot_roots, read_demonstrations
 from vla_rl.rewards.classifier import NO_INSTRUCTION, ClassifierInputs, resized
 from vla_rl.rewards.labels import ClassifierConfig, Labelled, Labels, LabelsConfig, choose_inputs, require_distinct
@@ -165,7 +165,7 @@ def read_labels(labels: LabelsConfig, config: ClassifierConfig) -> Labels:
 def _read_recordings(roots: Sequence[Path], reaction_s: float, config: ClassifierConfig) -> Labels:
     require_distinct(roots)
     for root in roots:
-        if (origin := Origin.read(Files(root))) is None or not origin.is_journal:
+        if (origin := RecordingInfo.read(DatasetFiles(root))) is None or not origin.is_incremental:
             raise InputError(
                 f"labels.path={root} was not recorded on a robot by vla-rl, so its last frames may not show how the "
                 "episodes ended. Give a robot's recording or pictures, or leave labels.path out to play a simulator."
@@ -187,6 +187,10 @@ def _labelled(episode: Demonstration, inputs: ClassifierInputs, unsure: int) -> 
     """A person presses late, so the `unsure` frames before a success may show it already."""
     last = len(episode)
     skipped = range(last - unsure, last) if episode.success else range(0)
-    kept = [inputs.shrink(seen) for time, seen in enumerate(episode.moments(to_end=True)) if time not in skipped]
+    kept = [
+        inputs.shrink(seen)
+        for time, seen in enumerate(episode.iter_observations(include_final=True))
+        if time not in skipped
+    ]
     success = (np.arange(len(kept)) == len(kept) - 1) & bool(episode.success)
     return Labelled(episode.name, Observation.concat(kept), success)

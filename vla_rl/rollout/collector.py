@@ -103,7 +103,8 @@ class Collector:
     def rollout(self, places: Sequence[int] | None = None) -> Rollout:
         """Return the rollout of the episodes at `places`, by default all."""
         ranks, places = self._ranks, sorted(self._outcomes) if places is None else places
-        numbers, rows = [], []
+        numbers: list[int] = []
+        rows: list[int] = []
         for number, place in enumerate(places):
             if place % ranks.size == ranks.rank:
                 rows += self._recorder.rows[place // ranks.size]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.contracts import Env, Episode, EpisodeLost, Observation, Step, Video
-from vla_rl.envs.schedule import Schedule
+from vla_rl.envs.schedule import SlotSchedule
 
 _listener: ContextVar[Callable[[int], None] | None] = ContextVar("listener", default=None)
 
@@ -29,7 +29,7 @@ class EpisodeState:
     reward: float = 0.0  # the sum so far
     env_return: float | None = None  # the same of the simulator's own rewards, if it gives any
     helped: bool = False  # by a person, which makes it no success of the player's
-    kept: dict[Any, Any] = field(default_fplayery=dict)  # whatever the player remembers of it
+    kept: dict[Any, Any] = field(default_factory=dict)  # whatever the player remembers of it
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Outcome:
     video: Video | None = None
     diverged: bool = False  # the physics broke down, which counts as a failure
     reward: float = 0.0  # the sum of `Step.rewards`
-    env_return: float | None = None  # the sum of `Step.env_rewards`, if the simulator gives any
+    env_return: float | None = None  # the sum of `Step.env_rewards`, if the simulator gives finite ones
 
 
 OnFinish = Callable[[Outcome], None]
@@ -90,9 +90,9 @@ class _Group:
     """Slots that share a batch."""
 
     slots: range
-    batch: list[EpisodeState] = field(default_fplayery=list)
-    observations: list[Observation] = field(default_fplayery=list)  # of the batch's episodes that are really played
-    starting: list[EpisodeState] = field(default_fplayery=list)
+    batch: list[EpisodeState] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)  # of the batch's episodes that are really played
+    starting: list[EpisodeState] = field(default_factory=list)
     first_observations: Callable[[], Observation] | None = None  # waits for those of `starting`
 
 
@@ -114,7 +114,7 @@ class _Loop:
     def run(self) -> list[Outcome]:
         count = min(self.env.slot_groups, self.env.slots) if self.player.overlaps else 1
         groups = [_Group(range(first, self.env.slots, count)) for first in range(count)]  # each on every worker
-        self._waiting = Schedule(self.plan, self.env.slots, self.env.spec)
+        self._waiting = SlotSchedule(self.plan, self.env.slots, self.env.spec)
         self._outcomes: dict[int, Outcome] = {}
         self._again: dict[int, int] = {}  # by slot, the places of episodes that were lost
         while self._waiting or self._again or any(group.batch or group.starting for group in groups):
@@ -188,8 +188,9 @@ class _Loop:
         video = self.env.video(each.slot) if each.episode in self.film else None
         success = bool(step.success[row]) and not each.helped
         diverged = step.diverged is not None and bool(step.diverged[row])
+        env_return = each.env_return if each.env_return is not None and math.isfinite(each.env_return) else None
         self._outcomes[each.number] = Outcome(
-            each.episode, success and not diverged, each.steps, video, diverged, each.reward, each.env_return
+            each.episode, success and not diverged, each.steps, video, diverged, each.reward, env_return
         )
         self.on_finish(self._outcomes[each.number])
         return False

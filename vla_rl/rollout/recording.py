@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vla_rl.contracts import Env, EnvSpec, Episode, Observation, Step
-from vla_rl.data.lerobot.journal import Journal, OtherSettings
+from vla_rl.data.lerobot.incremental import IncrementalWriter, SettingsMismatch
 from vla_rl.data.lerobot.writer import plain_conventions
 from vla_rl.rollout.play import EpisodeState, Outcome, Player, play
 
@@ -18,12 +18,12 @@ Keep = Callable[[Episode, Observation, np.ndarray, bool], None]
 """Takes an episode, its T observations, the actions `[T, D]` that followed them, and whether it succeeded."""
 
 
-def journal_of(folder: Path, spec: EnvSpec) -> Journal:
+def journal_of(folder: Path, spec: EnvSpec) -> IncrementalWriter:
     """Return the dataset for a robot run's episodes. If `folder` has other settings, it lies beside that."""
     for number in count(1):
-        with suppress(OtherSettings):
+        with suppress(SettingsMismatch):
             root = folder.with_name(f"{folder.name}-{number}") if number > 1 else folder
-            return Journal(root, spec, plain_conventions(spec), video=False)
+            return IncrementalWriter(root, spec, plain_conventions(spec), video=False)
     raise AssertionError("a folder that does not exist takes any settings")
 
 

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import math
 import os
 import re
 from collections import Counter
@@ -295,7 +294,7 @@ def episode_row(stage: str, outcome: Outcome, shift: str | None) -> Row:
     episode = outcome.episode
     row: Row = {"stage": stage, "suite": episode.suite, "shift": shift, "task": episode.task, "split": episode.split}
     row |= {"index": episode.index, "success": outcome.success, "steps": outcome.steps}
-    if outcome.env_return is not None and math.isfinite(outcome.env_return):
+    if outcome.env_return is not None:
         row["return"] = outcome.env_return
     return row | ({"diverged": True} if outcome.diverged else {})
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from vla_rl.rollout.play import Outcome
-from vla_rl.streams import forgiving
+from vla_rl.streams import ignoring_write_errors
 
 
 class Display:
@@ -16,7 +16,12 @@ class Display:
 
     def __init__(self, bars: bool = True, silent: bool = False) -> None:
         self._console = Console(
-            file=forgiving(sys.stdout), markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=silent
+            file=ignoring_write_errors(sys.stdout),
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
+            quiet=silent,
         )
         self.live = bars and not silent and self._console.is_terminal
         self._bars = Progress(

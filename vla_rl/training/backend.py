@@ -12,8 +12,8 @@ import torch
 from vla_rl.contracts import Env, EnvSpec, Episode, EpisodeLost, Robot
 from vla_rl.envs.pool import WorkerPool
 from vla_rl.evaluation.evaluate import EvalRequest
+from vla_rl.evaluation.overlap import start_digests
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.evaluation.starts import start_digests
 from vla_rl.policy import Agent, Model
 from vla_rl.rewards.base import ClassifiedEnv, ModelRewardEnv, RewardModel, joint_agreement
 from vla_rl.rollout.collector import Collector

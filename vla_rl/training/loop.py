@@ -104,12 +104,12 @@ class LearnerRank:
 
     def iterate(self, iteration: int, on_finish: OnFinish = noop) -> Iteration:
         backend, stop = self._backend, self._stop
-        result = run_iteration(self.algorithm, backend and backend.rewarded_env, iteration, on_finish)
+        result = run_iteration(self.algorithm, backend.rewarded_env if backend else None, iteration, on_finish)
         stop.waits = backend is None or backend.robot is None  # there is work to save now, but an arm stops at once
-        asked, stats = zip(*self.ranks.all_gather((stop.asked, backend and backend.take_stats())), strict=True)
+        asked, stats = zip(*self.ranks.all_gather((stop.asked, backend.take_stats() if backend else None)), strict=True)
         if any(asked):
             stop.ask()
-        return replace(result, env_stats=backend and EnvStats.of(stats))
+        return replace(result, env_stats=EnvStats.of(stats) if backend else None)
 
     def evaluate(self, request: EvalRequest, on_finish: OnFinish = noop) -> list[Outcome]:
         """Play this rank's share of `request` without exploring. Returns the outcomes of all ranks."""

@@ -11,10 +11,10 @@ import torch
 from vla_rl.algorithms.base import Algorithm
 from vla_rl.config.settings import to_values
 from vla_rl.contracts import InputError, RunError, require, usable_cores
-from vla_rl.data.reading import demonstrated, read_demonstrations
+from vla_rl.data.reading import demonstrated_start_states, read_demonstrations
 from vla_rl.distributed.group import LearnerGroup, RankLost
+from vla_rl.evaluation.overlap import checked_overlap, worst_overlap
 from vla_rl.evaluation.plans import SuitePlan, evaluation_plan, plan_suites, training_plan
-from vla_rl.evaluation.starts import checked_overlap, worst
 from vla_rl.evaluation.statistics import score
 from vla_rl.hub import is_pinned
 from vla_rl.policy import TRAINED_IN, UNKNOWN, SeenStartStates
@@ -67,7 +67,7 @@ def run_rank(
         backend = stack.enter_context(closing(open_backend()))
         setup = replace(
             settings.setup(backend.env.spec, device, folder.replay),
-            halt=backend.robot and backend.robot.halt,
+            halt=backend.robot.halt if backend.robot else None,
             ranks=ranks,
             reward_model=backend.reward_model,
             collector=backend.collector,
@@ -311,7 +311,7 @@ class OnlineRun:
 
     def _report(self, kept: int | None, weights: str | None, **verdicts: bool) -> Summary:
         counters, robot = self._monitor.counters, self._backend.robot
-        facts = robot.facts() if robot else {"caveats": []}
+        facts = dict(robot.facts()) if robot else {}
         if counters.start_val_return is not None:
             facts["start_val_return"] = counters.start_val_return
         summary = self._folder.summarise(
@@ -327,7 +327,7 @@ class OnlineRun:
             base_hash=(counters.before or {}).get("hash"),
             base_overlap=(counters.before or {}).get("overlap", self._overlap),
             **verdicts,
-            **facts | {"caveats": self._monitor.caveats + facts["caveats"]},
+            **facts | {"caveats": [*self._monitor.caveats, *facts.get("caveats", ())]},
         )
         write_report(self._folder)
         return summary
@@ -421,7 +421,7 @@ def _given_starts(settings: RLSettings) -> SeenStartStates:
     """Return the start states that the starting policy and the demonstrations have seen."""
     data = settings.demonstrations
     return read_seen_starts(settings.policy) | (
-        demonstrated(data, read_demonstrations(data)) if data else SeenStartStates()
+        demonstrated_start_states(data, read_demonstrations(data)) if data else SeenStartStates()
     )
 
 
@@ -438,4 +438,4 @@ def _tested_overlap(
 ) -> TrainingOverlap:
     """Return whether the start states of the run's tests are among those `seen`."""
     pairs = zip(settings.place.by_suite(), suites, strict=True)
-    return worst(checked_overlap(seen, sim, suite, backend.start_digests) for sim, suite in pairs)
+    return worst_overlap(checked_overlap(seen, sim, suite, backend.start_digests) for sim, suite in pairs)

@@ -24,7 +24,7 @@ from vla_rl.contracts import (
     SimConfig,
 )
 from vla_rl.policy import Model, Policy
-from vla_rl.policy.conventions import with_known
+from vla_rl.policy.conventions import with_known_values
 from vla_rl.policy.shares import probe_shares
 from vla_rl.rollout.play import begin_history
 
@@ -70,11 +70,11 @@ def preflight(model: Model, sim: SimConfig, env: Env) -> tuple[str, ...]:
 
 def measured_spec(sim: SimConfig, env: Env) -> EnvSpec:
     """Return the spec to store with a policy. If `EnvSpec.share` is not known, a few episodes measure it."""
-    spec = with_known(env.spec)
+    spec = with_known_values(env.spec)
     if spec.share is not None or not _may_reset(sim, env):
         return spec
     try:
-        return with_known(probe_shares(env))
+        return with_known_values(probe_shares(env))
     except EpisodeLost:
         return spec
 

@@ -14,13 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from rich.progress import Progress
 from scipy.spatial.transform import Rotation
 
 import vla_rl
-from vla_rl.config.settings import load_settings
-from vla_rl.contracts import Env, Episode, Observation, SimConfig
+from vla_rl.contracts import Env, Episode, Observation
 from vla_rl.policy import TRAINED_IN
-from vla_rl.runs.progress import Display
 from vla_rl.storage import replacing
 from vla_rl_policies.mini.policy import HEADS, MiniPolicy, new_policy, with_new_head
 
@@ -43,9 +42,12 @@ class BaseRecipe:
     horizon: int = 4
     hold: int = 1  # see `gather`
     specialists: tuple[str, ...] = ()  # suites for each of which the flow base is fine-tuned
+    slots: int = 128  # that gather frames at once
 
 
-_LIBERO = BaseRecipe(("recipe=libero_mini", "sim.tasks=null"), {"libero_object": 30_000}, {"libero_mini": "mini"}, 8, 3)
+_LIBERO = BaseRecipe(
+    ("recipe=libero_mini", "sim.tasks=null"), {"libero_object": 30_000}, {"libero_mini": "mini"}, 8, 3, slots=40
+)
 
 
 BASE_RECIPES = {
@@ -69,11 +71,6 @@ class LabelledFrames:
     labels: np.ndarray  # [N, LANDMARKS, POSE_SIZE]
 
 
-@dataclass
-class _Sim:
-    sim: SimConfig
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for each base's checkpoint: new, or an earlier rebuild's")
@@ -91,7 +88,7 @@ def main() -> None:
         parser.error("--scale must be at least 0.005, and --work must not exist yet.")
     recipe = BASE_RECIPES[options.sim]
     with tempfile.TemporaryDirectory() as scratch:
-        pretrained = train_backbone(recipe, options.scale, Display())
+        pretrained = train_backbone(recipe, options.scale)
         folder, work = options.folder.resolve(), options.work or Path(scratch)
         train_heads(recipe, pretrained, folder, work, options.scale)
         for suite in recipe.specialists:
@@ -99,25 +96,27 @@ def main() -> None:
     print(f"Wrote {options.folder}")
 
 
-def train_backbone(recipe: BaseRecipe, scale: float, display: Display) -> MiniPolicy:
+def train_backbone(recipe: BaseRecipe, scale: float) -> MiniPolicy:
     """Return a policy whose backbone is trained and whose head is not."""
     rng = np.random.default_rng(0)
     specs, data = [], []
     held_out: dict[str, list[LabelledFrames]] = {}
     for suite, frames in recipe.frames.items():
-        display.say(f"Gathering labelled frames of {suite}.")
-        with load_settings(_Sim, [*recipe.arguments, f"sim.suite={suite}"]).sim.open() as env:
+        print(f"Gathering labelled frames of {suite}.")
+        with vla_rl.make_env(*recipe.arguments, sim={"suite": suite, "slots": recipe.slots}, device="cpu") as opened:
+            env = opened.batched
             data += gather(env, round(scale * frames), "train", rng, recipe.hold)
             held_out[suite] = gather(env, round(scale * _HELD_OUT_FRAMES), "val", rng, recipe.hold)
             specs.append(env.spec)
     policy, steps = new_policy(specs, recipe.horizon), round(scale * _PERCEPTION_STEPS)
     policy.fit_state_statistics(part.observation for part in data)
-    display.say(f"Teaching the backbone where the named objects are, in {steps} steps.")
-    with display.bar("Perception", steps) as show:
-        pretrain(policy, data, steps, rng, lambda step, loss: show(step + 1, f"loss {loss:.3f}"))
+    print(f"Teaching the backbone where the named objects are, in {steps} steps.")
+    with Progress(transient=True) as bars:
+        bar = bars.add_task("Perception", total=steps)
+        pretrain(policy, data, steps, rng, lambda _, loss: bars.update(bar, advance=1, description=f"loss {loss:.3f}"))
     for suite, part in held_out.items():
         thing, goal = 1000 * np.median(position_errors(policy, part), axis=0)
-        display.say(f"{suite}: median error on val layouts {thing:.1f} mm for the object, {goal:.1f} mm for its goal")
+        print(f"{suite}: median error on val layouts {thing:.1f} mm for the object, {goal:.1f} mm for its goal")
     return policy
 
 

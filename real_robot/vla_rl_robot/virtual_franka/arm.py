@@ -26,8 +26,8 @@ from vla_rl_robot.virtual_franka.devices import HandGoal, VirtualCameras, Virtua
 from vla_rl_robot.virtual_franka.tabletop import tabletop, variation
 from vla_rl_sims.tabletop import panda
 from vla_rl_sims.tabletop.expert import Expert
-from vla_rl_sims.tabletop.sensors import noise_seed
 from vla_rl_sims.tabletop.suites import SUITES, Suite
+from vla_rl_sims.tabletop.variation import noise_seed
 from vla_rl_sims.tabletop.world import TabletopWorld
 
 TICK_S = 0.01

@@ -11,7 +11,7 @@ import numpy as np
 from vla_rl.contracts import Episode
 from vla_rl_robot.driver import Frame
 from vla_rl_sims.tabletop.panda import FINGER_OPEN
-from vla_rl_sims.tabletop.sensors import noise_seed, noisy_frame
+from vla_rl_sims.tabletop.variation import noise_seed, noisy_frame
 from vla_rl_sims.tabletop.world import TabletopWorld
 
 _MAX_FORCE = 70.0

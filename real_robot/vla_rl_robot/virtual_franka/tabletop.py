@@ -9,8 +9,8 @@ from vla_rl.contracts import Episode, InputError, Task, require, unknown
 from vla_rl_robot.settings import FrankaSettings
 from vla_rl_robot.virtual_franka.controllers import CONTROLLERS, controller_name, reflex_report
 from vla_rl_sims.tabletop import TabletopConfig
-from vla_rl_sims.tabletop.settings import CAMERAS, KINDS, SHIFTS
-from vla_rl_sims.tabletop.variation import Offset, Variation
+from vla_rl_sims.tabletop.config import KINDS, SHIFTS
+from vla_rl_sims.tabletop.variation import CAMERAS, Offset, Variation
 
 _LARGEST_FRAME = 256  # two of them, 33 times a second, take a fifth of a core
 
@@ -39,7 +39,7 @@ def describe(config: FrankaSettings) -> tuple[str, tuple[Task, ...]]:
 
 def variation(config: FrankaSettings) -> Callable[[Episode], Variation]:
     """Return the function that draws an episode's variation, with the faults of `robot.scene` applied."""
-    draw, scene = tabletop(config)._vary(), config.scene
+    draw, scene = tabletop(config).variation_sampler(), config.scene
 
     def vary(episode: Episode) -> Variation:
         drawn = draw(episode if scene.rig is None else Episode("rig", 0, "test", scene.rig))

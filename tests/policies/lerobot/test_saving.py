@@ -10,7 +10,7 @@ import torch
 from tests.policies.lerobot.acting import act, load, nudge
 from tests.policies.pi0.scene import CPU, SPEC
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.kinds import policy_kind
+from vla_rl.policy.folder import policy_kind
 from vla_rl_policies.smolvla import SmolVLAConfig, SmolVLATinyConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tests.policies.openvla.scene import KINDS, act, disturb, head_output, load, motions
 from tests.policies.pi0.raw import INSTRUCTIONS, raw_observation
 from tests.policies.pi0.scene import CPU, SPEC, edit_json
-from vla_rl.policy.kinds import policy_kind
+from vla_rl.policy.folder import policy_kind
 from vla_rl_policies.openvla import OFTL1Config
 
 pytestmark = [pytest.mark.openvla, pytest.mark.slow]

@@ -8,7 +8,7 @@ import vla_rl
 from tests.policies.openvla.scene import KINDS, act, load, motions
 from tests.policies.pi0.scene import CPU, SPEC, TABLETOP, observation
 from vla_rl.contracts import ActionSpec, InputError
-from vla_rl.policy.kinds import policy_kind
+from vla_rl.policy.folder import policy_kind
 from vla_rl_policies.lora import ADAPTERS
 from vla_rl_policies.openvla import OFTL1TinyConfig, OFTTinyConfig, OpenVLATinyConfig
 

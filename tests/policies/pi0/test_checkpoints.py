@@ -19,7 +19,7 @@ from tests.policies.pi0.scene import (
 )
 from vla_rl.contracts import InputError
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.kinds import policy_kind
+from vla_rl.policy.folder import policy_kind
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 

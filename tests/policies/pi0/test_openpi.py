@@ -28,7 +28,7 @@ from tests.policies.robots import joints, motions, robot, round_trip
 from vla_rl.contracts import InputError
 from vla_rl.policy import Motion
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.kinds import policy_kind
+from vla_rl.policy.folder import policy_kind
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
 

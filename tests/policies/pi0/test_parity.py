@@ -14,7 +14,7 @@ from tests.policies.pi0.raw import INSTRUCTIONS, raw_observation
 from tests.policies.pi0.scene import act, load, noise, observation
 from tests.toys import rngs
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.policy.kinds import policy_kind
+from vla_rl.policy.folder import policy_kind
 from vla_rl.sampling import FlowSDEConfig
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]

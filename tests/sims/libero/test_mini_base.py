@@ -7,7 +7,7 @@ import torch
 import vla_rl
 from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings
-from vla_rl_policies.mini.perception import gather, position_errors
+from vla_rl_policies.mini.rebuild import gather, position_errors
 
 pytestmark = [pytest.mark.libero, pytest.mark.slow]
 JOB = ("recipe=libero_mini", "sim.tasks=6", "sim.workers=0", "sim.slots=2", "device=cpu")

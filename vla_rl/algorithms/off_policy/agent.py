@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vla_rl.config.arguments import TARGET, as_argument
+from vla_rl.config.groups import is_shipped
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import Array, Camera, Conventions, Conversion, EnvSpec, Observation
 from vla_rl.policy import MANIFEST, Agent, Batch, Memory, PolicyConfig
@@ -207,7 +208,7 @@ class FrozenPolicy:
     def load(cls, policy: PolicyConfig, sampler: SamplerConfig, spec: EnvSpec, device: torch.device) -> "FrozenPolicy":
         settings = to_values(_Settings(policy, sampler))
         settings["policy"]["path"] = None
-        if settings["policy"][TARGET].startswith(("vla_rl.", "vla_rl_policies.")):
+        if is_shipped("policy", settings["policy"][TARGET]):
             del settings["policy"]
         return cls(deploy(policy.load(spec, device), sampler), settings)
 

@@ -18,7 +18,7 @@ from vla_rl.data.config import DataConfig
 from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.policy import Memory, Model, concatenate
-from vla_rl.policy.conventions import with_known
+from vla_rl.policy.conventions import with_known_values
 from vla_rl.policy.memory import GIB, total_memory
 from vla_rl.rewards.base import RewardModel
 
@@ -42,8 +42,8 @@ def usable_demonstrations(
         )
     assert conversion is not None
     wanted = {task.instruction for task in spec.tasks}
-    chosen = [each for each in found.episodes if each.unseen.instructions[0] in wanted]
-    chosen = [each for each in chosen if each.success is not False or len(each) > 1 or each.after]
+    chosen = [each for each in found.episodes if each.low_dim.instructions[0] in wanted]
+    chosen = [each for each in chosen if each.success is not False or len(each) > 1 or each.final_low_dim]
     if not chosen:
         raise InputError(
             f"{where} are of other tasks, such as '{found.spec.tasks[0].instruction}', and this run's are such as "
@@ -65,7 +65,7 @@ def _misfits(theirs: EnvSpec, ours: EnvSpec, agent: OffPolicyAgent) -> list[str]
         f"action {name} is {stored} there and {here} here"
         for name, (stored, here) in theirs.action.differences(ours.action).items()
     ]
-    frame = with_known(theirs).state_frame
+    frame = with_known_values(theirs).state_frame
     if {frame, ours.state_frame} == {"base", "world"} and "eef_pos" in theirs.state:
         problems.append(f"the tool's position is in the {frame} frame there and the {ours.state_frame} frame here")
     for part in (each for each in agent.modules() if isinstance(each, Model)):
@@ -91,9 +91,11 @@ def as_experience(
     """
     memory, success = Memory(np.random.default_rng(seed)), demonstration.success is not False
     observations = [
-        agent.observe(each, [memory]).encoded for each in demonstration.with_history(agent.history, to_end=True)
+        agent.observe(each, [memory]).encoded for each in demonstration.with_history(agent.history, include_final=True)
     ]
-    seen = concatenate([*observations, observations[-1]] if success and demonstration.after is None else observations)
+    seen = concatenate(
+        [*observations, observations[-1]] if success and demonstration.final_low_dim is None else observations
+    )
     actions = agent.conventions.action.clip(torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32))
     flags = np.ones(len(demonstration), bool) if demonstration.intervened is None else demonstration.intervened
     by_person, choices = torch.tensor(flags[: len(actions)]), agent.as_choice(actions, actions[:, None])
@@ -105,7 +107,7 @@ def as_experience(
 
 def _label(model: RewardModel, demonstration: Demonstration, actions: np.ndarray, success: bool) -> Tensor:
     """Return the reward `[T]` of each of `actions`, as if they had just been played."""
-    observations = demonstration.with_history(1, to_end=True)
+    observations = demonstration.with_history(1, include_final=True)
     observation, rewards = next(observations), []
     progress = model.checked_progress(observation)
     for time, action in enumerate(actions, start=1):

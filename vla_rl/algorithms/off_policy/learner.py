@@ -315,7 +315,7 @@ class Updater(ABC):
         """End whatever runs in the background."""
 
     def _directive(self, stop: int) -> Directive | None:
-        return self._guard and self._guard.catch_up(self.schedule.buffers.online, stop)
+        return None if self._guard is None else self._guard.catch_up(self.schedule.buffers.online, stop)
 
 
 class LocalUpdater(Updater):

@@ -108,7 +108,7 @@ class _Stopwatch:
         return 0.0 if (began := self._began) is None else time.monotonic() - began
 
 
-def main(descriptor: int) -> None:
+def run_learner(descriptor: int) -> None:
     """The learner's process: admit episodes as they come, make the updates that are due, and report."""
     channel = Channel(descriptor)
     inbox: SimpleQueue[Any] = SimpleQueue()
@@ -196,7 +196,7 @@ class LearnerProcess:
         self._closed = False
 
         self._deaf = False  # whether it has stopped reading
-        self._process = ChildProcess(f"{__name__}:main")
+        self._process = ChildProcess(f"{__name__}:run_learner")
         self.pid, self._channel = self._process.pid, self._process.channel
         self._channel.set_timeout(_START_TIMEOUT_S)
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._write, self._watch)]

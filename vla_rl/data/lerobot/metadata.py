@@ -20,7 +20,7 @@ from vla_rl.contracts import OF_TRAINING, Conventions, EnvSpec, Episode, InputEr
 from vla_rl.data.demonstration import UnusableData
 from vla_rl.data.files import DatasetFiles
 from vla_rl.policy import load_conventions
-from vla_rl.policy.conventions import with_known
+from vla_rl.policy.conventions import with_known_values
 from vla_rl.storage import damaged, read_json, read_text, write_json
 
 INFO, STATISTICS, TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parquet"
@@ -107,7 +107,7 @@ class RecordingInfo:
         return self.histograms is not None
 
     def write(self, root: Path) -> None:
-        known = with_known(self.spec)
+        known = with_known_values(self.spec)
         stated = {name: value for name in OF_TRAINING if (value := getattr(known, name)) is not None}
         write_json(root / CONVENTIONS, self.conventions.to_dict() | stated)
         values = {"spec": asdict(self.spec), "episodes": [vars(each) for each in self.episodes]}

@@ -25,7 +25,7 @@ from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.runs.checkpoints import saved_numbers
 from vla_rl.runs.folder import RunFolder, Summary, nearest_existing
 from vla_rl.runs.progress import Display
-from vla_rl.stop import TERMINATING, WAITING, Stop, handling
+from vla_rl.stop import TERMINATING, WAITING, Stop, handle_signals
 from vla_rl.training.backend import LocalBackend, RolloutBackend
 from vla_rl.training.cluster import actors
 from vla_rl.training.cluster.actors import ActorHandle, ActorLost, Pulse, Role
@@ -100,7 +100,7 @@ class LearnerActor(Role):
 
 def drive(settings: RLSettings, runtime: RayRuntime, folder: RunFolder, display: Display, started: float) -> Summary:
     # Ray takes SIGTERM for itself as it connects, and does not give it back.
-    with handling(signal.default_int_handler, *TERMINATING), connected(runtime.address):
+    with handle_signals(signal.default_int_handler, *TERMINATING), connected(runtime.address):
         device, losses, hours = _choose_device(settings.device, runtime), 0, settings.run.max_hours
         began = started
         while True:
