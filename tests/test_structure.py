@@ -100,6 +100,7 @@ def test_the_architecture_page_names_the_files_of_a_residual_step(tmp_path):
     job = (
         "algo=residual",
         "algo.iterations=3",
+        "algo.episodes=24",
         "algo.base_episodes=2",
         "algo.search_episodes=0",
         "algo.critic_skill=null",

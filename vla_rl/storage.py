@@ -1,5 +1,6 @@
 """Stored files: JSON and safetensors with a format version and a checksum, written aside and renamed."""
 
+import codecs
 import errno
 import json
 import os
@@ -136,11 +137,11 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def read_text(path: Path) -> str:
-    """Return the text of a UTF-8 file, or of a UTF-16 one as Windows PowerShell writes them."""
+    """Return the text of a UTF-8 file, or of a UTF-16 one with a BOM, as Windows PowerShell writes them."""
     try:
         with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        return path.read_text(encoding=encoding)
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return path.read_text(encoding="utf-16" if wide else "utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:

@@ -44,9 +44,9 @@ def test_the_manual_gives_every_key_with_its_default(command, argument):
 
 @pytest.mark.parametrize(("column", "algo"), list(enumerate(["residual", "dsrl", "rlpd"])))
 def test_the_off_policy_table_gives_every_key_with_its_default(column, algo):
-    """An empty cell repeats the one before it, and a dash says that the algorithm lacks the key."""
+    """A dash says that the algorithm lacks the key."""
     documented = {}
     for key, cells in re.findall(r"^\| `algo\.(\w+)` \|(.*)", (DOCS / "off_policy.md").read_text("utf-8"), re.M):
-        *_, cell = (text for each in cells.split("|")[: column + 1] if (text := each.strip(" `")))
+        cell = cells.split("|")[column].strip(" `")
         documented |= {} if cell == "–" else {key: yaml.safe_load(cell)}
     assert documented == asdict(load_settings(TrainSettings, [f"algo={algo}"]).algo)

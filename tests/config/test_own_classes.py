@@ -12,7 +12,7 @@ from vla_rl.config.groups import compose_groups, is_shipped
 from vla_rl.config.recipes import options
 from vla_rl.config.settings import load_settings, to_values
 from vla_rl.contracts import InputError
-from vla_rl.rewards import EnvRewardConfig
+from vla_rl.rewards import EnvRewardConfig, RewardConfig
 from vla_rl.sampling import FlowNoiseConfig, FlowSDEConfig
 from vla_rl.training.settings import TrainSettings
 from vla_rl_policies.pi0 import Pi0Config
@@ -38,7 +38,7 @@ class AlgoWithoutClips(AlgorithmConfig):
 
 
 @dataclass
-class OwnReward(EnvRewardConfig):
+class OwnReward(RewardConfig):
     bonus: float = 0.0
 
 
@@ -56,6 +56,9 @@ class OwnNoise(FlowNoiseConfig):
 class OwnSim(TabletopConfig):
     bonus: float = 0.0
 
+    def with_rewards(self):
+        return self
+
 
 @dataclass
 class OwnPolicy(Pi0Config):
@@ -64,9 +67,9 @@ class OwnPolicy(Pi0Config):
 
 OWN = {"algo": OwnAlgo, "reward": OwnReward, "sampler": OwnSampler, "sim": OwnSim, "policy": OwnPolicy}
 RECIPE = {
-    "defaults": [{"policy": "pi0"}, {"reward": "env"}, {"sim": "tabletop"}],
+    "defaults": [{"policy": "pi0"}, {"reward": "success"}, {"sim": "tabletop"}],
     "algo": {"iterations": 8},
-    "reward": {"success_pays_rest": False},
+    "reward": {"path": "a/b"},
     "sampler": {"final_noise": 0.1},
     "sim": {"suite": "reach"},
     "policy": {"chunk": 3},
@@ -135,7 +138,7 @@ def test_a_subclass_of_a_sampler_gets_the_policys_tuning_for_that_sampler(load):
     assert (algo.ratio, algo.entropy_weight) == ("denoising_step", 0.005)
 
 
-@pytest.mark.parametrize(("group", "choice"), [("algo", "ppo"), ("reward", "env"), ("sim", "tabletop")])
+@pytest.mark.parametrize(("group", "choice"), [("algo", "ppo"), ("reward", "success"), ("sim", "tabletop")])
 def test_a_choice_replaces_a_recipes_class_and_keeps_the_keys_that_apply(load, group, choice):
     assert load(naming(group, OWN[group], bonus=2), f"{group}={choice}") == load(RECIPE)
 
@@ -151,7 +154,7 @@ def test_a_choice_of_the_recipes_own_class_drops_nothing(load):
 
 def test_a_stored_config_gives_another_class_its_changes_and_not_its_defaults(load):
     stored = to_values(load_settings(TrainSettings, ["algo.iterations=8", "reward.path=a/b"]))
-    settings = load(stored, "algo=grpo", "reward=env")
+    settings = load(stored, "algo=grpo", "reward=env", f"sim._target_={target(OwnSim)}")
     assert settings.algo == GRPOConfig(iterations=8) and settings.algo.normalise_length
     assert settings.reward == EnvRewardConfig(path="a/b")
 

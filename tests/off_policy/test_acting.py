@@ -219,9 +219,9 @@ def test_the_trained_encoder_makes_do_with_pictures_alone_or_with_state_alone(tm
     assert (seen.frames.shape[1], seen.vector.shape[1]) == ((0, 3) if lacking == "cameras" else (1, 2))
 
 
-def test_a_dense_reward_is_refused(tmp_path):
+def test_a_dense_reward_is_not_taken_for_success(tmp_path):
     algorithm = start(ResidualConfig(), LineConfig().spec(), tmp_path)
-    with pytest.raises(RunError, match="one reward of 1, at a success"):
+    with pytest.raises(RunError, match=r"not 1 for a success.*reward=env"):
         explored(algorithm, LineConfig(), lambda step: replace(step, rewards=step.rewards - 0.1))
 
 

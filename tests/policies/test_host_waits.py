@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.gpu.pretend import counting
-from vla_rl.algorithms.sft import SFTConfig, fit
+from tests.toy_algorithms import fit
+from vla_rl.algorithms.sft import SFTConfig
 from vla_rl.commands.eval import EvalSettings
 from vla_rl.config.settings import load_settings
 from vla_rl.contracts import Observation

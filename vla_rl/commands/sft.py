@@ -63,14 +63,12 @@ def sft(*arguments: str) -> Summary:
         )
     device, run = own_device(settings.device), SupervisedRun(job, job.folder.policy)
     with local_ranks(settings.runtime, device) as ranks, ExitStack() as stack:
-
-        def earlier_result() -> Summary | None:
-            if ranks.rank > 0:
-                return None
-            stack.enter_context(job)
-            return run.earlier_result()
-
-        if summary := ranks.broadcast(ranks.run_or_fail_all(earlier_result)):
+        earlier = None
+        with ranks.shared_errors():
+            if ranks.rank == 0:
+                stack.enter_context(job)
+                earlier = run.earlier_result()
+        if summary := ranks.broadcast(earlier):
             return summary
         return _fine_tune(settings, typed, job, run, ranks, device, stack)
 
@@ -93,14 +91,16 @@ def _fine_tune(
 ) -> Summary:
     """Every rank reads the demonstrations and loads the policy. Rank 0 alone prints, and owns `job` and `run`."""
     config, folder, stop, display = settings.sft, job.folder, Stop(), Display(silent=ranks.rank > 0)
-    data, policy, weights = ranks.run_or_fail_all(lambda: _load(settings, typed, device))
+    with ranks.shared_errors():
+        data, policy, weights = _load(settings, typed, device)
     identity = {"demonstrations": _fingerprint(data.episodes), "starting weights": hash_policy(policy)}
     if weights is not None:
         identity["example weights"] = hash_weights({"": weights}, None)
     for theirs in ranks.all_gather(identity):
         if differing := [name for name in identity if theirs[name] != identity[name]]:
             raise InputError(f"The learners have different {differing[0]}. Give all of them the same files and seeds.")
-    ranks.run_or_fail_all(lambda: run.check(identity))
+    with ranks.shared_errors():
+        run.check(identity)
     display.say(f"Fine-tuning {policy.label} on {len(data.episodes)} demonstrations in {folder.path}", "bold")
     display.note(*policy.caveats, *data.notes)
     damage = DamagedImageCounter(settings.data, len(data.episodes), display.note)
@@ -114,7 +114,8 @@ def _fine_tune(
         threads=max(usable_cores() // ranks.on_node, 1),
         on_damage=damage,
     )
-    supply = ranks.run_or_fail_all(lambda: stack.enter_context(examples))
+    with ranks.shared_errors():
+        supply = stack.enter_context(examples)
     display.say(f"{sum(map(len, data.episodes))} examples, {supply.how}")
 
     def lead(learner: LearnerRank) -> Summary:

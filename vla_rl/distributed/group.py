@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -80,19 +80,20 @@ class LearnerGroup:
             for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
                 gradient.copy_(total.view_as(gradient))
 
-    def run_or_fail_all(self, work: Callable[[], T]) -> T:
-        """Return this rank's result of `work`, which must make no collective call. If any rank raises, all do."""
+    @contextmanager
+    def shared_errors(self) -> Iterator[None]:
+        """If any rank raises within this block, all do. The block must make no collective call."""
         if self.size == 1:
-            return work()
+            yield
+            return
         try:
-            result = work()
+            yield
         except (InputError, RunError) as error:
             self.all_gather(error)
             raise
         for rank, found in enumerate(self.all_gather(None)):
             if isinstance(found, Exception):
                 raise (InputError if isinstance(found, InputError) else RunError)(f"Learner {rank}: {found}")
-        return result
 
     def minibatches(self, episode: Tensor, epochs: int, per_epoch: int, shuffler: torch.Generator) -> Iterator[Tensor]:
         """Yield this rank's rows, perhaps none, of each minibatch that a single rank would draw from all rows.

@@ -95,7 +95,8 @@ class Collector:
         ranks = self._ranks
         own = {place: episode for place, episode in episodes.items() if place % ranks.size == ranks.rank}
         plan, own_places = list(own.values()), [place // ranks.size for place in own]
-        outcomes = ranks.run_or_fail_all(lambda: self._play_own(env, plan, own_places, on_finish))
+        with ranks.shared_errors():
+            outcomes = self._play_own(env, plan, own_places, on_finish)
         for theirs in ranks.all_gather(dict(zip(own, outcomes, strict=True))):
             self._outcomes |= theirs
         return [self._outcomes[place] for place in episodes]

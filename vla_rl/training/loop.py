@@ -115,7 +115,8 @@ class LearnerRank:
         """Play this rank's share of `request` without exploring. Returns the outcomes of all ranks."""
         backend, ranks, share = self._backend, self.ranks, request.part(self.ranks.rank, self.ranks.size)
         assert backend is not None
-        own = ranks.run_or_fail_all(lambda: backend.evaluate(share, on_finish))
+        with ranks.shared_errors():
+            own = backend.evaluate(share, on_finish)
         others = [outcome for theirs in ranks.all_gather(own)[1:] for outcome in theirs]
         for outcome in others:
             on_finish(outcome)
@@ -133,12 +134,14 @@ class LearnerRank:
 
     def require_shared(self, file: Path) -> None:
         """Refuse unless every rank sees `file`."""
-        self.ranks.run_or_fail_all(lambda: require_seen(file))
+        with self.ranks.shared_errors():
+            require_seen(file)
 
     def save(self, folder: Path) -> None:
         """Write the weights and the algorithm's state into a checkpoint's `folder`."""
         self._stop.saving = True
-        self.ranks.run_or_fail_all(lambda: self._write(folder))
+        with self.ranks.shared_errors():
+            self._write(folder)
         self._stop.saving = self.ranks.rank == 0  # which has more to write
 
     def verify(self, folder: Path) -> tuple[list[str], int]:
@@ -154,10 +157,12 @@ class LearnerRank:
             raise damaged(folder / STATE, "its tensors are not this algorithm's") from error
 
     def load_state(self, folder: Path) -> None:
-        self.ranks.run_or_fail_all(lambda: self._read_state(folder))
+        with self.ranks.shared_errors():
+            self._read_state(folder)
 
     def load_weights(self, folder: Path) -> None:
-        self.ranks.run_or_fail_all(lambda: self._read_weights(folder / WEIGHTS))
+        with self.ranks.shared_errors():
+            self._read_weights(folder / WEIGHTS)
 
     def _write(self, folder: Path) -> None:
         state, part, rank = dict(self.algorithm.state_dict()), self.algorithm.sharded_part, self.ranks.rank

@@ -85,7 +85,8 @@ def run_rank(
 
     try:
         with ExitStack() as stack:
-            backend, algorithm, plan = ranks.run_or_fail_all(start)
+            with ranks.shared_errors():
+                backend, algorithm, plan = start()
             summary = run_on_ranks(algorithm, ranks, stop, backend, lead)
     except torch.OutOfMemoryError as error:
         raise RunError(
