@@ -55,11 +55,12 @@ NEEDS = {
 FIRST_WORK = {
     "calibrate": "Display",
     "collect": "user_path",
-    "compare": "read_entrant",
+    "compare": "read_run_stage",
     "conform": "Display",
     "doctor": "Examination",
     "setup": "Display",
-    "train": "launched",
+    "sft": "own_device",
+    "train": "require_checkpoint",
 }
 
 

@@ -26,7 +26,7 @@ SMALL = "algo.episodes=8", "eval.episodes=1", "eval.videos=0", "val.episodes=1",
 
 
 def small(guide):
-    return *SMALL, *([] if guide == "algorithm.md" else ["algo.critic_warmup=0"])
+    return *SMALL, *([] if guide == "algorithm.md" else ["algo.critic_warmup=0", "algo.learning_rate=1e-5"])
 
 
 @pytest.fixture

@@ -191,7 +191,7 @@ def test_a_result_can_be_the_base_of_a_further_residual(finished, tmp_path):
         ("algo=residual data.path={insertions} sim.suite=stack", "are of other tasks, such as 'insert the peg"),
         ("algo=rlpd", "data.path is None, but it must be demonstrations"),
         (f"algo=rlpd data.path={{insertions}} policy.path={BASE / 'mini'}", "algo=rlpd starts from nothing"),
-        ("algo=dsrl data.path={insertions}", "only algo=residual and algo=rlpd learn from demonstrations"),
+        ("algo=dsrl data.path={insertions}", "takes no demonstrations"),
         ("algo=ppo data.path={insertions}", "Run `sft` on them first"),
         ("algo=dsrl policy=mini_token", "mini_token .* has none to steer. Use algo=residual"),
         ("algo=residual algo.max_actions=100", "at least the 800 actions"),
@@ -221,7 +221,7 @@ def test_demonstrations_with_the_same_size_and_another_meaning_are_refused_by_fi
     [
         ("train", "algo=ppo", "On-policy RL needs a policy's own network"),
         ("train", "algo=dsrl", "has none to steer"),
-        ("train", "algo=residual algo.encoder=frozen", "a black box shows no features"),
+        ("train", "algo=residual algo.encoder=frozen", "which a black box does not expose"),
         ("export", "device=cpu", "export needs a policy's own network"),
     ],
 )

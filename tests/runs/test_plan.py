@@ -31,7 +31,12 @@ def test_the_workload_counts_tests_validations_and_iterations():
     assert Workload.of(*planned("algo=grpo", "algo.sampling_rounds=3")).training == 240
     assert Workload.of(*planned(), tested=30).before == 70
     assert Workload.of(*planned(), done=4) == Workload(0, 48, 20, 100, iterations=6, actions=1680)
-    assert Workload.of(*planned("algo=residual", "algo.max_actions=500"), done=0, trained=200).actions == 300 + 1300
+
+
+def test_a_budget_of_actions_limits_the_iterations_and_their_validations():
+    # 300 actions are left, for three iterations of 80. Only the last is validated.
+    left = Workload.of(*planned("algo=residual", "algo.max_actions=500"), done=0, trained=200)
+    assert left == Workload(0, 24, 10, 100, iterations=3, actions=240 + 1100, by_budget=True)
 
 
 def test_the_plan_comes_before_any_download_or_simulator(tmp_path, monkeypatch, capsys):

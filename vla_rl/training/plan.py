@@ -26,6 +26,7 @@ class Workload:
     after: int
     iterations: int
     actions: int  # if every episode runs to its step limit
+    by_budget: bool = False  # whether `algo.max_actions` ends the run, so that shorter episodes make more iterations
 
     @classmethod
     def of(
@@ -47,7 +48,13 @@ class Workload:
         """
         algo, val, limits = settings.algo, settings.val, [task.max_steps for task in spec.tasks]
         first = done or 0
-        last = max(algo.iterations if last is None else last, first)
+        budget, longest = algo.action_budget(), algo.most_episodes() * max(limits)  # a curriculum may choose any task
+        by_budget = False
+        if last is None:
+            last = algo.iterations
+            if budget is not None and longest and (affordable := first + (budget - trained) // longest) < last:
+                last, by_budget = affordable, True
+        last = max(last, first)
         test = settings.eval.episodes * len(limits)
         before, after = (max(test - tested, 0), test) if done is None else (0, max(test - tested, 0))
         validations = last // val.every - first // val.every
@@ -57,11 +64,11 @@ class Workload:
             validations += 1  # of the last one
         validation, training = validations * val.episodes * len(limits), (last - first) * algo.most_episodes()
 
-        training_actions = training * max(limits)  # a curriculum may choose any task
-        if (budget := algo.action_budget()) is not None:
+        training_actions = (last - first) * longest
+        if budget is not None:
             training_actions = min(training_actions, max(budget - trained, 0))
         evaluation_actions = (before + validation + after) * sum(limits) // len(limits)
-        return cls(before, training, validation, after, last - first, training_actions + evaluation_actions)
+        return cls(before, training, validation, after, last - first, training_actions + evaluation_actions, by_budget)
 
     @classmethod
     def left_in(cls, folder: RunFolder, settings: RLSettings, spec: EnvSpec) -> "Workload":
@@ -94,7 +101,10 @@ class Workload:
             "to test after training": self.after,
         }
         listed = ", ".join(f"{count:,} {purpose}" for purpose, count in parts.items() if count) or "none is left"
-        return f"up to {self.training + self.evaluation:,} episodes and {self.actions:,} actions: {listed}"
+        total = f"{self.training + self.evaluation:,} episodes and {self.actions:,} actions: {listed}"
+        if self.by_budget:
+            return f"{total}. Episodes that end early leave room for more, within algo.max_actions"
+        return f"up to {total}"
 
 
 def announce(settings: RLSettings, spec: EnvSpec, folder: RunFolder, display: Display) -> None:
