@@ -102,7 +102,8 @@ def test_n_step_targets_add_up_dense_rewards_and_a_takeover_is_no_way_out_of_cos
 def test_it_learns_a_task_that_has_only_a_dense_reward(tmp_path, job):
     summary = vla_rl.train(*TOY, *UNREACHABLE, *job, f"run.dir={tmp_path}")
     assert summary.before.success == summary.after.success == 0
-    assert returns(tmp_path, "after") > returns(tmp_path, "before") + 3
+    assert summary.after.mean_return == pytest.approx(returns(tmp_path, "after"))
+    assert summary.after.mean_return > summary.before.mean_return + 3
 
 
 @pytest.mark.parametrize("job", [PPO, pytest.param(RESIDUAL, marks=pytest.mark.slow)], ids=["ppo", "residual"])

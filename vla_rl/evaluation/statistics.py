@@ -12,7 +12,7 @@ plays all the tasks. Their spread enters each replicate as a draw from Student's
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -31,10 +31,15 @@ class Score:
     success: float
     episodes: int
     ci95: tuple[float, float]
+    mean_return: float | None = None  # of the simulator's own rewards, if it gives any
 
     def __str__(self) -> str:
         low, high = self.ci95
-        return f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.1%} to {high:.1%})"
+        text = f"{self.success:.1%} of {self.episodes} episodes (95% interval {low:.1%} to {high:.1%})"
+        return text if self.mean_return is None else f"{text}, mean return {self.mean_return:.4g}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,9 @@ def score(successes: Iterable[bool]) -> Score:
 def score_rows(rows: Sequence[Mapping[str, Any]]) -> Score:
     """Score one stage's lines of `episodes.jsonl`."""
     clusters = number_clusters((row["suite"], row["task"], row["split"], row["index"]) for row in rows)
-    return clustered_score(np.array([row["success"] for row in rows], bool), clusters)
+    found = clustered_score(np.array([row["success"] for row in rows], bool), clusters)
+    returns = [row["return"] for row in rows if "return" in row]
+    return replace(found, mean_return=float(np.mean(returns))) if returns else found
 
 
 def wilson_interval(success: float, episodes: float) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """Comparing runs on the episodes that they share, and writing the comparison's page and tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -173,6 +173,6 @@ def _run_record(run: RunStage, starts: list[StartState]) -> Record:
         "hash": run.weights,
         "seed": run.results.settings.get("seed"),
         "overlap": run.overlap,
-        "total": asdict(score(run.outcomes[start] for start in starts)) if starts else None,
+        "total": score(run.outcomes[start] for start in starts).to_json() if starts else None,
         "caveats": summary.get("caveats", []),
     }

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -270,7 +270,7 @@ class RunFolder:
         values = {
             "wall_s": round(wall_s, 1),
             "env_steps": env_steps,
-            **{stage: asdict(each) for stage, each in scores.items()},
+            **{stage: each.to_json() for stage, each in scores.items()},
             "diverged": sum(bool(row.get("diverged")) for row in rows),
             **facts,
             "caveats": list(dict.fromkeys(caveats)),

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from vla_rl.data.reading import demonstrated_start_states, read_demonstrations
 from vla_rl.distributed.group import LearnerGroup, RankLost
 from vla_rl.evaluation.overlap import checked_overlap, worst_overlap
 from vla_rl.evaluation.plans import SuitePlan, evaluation_plan, plan_suites, training_plan
-from vla_rl.evaluation.statistics import score
+from vla_rl.evaluation.statistics import score_rows
 from vla_rl.hub import is_pinned
 from vla_rl.policy import TRAINED_IN, UNKNOWN, SeenStartStates
 from vla_rl.policy.start_states import TrainingOverlap
@@ -94,7 +93,7 @@ def run_rank(
             "algo.device_cache_gib or algo.micro_batch), and add run.resume=true to continue."
         ) from error
     if ranks.rank == 0:
-        display.say(f"After: {summary.after}{_mean_return(folder, 'after')}, in {clock(summary.wall_s)}", "bold")
+        display.say(f"After: {summary.after}, in {clock(summary.wall_s)}", "bold")
         display.say(f"Report: {folder.report}\nPolicy: {folder.policy}")
     return summary
 
@@ -225,8 +224,8 @@ class OnlineRun:
             monitor.note_best(val)
             monitor.save()
             self._stop.release()
-        before = score(row["success"] for row in folder.rows(folder.episodes) if row["stage"] == "before")
-        self._display.say(f"Before: {before}{_mean_return(folder, 'before')}")
+        before = score_rows([row for row in folder.rows(folder.episodes) if row["stage"] == "before"])
+        self._display.say(f"Before: {before}")
         if before.success > _LITTLE_TO_GAIN:
             monitor.warn(f"The policy starts at {before.success:.0%}, so little is left to gain. Try harder tasks.")
 
@@ -410,12 +409,6 @@ class OnlineRun:
         self._checkpoints.load_weights(iteration)
         yield
         self._checkpoints.load_weights(self._monitor.done)
-
-
-def _mean_return(folder: RunFolder, stage: str) -> str:
-    """Return a clause on the simulator's own rewards in the test of `stage`, if it gave any."""
-    returns = [row["return"] for row in folder.rows(folder.episodes) if row["stage"] == stage and "return" in row]
-    return f", mean return {fmean(returns):.4g}" if returns else ""
 
 
 def _given_starts(settings: RLSettings) -> SeenStartStates:
