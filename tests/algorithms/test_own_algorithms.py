@@ -76,6 +76,9 @@ def test_a_metric_cannot_pass_for_the_runs_own_figures(tmp_path):
         (lambda ratio: (ratio.mean(), {}), r"The loss has the shape \[\].*Do not take its mean"),
         (lambda ratio: (ratio, {"mine": ratio[:, 0]}), "The metric mine has the shape"),
         (lambda ratio: (ratio, {"kl": ratio}), "kl, which is logged already"),
+        (lambda ratio: (ratio, {"value_loss": ratio}), "value_loss, which is logged already"),
+        (lambda ratio: (ratio, {"grad_norm": ratio}), "grad_norm, which is logged already"),
+        (lambda ratio: (ratio.detach(), {}), "no gradient"),
     ],
 )
 def test_a_loss_that_would_be_averaged_wrongly_is_refused(tmp_path, monkeypatch, loss, message):

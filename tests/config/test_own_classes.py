@@ -180,3 +180,32 @@ def test_the_shipped_classes_are_those_that_the_choices_name(group):
     for choice in options(group):
         assert is_shipped(group, compose_groups({group: choice})[group]["_target_"])
     assert not is_shipped(group, target(OwnPolicy)) and not is_shipped(group, "vla_rl_sims.tabletop.TabletopConfig")
+
+
+class Undecorated(PPOConfig):
+    clip: float = 0.1
+
+
+@dataclass
+class Untyped(PPOConfig):
+    clip = 0.1
+
+
+@dataclass
+class Misspelt(PPOConfig):
+    def policy_losses(self, batch):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Undecorated", "Put @dataclass above"),
+        ("Untyped", "`clip: float = 0.1`"),
+        ("Misspelt", "policy_losses is never called.*policy_loss"),
+        ("Ownalgo", r"Did you mean .*\.OwnAlgo\?"),
+    ],
+)
+def test_a_class_whose_own_part_would_be_ignored_is_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        load_settings(TrainSettings, [f"algo._target_={__name__}.{name}"])

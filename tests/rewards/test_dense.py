@@ -8,14 +8,15 @@ import pytest
 import torch
 
 import vla_rl
-from tests.off_policy.toys import FLOW, numbered_episode
+from tests.off_policy.toys import FLOW, numbered_episode, start
 from tests.rewards.dense import DISTANCE, PAID, Distance, PaidLineConfig, PaidLinesConfig
 from tests.runs.toy_runs import assert_same_run, rows
 from tests.toy_sims import LineConfig
+from vla_rl.algorithms import ResidualConfig
 from vla_rl.algorithms.off_policy.replay import Experience, targets_of
 from vla_rl.contracts import Episode
-from vla_rl.rewards import RewardModel
-from vla_rl.rewards.base import ModelRewardEnv, OwnRewardEnv
+from vla_rl.rewards import RewardModel, SuccessDetector
+from vla_rl.rewards.base import ClassifiedEnv, ModelRewardEnv, OwnRewardEnv
 
 TOY = FLOW, "device=cpu", "eval.episodes=10", "eval.videos=0", "val.episodes=10", "sim.slots=32"
 UNREACHABLE = PAID, "sim.goal=100"  # no episode ever succeeds
@@ -86,6 +87,83 @@ def test_n_step_targets_add_up_dense_rewards_and_a_takeover_is_no_way_out_of_cos
     assert targets.rewards.tolist() == [-2, -4, -8, -8] and targets.discounts.tolist() == [0.25, 0.25, 0.25, 0.5]
     helped = targets_of(replace(episode, intervened=torch.tensor([False, False, True, True])), 0.5, 2, True)
     assert helped.rewards.tolist() == [-1 + 0.5 * (-2 - 16), -2 - 16, -8, -8] and not helped.discounts[:2].any()
+    rescued = replace(numbered_episode(0, 20, True, intervened=range(5, 20)), rewards=-torch.ones(20))
+    assert targets_of(rescued, 0.99, 100, True).rewards[0] < -100, "which is the worst that any policy can earn alone"
+
+
+@pytest.mark.parametrize("chunk", [1, 2])
+def test_a_success_pays_what_waiting_is_worth_to_a_critic_that_looks_past_the_step_limit(chunk):
+    with PaidLineConfig(scale=0, wage=1, goal=1.5).open() as env:
+        _, steps = play(OwnRewardEnv(env, True, lambda: 0.95), *[[1] * chunk] * (2 // chunk))
+    assert steps[-1].success[0] and steps[-1].rewards.sum() == pytest.approx(chunk + chunk / 0.05)
+
+
+class Effort(RewardModel):
+    def progress(self, observation):
+        return np.where(observation.state["x"][:, 0] == 0, np.nan, 0.0)  # a diverged state is zeroed
+
+    def rewards(self, step):
+        return -1.0 * step.steps
+
+
+@pytest.mark.parametrize("wrap", [lambda env: OwnRewardEnv(env, True), lambda env: ModelRewardEnv(env, Effort())])
+def test_breaking_the_physics_costs_as_much_as_playing_on(wrap):
+    with PaidLineConfig(scale=0, wage=-1, cliff=-0.5, diverges=True).open() as env:
+        rewarded = wrap(env)
+        for chunks in ([[0]] * 6, [[0], [0, -1]], [[-1]]):
+            assert sum(step.rewards.sum() for step in play(rewarded, *chunks)[1]) == pytest.approx(-6)
+
+
+def test_a_detector_cannot_accept_an_episode_that_diverged():
+    class Always(SuccessDetector):
+        def verdicts(self, observation):
+            return np.ones(len(observation), bool)
+
+    with PaidLineConfig(cliff=-0.5, diverges=True).open() as env:
+        (step,) = play(ClassifiedEnv(env, Always()), [-1])[1]
+    assert step.diverged[0] and not step.success[0] and not step.rewards.any()
+
+
+def test_a_policy_with_costs_does_not_learn_to_break_the_physics(tmp_path):
+    task = "sim.scale=0.05", "sim.wage=-1", "sim.cliff=-0.7", "sim.diverges=true"
+    summary = vla_rl.train(*TOY, *UNREACHABLE, *task, "reward=env", *PPO, f"run.dir={tmp_path}")
+    assert not any(row.get("diverged") for row in rows(tmp_path / "episodes.jsonl") if row["stage"] == "after")
+    assert summary.after.mean_return > summary.before.mean_return
+
+
+def test_a_reward_that_pays_for_failing_is_blamed_and_not_the_learning_rate(tmp_path, capsys):
+    task = PAID, "sim.scale=-1", "sim.wage=-3", "sim.cliff=-0.3", "sim.goal=1.5"
+    vla_rl.train(*TOY, *task, "reward=env", *PPO, "val.episodes=30", f"run.dir={tmp_path}")
+    said = " ".join(capsys.readouterr().out.split())
+    assert "Training did harm" in said and "the reward rose" in said and "Lower algo." not in said
+
+
+def test_a_misspelt_method_of_a_model_is_refused():
+    class Singular(Distance):
+        def reward(self, step):
+            return step.success
+
+    with LineConfig().open() as env, pytest.raises(vla_rl.InputError, match=r"Singular.reward is never.*rewards"):
+        ModelRewardEnv(env, Singular())
+
+
+def test_the_critics_values_keep_their_meaning_when_a_larger_return_arrives(tmp_path):
+    algorithm = start(ResidualConfig(value_head="scalar"), LineConfig().spec(), tmp_path)
+    learner = algorithm.updater.schedule.learner
+    learner.updates, learner.largest_return = 1, 0.5
+    inputs = torch.ones(1, learner.network.encoder.size), torch.ones(1, learner.network.choices)
+    before = 0.5 * learner.critics(*inputs)
+    learner.widen_scale(50.0)
+    learner.widen_scale(2.0)
+    assert learner.largest_return == 50
+    for critics in (learner.critics, learner.targets):
+        torch.testing.assert_close(50 * critics(*inputs), before)
+
+
+def test_grpo_leaves_out_groups_whose_returns_differ_only_by_rounding(tmp_path):
+    job = "reward._target_=tests.rewards.dense.RoundTripConfig", *GRPO, "algo.iterations=1", "algo.sampling_rounds=1"
+    vla_rl.train(*TOY, *UNREACHABLE, *job, f"run.dir={tmp_path}")
+    assert rows(tmp_path / "metrics.jsonl")[0]["groups_kept"] == 0
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,10 @@ class AlgorithmConfig(ABC):
         """Return the most episodes that one iteration can play."""
         return self.episodes
 
+    def endless_discount(self) -> float | None:
+        """Return the discount per chunk, if the critic looks past the step limit. None: a timeout is a true ending."""
+        return None
+
     def action_budget(self) -> int | None:
         """Return the most actions that the whole run may take. None: only `iterations` limits it."""
         return None

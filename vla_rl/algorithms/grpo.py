@@ -16,6 +16,7 @@ from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.sampling.base import Sampler
 
 _MOST_ROUNDS, _NUMBERS_PER_ROUND = 100, 10**7
+_ROUNDING = 1e-6  # of a sum of float32 rewards, relative to their sizes
 _NO_GROUP = (
     "In some iterations every group failed or succeeded as a whole, so GRPO learned nothing: see groups_kept. "
     "Explore more through the sampler, raise algo.group_size, or choose tasks that succeed only sometimes."
@@ -104,7 +105,8 @@ class GRPO(PolicyGradient):
             if self.setup.sparse_reward:
                 informative = self.config.keeps(fmean(each.success for each in members))
             else:
-                informative = len({each.reward for each in members}) > 1
+                returns = [each.reward for each in members]
+                informative = max(returns) - min(returns) > _ROUNDING * max(each.reward_size for each in members)
             if not informative:
                 found.append(group)
         return found

@@ -22,7 +22,7 @@ from vla_rl.algorithms.curriculum import Curriculum
 from vla_rl.algorithms.memory import LARGEST_MICRO_BATCH, Machine, measure_footprint, plan_memory
 from vla_rl.algorithms.optimizer import PolicyOptimizer, not_finite
 from vla_rl.contracts import Env, EnvSpec, Episode, RunError, bounded, derive_seed, require
-from vla_rl.contracts.errors import MAX_BATCH, MAX_GIB
+from vla_rl.contracts.errors import MAX_BATCH, MAX_GIB, require_spelling
 from vla_rl.policy import Batch, Model, Policy, probe_observation, require_open, upload
 from vla_rl.rollout.collector import Collector, Rollout, RolloutRequest, chunks_per_episode
 from vla_rl.rollout.contexts import Capacity, ContextCache
@@ -33,6 +33,10 @@ from vla_rl.sampling.deployment import SampledPolicy
 Loss = Callable[[Scores, Tensor, Any], tuple[Tensor, Mapping[str, Tensor]]]
 """Takes a micro-batch's scores, its old log-likelihoods and its targets. See `OnPolicy.optimize`."""
 
+_UPDATE_METRICS = {
+    *("policy_loss", "grad_norm", "learning_rate", "policy_steps", "skipped_steps", "stopping_kl", "kept_contexts"),
+}
+_CRITIC_METRICS = {"value_loss", "explained_variance"}
 _LARGEST_KL = 1e30  # that is logged: JSON has no infinity
 # Mean nats per coordinate. A coordinate whose mean moves by e standard deviations changes by about 0.8·e.
 # float32 rounding gives e near 1e-5; bf16's 8 bits, against the last step's small noise, up to about 0.1.
@@ -226,6 +230,8 @@ class OnPolicy(Algorithm):
             for minibatch in minibatches:
                 total_weight = ranks.sum(float(weighting[minibatch].sum()))
                 value, metrics = self.optimizer.accumulate(minibatch, self.micro_batch, partial(terms, total_weight))
+                if taken := metrics.keys() & _UPDATE_METRICS:
+                    raise RunError(f"The loss returned the metric {min(taken)}, which is logged already. Rename it.")
                 if max_kl is not None and metrics["kl"] > max_kl:
                     self.optimizer.zero_grad()
                     stopping_kl = min(metrics["kl"], _LARGEST_KL)
@@ -326,6 +332,7 @@ class PolicyGradientConfig(OnPolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_spelling(self, PolicyGradientConfig, "advantages", "policy_loss")
         if self.first_step_clip is not None or self.denoising_discount < 1:
             expected = "denoising_step while algo.first_step_clip or algo.denoising_discount is set, as in algo=dppo"
             require(self.ratio == "denoising_step", "algo.ratio", self.ratio, expected)
@@ -405,6 +412,8 @@ class PolicyGradient(OnPolicy):
             config.policy_loss(LossInputs(log_ratio, advantages * discounts, low, high, scores))
         )
         _require_shape("The loss", loss, log_ratio.shape)
+        if log_ratio.requires_grad and not loss.requires_grad:
+            raise RunError("The loss has no gradient. Compute it from `batch.log_ratio` or `batch.scores`, undetached.")
         metrics = {"kl": losses.kl_estimate(log_ratio), "entropy": self._per_ratio(scores.entropy, average=True)}
         if config.entropy_weight:
             loss = loss - config.entropy_weight * metrics["entropy"]
@@ -412,7 +421,7 @@ class PolicyGradient(OnPolicy):
             start_kl = losses.kl_estimate(targets.start_log_probs - scores.log_probs)
             metrics["start_kl"] = self._per_ratio(start_kl, config.average_coordinates)
             loss = loss + config.start_kl_weight * metrics["start_kl"]
-        if taken := own_metrics.keys() & metrics.keys():
+        if taken := own_metrics.keys() & (metrics.keys() | _CRITIC_METRICS):
             raise RunError(f"`policy_loss` returned the metric {min(taken)}, which is logged already. Rename it.")
         return loss, metrics | own_metrics
 

@@ -174,5 +174,5 @@ class PolicyOptimizer(GuardedAdam):
 def not_finite(network: str) -> RunError:
     return RunError(
         f"Every {network} loss of this iteration was NaN or infinite, so its weights were left as they were. "
-        "Check the simulator's rewards and state, and the policy's normalisation statistics."
+        "Check the simulator's rewards and state, the policy's normalisation statistics, and any loss of your own."
     )

@@ -43,6 +43,9 @@ class PPOConfig(PolicyGradientConfig):
         keys = ("value_min", "value_max") if self.value_head == "scalar" else ("value_clip",)
         return super().unused_keys() | dict.fromkeys(keys, f"algo.value_head is {self.value_head}")
 
+    def endless_discount(self) -> float | None:
+        return self.gamma if self.timeout == "bootstrap" else None
+
     def build(self, sampler: Sampler, setup: Setup) -> "PPO":
         return PPO(self, sampler, setup)
 
@@ -115,7 +118,7 @@ class PPO(PolicyGradient):
         """Return the values and the advantages `[N]`. To a critic that sees the clock, a timeout is a true ending.
 
         An episode that was `cut_short`, as at a success that a classifier missed, has not failed. Its last
-        observation is not encoded, so the value before its last chunk stands in.
+        observation is not encoded, so the value before its last chunk, less that chunk's reward, stands in.
         """
         config = self.config
         values = self.critic(*self._critic_inputs(chunks.features, chunks.time_left)).cpu()
@@ -123,7 +126,7 @@ class PPO(PolicyGradient):
             final_values = self.critic(*self._critic_inputs(chunks.final_features, chunks.time_left)).cpu()
             terminated = chunks.terminated
         else:
-            final_values = values
+            final_values = values - rewards
             terminated = chunks.terminated | (chunks.truncated & ~cut_short)
         return values, gae(rewards, values, final_values, terminated, chunks.truncated, config.gamma, config.gae_lambda)
 

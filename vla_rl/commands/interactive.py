@@ -225,7 +225,7 @@ def make_env(*arguments: LoadedPolicy | str, history: int | None = None, **setti
         _require_loaded_for(policy.spec, sim.spec())
     with ExitStack() as resources:
         env = resources.enter_context(sim.open())
-        env = config.reward.with_rewards(config.reward.with_detector(env, device), device)
+        env = config.reward.with_rewards(config.reward.with_detector(env, device), device, lambda: None)
         Display().note(*env.spec.caveats)
         return SingleEnv(env, history, config.seed, resources.pop_all())
 

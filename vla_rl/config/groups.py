@@ -1,9 +1,11 @@
 """Config groups: the values that choices such as `policy=pi0` set, and the classes that `_target_` names."""
 
+import inspect
 import sys
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import MISSING, fields, is_dataclass
+from difflib import get_close_matches
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -84,7 +86,24 @@ def import_class(target: Any, base: type, group: str) -> type:
         raise InputError(f"{key}={target} cannot be imported ({cause}). {_import_advice(target)}") from error
     if not isinstance(cls, type) or not issubclass(cls, base) or not is_dataclass(cls):
         raise InputError(f"{key}={target} must be a dataclass derived from {base.__name__}.")
+    for each in filter(is_dataclass, cls.__mro__):
+        _require_fields(each, key)
     return cls
+
+
+def _require_fields(cls: Any, key: str) -> None:
+    """Refuse a default that a dataclass would silently ignore."""
+    annotations, inherited = inspect.get_annotations(cls), {each.name for each in fields(cls)}
+    if "__dataclass_fields__" not in vars(cls):
+        names = [name for name, hint in annotations.items() if "ClassVar" not in str(hint) and name in vars(cls)]
+        if names:
+            raise InputError(f"{key}: {cls.__name__}.{names[0]} is no setting. Put @dataclass above that class.")
+    for name, value in vars(cls).items():
+        if name in inherited and name not in annotations and not hasattr(value, "__get__"):
+            raise InputError(
+                f"{key}: {cls.__name__}.{name} would be ignored. Give it a type, as in `{name}: "
+                f"{type(value).__name__} = {value!r}`, in a class with @dataclass above it."
+            )
 
 
 def public_name(cls: type) -> str:
@@ -135,6 +154,9 @@ def _shipped_classes(group: str) -> dict[str, str]:
 
 def _import_advice(target: str) -> str:
     module = target.partition(".")[0]
+    path, _, name = target.rpartition(".")
+    if path in sys.modules and (close := get_close_matches(name, vars(sys.modules[path]), 1)):
+        return f"Did you mean {path}.{close[0]}?"
     if module in sys.modules or find_spec(module) is not None:
         return f"Python finds {module}, so check the rest of the name, and that its file runs without an error."
     if PathFinder.find_spec(module, [str(Path.cwd())]) is not None:

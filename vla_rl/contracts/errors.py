@@ -44,6 +44,15 @@ def require(condition: bool, key: str, found: object, expected: str) -> None:
         raise InputError(f"{key} is {found!r}, but it must be {expected}.")
 
 
+def require_spelling(instance: object, base: type, *hooks: str) -> None:
+    """Refuse a method whose name is nearly that of an optional hook of `base`, if that hook is not overridden."""
+    cls = type(instance)
+    added = [name for name in set(dir(cls)) - set(dir(base)) if name[0] != "_" and callable(getattr(cls, name))]
+    for hook in hooks:
+        if getattr(cls, hook) is getattr(base, hook) and (close := difflib.get_close_matches(hook, added, 1, 0.9)):
+            raise InputError(f"{cls.__name__}.{close[0]} is never called by vla-rl. Rename it, if you meant {hook}.")
+
+
 def require_extra(extra: str, needed_by: str, *modules: str) -> None:
     """Refuse unless the top-level `modules` of an optional extra are installed. Imports nothing."""
     for module in modules:

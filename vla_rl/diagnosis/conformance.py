@@ -7,7 +7,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
-from vla_rl.contracts import Env, Episode, InputError, Observation, RunError, SimConfig, Step, unknown
+from vla_rl.contracts import Env, Episode, InputError, Observation, RunError, SimConfig, Step, to_numpy, unknown
 from vla_rl.envs.config import HostedConfig
 
 # Wide enough for float32 physics whose sums depend on the batch, and for a frame's edges that follow from it.
@@ -130,6 +130,9 @@ def shapes(probe: Probe) -> None:
         expect(observation.instructions == instructions, "the instructions are not those of the spec's task")
     for name, shape in (("rewards", (2,)), ("actions", (2, spec.action.size)), ("steps", ()), ("success", ())):
         expect(getattr(step, name).shape == (len(slots), *shape), f"Step.{name} is {getattr(step, name).shape}")
+    if step.env_rewards is not None:
+        expect(step.env_rewards.shape == step.rewards.shape, f"Step.env_rewards is {step.env_rewards.shape}")
+        expect(np.isfinite(to_numpy(step.env_rewards)).all(), "the simulator's own reward is not finite")
 
 
 def seeding(probe: Probe) -> None:

@@ -51,6 +51,8 @@ class RunningEpisode:
         """Note an action, what `act` returned for it, and its reward if the simulator gives one."""
         verdict = as_verdict(returned)
         if reward is not None:
+            if np.ndim(reward):
+                raise RunError(f"The simulator's reward has the shape {list(np.shape(reward))}. Return one number.")
             self.rewards.append(0.0 if verdict == Verdict.DIVERGED else float(reward))
         self.steps += 1
         if verdict == Verdict.GOING and self.steps >= self.task.max_steps:

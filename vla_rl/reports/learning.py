@@ -23,6 +23,7 @@ _HEALTH = {
     "clipped": ("Ratios clipped", "A large share wastes the batch.", True),
     "start_kl": ("KL from the start", "How far the policy has moved in all.", False),
     "entropy": ("Entropy", "A collapse ends exploration.", False),
+    "policy_loss": ("Policy's loss", "Its level says little, since the data change with the policy.", False),
     "grad_norm": ("Gradient norm", "Before clipping.", False),
     "learning_rate": ("Learning rate", "Of the policy.", False),
     "likelihood_gap": ("Likelihood gap", "Learner against rollout, in nats. It should be near 0.", False),

@@ -24,6 +24,10 @@ from vla_rl.contracts import (
     Video,
     to_numpy,
 )
+from vla_rl.contracts.errors import require_spelling
+
+Discount = Callable[[], float | None]
+"""Returns `AlgorithmConfig.endless_discount`, which may be known only once the algorithm has started."""
 
 _RECENT = 50
 _COUNTS = "reward_true_positives", "reward_false_positives", "reward_false_negatives"
@@ -49,19 +53,25 @@ class RewardModel:
         return step.success
 
     def label(self, step: Step, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each chunk's whole reward `[B]` and the progress after it, given the progress `before` it."""
-        after = self.checked_progress(step.observation)
-        return self._checked("rewards", self.rewards(step), len(after)) + after - before, after
+        """Return each chunk's whole reward `[B]` and the progress after it, given the progress `before` it.
+
+        A chunk whose physics diverged earns nothing, since its last observation means nothing.
+        """
+        diverged = _diverged(step)
+        after = self._checked("progress", self.progress(step.observation), diverged)
+        after = np.where(diverged, before, after)
+        return self._checked("rewards", self.rewards(step), diverged) + after - before, after
 
     def checked_progress(self, observation: Observation) -> np.ndarray:
-        return self._checked("progress", self.progress(observation), len(observation))
+        return self._checked("progress", self.progress(observation), np.zeros(len(observation), bool))
 
-    def _checked(self, method: str, returned: Array, rows: int) -> np.ndarray:
-        values, name = _as_array(returned).astype(np.float64), f"{type(self).__name__}.{method}"
+    def _checked(self, method: str, returned: Array, ignored: np.ndarray) -> np.ndarray:
+        values, name, rows = _as_array(returned).astype(np.float64), f"{type(self).__name__}.{method}", len(ignored)
         if values.shape != (rows,):
             raise RunError(
                 f"{name} returned the shape {list(values.shape)}. It must be [{rows}]: one for each episode."
             )
+        values[ignored] = 0.0
         if not np.isfinite(values).all():
             raise RunError(f"{name} returned {values[~np.isfinite(values)][0]}. It must return finite numbers.")
         return values
@@ -69,6 +79,10 @@ class RewardModel:
 
 def _as_array(returned: Array) -> np.ndarray:
     return to_numpy(returned) if hasattr(returned, "detach") else np.asarray(returned)
+
+
+def _diverged(step: Step) -> np.ndarray:
+    return np.zeros(len(step.steps), bool) if step.diverged is None else to_numpy(step.diverged)
 
 
 class EnvWrapper(Env):
@@ -168,6 +182,7 @@ class ClassifiedEnv(EnvWrapper):
                 f"{type(self.detector).__name__}.verdicts returned {success.dtype} {list(success.shape)}. It must be "
                 f"bool {list(own.shape)}: compare a score with a threshold."
             )
+        success = success & ~_diverged(step)
         if isinstance(self.env, Robot):  # a stop, a reflex or the operator's "keep" is final
             success = success & ~(terminated & ~own)
         for row in np.flatnonzero(success):
@@ -203,39 +218,69 @@ def joint_agreement(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return counts | {name: both / total for name, total in rates.items() if total}
 
 
-class ModelRewardEnv(EnvWrapper):
-    """An environment whose rewards are those of `model`."""
+class DenseRewardEnv(EnvWrapper):
+    """Values the rest of an episode that the toolkit ends, so that the ending itself is no gain and no loss."""
 
-    def __init__(self, env: Env, model: RewardModel) -> None:
+    def __init__(self, env: Env, discount: Discount) -> None:
         super().__init__(env)
-        self.model, self._progress = model, np.zeros(env.slots)
-
-    def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None:
-        self._progress[slots] = self.model.checked_progress(first)
-
-    def on_step(self, slots: list[int], step: Step) -> Step:
-        rewards, self._progress[slots] = self.model.label(step, self._progress[slots])
-        if step.diverged is not None:  # its last observation means nothing
-            rewards = np.where(to_numpy(step.diverged), 0.0, rewards)
-        return replace(step, rewards=_at_last_action(step, rewards))
-
-
-class OwnRewardEnv(EnvWrapper):
-    """An environment whose rewards are the simulator's own numbers.
-
-    A success ends the episode, and with it a stream of positive rewards, so waiting beside the goal would pay more than
-    reaching it. With `pays_rest`, a success also earns what waiting would have: the reward of the action before it, if
-    that is positive, for every action that is left.
-    """
-
-    def __init__(self, env: Env, pays_rest: bool) -> None:
-        super().__init__(env)
-        self._pays_rest = pays_rest
-        self._left, self._latest = np.zeros(env.slots, np.int64), np.zeros(env.slots)  # by slot
+        self._discount = discount
+        self._left = np.zeros(env.slots, np.int64)  # actions until the step limit, by slot
+        self._latest = np.full(env.slots, np.nan)  # the reward of the latest action, by slot
+        self._lowest = 0.0  # of any action so far
 
     def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None:
         self._left[slots] = [self.spec.task_of(episode).max_steps for episode in episodes]
-        self._latest[slots] = 0.0
+        self._latest[slots] = np.nan
+
+    def rest(self, slots: list[int], step: Step, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Note a step's `rewards` `[B, C]`. Returns `[B]` twice: the pay of waiting, and the cost of a divergence.
+
+        Both repeat the reward before the last action for the rest of the episode: the first if it is positive, the
+        second if it is negative. To a critic that looks past the step limit, that rest is 1 / (1 - gamma) chunks.
+        """
+        steps, rows = to_numpy(step.steps), np.arange(len(slots))
+        history = np.column_stack([self._latest[slots], rewards])
+        self._left[slots] -= steps
+        self._latest[slots], self._lowest = history[rows, steps], min(self._lowest, float(rewards.min()))
+        gamma = self._discount()
+        actions = self._left[slots] if gamma is None or gamma == 1 else rewards.shape[1] / (1 - gamma)
+        rate = np.nan_to_num(history[rows, steps - 1], nan=self._lowest)  # a first action has none before it
+        return rate.clip(min=0) * actions, np.where(_diverged(step), rate.clip(max=0) * (actions + 1), 0.0)
+
+
+class ModelRewardEnv(DenseRewardEnv):
+    """An environment whose rewards are those of `model`."""
+
+    def __init__(self, env: Env, model: RewardModel, discount: Discount = lambda: None) -> None:
+        super().__init__(env, discount)
+        require_spelling(model, RewardModel, "progress", "rewards")
+        self.model, self._progress = model, np.zeros(env.slots)
+
+    def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None:
+        super().on_reset(slots, episodes, first)
+        self._progress[slots] = self.model.checked_progress(first)
+
+    def on_step(self, slots: list[int], step: Step) -> Step:
+        before = self._progress[slots]
+        rewards, self._progress[slots] = self.model.label(step, before)
+        per_action = (rewards - (self._progress[slots] - before)) / to_numpy(step.steps).clip(min=1)
+        # The model judges whole chunks, so one that diverged repeats the cost of the chunk before, from its start.
+        per_action = np.where(_diverged(step), np.nan_to_num(self._latest[slots], nan=self._lowest), per_action)
+        _, cost = self.rest(slots, step, per_action[:, None].repeat(step.rewards.shape[1], axis=1))
+        cost += np.where(_diverged(step), per_action.clip(max=0) * (to_numpy(step.steps) - 1), 0.0)
+        return replace(step, rewards=_at_last_action(step, rewards + cost))
+
+
+class OwnRewardEnv(DenseRewardEnv):
+    """An environment whose rewards are the simulator's own numbers.
+
+    A success ends the episode, and with it a stream of positive rewards, so waiting beside the goal would pay more than
+    reaching it. With `pays_rest`, a success also earns what waiting would have.
+    """
+
+    def __init__(self, env: Env, pays_rest: bool, discount: Discount = lambda: None) -> None:
+        super().__init__(env, discount)
+        self._pays_rest = pays_rest
 
     def on_step(self, slots: list[int], step: Step) -> Step:
         if step.env_rewards is None:
@@ -243,13 +288,9 @@ class OwnRewardEnv(EnvWrapper):
                 f"reward=env needs the simulator's own rewards, and {self.spec.choice} gives none. Leave it out, or "
                 "give your simulator `World.reward`, `WorldBatch.rewards` or `Step.env_rewards`."
             )
-        rewards, steps = to_numpy(step.env_rewards), to_numpy(step.steps)
+        rewards = to_numpy(step.env_rewards)
         if not np.isfinite(rewards).all():
             raise RunError(f"{self.spec.choice} gave a reward of {rewards[~np.isfinite(rewards)][0]}. Correct that.")
-        history, rows = np.column_stack([self._latest[slots], rewards]), np.arange(len(slots))
-        self._left[slots] -= steps
-        self._latest[slots] = history[rows, steps]
-        if self._pays_rest:
-            waiting = history[rows, steps - 1].clip(min=0) * self._left[slots]
-            rewards = rewards + _at_last_action(step, np.where(to_numpy(step.success), waiting, 0.0))
-        return replace(step, rewards=rewards)
+        waiting, cost = self.rest(slots, step, rewards)
+        ending = np.where(to_numpy(step.success) & self._pays_rest, waiting, cost)
+        return replace(step, rewards=rewards + _at_last_action(step, ending))

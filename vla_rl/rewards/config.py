@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from vla_rl.contracts import Env, EnvSpec, bounded, require
-from vla_rl.rewards.base import ClassifiedEnv, ModelRewardEnv, OwnRewardEnv, RewardModel, SuccessDetector
+from vla_rl.rewards.base import ClassifiedEnv, Discount, ModelRewardEnv, OwnRewardEnv, RewardModel, SuccessDetector
 from vla_rl.rewards.classifier import Classifier
 
 REWARDS_ONLY = "A classifier gives the reward while exploring. The val and test scores are the environment's own."
@@ -54,7 +54,7 @@ class RewardConfig:
         """Return `env` with the detector's verdicts, or `env` itself if there is none. The caller closes `env`."""
         return ClassifiedEnv(env, self.load_detector(env.spec, device)) if self.detects_success else env
 
-    def with_rewards(self, env: Env, device: torch.device) -> Env:
+    def with_rewards(self, env: Env, device: torch.device, discount: Discount) -> Env:
         """Return `env` with the rewards that learning uses. The caller closes `env`."""
         return env
 
@@ -66,10 +66,10 @@ class EnvRewardConfig(RewardConfig):
     sparse: ClassVar[bool] = False
     uses_env_rewards: ClassVar[bool] = True
 
-    success_pays_rest: bool = True  # a success also earns what waiting for the step limit would have
+    success_pays_rest: bool = True  # a success also earns what waiting beside the goal would have
 
-    def with_rewards(self, env: Env, device: torch.device) -> Env:
-        return OwnRewardEnv(env, self.success_pays_rest)
+    def with_rewards(self, env: Env, device: torch.device, discount: Discount) -> Env:
+        return OwnRewardEnv(env, self.success_pays_rest, discount)
 
 
 @dataclass
@@ -82,8 +82,8 @@ class RewardModelConfig(RewardConfig, ABC):
     def load_model(self, spec: EnvSpec, device: torch.device) -> RewardModel:
         """Return the model on `device`. Raise `InputError` if it does not suit `spec`."""
 
-    def with_rewards(self, env: Env, device: torch.device) -> Env:
-        return ModelRewardEnv(env, self.load_model(env.spec, device))
+    def with_rewards(self, env: Env, device: torch.device, discount: Discount) -> Env:
+        return ModelRewardEnv(env, self.load_model(env.spec, device), discount)
 
 
 @dataclass

@@ -27,6 +27,7 @@ class EpisodeState:
     steps: int = 0
     chunks: int = 0  # 0 also where an episode that was lost begins again
     reward: float = 0.0  # the sum so far
+    reward_size: float = 0.0  # the same of their absolute values
     env_return: float | None = None  # the same of the simulator's own rewards, if it gives any
     helped: bool = False  # by a person, which makes it no success of the player's
     kept: dict[Any, Any] = field(default_factory=dict)  # whatever the player remembers of it
@@ -42,7 +43,8 @@ class Outcome:
     video: Video | None = None
     diverged: bool = False  # the physics broke down, which counts as a failure
     reward: float = 0.0  # the sum of `Step.rewards`
-    env_return: float | None = None  # the sum of `Step.env_rewards`, if the simulator gives finite ones
+    env_return: float | None = None  # the sum of `Step.env_rewards`, if they are finite and the physics held
+    reward_size: float = 0.0  # the sum of `abs(Step.rewards)`, which bounds the rounding of `reward`
 
 
 OnFinish = Callable[[Outcome], None]
@@ -176,6 +178,7 @@ class _Loop:
     def _goes_on(self, each: EpisodeState, step: Step, row: int) -> bool:
         each.steps += int(step.steps[row])
         each.reward += float(step.rewards[row].sum())
+        each.reward_size += float(abs(step.rewards[row]).sum())
         if step.env_rewards is not None:
             each.env_return = (each.env_return or 0.0) + float(step.env_rewards[row].sum())
         if step.intervened is not None and step.intervened[row].any():
@@ -186,11 +189,18 @@ class _Loop:
         if not (step.terminated[row] or step.truncated[row]):
             return True
         video = self.env.video(each.slot) if each.episode in self.film else None
-        success = bool(step.success[row]) and not each.helped
         diverged = step.diverged is not None and bool(step.diverged[row])
-        env_return = each.env_return if each.env_return is not None and math.isfinite(each.env_return) else None
+        success = bool(step.success[row]) and not (each.helped or diverged)
+        env_return = None if diverged or not math.isfinite(each.env_return or 0.0) else each.env_return
         self._outcomes[each.number] = Outcome(
-            each.episode, success and not diverged, each.steps, video, diverged, each.reward, env_return
+            each.episode,
+            success,
+            each.steps,
+            video,
+            diverged,
+            each.reward,
+            env_return,
+            each.reward_size,
         )
         self.on_finish(self._outcomes[each.number])
         return False

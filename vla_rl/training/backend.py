@@ -87,7 +87,7 @@ class LocalBackend(RolloutBackend):
         self.robot = env if isinstance(env, Robot) else None
         try:
             detected = settings.reward.with_detector(env, device)
-            self.rewarded_env = settings.reward.with_rewards(detected, device)
+            self.rewarded_env = settings.reward.with_rewards(detected, device, settings.algo.endless_discount)
         except BaseException:
             env.close()
             raise

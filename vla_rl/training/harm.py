@@ -70,7 +70,9 @@ def fall_on_test(episodes: Sequence[Row]) -> Fall | None:
     return Fall("on test", start, start + change.difference)
 
 
-def describe_harm(fall: Fall, kept: int, is_start: bool, metrics: Sequence[Row], algo: AlgorithmConfig) -> str:
+def describe_harm(
+    fall: Fall, kept: int, is_start: bool, metrics: Sequence[Row], algo: AlgorithmConfig, sparse_reward: bool = True
+) -> str:
     """`kept` is the iteration whose policy the run hands back, and `is_start` whether that one is still unchanged."""
     sentences = [f"Training did harm: success {fall.where} fell from {fall.start:.0%} to {max(fall.end, 0):.0%}."]
     if is_start:
@@ -79,6 +81,12 @@ def describe_harm(fall: Fall, kept: int, is_start: bool, metrics: Sequence[Row],
         sentences.append(f"The policy kept is still that of iteration {kept}, since test episodes never choose.")
     else:
         sentences.append(f"The policy kept is that of iteration {kept}.")
+    if not sparse_reward and metrics and (last := metrics[-1]["reward"]) > (first := metrics[0]["reward"]):
+        sentences.append(
+            f"Meanwhile the reward rose from {first:.4g} to {last:.4g}, so it pays for something other than success. "
+            "If it is a cost, check that a failure is charged for the actions that it saves."
+        )
+        return " ".join(sentences)
     if divergences := [row["stopping_kl"] for row in metrics if "stopping_kl" in row]:
         sentences.append(f"An update ended at a KL of {max(divergences):.3g}, beyond algo.target_kl.")
     if key := algo.learning_rate_key:

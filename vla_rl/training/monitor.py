@@ -1,5 +1,6 @@
 """What an RL run does between iterations: log, validate, remember the best policy, and decide when to stop."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -44,7 +45,8 @@ class Validation(NamedTuple):
         """Return whether it is as good as the best so far. Ties go to the later policy."""
         if self.success is None or counters.best_val is None:
             return True
-        return (self.success, self.env_return or 0.0) >= (counters.best_val, counters.best_val_return or 0.0)
+        own, best = (-math.inf if each is None else each for each in (self.env_return, counters.best_val_return))
+        return (self.success, own) >= (counters.best_val, best)
 
 
 class RLMonitor(Monitor):
@@ -147,9 +149,10 @@ class RLMonitor(Monitor):
             outcomes = self._learner.evaluate(EvalRequest(plan, self._settings.seed), count)
         if not outcomes:
             return Validation(None)
-        env_return = (
-            fmean(each.env_return or 0.0 for each in outcomes) if self._settings.reward.uses_env_rewards else None
-        )
+        env_return = None
+        returns = [each.env_return for each in outcomes if each.env_return is not None]
+        if returns and self._settings.reward.uses_env_rewards:  # an episode that diverged counts as the worst
+            env_return = fmean([*returns, *[min(returns)] * (len(outcomes) - len(returns))])
         return Validation(fmean(each.success for each in outcomes), env_return)
 
     def note_best(self, val: Validation) -> None:

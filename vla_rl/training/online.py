@@ -245,7 +245,8 @@ class OnlineRun:
         self._algorithm.close()  # a learner that died now would halt the robot for nothing
         weights, episodes = self._test("after").weights, self._folder.rows(self._folder.episodes)
         if fall := fall or fall_on_test(episodes):
-            self._monitor.warn(describe_harm(fall, kept, is_start, self._monitor.metrics, self._settings.algo))
+            algo, sparse = self._settings.algo, self._settings.reward.sparse
+            self._monitor.warn(describe_harm(fall, kept, is_start, self._monitor.metrics, algo, sparse))
         for caveat in diverged_caveats(episodes):
             self._monitor.warn(caveat)
         return self._report(kept, weights, harmed=fall is not None, kept_start=is_start)

@@ -68,6 +68,9 @@ class OffPolicyConfig(AlgorithmConfig):
             )
         return {} if self.task_state else {"contact_state": "algo.task_state is false"}
 
+    def endless_discount(self) -> float | None:
+        return self.discount
+
     def action_budget(self) -> int | None:
         return self.max_actions
 

@@ -19,7 +19,7 @@ from vla_rl.algorithms.losses import HLGauss
 from vla_rl.algorithms.off_policy.agent import ActorNetwork, EncodedObservation, seeded
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.guard import Directive, Guard
-from vla_rl.algorithms.off_policy.replay import ReplayBuffers, Transitions, discounted_sums
+from vla_rl.algorithms.off_policy.replay import ReplayBuffers, Transitions, takeover_cost
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
 from vla_rl.contracts import derive_seed
 
@@ -110,6 +110,17 @@ class ActorCritic(ABC):
         self.network.trained.fill_(False)
         self._actor_optimizer = self._new_actor_optimizer()
         self._actor_from = self.updates + self.config.critic_only_updates
+
+    @torch.no_grad()
+    def widen_scale(self, largest_return: float) -> None:
+        """Divide rewards by `largest_return` if it is larger. The critics' values keep their meaning (PopArt)."""
+        if largest_return <= self.largest_return:
+            return
+        if self.updates and self.largest_return:
+            for critics in (self.critics, self.targets):
+                for last in (critics.weights[-1], critics.biases[-1]):
+                    last.mul_(self.largest_return / largest_return)
+        self.largest_return = largest_return
 
     def test_critics(self, newest: Callable[[], Transitions], earned: float) -> None:  # noqa: B027 - optional
         """See an episode before any update has. `newest` gives it up to any takeover, and `earned` its reward."""
@@ -242,10 +253,12 @@ class UpdateSchedule:
             steps, self._actions = steps + len(episode), self._actions + episode.actions
             # A rescue counts as a failure. Beside a person who rescues every episode, there would be no other.
             if self.learner.updates and episode.unaided_steps:
-                self.learner.test_critics(partial(replay.newest, episode.unaided_steps), episode.earned)
-            if episode.rewards is not None and not (self._steps and self.learner.largest_return):  # in the warm-up
-                returns = discounted_sums(episode.rewards, self._config.discount, len(episode))
-                self.learner.largest_return = max(self.learner.largest_return, float(returns.abs().max()))
+                earned = episode.earned
+                if episode.rewards is not None and episode.intervened.any():
+                    earned += takeover_cost(episode.rewards, self._config.discount)
+                self.learner.test_critics(partial(replay.newest, episode.unaided_steps), earned)
+        for each in filter(None, (replay, self.buffers.demonstrations)):
+            self.learner.widen_scale(each.largest_return)
         if self._actions >= self._config.warmup_actions:
             if not self._steps:
                 self.learner.network.encoder.fit(*self.buffers.numbers())

@@ -153,14 +153,16 @@ def targets_of(episode: Experience, gamma: float, n: int, learns_from_people: bo
 
 
 def _dense_rewards(rewards: Tensor, first: int, stop: int, failed: bool, overruled: bool, gamma: float) -> Tensor:
-    """Return the rewards of the steps from `first` to `stop`.
-
-    Where rewards are costs, an ending would be a gain. So a takeover also costs the episode's worst reward, for ever.
-    """
+    """Return the rewards of the steps from `first` to `stop`."""
     own = torch.zeros(1) if overruled else rewards[first:stop].clone()  # the person's action earned that one
     if failed:
-        own[-1] += rewards.min().clamp(max=0) / max(1 - gamma, 1 / len(rewards))
+        own[-1] += takeover_cost(rewards, gamma)
     return own
+
+
+def takeover_cost(rewards: Tensor, gamma: float) -> float:
+    """Return the episode's worst reward for ever, if that is negative. Else an ending would be a way out of costs."""
+    return min(float(rewards.min()), 0.0) * (1 / (1 - gamma) if gamma < 1 else len(rewards))
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,7 @@ class Replay:
         self._tail = self._head = 0  # rows ever dropped and admitted: one's place in the ring is this modulo capacity
         self._guided = torch.zeros(0, dtype=torch.long)  # likewise, the rows of steps that hold a person's action
         self._pruned = self._needed = 0  # episode numbers: the files before the first are gone
+        self.largest_return = 0.0  # the largest discounted sum of dense rewards, by size, in any episode admitted
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number:08d}.safetensors"
@@ -229,6 +232,9 @@ class Replay:
             self._frames[numbers % self._capacity] = seen.frames
         self._guided = torch.cat([self._guided[self._guided >= self._tail], numbers[:-1][targets.guided]])
         self._lengths.append(len(episode))
+        if episode.rewards is not None:
+            returns = discounted_sums(episode.rewards, self._gamma, len(episode))
+            self.largest_return = max(self.largest_return, float(returns.abs().max()))
         self._head, self.steps, self.next = self._head + count, self.steps + len(episode), self.next + 1
         return episode
 
