@@ -57,7 +57,7 @@ def test_reaching_the_goal_pays_at_least_what_waiting_beside_it_would(chunks):
         return sum(step.rewards.sum() for step in steps), start
 
     (reached, start), (waited, _) = earned(*chunks), earned([1, 1, 0, 0, 0, 0])
-    assert reached == pytest.approx(3 * start + 6 + 3 * (start + 2)) and reached > waited
+    assert reached == pytest.approx(3 * start + 6 + 2 * 3 * (start + 2)) and reached > waited
     assert earned(*chunks, pays_rest=False)[0] == pytest.approx(3 * start + 6)
     assert earned(*chunks, wage=-5.0)[0] == pytest.approx(3 * start + 6 - 15), "costs end with the episode"
 
@@ -92,10 +92,18 @@ def test_n_step_targets_add_up_dense_rewards_and_a_takeover_is_no_way_out_of_cos
 
 
 @pytest.mark.parametrize("chunk", [1, 2])
-def test_a_success_pays_what_waiting_is_worth_to_a_critic_that_looks_past_the_step_limit(chunk):
+def test_a_success_pays_twice_what_waiting_is_worth_to_a_critic_that_looks_past_the_step_limit(chunk):
     with PaidLineConfig(scale=0, wage=1, goal=1.5).open() as env:
         _, steps = play(OwnRewardEnv(env, True, lambda: 0.95), *[[1] * chunk] * (2 // chunk))
-    assert steps[-1].success[0] and steps[-1].rewards.sum() == pytest.approx(chunk + chunk / 0.05)
+    assert steps[-1].success[0] and steps[-1].rewards.sum() == pytest.approx(chunk + 2 * chunk / 0.05)
+
+
+@pytest.mark.slow
+def test_a_critic_that_looks_past_the_step_limit_does_not_learn_to_wait_beside_the_goal(tmp_path):
+    job = "algo=dsrl", *OFF_POLICY, "algo.iterations=10", "algo.update_ratio=1", "algo.target_rate=0.05"
+    vla_rl.train(*TOY, PAID, "sim.wage=1", "sim.goal=1", "reward=env", *job, f"run.dir={tmp_path}")
+    last = rows(tmp_path / "metrics.jsonl")[-4:]
+    assert np.mean([row["success"] for row in last]) > 0.9 and not last[-1]["returns_to_base"]
 
 
 class Effort(RewardModel):

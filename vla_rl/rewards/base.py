@@ -219,7 +219,7 @@ def joint_agreement(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 
 class DenseRewardEnv(EnvWrapper):
-    """Values the rest of an episode that the toolkit ends, so that the ending itself is no gain and no loss."""
+    """Values the rest of an episode that the toolkit ends, so that the ending teaches nothing false."""
 
     def __init__(self, env: Env, discount: Discount) -> None:
         super().__init__(env)
@@ -275,7 +275,8 @@ class OwnRewardEnv(DenseRewardEnv):
     """An environment whose rewards are the simulator's own numbers.
 
     A success ends the episode, and with it a stream of positive rewards, so waiting beside the goal would pay more than
-    reaching it. With `pays_rest`, a success also earns what waiting would have.
+    reaching it. With `pays_rest`, a success also earns twice what waiting would have. Once would be a tie, within
+    which a policy drifts away from succeeding.
     """
 
     def __init__(self, env: Env, pays_rest: bool, discount: Discount = lambda: None) -> None:
@@ -292,5 +293,5 @@ class OwnRewardEnv(DenseRewardEnv):
         if not np.isfinite(rewards).all():
             raise RunError(f"{self.spec.choice} gave a reward of {rewards[~np.isfinite(rewards)][0]}. Correct that.")
         waiting, cost = self.rest(slots, step, rewards)
-        ending = np.where(to_numpy(step.success) & self._pays_rest, waiting, cost)
+        ending = np.where(to_numpy(step.success) & self._pays_rest, 2 * waiting, cost)
         return replace(step, rewards=rewards + _at_last_action(step, ending))

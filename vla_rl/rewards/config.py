@@ -66,7 +66,7 @@ class EnvRewardConfig(RewardConfig):
     sparse: ClassVar[bool] = False
     uses_env_rewards: ClassVar[bool] = True
 
-    success_pays_rest: bool = True  # a success also earns what waiting beside the goal would have
+    success_pays_rest: bool = True  # a success also earns twice what waiting beside the goal would have
 
     def with_rewards(self, env: Env, device: torch.device, discount: Discount) -> Env:
         return OwnRewardEnv(env, self.success_pays_rest, discount)

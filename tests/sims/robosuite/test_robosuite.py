@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,8 +58,9 @@ actions = np.random.default_rng(13).uniform(-1, 1, (12, 7))
         "world = config.make_world(); world.reset(episode); [*map(world.act, actions)]; q = world.simulation.data.qpos"
     )
     stock = "q = run_stock(config, episode, actions).states[-1]['qpos']"
+    root = Path(__file__).parents[3]
     for name, side in (("ours", ours), ("stock", stock)):
-        subprocess.run([sys.executable, "-c", f"{code}{side}; np.save('{name}', q)"], cwd=tmp_path, check=True)
+        subprocess.run([sys.executable, "-c", f"{code}{side}; np.save('{tmp_path / name}', q)"], cwd=root, check=True)
     assert np.abs(np.load(tmp_path / "ours.npy") - np.load(tmp_path / "stock.npy")).max() <= 1e-9
 
 
