@@ -60,7 +60,7 @@ ASSUMED_CONVENTIONS = (
 )
 ASSUMED_ATTENTION = (
     "The checkpoint does not state its attention, so OFT's bidirectional one is assumed. Confirm it with "
-    "policy.attention=bidirectional, or give causal if it was trained on stock transformers or flash attention."
+    "policy.attention=bidirectional, or give causal if it was trained on unmodified transformers or flash attention."
 )
 
 
