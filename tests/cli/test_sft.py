@@ -28,6 +28,7 @@ def train(data, folder, *arguments):
 
 
 @pytest.mark.parametrize("budget", ["2", "0.0000025"], ids=["cached", "streamed"])
+@pytest.mark.slow
 def test_sft_learns_the_demonstrated_mean_repeatably_and_leaves_the_source_alone(
     demonstrations, tmp_path, budget, capsys
 ):

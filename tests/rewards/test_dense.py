@@ -132,6 +132,7 @@ def test_a_detector_cannot_accept_an_episode_that_diverged():
     assert step.diverged[0] and not step.success[0] and not step.rewards.any()
 
 
+@pytest.mark.slow
 def test_a_policy_with_costs_does_not_learn_to_break_the_physics(tmp_path):
     task = "sim.scale=0.05", "sim.wage=-1", "sim.cliff=-0.7", "sim.diverges=true"
     summary = vla_rl.train(*TOY, *UNREACHABLE, *task, "reward=env", *PPO, f"run.dir={tmp_path}")
@@ -139,6 +140,7 @@ def test_a_policy_with_costs_does_not_learn_to_break_the_physics(tmp_path):
     assert summary.after.mean_return > summary.before.mean_return
 
 
+@pytest.mark.slow
 def test_a_reward_that_pays_for_failing_is_blamed_and_not_the_learning_rate(tmp_path, capsys):
     task = PAID, "sim.scale=-1", "sim.wage=-3", "sim.cliff=-0.3", "sim.goal=1.5"
     vla_rl.train(*TOY, *task, "reward=env", *PPO, "val.episodes=30", f"run.dir={tmp_path}")
@@ -192,7 +194,8 @@ def test_it_learns_a_task_that_has_only_a_dense_reward(tmp_path, job):
     assert summary.after.mean_return > summary.before.mean_return + 3
 
 
-@pytest.mark.parametrize("job", [PPO, pytest.param(RESIDUAL, marks=pytest.mark.slow)], ids=["ppo", "residual"])
+@pytest.mark.parametrize("job", [PPO, RESIDUAL], ids=["ppo", "residual"])
+@pytest.mark.slow
 def test_the_rewards_unit_changes_nothing_and_a_resumed_run_is_the_same(tmp_path, job):
     def train(name, *more):
         vla_rl.train(*TOY, *UNREACHABLE, "reward=env", *job, f"run.dir={tmp_path / name}", *more)
@@ -205,6 +208,7 @@ def test_the_rewards_unit_changes_nothing_and_a_resumed_run_is_the_same(tmp_path
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_run_that_lowers_the_return_keeps_its_start(tmp_path, monkeypatch):
     monkeypatch.setattr("vla_rl.algorithms.PPOConfig.advantages", lambda self, rollout, estimates: -estimates)
     vla_rl.train(*TOY, *UNREACHABLE, "reward=env", *PPO, f"run.dir={tmp_path}")

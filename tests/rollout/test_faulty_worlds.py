@@ -75,6 +75,7 @@ def test_a_broken_observation_is_named(shows, message):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_diverged_episode_is_a_marked_failure(workers):
     outcomes = played(returns=Verdict.DIVERGED, shows=[np.nan, 0], workers=workers)
     assert [(each.success, each.diverged, each.steps) for each in outcomes] == [(False, False, 3), (False, True, 1)]

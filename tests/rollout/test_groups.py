@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from tests.toy_sims import LineConfig
 from vla_rl.contracts import Episode
@@ -44,6 +45,7 @@ def events(config):
     return actor.events
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_whichever_worker_answers_first():
     assert events(Jittery(slots=6, groups=2, workers=3)) == events(LineConfig(slots=6, groups=2))
 

@@ -155,6 +155,7 @@ print(json.dumps([torch.get_num_threads(), before, rests(30)]))
 
 
 @pytest.mark.skipif(sys.platform != "linux" or threads.usable_cores() < 2, reason="needs GNU OpenMP and two cores")
+@pytest.mark.slow
 def test_waiting_threads_sleep_although_torch_was_imported_first():
     variables = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
     variables |= {"OMP_NUM_THREADS": "2", "GOMP_SPINCOUNT": "infinite"}

@@ -40,6 +40,7 @@ def test_the_run_folder_holds_what_the_summary_says(whole):
 
 
 @pytest.mark.parametrize("first", [1, 2, 4], ids=["in warm-up", "at its end", "after it"])
+@pytest.mark.slow
 def test_stopping_and_resuming_equals_not_stopping(whole, tmp_path, first):
     train(tmp_path, f"algo.iterations={first}", "algo.start_kl_weight=0.01")
     vla_rl.train(f"run.dir={tmp_path}", "run.resume=true", "algo.iterations=8", "sim.slots=3")

@@ -126,6 +126,7 @@ def test_what_does_not_fit_the_server_is_refused_at_loading():
         (None, r"silent for 3 s.*raise policy\.timeout_s"),
     ],
 )
+@pytest.mark.slow
 def test_a_server_of_openpis_kind_gets_its_own_keys_and_is_held_to_a_deadline(answer, error):
     spec, received = LIKE_LIBERO, []
     seen, memories = probe_observation(spec, 1), [Memory(np.random.default_rng(0))]

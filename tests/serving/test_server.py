@@ -169,6 +169,7 @@ def test_the_greeting_keeps_the_keys_that_clients_read():
     assert set(action) >= set(names.split())
 
 
+@pytest.mark.slow
 def test_the_limit_on_open_files_is_raised_or_else_limits_the_clients():
     script = """
 import resource

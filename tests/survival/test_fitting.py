@@ -57,6 +57,7 @@ def assert_same_fit(found, expected):
 
 
 @pytest.mark.parametrize(("cache", "how"), [(2, "encoded once"), (8e-6, "streamed")])
+@pytest.mark.slow
 def test_a_resumed_fit_equals_an_unbroken_one(data, tmp_path, capsys, cache, how):
     job = *TOY, f"data.path={data}", f"sft.host_cache_gib={cache}"
     vla_rl.sft(*job, f"run.dir={tmp_path / 'whole'}")

@@ -172,6 +172,7 @@ def test_on_late_runs_while_the_real_thread_is_still_busy():
     assert ahead.act(seen(0), episode()).tolist() == [[[0, 0]]] and len(reasons) == 1
 
 
+@pytest.mark.slow
 def test_a_frozen_job_does_not_keep_the_process_alive():
     code = "import threading, vla_rl_robot.execution.async_agent as a\n"
     code += "thread = a.InferenceThread(); thread.submit(threading.Event().wait)"
