@@ -1,5 +1,4 @@
 from contextlib import closing
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -19,8 +18,7 @@ def config(**settings):
 
 
 def play(sim):
-    """Nothing is drawn, since compiling the shaders takes long and no reward needs them."""
-    with mock.patch("vla_rl_sims.maniskill.batch.cameras_by_role", return_value={}), sim.open() as env:
+    with sim.open() as env:
         env.reset([0], [EPISODE])
         return env.step([0], ACTIONS)
 
