@@ -2,6 +2,8 @@ import ipaddress
 import json
 import os
 import re
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -108,6 +110,17 @@ def test_a_learner_that_is_stuck_is_replaced(cluster, local, notes, tmp_path, ca
     (notes / "hold").unlink()
     assert "Learner 0 ended no episode and took no step" in capsys.readouterr().out
     assert_same_run(tmp_path, local)
+
+
+def test_an_actors_process_can_end_while_its_job_is_stuck():
+    code = """
+import threading
+from vla_rl.training.cluster.actors import Host, Surroundings
+host = Host(Surroundings.here(), None)
+host.become(threading.Event)
+host.submit(0, "wait")
+"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 
 @pytest.mark.parametrize(("gpus", "seen"), [(0, ["", ""]), (2, ["0", "0"])])

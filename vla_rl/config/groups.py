@@ -42,7 +42,8 @@ def compose_policy(choices: Mapping[str, str]) -> dict[str, Any]:
     values["algo"] |= values.pop(_BY_SAMPLER, {}).get(choices.get("sampler"), {})
     for group in TUNED:
         tuned_for = compose_groups({name: choice for name, choice in choices.items() if name != group})[group]
-        values[group] = carry_over(values[group], get_class(tuned_for[TARGET]), get_class(values[group][TARGET]))
+        if tuned_for[TARGET] != values[group][TARGET]:  # a simulator's own Python may be unable to import them
+            values[group] = carry_over(values[group], get_class(tuned_for[TARGET]), get_class(values[group][TARGET]))
     if "algo" in choices:  # the algorithm's own file suits it, so put back what `carry_over` took out of that
         values["algo"] = compose_groups({"algo": choices["algo"]})["algo"] | values["algo"]
     # A policy's file limits the iterations only to make a short trial, and that holds for any algorithm.

@@ -13,6 +13,8 @@ from concurrent import futures
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 import ray
@@ -124,8 +126,10 @@ class Host:
             os.environ["OMP_NUM_THREADS"] = str(threads)
             torch.set_num_threads(min(threads, usable_cores()))
         register_optimizer_step_post_hook(Pulse.beat)
-        self._thread = futures.ThreadPoolExecutor(1)
         self._jobs: dict[int, futures.Future[Any]] = {}
+        self._queue: SimpleQueue[tuple[futures.Future[Any], str, tuple[Any, ...]]] = SimpleQueue()
+        # Not an executor, which Python joins at exit: a killed actor whose job is stuck would keep its GPU and lock.
+        Thread(target=self._run_jobs, daemon=True).start()
 
     def become(self, role: Callable[..., Role], *arguments: Any) -> None:
         self._role = role(*arguments)
@@ -135,7 +139,17 @@ class Host:
         return getattr(self._role, method)(*arguments)
 
     def submit(self, number: int, method: str, *arguments: Any) -> None:
-        self._jobs[number] = self._thread.submit(self.call, method, *arguments)
+        self._jobs[number] = futures.Future()
+        self._queue.put((self._jobs[number], method, arguments))
+
+    def _run_jobs(self) -> None:
+        while True:
+            job, method, arguments = self._queue.get()
+            try:
+                job.set_result(self.call(method, *arguments))
+            except BaseException as error:
+                job.set_exception(error)
+            del job, arguments  # they may hold a rollout or weights
 
     def poll(self, number: int) -> Status:
         if not futures.wait([self._jobs[number]], _POLL_S).done:
