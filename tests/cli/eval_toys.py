@@ -9,7 +9,6 @@ import torch
 from tests.toy_sims import Line, LineConfig
 from tests.toys import GaussianFlow, ToyConfig
 from vla_rl.contracts import InputError
-from vla_rl.rewards import RewardModel, RewardModelConfig
 
 ARGUMENTS = (
     *("sim._target_=tests.cli.eval_toys.LinesConfig", "policy._target_=tests.cli.eval_toys.JumpyConfig"),
@@ -82,14 +81,3 @@ class PaidLineConfig(LineConfig):
 
     def make_world(self):
         return PaidLine(self)
-
-
-class Distance(RewardModel):
-    def progress(self, observation):
-        return observation.state["x"][:, 0]
-
-
-@dataclass
-class DistanceConfig(RewardModelConfig):
-    def load_model(self, spec, device):
-        return Distance()

@@ -244,7 +244,7 @@ def test_reward_env_stores_each_episodes_return(tmp_path):
 
 @pytest.mark.parametrize("command", [("eval",), ("deploy", "robot=virtual")], ids=lambda command: command[0])
 @pytest.mark.parametrize(
-    "keys", [("reward._target_=tests.cli.eval_toys.DistanceConfig",), ("reward=env", "reward.success_pays_rest=false")]
+    "keys", [("reward._target_=tests.rewards.dense.DistanceConfig",), ("reward=env", "reward.success_pays_rest=false")]
 )
 def test_reward_settings_that_only_learning_uses_are_refused(command, keys, tmp_path):
     with pytest.raises(InputError, match=r"reward\S* would have no effect"):
@@ -253,5 +253,5 @@ def test_reward_settings_that_only_learning_uses_are_refused(command, keys, tmp_
 
 
 def test_a_training_recipe_with_a_reward_model_still_serves_eval(tmp_path):
-    (tmp_path / "idea.yaml").write_text("reward: {_target_: tests.cli.eval_toys.DistanceConfig}")
+    (tmp_path / "idea.yaml").write_text("reward: {_target_: tests.rewards.dense.DistanceConfig}")
     assert rows(run(tmp_path / "run", f"recipe={tmp_path / 'idea.yaml'}").dir) == rows(run(tmp_path / "plain").dir)

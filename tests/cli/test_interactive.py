@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import vla_rl
-from tests.cli.eval_toys import DistanceConfig, PaidLineConfig
+from tests.cli.eval_toys import PaidLineConfig
+from tests.rewards.dense import DistanceConfig
 from tests.serving.served import served
 from tests.toy_sims import ACTION, LineConfig, LinesConfig
 from tests.toys import ToyConfig

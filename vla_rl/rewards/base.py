@@ -232,11 +232,14 @@ class DenseRewardEnv(EnvWrapper):
         self._left[slots] = [self.spec.task_of(episode).max_steps for episode in episodes]
         self._latest[slots] = np.nan
 
-    def rest(self, slots: list[int], step: Step, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def rest(
+        self, slots: list[int], step: Step, rewards: np.ndarray, unpaid: np.ndarray | int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Note a step's `rewards` `[B, C]`. Returns `[B]` twice: the pay of waiting, and the cost of a divergence.
 
         Both repeat the reward before the last action for the rest of the episode: the first if it is positive, the
         second if it is negative. To a critic that looks past the step limit, that rest is 1 / (1 - gamma) chunks.
+        A divergence also costs the `unpaid` actions of its own step, which earned nothing.
         """
         steps, rows = to_numpy(step.steps), np.arange(len(slots))
         history = np.column_stack([self._latest[slots], rewards])
@@ -245,7 +248,7 @@ class DenseRewardEnv(EnvWrapper):
         gamma = self._discount()
         actions = self._left[slots] if gamma is None or gamma == 1 else rewards.shape[1] / (1 - gamma)
         rate = np.nan_to_num(history[rows, steps - 1], nan=self._lowest)  # a first action has none before it
-        return rate.clip(min=0) * actions, np.where(_diverged(step), rate.clip(max=0) * (actions + 1), 0.0)
+        return rate.clip(min=0) * actions, np.where(_diverged(step), rate.clip(max=0) * (actions + unpaid), 0.0)
 
 
 class ModelRewardEnv(DenseRewardEnv):
@@ -261,13 +264,12 @@ class ModelRewardEnv(DenseRewardEnv):
         self._progress[slots] = self.model.checked_progress(first)
 
     def on_step(self, slots: list[int], step: Step) -> Step:
-        before = self._progress[slots]
+        before, steps = self._progress[slots], to_numpy(step.steps)
         rewards, self._progress[slots] = self.model.label(step, before)
-        per_action = (rewards - (self._progress[slots] - before)) / to_numpy(step.steps).clip(min=1)
+        per_action = (rewards - (self._progress[slots] - before)) / steps.clip(min=1)
         # The model judges whole chunks, so one that diverged repeats the cost of the chunk before, from its start.
         per_action = np.where(_diverged(step), np.nan_to_num(self._latest[slots], nan=self._lowest), per_action)
-        _, cost = self.rest(slots, step, per_action[:, None].repeat(step.rewards.shape[1], axis=1))
-        cost += np.where(_diverged(step), per_action.clip(max=0) * (to_numpy(step.steps) - 1), 0.0)
+        _, cost = self.rest(slots, step, per_action[:, None].repeat(step.rewards.shape[1], axis=1), unpaid=steps)
         return replace(step, rewards=_at_last_action(step, rewards + cost))
 
 
@@ -292,6 +294,6 @@ class OwnRewardEnv(DenseRewardEnv):
         rewards = to_numpy(step.env_rewards)
         if not np.isfinite(rewards).all():
             raise RunError(f"{self.spec.choice} gave a reward of {rewards[~np.isfinite(rewards)][0]}. Correct that.")
-        waiting, cost = self.rest(slots, step, rewards)
+        waiting, cost = self.rest(slots, step, rewards, unpaid=1)
         ending = np.where(to_numpy(step.success) & self._pays_rest, 2 * waiting, cost)
         return replace(step, rewards=rewards + _at_last_action(step, ending))
