@@ -118,7 +118,7 @@ def processes(folder: Path, names: list[str]) -> bool:
         speeds = np.linalg.norm(places[4:] - places[:-4], axis=1) / (times[4:] - times[:-4])
         rest = times[2:-2][speeds > MOVING].max(initial=began) - began
         travel, back = np.linalg.norm(places - places[0], axis=1).max(), _overshoot(places)
-        recorded = read_demonstrations(DataConfig(str(lab.run_dir / "recorded")))
+        recorded = read_demonstrations(DataConfig(str(lab.run_dir), split="all"))
         kept = sum(bool(each.success) for each in recorded.episodes)
         met &= kept == 2 and (travel <= _LIMITS.translation_lead if "bridge" in name else rest <= deadline + _TOOL_S)
         print(

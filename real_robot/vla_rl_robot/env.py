@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -44,8 +44,6 @@ if TYPE_CHECKING:
     from vla_rl_robot.execution.async_agent import AsyncAgent
 
 
-_EpisodeSink = Callable[[Episode, Observation, np.ndarray, bool, np.ndarray], None]  # see `Robot.record`
-
 _REFLEX_WAIT_S = 1.0  # how long a hold may take to turn out to be a reflex
 _SPEED_TRIALS = 3  # calls in which a policy may show that it answers in time
 _MAX_LOST = 5  # void episodes in a row that end an unattended command
@@ -56,7 +54,7 @@ _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_"
 
 
 class FrankaEnv(ChunkEnv, Robot):
-    """Resets, judges and records a Franka's episodes. An `Executor` executes each episode's actions.
+    """Resets and judges a Franka's episodes. An `Executor` executes each episode's actions.
 
     Args:
         client: connected to the bridge.
@@ -74,7 +72,6 @@ class FrankaEnv(ChunkEnv, Robot):
         self._agents: list[AsyncAgent] = []
         self._unchecked: Agent | None = None  # until the first state is compared with its training data
         self._caveats: list[str] = []
-        self._keep: _EpisodeSink | None = None
         self._late: str | None = None
         self._lost = 0
         self._resized: dict[str, tuple[Frame, np.ndarray]] = {}  # the latest, by role
@@ -101,9 +98,6 @@ class FrankaEnv(ChunkEnv, Robot):
             f"{agent.label} takes {took:.2f} s to answer, and robot.safety.policy_timeout is {limit:g} s. Run it on "
             "a faster machine with `vla-rl serve`, or raise that and robot.slowdown."
         )
-
-    def record(self, keep: _EpisodeSink) -> None:
-        self._keep = keep
 
     def teleoperate(self) -> None:
         if not self._config.action.steerable:
@@ -257,17 +251,13 @@ class FrankaEnv(ChunkEnv, Robot):
 
     def _finish(self) -> None:
         self.client.bridge.tell("rest")
-        rows = [*self._done, (self._executor.resting(), False)]  # the last observation gets an action too
-        actions, by_person = (np.array(column) for column in zip(*rows, strict=True))
+        actions, by_person = (np.array(column) for column in zip(*self._done, strict=True))
         self._lost = 0
         if self._episode.split != "train" and by_person.any():
             self.statistics.helped += 1
         if self._config.action.steerable and not self.dry_run:
             positions = np.concatenate([each.state["eef_pos"] for each in self._seen])
-            self.statistics.follow(self._share.motion * self.spec.action.metres_per_unit * actions[:-1, :3], positions)
-        if self._keep is not None and not self.dry_run:
-            success = self.running[0].verdict == Verdict.SUCCESS
-            self._keep(self._episode, Observation.concat(self._seen), actions, success, by_person)
+            self.statistics.follow(self._share.motion * self.spec.action.metres_per_unit * actions[:, :3], positions)
 
     def _film(self) -> None:
         self.running[0].film(lambda: side_by_side([frames[0] for frames in self._seen[-1].images.values()]))

@@ -14,11 +14,12 @@ from tests.data.script import read
 from tests.toy_sims import LineConfig
 from tests.toys import ARGUMENTS
 from vla_rl.contracts import Episode, Observation
-from vla_rl.data.lerobot.incremental import ResumableWriter
+from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.lerobot.writer import DatasetWriter, plain_conventions
+from vla_rl.data.unfinished import UnfinishedDataset
 from vla_rl.policy.conventions import load_conventions
 from vla_rl.rollout.play import Player
-from vla_rl.rollout.recording import record
+from vla_rl.rollout.recording import Recorder, play_until_solved
 from vla_rl_sims.tabletop import TabletopConfig
 
 TABLETOP = ("sim.workers=0", "sim.suite=reach", "sim.tasks=[1,2]", "data.episodes_per_task=2")
@@ -36,7 +37,9 @@ def assert_replays(config, data):
                     assert ours.keys() == theirs.keys() and all(np.array_equal(ours[key], theirs[key]) for key in ours)
                 step = env.step([0], action[None, None])
                 seen = step.observation
-            assert step.success[0] and each.success
+            assert step.success[0] and each.success and each.terminated
+            last = each.observations(include_final=True).take([-1])
+            assert all(np.array_equal(last.images[role], frames) for role, frames in seen.images.items())
 
 
 @pytest.mark.slow
@@ -69,8 +72,8 @@ def test_an_actor_with_a_history_gets_it_and_is_recorded_once_per_action(history
 
     Steady.history, kept = history, []
     with LineConfig(tasks=0).open() as env:
-        record(env, Steady(), chunk, 1, 0, lambda *episode: kept.append(episode), lambda outcome: None)
-    [(_, seen, actions, _)] = kept
+        play_until_solved(Recorder(env, kept.append, "policy"), Steady(), 1, 0, lambda outcome: None)
+    [(seen, actions)] = [(each.observations(), each.actions) for each in kept]
     assert seen.images["scene"][:, 0, 0, 0].tolist() == [0, 1, 2, 3, 4] and len(actions) == 5 and not seen.earlier
 
 
@@ -133,7 +136,7 @@ def test_writing_keeps_no_picture(tmp_path):
         for _ in range(count):
             frames = rng.integers(256, size=(10, 96, 96, 3), dtype=np.uint8)
             seen = Observation({"scene": frames}, {"x": np.zeros((10, 1))}, ("go",) * 10)
-            writer.add(Episode("line", 0, "train", 0), seen, np.zeros((10, 2)))
+            writer.add(Demonstration.in_memory("", seen, np.zeros((10, 2)), episode=Episode("line", 0, "train", 0)))
 
     writer = DatasetWriter(tmp_path, spec, plain_conventions(spec), video=False)
     add(1)
@@ -155,15 +158,15 @@ def episodes_of(folder):
 
 def stopped_after(count, monkeypatch, *arguments):
     """Ctrl-C arrives once so many episodes are kept."""
-    add = ResumableWriter.add
+    add = UnfinishedDataset.add
 
     def interrupted(self, *attempt):
         add(self, *attempt)
-        if len(self.episodes) == count:
+        if len(self.dataset.episodes) == count:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ResumableWriter, "add", interrupted)
+        patch.setattr(UnfinishedDataset, "add", interrupted)
         vla_rl.collect(*arguments)
 
 
@@ -175,7 +178,9 @@ def test_failures_are_recorded_when_they_are_asked_for_and_then_count(tmp_path):
     assert {each.success for each in found} == {True, False}
 
 
-@pytest.mark.parametrize("key", ["data.instruction=go", "data.split=train", "data.state_sizes={x: 1}"])
+@pytest.mark.parametrize(
+    "key", ["data.instruction=go", "data.split=train", "data.state_sizes={x: 1}", "data.acted_by=person"]
+)
 def test_keys_that_only_reading_uses_are_refused(tmp_path, key):
     with pytest.raises(vla_rl.InputError, match=key.partition("=")[0]):
         vla_rl.collect(*SOME_FAIL, key, f"data.path={tmp_path / 'data'}")
@@ -212,8 +217,10 @@ def test_after_a_kill_at_any_rename_the_same_command_gives_the_same_dataset_and_
 
 def test_going_on_plays_no_attempt_twice_and_other_settings_are_refused(tmp_path, monkeypatch):
     arguments, played = (*SOME_FAIL, f"data.path={tmp_path / 'data'}"), []
-    add = ResumableWriter.add
-    monkeypatch.setattr(ResumableWriter, "add", lambda self, *each: played.append(each[0].index) or add(self, *each))
+    add = UnfinishedDataset.add
+    monkeypatch.setattr(
+        UnfinishedDataset, "add", lambda self, *each: played.append(each[0].episode.index) or add(self, *each)
+    )
     stopped_after(2, monkeypatch, *arguments)
     with pytest.raises(vla_rl.InputError, match="has not finished"):
         read(tmp_path / "data")

@@ -231,7 +231,7 @@ def test_a_deployment_goes_on_after_its_finished_episodes(tmp_path, monkeypatch)
     with pytest.raises(InputError, match=r"robot\.safety"):
         vla_rl.deploy("run.resume=true", f"run.dir={tmp_path}", "robot.safety.dry_run=true")
     assert vla_rl.deploy("run.resume=true", f"run.dir={tmp_path}").eval.episodes == 2
-    recorded = read_demonstrations(DataConfig(str(tmp_path))).episodes
+    recorded = read_demonstrations(DataConfig(str(tmp_path), split="all")).episodes
     assert [row["index"] for row in rows(tmp_path)] == [each.episode.index for each in recorded] == [0, 1]
 
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 import vla_rl
 from tests.data import layouts, script
 from tests.toys import ARGUMENTS
-from vla_rl.data.lerobot.incremental import IncrementalWriter
-from vla_rl.data.lerobot.writer import plain_conventions
+from vla_rl.data.demonstration import Demonstration
+from vla_rl.data.lerobot.writer import DatasetWriter, plain_conventions
 
 TOY = ARGUMENTS[1:]
 
@@ -41,13 +41,13 @@ def test_sft_learns_the_demonstrated_mean_repeatably_and_leaves_the_source_alone
     assert script.fingerprint(demonstrations) == before
 
 
-def test_sft_imitates_neither_a_robots_failures_nor_its_resting_action(demonstrations, tmp_path, capsys):
+def test_sft_imitates_neither_a_robots_failures_nor_its_last_observation(demonstrations, tmp_path, capsys):
     data = script.read(demonstrations)
     spec, shown = replace(data.spec, group="robot"), data.episodes[0]
-    journal = IncrementalWriter(tmp_path / "recorded", spec, plain_conventions(spec), video=False)
+    journal = DatasetWriter(tmp_path / "recorded", spec, plain_conventions(spec), video=False)
     for success in (True, False):
-        actions = np.full((6, spec.action.size), 0.5 if success else -0.5) * (np.arange(6) < 5)[:, None]
-        journal.add(shown.episode, shown.observations().take([0] * 6), actions, success, np.ones(6, bool))
+        seen, actions = shown.observations().take([0] * 6), np.full((5, spec.action.size), 0.5 if success else -0.5)
+        journal.add(Demonstration.in_memory("", seen, actions, episode=shown.episode, success=success))
     assert train(tmp_path, tmp_path / "run")[0, :2].tolist() == pytest.approx([0.5, 0.5], abs=0.1)
     assert "5 examples" in capsys.readouterr().out
 

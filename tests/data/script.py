@@ -7,6 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from vla_rl.contracts import ActionSpec, EnvSpec, Episode, Observation, Task
 from vla_rl.data.config import DataConfig
+from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
 
 SIZE = (64, 80)
@@ -61,11 +62,16 @@ def observations(episode, rows):
     return Observation(images, state(episode, rows), (TEXTS[episode % 2],) * rows)
 
 
-def record(journal, episode, success=True, rows=None):
-    """A person takes over for the second action. Each task has one start state."""
+def played(episode, success=True, rows=None, split="train", **fields):
+    """It has `rows` observations, and one action fewer. A person takes over for the second action."""
     rows = rows or LENGTHS[episode % 3]
-    start = Episode("script", episode % 2, "test", 0)
-    journal.add(start, observations(episode, rows), actions(episode, rows), success, np.arange(rows) == 1)
+    start, steps = Episode("script", episode % 2, split, episode), np.arange(rows - 1)
+    given = {"episode": start, "success": success, "intervened": steps == 1} | fields
+    return Demonstration.in_memory("", observations(episode, rows), actions(episode, rows - 1), **given)
+
+
+def record(writer, *arguments, **fields):
+    writer.add(played(*arguments, **fields))
 
 
 def read(path, **keys):

@@ -4,7 +4,7 @@ import torch
 from tests.data import script
 from vla_rl.algorithms.off_policy.agent import EncodedObservation
 from vla_rl.algorithms.off_policy.demonstrations import as_experience
-from vla_rl.data.lerobot.incremental import IncrementalWriter
+from vla_rl.data.lerobot.writer import DatasetWriter
 from vla_rl.policy.conventions import LIBERO
 
 
@@ -24,8 +24,8 @@ class Watcher:
 
 
 @pytest.mark.parametrize("success", [True, False])
-def test_replay_takes_a_robots_last_row_as_the_last_observation(tmp_path, success):
-    script.record(IncrementalWriter(tmp_path, script.spec("robot"), LIBERO, video=False), 0, success, rows=5)
+def test_replay_takes_a_recordings_last_observation(tmp_path, success):
+    script.record(DatasetWriter(tmp_path, script.spec("robot"), LIBERO, video=False), 0, success, rows=5)
     found = as_experience(script.read(tmp_path).episodes[0], Watcher(), seed=0)
     assert found.seen.vector.equal(torch.tensor(script.state(0, 5)["eef_pos"]))
     assert found.choices.equal(torch.tensor(script.actions(0, 4)))

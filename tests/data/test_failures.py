@@ -3,14 +3,14 @@ import pytest
 from tests.data import script
 from vla_rl.contracts import InputError
 from vla_rl.data.config import DataConfig
-from vla_rl.data.lerobot.incremental import IncrementalWriter
+from vla_rl.data.lerobot.writer import DatasetWriter
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.policy.conventions import LIBERO
 
 
 def recording(root, successes, group="robot"):
     """The two tasks take turns."""
-    journal = IncrementalWriter(root, script.spec(group), LIBERO, video=False)
+    journal = DatasetWriter(root, script.spec(group), LIBERO, video=False)
     for number, success in enumerate(successes):
         script.record(journal, number, success, rows=2)
     return root

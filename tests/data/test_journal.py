@@ -10,11 +10,12 @@ import torch
 from tests.data import script
 from tests.data.script import read, record
 from vla_rl.contracts import ActionSpec, Episode, InputError
-from vla_rl.data.lerobot import incremental
-from vla_rl.data.lerobot.incremental import IncrementalWriter
+from vla_rl.data.demonstration import Demonstration
+from vla_rl.data.lerobot import statistics, writer
+from vla_rl.data.lerobot.writer import DatasetWriter
 from vla_rl.policy import Motion
 from vla_rl.policy.conventions import LIBERO
-from vla_rl.rollout.recording import journal_of
+from vla_rl.runs.recording import open_recording
 from vla_rl_policies.mini import MiniConfig
 
 ROBOT = script.spec("robot")
@@ -24,17 +25,17 @@ either = pytest.mark.parametrize("video", [False, True], ids=["images", "video"]
 
 @pytest.fixture(autouse=True)
 def short_listings(monkeypatch):
-    monkeypatch.setattr(incremental, "_EPISODES_PER_LISTING", 2)
+    monkeypatch.setattr(writer, "_EPISODES_PER_LISTING", 2)
 
 
 def opened(root, video=False, spec=ROBOT, conventions=LIBERO):
-    return IncrementalWriter(root, spec, conventions, video)
+    return DatasetWriter(root, spec, conventions, video)
 
 
 def record_with_force(ours):
-    seen = script.observations(0, 5)
+    seen, start = script.observations(0, 5), Episode("script", 0, "train", 0)
     seen = replace(seen, state={**seen.state, "eef_force": np.tile([0.0, 0.0, -3.0], (5, 1))})
-    ours.add(Episode("script", 0, "test", 0), seen, script.actions(0, 5), True, np.zeros(5, bool))
+    ours.add(Demonstration.in_memory("", seen, script.actions(0, 4), episode=start, success=True))
 
 
 def assert_holds(root, numbers, video=False):
@@ -53,16 +54,17 @@ def contents(root):
 @either
 def test_the_dataset_is_whole_after_every_episode_and_absent_before(tmp_path, video):
     ours = opened(root := tmp_path / "recorded", video)
-    assert (ours.episodes, ours.outcomes) == (0, []) and not root.exists()
+    assert not ours.episodes and not root.exists()
     for number in range(3):
         record(ours, number, success=number != 2)
         assert_holds(root, range(number + 1), video)
     assert [each.success for each in read(root).episodes] == [True, False, True]
-    assert ours.outcomes == [(Episode("script", n % 2, "test", 0), n != 2) for n in range(3)] and ours.episodes == 3
+    expected = [(Episode("script", n % 2, "train", n), n != 2) for n in range(3)]
+    assert [(each.episode, each.success) for each in ours.episodes] == expected
 
 
 @either
-def test_the_last_row_is_read_as_an_observation_and_not_as_an_action(tmp_path, video):
+def test_the_last_observation_is_kept_without_an_action(tmp_path, video):
     record(opened(tmp_path, video), 0)
     (found,) = read(tmp_path).episodes
     *before, last = found.iter_observations(include_final=True)
@@ -71,32 +73,23 @@ def test_the_last_row_is_read_as_an_observation_and_not_as_an_action(tmp_path, v
     assert np.array_equal(last.state["eef_pos"], script.state(0, 5)["eef_pos"][-1:])
 
 
-def test_an_episode_without_an_action_is_kept_and_left_out_by_readers(tmp_path):
-    record(ours := opened(tmp_path), 0, success=False, rows=1)
-    record(ours, 1)
-    assert_holds(tmp_path, [1])
-    assert ours.episodes == 2 and "1 episodes" in read(tmp_path).notes[0]
-
-
 def test_several_sittings_write_the_same_files_as_one(tmp_path):
     once, first = opened(tmp_path / "once"), opened(tmp_path / "often")
     for number in range(4):
         record(once, number, success=number != 1)
         record(first if number == 3 else opened(tmp_path / "often"), number, success=number != 1)
     assert contents(tmp_path / "often") == contents(tmp_path / "once")
-    assert opened(tmp_path / "often").outcomes == once.outcomes
-    actions = np.concatenate([script.actions(number, script.LENGTHS[number % 3]) for number in range(4)])
-    statistics = json.loads((tmp_path / "often/meta/stats.json").read_text())["action"]
-    np.testing.assert_allclose(statistics["q10"], np.quantile(actions, 0.1, axis=0), atol=1e-6)
+    assert opened(tmp_path / "often").episodes == once.episodes
+    actions = np.concatenate([script.actions(number, script.LENGTHS[number % 3] - 1) for number in range(4)])
+    found = json.loads((tmp_path / "often/meta/stats.json").read_text())["action"]
+    np.testing.assert_allclose(found["q10"], np.quantile(actions, 0.1, axis=0), atol=1e-6)
 
 
 @pytest.mark.parametrize(("earlier", "video"), [(0, False), (1, True), (2, False)])
 def test_a_kill_at_any_stage_keeps_the_earlier_episodes_and_can_be_continued(tmp_path, monkeypatch, earlier, video):
-    ours, whole = opened(tmp_path / "live", video), opened(tmp_path / "whole", video)
+    ours = opened(tmp_path / "live", video)
     for number in range(earlier):
         record(ours, number)
-        record(whole, number)
-    record(whole, 4)
     rename, stages = Path.replace, []
 
     def copying(aside, target):
@@ -108,13 +101,68 @@ def test_a_kill_at_any_stage_keeps_the_earlier_episodes_and_can_be_continued(tmp
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", copying)
         record(ours, 3)
-    assert len(stages) >= 7
+    assert len(stages) >= 6
+    kept = {False: list(range(earlier)), True: [*range(earlier), 3]}  # by whether its line was logged
+    for logged, numbers in kept.items():
+        whole = opened(tmp_path / f"whole{logged}", video)
+        for number in (*numbers, 4):
+            record(whole, number)
     for root in stages:
+        log = root / "meta/vla_rl_episodes.jsonl"
+        logged = log.exists() and log.read_text().count("\n") > earlier
+        if log.exists():
+            log.write_bytes(log.read_bytes() + b'{"episode": {"su')
         if earlier:
-            assert_holds(root, range(earlier), video)
+            assert_holds(root, kept[logged], video)
         record(opened(root, video), 4)
-        assert contents(root) == contents(whole.root)
-    assert_holds(root, [*range(earlier), 4], video)
+        assert contents(root) == contents(tmp_path / f"whole{logged}")
+    assert_holds(root, [*range(earlier), 3, 4], video)
+
+
+@either
+def test_a_simulators_episodes_are_all_read_while_lerobots_index_lags(tmp_path, monkeypatch, video):
+    monkeypatch.setattr(writer, "_EPISODES_PER_LISTING", 25)
+    ours = opened(tmp_path, video, script.spec())
+    for number in range(3):
+        record(ours, number)
+    assert json.loads((tmp_path / "meta/info.json").read_text())["total_episodes"] == 1
+    assert_holds(tmp_path, range(3), video)
+    opened(tmp_path, video, script.spec()).publish()
+    assert json.loads((tmp_path / "meta/info.json").read_text())["total_episodes"] == 3
+    assert_holds(tmp_path, range(3), video)
+
+
+def test_an_add_touches_as_many_files_and_bytes_however_many_episodes_are_stored(tmp_path, monkeypatch):
+    ours, rename, written = opened(tmp_path), Path.replace, []
+    monkeypatch.setattr(
+        Path, "replace", lambda aside, to: written[-1].append(aside.stat().st_size) or rename(aside, to)
+    )
+    monkeypatch.setattr(writer, "read_table", None)
+    for _ in range(8):
+        written.append([])
+        record(ours, 0, rows=2)
+    assert len(written[7]) == len(written[1]) and sum(written[7]) < sum(written[1]) + 300  # a few more digits
+
+
+def test_statistics_stay_exact_beyond_the_sample_and_its_quantiles_close(monkeypatch):
+    monkeypatch.setattr(statistics, "_SAMPLED_ROWS", 1000)
+    values, running = np.linspace(0, 1, 20_000), statistics.RunningStatistics()
+    for episode in np.split(values, 40):
+        running.add({"x": episode}, {})
+    found = {name: each[0] for name, each in running.to_dict()["x"].items()}
+    assert [found[name] for name in ("min", "max", "mean", "std")] == pytest.approx([0, 1, 0.5, values.std()])
+    assert [found["q10"], found["q50"]] == pytest.approx([0.1, 0.5], abs=0.05) and found["count"] == 20_000
+
+
+def test_a_log_that_has_lost_lines_is_refused_and_nothing_is_overwritten(tmp_path):
+    for number in range(2):
+        record(opened(tmp_path), number)
+    log = tmp_path / "meta/vla_rl_episodes.jsonl"
+    log.write_text(log.read_text().splitlines(keepends=True)[0])
+    with pytest.raises(InputError, match="lists 1 of 2 episodes"):
+        opened(tmp_path)
+    with pytest.raises(InputError, match="not the 1 that vla-rl recorded"):
+        read(tmp_path)
 
 
 def test_a_journal_goes_on_after_an_add_that_failed(tmp_path, monkeypatch):
@@ -123,9 +171,9 @@ def test_a_journal_goes_on_after_an_add_that_failed(tmp_path, monkeypatch):
 
     record(ours := opened(tmp_path), 0)
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(incremental.RecordingInfo, "write", full)
+        patch.setattr(writer, "write_final", full)
         record(ours, 1)
-    assert ours.episodes == 1
+    assert len(ours.episodes) == 1
     record(ours, 2)
     assert_holds(tmp_path, [0, 2])
 
@@ -142,7 +190,7 @@ def test_a_journal_goes_on_after_an_add_that_failed(tmp_path, monkeypatch):
 )
 def test_other_settings_are_refused_by_name(tmp_path, other, named):
     record(opened(tmp_path), 0)
-    assert opened(tmp_path, spec=replace(ROBOT, caveats=("Late.",))).episodes == 1
+    assert len(opened(tmp_path, spec=replace(ROBOT, caveats=("Late.",))).episodes) == 1
     with pytest.raises(InputError, match=named):
         opened(tmp_path, **other)
 
@@ -160,9 +208,9 @@ def test_an_earlier_versions_recording_is_left_as_it_is_and_is_read_beside_a_new
 
 
 def test_a_run_that_is_resumed_on_other_dynamics_records_apart_and_both_are_read(tmp_path):
-    record(journal_of(tmp_path / "recorded", ROBOT), 0)
+    record(open_recording(tmp_path / "recorded", ROBOT), 0)
     for _ in range(2):
-        record_with_force(journal_of(tmp_path / "recorded", WITH_FORCE))
+        record_with_force(open_recording(tmp_path / "recorded", WITH_FORCE))
     assert [len(read(tmp_path / name).episodes) for name in ("recorded", "recorded-2", ".")] == [1, 2, 3]
 
 
@@ -191,5 +239,5 @@ def test_a_folder_with_other_files_is_refused(tmp_path):
 
 def test_rows_that_do_not_match_are_refused_before_anything_is_written(tmp_path):
     with pytest.raises(ValueError, match="5 observations"):
-        opened(tmp_path).add(Episode("script", 0, "test", 0), script.observations(0, 5), script.actions(0, 4), True, [])
+        opened(tmp_path).add(replace(script.played(0, rows=6), actions=script.actions(0, 4)))
     assert not contents(tmp_path)

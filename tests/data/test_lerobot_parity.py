@@ -7,8 +7,7 @@ import pytest
 
 from tests.data import layouts, script
 from tests.data.script import read
-from vla_rl.contracts import Episode
-from vla_rl.data.lerobot import incremental, writer
+from vla_rl.data.lerobot import writer
 from vla_rl.policy.conventions import LIBERO
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -25,9 +24,10 @@ def private_cache(tmp_path, monkeypatch):
 def write_ours(root, video, conventions=LIBERO):
     ours = writer.DatasetWriter(root, script.spec(), conventions, video)
     for number, rows in enumerate(script.LENGTHS):
-        seen = script.observations(number, rows)
-        ours.add(Episode("script", number % 2, "train", number), seen, script.actions(number, rows))
-    ours.finish()
+        more = {"proposed": -script.actions(number, rows), "chunk_starts": np.arange(rows) % 2 == 0}
+        more |= dict.fromkeys(("rewards", "env_rewards"), np.ones(rows, np.float32))
+        script.record(ours, number, rows=rows + 1, terminated=True, actor="policy", version=0, **more)
+    ours.publish()
     return root
 
 
@@ -60,6 +60,8 @@ def test_lerobot_reads_the_numbers_that_we_write(tmp_path, video, monkeypatch):
         item = theirs[index]
         assert item["task"] == script.TEXTS[number] and bool(item["next.success"]) == (time == rows - 1)
         assert np.array_equal(item["action"], script.actions(number, rows)[[time, min(time + 1, rows - 1)]])
+        assert np.array_equal(item["proposed_action"], -script.actions(number, rows)[time])
+        assert bool(item["chunk_start"]) == (time % 2 == 0) and item["next.reward"] == 1
         np.testing.assert_allclose(item["observation.state"], script.state_vectors(number, rows)[time], atol=1e-6)
         for role, key in layouts.KEYS.items():
             errors = 255 * item[key].permute(1, 2, 0).numpy() - script.frames(number, rows, role)[time, :, ::-1]
@@ -69,11 +71,10 @@ def test_lerobot_reads_the_numbers_that_we_write(tmp_path, video, monkeypatch):
 
 @either
 def test_lerobot_reads_a_journal_after_every_episode(tmp_path, video, monkeypatch):
-    monkeypatch.setattr(incremental, "_EPISODES_PER_LISTING", 2)
+    monkeypatch.setattr(writer, "_EPISODES_PER_LISTING", 2)
     for number, rows in enumerate(script.LENGTHS):
-        script.record(
-            incremental.IncrementalWriter(tmp_path / "data", script.spec("robot"), LIBERO, video), number, number != 1
-        )
+        ours = writer.DatasetWriter(tmp_path / "data", script.spec("robot"), LIBERO, video)
+        script.record(ours, number, number != 1, rows + 1)
         theirs = open_theirs(tmp_path / "data")
         assert (theirs.num_episodes, len(theirs)) == (number + 1, sum(script.LENGTHS[: number + 1]))
         for time in range(rows):
@@ -107,6 +108,7 @@ def test_a_lerobot_policy_trains_on_what_we_write_and_takes_no_stray_input(tmp_p
     config = ACTConfig(chunk_size=2, n_action_steps=2, pretrained_backbone_weights=None, device="cpu", **sizes)
     policy = make_policy(config, ds_meta=dataset.meta)
     assert set(config.input_features) == {"observation.state", *layouts.KEYS.values()}
+    assert set(config.output_features) == {"action"}
     preprocess, _ = make_pre_post_processors(config, dataset_stats=dataset.meta.stats)
     loss, _ = policy(preprocess(next(iter(torch.utils.data.DataLoader(dataset, batch_size=2)))))
     assert loss.requires_grad and 0 < loss.item() < 10

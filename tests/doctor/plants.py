@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from vla_rl.contracts import Observation
 from vla_rl.data.config import DataConfig
+from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.lerobot.writer import DatasetWriter, plain_conventions
 from vla_rl.data.reading import read_demonstrations
 from vla_rl_policies.mini.config import BASE
@@ -133,8 +134,9 @@ def faulty_dataset(fault, source, folder):
     data = read_demonstrations(DataConfig(str(source)))
     writer = DatasetWriter(folder, data.spec, plain_conventions(data.spec), video=False)
     for each in data.episodes:
-        writer.add(each.episode, *DATASETS[fault][0](each.observations(), each.actions))
-    writer.finish()
+        seen, actions = DATASETS[fault][0](each.observations(), each.actions)
+        writer.add(Demonstration.in_memory("", seen, actions, episode=each.episode, success=True))
+    writer.publish()
     return folder
 
 

@@ -14,4 +14,4 @@ def test_a_user_s_robot_is_deployed_scored_and_recorded(reader, monkeypatch):
     assert (summary["eval"]["success"], summary["eval"]["episodes"]) == (0.5, 2)
     assert "This robot has no safety layer." in summary["caveats"]
     rows = sum(pq.read_metadata(file).num_rows for file in run.glob("recorded/data/*/*.parquet"))
-    assert rows == 2 * (5 + 1)  # each episode has one more observation than actions
+    assert rows == 2 * 5  # one for each action

@@ -17,13 +17,14 @@ from vla_rl.algorithms.off_policy.loader import OffPolicyResultConfig
 from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, Episode, InputError, Observation, Task, World
 from vla_rl.contracts.conventions import DROID_DELTAS, DROID_VELOCITIES
 from vla_rl.data.config import DataConfig
+from vla_rl.data.demonstration import Demonstration
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.envs.local import LocalEnv
 from vla_rl.policy.conventions import DROID, KNOWN, LIBERO, load_conventions
 from vla_rl.policy.shares import probe_shares, with_shares
 from vla_rl.policy.trained_in import TRAINED_IN, as_trained, write_trained_in
-from vla_rl.rollout.recording import journal_of
 from vla_rl.runs.hashes import hash_policy
+from vla_rl.runs.recording import open_recording
 from vla_rl.sampling import FlowSDEConfig
 from vla_rl.sampling.deployment import deploy
 from vla_rl.training.preflight import measured_spec
@@ -86,8 +87,9 @@ def test_rotations_and_joints_have_their_own_shares_and_targets_have_none():
 def recorded(folder, share):
     spec = replace(ARM, state={"eef_pos": 3})
     for index, (state, actions) in enumerate(trajectories(share, lag=0.5)):
-        seen, rows = Observation({}, state, ("move",) * 61), np.r_[actions.clip(-1, 1), np.zeros((1, 7))]
-        journal_of(folder, spec).add(Episode("arm", 0, "train", index), seen, rows, True, np.zeros(61, bool))
+        seen, start = Observation({}, state, ("move",) * 61), Episode("arm", 0, "train", index)
+        played = Demonstration.in_memory("", seen, actions.clip(-1, 1), episode=start, success=True)
+        open_recording(folder, spec).add(played)
     return str(folder)
 
 

@@ -12,6 +12,7 @@ from tests.off_policy.toys import FLOW, numbered_episode, start
 from tests.rewards.dense import DISTANCE, PAID, Distance, PaidLineConfig, PaidLinesConfig
 from tests.runs.toy_runs import assert_same_run, rows
 from tests.toy_sims import LineConfig
+from tests.toys import ARGUMENTS
 from vla_rl.algorithms import ResidualConfig
 from vla_rl.algorithms.off_policy.replay import Experience, targets_of
 from vla_rl.contracts import Episode
@@ -222,9 +223,13 @@ def test_a_model_labels_demonstrations_as_it_labels_episodes(tmp_path):
     job = *TOY, PAID, "algo=residual", "algo.iterations=1", f"data.path={data}"
     vla_rl.train(*job, DISTANCE, f"run.dir={tmp_path / 'run'}")
     stored = Experience.read(tmp_path / "run/replay/demonstrations/00000000.safetensors")
-    assert stored.rewards.tolist() == pytest.approx([1, 1, 1], abs=1e-6), "the last move is unseen, but succeeds"
-    with pytest.raises(vla_rl.InputError, match="Demonstrations hold none"):
-        vla_rl.train(*job, "reward=env", f"run.dir={tmp_path / 'refused'}")
+    assert stored.rewards.tolist() == pytest.approx([1, 1, 1 + 1], abs=1e-6), "the last move also succeeds"
+
+
+def test_demonstrations_without_the_simulators_rewards_are_refused_for_reward_env(tmp_path):
+    data = vla_rl.collect(*ARGUMENTS, "sim.goal=0.9", "data.episodes_per_task=1", f"data.path={tmp_path / 'data'}")
+    with pytest.raises(vla_rl.InputError, match="holds none of the simulator's rewards"):
+        vla_rl.train(*TOY, PAID, "algo=residual", "reward=env", f"data.path={data}", f"run.dir={tmp_path / 'run'}")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class Steady(Player):
 @pytest.mark.parametrize("sim", [LineConfig(slots=3), LinesConfig(slots=3, tensors=True)], ids=["local", "lockstep"])
 @pytest.mark.parametrize("chunk", [1, 4])
 def test_a_simulator_labels_every_frame_once_and_failed_episodes_are_kept(sim, chunk):
-    played = play_labels(sim.open(), Steady(chunk), chunk, LINE, labelling_plan(sim.spec(), 4, 0), 0.0, seed=0)
+    played = play_labels(sim.open(), Steady(chunk), LINE, labelling_plan(sim.spec(), 4, 0), 0.0, seed=0)
     assert [each.instruction for each in played] == ["go right", "go on"] * 2
     assert [each.success.tolist() for each in played] == [[False] * 3 + [True]] * 2 + [[False] * 7] * 2
     counted = [each.frames.images["scene"][:, 0, 0, 0].tolist() for each in played]
@@ -35,7 +35,7 @@ def test_a_simulator_labels_every_frame_once_and_failed_episodes_are_kept(sim, c
 def test_slips_upset_their_share_of_episodes_whatever_the_chunk():
     def paths(chunk):
         plan = labelling_plan(LineConfig().spec(), 200, 0)
-        labels = play_labels(LineConfig().open(), Steady(chunk), chunk, LINE, plan, 0.3, seed=0)
+        labels = play_labels(LineConfig().open(), Steady(chunk), LINE, plan, 0.3, seed=0)
         return [each.frames.state["x"][:, 0].tolist() for each in labels]
 
     single = paths(1)

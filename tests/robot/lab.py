@@ -142,8 +142,7 @@ class Lab(ExitStack):
         return _running(self.command.children(), word)
 
     def recorded(self):
-        origin = self.run_dir / "recorded" / "meta" / "vla_rl.json"
-        return origin.read_text().count('"split"') if origin.exists() else 0
+        return sum(log.read_text().count("\n") for log in self.run_dir.glob("recorded*/meta/vla_rl_episodes.jsonl"))
 
     def track(self, seconds):
         """Times `[N]` and the tool's true positions `[N, 3]`."""

@@ -11,7 +11,7 @@ from vla_rl.contracts import RunError
 from vla_rl.contracts.errors import EpisodeLost
 from vla_rl.rewards.base import ClassifiedEnv
 from vla_rl.rollout.play import play
-from vla_rl.rollout.recording import Expert
+from vla_rl.rollout.recording import Expert, Recorder
 from vla_rl_robot.driver import Twist
 
 
@@ -76,7 +76,7 @@ def test_with_nobody_there_a_lasting_fault_ends_the_run_with_its_cause(part, cau
 
 def test_a_person_takes_over_and_what_they_did_is_reported_and_recorded():
     lab, kept = Lockstep(robot_config(*CLOCK)), []
-    lab.env.record(lambda *episode: kept.append(episode))
+    lab.env = Recorder(lab.env, kept.append, "policy")
     lab.env.reset([0], [EPISODE])
     began = lab.time
 
@@ -96,8 +96,11 @@ def test_a_person_takes_over_and_what_they_did_is_reported_and_recorded():
     # 0.1 m/s for 0.1 s is a fifth of a unit: what is recorded is what the speed limit executes.
     np.testing.assert_allclose(first.actions[0, 2], [0, 0.2, 0, 0, 0, 0, -1], atol=1e-6)
     assert -1e-9 < last.ages["scene"] <= 0.03
-    ((episode, seen, actions, success, intervened),) = kept
-    assert (episode, success, len(seen), intervened.tolist()) == (EPISODE, True, 9, [*by_person, False, False, False])
+    (found,) = kept
+    seen, actions = found.observations(include_final=True), found.actions
+    assert (found.episode, found.success, len(seen)) == (EPISODE, True, 9)
+    assert found.intervened.tolist() == [*by_person, False, False] and (found.proposed == np.float32(UP)).all()
+    assert np.flatnonzero(found.chunk_starts).tolist() == [0, 6]
     assert (actions[:6] == first.actions[0, :6]).all() and (actions[6] == UP).all()
     assert (seen.images["wrist"][-1] == last.observation.images["wrist"]).all()
 
@@ -119,28 +122,24 @@ def test_a_success_with_a_persons_help_is_not_the_policys():
 
 def test_keep_records_a_failure_and_discard_records_nothing():
     lab, kept, words = Lockstep(robot_config()), [], iter(["", "discard", "", "", "keep"])
-    lab.env.record(lambda episode, seen, actions, success, _: kept.append((len(seen), success)))
-    play(lab.env, [EPISODE], Rising(lambda _: lab.bridge.say(next(words))), 0)
-    assert kept == [(4, False)]
+    play(Recorder(lab.env, kept.append, "policy"), [EPISODE], Rising(lambda _: lab.bridge.say(next(words))), 0)
+    assert [(len(each), each.success, each.terminated) for each in kept] == [(3, False, True)]
 
 
 def test_another_judges_success_is_recorded_and_rests_the_arm():
     lab, kept = Lockstep(robot_config()), []
-    lab.env.record(lambda episode, seen, actions, success, _: kept.append(success))
-    lab.env.reset([0], [EPISODE])
-    step(lab, UP)
-    lab.env.accept(0)
+    judged = ClassifiedEnv(lab.env, SimpleNamespace(verdicts=lambda seen: np.ones(1, bool)))
+    play(Recorder(judged, kept.append, "policy", trusts_detector=True), [EPISODE], Rising(), 0)
     lab.sleep(2.0)
-    assert kept == [True] and lab.env.client.status().fault is None
+    assert [each.success for each in kept] == [True] and lab.env.client.status().fault is None
 
 
 def test_the_virtual_operator_solves_the_task_by_joystick():
     lab = Lockstep(robot_config())
     lab.env.teleoperate()
     kept = []
-    lab.env.record(lambda episode, seen, actions, success, intervened: kept.append((success, intervened[:-1].all())))
-    play(lab.env, [EPISODE], Expert(lab.env, 0.0), 0)
-    assert kept == [(True, True)]
+    play(Recorder(lab.env, kept.append, "person"), [EPISODE], Expert(lab.env, 0.0), 0)
+    assert [(each.success, each.intervened.all()) for each in kept] == [(True, True)]
 
 
 def test_a_halt_from_another_thread_holds_the_arm_and_ends_the_run():

@@ -14,7 +14,7 @@ PATIENT = [f"robot.safety.{name}_timeout=3" for name in ("state", "frame", "poli
 
 
 def finished(lab):
-    return [each.success for each in read_demonstrations(DataConfig(str(lab.run_dir / "recorded"))).episodes]
+    return [each.success for each in read_demonstrations(DataConfig(str(lab.run_dir), split="all")).episodes]
 
 
 def comes_to_rest(lab, said):

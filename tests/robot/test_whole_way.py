@@ -16,7 +16,7 @@ REACH = "robot.suite=reach", "robot.tasks=0", "robot.max_steps=40", *PATIENT
 
 
 def recorded(path):
-    return read_demonstrations(DataConfig(str(path))).episodes
+    return read_demonstrations(DataConfig(str(path), split="all")).episodes
 
 
 def miss(shown):
@@ -51,7 +51,7 @@ def test_teleoperate_then_sft_then_deploy_then_residual_rl(tmp_path):
     weights = load_file(trained.dir / "policy" / "actor.safetensors")
     assert json.loads((trained.dir / "policy" / "vla_rl.json").read_text())["algorithm"] == "residual"
     assert weights["trained"] and trained.after.episodes == 2
-    episodes = recorded(trained.dir / "recorded")
+    episodes = recorded(trained.dir)
     assert len(episodes) == 2 + 6 + 2
     assert sum(len(each) for each in episodes if each.episode.split == "train") == trained.env_steps
 
@@ -67,4 +67,7 @@ def test_rlpd_and_a_classifier_learn_from_teleoperation_without_ros(tmp_path):
     quick += "algo.learner_timeout_s=30", "robot.max_steps=10", f"reward.path={judge.dir}", "reward.threshold=0.999"
     trained = vla_rl.train(*robot, "algo=rlpd", f"data.path={data}", *quick, f"run.dir={tmp_path / 'rlpd'}")
     assert load_file(trained.dir / "policy" / "actor.safetensors")["trained"]
-    assert len(recorded(trained.dir / "recorded")) == 3
+    assert [each.episode.split for each in recorded(trained.dir)] == ["train", "test", "test"]
+    (explored,) = recorded(trained.dir / "recorded")  # which is all that LeRobot sees there
+    assert (explored.actor, explored.version) == ("policy", 0) and recorded(data)[0].actor == "person"
+    assert [each.episode for each in read_demonstrations(DataConfig(str(trained.dir))).episodes] == [explored.episode]

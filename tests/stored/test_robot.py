@@ -21,7 +21,7 @@ def stored(tmp_path, monkeypatch):
 
 
 def recorded(run):
-    return read_demonstrations(DataConfig(run, failures=True)).episodes
+    return read_demonstrations(DataConfig(run, failures=True, split="all")).episodes
 
 
 def test_stored_settings_keep_their_gain_their_clock_and_their_limits():

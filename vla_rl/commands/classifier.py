@@ -173,18 +173,18 @@ def _play(settings: PlayedLabelSettings, device: torch.device, display: Display)
     plan = labelling_plan(spec, config.episodes, seed)
     with settings.sim.open() as env:
 
-        def label(actor: Player, chunk: int, episodes: Sequence[Episode], disturbed: float) -> list[Labelled]:
+        def label(actor: Player, episodes: Sequence[Episode], disturbed: float) -> list[Labelled]:
             with display.episodes("Labelling", len(episodes)) as count:
-                return play_labels(env, actor, chunk, inputs, episodes, disturbed, seed, count)
+                return play_labels(env, actor, inputs, episodes, disturbed, seed, count)
 
         expert = Expert(env, settings.expert.imperfection)
         if (agent := _agent(settings, env, device)) is None:
-            return Labels(inputs, label(expert, 1, plan, config.disturbed), (*spec.caveats, _EXPERT_ALONE))
+            return Labels(inputs, label(expert, plan, config.disturbed), (*spec.caveats, _EXPERT_ALONE))
         display.say(f"Labelling {len(plan)} episodes of {agent.label}.")
         display.note(*agent.caveats)
-        episodes = label(AgentPlayer(agent), agent.chunk, plan, config.disturbed)
+        episodes = label(AgentPlayer(agent), plan, config.disturbed)
         further = plan_for_scarce(plan, episodes)
-        added = label(expert, 1, further, 0.0) if further and _has_expert(env, further[0]) else []
+        added = label(expert, further, 0.0) if further and _has_expert(env, further[0]) else []
 
     if (solved := sum(bool(each.success.any()) for each in episodes)) >= _ENOUGH_TO_SCORE * len(plan):
         if added:

@@ -13,14 +13,18 @@ from vla_rl.commands.keywords import takes_keywords
 from vla_rl.config.settings import load_settings, named_groups, to_values
 from vla_rl.contracts import Conventions, Env, EnvSpec, Episode, InputError, RobotConfig, RunError, SimConfig, require
 from vla_rl.data.config import DataConfig, ExpertConfig, unused_in_recording
-from vla_rl.data.lerobot.incremental import DATASET, LOG, IncrementalWriter, ResumableWriter, holds_episodes
-from vla_rl.data.lerobot.writer import plain_conventions
-from vla_rl.data.reading import UNFINISHED
+from vla_rl.data.demonstration import Actor
+from vla_rl.data.files import DatasetFiles
+from vla_rl.data.lerobot.metadata import RecordingInfo
+from vla_rl.data.lerobot.reader import open_lerobot
+from vla_rl.data.lerobot.writer import DatasetWriter, EarlierLayout, plain_conventions
+from vla_rl.data.reading import RECORDED, UNFINISHED
+from vla_rl.data.unfinished import DATASET, LOG, UnfinishedDataset, holds_episodes
 from vla_rl.distributed.device import choose_device
 from vla_rl.evaluation.evaluate import AgentPlayer
 from vla_rl.policy import PolicyConfig
 from vla_rl.rollout.play import Player, play
-from vla_rl.rollout.recording import ATTEMPTS_PER_SUCCESS, Expert, record
+from vla_rl.rollout.recording import ATTEMPTS_PER_SUCCESS, Expert, Recorder, play_until_solved
 from vla_rl.runs.folder import LOCK, locked, require_free
 from vla_rl.runs.hashes import hash_checkpoint
 from vla_rl.runs.progress import Display
@@ -69,7 +73,7 @@ class CollectPolicySettings:
 @dataclass(frozen=True)
 class _Demonstrator:
     player: Player
-    chunk: int  # actions per observation
+    actor: Actor
     name: str
     weights: str | None = None  # the hash of a policy's weights
 
@@ -97,12 +101,14 @@ def collect(*arguments: str) -> Path:
         with settings.sim.open() as env:
             spec, demonstrator = env.spec, _demonstrator(settings, env, display)
             fingerprint = _fingerprint(values, spec, conventions, demonstrator)
-            dataset = ResumableWriter(staging, spec, conventions, data.video, failures, per_task, fingerprint)
+            info = RecordingInfo(spec, conventions, data.video)
+            unfinished = UnfinishedDataset(staging, info, failures, per_task, fingerprint)
+            dataset, recorder = unfinished.dataset, Recorder(env, unfinished.add, demonstrator.actor)
             if earlier := len(dataset.episodes):
                 display.say(f"Going on from the {earlier} episodes in {staging}")
             with display.episodes("Recording", per_task * len(spec.tasks) - earlier) as count:
-                player, chunk, seed = demonstrator.player, demonstrator.chunk, settings.seed
-                kept = record(env, player, chunk, per_task, seed, dataset.add, count, failures, dataset.attempts)
+                player, seed = demonstrator.player, settings.seed
+                kept = play_until_solved(recorder, player, per_task, seed, count, failures, unfinished.attempts)
         short = [f"'{spec.task(task).name}' {solved} times" for task, solved in kept.items() if solved < per_task]
         change = "Lower expert.imperfection" if isinstance(settings, CollectSettings) else "Choose other sim.tasks"
         shortfall = (
@@ -112,11 +118,11 @@ def collect(*arguments: str) -> Path:
         if not dataset.episodes:
             raise RunError(shortfall)
         require_free(folder, "data.path")
-        dataset.publish(folder.resolve())
+        unfinished.finish(folder.resolve())
     wrote = f"Wrote {len(dataset.episodes)} demonstrations ({dataset.frames} actions) to {folder}"
     if short:
         raise RunError(f"{shortfall} {wrote}")
-    failed = sum(not dataset.attempts[episode] for episode in dataset.episodes)
+    failed = sum(not each.success for each in dataset.episodes)
     display.say(f"{wrote}. {failed} of them are failures." if failures else wrote)
     return folder
 
@@ -138,15 +144,15 @@ def load(
 def _teleoperate(settings: TeleoperationSettings, folder: Path, conventions: Conventions, per_task: int) -> Path:
     """Record until each task has `per_task` successes, counting those of an earlier job. The tasks take turns."""
     spec, display = settings.robot.spec(), Display()
-    journal = IncrementalWriter(folder, spec, conventions, settings.data.video)
+    dataset, earlier = _robot_dataset(folder, spec, conventions, settings.data.video)
     with settings.robot.open() as robot:
         robot.teleoperate()
-        robot.record(journal.add)
+        env = robot if robot.dry_run else Recorder(robot, dataset.add, "person")
         display.say(f"Recording teleoperation on {spec.choice} in {folder}", "bold")
         display.note(*spec.caveats)
         for attempt in count():
-            tried = Counter(episode.task for episode, _ in journal.outcomes)
-            solved = Counter(episode.task for episode, success in journal.outcomes if success)
+            outcomes = [*earlier, *((each.episode.task, each.success) for each in dataset.episodes)]
+            tried, solved = Counter(task for task, _ in outcomes), Counter(task for task, won in outcomes if won)
             display.say(f"{solved.total()} of {per_task * len(spec.tasks)} successes, in {tried.total()} episodes")
             task = min(spec.tasks, key=lambda each: solved[each.index])
             if solved[task.index] >= per_task or (robot.dry_run and attempt):
@@ -154,19 +160,31 @@ def _teleoperate(settings: TeleoperationSettings, folder: Path, conventions: Con
             if attempt >= ATTEMPTS_PER_SUCCESS * per_task * len(spec.tasks):
                 break
             episode = Episode(spec.suite, task.index, "train", tried[task.index], draw=settings.seed)
-            play(robot, [episode], Expert(robot, 0.0), settings.seed)
+            play(env, [episode], Expert(robot, 0.0), settings.seed)
     raise RunError(f"Too few of {attempt} episodes succeeded. Raise robot.max_steps. {folder} holds them all.")
+
+
+def _robot_dataset(
+    folder: Path, spec: EnvSpec, conventions: Conventions, video: bool
+) -> tuple[DatasetWriter, list[tuple[int, bool | None]]]:
+    """Return the dataset to record into, and the task and success of any episodes that `folder` holds apart from it."""
+    try:
+        return DatasetWriter(folder, spec, conventions, video), []
+    except EarlierLayout:  # that stays as it is, and `data.path` reads both
+        index = open_lerobot(DatasetFiles(folder), DataConfig(str(folder), split="all"))
+        earlier = [(task.index, read().success) for task, read in index.episodes]
+        return DatasetWriter(folder / RECORDED, spec, conventions, video), earlier
 
 
 def _demonstrator(settings: CollectSettings | CollectPolicySettings, env: Env, display: Display) -> _Demonstrator:
     if isinstance(settings, CollectSettings):
-        return _Demonstrator(Expert(env, settings.expert.imperfection), 1, "The expert")
+        return _Demonstrator(Expert(env, settings.expert.imperfection), "expert", "The expert")
     policy = settings.policy.load(env.spec, choose_device(settings.device))
     player = AgentPlayer(deploy(policy, settings.sampler))
     what = "episodes" if settings.data.failures else "successes"
     display.say(f"Recording the {what} of {policy.label} on {env.spec.simulator}/{env.spec.suite}", "bold")
     display.note(*policy.caveats)
-    return _Demonstrator(player, policy.chunk, policy.label, hash_checkpoint(policy))
+    return _Demonstrator(player, "policy", policy.label, hash_checkpoint(policy))
 
 
 def _fingerprint(

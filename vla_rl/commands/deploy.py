@@ -17,11 +17,12 @@ from vla_rl.policy.trained_in import read_seen_starts
 from vla_rl.reports.run import write_report
 from vla_rl.rewards.config import JUDGES, RewardConfig
 from vla_rl.rollout.play import Outcome
-from vla_rl.rollout.recording import journal_of
+from vla_rl.rollout.recording import Recorder
 from vla_rl.runs.folder import Summary
 from vla_rl.runs.hashes import hash_reward
 from vla_rl.runs.job import open_run
 from vla_rl.runs.progress import Display
+from vla_rl.runs.recording import open_recording
 from vla_rl.runs.scoring import Conditions, Scoring
 from vla_rl.sampling import deployment
 from vla_rl.sampling.base import SamplerConfig
@@ -79,11 +80,13 @@ def deploy(*arguments: str) -> Summary:
         try:
             with settings.robot.open() as robot:
                 agent = robot.pace(deployment.deploy(policy, settings.sampler))
-                robot.record(journal_of(folder.recorded, spec).add)
+                env = settings.reward.with_detector(robot, device)
+                if not robot.dry_run:
+                    env = Recorder(env, open_recording(folder.recorded, spec).add, "policy", trusts_detector=True)
                 caveats, begun = caveats + job.begin(conditions, device), True
                 display.say(f"Deploying {policy.label} on {spec.choice} ({device}) in {folder.path}", "bold")
                 display.note(*policy.caveats, *spec.caveats, *caveats)
-                scoring.play(suite, evaluator(settings.reward.with_detector(robot, device), agent), on_finish)
+                scoring.play(suite, evaluator(env, agent), on_finish)
         finally:  # the arm is held by now; report the finished episodes however the run ended
             if begun and (finished := scoring.outcomes(suite)):
                 facts, played = robot.facts(), {each.episode.task for each in finished}

@@ -34,7 +34,7 @@ from vla_rl.training.loop import LearnerRank
 from vla_rl.training.ranks import local_ranks, own_device, run_on_ranks
 from vla_rl.training.supervised import SupervisedRun
 
-_MAY_CHANGE = "runtime", "data.path", "sft.micro_batch", "sft.host_cache_gib"
+_MAY_CHANGE = "runtime", "data.path", "data.split", "sft.micro_batch", "sft.host_cache_gib"
 _ENCODE_BATCH = 16
 
 

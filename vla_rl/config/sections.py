@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vla_rl.contracts import bounded, require
-from vla_rl.contracts.errors import MAX_EPISODES
+from vla_rl.contracts.errors import MAX_EPISODES, MAX_GIB
 
 
 @dataclass
@@ -23,6 +23,7 @@ class ResumableRunConfig(RunConfig):
 @dataclass
 class TrainRunConfig(ResumableRunConfig):
     max_hours: float | None = bounded(None, gt=0)  # of training in this job, without the final evaluation
+    record_gib: float | None = bounded(None, gt=0, le=MAX_GIB)  # for a simulator's `train` episodes; null: none is kept
 
 
 @dataclass

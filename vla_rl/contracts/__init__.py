@@ -19,7 +19,7 @@ from vla_rl.contracts.errors import (
 )
 from vla_rl.contracts.machine import Footprint, Resources, policy_gpu, usable_cores
 from vla_rl.contracts.observation import Array, Observation, flipped, to_numpy
-from vla_rl.contracts.robot import Calibration, Record, Robot, RobotConfig
+from vla_rl.contracts.robot import Calibration, Robot, RobotConfig
 from vla_rl.contracts.specs import SPLITS, EnvSpec, Episode, Task, derive_seed
 from vla_rl.contracts.world import Verdict, World, WorldBatch, side_by_side
 
@@ -47,7 +47,6 @@ __all__ = [
     "Footprint",
     "InputError",
     "Observation",
-    "Record",
     "Resources",
     "Robot",
     "RobotConfig",

@@ -31,6 +31,7 @@ class Step:
     ages: Mapping[str, float] | None = None  # on a robot: seconds since each camera and the "state" were captured
     diverged: Array | None = None  # [B]: terminated because the physics broke down; None: nowhere
     env_rewards: Array | None = None  # [B, C]: the simulator's own numbers, for `reward=env`; None: it has none
+    env_success: Array | None = None  # [B]: the environment's own verdict, where `success` is a detector's
 
 
 @dataclass(frozen=True)

@@ -4,37 +4,26 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, ClassVar
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vla_rl.contracts.env import Env, SimConfig
 from vla_rl.contracts.errors import InputError
-from vla_rl.contracts.observation import Observation
-from vla_rl.contracts.specs import Episode
 
 if TYPE_CHECKING:
     from vla_rl.policy import Agent
 
-Record = Callable[[Episode, Observation, np.ndarray, bool, np.ndarray], None]
-"""Takes an episode, its observations, the action after each, its success, and which of the actions were a person's.
-
-The last observation needs an action too, which is zeros.
-"""
-
 
 class Robot(Env):
-    """A real robot. Opening it moves nothing, and the first `reset` waits until the operator arms it."""
+    """A real robot. Opening it moves nothing, and the first `reset` waits until the operator arms it.
+
+    All its episodes are recorded, for which a step of several actions must fill `Step.trails`.
+    """
 
     dry_run = False  # True: no command is sent to the arm
 
     def pace(self, agent: Agent) -> Agent:
         """Return the agent to play, which may infer its next chunk while the arm moves. By default the arm waits."""
         return agent
-
-    @abstractmethod
-    def record(self, keep: Record) -> None:
-        """Call `keep` with each finished episode, before its last step is reported."""
 
     def teleoperate(self) -> None:
         """From now on an episode begins with a person's first input, and `expert_actions` stands still."""

@@ -52,10 +52,18 @@ def read_ahead(
             for (role, camera), copy in zip(cameras.items(), copies, strict=True)
         }
         for each in in_order:
-            yield replace(each, cameras={role: queue.read for role, queue in queues.items()})
+            earlier = each.earlier and _flipped(each.earlier, cameras)
+            yield replace(each, cameras={role: queue.read for role, queue in queues.items()}, earlier=earlier)
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _flipped(demonstration: Demonstration, cameras: Mapping[str, Camera]) -> Demonstration:
+    def flipped(role: str) -> Frames:
+        return lambda times: (flip_frames(frame, cameras[role]) for frame in demonstration.cameras[role](times))
+
+    return replace(demonstration, cameras={role: flipped(role) for role in cameras})
 
 
 def _stretches(demonstrations: Iterable[Demonstration], role: str, length: int) -> Iterator[tuple[Frames, range]]:

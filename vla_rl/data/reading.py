@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from vla_rl.contracts import ActionSpec, Conventions, EnvSpec, InputError, Task
-from vla_rl.data.config import DataConfig
+from vla_rl.data.config import DataConfig, chosen_actors
 from vla_rl.data.demonstration import DatasetIndex, Demonstration, UnusableData
 from vla_rl.data.files import DatasetFiles, named_files
 from vla_rl.data.hdf5.reader import open_hdf5
@@ -20,7 +20,7 @@ from vla_rl.policy.conventions import with_known_values
 from vla_rl.policy.shares import with_shares
 from vla_rl.storage import user_path
 
-RECORDED = "recorded"  # the dataset within the folder of a run on a robot
+RECORDED = "recorded"  # the dataset within a run's folder. Any others there are named `recorded-...`.
 UNFINISHED = ".unfinished"  # the suffix of the folder in which `collect` works
 _HDF5 = (".hdf5", ".h5")
 _ADVICE = (
@@ -53,7 +53,7 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
 
     The actions of all paths are converted to those of the first. With `to_imitate`, episodes that are known to have
     failed are left out unless `data.failures` is true, and the spec gets the share of each commanded delta that the arm
-    was measured to move.
+    was measured to move. With `data.acted_by`, each stretch of those actors' actions counts as an episode.
 
     Raises `InputError` if the data is missing, too damaged, of unknown meaning, or of kinds that cannot be mixed.
     """
@@ -70,6 +70,11 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
             tasks += [replace(task, instruction=text, max_steps=longest) for text in instructions]
             episodes += [each if each.dataset else replace(each, dataset=path) for each in chosen]
     paths = ", ".join(map(str, data.paths))
+    if not episodes and (data.acted_by is not None or not data.successes):
+        keys = [f"data.acted_by={data.acted_by}"] * (data.acted_by is not None)
+        keys += ["data.successes=false"] * (not data.successes)
+        other = ", or give data.failures=true" if not _uses_failures(data, to_imitate) else ""
+        raise InputError(f"No episode in {paths} is left under {' and '.join(keys)}. Choose others{other}.")
     if not episodes:
         raise InputError(
             f"No episode in {paths} ended in success, and failures are left out. "
@@ -89,6 +94,8 @@ def read_demonstrations(data: DataConfig, to_imitate: bool = False) -> Demonstra
     if to_imitate:
         notes += _dynamics_notes(spec, episodes)
         spec = _with_measured_share(spec, episodes)
+    if (actors := chosen_actors("data.acted_by", data.acted_by)) is not None:
+        episodes = _parts_by(actors, episodes, notes)
     stored = sources[0][1].conventions
     if stored is not None:
         stored = None if stored.misfits(replace(spec, action=stored.action)) else replace(stored, action=spec.action)
@@ -125,11 +132,18 @@ class DamagedImageCounter:
 
 
 def lerobot_roots(path: Path) -> list[Path]:
-    """Return `path` if it is a LeRobot dataset or, if it is a run's folder, the datasets that the run recorded."""
-    if (path / INFO).exists():
-        return [path]
-    numbered = sorted(path.glob(f"{RECORDED}-[0-9]*")) if (path / RECORDED).is_dir() else []
-    return [root for root in (path / RECORDED, *numbered) if (root / INFO).exists()]
+    """Return `path` if it is a LeRobot dataset, and the datasets that were recorded inside it, as in a run's folder."""
+    return [root for root in (path, *recordings_in(path)) if (root / INFO).exists()]
+
+
+def recordings_in(path: Path) -> list[Path]:
+    return [path / RECORDED, *sorted(path.glob(f"{RECORDED}-*"))]
+
+
+def no_recording(run: Path) -> InputError:
+    return InputError(
+        f"The run in {run} has recorded no episode. In a simulator, `train` needs run.record_gib for that."
+    )
 
 
 def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, DatasetIndex]:
@@ -162,6 +176,8 @@ def _open(text: str, data: DataConfig, notes: list[str]) -> dict[str, DatasetInd
             f"{path} holds an RLDS dataset, which only TensorFlow reads. Convert it to LeRobot's format in an "
             "environment of its own, since TensorFlow's pins conflict with the trainer's, and give data.path= that."
         )
+    if (path / "config.yaml").is_file():
+        raise no_recording(path)
     inner = [file.parents[1] for file in sorted(path.glob(f"*/{INFO}"))] + [f.parent for f in _hdf5_files(path, "*/*")]
     hint = f" Did you mean {inner[0]}?" if inner else ""
     raise InputError(f"{path} holds neither {INFO} nor an HDF5 file.{hint} {_ADVICE}")
@@ -205,6 +221,7 @@ class _PathEpisodes:
     episodes: dict[Task, list[Demonstration]]
     unusable: list[UnusableData] = field(default_factory=list)
     failures: int = 0  # how many failed episodes were skipped
+    others: int = 0  # how many `data.successes` and `data.acted_by` have left out
 
 
 def _choose(
@@ -213,23 +230,39 @@ def _choose(
     """Return the chosen episodes of one path by task, converted to `spec`, and add to `notes` what was left out."""
     per_task, lost = data.episodes_per_task, [each for source in sources for each in source.lost]
     counts = Counter(task for source in sources for task, _ in source.episodes)
+    held_out = sum(source.held_out for source in sources)
+    if held_out and not counts:
+        raise InputError(
+            f"{path} holds only {held_out} val and test episodes, which are kept out of training. "
+            "data.split=all uses them, but a score on their start states is then no longer held out."
+        )
+    if held_out:
+        notes.append(f"{held_out} val and test episodes of {path} are left out. data.split=all uses them.")
     if not counts:
-        raise lost[0] if lost else InputError(f"{path} holds no episode. {_ADVICE}")
+        of_split = f" of data.split={data.split}" if data.split else ""
+        raise lost[0] if lost else InputError(f"{path} holds no episode{of_split}. {_ADVICE}")
     task, fewest = counts.most_common()[-1]
     if fewest < (per_task or 0):
         raise InputError(f"{path} has {fewest} episodes of '{task.name}'. Lower data.episodes_per_task={per_task}.")
-    chosen = _read(sources, spec, per_task, not to_imitate if data.failures is None else data.failures)
+    chosen = _read(sources, spec, data, _uses_failures(data, to_imitate))
     unmarked = chosen.failures and not any(chosen.episodes.values()) and sources[0].outcomes_optional
     if unmarked and data.failures is None:
-        chosen = _read(sources, spec, per_task, failures=True)
+        chosen = _read(sources, spec, data, failures=True)
         chosen.episodes = {task: [replace(e, success=None) for e in each] for task, each in chosen.episodes.items()}
         notes.append(f"{path} marks no episode as a success, so its outcomes count as not recorded, and all are used.")
 
     total, any_read = counts.total() + sum(each.episodes for each in lost), any(chosen.episodes.values())
     notes += _note_or_refuse(
-        lost + chosen.unusable, total, f"episodes of {path}", any_read or bool(chosen.failures), data
+        lost + chosen.unusable, total, f"episodes of {path}", any_read or bool(chosen.failures + chosen.others), data
     )
+    if chosen.others:
+        notes.append(f"data.successes or data.acted_by leaves out {chosen.others} episodes of {path}.")
     for task, episodes in chosen.episodes.items():
+        if len(episodes) < (per_task or 0) and chosen.others:
+            raise InputError(
+                f"Only {len(episodes)} episodes of '{task.name}' in {path} are of the chosen outcomes and actors. "
+                f"Lower data.episodes_per_task={per_task}."
+            )
         if len(episodes) < (per_task or 0):
             found = (
                 f"{path} has {len(episodes)} {'successes' if chosen.failures else 'whole episodes'} of '{task.name}'"
@@ -237,7 +270,7 @@ def _choose(
             why = ", and failures are left out" if chosen.failures else f". {chosen.unusable[0].finding}"
             other = ", or give data.failures=true" if chosen.failures else ""
             raise InputError(f"{found}{why}. Lower data.episodes_per_task={per_task}{other}.")
-        if not episodes:
+        if not episodes and not chosen.others:
             notes.append(f"{path} has no {'success' if chosen.failures else 'whole episode'} of '{task.name}'.")
     if chosen.failures:
         notes.append(f"{chosen.failures} episodes of {path} failed, and are left out. data.failures=true uses them.")
@@ -246,7 +279,12 @@ def _choose(
     return {task: episodes for task, episodes in chosen.episodes.items() if episodes}
 
 
-def _read(sources: list[DatasetIndex], spec: EnvSpec, per_task: int | None, failures: bool) -> _PathEpisodes:
+def _uses_failures(data: DataConfig, to_imitate: bool) -> bool:
+    return not (to_imitate and data.successes) if data.failures is None else data.failures
+
+
+def _read(sources: list[DatasetIndex], spec: EnvSpec, data: DataConfig, failures: bool) -> _PathEpisodes:
+    per_task, actors = data.episodes_per_task, chosen_actors("data.acted_by", data.acted_by)
     chosen = _PathEpisodes({task: [] for source in sources for task, _ in source.episodes})
     for source in sources:
         convert = source.spec.action.conversion(spec.action)
@@ -258,12 +296,28 @@ def _read(sources: list[DatasetIndex], spec: EnvSpec, per_task: int | None, fail
                 if (episode := read()).success is False and not failures:
                     chosen.failures += 1
                     continue
+                unwanted = episode.success is not False and not data.successes
+                if unwanted or (actors is not None and not episode.parts_by(actors)):
+                    chosen.others += 1
+                    continue
                 (episode := episode.trimmed()).check(source.spec)
             except UnusableData as error:
                 chosen.unusable.append(error)
             else:
-                chosen.episodes[task].append(replace(episode.with_state(spec.state), actions=convert(episode.actions)))
+                chosen.episodes[task].append(episode.with_state(spec.state).converted(convert))
     return chosen
+
+
+def _parts_by(actors: list[str], episodes: Sequence[Demonstration], notes: list[str]) -> list[Demonstration]:
+    """Return the stretches of `episodes` that the `actors` played, and add to `notes` how much that is."""
+    if (unsaid := sum(each.actors is None for each in episodes)) == len(episodes):
+        raise InputError("data.acted_by would not be used: the data does not say who acted. Leave it out.")
+    if unsaid:
+        notes.append(f"{unsaid} demonstrations do not say who acted, and are used whole.")
+    parts = [part for each in episodes for part in each.parts_by(actors)]
+    kept, total = sum(map(len, parts)), sum(map(len, episodes))
+    notes.append(f"data.acted_by keeps {kept} of the {total} actions of these episodes, in {len(parts)} stretches.")
+    return parts
 
 
 def _note_or_refuse(

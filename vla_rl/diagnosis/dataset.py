@@ -125,7 +125,7 @@ def replay(env: Env, data: EnvSpec, demonstrations: Sequence[Demonstration]) -> 
     chosen = {(part.suite, task.index) for part in spec.parts or [spec] for task in part.tasks}
     conversion, moving = data.action.conversion(spec.action) or Conversion(), spec.action.indices("position")
     for number, recorded in enumerate(demonstrations):
-        own, each = recorded.episode, replace(recorded, actions=conversion(recorded.actions))
+        own, each = None if recorded.earlier else recorded.episode, recorded.converted(conversion)
         if own and data.simulator == spec.simulator and (own.suite, own.task) in chosen:
             replays.append(Replay(each, own, own_start=True, moving=moving))
         else:

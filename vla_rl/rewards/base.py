@@ -5,31 +5,21 @@ A detector decides success, and so ends episodes. A reward model changes only wh
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from vla_rl.contracts import (
-    Array,
-    Env,
-    Episode,
-    EpisodeLost,
-    InputError,
-    Observation,
-    Robot,
-    RunError,
-    Step,
-    Video,
-    to_numpy,
-)
+from vla_rl.contracts import Array, Env, EnvSpec, Episode, InputError, Observation, Robot, RunError, Step, to_numpy
 from vla_rl.contracts.errors import require_spelling
+from vla_rl.data.demonstration import Demonstration
+from vla_rl.envs.wrapper import EnvWrapper
 
 Discount = Callable[[], float | None]
 """Returns `AlgorithmConfig.endless_discount`, which may be known only once the algorithm has started."""
 
 _RECENT = 50
+_WAITING_PAID = 2  # how many times a success earns what waiting beside the goal would have
 _COUNTS = "reward_true_positives", "reward_false_positives", "reward_false_negatives"
 
 
@@ -85,67 +75,6 @@ def _diverged(step: Step) -> np.ndarray:
     return np.zeros(len(step.steps), bool) if step.diverged is None else to_numpy(step.diverged)
 
 
-class EnvWrapper(Env):
-    """Changes the steps of `env`. It does not own `env`, so closing it leaves that open."""
-
-    def __init__(self, env: Env) -> None:
-        self.env, self.spec, self.slots, self.slot_groups = env, env.spec, env.slots, env.slot_groups
-        self.workers, self.host_bytes, self.gpu_bytes = env.workers, env.host_bytes, env.gpu_bytes
-        self._submitted: deque[list[int]] = deque()
-
-    @abstractmethod
-    def on_reset(self, slots: list[int], episodes: Sequence[Episode], first: Observation) -> None: ...
-
-    @abstractmethod
-    def on_step(self, slots: list[int], step: Step) -> Step: ...
-
-    def reset(self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()) -> Observation:
-        return self.begin_reset(slots, episodes, film)()
-
-    def begin_reset(
-        self, slots: Sequence[int], episodes: Sequence[Episode], film: Collection[int] = ()
-    ) -> Callable[[], Observation]:
-        with self._dropping_lost():
-            wait = self.env.begin_reset(slots, episodes, film)
-
-        def finish() -> Observation:
-            with self._dropping_lost():
-                first = wait()
-            self.on_reset(list(slots), episodes, first)
-            return first
-
-        return finish
-
-    def submit(self, slots: Sequence[int], actions: Array, frames: int = 1) -> None:
-        with self._dropping_lost():
-            self.env.submit(slots, actions, frames)
-        self._submitted.append(list(slots))
-
-    def wait(self) -> Step:
-        with self._dropping_lost():
-            slots, step = self._submitted.popleft(), self.env.wait()
-        return self.on_step(slots, step)
-
-    def video(self, slot: int) -> Video | None:
-        with self._dropping_lost():
-            return self.env.video(slot)
-
-    def expert_actions(self, slots: Sequence[int], imperfection: float) -> Array:
-        return self.env.expert_actions(slots, imperfection)
-
-    def landmarks(self, slots: Sequence[int]) -> Array:
-        return self.env.landmarks(slots)
-
-    @contextmanager
-    def _dropping_lost(self) -> Iterator[None]:
-        """An environment that loses episodes drops all submissions."""
-        try:
-            yield
-        except EpisodeLost:
-            self._submitted.clear()
-            raise
-
-
 def _at_last_action(step: Step, rewards: np.ndarray) -> np.ndarray:
     """Return `[B, C]`, with each chunk's reward `[B]` at its last executed action."""
     last = np.arange(step.rewards.shape[1]) == to_numpy(step.steps)[:, None] - 1
@@ -194,6 +123,7 @@ class ClassifiedEnv(EnvWrapper):
             step,
             rewards=_at_last_action(step, success),
             success=success,
+            env_success=own,
             terminated=success | (terminated & ~own),
             truncated=~success & (truncated | own),
         )
@@ -216,6 +146,11 @@ def joint_agreement(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
     both, false, missed = counts.values()
     rates = {"reward_precision": both + false, "reward_recall": both + missed}
     return counts | {name: both / total for name, total in rates.items() if total}
+
+
+def _actions_to_come(gamma: float | None, left: Array, chunk: int) -> Array:
+    """Return the actions that an ending forgoes: those `left` until the step limit, or a critic's whole horizon."""
+    return left if gamma is None or gamma == 1 else chunk / (1 - gamma)
 
 
 class DenseRewardEnv(EnvWrapper):
@@ -245,8 +180,7 @@ class DenseRewardEnv(EnvWrapper):
         history = np.column_stack([self._latest[slots], rewards])
         self._left[slots] -= steps
         self._latest[slots], self._lowest = history[rows, steps], min(self._lowest, float(rewards.min()))
-        gamma = self._discount()
-        actions = self._left[slots] if gamma is None or gamma == 1 else rewards.shape[1] / (1 - gamma)
+        actions = _actions_to_come(self._discount(), self._left[slots], rewards.shape[1])
         rate = np.nan_to_num(history[rows, steps - 1], nan=self._lowest)  # a first action has none before it
         return rate.clip(min=0) * actions, np.where(_diverged(step), rate.clip(max=0) * (actions + unpaid), 0.0)
 
@@ -273,6 +207,28 @@ class ModelRewardEnv(DenseRewardEnv):
         return replace(step, rewards=_at_last_action(step, rewards + cost))
 
 
+class OwnRewards(RewardModel):
+    """`reward=env` for stored episodes: the simulator's own numbers, and what `OwnRewardEnv` adds for a success."""
+
+    def __init__(self, spec: EnvSpec, pays_rest: bool, discount: Discount) -> None:
+        self._limits = {task.instruction: task.max_steps for task in spec.tasks}
+        self._pays_rest, self._discount = pays_rest, discount
+
+    def rewards(self, step: Step) -> Array:
+        if step.env_rewards is None:
+            raise InputError("reward=env cannot label a step that lacks `Step.env_rewards`.")
+        return to_numpy(step.env_rewards).sum(axis=1)
+
+    def of_episode(self, episode: Demonstration, chunk: int) -> np.ndarray:
+        """Return the reward `[T]` of each action, for an agent that takes `chunk` of them in a step."""
+        assert episode.env_rewards is not None
+        rewards = episode.env_rewards.astype(np.float32)
+        if episode.success and self._pays_rest and len(rewards) > 1:
+            left = max(self._limits[episode.low_dim.instructions[0]] - len(rewards), 0)
+            rewards[-1] += _WAITING_PAID * max(rewards[-2], 0.0) * _actions_to_come(self._discount(), left, chunk)
+        return rewards
+
+
 class OwnRewardEnv(DenseRewardEnv):
     """An environment whose rewards are the simulator's own numbers.
 
@@ -283,7 +239,7 @@ class OwnRewardEnv(DenseRewardEnv):
 
     def __init__(self, env: Env, pays_rest: bool, discount: Discount = lambda: None) -> None:
         super().__init__(env, discount)
-        self._pays_rest = pays_rest
+        self._pays_rest, self.model = pays_rest, OwnRewards(env.spec, pays_rest, discount)
 
     def on_step(self, slots: list[int], step: Step) -> Step:
         if step.env_rewards is None:
@@ -295,5 +251,5 @@ class OwnRewardEnv(DenseRewardEnv):
         if not np.isfinite(rewards).all():
             raise RunError(f"{self.spec.choice} gave a reward of {rewards[~np.isfinite(rewards)][0]}. Correct that.")
         waiting, cost = self.rest(slots, step, rewards, unpaid=1)
-        ending = np.where(to_numpy(step.success) & self._pays_rest, 2 * waiting, cost)
+        ending = np.where(to_numpy(step.success) & self._pays_rest, _WAITING_PAID * waiting, cost)
         return replace(step, rewards=rewards + _at_last_action(step, ending))

@@ -1,9 +1,9 @@
-"""Labels from a robot's recordings, or from pictures in `PATH/[CAMERA/]success|failure/[EPISODE/]FRAME.png`."""
+"""Labels from recorded episodes, or from pictures in `PATH/[CAMERA/]success|failure/[EPISODE/]FRAME.png`."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,20 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from vla_rl.contracts import InputError, Observation
-from vla_rl.data.config import DataConfig
-from vla_rl.data.demonstration import Demonstration
+from vla_rl.data.config import DataConfig, chosen_actors
 from vla_rl.data.files import DatasetFiles
 from vla_rl.data.lerobot.metadata import RecordingInfo
-from vla_rl.data.reading import lerobot_roots, read_demonstrations
+from vla_rl.data.reading import lerobot_roots, no_recording, read_demonstrations
 from vla_rl.rewards.classifier import NO_INSTRUCTION, ClassifierInputs, resized
-from vla_rl.rewards.labels import ClassifierConfig, Labelled, Labels, LabelsConfig, choose_inputs, require_distinct
+from vla_rl.rewards.labels import (
+    ClassifierConfig,
+    Labelled,
+    Labels,
+    LabelsConfig,
+    choose_inputs,
+    labelled,
+    require_distinct,
+)
 from vla_rl.storage import read_text, user_path
 
 _LAYOUT = "Lay the pictures out as PATH/[CAMERA/]success/[EPISODE/]FRAME.png, and likewise under failure/."
@@ -151,46 +158,68 @@ def _episodes(
 
 def read_labels(labels: LabelsConfig, config: ClassifierConfig) -> Labels:
     """Read what `labels.path` holds: recordings, or else folders of pictures."""
-    found = [lerobot_roots(user_path(path)) for path in labels.paths]
+    paths = [user_path(path) for path in labels.paths]
+    found = [lerobot_roots(path) for path in paths]
     if not (roots := [root for each in found for root in each]):
+        for key in ("failures", "acted_by", "split"):
+            if getattr(labels, key) != getattr(LabelsConfig, key):
+                raise InputError(
+                    f"labels.{key} chooses among recorded episodes, and labels.path has none. Leave it out."
+                )
+        if runs := [path for path in paths if (path / "config.yaml").is_file()]:
+            raise no_recording(runs[0])
         return read_pictures(labels.paths, config)
     if [] in found:
         raise InputError(
             f"labels.path names the recording {roots[0]}, and {labels.paths[found.index([])]}, which is none. "
             "Give only recordings, or only folders of pictures."
         )
-    return _read_recordings(roots, labels.reaction_s, config)
-
-
-def _read_recordings(roots: Sequence[Path], reaction_s: float, config: ClassifierConfig) -> Labels:
     require_distinct(roots)
-    for root in roots:
-        if (origin := RecordingInfo.read(DatasetFiles(root))) is None or not origin.is_incremental:
-            raise InputError(
-                f"labels.path={root} was not recorded on a robot by vla-rl, so its last frames may not show how the "
-                "episodes ended. Give a robot's recording or pictures, or leave labels.path out to play a simulator."
-            )
-    data = read_demonstrations(DataConfig(path=[str(root) for root in roots], failures=True, max_damaged=0))
-    spec = data.spec
-    inputs = choose_inputs(config, spec.cameras, dict(spec.state), [task.instruction for task in spec.tasks])
-    unsure = math.floor(round(reaction_s * spec.action.rate_hz, 6))
-    episodes = [_labelled(each, inputs, unsure) for each in data.episodes]
-    notes = list(spec.caveats)
-    if dropped := sum(len(each) + 1 for each in data.episodes) - sum(len(each.success) for each in episodes):
-        notes.append(
-            f"{dropped} frames lie within labels.reaction_s={reaction_s:g} before a success, and are left out."
+    return _read_recordings([{root: _recording(root) for root in each} for each in found], labels, config)
+
+
+def _recording(root: Path) -> RecordingInfo:
+    info = RecordingInfo.read(DatasetFiles(root))
+    if info is None or not (info.final_rows or all(each.final for each in info.episodes)):
+        raise InputError(
+            f"labels.path={root} does not hold the last observation of each episode, which shows how it ended. "
+            "Record it anew with vla-rl, give pictures, or leave labels.path out to play a simulator."
         )
-    return Labels(inputs, episodes, tuple(notes))
+    return info
 
 
-def _labelled(episode: Demonstration, inputs: ClassifierInputs, unsure: int) -> Labelled:
-    """A person presses late, so the `unsure` frames before a success may show it already."""
-    last = len(episode)
-    skipped = range(last - unsure, last) if episode.success else range(0)
-    kept = [
-        inputs.shrink(seen)
-        for time, seen in enumerate(episode.iter_observations(include_final=True))
-        if time not in skipped
-    ]
-    success = (np.arange(len(kept)) == len(kept) - 1) & bool(episode.success)
-    return Labelled(episode.name, Observation.concat(kept), success)
+def _read_recordings(
+    paths: Sequence[Mapping[Path, RecordingInfo]], labels: LabelsConfig, config: ClassifierConfig
+) -> Labels:
+    """`paths` has the datasets of each entry of `labels.path`."""
+    roots = {str(root): info for path in paths for root, info in path.items()}
+    if labels.reaction_s != LabelsConfig.reaction_s and all(info.spec.group != "robot" for info in roots.values()):
+        raise InputError("labels.reaction_s would have no effect, since a simulator gave the labels. Leave it out.")
+    wanted: set[tuple[str, str]] = set()  # a dataset, and a split of it
+    for path in paths:
+        splits = {each.episode.split for info in path.values() for each in info.episodes}
+        chosen = labels.split or ("train" if "train" in splits else "all")
+        wanted |= {(str(root), split) for root in path for split in splits if chosen in (split, "all")}
+
+    data = read_demonstrations(DataConfig(path=list(roots), failures=True, split="all", max_damaged=0))
+    stored = list({each.name: each for each in data.episodes}.values())  # one dataset may lie inside another
+    in_split = [each for each in stored if each.episode and (each.dataset, each.episode.split) in wanted]
+    actors = chosen_actors("labels.acted_by", labels.acted_by)
+    used = [each for each in in_split if (each.success or labels.failures) and (not actors or each.parts_by(actors))]
+    spec, notes = data.spec, list(data.spec.caveats)
+    inputs = choose_inputs(config, spec.cameras, dict(spec.state), [task.instruction for task in spec.tasks])
+    unsure = math.floor(round(labels.reaction_s * spec.action.rate_hz, 6))  # a person presses the key late
+    late = [unsure if each.success and roots[each.dataset].spec.group == "robot" else 0 for each in used]
+    episodes = [labelled(each, inputs, frames, actors) for each, frames in zip(used, late, strict=True)]
+
+    if left_out := len(stored) - len(in_split):
+        notes.append(f"{left_out} episodes are of other splits, and are left out. labels.split=all uses them.")
+    if left_out := len(in_split) - len(used):
+        notes.append(f"labels.failures or labels.acted_by leaves out {left_out} episodes.")
+    if held_out := sum(each.episode is not None and each.episode.split != "train" for each in used):
+        notes.append(f"{held_out} of the episodes were played as val or test episodes.")
+    if dropped := sum(min(frames, len(each)) for each, frames in zip(used, late, strict=True)):
+        notes.append(
+            f"{dropped} frames lie within labels.reaction_s={labels.reaction_s:g} before a success, and are left out."
+        )
+    return Labels(inputs, [each for each in episodes if each is not None], tuple(notes))

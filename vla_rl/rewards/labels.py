@@ -4,30 +4,35 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from vla_rl.contracts import (
+    SPLITS,
     ActionSpec,
     Env,
     EnvSpec,
     Episode,
     InputError,
     Observation,
-    Step,
     bounded,
     derive_seed,
     require,
     unknown,
 )
 from vla_rl.contracts.errors import MAX_BATCH, MAX_EPISODES
+from vla_rl.data.config import chosen_actors
+from vla_rl.data.demonstration import Demonstration
 from vla_rl.rewards.classifier import ClassifierInputs
 from vla_rl.rollout.play import EpisodeState, OnFinish, Player, noop, play
+from vla_rl.rollout.recording import Expert, Recorder
 
 _SLIPS, _SLIP_ACTIONS, _SLIP_SIZE = 4, (2, 6), (0.1, 0.8)  # per step limit; actions; of the action's range
 _SLIP_OF_TARGET = 0.1
+_SHRUNK_AT_ONCE = 64  # frames
 _WANTED_SUCCESSES = 0.75  # for each of a task's episodes: one has tens of failure frames, and at most one success
 
 
@@ -35,19 +40,24 @@ _WANTED_SUCCESSES = 0.75  # for each of a task's episodes: one has tens of failu
 class LabelsConfig:
     """The `labels.*` settings."""
 
-    path: Any = None  # a robot's recording or a folder of pictures, or a list of either; null: play the simulator
+    path: Any = None  # a recording or a folder of pictures, or a list of either; null: play the simulator
     actor: Literal["policy", "expert"] = "policy"  # who plays; the expert adds to a policy's scarce successes
     episodes: int = bounded(600, ge=3, le=MAX_EPISODES)  # to play, over all tasks
     disturbed: float = bounded(0.5, ge=0, le=1)  # the share of played episodes whose actions are upset
-    reaction_s: float = bounded(0.5, ge=0, le=3600)  # a recording's frames this shortly before a success are left out
+    reaction_s: float = bounded(0.5, ge=0, le=3600)  # a robot's frames this shortly before a success are left out
+    failures: bool = True  # whether a recording's failed episodes are used
+    acted_by: Any = None  # policy, expert, person, or a list of them: only their frames are used; null: anyone's
+    split: str | None = None  # of a recording: train, val, test or all; null: train, or all of a deployment
 
     def __post_init__(self) -> None:
         named = bool(self.paths) and all(isinstance(path, str | int) and path != "" for path in self.paths)
         require(self.path is None or named, "labels.path", self.path, "a recording or pictures, or a list of them")
+        chosen_actors("labels.acted_by", self.acted_by)
+        require(self.split in (None, "all", *SPLITS), "labels.split", self.split, "train, val, test, all or null")
 
     def unused_keys(self) -> dict[str, str]:
         if self.path is None:
-            return {"reaction_s": "a simulator gives the labels"}
+            return dict.fromkeys(("reaction_s", "failures", "acted_by", "split"), "a simulator gives the labels")
         return dict.fromkeys(("actor", "episodes", "disturbed"), "the labels come from labels.path")
 
     @property
@@ -195,46 +205,46 @@ def _slip(chunk: np.ndarray, during: np.ndarray, rng: np.random.Generator, actio
     chunk[during] = action.clip(chunk[during] + np.where(targets, _SLIP_OF_TARGET * push, push))
 
 
-class _Labeller(Player):
-    """Keeps the first frame of an episode and the one after each action. Only a success's last shows success."""
+def labelled(
+    episode: Demonstration, inputs: ClassifierInputs, unsure: int = 0, actors: Collection[str] | None = None
+) -> Labelled | None:
+    """Label an episode's first frame and the one after each action. Only a success's last shows success.
 
-    def __init__(self, actor: Player, chunk: int, inputs: ClassifierInputs) -> None:
-        self._actor, self._inputs = actor, inputs
-        self.history, self.frames = actor.history, chunk
-        self._seen: dict[int, list[Observation]] = {}
-        self.finished: dict[int, Labelled] = {}
-
-    def act(self, observation: Observation, playing: Sequence[EpisodeState]) -> np.ndarray:
-        for row, each in enumerate(playing):
-            if not each.chunks:
-                self._seen[each.number] = [self._inputs.shrink(observation.take([row]))]
-        return self._actor.act(observation, playing)
-
-    def on_step(self, step: Step, playing: Sequence[EpisodeState]) -> None:
-        for row, each in enumerate(playing):
-            trail = step.trails[row] if step.trails else step.observation.take([row])
-            self._seen[each.number].append(self._inputs.shrink(trail))
-            if step.terminated[row] or step.truncated[row]:
-                frames = Observation.concat(self._seen.pop(each.number))
-                success = (np.arange(len(frames)) == len(frames) - 1) & bool(step.success[row])
-                name = f"task {each.episode.task}, start {each.episode.index}"
-                self.finished[each.number] = Labelled(name, frames, success)
+    The `unsure` frames before that are left out, and so are those that the actions of other `actors` led to.
+    Returns None if no frame is left.
+    """
+    times, last = np.arange(len(episode) + 1), len(episode)
+    kept = (times < last - unsure) | (times == last) | (not episode.success)
+    if actors is not None and episode.actors is not None:
+        kept &= np.isin(episode.actors, list(actors))[(times - 1).clip(min=0)]
+    if not kept.any():
+        return None
+    seen = compress(episode.iter_observations(include_final=True), kept)
+    # A few at a time, since a long episode's frames may not fit in memory at their full size.
+    groups = iter(lambda: list(islice(seen, _SHRUNK_AT_ONCE)), [])
+    frames = Observation.concat([inputs.shrink(Observation.concat(group)) for group in groups])
+    return Labelled(episode.name, frames, (times[kept] == last) & bool(episode.success))
 
 
 def play_labels(
     env: Env,
     actor: Player,
-    chunk: int,
     inputs: ClassifierInputs,
     plan: Sequence[Episode],
     disturbed: float,
     seed: int,
     on_finish: OnFinish = noop,
 ) -> list[Labelled]:
-    """Play `plan`. `actor` gives `chunk` actions at a time, which slip in the share `disturbed` of the episodes."""
-    labeller = _Labeller(_Disturbed(actor, env, disturbed, seed), chunk, inputs)
-    play(env, plan, labeller, seed, on_finish=on_finish)
-    return [labeller.finished[number] for number in range(len(plan))]
+    """Record and label `plan`. The actions of `actor` slip in the share `disturbed` of the episodes."""
+    found: dict[Episode | None, Labelled] = {}
+
+    def keep(episode: Demonstration) -> None:
+        if labels := labelled(episode, inputs):
+            found[episode.episode] = labels
+
+    recorder = Recorder(env, keep, "expert" if isinstance(actor, Expert) else "policy")
+    play(recorder, plan, _Disturbed(actor, env, disturbed, seed), seed, on_finish=on_finish)
+    return [found[episode] for episode in plan]
 
 
 def labelling_plan(spec: EnvSpec, episodes: int, seed: int) -> list[Episode]:
@@ -243,10 +253,10 @@ def labelling_plan(spec: EnvSpec, episodes: int, seed: int) -> list[Episode]:
     return [Episode(spec.suite, spec.tasks[task].index, "train", index, draw=seed) for index, task in turns]
 
 
-def plan_for_scarce(plan: Sequence[Episode], labelled: Sequence[Labelled]) -> list[Episode]:
+def plan_for_scarce(plan: Sequence[Episode], episodes: Sequence[Labelled]) -> list[Episode]:
     """Return as many further episodes of each task as it lacks successes."""
     played = Counter(episode.task for episode in plan)
-    solved = Counter(episode.task for episode, each in zip(plan, labelled, strict=True) if each.success.any())
+    solved = Counter(episode.task for episode, each in zip(plan, episodes, strict=True) if each.success.any())
     return [
         replace(plan[0], task=task, index=count + number)
         for task, count in played.items()

@@ -183,9 +183,7 @@ class _Loop:
             each.env_return = (each.env_return or 0.0) + float(step.env_rewards[row].sum())
         if step.intervened is not None and step.intervened[row].any():
             each.helped = True
-            # What was planned before a takeover answers a scene that the person has changed.
-            for planner in [key for key in each.kept if getattr(key, "queues_actions", False)]:
-                del each.kept[planner]
+            drop_plans(each.kept)
         if not (step.terminated[row] or step.truncated[row]):
             return True
         video = self.env.video(each.slot) if each.episode in self.film else None
@@ -218,6 +216,12 @@ def _act(
     rows = {each.number: row for row, each in enumerate(playing)}
     chunks = player.act(observation.take([rows.get(each.number, 0) for each in batch]), batch)
     return chunks[[place for place, each in enumerate(batch) if each.number in rows]]
+
+
+def drop_plans(kept: dict[Any, Any]) -> None:
+    """Forget an episode's queued actions after a takeover: they answer a scene that the person has changed."""
+    for planner in [key for key in kept if getattr(key, "queues_actions", False)]:
+        del kept[planner]
 
 
 def begin_history(first: Observation, history: int) -> Observation:

@@ -10,15 +10,17 @@ import numpy as np
 import torch
 
 from vla_rl.contracts import Env, EnvSpec, Episode, EpisodeLost, Robot
+from vla_rl.distributed.group import LearnerGroup
 from vla_rl.envs.pool import WorkerPool
 from vla_rl.evaluation.evaluate import EvalRequest
 from vla_rl.evaluation.overlap import start_digests
 from vla_rl.evaluation.plans import training_plan
 from vla_rl.policy import Agent, Model
-from vla_rl.rewards.base import ClassifiedEnv, ModelRewardEnv, RewardModel, joint_agreement
+from vla_rl.rewards.base import ClassifiedEnv, ModelRewardEnv, OwnRewardEnv, RewardModel, joint_agreement
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.play import OnFinish, Outcome
-from vla_rl.rollout.recording import journal_of
+from vla_rl.rollout.recording import Recorder
+from vla_rl.runs.recording import TrainingRecording
 from vla_rl.training.preflight import measured_spec, preflight
 from vla_rl.training.settings import RLSettings
 
@@ -30,12 +32,14 @@ class EnvStats:
     restarts: int = 0  # of workers and of inference actors
     agreement: dict[str, float] | None = None  # of a classifier that rewards, with the environment
     exploited: bool = False
+    recording_full: bool = False  # whether `run.record_gib` is used up
 
     @staticmethod
     def of(parts: Sequence["EnvStats"]) -> "EnvStats":
         judged = [part.agreement for part in parts if part.agreement is not None]
         agreement = joint_agreement(judged) if judged else None
-        return EnvStats(sum(part.restarts for part in parts), agreement, any(part.exploited for part in parts))
+        exploited, full = any(part.exploited for part in parts), any(part.recording_full for part in parts)
+        return EnvStats(sum(part.restarts for part in parts), agreement, exploited, full)
 
     def metrics(self) -> dict[str, float]:
         return (self.agreement or {}) | ({"restarts": self.restarts} if self.restarts else {})
@@ -49,12 +53,16 @@ class RolloutBackend(ABC):
     collector: type[Collector] = Collector
     agent: Agent  # what `evaluate` plays
 
-    def use(self, agent: Agent, recording: Path) -> None:
-        """Evaluate `agent` from now on. A robot also records every episode in the folder `recording`."""
+    def use(self, agent: Agent, run: Path, ranks: LearnerGroup) -> None:
+        """Evaluate `agent` from now on. Any episodes that are to be recorded go into the folder `run`."""
         self.agent = agent
-        if self.robot is not None:
-            self.agent = self.robot.pace(agent)
-            self.robot.record(journal_of(recording, self.env.spec).add)
+
+    def env_of(self, iteration: int) -> Env:
+        """Return the environment that `iteration` explores: `rewarded_env`, within a recorder if there is one."""
+        return self.rewarded_env
+
+    def publish_recording(self) -> None:  # noqa: B027 - optional
+        """Bring the index of the recorded episodes up to date."""
 
     @abstractmethod
     def preflight(self, policy: Model) -> tuple[str, ...]:
@@ -91,12 +99,34 @@ class LocalBackend(RolloutBackend):
         except BaseException:
             env.close()
             raise
-        if isinstance(self.rewarded_env, ModelRewardEnv):
+        if isinstance(self.rewarded_env, ModelRewardEnv | OwnRewardEnv):
             self.reward_model = self.rewarded_env.model
         self._detected = detected if isinstance(detected, ClassifiedEnv) else None
         self._judged = env
         if self._detected and settings.reward.evaluates:
             self._judged = ClassifiedEnv(env, self._detected.detector)  # its verdicts stay out of the statistics
+        self._recording: TrainingRecording | None = None
+        self._recorder: Recorder | None = None
+
+    def use(self, agent: Agent, run: Path, ranks: LearnerGroup) -> None:
+        robot, gib = self.robot, self._settings.run.record_gib
+        self.agent = agent if robot is None else robot.pace(agent)
+        if gib is not None or (robot is not None and not robot.dry_run):
+            self._recording = TrainingRecording(run, self.env.spec, gib, ranks.rank, ranks.size)
+            trusts_detector = robot is not None or self._settings.reward.evaluates
+            self._recorder = Recorder(self.rewarded_env, self._recording.add, "policy", trusts_detector)
+            if robot is not None:
+                self._judged = Recorder(self._judged, self._recording.add, "policy", trusts_detector)
+
+    def env_of(self, iteration: int) -> Env:
+        if self._recorder is None or self._recording is None or self._recording.full:
+            return self.rewarded_env
+        self._recorder.version = iteration
+        return self._recorder
+
+    def publish_recording(self) -> None:
+        if self._recording is not None:
+            self._recording.publish()
 
     def preflight(self, policy: Model) -> tuple[str, ...]:
         if not self._settings.reward.sparse and self.robot is None:
@@ -111,9 +141,10 @@ class LocalBackend(RolloutBackend):
 
     def take_stats(self) -> EnvStats:
         earlier, self._restarts = self._restarts, self.env.restarts if isinstance(self.env, WorkerPool) else 0
+        full = self._recording is not None and self._recording.full
         if self._detected is None:
-            return EnvStats(self._restarts - earlier)
-        return EnvStats(self._restarts - earlier, self._detected.agreement(), self._detected.exploited)
+            return EnvStats(self._restarts - earlier, recording_full=full)
+        return EnvStats(self._restarts - earlier, self._detected.agreement(), self._detected.exploited, full)
 
     def close(self) -> None:
         self.env.close()

@@ -104,7 +104,7 @@ class LearnerRank:
 
     def iterate(self, iteration: int, on_finish: OnFinish = noop) -> Iteration:
         backend, stop = self._backend, self._stop
-        result = run_iteration(self.algorithm, backend.rewarded_env if backend else None, iteration, on_finish)
+        result = run_iteration(self.algorithm, backend.env_of(iteration) if backend else None, iteration, on_finish)
         stop.waits = backend is None or backend.robot is None  # there is work to save now, but an arm stops at once
         asked, stats = zip(*self.ranks.all_gather((stop.asked, backend.take_stats() if backend else None)), strict=True)
         if any(asked):
@@ -138,10 +138,12 @@ class LearnerRank:
             require_seen(file)
 
     def save(self, folder: Path) -> None:
-        """Write the weights and the algorithm's state into a checkpoint's `folder`."""
+        """Write the weights and the algorithm's state into a checkpoint's `folder`, and index the recording."""
         self._stop.saving = True
         with self.ranks.shared_errors():
             self._write(folder)
+            if self._backend is not None:
+                self._backend.publish_recording()
         self._stop.saving = self.ranks.rank == 0  # which has more to write
 
     def verify(self, folder: Path) -> tuple[list[str], int]:

@@ -25,6 +25,7 @@ from vla_rl.training.settings import RLSettings
 
 SPENT = "algo.max_actions is spent. Raise it to train further."
 _DIVERGED = "The physics diverged in episodes of training, which count as failures. metrics.jsonl says how many."
+_RECORDING_FULL = "run.record_gib is used up, so later episodes are not recorded. The earlier ones are kept."
 _OWN_COLUMNS = {
     *("iteration", "env_steps", "episodes", "success", "reward", "episode_steps", "val_success", "val_return"),
     *("simulate_s", "infer_s", "update_s", "validate_s", "wall_s"),
@@ -206,6 +207,8 @@ class RLMonitor(Monitor):
             self.warn(_DIVERGED)
         if stats.exploited and not self._settings.reward.evaluates:
             self.warn(EXPLOITED)
+        if stats.recording_full:
+            self.warn(_RECORDING_FULL)
         return row
 
     def _choose_best(self, row: Row) -> None:

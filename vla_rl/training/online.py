@@ -72,7 +72,7 @@ def run_rank(
             collector=backend.collector,
         )
         algorithm = stack.enter_context(closing(settings.algo.start(setup)))
-        backend.use(algorithm.agent, folder.recorded)
+        backend.use(algorithm.agent, folder.path, ranks)
         return backend, algorithm, algorithm.prepare(backend.env)
 
     def lead(learner: LearnerRank) -> Summary:

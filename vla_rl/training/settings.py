@@ -51,6 +51,8 @@ class RLSettings(ABC):
             )
         if runtime.acts_remotely and not algo.uses_collector:
             raise InputError(f"The {name} algorithm acts in its own learner. Leave out runtime.placement.")
+        if runtime.acts_remotely and self.run.record_gib is not None:
+            raise InputError("Inference actors do not record episodes. Leave out run.record_gib or runtime.placement.")
         if runtime.allowed_staleness() and not algo.corrects_staleness:
             raise InputError(f"The {name} algorithm learns only from its present weights. Leave out runtime.staleness.")
         if algo.most_episodes():
@@ -104,6 +106,7 @@ class RobotTrainSettings(RLSettings, _OnRobot):
             )
         if self.runtime.uses_ray:
             raise InputError("A robot is driven from the operator's terminal. Leave out runtime=ray.")
+        require(self.run.record_gib is None, "run.record_gib", self.run.record_gib, "null: a robot keeps every episode")
         if self.reward.uses_env_rewards:
             self.robot = cast(RobotConfig, self.robot.with_rewards())
 

@@ -20,7 +20,8 @@ from vla_rl.data.reading import read_demonstrations
 from vla_rl.policy import Memory, Model, concatenate
 from vla_rl.policy.conventions import with_known_values
 from vla_rl.policy.memory import GIB, total_memory
-from vla_rl.rewards.base import RewardModel
+from vla_rl.rewards.base import OwnRewards, RewardModel
+from vla_rl.rollout.play import drop_plans
 
 _SHARE_OF_MEMORY = 0.6
 _MIB = 2**20
@@ -54,7 +55,7 @@ def usable_demonstrations(
         notes.append(f"{len(found.episodes) - len(chosen)} demonstrations are of other tasks, and are left out.")
     if unsaid := sum(each.success is None for each in chosen):
         notes.append(f"{unsaid} demonstrations do not say how they ended, and count as successes.")
-    chosen = [replace(each, actions=conversion(each.actions)) for each in chosen]
+    chosen = [each.converted(conversion) for each in chosen]
     if clipped := sum(not np.allclose(spec.action.clip(each.actions), each.actions, atol=1e-4) for each in chosen):
         notes.append(f"{clipped} demonstrations have actions beyond the range of {spec.choice}, which are clipped.")
     return chosen, notes
@@ -86,26 +87,41 @@ def as_experience(
 ) -> Experience:
     """Return `demonstration` as `agent` encodes it, with what a residual's base would have done in each step.
 
-    Only a robot's recording has an observation after the last action. A success can do without; a failure is then
+    A policy's steps count as the agent's own would: a takeover overrules the action that it proposed, and an episode
+    that was cut short has a future. An expert's steps count as a person's, as do those of an unknown actor.
+
+    Only vla-rl's recordings have an observation after the last action. A success can do without; a failure is then
     cut short before that action.
     """
     memory, success = Memory(np.random.default_rng(seed)), demonstration.success is not False
-    observations = [
-        agent.observe(each, [memory]).encoded for each in demonstration.with_history(agent.history, include_final=True)
-    ]
-    seen = concatenate(
-        [*observations, observations[-1]] if success and demonstration.final_low_dim is None else observations
-    )
-    actions = agent.conventions.action.clip(torch.tensor(demonstration.actions[: len(seen) - 1], dtype=torch.float32))
-    flags = np.ones(len(demonstration), bool) if demonstration.intervened is None else demonstration.intervened
-    by_person, choices = torch.tensor(flags[: len(actions)]), agent.as_choice(actions, actions[:, None])
-    episode = Experience(seen, choices, actions[:, None].clone(), by_person, len(actions), success, terminated=success)
+    actors, clip = demonstration.actors, agent.conventions.action.clip
+    guided = np.ones(len(demonstration), bool) if actors is None else actors != "policy"
+    overruled = demonstration.actor == "policy" and demonstration.proposed is not None and guided.any()
+    observations = []
+    for time, each in enumerate(demonstration.with_history(agent.history, include_final=True)):
+        if overruled and 0 < time < len(guided) and guided[time - 1]:
+            drop_plans(memory.kept)
+        observations.append(agent.observe(each, [memory]).encoded)
+    has_final = demonstration.final_low_dim is not None
+    seen = concatenate([*observations, observations[-1]] if success and not has_final else observations)
+    steps, terminated = len(seen) - 1, success or (has_final and bool(demonstration.terminated))
+
+    actions = clip(torch.tensor(demonstration.actions[:steps], dtype=torch.float32))
+    choices, by_person = agent.as_choice(actions, actions[:, None]), torch.tensor(guided[:steps])
+    episode = Experience(seen, choices, actions[:, None].clone(), by_person, steps, success, terminated)
+    if overruled and demonstration.proposed is not None:
+        own = clip(torch.tensor(demonstration.proposed[:steps], dtype=torch.float32))
+        episode = replace(episode, proposed=agent.as_choice(own, own[:, None]))
     if reward_model is None:
         return episode
-    return replace(episode, rewards=_label(reward_model, demonstration, actions.numpy(), success))
+    if isinstance(reward_model, OwnRewards):
+        return replace(episode, rewards=torch.from_numpy(reward_model.of_episode(demonstration, agent.chunk)[:steps]))
+    return replace(episode, rewards=_label(reward_model, demonstration, actions.numpy(), success, terminated))
 
 
-def _label(model: RewardModel, demonstration: Demonstration, actions: np.ndarray, success: bool) -> Tensor:
+def _label(
+    model: RewardModel, demonstration: Demonstration, actions: np.ndarray, success: bool, terminated: bool
+) -> Tensor:
     """Return the reward `[T]` of each of `actions`, as if they had just been played."""
     observations = demonstration.with_history(1, include_final=True)
     observation, rewards = next(observations), []
@@ -113,9 +129,9 @@ def _label(model: RewardModel, demonstration: Demonstration, actions: np.ndarray
     for time, action in enumerate(actions, start=1):
         observation = next(observations, observation)  # a success may lack its last
         last = np.array([time == len(actions)])
-        won = last & success
+        won, ended = last & success, last & terminated
         step = Step(
-            observation, won[:, None].astype(np.float32), action[None, None], np.ones(1, int), won, won, last & ~won
+            observation, won[:, None].astype(np.float32), action[None, None], np.ones(1, int), won, ended, last & ~ended
         )
         reward, progress = model.label(step, progress)
         rewards.append(float(reward[0]))
@@ -135,12 +151,9 @@ class DemoLoader:
         self.notes: list[str] = []
         copied = buffers.demonstrated_rows()  # a resumed run has its own copy
         if copied is None and setup.data is not None:
-            if not setup.sparse_reward and setup.reward_model is None:
-                raise InputError(
-                    "Demonstrations hold none of the simulator's rewards, so reward=env cannot learn from them. Run "
-                    "`sft` on them first and use algo=residual without data.path, or name a model with reward._target_."
-                )
             self._waiting, self.notes = usable_demonstrations(setup.data, setup.spec, agent)
+            if not setup.sparse_reward:
+                self._keep_rewarded()
             agent.adapt_to(torch.from_numpy(np.concatenate([each.actions for each in self._waiting])).float())
             self.notes.append(f"Half of each batch comes from {len(self._waiting)} demonstrations.")
         elif copied is not None:  # so that it starts as it did, should the starting weights be needed again
@@ -159,6 +172,24 @@ class DemoLoader:
             with self._agent.offline():
                 self._buffers.store_demonstrations(watched, self._rows)
             self._waiting = []
+
+    def _keep_rewarded(self) -> None:
+        """Leave out the episodes that a dense reward cannot label, and refuse those without the simulator's own."""
+        whole, model = [each for each in self._waiting if not each.diverged], self._setup.reward_model
+        if not whole:
+            raise InputError(
+                "The physics diverged in all the demonstrations, so no reward can label them. Give others."
+            )
+        if diverged := len(self._waiting) - len(whole):
+            self.notes.append(f"The physics diverged in {diverged} demonstrations, which are left out.")
+        unpaid = [each for each in whole if each.env_rewards is None]
+        if unpaid and (model is None or isinstance(model, OwnRewards)):
+            raise InputError(
+                f"{unpaid[0].name} holds none of the simulator's rewards, so reward=env cannot learn from it. Record "
+                "the episodes in a simulator that gives rewards, as `train reward=env` with run.record_gib does. Or "
+                "run `sft` on them and use algo=residual without data.path, or name a model with reward._target_."
+            )
+        self._waiting = whole
 
     def _require_room(self, rows: int) -> str:
         inputs, on_disk = self._agent.agent_spec.inputs, self._config.replay_on_disk

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vla_rl.contracts import OF_TRAINING, Conventions, EnvSpec, Episode, InputError
-from vla_rl.data.demonstration import UnusableData
+from vla_rl.data.demonstration import Actor, UnusableData
 from vla_rl.data.files import DatasetFiles
 from vla_rl.policy import load_conventions
 from vla_rl.policy.conventions import with_known_values
@@ -27,8 +27,18 @@ INFO, STATISTICS, TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parqu
 PLACE, FILES_PER_CHUNK = "chunk-{chunk_index:03d}/file-{file_index:03d}", 1000
 DATA_PATH, VIDEO_PATH = f"data/{PLACE}.parquet", f"videos/{{video_key}}/{PLACE}.mp4"
 STATE, ACTION, SUCCESS = "observation.state", "action", "next.success"
-INTERVENED = "intervened"
-RECORDING_INFO = "meta/vla_rl.json"
+INTERVENED, TERMINATED = "intervened", "next.terminated"
+# By the field of a `Demonstration`. LeRobot's policies would take a name that begins with `action` for their output.
+STEP_COLUMNS = {
+    "intervened": INTERVENED,
+    "proposed": "proposed_action",
+    "chunk_starts": "chunk_start",
+    "rewards": "next.reward",
+    "env_rewards": "next.env_reward",
+}
+FINAL_PATH = f"final/{PLACE}.parquet"
+"""An episode's last observation. It is no row of `data/`, where it would need an action that nobody took."""
+RECORDING_INFO, EPISODE_LOG = "meta/vla_rl.json", "meta/vla_rl_episodes.jsonl"
 CONVENTIONS = "meta/conventions.json"
 """A separate file, so that it can be the `policy.conventions` of a policy that LeRobot trained on the dataset."""
 
@@ -87,45 +97,83 @@ class Metadata:
     episodes: list[EpisodeEntry]
     splits: Mapping[str, str]
     lost: list[UnusableData]  # the episodes that should be listed, and are not
+    listed: int  # how many episodes LeRobot's index has
+
+
+@dataclass(frozen=True)
+class StoredEpisode:
+    """A line of `EPISODE_LOG`. An episode counts once its line is whole."""
+
+    episode: Episode
+    success: bool | None = None
+    length: int | None = None
+    instruction: str = ""
+    actor: Actor | None = None
+    version: int | None = None
+    diverged: bool | None = None
+    final: bool = False  # whether its file under `final/` holds its last observation
+
+    def line(self) -> str:
+        return json.dumps(asdict(self)) + "\n"
 
 
 @dataclass(frozen=True)
 class RecordingInfo:
-    """`meta/vla_rl.json`: the environment in which vla-rl recorded a dataset. `episodes` is by `episode_index`.
+    """`meta/vla_rl.json`, the environment in which vla-rl recorded a dataset, and its `episodes` by `episode_index`.
 
-    Only an `IncrementalWriter` stores `histograms`: those of each camera's pixels, from which it continues the image
-    statistics.
+    Earlier versions listed only the episodes' identities, in that file itself. Such a dataset is not `logged`. If it
+    is a robot's, it has `final_rows`: each episode's last row is its last observation, with an action that nobody took.
     """
 
     spec: EnvSpec
     conventions: Conventions
-    episodes: Sequence[Episode]
-    histograms: Mapping[str, list[list[int]]] | None = None
-
-    @property
-    def is_incremental(self) -> bool:
-        return self.histograms is not None
+    video: bool
+    episodes: Sequence[StoredEpisode] = ()
+    logged: bool = True
+    final_rows: bool = False
 
     def write(self, root: Path) -> None:
+        """Write all but the episodes."""
         known = with_known_values(self.spec)
         stated = {name: value for name in OF_TRAINING if (value := getattr(known, name)) is not None}
         write_json(root / CONVENTIONS, self.conventions.to_dict() | stated)
-        values = {"spec": asdict(self.spec), "episodes": [vars(each) for each in self.episodes]}
-        write_json(root / RECORDING_INFO, values | ({"histograms": self.histograms} if self.is_incremental else {}))
+        write_json(root / RECORDING_INFO, {"spec": asdict(self.spec), "video": self.video})
 
     @classmethod
     def read(cls, files: DatasetFiles) -> "RecordingInfo | None":
         if not (path := files.fetch(RECORDING_INFO)).exists():
             return None
-        values, stored = read_json(path, "spec", "episodes"), files.fetch(CONVENTIONS)
+        values, stored = read_json(path, "spec"), files.fetch(CONVENTIONS)
         try:
-            spec = EnvSpec.from_dict(values["spec"])
-            episodes = [Episode(**episode) for episode in values["episodes"]]
-            if unknown_tasks := {each.task for each in episodes} - {task.index for task in spec.tasks}:
-                raise damaged(path, f"its spec lacks task {unknown_tasks.pop()}")
-            return cls(spec, Conventions.from_dict(read_json(stored), str(stored)), episodes, values.get("histograms"))
-        except (KeyError, TypeError, AttributeError) as error:
+            spec, conventions = EnvSpec.from_dict(values["spec"]), Conventions.from_dict(read_json(stored), str(stored))
+            if "episodes" in values:
+                episodes = [StoredEpisode(Episode(**each)) for each in values["episodes"]]
+                video = bool(files.matching("videos/*"))
+                found = cls(spec, conventions, video, episodes, logged=False, final_rows="histograms" in values)
+            else:
+                found, path = cls(spec, conventions, values["video"]), files.fetch(EPISODE_LOG)
+                rows = map(json.loads, whole_lines(path))
+                episodes = [StoredEpisode(**row | {"episode": Episode(**row["episode"])}) for row in rows]
+            for each in episodes:
+                if not has_task(spec, each.episode):
+                    raise damaged(path, f"its spec lacks task {each.episode.task}")
+        except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise damaged(path, error) from error
+        return replace(found, episodes=episodes)
+
+
+def has_task(spec: EnvSpec, episode: Episode) -> bool:
+    parts = [part for part in spec.parts if part.suite == episode.suite] if spec.parts else [spec]
+    return any(task.index == episode.task for part in parts for task in part.tasks)
+
+
+def whole_lines(log: Path) -> list[bytes]:
+    """Return the lines of a file that is appended to, without a last one that a kill has cut short."""
+    return log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+
+
+def file_indices(number: int) -> dict[str, Any]:
+    return {"chunk_index": number // FILES_PER_CHUNK, "file_index": number % FILES_PER_CHUNK}
 
 
 def field_column(name: str) -> str:
@@ -138,8 +186,8 @@ def read_conventions(files: DatasetFiles) -> Conventions | None:
     return load_conventions(str(path)) if (path := files.fetch(CONVENTIONS)).exists() else None
 
 
-def read_metadata(files: DatasetFiles, committed: int | None = None) -> Metadata:
-    """Read `meta/`. `committed` counts an `IncrementalWriter`'s episodes: a later one is half written, and left out."""
+def read_metadata(files: DatasetFiles, recording: RecordingInfo | None = None) -> Metadata:
+    """Read `meta/`. While a `recording` grows, LeRobot's index may be behind or ahead of it."""
     info = read_json(files.fetch(INFO), "fps", "features")
     version, storage = _version(files, info), info.get("storage_format")
     if version not in _VERSIONS or storage not in (None, "lerobot", "parquet"):
@@ -156,14 +204,24 @@ def read_metadata(files: DatasetFiles, committed: int | None = None) -> Metadata
         listed, unread = (_version_3 if shared else _version_2)(files, info, videos)
         episodes = sorted({each.index: each for each in listed}.values(), key=lambda each: each.index)
         total = _whole_number(info, "total_episodes") or 0
-        if committed is not None:
-            episodes, total = [each for each in episodes if each.index < committed], committed
+        if recording is not None and (recording.logged or recording.final_rows):
+            count = len(recording.episodes)
+            episodes = [each for each in episodes if each.index < min(total, count)]
+            episodes += [_unlisted(index, recording.episodes[index], videos) for index in range(total, count)]
+            total = count
         instructions = _instructions(files, needed=not all(each.tasks for each in episodes))
         splits = info["splits"] if isinstance(info.get("splits"), dict) else {}
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{files.root / 'meta'} is not as LeRobot writes it: {cause}. Correct that there.") from error
-    return Metadata(fps, widths, pictures, instructions, episodes, splits, _lost(files, len(episodes), total, unread))
+    lost = _lost(files, len(episodes), total, unread)
+    return Metadata(fps, widths, pictures, instructions, episodes, splits, lost, len(listed))
+
+
+def _unlisted(index: int, stored: StoredEpisode, videos: list[str]) -> EpisodeEntry:
+    place = file_indices(index)
+    clips = {key: Clip(VIDEO_PATH.format(video_key=key, **place)) for key in videos}
+    return EpisodeEntry(index, stored.length, (stored.instruction,), DATA_PATH.format(**place), clips, alone=False)
 
 
 def _version(files: DatasetFiles, info: Row) -> str:

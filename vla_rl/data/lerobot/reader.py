@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vla_rl.contracts import (
     OF_TRAINING,
+    SPLITS,
     ActionSpec,
     Camera,
     Conventions,
@@ -40,14 +42,19 @@ from vla_rl.data.files import DatasetFiles
 from vla_rl.data.lerobot.metadata import (
     ACTION,
     CONVENTIONS,
+    FINAL_PATH,
     INTERVENED,
     RECORDING_INFO,
     STATE,
+    STEP_COLUMNS,
     SUCCESS,
+    TERMINATED,
     EpisodeEntry,
     Metadata,
     RecordingInfo,
+    StoredEpisode,
     field_column,
+    file_indices,
     read_conventions,
     read_metadata,
 )
@@ -97,7 +104,7 @@ class ColumnSelection:
 def open_lerobot(files: DatasetFiles, data: DataConfig) -> DatasetIndex:
     """Read the dataset's metadata, and list its episodes without reading them."""
     recording = RecordingInfo.read(files)
-    metadata = read_metadata(files, len(recording.episodes) if recording and recording.is_incremental else None)
+    metadata = read_metadata(files, recording)
     if not metadata.episodes and metadata.lost:
         raise metadata.lost[0]
     source = (
@@ -110,22 +117,26 @@ def _open_recorded(files: DatasetFiles, metadata: Metadata, recording: Recording
     """Open a dataset that vla-rl recorded. Episodes may have been removed from it, but not renumbered."""
     indices, count = [each.index for each in metadata.episodes], len(recording.episodes)
     renumbered = len(indices) < count and not metadata.lost and indices == list(range(len(indices)))
-    if renumbered or max(indices, default=0) >= max(count, 1):
+    if recording.logged:  # LeRobot's index may lag, so a shorter one shows no edit, but other lengths do
+        renumbered = any(each.length != recording.episodes[each.index].length for each in metadata.episodes)
+    if renumbered or max(indices, default=0) >= max(count, 1) or (recording.logged and metadata.listed > count):
         raise InputError(
-            f"{files.name} has {len(indices)} episodes, and its {RECORDING_INFO} lists {count}. If it was edited, "
-            f"delete that file. The dataset is then read by its {CONVENTIONS}."
+            f"{files.name} has {metadata.listed} episodes, which are not the {count} that vla-rl recorded there. If it "
+            f"was edited, delete its {RECORDING_INFO}. The dataset is then read by its {CONVENTIONS}."
         )
     columns = recorded_columns(recording.spec.state, recording.spec.action.size)
     reader = _EpisodeReader(files, metadata, recording.conventions, columns, data, recording)
-    pairs, notes = [(recording.episodes[each.index], each) for each in _in_split(files, metadata, data)], []
-    if recording.is_incremental:
-        if empty := sum(entry.length == 1 for _, entry in pairs):
+    entries, notes = list(_in_recorded_split(files, metadata, recording, data)), []
+    held_out = len(metadata.episodes) - len(entries) if data.split is None else 0
+    if recording.final_rows:
+        if empty := sum(entry.length == 1 for entry in entries):
             notes.append(f"{empty} episodes of {files.name} ended before their first action, and are left out.")
-        pairs = [(episode, entry) for episode, entry in pairs if entry.length != 1]
-    else:  # they were written as they finished, which depends on how many ran at once
-        pairs.sort(key=lambda pair: (pair[0].task, pair[0].index))
+        entries = [entry for entry in entries if entry.length != 1]
+    elif recording.spec.group != "robot":  # they were written as they finished, which depends on how many ran at once
+        entries.sort(key=lambda entry: _order(recording.episodes[entry.index]))
     episodes = [
-        (task := recording.spec.task(episode.task), partial(reader.read, entry, task)) for episode, entry in pairs
+        (task := recording.spec.task_of(recording.episodes[entry.index].episode), partial(reader.read, entry, task))
+        for entry in entries
     ]
     given, stored, used = data.load_conventions(), recording.conventions, ["split"]
     if given is not None and _agree(given, stored):
@@ -134,7 +145,25 @@ def _open_recorded(files: DatasetFiles, metadata: Metadata, recording: Recording
             stored = replace(stored, state=given.state)
             if problems := stored.misfits(recording.spec, "data.conventions"):
                 raise InputError(f"{files.name} was recorded otherwise: {'; '.join(problems)}. Correct its `state`.")
-    return DatasetIndex(recording.spec, episodes, tuple(notes), stored, used_keys=used, recorded_by_vla_rl=True)
+    return DatasetIndex(
+        recording.spec, episodes, tuple(notes), stored, used_keys=used, recorded_by_vla_rl=True, held_out=held_out
+    )
+
+
+def _in_recorded_split(
+    files: DatasetFiles, metadata: Metadata, recording: RecordingInfo, data: DataConfig
+) -> Sequence[EpisodeEntry]:
+    """Return the episodes that were played on `data.split`, unless the user has divided the dataset anew."""
+    if data.split == "all" or (data.split in metadata.splits and set(metadata.splits) != {"train"}):
+        return _in_split(files, metadata, data)
+    if (wanted := data.split or "train") not in SPLITS:
+        raise unknown(f"data.split of {files.name}", data.split, ["all", *dict.fromkeys([*SPLITS, *metadata.splits])])
+    return [each for each in metadata.episodes if recording.episodes[each.index].episode.split == wanted]
+
+
+def _order(stored: StoredEpisode) -> tuple[Any, ...]:
+    episode = stored.episode
+    return stored.version or 0, episode.suite, episode.task, episode.index, episode.draw
 
 
 def _agree(given: Conventions, stored: Conventions) -> bool:
@@ -265,16 +294,16 @@ def _unread_notes(
     return []
 
 
-def _split_off_final_row(whole: Demonstration) -> Demonstration:
-    """Move the last row of an `IncrementalWriter`'s episode to `final_low_dim`. Nobody took its action."""
-    steps = len(whole) - 1
-    return replace(
-        whole,
-        low_dim=whole.low_dim.take(range(steps)),
-        actions=whole.actions[:steps],
-        intervened=None if whole.intervened is None else whole.intervened[:steps],
-        final_low_dim=whole.low_dim.take([steps]),
-    )
+def _followed_by(frames: Frames, length: int, last: Frames) -> Frames:
+    """Return the `length` `frames`, and then the only one of `last`."""
+
+    def joined(steps: range) -> Iterator[np.ndarray]:
+        if steps.start < length:
+            yield from frames(range(steps.start, min(steps.stop, length)))
+        if steps.stop > length:
+            yield from last(range(1))
+
+    return joined
 
 
 class _EpisodeReader:
@@ -306,7 +335,9 @@ class _EpisodeReader:
             if metadata.pictures[key].video
         }
         images, optional = [key for key in keys if key not in self._videos], [each.key for each in columns.success]
-        self._tables = ParquetTables(files, columns.keys, images, [*optional, INTERVENED])
+        optional += [*STEP_COLUMNS.values(), TERMINATED] if recording else [INTERVENED]
+        self._tables = ParquetTables(files, columns.keys, images, optional)
+        self._finals = ParquetTables(files, [field_column(name) for name in columns.state], keys, [])
         self.sizes = {key: self._size(key) for key in keys}
 
     def task_names(self, entry: EpisodeEntry) -> list[str]:
@@ -343,12 +374,42 @@ class _EpisodeReader:
             actions,
             cameras,
             success,
-            self._recording.episodes[entry.index] if self._recording else None,
-            columns[INTERVENED][:, 0].astype(bool) if INTERVENED in columns else None,
+            intervened=columns[INTERVENED][:, 0].astype(bool) if INTERVENED in columns else None,
             notes=tuple(dict.fromkeys(notes)),
             dataset=self._files.name,
         )
-        return _split_off_final_row(whole) if self._recording and self._recording.is_incremental else whole
+        return whole if self._recording is None else self._as_recorded(whole, entry, columns, self._recording)
+
+    def _as_recorded(
+        self, whole: Demonstration, entry: EpisodeEntry, columns: dict[str, np.ndarray], recording: RecordingInfo
+    ) -> Demonstration:
+        """Add what only a recording of vla-rl says."""
+        stored = recording.episodes[entry.index]
+        if recording.final_rows:
+            steps = whole.part(0, len(whole) - 1)
+            return replace(steps, episode=stored.episode, success=whole.success, terminated=None, diverged=None)
+        fields: dict[str, Any] = {
+            field: columns[key] if field == "proposed" else columns[key][:, 0]
+            for field, key in STEP_COLUMNS.items()
+            if key in columns and np.isfinite(columns[key]).all()
+        }
+        fields |= {name: getattr(stored, name) for name in ("episode", "actor", "version", "diverged")}
+        if TERMINATED in columns:
+            fields["terminated"] = bool(columns[TERMINATED].any())
+        if stored.final:
+            place = replace(entry, length=1, table=FINAL_PATH.format(**file_indices(entry.index)))
+            row, numbers = self._finals.episode(place, whole.name)
+            state = {name: numbers[field_column(name)] for name in whole.low_dim.state}
+            fields["final_low_dim"] = Observation({}, state, whole.low_dim.instructions[-1:])
+            fields["cameras"] = {
+                role: _followed_by(
+                    whole.cameras[role],
+                    len(whole),
+                    self._upright(partial(read_images, row, camera.key, whole.name), camera, whole.name),
+                )
+                for role, camera in self._conventions.cameras.items()
+            }
+        return replace(whole, **fields)
 
     def _name(self, entry: EpisodeEntry) -> str:
         return f"Episode {entry.index} of {self._files.name}"
@@ -385,22 +446,21 @@ class _EpisodeReader:
     def _frames(
         self, camera: Camera, entry: EpisodeEntry, rows: EpisodeRows, times: np.ndarray | None
     ) -> tuple[Frames, tuple[str, ...]]:
-        name, size = self._name(entry), self.sizes[camera.key]
+        name = self._name(entry)
+        if (videos := self._videos.get(camera.key)) is None:
+            return self._upright(partial(read_images, rows, camera.key, name), camera, name), ()
+        pairing = videos.pair(entry, rows.stop - rows.start, times, name)
+        self._require_size(pairing.video.size, camera, name)
+        return self._upright(partial(read_frames, pairing, name), camera, name), pairing.notes
 
-        def require_size(found: tuple[int, ...]) -> None:
-            if found != size:
-                raise corrupt(name, f"{camera.key} is {found} pixels, and {size} in the other episodes")
-
-        stored: Frames = partial(read_images, rows, camera.key, name)
-        notes: tuple[str, ...] = ()
-        if videos := self._videos.get(camera.key):
-            pairing = videos.pair(entry, rows.stop - rows.start, times, name)
-            require_size(pairing.video.size)
-            stored, notes = partial(read_frames, pairing, name), pairing.notes
-
+    def _upright(self, stored: Frames, camera: Camera, name: str) -> Frames:
         def frames(steps: range) -> Iterator[np.ndarray]:
             for frame in stored(steps):
-                require_size(frame.shape[:2])
+                self._require_size(frame.shape[:2], camera, name)
                 yield flip_frames(frame, camera)
 
-        return frames, notes
+        return frames
+
+    def _require_size(self, found: tuple[int, ...], camera: Camera, name: str) -> None:
+        if found != (size := self.sizes[camera.key]):
+            raise corrupt(name, f"{camera.key} is {found} pixels, and {size} in the other episodes")
