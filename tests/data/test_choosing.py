@@ -45,7 +45,7 @@ def test_a_robots_val_and_test_episodes_are_kept_apart_and_used_only_on_request(
     assert splits(tmp_path, split="val") == ["val"] and len(splits(tmp_path, split="all")) == 4
     with pytest.raises(InputError, match=r"only 2 val and test episodes.*data.split=all"):
         read(tmp_path / "recorded-held-out")
-    with pytest.raises(InputError, match="Unknown data.split"):
+    with pytest.raises(InputError, match=r"Unknown data\.split"):
         read(tmp_path, split="valid")
 
 
@@ -54,7 +54,7 @@ def test_failures_can_be_chosen_alone(tmp_path):
         script.record(writer(tmp_path), 0, success)
     data = read_demonstrations(DataConfig(str(tmp_path), successes=False), to_imitate=True)
     assert [each.success for each in data.episodes] == [False]
-    with pytest.raises(InputError, match="data.failures"):
+    with pytest.raises(InputError, match=r"data\.failures"):
         DataConfig(str(tmp_path), successes=False, failures=False)
 
 

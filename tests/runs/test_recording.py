@@ -22,10 +22,11 @@ from vla_rl.rollout.recording import Recorder
 from vla_rl.runs.recording import TrainingRecording
 
 BRIEF = "algo.iterations=3", "algo.episodes=4", "eval.episodes=1", "eval.videos=0", "val.episodes=1", "sim.goal=1.8"
+QUICK = "algo.hidden=8", "algo.update_ratio=0.1", "algo.critic_only_updates=0", "algo.critic_skill=null"
 ALGORITHMS = {
     "ppo": ("algo.critic_warmup=0",),
     "grpo": ("algo=grpo", "algo.group_size=2"),
-    "residual": ("algo=residual", "algo.warmup_actions=10", "algo.batch_size=8", "algo.base_episodes=0"),
+    "residual": ("algo=residual", "algo.warmup_actions=10", "algo.batch_size=8", "algo.base_episodes=0", *QUICK),
 }
 RECORD = "run.record_gib=1"
 START = Episode("line", 0, "train", 0)
@@ -186,11 +187,11 @@ def test_a_runs_episodes_enter_another_replay_as_they_entered_its_own(tmp_path, 
 
 @pytest.mark.slow
 def test_sft_learns_from_a_resumed_run_of_several_suites(tmp_path):
-    sim = "sim.suite=[reach,push]", "sim.tasks=0", "sim.workers=0", "sim.max_steps=6"
+    sim = "sim.suite=[reach,stack]", "sim.tasks=0", "sim.workers=0", "sim.max_steps=6"
     brief = "algo.iterations=1", "algo.episodes=4", "eval.episodes=1", "eval.videos=0", "val.episodes=0"
     run = vla_rl.train(*sim, *brief, RECORD, f"run.dir={tmp_path / 'run'}").dir
     vla_rl.train("run.resume=true", f"run.dir={run}", "algo.iterations=2")
-    assert {each.episode.suite for each in read(run / "recorded").episodes} == {"reach", "push"}
+    assert {each.episode.suite for each in read(run / "recorded").episodes} == {"reach", "stack"}
     assert_has_every_episode(run)
     chosen = f"data.path={run}", "data.failures=true", "data.acted_by=policy"
     tuned = vla_rl.sft(*chosen, "sft.steps=1", "sft.batch_size=4", f"run.dir={tmp_path / 'sft'}")

@@ -4,6 +4,7 @@ import json
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import vla_rl
@@ -53,7 +54,7 @@ def test_an_unfinished_dataset_is_finished_without_playing_its_episodes_again(ca
     whole, resumed = (vla_rl.collect(*SOME_FAIL, f"data.path={name}") for name in ("whole", "stopped"))
     assert "Going on from the 2 episodes" in capsys.readouterr().out
     for ours, theirs in zip(episodes_of(resumed), episodes_of(whole), strict=True):
-        assert ours[:2] == theirs[:2] and sum(ours[2], []) == pytest.approx(sum(theirs[2], []), abs=1e-5)
+        assert ours[:2] == theirs[:2] and np.allclose(ours[2], theirs[2], atol=1e-5)
     assert [each.final_low_dim is not None for each in read(resumed).episodes] == [False, False, True]
     key = "observation.images.scene"
     ours, theirs = (json.loads((each / "meta/stats.json").read_text())[key] for each in (resumed, whole))

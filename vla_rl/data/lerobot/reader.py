@@ -42,6 +42,7 @@ from vla_rl.data.files import DatasetFiles
 from vla_rl.data.lerobot.metadata import (
     ACTION,
     CONVENTIONS,
+    EPISODE_LOG,
     FINAL_PATH,
     INTERVENED,
     RECORDING_INFO,
@@ -57,6 +58,7 @@ from vla_rl.data.lerobot.metadata import (
     file_indices,
     read_conventions,
     read_metadata,
+    whole_lines,
 )
 from vla_rl.data.lerobot.tables import EpisodeRows, ParquetTables, read_images
 from vla_rl.data.lerobot.videos import CameraVideos, read_frames
@@ -116,10 +118,13 @@ def open_lerobot(files: DatasetFiles, data: DataConfig) -> DatasetIndex:
 def _open_recorded(files: DatasetFiles, metadata: Metadata, recording: RecordingInfo, data: DataConfig) -> DatasetIndex:
     """Open a dataset that vla-rl recorded. Episodes may have been removed from it, but not renumbered."""
     indices, count = [each.index for each in metadata.episodes], len(recording.episodes)
-    renumbered = len(indices) < count and not metadata.lost and indices == list(range(len(indices)))
-    if recording.logged:  # LeRobot's index may lag, so a shorter one shows no edit, but other lengths do
-        renumbered = any(each.length != recording.episodes[each.index].length for each in metadata.episodes)
-    if renumbered or max(indices, default=0) >= max(count, 1) or (recording.logged and metadata.listed > count):
+    if recording.logged:  # LeRobot's index may lag, and the log may have grown since it was read
+        edited = any(each.length != recording.episodes[each.index].length for each in metadata.episodes)
+        edited |= metadata.listed > count and metadata.listed > len(whole_lines(files.fetch(EPISODE_LOG)))
+    else:
+        renumbered = len(indices) < count and not metadata.lost and indices == list(range(len(indices)))
+        edited = renumbered or max(indices, default=0) >= max(count, 1)
+    if edited:
         raise InputError(
             f"{files.name} has {metadata.listed} episodes, which are not the {count} that vla-rl recorded there. If it "
             f"was edited, delete its {RECORDING_INFO}. The dataset is then read by its {CONVENTIONS}."

@@ -85,6 +85,31 @@ class DatasetWriter:
         self._keys = [camera.key for camera in conventions.cameras.values()]
         self._load()
 
+    def _load(self) -> None:
+        """Begin where the recording on disk ends."""
+        self._loaded_size = -1
+        size, recording = self._log_size(), RecordingInfo.read(DatasetFiles(self.root))
+        self.episodes: list[StoredEpisode] = []
+        self._listed: list[dict[str, Any]] = []  # LeRobot's rows, from the first listing that is not yet full on disk
+        self._instructions: dict[str, int] = {}
+        self._blank: dict[str, np.ndarray] = {}  # each column's type and width, as an array without rows
+        self._statistics, self._published = RunningStatistics(), 0
+        self._whole_size = sum(len(line) + 1 for line in whole_lines(self.root / EPISODE_LOG))
+        if recording is None:
+            _require_empty(self.root)
+        elif recording.episodes:
+            self._require_same(recording)
+            if (self.root / INFO).exists():
+                self._published = read_json(self.root / INFO, "total_episodes")["total_episodes"]
+            for index, stored in enumerate(recording.episodes):
+                table = read_table(self._path(DATA_PATH, index), without=self._keys)
+                final = read_table(self._path(FINAL_PATH, index), without=self._keys)
+                counts = {key: matrix(final[_HISTOGRAM.format(key)], key).reshape(3, -1) for key in self._keys}
+                self._count(stored, {key: matrix(table[key], key) for key in table.column_names}, counts)
+        if self._published > len(self.episodes):
+            raise damaged(self.root / EPISODE_LOG, f"it lists {len(self.episodes)} of {self._published} episodes")
+        self._loaded_size = size
+
     @property
     def frames(self) -> int:
         return self._statistics.rows
@@ -143,31 +168,6 @@ class DatasetWriter:
         write_text(root / INFO, json.dumps(self._info(), indent=2) + "\n")
         self._published = count
         self._listed = self._listed[len(self._listed) - count % _EPISODES_PER_LISTING :]
-
-    def _load(self) -> None:
-        """Begin where the recording on disk ends."""
-        self._loaded_size = -1
-        size, recording = self._log_size(), RecordingInfo.read(DatasetFiles(self.root))
-        self.episodes: list[StoredEpisode] = []
-        self._listed: list[dict[str, Any]] = []  # LeRobot's rows, from the first listing that is not yet full on disk
-        self._instructions: dict[str, int] = {}
-        self._blank: dict[str, np.ndarray] = {}  # each column's type and width, as an array without rows
-        self._statistics, self._published = RunningStatistics(), 0
-        self._whole_size = sum(len(line) + 1 for line in whole_lines(self.root / EPISODE_LOG))
-        if recording is None:
-            _require_empty(self.root)
-        elif recording.episodes:
-            self._require_same(recording)
-            if (self.root / INFO).exists():
-                self._published = read_json(self.root / INFO, "total_episodes")["total_episodes"]
-            for index, stored in enumerate(recording.episodes):
-                table = read_table(self._path(DATA_PATH, index), without=self._keys)
-                final = read_table(self._path(FINAL_PATH, index), without=self._keys)
-                counts = {key: matrix(final[_HISTOGRAM.format(key)], key).reshape(3, -1) for key in self._keys}
-                self._count(stored, {key: matrix(table[key], key) for key in table.column_names}, counts)
-        if self._published > len(self.episodes):
-            raise damaged(self.root / EPISODE_LOG, f"it lists {len(self.episodes)} of {self._published} episodes")
-        self._loaded_size = size
 
     def _require_same(self, recording: RecordingInfo) -> None:
         if recording.spec.state_frame is None and self._spec.state_frame is not None:
