@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 
+import vla_rl
 from tests.data import layouts, script
 from tests.data.script import read
-from vla_rl.data.lerobot import writer
+from tests.toys import ARGUMENTS
+from vla_rl.data.lerobot import metadata, writer
 from vla_rl.policy.conventions import LIBERO
 
 pytestmark = [pytest.mark.lerobot, pytest.mark.slow]
@@ -47,7 +49,7 @@ def assert_reads_the_script(root, video, **keys):
 
 @either
 def test_lerobot_reads_the_numbers_that_we_write(tmp_path, video, monkeypatch):
-    monkeypatch.setattr(writer, "FILES_PER_CHUNK", 2)
+    monkeypatch.setattr(metadata, "FILES_PER_CHUNK", 2)
     root = write_ours(tmp_path / "data", video)
     assert len(list(root.glob("data/*"))) == 2
     theirs = open_theirs(root, delta_timestamps={"action": [0.0, 0.05]})
@@ -83,6 +85,23 @@ def test_lerobot_reads_a_journal_after_every_episode(tmp_path, video, monkeypatc
             assert bool(item["next.success"]) == (time == rows - 1 and number != 1)
             assert np.array_equal(item["action"], script.actions(number, rows)[time])
             assert 255 * item[layouts.KEYS["scene"]][0, -1, 0] == pytest.approx(30 + 25 * time, abs=4)
+
+
+def test_lerobot_opens_a_run_in_a_simulator_and_sees_only_actions_that_were_taken(tmp_path):
+    brief = "algo.iterations=1", "algo.episodes=4", "eval.episodes=1", "eval.videos=0", "val.episodes=1"
+    run = vla_rl.train(*ARGUMENTS, *brief, "run.record_gib=1", f"run.dir={tmp_path / 'run'}")
+    theirs = open_theirs(run.dir / "recorded")
+    assert (theirs.num_episodes, len(theirs)) == (4, run.env_steps)
+    for item in theirs:  # the toy's frames count its actions
+        assert 255 * item["observation.images.scene"][0, 0, 0] == pytest.approx(int(item["frame_index"]))
+
+
+def test_lerobot_opens_a_killed_recording_as_far_as_it_was_indexed(tmp_path):
+    ours = writer.DatasetWriter(tmp_path / "data", script.spec(), LIBERO, video=False)
+    for number in range(3):
+        script.record(ours, number)
+    theirs = open_theirs(ours.root, episodes=[0])
+    assert theirs.meta.total_episodes == 1 and len(theirs) == script.LENGTHS[0] - 1
 
 
 def test_our_statistics_are_those_of_the_data(tmp_path):
