@@ -5,6 +5,7 @@ from vla_rl.algorithms.grpo import GRPO, GRPOConfig
 from vla_rl.algorithms.losses import clipped_policy_loss, gae, group_advantages, kl_estimate, standardise
 from vla_rl.algorithms.off_policy.dsrl import DSRLConfig
 from vla_rl.algorithms.off_policy.loader import OffPolicyResultConfig
+from vla_rl.algorithms.off_policy.ogpo import OGPOConfig
 from vla_rl.algorithms.off_policy.residual import ResidualConfig
 from vla_rl.algorithms.off_policy.rlpd import RLPDConfig
 from vla_rl.algorithms.on_policy import LossInputs, OnPolicy, OnPolicyConfig, PolicyGradient, PolicyGradientConfig
@@ -23,6 +24,7 @@ __all__ = [
     "GRPOConfig",
     "GuardedAdam",
     "LossInputs",
+    "OGPOConfig",
     "OffPolicyResultConfig",
     "OnPolicy",
     "OnPolicyConfig",

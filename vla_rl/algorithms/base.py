@@ -24,6 +24,8 @@ from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.play import OnFinish, Outcome
 from vla_rl.sampling.base import SamplerConfig
 
+MAX_ACTIONS = 10**10
+
 StateDict = dict[str, dict[str, Tensor]]
 """An algorithm's state: tensors by name, within parts such as "critic". A part's name has no colon."""
 
@@ -89,6 +91,10 @@ class Algorithm(ABC):
         """Return the tensors that training changes. Loading a checkpoint copies into them."""
         return self.policy.learned()
 
+    def save_policy(self, folder: Path) -> None:
+        """Fill the empty `folder` with the run's result, which must be a `policy.path`."""
+        self.policy.save(folder)
+
     def prepare(self, env: Env) -> tuple[str, ...]:
         """Refuse a plan that cannot work, before anything is written. Returns sentences to print."""
         return ()
@@ -100,10 +106,6 @@ class Algorithm(ABC):
     def caveats(self) -> tuple[str, ...]:
         """Return warnings about the iterations so far. Each is printed once, and shown in the report."""
         return ()
-
-    def iterations_left(self) -> int | None:
-        """Return about how many more its own budget allows, and 0 only if none. None: it has no budget."""
-        return None
 
     def warming_up(self, done: int) -> str | None:
         """Return the setting that has kept the loaded policy, that of `done` iterations, unchanged, if one has."""
@@ -140,6 +142,8 @@ class AlgorithmConfig(ABC):
 
     iterations: int = bounded(180, ge=1)
     episodes: int = bounded(128, ge=1, le=MAX_EPISODES)  # per iteration
+    # The run ends before an iteration that could pass it. null: only `iterations` limits the run.
+    max_actions: int | None = bounded(None, ge=1, le=MAX_ACTIONS)
     patience: int | None = bounded(5, ge=1)  # iterations in a row with no reward that stop the run; null: never
 
     def __post_init__(self) -> None:  # noqa: B027 - optional
@@ -157,12 +161,12 @@ class AlgorithmConfig(ABC):
         """Return the most episodes that one iteration can play."""
         return self.episodes
 
+    def most_actions(self, spec: EnvSpec) -> int:
+        """Return the most actions that one iteration can take. A curriculum may choose the longest task."""
+        return self.most_episodes() * max(task.max_steps for task in spec.tasks)
+
     def endless_discount(self) -> float | None:
         """Return the discount per chunk, if the critic looks past the step limit. None: a timeout is a true ending."""
-        return None
-
-    def action_budget(self) -> int | None:
-        """Return the most actions that the whole run may take. None: only `iterations` limits it."""
         return None
 
     def episodes_per_start(self) -> int:

@@ -1,4 +1,4 @@
-"""Estimating an on-policy run's memory, sharing out what is left, and refusing a plan that cannot fit."""
+"""Estimating the memory of a run that trains the policy, sharing out what is left, and refusing what cannot fit."""
 
 import math
 from collections.abc import Collection
@@ -137,10 +137,8 @@ def plan_memory(
     """Choose batch sizes and room for contexts, or refuse the run. The policy acts for `slots` episodes at once."""
     chunks = math.ceil(config.episodes / ranks.size) * chunks_per_episode
     machine, shard = replace(machine, host=machine.host // ranks.on_node), size.trained / ranks.size
-    # A gradient and two moments, and DDP's buckets. Sharded, also the weights' own shard, and one whole unit twice.
-    training = 4 * shard + size.trained / 4 if ranks.sharded else (4 if ranks.size > 1 else 3) * size.trained
-    fixed = _RESERVE + size.weights + training + size.pass_overhead
-    acting_batch, micro_batch, learner = _passes(size, fixed, config, chunks, slots, machine)
+    minibatch = math.ceil(chunks / config.minibatches)
+    acting_batch, micro_batch, learner = plan_passes(size, config.micro_batch, minibatch, slots, machine, ranks)
 
     on_gpu = 0
     if machine.gpu:
@@ -174,10 +172,16 @@ def plan_memory(
     return MemoryPlan(capacity, chunks, acting_batch, micro_batch, gpu, host + records + capacity.host * size.context)
 
 
-def _passes(
-    size: PolicyFootprint, fixed: float, config: "OnPolicyConfig", chunks: int, slots: int, machine: Machine
+def plan_passes(
+    size: PolicyFootprint, wanted: int | None, minibatch: int, slots: int, machine: Machine, ranks: LearnerGroup
 ) -> tuple[int, int, float]:
-    """Return the chunks in one pass of acting and of learning, and the learner's bytes with the larger of the two."""
+    """Return the chunks in one pass of acting and of learning, and the learner's bytes with the larger of the two.
+
+    `wanted` is `algo.micro_batch`, and `minibatch` the most chunks that this rank has in one step.
+    """
+    # A gradient and two moments, and DDP's buckets. Sharded, also the weights' own shard, and one whole unit twice.
+    copies = 4 / ranks.size + 1 / 4 if ranks.sharded else 4 if ranks.size > 1 else 3
+    fixed = _RESERVE + size.weights + copies * size.trained + size.pass_overhead
     on_gpu, learning = machine.gpu is not None, _BACKWARD * size.activations
     total = machine.own_gpu if on_gpu else machine.host
     if (least := fixed + size.graph + max(size.inference, learning)) > total:
@@ -190,9 +194,9 @@ def _passes(
     room = total - fixed
     acting_batch = min(pass_size(room - learning if size.graph else room, size.inference + size.graph, on_gpu), slots)
     room -= padded_size(acting_batch) * size.graph
-    micro_batch = config.micro_batch or min(pass_size(room, learning, on_gpu), LARGEST_MICRO_BATCH)
-    passes = max(acting_batch * size.inference, min(micro_batch, math.ceil(chunks / config.minibatches)) * learning)
-    if config.micro_batch and passes > room:
+    micro_batch = wanted or min(pass_size(room, learning, on_gpu), LARGEST_MICRO_BATCH)
+    passes = max(acting_batch * size.inference, min(micro_batch, minibatch) * learning)
+    if wanted and passes > room:
         advice = f"Lower algo.micro_batch to {pass_size(room, learning, on_gpu)}, or leave it out"
         raise _too_large(f"With algo.micro_batch={micro_batch}, the run", total - room + passes, total, advice)
     return acting_batch, micro_batch, total - room + passes

@@ -100,7 +100,8 @@ class OnPolicyConfig(AlgorithmConfig):
     def foreign_keys(cls, other: type) -> tuple[str, ...]:
         if issubclass(other, OnPolicyConfig):
             return ()
-        return "iterations", "episodes", "patience", "gamma", "critic_learning_rate", "value_head"
+        schedule = "iterations", "episodes", "max_actions", "patience"
+        return *schedule, "gamma", "critic_learning_rate", "value_head", "clip", "final_learning_rate_scale"
 
 
 class _Scoring(nn.Module):

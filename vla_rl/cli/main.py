@@ -23,7 +23,7 @@ _HELP = {
   sim.suite=NAME|[A,B]  sim.tasks=[0,1]  sim.workers=N  sim.python=PATH
   policy=mini|pi0|pi05|smolvla|diffusion|openvla|openvla_oft, the large ones also with _tiny
   policy.path=FOLDER  policy.chunk=N  policy.train=expert|lora|full  algo=ppo|dppo|grpo
-  algo=residual|recalibrate|dsrl|rlpd  algo.max_actions=N  data.path=FOLDER  reward.path=FOLDER
+  algo=ogpo|residual|recalibrate|dsrl|rlpd  algo.max_actions=N  data.path=FOLDER  reward.path=FOLDER
   robot=NAME in place of sim
   algo.iterations=N  algo.episodes=N  eval.episodes=N  seed=N  device=auto|cpu|cuda
   run.dir=FOLDER  run.resume=true  run.max_hours=H  logger=wandb|tensorboard  recipe=NAME|FILE.yaml

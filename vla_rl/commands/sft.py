@@ -122,7 +122,7 @@ def _fine_tune(
         job.settle(settings.policy.resolved(data.spec, policy))
         seen = read_seen_starts(settings.policy) | demonstrated_start_states(settings.data, data)
         loss = run.run(learner, config.steps, device, display, "Fine-tuning", stop)
-        folder.save_policy(policy, data.spec, seen)
+        folder.save_policy(policy.save, data.spec, seen)
         display.say(f"Final loss {loss:.3f}\nPolicy: {folder.policy}")
         facts = {"demonstrations": len(data.episodes), "caveats": [*data.notes, *damage.notes, *run.caveats]}
         summary = folder.summarise([SuitePlan(data.spec)], policy, job.wall_s(), 0, hash_checkpoint(policy), **facts)

@@ -41,7 +41,7 @@ def train(*arguments: str) -> Summary:
     settings, folder = settings_and_folder(arguments, "train")
     if settings.data.path is not None and "path" in typed_keys(arguments, "data"):  # a recipe's may be meant for `sft`
         expected = (
-            "null, since this algorithm takes no demonstrations, as algo=residual and rlpd do. Run `sft` on them first"
+            "null, since this algorithm takes no demonstrations, as residual, ogpo and rlpd do. Run `sft` on them first"
         )
         require(settings.algo.takes_demonstrations, "data.path", settings.data.path, expected)
     if (keys := [key for key in typed_keys(arguments, "data") if key != "path"]) and not settings.demonstrations:
@@ -52,6 +52,7 @@ def train(*arguments: str) -> Summary:
     if device is None and isinstance(settings.place, WorldBatchConfig):
         settings.place.describe_in_subprocess()  # this process must hold no memory on a learner's GPU
     spec = settings.place.spec()
+    settings.check_budget(spec)
     settings.logger.check()
     settings.reward.check(spec)
     evaluation_plan(spec, "test", settings.eval.episodes)

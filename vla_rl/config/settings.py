@@ -271,6 +271,8 @@ def _choice_for_path(base: Any, policy: Any, chosen: str | None) -> str | None:
         return None
     if not is_shipped("policy", str(policy.get(TARGET))):
         return None
+    if "best_of" in policy:  # the critics that choose lie within an ordinary checkpoint
+        return _OFF_POLICY
     if chosen is not None:
         # A family's name leaves the head open: `mini` may be `mini_token`.
         heads = [name for name in options("policy") if name.startswith(f"{chosen}_") and not name.endswith("_tiny")]

@@ -65,6 +65,7 @@ class Policy(Model):
     lead: int = 0  # predicted actions that lie before the present, and are not executed
     reduced_precision: bool = False  # whether 16-bit arithmetic lies between observation and head output
     capturable: bool = False  # whether `forward` never waits for the device nor copies to it, as a CUDA graph needs
+    shares_contexts: bool = False  # whether a denoising `forward` takes G samples in a row for each row of its context
 
     @abstractmethod
     def encode(self, observation: Observation) -> Batch:
@@ -119,7 +120,6 @@ class FlowPolicy(Policy):
     """A head that predicts the velocity ε − action at x_t = t·ε + (1 − t)·action: t = 1 is noise."""
 
     denoising_steps: int
-    shares_contexts: bool = False  # whether `forward` also takes G samples in a row for each row of its context
 
     @abstractmethod
     def forward(self, context: Any, x: Tensor, time: Tensor) -> Tensor:

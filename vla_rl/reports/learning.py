@@ -31,6 +31,12 @@ _HEALTH = {
     "explained_variance": ("Explained variance", "1 is a perfect critic; 0 is no better than the mean.", False),
     "groups_kept": ("Groups kept", "Groups whose episodes all end alike teach nothing.", False),
     "value": ("Critics' target", "Growth beyond the largest return is overestimation.", False),
+    "advantage_spread": (
+        "Spread of Q in a group",
+        "What the critics think that the choice of a chunk is worth.",
+        False,
+    ),
+    "proxy_loss": ("Proxy's loss", "How far the critics' stand-in for the policy is from its samples.", False),
     "correction": ("Residual's size", "RMS share of its bounds. Near 100% it is saturated.", True),
     "base_success": ("Base's success", "In all the train episodes that it has played alone.", True),
     "returns_to_base": ("Returns to the base", "Each follows a clear fall below it.", False),
@@ -56,7 +62,7 @@ _IN_CURVES = {"success", "assisted_success", "val_success", "reward", "val_retur
 # Counters that say nothing about learning, and get no chart.
 _BOOKKEEPING = {
     *("iteration", "env_steps", "episodes", "wall_s", "robot_minutes", "restarts", "kept_contexts"),
-    *("policy_steps", "skipped_steps", "updates", "replay_steps", "groups_played"),
+    *("policy_steps", "skipped_steps", "updates", "replay_steps", "groups_played", "window_steps"),
 }
 _LINE_STYLES: dict[str, dict[str, Any]] = {
     "quiet": {"color": "#9aa5b1"},

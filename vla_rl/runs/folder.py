@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -245,11 +245,12 @@ class RunFolder:
         names = [_file_name(name) for name in (row["suite"], row.get("shift")) if name]
         return self.videos / f"{'-'.join([row['stage'], *names])}-task{row['task']}-{row['index']}.mp4"
 
-    def save_policy(self, policy: Model, spec: EnvSpec, seen: SeenStartStates) -> None:
+    def save_policy(self, save: Callable[[Path], None], spec: EnvSpec, seen: SeenStartStates) -> None:
+        """Replace `policy/` by the folder that `save` fills."""
         self.require_there()
         with replacing(self.policy) as aside:
             aside.mkdir()
-            policy.save(aside)
+            save(aside)
             write_trained_in(aside, spec, seen, self.read_config().get("sim") if self.config.exists() else None)
 
     def summarise(

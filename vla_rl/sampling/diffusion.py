@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vla_rl.contracts import bounded, require
 from vla_rl.policy import Batch, DiffusionPolicy, NoiseSchedule, Policy
-from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Sampler, Scores, require_head
+from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Scores, require_head
+from vla_rl.sampling.branches import BranchingSampler
 from vla_rl.sampling.fast_head import FastHead, Head
 from vla_rl.sampling.gaussian import NoiseConfig, draw_normal, normal_scores
 
@@ -41,14 +42,14 @@ class DiffusionTrace(Batch):
     floor: Tensor  # [B]: the least standard deviation of a step
 
 
-def transition(
-    schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, eta: float, follow_clip: bool = True
-) -> tuple[Tensor, float]:
-    """Return the mean and standard deviation of DDIM's step number `step`, from the head's `output` at `x`.
+def estimates(
+    schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, follow_clip: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Return the clean actions and the noise that the head's `output` at `x` implies, in step number `step`.
 
     With `follow_clip`, the noise is estimated again from the clipped action, as DDPM's posterior does.
     """
-    here, there = schedule.alpha_bars[schedule.levels[step]], schedule.destinations[step]
+    here = schedule.alpha_bars[schedule.levels[step]]
     signal, spread = math.sqrt(here), math.sqrt(1 - here)
     if schedule.prediction == "epsilon":
         clean, noise = (x - spread * output) / signal, output
@@ -59,11 +60,20 @@ def transition(
     if schedule.clip is not None:
         clean = clean.clamp(-schedule.clip, schedule.clip)
         noise = (x - signal * clean) / spread if follow_clip else noise
+    return clean, noise
+
+
+def transition(
+    schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, eta: float, follow_clip: bool = True
+) -> tuple[Tensor, float]:
+    """Return the mean and standard deviation of DDIM's step number `step`, from the head's `output` at `x`."""
+    here, there = schedule.alpha_bars[schedule.levels[step]], schedule.destinations[step]
+    clean, noise = estimates(schedule, step, x, output, follow_clip)
     variance = eta**2 * (1 - there) / (1 - here) * (1 - here / there)
     return math.sqrt(there) * clean + math.sqrt(max(1 - there - variance, 0.0)) * noise, math.sqrt(variance)
 
 
-class DiffusionSampler(Sampler):
+class DiffusionSampler(BranchingSampler):
     """Unlike DPPO, one network takes both tuned and other steps, so the result is an ordinary diffusion policy."""
 
     policy: DiffusionPolicy
@@ -73,6 +83,7 @@ class DiffusionSampler(Sampler):
         self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
         self._steps = policy.denoising_steps
         self._first_tuned = self._steps - (config.tuned_steps or self._steps)
+        self.branching_steps = range(self._first_tuned, self._steps)
 
     def act(self, context: Batch, rngs: Rngs) -> Tensor:
         return self.denoise(context, draw_normal(self.policy, rngs, self._steps + 1))
@@ -91,11 +102,10 @@ class DiffusionSampler(Sampler):
     @torch.no_grad()
     def steer(self, context: Batch, noise: Tensor) -> Tensor:
         """Denoise by DDIM, which is deterministic, even if the policy's own solver is DDPM."""
-        x, schedule = noise, self.policy.schedule
+        x = noise
         with self.head.on(context) as head:
             for step in range(self._steps):
-                output = self._output(head, x, step)
-                x, _ = transition(schedule, step, x, output, eta=0.0, follow_clip=schedule.solver == "ddpm")
+                x = self.solver_step(x, self._output(head, x, step), step)
         return x
 
     @torch.no_grad()
@@ -116,15 +126,30 @@ class DiffusionSampler(Sampler):
         head = partial(self.policy, context)
         return self._scores(trace, [self._transition(head, x, step, trace.floor) for step, x in starts])
 
+    def time(self, step: int, x: Tensor) -> Tensor:
+        return torch.full((len(x),), self.policy.schedule.levels[step], device=x.device)
+
+    def solver_step(self, x: Tensor, output: Tensor, step: int) -> Tensor:
+        schedule = self.policy.schedule
+        return transition(schedule, step, x, output, eta=0.0, follow_clip=schedule.solver == "ddpm")[0]
+
+    def exploring_step(self, x: Tensor, output: Tensor, step: int, progress: float) -> tuple[Tensor, Tensor]:
+        return self._floored(x, output, step, self.config.levels(progress, len(x), x.device))
+
+    def clean_actions(self, x: Tensor, output: Tensor, step: int) -> Tensor:
+        return estimates(self.policy.schedule, step, x, output)[0]
+
     def _scores(self, trace: DiffusionTrace, steps: list[tuple[Tensor, Tensor]]) -> Scores:
         means, stds = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
         scores = normal_scores(self.counted(trace.x[:, 1:]), self.counted(means), stds)
         return Scores(scores.log_probs.clamp(min=_LOWEST_LOG_DENSITY), scores.entropy)
 
     def _transition(self, head: Head, x: Tensor, step: int, floor: Tensor) -> tuple[Tensor, Tensor]:
-        mean, std = transition(self.policy.schedule, step, x, self._output(head, x, step), self.config.eta)
+        return self._floored(x, self._output(head, x, step), step, floor)
+
+    def _floored(self, x: Tensor, output: Tensor, step: int, floor: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = transition(self.policy.schedule, step, x, output, self.config.eta)
         return mean, floor.clamp(min=std)[:, None, None]
 
     def _output(self, head: Head, x: Tensor, step: int) -> Tensor:
-        level = torch.full((len(x),), self.policy.schedule.levels[step], device=x.device)
-        return head(x, level).float()
+        return head(x, self.time(step, x)).float()

@@ -63,9 +63,12 @@ class FastHead:
 
     @contextmanager
     def on(self, context: Batch) -> Iterator[Head]:
-        """Yield the head on `context`, for all the steps of one denoising loop. Call it without gradients."""
+        """Yield the head on `context`, for all the steps of one denoising loop. Call it without gradients.
+
+        It also takes G consecutive samples for each row of the context, on the plain path.
+        """
         if not self.enabled:
-            yield partial(self._policy, context)
+            yield partial(self._plain, context)
             return
         with self._lock:
             self._loaded = False
@@ -82,8 +85,8 @@ class FastHead:
 
     @torch.no_grad()
     def _call(self, context: Batch, x: Tensor, time: Tensor) -> Tensor:
-        if not self.enabled:
-            return self._policy(context, x, time)
+        if not self.enabled or len(x) > len(context):
+            return self._plain(context, x, time)
         inputs = self._load(_Inputs(context, x, time))
         size = len(inputs) if self._path == "compile" else min(padded_size(len(x)), len(inputs))
         if size in self._runs:
@@ -105,6 +108,11 @@ class FastHead:
             return expected
         self._runs[size] = run
         return output
+
+    def _plain(self, context: Batch, x: Tensor, time: Tensor) -> Tensor:
+        if (group := len(x) // len(context)) > 1 and not self._policy.shares_contexts:
+            context = context.map(lambda tensor: tensor.repeat_interleave(group, dim=0))
+        return self._policy(context, x, time)
 
     def _load(self, given: _Inputs) -> _Inputs:
         """Copy the inputs to where the graphs read them. Padding rows keep old values, which affect no other row."""

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from vla_rl.contracts import bounded, require
 from vla_rl.policy import Batch, FlowPolicy, Overlaps, Policy, upload
 from vla_rl.sampling.base import DenoisingConfig, Rngs, Sample, Sampler, Scores, require_head
+from vla_rl.sampling.branches import BranchingSampler
 from vla_rl.sampling.fast_head import FastHead, Head
 from vla_rl.sampling.gaussian import NoiseConfig, draw_normal, normal_scores
 from vla_rl.sampling.rtc import RTCGuidance
@@ -102,7 +103,7 @@ def transition(x: Tensor, velocity: Tensor, index: Tensor, noise: Tensor, steps:
     return mean, (sigma_squared * delta).sqrt()
 
 
-class FlowSDE(FlowSampler):
+class FlowSDE(FlowSampler, BranchingSampler):
     """Flow-SDE (πRL): replace the ODE by an SDE with the same marginals, and take Euler-Maruyama steps.
 
         σ_t² = a²·t / (1 − t)
@@ -117,6 +118,7 @@ class FlowSDE(FlowSampler):
         super().__init__(policy, config.fast_path)
         self.config = config
         self._steps = policy.denoising_steps
+        self.branching_steps = range(self._steps)
 
     @torch.no_grad()
     def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
@@ -150,6 +152,16 @@ class FlowSDE(FlowSampler):
         velocity = self.policy.velocities(context, trace.x, 1 - trace.index / self._steps)
         mean, std = transition(trace.x, velocity, trace.index, trace.noise[:, None], self._steps)
         return normal_scores(trace.x_next, self.counted(mean), std)
+
+    def solver_step(self, x: Tensor, output: Tensor, step: int) -> Tensor:
+        return x - output / self._steps
+
+    def exploring_step(self, x: Tensor, output: Tensor, step: int, progress: float) -> tuple[Tensor, Tensor]:
+        index = torch.full((len(x),), step, device=x.device)
+        return transition(x, output, index, self.config.levels(progress, len(x), x.device), self._steps)
+
+    def clean_actions(self, x: Tensor, output: Tensor, step: int) -> Tensor:
+        return x - (1 - step / self._steps) * output
 
 
 @dataclass

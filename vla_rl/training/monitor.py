@@ -21,6 +21,7 @@ from vla_rl.training.backend import RolloutBackend
 from vla_rl.training.checkpoints import Checkpoints, Counters
 from vla_rl.training.harm import Fall, find_fall
 from vla_rl.training.loop import Iteration, LearnerRank, Monitor, run_loop
+from vla_rl.training.plan import last_iteration
 from vla_rl.training.settings import RLSettings
 
 SPENT = "algo.max_actions is spent. Raise it to train further."
@@ -170,8 +171,7 @@ class RLMonitor(Monitor):
         return find_fall(self.metrics, settings.algo, start, val_success, settings.val.episodes, tasks)
 
     def last_iteration(self) -> int:
-        wanted, left = self._settings.algo.iterations, self._algorithm.iterations_left()
-        return wanted if left is None else min(wanted, self.done + left)
+        return last_iteration(self._settings.algo, self._backend.env.spec, self.done, self.counters.env_steps)
 
     def lost_reward(self) -> bool:
         """Return whether the policy earned rewards at first, and training has ended that."""

@@ -280,7 +280,7 @@ class OnlineRun:
         return kept, is_start, fall
 
     def _save_policy(self) -> None:
-        self._folder.save_policy(self.policy, self._spec, self._seen)
+        self._folder.save_policy(self._algorithm.save_policy, self._spec, self._seen)
 
     def _test(self, stage: str) -> Conditions:
         """Play the test of `stage`. The episodes of an interrupted one count if nothing has changed since."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vla_rl.algorithms.base import Algorithm
+from vla_rl.algorithms.base import Algorithm, AlgorithmConfig
 from vla_rl.contracts import Download, EnvSpec
 from vla_rl.runs.checkpoints import saved_numbers
 from vla_rl.runs.folder import RunFolder, readable_rows
@@ -14,6 +14,14 @@ from vla_rl.training.settings import RLSettings
 _WARM_UP_STEPS = 3  # they build tasks and compile
 _FEWEST_STEPS = 4
 _WINDOW_S = 5.0
+
+
+def last_iteration(algo: AlgorithmConfig, spec: EnvSpec, done: int, played: int) -> int:
+    """Return about where the run ends, after `done` iterations of `played` actions. It is `done` only at the end."""
+    if algo.max_actions is None or not (longest := algo.most_actions(spec)):
+        return algo.iterations
+    room, pace = algo.max_actions - played - longest, played / done if played else longest
+    return min(algo.iterations, done if room < 0 else done + 1 + int(room / pace))
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Workload:
         """
         algo, val, limits = settings.algo, settings.val, [task.max_steps for task in spec.tasks]
         first = done or 0
-        budget, longest = algo.action_budget(), algo.most_episodes() * max(limits)  # a curriculum may choose any task
+        budget, longest = algo.max_actions, algo.most_actions(spec)
         by_budget = False
         if last is None:
             last = algo.iterations
@@ -197,8 +205,7 @@ class Forecast:
         if warm_up and self._iterated:
             return
         self._iterated, self._updated = True, not warm_up
-        algo, budget = self._settings.algo, self._algorithm.iterations_left()
-        last = algo.iterations if budget is None else min(algo.iterations, number + budget)
+        last = last_iteration(self._settings.algo, self._spec, number, int(row["env_steps"]))
         if number >= last:
             return
         playing_s = row["simulate_s"] + row["infer_s"]

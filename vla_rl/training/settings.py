@@ -58,6 +58,12 @@ class RLSettings(ABC):
         if algo.most_episodes():
             require(algo.episodes >= learners, "algo.episodes", algo.episodes, f"at least the {learners} learners")
 
+    def check_budget(self, spec: EnvSpec) -> None:
+        """Refuse an `algo.max_actions` that allows no iteration."""
+        budget, longest = self.algo.max_actions, self.algo.most_actions(spec)
+        expected = f"at least the {longest} actions that an iteration of algo.episodes={self.algo.episodes} may take"
+        require(budget is None or budget >= longest, "algo.max_actions", budget, expected)
+
     def setup(self, spec: EnvSpec, device: torch.device, replay: Path) -> Setup:
         """Return what the algorithm starts from, on one rank and in a simulator."""
         setup = Setup(spec, self.policy, self.sampler, self.demonstrations, self.seed, device, replay)
@@ -102,7 +108,7 @@ class RobotTrainSettings(RLSettings, _OnRobot):
     def __post_init__(self) -> None:
         if not self.algo.runs_on_robots:
             raise InputError(
-                "On-policy RL needs more episodes than a robot can play. Choose algo=residual, rlpd or dsrl."
+                "On-policy RL needs more episodes than a robot can play. Choose algo=residual, ogpo, dsrl or rlpd."
             )
         if self.runtime.uses_ray:
             raise InputError("A robot is driven from the operator's terminal. Leave out runtime=ray.")

@@ -1,1 +1,1 @@
-"""Residual RL, DSRL and RLPD: one replay, one critic and one loop, with three ways to act."""
+"""Residual RL, DSRL, RLPD and OGPO: one replay, one critic and one loop, with four ways to act."""

@@ -1,4 +1,4 @@
-"""What residual RL, DSRL and RLPD train: a small actor network and its inputs, mostly on top of a frozen policy."""
+"""What an off-policy algorithm acts with: a small actor network and its inputs, mostly on top of a base policy."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vla_rl.algorithms.off_policy.critics import Critics, new_head
 from vla_rl.config.arguments import TARGET, as_argument
 from vla_rl.config.groups import is_shipped
 from vla_rl.config.settings import load_settings, to_values
-from vla_rl.contracts import Array, Camera, Conventions, Conversion, EnvSpec, Observation
+from vla_rl.contracts import Array, Camera, Conventions, Conversion, EnvSpec, InputError, Observation
 from vla_rl.policy import MANIFEST, Agent, Batch, Memory, PolicyConfig
-from vla_rl.sampling.base import SamplerConfig
+from vla_rl.sampling.base import Rngs, SamplerConfig
 from vla_rl.sampling.deployment import SampledPolicy, deploy
 from vla_rl.storage import write_json, write_tensors
 
@@ -38,6 +39,7 @@ BASE = "base"
 
 KIND = "off_policy"
 WEIGHTS = "actor.safetensors"
+_AGENTS_KEYS = ("path", "best_of")  # the `policy.*` keys that are not meant for the base
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,7 @@ class Encoder(nn.Module):
     def __init__(self, inputs: InputSpec, base_size: int) -> None:
         super().__init__()
         self.eyes = nn.ModuleList(CameraEncoder() for _ in inputs.cameras)
+        self.vector_size = inputs.vector_size
         self.size = inputs.vector_size + base_size + CameraEncoder.size * len(self.eyes)
         self.register_buffer("mean", torch.zeros(inputs.vector_size + base_size))
         self.register_buffer("scale", torch.ones(inputs.vector_size + base_size))
@@ -174,16 +177,6 @@ class Encoder(nn.Module):
         numbers = (torch.cat([encoded.vector, encoded.base], dim=1) - self.mean) / self.scale
         seen = [eye(encoded.frames[:, camera]) for camera, eye in enumerate(self.eyes)]
         return torch.cat([numbers.clamp(-_INPUT_LIMIT, _INPUT_LIMIT), *seen], dim=1)
-
-
-def new_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    """Return an actor's head. Its outputs start at exactly zero."""
-    last = nn.Linear(hidden, outputs)
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
-    return nn.Sequential(
-        nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), last
-    )
 
 
 @dataclass
@@ -217,7 +210,7 @@ class FrozenPolicy:
         cls, folder: Path, settings: dict[str, Any], outer: PolicyConfig, spec: EnvSpec, device: torch.device
     ) -> "FrozenPolicy":
         """`outer` are the settings of the agent above it, which are meant for the base."""
-        given = {key: value for key, value in asdict(outer).items() if value is not None and key != "path"}
+        given = {key: value for key, value in asdict(outer).items() if value is not None and key not in _AGENTS_KEYS}
         arguments = [as_argument("policy.path", folder), *(f"policy.{key}={value}" for key, value in given.items())]
         by_kind = {} if "policy" in settings else to_values(load_settings(_Path, arguments))
         stored = load_settings(_Settings, arguments, settings | by_kind)
@@ -242,12 +235,14 @@ class AgentInput:
     context: Batch | None  # the base's, if it has had to encode the observation
     queues: Sequence[Any] = ()  # what a residual keeps of each episode
     affine: Tensor | None = None  # [B, P]: a residual's, while it explores
+    kept: Batch | None = None  # what `Policy.encode` gave, if the policy itself learns from this observation
 
 
 class ActorNetwork(nn.Module):
     """All of an agent that learns, and all that `ActorCritic` needs of it."""
 
     trained: Tensor
+    critics: Critics  # their slow copies, only where the agent can choose among chunks by them
 
     def __init__(self, encoder: Encoder, hidden: int, choices: int, outputs: int) -> None:
         super().__init__()
@@ -262,6 +257,7 @@ class OffPolicyAgent(Agent):
     algorithm: ClassVar[str]
     learns_from_people: ClassVar[bool] = True  # whether a person's action is a choice that it could have made
     chunk = 1
+    best_of = 1  # the chunks that it samples, of which it executes the one that its critics value most
 
     def __init__(
         self, agent_spec: AgentSpec, base: FrozenPolicy | None, choices: int, outputs: int, base_size: int = 0
@@ -293,9 +289,15 @@ class OffPolicyAgent(Agent):
         context = self.open_base.look(observation)
         return AgentInput(from_features(self.open_base.policy.features(context)), context)
 
+    def explore(self, given: AgentInput, rngs: Rngs, noise_scales: Sequence[float], by_actor: Tensor) -> Tensor:
+        """Return the choice `[B, choices]` while exploring. Each row has its generator, and a factor on its noise."""
+        pairs = zip(noise_scales, rngs, strict=True)
+        noise = np.stack([scale * rng.standard_normal(self.choices, np.float32) for scale, rng in pairs])
+        return self.choose(given.encoded, torch.from_numpy(noise).to(self.device), by_actor)
+
     @abstractmethod
     def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
-        """Return the choice `[B, choices]` as deployed or, given `noise` of that shape, while exploring.
+        """Return the network's choice `[B, choices]` as deployed or, given `noise` of that shape, while exploring.
 
         A row that is not `by_actor` `[B]` leaves the network out, if there is a base.
         """
@@ -312,6 +314,12 @@ class OffPolicyAgent(Agent):
     def changed(self) -> bool:
         """Whether it is deployed otherwise than before it had learnt."""
         return bool(self.network.trained)
+
+    def choose_among(self, chunks: int) -> None:
+        """Set `best_of`. A black box is refused, since asking it twice about one observation may confuse it."""
+        if chunks > 1 and not isinstance(self.base, SampledPolicy):
+            raise InputError(f"best_of={chunks} samples the base many times, and {self.base.label} is a black box.")
+        self.best_of = chunks
 
     def adapt_to(self, demonstrated: Tensor) -> None:
         """See the demonstrations' actions `[N, D]`, before anything is played."""
@@ -342,10 +350,13 @@ class OffPolicyAgent(Agent):
         return self.network.state_dict()
 
     def save(self, folder: Path) -> None:
-        write_tensors(folder / WEIGHTS, self.learned())
         if self._source is not None:
             (folder / BASE).mkdir()
             self.base.save(folder / BASE)
+        self._save_network(folder)
+
+    def _save_network(self, folder: Path) -> None:
+        write_tensors(folder / WEIGHTS, self.learned())
         base = self._source and self._source.settings
         described = asdict(self.agent_spec)
         described["senses"] = described.pop("inputs")  # its name in format version 1

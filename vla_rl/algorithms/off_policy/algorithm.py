@@ -39,7 +39,7 @@ from vla_rl.algorithms.off_policy.replay import Experience, ReplayBuffers
 from vla_rl.contracts import Env, EnvSpec, Observation, RunError, Step, derive_seed, require
 from vla_rl.data.reading import read_demonstrations
 from vla_rl.evaluation.plans import training_plan
-from vla_rl.policy import Memory, concatenate
+from vla_rl.policy import Batch, Memory, concatenate
 from vla_rl.rollout.play import EpisodeState, OnFinish, Outcome, Player, play
 from vla_rl.sampling.deployment import SampledPolicy
 
@@ -52,55 +52,58 @@ _UNPROVEN = "its search for a change that beats the base policy"
 
 
 class OffPolicy(Algorithm):
-    """What residual RL, DSRL and RLPD share. Each brings its `agent`, its `learner` and a `remark` on its settings."""
+    """What the off-policy algorithms share. Each brings its `agent`, its `learner` and a `remark` on its settings."""
 
-    agent: OffPolicyAgent
+    updates_while_acting = True  # on a robot, in another process
 
     def __init__(
         self, agent: OffPolicyAgent, learner: ActorCritic, setup: Setup, remark: str, guard: Guard | None = None
     ) -> None:
-        self.policy = self.agent = agent
+        self.policy = self.agent = self.actor = agent
         self.learner, self.guard, self.config = learner, guard, learner.config
         self._setup, self._remark = setup, remark
-        step_limit = max(task.max_steps for task in setup.spec.tasks)
-        self.config.resolve_gamma(math.ceil(step_limit / agent.chunk))
-        self._longest = self.config.episodes * step_limit  # the actions of one iteration
-        expected = f"at least the {self._longest} actions that algo.episodes={self.config.episodes} episodes may take"
-        require(self.config.max_actions >= self._longest, "algo.max_actions", self.config.max_actions, expected)
+        self.config.resolve_gamma(math.ceil(max(task.max_steps for task in setup.spec.tasks) / agent.chunk))
         self.buffers = ReplayBuffers(self.config, setup.replay, agent.learns_from_people)
         self._demonstrations = DemoLoader(self.config, agent, setup, self.buffers)
         schedule = UpdateSchedule(learner, self.buffers)
         self.updater: Updater
-        if setup.halt is None:
+        if setup.halt is None or not self.updates_while_acting:
             self.updater = LocalUpdater(schedule, guard, setup.seed)
         else:  # a robot must not wait for an update
             self.updater = SubprocessUpdater(schedule, guard, setup.seed, setup.halt)
             agent.watchdog = self.updater.check
-        self._iterations = self._played = 0  # those that are complete, and their actions
+        self._played = 0  # the actions of the iterations that are complete
 
     def prepare(self, env: Env) -> tuple[str, ...]:
-        inputs = "the policy's frozen features" if self.agent.agent_spec.inputs.frozen else "an encoder of its own"
+        inputs = "the policy's frozen features" if self.actor.agent_spec.inputs.frozen else "an encoder of its own"
         learning = f"It learns on {inputs}, with a discount of {self.config.discount:.4g} per step."
         return f"{learning} {self._remark}".strip(), *self._demonstrations.notes
 
     def collect(self, env: Env, iteration: int, on_finish: OnFinish) -> Collected:
-        """Play the iteration's episodes, and store each as it ends. Those that an interrupted run stored count too."""
-        replay, updater, seed = self.buffers.online, self.updater, self._setup.seed
+        """Play the iteration's episodes, and store each as it ends. Those that an interrupted run stored count too.
+
+        The episodes are dealt to the ranks in turn, which all store them in one folder.
+        """
+        replay, updater, seed, ranks = self.buffers.online, self.updater, self._setup.seed, self._setup.ranks
         numbers = range(iteration * self.config.episodes, (iteration + 1) * self.config.episodes)
         plan = dict(zip(numbers, training_plan(env.spec, seed, numbers), strict=True))
-        replay.discard_damaged(numbers)
-        missing = [number for number in numbers if not replay.path(number).exists()]
+        own = [number for number in numbers if number % ranks.size == ranks.rank]
+        replay.discard_damaged(own)
+        missing = [number for number in own if not replay.path(number).exists()]
 
         def store(state: EpisodeState, episode: Experience) -> None:
             replay.store(missing[state.number], episode)
             updater.on_stored(numbers.stop)
 
-        self._demonstrations.store()
+        with ranks.shared_errors():
+            if ranks.rank == 0:
+                self._demonstrations.store()
         updater.start()
         updater.on_stored(numbers.stop)
-        explorer = Explorer(self.agent, store, updater.on_episode_start, self.guard, self._setup.sparse_reward)
-        fresh = play(env, [plan[number] for number in missing], explorer, seed, on_finish=on_finish)
-        played = dict(zip(missing, fresh, strict=True))
+        explorer = Explorer(self.actor, store, updater.on_episode_start, self.guard, self._setup.sparse_reward)
+        with ranks.shared_errors():
+            fresh = play(env, [plan[number] for number in missing], explorer, seed, on_finish=on_finish)
+        played = dict(pair for theirs in ranks.all_gather(list(zip(missing, fresh, strict=True))) for pair in theirs)
 
         outcomes, steps, guided, assisted = [], 0, 0, 0
         for number, episode in plan.items():
@@ -109,7 +112,7 @@ class OffPolicy(Algorithm):
             outcomes.append(replace(outcome, reward=stored.earned))
             steps, guided = steps + len(stored), guided + int(stored.intervened.sum())
             assisted += stored.success and not stored.unaided
-        self._iterations, self._played = iteration + 1, self._played + sum(each.steps for each in outcomes)
+        self._played += sum(each.steps for each in outcomes)
         metrics = {"intervened": guided / steps, "assisted_success": assisted / len(outcomes)} if guided else {}
         return Collected(outcomes, numbers, explorer.inference_s, metrics)
 
@@ -124,13 +127,8 @@ class OffPolicy(Algorithm):
     def caveats(self) -> tuple[str, ...]:
         return (_RETURNED,) if self.guard and self.guard.returns else ()
 
-    def iterations_left(self) -> int:
-        room = self.config.max_actions - self._played - self._longest
-        pace = self._played / self._iterations if self._iterations else self._longest
-        return 0 if room < 0 else 1 + int(room / pace)
-
     def warming_up(self, done: int) -> str | None:
-        if self.agent.changed:
+        if self.actor.changed:
             return None
         if self.guard and (self.guard.has_searched or self._played >= self.config.warmup_actions):
             return _UNPROVEN
@@ -141,12 +139,12 @@ class OffPolicy(Algorithm):
 
     def state_dict(self) -> StateDict:
         state = self.updater.state_dict()
-        counts = {"iterations": torch.tensor(self._iterations), "played": torch.tensor(self._played)}
+        counts = {"played": torch.tensor(self._played)}
         guard = {"guard": self.guard.state_dict()} if self.guard else {}
         return state | {"counts": state["counts"] | counts} | guard
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._iterations, self._played = int(state["counts"]["iterations"]), int(state["counts"]["played"])
+        self._played = int(state["counts"]["played"])
         if self.guard is not None:
             self.guard.load_state_dict(state.pop("guard"))
         self.updater.load_state_dict(state)
@@ -172,6 +170,7 @@ class _Notes:
     rng: np.random.Generator  # of exploration, apart from the base's noise
     assignment: Assignment
     observations: list[EncodedObservation] = field(default_factory=list)
+    contexts: list[Batch] = field(default_factory=list)  # of an agent that keeps them
     steps: list[tuple[Tensor, ...]] = field(default_factory=list)  # choice, executed, intervened, own choice, reward
 
 
@@ -202,13 +201,15 @@ class Explorer(Player):
                 rng = each.rng.spawn(1)[0]
                 each.kept[self] = _Notes(rng, self._guard.assign(rng.spawn(1)[0]) if self._guard else Assignment())
         given, notes = self._observe(observation, playing), [each.kept[self] for each in playing]
-        noise = np.stack(
-            [each.assignment.noise * each.rng.standard_normal(agent.choices, np.float32) for each in notes]
-        )
         by_actor = torch.tensor([each.assignment.role == Role.ACTOR for each in notes], device=agent.device)
-        self._choice = agent.choose(given.encoded, torch.from_numpy(noise).to(agent.device), by_actor)
+        rngs, scales = [each.rng for each in notes], [each.assignment.noise for each in notes]
+        self._choice = agent.explore(given, rngs, scales, by_actor)
         self._chunk = chunk = agent.execute(given, self._choice)
         self._record(given.encoded, playing)
+        if given.kept is not None:
+            kept = given.kept.to(_HOST)
+            for row, each_notes in enumerate(notes):
+                each_notes.contexts.append(kept[row : row + 1].map(torch.clone))
         self.inference_s += time.perf_counter() - started
         return chunk
 
@@ -221,9 +222,11 @@ class Explorer(Player):
                 "`Step.env_rewards`, and train with reward=env."
             )
         by_person = torch.zeros(rewards.shape, dtype=torch.bool) if step.intervened is None else step.intervened
-        choice, own = (
-            self._agent.as_choice(self._choice.cpu(), each) for each in (executed, torch.as_tensor(self._chunk))
-        )
+        proposed = torch.as_tensor(self._chunk)
+        # Zeros after an episode's last action would tell the critics that the chunk ends it.
+        taken = torch.arange(proposed.shape[1]) < torch.as_tensor(step.steps).cpu()[:, None]
+        whole = executed.where(taken[..., None], proposed.to(executed.dtype))
+        choice, own = (self._agent.as_choice(self._choice.cpu(), each) for each in (whole, proposed))
         parts = choice, executed, torch.as_tensor(by_person).cpu().any(dim=1), own, earned
         for row, each in enumerate(playing):
             each.kept[self].steps.append(tuple(part[row].clone() for part in parts))
@@ -241,6 +244,8 @@ class Explorer(Player):
             episode = Experience(concatenate(notes.observations), choices, done, intervened, *facts)
             if not self._sparse_reward:
                 episode = replace(episode, rewards=earned)
+            if notes.contexts:
+                episode = replace(episode, contexts=concatenate(notes.contexts))
             if intervened.any():
                 episode = replace(episode, proposed=own)
             if self._guard is not None:
@@ -280,6 +285,8 @@ def new_agent(
         conventions = replace(agent.conventions, action=setup.spec.action)  # the base converts its own to these
         inputs = InputSpec(True, agent.policy.feature_size)
     else:
+        expected = "false with a trained encoder, whose features change as it learns. Or set algo.encoder=frozen"
+        require(not config.lookahead, "algo.lookahead", True, expected)
         spec = _spec_for_encoder(config, setup)
         conventions = own_conventions(spec, config.task_state)
         inputs = InputSpec.own(spec, config.image_size, config.task_state)

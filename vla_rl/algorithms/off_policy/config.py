@@ -1,21 +1,21 @@
-"""The settings that `algo=residual`, `algo=dsrl` and `algo=rlpd` share."""
+"""The settings that the off-policy algorithms share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from vla_rl.algorithms.base import AlgorithmConfig
+from vla_rl.algorithms.base import MAX_ACTIONS, AlgorithmConfig
 from vla_rl.contracts import MAX_PIXELS, MAX_WIDTH, bounded, require
 from vla_rl.contracts.errors import MAX_BATCH, MAX_STEPS
 
-MAX_ACTIONS = 10**10
+MAX_SAMPLES = 256  # of one state
 _LOWEST_GAMMA = 0.95
 _HORIZONS_PER_EPISODE = 2.5  # a success at the step limit is then worth about exp(-2.5) = 0.08: four bins of a critic
 
 
 @dataclass
 class OffPolicyConfig(AlgorithmConfig):
-    """A step is one decision and what came of it: an action or, for DSRL, a chunk."""
+    """A step is one decision and what came of it: an action or, for DSRL and OGPO, a chunk."""
 
     takes_demonstrations: ClassVar[bool] = True
     learning_rate_key: ClassVar[str | None] = "actor_learning_rate"
@@ -23,7 +23,7 @@ class OffPolicyConfig(AlgorithmConfig):
     iterations: int = 100_000
     episodes: int = 16
     patience: int | None = 15
-    max_actions: int = bounded(60_000, ge=1, le=MAX_ACTIONS)  # the run ends before an iteration that could pass it
+    max_actions: int | None = 60_000
     warmup_actions: int = bounded(3_000, ge=0, le=MAX_ACTIONS)  # played before the first update
     critic_only_updates: int = bounded(1_000, ge=0, le=MAX_ACTIONS)  # come first
     update_ratio: float = bounded(0.5, gt=0, le=1000)  # critic updates per step
@@ -48,6 +48,7 @@ class OffPolicyConfig(AlgorithmConfig):
     critic_subset: int = bounded(2, ge=1)  # a target is the least of so many, drawn at random
     # The scalar head has a squared error. null: hl_gauss where success is the only reward, and else scalar.
     value_head: Literal["hl_gauss", "scalar"] | None = None
+    lookahead: bool = False  # whether the critics judge an action by the features that it is predicted to lead to
     target_rate: float = bounded(0.01, gt=0, le=1)
     actor_learning_rate: float = bounded(3e-4, gt=0)
     critic_learning_rate: float = bounded(1e-3, gt=0)
@@ -71,8 +72,9 @@ class OffPolicyConfig(AlgorithmConfig):
     def endless_discount(self) -> float | None:
         return self.discount
 
-    def action_budget(self) -> int | None:
-        return self.max_actions
+    def window_bytes(self) -> int:
+        """Return the room for the policy's contexts, of which demonstrations may take half."""
+        return 0
 
     def changed_policy(self, metrics: Mapping[str, float]) -> bool:
         return "policy_loss" in metrics

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,7 @@ from vla_rl.rollout.play import drop_plans
 
 _SHARE_OF_MEMORY = 0.6
 _MIB = 2**20
+_HOST = torch.device("cpu")
 
 
 def usable_demonstrations(
@@ -44,7 +46,7 @@ def usable_demonstrations(
     assert conversion is not None
     wanted = {task.instruction for task in spec.tasks}
     chosen = [each for each in found.episodes if each.low_dim.instructions[0] in wanted]
-    chosen = [each for each in chosen if each.success is not False or len(each) > 1 or each.final_low_dim]
+    chosen = [each for each in chosen if each.success is not False or len(each) > agent.chunk or each.final_low_dim]
     if not chosen:
         raise InputError(
             f"{where} are of other tasks, such as '{found.spec.tasks[0].instruction}', and this run's are such as "
@@ -87,36 +89,50 @@ def as_experience(
 ) -> Experience:
     """Return `demonstration` as `agent` encodes it, with what a residual's base would have done in each step.
 
-    A policy's steps count as the agent's own would: a takeover overrules the action that it proposed, and an episode
-    that was cut short has a future. An expert's steps count as a person's, as do those of an unknown actor.
+    A step is as many actions as the agent's chunk. A policy's steps count as the agent's own would: a takeover
+    overrules the action that it proposed, and an episode that was cut short has a future. An expert's steps count as a
+    person's, as do those of an unknown actor.
 
     Only vla-rl's recordings have an observation after the last action. A success can do without; a failure is then
-    cut short before that action.
+    cut short before its last step.
     """
     memory, success = Memory(np.random.default_rng(seed)), demonstration.success is not False
     actors, clip = demonstration.actors, agent.conventions.action.clip
     guided = np.ones(len(demonstration), bool) if actors is None else actors != "policy"
     overruled = demonstration.actor == "policy" and demonstration.proposed is not None and guided.any()
-    observations = []
+    looks, chunk = [], agent.chunk
+    has_final = demonstration.final_low_dim is not None
     for time, each in enumerate(demonstration.with_history(agent.history, include_final=True)):
         if overruled and 0 < time < len(guided) and guided[time - 1]:
             drop_plans(memory.kept)
-        observations.append(agent.observe(each, [memory]).encoded)
-    has_final = demonstration.final_low_dim is not None
+        if time % chunk == 0 or time == len(demonstration):
+            given = agent.observe(each, [memory])
+            looks.append((given.encoded.to(_HOST), None if given.kept is None else given.kept.to(_HOST)))
+    observations = [encoded for encoded, _ in looks]
     seen = concatenate([*observations, observations[-1]] if success and not has_final else observations)
     steps, terminated = len(seen) - 1, success or (has_final and bool(demonstration.terminated))
+    count = min(steps * chunk, len(demonstration))
+    times = torch.arange(steps * chunk).view(steps, chunk)
+    taken, times = times < count, times.clamp(max=count - 1)  # the last action fills its chunk
 
-    actions = clip(torch.tensor(demonstration.actions[:steps], dtype=torch.float32))
-    choices, by_person = agent.as_choice(actions, actions[:, None]), torch.tensor(guided[:steps])
-    episode = Experience(seen, choices, actions[:, None].clone(), by_person, steps, success, terminated)
+    def chunks(actions: np.ndarray) -> Tensor:
+        return clip(torch.tensor(actions, dtype=torch.float32))[times]
+
+    actions, by_person = chunks(demonstration.actions), torch.tensor(guided)[times].any(dim=1)
+    choices, executed = agent.as_choice(actions.flatten(1), actions), actions.where(taken[..., None], 0.0)
+    episode = Experience(seen, choices, executed, by_person, count, success, terminated)
+    if contexts := [kept for _, kept in looks[:steps] if kept is not None]:
+        episode = replace(episode, contexts=concatenate(contexts))
     if overruled and demonstration.proposed is not None:
-        own = clip(torch.tensor(demonstration.proposed[:steps], dtype=torch.float32))
-        episode = replace(episode, proposed=agent.as_choice(own, own[:, None]))
+        own = chunks(demonstration.proposed)
+        episode = replace(episode, proposed=agent.as_choice(own.flatten(1), own))
     if reward_model is None:
         return episode
     if isinstance(reward_model, OwnRewards):
-        return replace(episode, rewards=torch.from_numpy(reward_model.of_episode(demonstration, agent.chunk)[:steps]))
-    return replace(episode, rewards=_label(reward_model, demonstration, actions.numpy(), success, terminated))
+        rewards = torch.from_numpy(reward_model.of_episode(demonstration, chunk))
+    else:
+        rewards = _label(reward_model, demonstration, actions[taken].numpy(), success, terminated)
+    return replace(episode, rewards=rewards[times].where(taken, 0.0).sum(dim=1))
 
 
 def _label(
@@ -158,20 +174,22 @@ class DemoLoader:
             self.notes.append(f"Half of each batch comes from {len(self._waiting)} demonstrations.")
         elif copied is not None:  # so that it starts as it did, should the starting weights be needed again
             agent.adapt_to(buffers.demonstrated_actions())
-        self._rows = copied or sum(len(each) + 1 for each in self._waiting)
+        self._rows = copied or sum(math.ceil(len(each) / agent.chunk) + 1 for each in self._waiting)
         self.notes.append(self._require_room(config.replay_steps + self._rows))
 
     def store(self) -> None:
         if self._waiting:
-            watched = (
-                as_experience(
-                    each, self._agent, derive_seed("demonstration", self._setup.seed, number), self._setup.reward_model
-                )
-                for number, each in enumerate(self._waiting)
-            )
             with self._agent.offline():
-                self._buffers.store_demonstrations(watched, self._rows)
+                self._buffers.store_demonstrations(self._encoded(), self._rows)
             self._waiting = []
+
+    def _encoded(self) -> Iterator[Experience]:
+        setup, room = self._setup, self._config.window_bytes() // 2
+        for number, each in enumerate(self._waiting):
+            seed = derive_seed("demonstration", setup.seed, number)
+            episode = as_experience(each, self._agent, seed, setup.reward_model)
+            room -= 0 if episode.contexts is None else episode.contexts.nbytes
+            yield episode if room >= 0 else replace(episode, contexts=None)
 
     def _keep_rewarded(self) -> None:
         """Leave out the episodes that a dense reward cannot label, and refuse those without the simulator's own."""

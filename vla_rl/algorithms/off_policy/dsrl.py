@@ -25,7 +25,7 @@ class DSRLConfig(SACConfig):
 
     takes_demonstrations: ClassVar[bool] = False  # they do not say which noise would have led to them
 
-    max_actions: int = 200_000
+    max_actions: int | None = 200_000
     episodes: int = 32
     base_episodes: int = bounded(16, ge=0, le=MAX_EPISODES)  # the fewest that measure the base; 0: it never returns
     noise_bound: float = bounded(2.0, gt=0)

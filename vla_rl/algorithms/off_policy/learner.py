@@ -1,4 +1,4 @@
-"""Learning from replay: the critics, one actor-critic update, and how many updates the episodes have earned."""
+"""Learning from replay: one actor-critic update, and how many updates the episodes have earned."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,17 +7,16 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 from statistics import fmean
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from vla_rl.algorithms.base import StateDict
 from vla_rl.algorithms.losses import HLGauss
 from vla_rl.algorithms.off_policy.agent import ActorNetwork, EncodedObservation, seeded
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
+from vla_rl.algorithms.off_policy.critics import Critics
 from vla_rl.algorithms.off_policy.guard import Directive, Guard
 from vla_rl.algorithms.off_policy.replay import ReplayBuffers, Transitions, takeover_cost
 from vla_rl.algorithms.optimizer import GuardedAdam, not_finite
@@ -38,46 +37,11 @@ def random_shift(frames: Tensor, pixels: int, generator: torch.Generator) -> Ten
     return flat.reshape(-1, 3).index_select(0, places).view_as(frames)
 
 
-class Critics(nn.Module):
-    """E independent two-layer LayerNorm MLPs, run as one batch."""
-
-    def __init__(self, members: int, inputs: int, hidden: int, histogram: HLGauss | None) -> None:
-        super().__init__()
-        self.histogram = histogram
-        sizes = list(pairwise((inputs, hidden, hidden, histogram.bins if histogram else 1)))
-        self.weights = nn.ParameterList(
-            torch.empty(members, before, after).uniform_(-1, 1) / math.sqrt(before) for before, after in sizes
-        )
-        self.biases = nn.ParameterList(torch.zeros(members, 1, after) for _, after in sizes)
-        self.weights[-1].data.mul_(0.01)
-        if histogram:
-            self.biases[-1].data.copy_(histogram.logits_near_zero())
-
-    def forward(self, features: Tensor, actions: Tensor, members: Tensor | None = None) -> Tensor:
-        """Values `[E, B]`, or those of the `members` alone."""
-        outputs = self._outputs(features, actions, members)
-        return self.histogram.decode(outputs) if self.histogram else outputs[..., 0]
-
-    def loss(self, features: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
-        """`[E, B]`: each member's own error against the `targets` `[B]`."""
-        outputs = self._outputs(features, actions, None)
-        return self.histogram.loss(outputs, targets) if self.histogram else (outputs[..., 0] - targets) ** 2
-
-    def _outputs(self, features: Tensor, actions: Tensor, members: Tensor | None) -> Tensor:
-        x = torch.cat([features, actions], dim=1)[None]
-        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if members is not None:
-                weight, bias = weight[members], bias[members]
-            if depth:
-                x = functional.layer_norm(x, x.shape[2:]).relu()
-            x = torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
-        return x
-
-
 class ActorCritic(ABC):
     """Trains the critics on n-step targets, and the actor on a subclass's loss."""
 
     has_demonstrations = False
+    actor_metric = "policy_loss"
 
     def __init__(self, config: OffPolicyConfig, network: ActorNetwork, seed: int, sparse_reward: bool = True) -> None:
         config.resolve_value_head(sparse_reward)
@@ -85,8 +49,12 @@ class ActorCritic(ABC):
         self.largest_return = 0.0  # dense rewards are divided by it, so that values lie within about ±1
         self.config, self.network, self.device, self.updates = config, network, network.trained.device, 0
         histogram = HLGauss(0.0, 1.0) if config.value_head == "hl_gauss" else None
+        inputs, lookahead = (
+            network.encoder.size + network.choices,
+            network.encoder.vector_size if config.lookahead else 0,
+        )
         with seeded(derive_seed("critic", seed)):
-            critics = Critics(config.critics, self.network.encoder.size + network.choices, config.hidden, histogram)
+            critics = Critics(config.critics, inputs, config.hidden, histogram, lookahead)
         self.critics = critics.to(self.device)
         self.targets = deepcopy(self.critics).requires_grad_(False)
         by_critic = dict(self.critics.named_parameters()) | dict(self.network.encoder.named_parameters("encoder"))
@@ -94,6 +62,11 @@ class ActorCritic(ABC):
         self._actor_optimizer = self._new_actor_optimizer()
         self.returns, self._held = 0, False
         self._actor_from = config.critic_only_updates  # the last update that leaves the actor alone
+
+    def fit(self, buffers: ReplayBuffers) -> None:
+        """Fix the inputs' normalisation, at the end of the warm-up."""
+        vectors, bases, _ = buffers.numbers()
+        self.network.encoder.fit(vectors, bases)
 
     def follow(self, directive: Directive) -> None:
         self._held = directive.holds_actor
@@ -149,7 +122,8 @@ class ActorCritic(ABC):
         metrics: dict[str, float] = {}
         targets = self.target(batch, generator)
         features = self._encode(batch.encoded, generator)
-        loss = self.critics.loss(features, self.critic_action(batch.choice, batch.encoded), targets).mean()
+        changes = batch.change / self.network.encoder.scale[: batch.change.shape[1]] if config.lookahead else None
+        loss = self.critics.loss(features, self.critic_action(batch.choice, batch.encoded), targets, changes).mean()
         loss.backward()
         if self._critic_optimizer.step(loss.item(), config.critic_learning_rate) is not None:
             metrics |= {"value_loss": loss.item(), "value": targets.mean().item()}
@@ -162,7 +136,7 @@ class ActorCritic(ABC):
             loss, found = self.actor_loss(features.detach(), batch.encoded, generator)
             loss.backward(inputs=list(self.network.head.parameters()))
             if self._actor_optimizer.step(loss.item(), config.actor_learning_rate) is not None:
-                metrics |= {"policy_loss": loss.item(), **found}
+                metrics |= {self.actor_metric: loss.item(), **found}
                 self.network.trained.fill_(True)
         return metrics
 
@@ -242,7 +216,7 @@ class UpdateSchedule:
     def __init__(self, learner: ActorCritic, buffers: ReplayBuffers) -> None:
         self.learner, self.buffers, self._config = learner, buffers, learner.config
         self._actions = 0
-        self._steps = 0  # since the warm-up
+        self.steps = 0  # since the warm-up
 
     def admit(self, stop: int) -> None:
         """Admit the episodes before number `stop`. If they end the warm-up, all of their steps earn updates."""
@@ -260,14 +234,14 @@ class UpdateSchedule:
         for each in filter(None, (replay, self.buffers.demonstrations)):
             self.learner.widen_scale(each.largest_return)
         if self._actions >= self._config.warmup_actions:
-            if not self._steps:
-                self.learner.network.encoder.fit(*self.buffers.numbers())
-            self._steps += steps
+            if not self.steps:
+                self.learner.fit(self.buffers)
+            self.steps += steps
 
     @property
     def due(self) -> int:
         config = self._config
-        earned = config.critic_only_updates + math.floor(config.update_ratio * self._steps) if self._steps else 0
+        earned = config.critic_only_updates + math.floor(config.update_ratio * self.steps) if self.steps else 0
         return max(earned - self.learner.updates, 0)
 
     def update(self, generator: torch.Generator) -> dict[str, float]:
@@ -275,14 +249,14 @@ class UpdateSchedule:
 
     def state_dict(self) -> StateDict:
         replay = self.buffers.online
-        counts = {"actions": torch.tensor(self._actions), "steps": torch.tensor(self._steps)}
+        counts = {"actions": torch.tensor(self._actions), "steps": torch.tensor(self.steps)}
         held = {"episodes": torch.tensor([replay.oldest, replay.next])}
         return self.learner.state_dict() | {"counts": counts, "replay": held}
 
     def load_state_dict(self, state: StateDict) -> None:
         """Replay stays empty: `held_episodes` says what to restore."""
         self.learner.load_state_dict(state)
-        self._actions, self._steps = int(state["counts"]["actions"]), int(state["counts"]["steps"])
+        self._actions, self.steps = int(state["counts"]["actions"]), int(state["counts"]["steps"])
 
 
 def held_episodes(state: StateDict) -> tuple[int, int]:

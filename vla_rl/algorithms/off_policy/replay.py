@@ -55,6 +55,7 @@ class Experience:
     role: int | None = None  # a `guard.Role`
     affine: Tensor | None = None  # [P]: a residual's
     rewards: Tensor | None = None  # [T]; None: the only reward is 1, for the last step of a success
+    contexts: Batch | None = None  # [T]: each step's `AgentInput.kept`. They have a file of their own.
 
     def __len__(self) -> int:
         return len(self.choices)
@@ -174,6 +175,7 @@ class Transitions(Batch):
     reward: Tensor  # [B]: discounted, over the next n steps or up to the episode's end
     discount: Tensor  # [B]: of the value at `later`; zero if the episode terminated by then
     later: EncodedObservation
+    change: Tensor  # [B, F]: of `encoded.vector` in this one step; NaN in one that ends an episode or is overruled
 
 
 @dataclass(frozen=True)
@@ -211,7 +213,13 @@ class Replay:
     def path(self, number: int) -> Path:
         return self.folder / f"{number:08d}.safetensors"
 
+    def contexts_path(self, number: int) -> Path:
+        return self.folder / "contexts" / self.path(number).name
+
     def store(self, number: int, episode: Experience) -> None:
+        if episode.contexts is not None:  # first, since an episode whose own file exists is not played again
+            tensors = {str(place): tensor for place, tensor in enumerate(episode.contexts.tensors())}
+            write_tensors(self.contexts_path(number), tensors)
         episode.write(self.path(number))
 
     def admit(self) -> Experience:
@@ -278,10 +286,10 @@ class Replay:
         """How many of the steps hold a person's action."""
         return len(self._guided)
 
-    def numbers(self) -> tuple[Tensor, Tensor]:
-        """The vector and the base's action of every observation."""
+    def numbers(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The vector and the base's action of every observation, and the choice of every step."""
         places = torch.arange(self._tail, self._head) % self._capacity
-        return self._rows.vector[places], self._rows.base[places]
+        return self._rows.vector[places], self._rows.base[places], self._rows.choice[places[self._rows.hop[places] > 0]]
 
     def draw(self, size: int, generator: torch.Generator) -> Transitions:
         """Draw a batch, in which every step is equally likely."""
@@ -310,7 +318,9 @@ class Replay:
     def _transitions(self, places: Tensor) -> Transitions:
         rows = self._rows.map(lambda column: column.index_select(0, places))
         later = (places + rows.hop) % self._capacity
-        return Transitions(self._encoded(places), rows.choice, rows.reward, rows.discount, self._encoded(later))
+        change = self._rows.vector.index_select(0, (places + 1) % self._capacity) - rows.vector
+        change[(rows.hop == 1) & (rows.discount == 0)] = torch.nan
+        return Transitions(self._encoded(places), rows.choice, rows.reward, rows.discount, self._encoded(later), change)
 
     def _encoded(self, places: Tensor) -> EncodedObservation:
         vector, base = (column.index_select(0, places) for column in (self._rows.vector, self._rows.base))
@@ -390,9 +400,9 @@ class ReplayBuffers:
             parts.append((self.demonstrations or self.online).draw(size // 2 - from_guided, generator))
         return concatenate(parts)
 
-    def numbers(self) -> tuple[Tensor, Tensor]:
-        vectors, bases = zip(*(each.numbers() for each in (self.online, self.demonstrations) if each), strict=True)
-        return torch.cat(vectors), torch.cat(bases)
+    def numbers(self) -> tuple[Tensor, ...]:
+        parts = zip(*(each.numbers() for each in (self.online, self.demonstrations) if each), strict=True)
+        return tuple(torch.cat(part) for part in parts)
 
     def _replay_of(self, folder: Path, rows: int) -> Replay:
         config = self._config

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_rl.algorithms.base import Algorithm, Setup, StateDict
+from vla_rl.algorithms.base import MAX_ACTIONS, Algorithm, Setup, StateDict
 from vla_rl.algorithms.off_policy.agent import (
     ActorNetwork,
     AgentInput,
@@ -24,7 +24,7 @@ from vla_rl.algorithms.off_policy.agent import (
     OffPolicyAgent,
 )
 from vla_rl.algorithms.off_policy.algorithm import OffPolicy, load_base, new_agent
-from vla_rl.algorithms.off_policy.config import MAX_ACTIONS, OffPolicyConfig
+from vla_rl.algorithms.off_policy.config import MAX_SAMPLES, OffPolicyConfig
 from vla_rl.algorithms.off_policy.guard import Directive
 from vla_rl.algorithms.off_policy.learner import ActorCritic
 from vla_rl.algorithms.off_policy.replay import Transitions
@@ -68,6 +68,9 @@ class ResidualConfig(OffPolicyConfig):
     target_noise: float = bounded(0.1, ge=0)  # the same in the critic's target
     penalty: float = bounded(0.03, ge=0)  # on the correction's mean squared share of its bound, without the gain
 
+    # The base's chunks among which the critics choose. null: as 1, and the result holds no critics.
+    best_of: int | None = bounded(1, ge=1, le=MAX_SAMPLES)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.bounds is not None:
@@ -79,6 +82,7 @@ class ResidualConfig(OffPolicyConfig):
     def migrate(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         return super().migrate(stored) | {
             "base_episodes": 0,
+            "best_of": None,
             "critic_skill": None,
             "drift_steps": None,
             "rotation_drift_steps": None,
@@ -104,7 +108,7 @@ class ResidualConfig(OffPolicyConfig):
             isinstance(base.agent, SampledPolicy) and sum(map(torch.numel, base.agent.parameters())) < _CHEAP_PARAMETERS
         )
         acting = {key: getattr(self, key) for key in ("gain_bound", "drift_steps", "rotation_drift_steps")}
-        acting["guarded"] = self.base_episodes > 0
+        acting |= {"guarded": self.base_episodes > 0, "best_of": self.best_of or 1}
         agent = new_agent(ResidualAgent, self, setup, base, frozen=cheap, bounds=bounds, **acting)
         assert isinstance(agent, ResidualAgent)
         agent.noise, guard, remark = self.noise, None, f"Corrections stay within ±{bounds}"
@@ -198,6 +202,12 @@ def combine(network: ActorNetwork, base: Tensor, share: Tensor) -> Tensor:
     return (base + network.get_buffer("bounds") * share.clamp(-1, 1)).clamp(*network.get_buffer("limits"))
 
 
+def as_share(network: ActorNetwork, action: Tensor, base: Tensor) -> Tensor:
+    """Return an action as the critics take it: a share of the bounds, which makes a small correction a large input."""
+    bounds = network.get_buffer("bounds")
+    return (action - base) / bounds.where(bounds > 0, 1.0)
+
+
 class _Queue(deque[np.ndarray]):
     """The base's actions that are still to come in an episode."""
 
@@ -239,6 +249,7 @@ class ResidualAgent(OffPolicyAgent):
             stored = self._guarded and name in decided
             self.network.register_buffer(name, torch.tensor(values).float(), persistent=stored)
         self.network.register_buffer("enabled", torch.tensor(not self._guarded), persistent=self._guarded)
+        self.choose_among(agent_spec.acting.get("best_of", 1))
         self._ask = self.base.act  # a method, so that an agent which stands in for the base is no submodule
 
     @torch.no_grad()
@@ -248,17 +259,34 @@ class ResidualAgent(OffPolicyAgent):
         queues = [each.kept.setdefault(self, _Queue()) for each in memories]
         if empty := [row for row, queue in enumerate(queues) if not queue]:
             theirs = [memories[row] for row in empty]
-            if given.context is None:
+            if self.best_of > 1 and self.network.trained:
+                chunks = self._best_chunks(given, observation, empty, theirs)
+            elif given.context is None:
                 chunks = self._ask(observation.take(empty), theirs)
             else:
                 chunks = self.open_base.act_on(given.context[torch.tensor(empty)], theirs)
             for row, chunk in zip(empty, chunks, strict=True):
                 queues[row].extend(chunk)
-        proposed = self._from_env(np.stack([queue.popleft() for queue in queues]).astype(np.float32))
-        base = torch.from_numpy(proposed).to(self.device)
-        # Clipping would hide an infinite action from the environment, which refuses it.
-        base = base.where(base.isinf(), base.clamp(*self.network.get_buffer("limits")))
+        base = self._normalised(np.stack([queue.popleft() for queue in queues]))
         return replace(given, encoded=replace(given.encoded, base=base), queues=queues, affine=affine)
+
+    def _normalised(self, actions: np.ndarray) -> Tensor:
+        base = torch.from_numpy(self._from_env(actions.astype(np.float32))).to(self.device)
+        # Clipping would hide an infinite action from the environment, which refuses it.
+        return base.where(base.isinf(), base.clamp(*self.network.get_buffer("limits")))
+
+    def _best_chunks(
+        self, given: AgentInput, observation: Observation, rows: list[int], memories: Sequence[Memory]
+    ) -> np.ndarray:
+        """Return for each of `rows` the base's chunk whose first action, once corrected, the critics value most."""
+        network, base, index = self.network, self.open_base, torch.tensor(rows)
+        context = base.look(observation.take(rows)) if given.context is None else given.context[index]
+        samples, values = [base.act_on(context, memories) for _ in range(self.best_of)], []
+        for chunks in samples:
+            encoded = replace(given.encoded[index], base=self._normalised(chunks[:, 0]))
+            share = as_share(network, self.choose(encoded, None), encoded.base)
+            values.append(network.critics(network.encoder(encoded), share).mean(dim=0))
+        return np.stack(samples)[torch.stack(values).argmax(dim=0).cpu().numpy(), np.arange(len(rows))]
 
     def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         share, _ = shares(self.network, self.network.encoder(encoded), encoded.base)
@@ -300,7 +328,7 @@ class ResidualAgent(OffPolicyAgent):
 
     def running_ahead(self, wrap: Callable[[Agent], Agent]) -> Agent:
         """Only the base runs ahead, since a correction answers the present observation."""
-        if not self.agent_spec.inputs.frozen:
+        if not self.agent_spec.inputs.frozen and self.best_of == 1:
             self._ask = wrap(self.base).act
         return self
 
@@ -312,6 +340,8 @@ class ResidualTD3(ActorCritic):
 
     def __init__(self, config: ResidualConfig, network: ActorNetwork, seed: int, sparse_reward: bool = True) -> None:
         super().__init__(config, network, seed, sparse_reward)
+        if config.best_of is not None:
+            network.critics = self.targets
         self._free = network.get_buffer("bounds") > 0
         self._skill = torch.zeros((0, 2))  # of episodes: the mean value that the critics gave, and the reward earned
 
@@ -364,8 +394,7 @@ class ResidualTD3(ActorCritic):
             self._skill = state["skill"]["episodes"].clone()
 
     def critic_action(self, choice: Tensor, encoded: EncodedObservation) -> Tensor:
-        """Return the combined action as a share of the bounds, which makes a small correction a large input."""
-        return (choice - encoded.base) / self.network.get_buffer("bounds").where(self._free, 1.0)
+        return as_share(self.network, choice, encoded.base)
 
     def next_action(self, features: Tensor, encoded: EncodedObservation, generator: torch.Generator) -> Tensor:
         share, _ = shares(self.network, features, encoded.base)
