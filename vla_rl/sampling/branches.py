@@ -1,9 +1,11 @@
 """Groups of denoising chains that branch at one step, for a policy gradient at states that were played earlier.
 
-A group follows the deployed solver from one initial noise up to a step k. There it takes G exploring steps, and each
-branch then jumps to the head's estimate of the clean actions. All G steps share one mean, so the gradient of all their
-likelihoods costs one pass of the head. For K steps, a group costs about K/2 + G passes without gradients and one with,
-where G whole chains would cost G·K of each.
+A group follows the deployed solver from one initial noise. At one step it adds G draws of the sampler's exploration
+noise, and each branch then follows the solver to the end. The G steps share one mean, so the gradient of all their
+likelihoods costs one pass of the head, where G whole chains of K steps would cost G·K.
+
+The mean is the solver's own, and no later step is skipped. With the exploring mean, or an estimate of the chain's end,
+the policy learns what is good for those, and the deployed policy drifts away from it.
 """
 
 from abc import abstractmethod
@@ -22,35 +24,28 @@ from vla_rl.sampling.gaussian import normal_scores
 class Branches(Batch):
     """B groups of G branches."""
 
-    step: Tensor  # [B]: the denoising step at which each group branched.
+    step: Tensor  # [B]: the denoising step at which each group branched
     x: Tensor  # [B, H, W]: where that step began
     x_next: Tensor  # [B, G, C, D]: where each branch went, in the coordinates that are executed
 
 
 class BranchingSampler(Sampler):
-    """A sampler whose exploring steps are Gaussians with no weights of their own.
-
-    The abstract methods take the head's `output` at `x`, both `[B, H, W]`, in denoising step number `step`.
-    """
+    """A sampler whose exploration noise is Gaussian, with no weights of its own."""
 
     head: FastHead
-    branching_steps: range  # those that are trained, up to the last
+    steps: int  # K, which are numbered from the noisiest
 
     @abstractmethod
     def time(self, step: int, x: Tensor) -> Tensor:
-        """Return the head's last input `[B]` in that step."""
+        """Return the head's last input `[B]` in this step."""
 
     @abstractmethod
     def solver_step(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        """Return the next x without noise."""
+        """Return the next x without noise, given the head's `output` at `x`. All are `[B, H, W]`."""
 
     @abstractmethod
-    def exploring_step(self, x: Tensor, output: Tensor, step: int, progress: float) -> tuple[Tensor, Tensor]:
-        """Return the next x's mean, and its standard deviation `[B, 1, 1]`."""
-
-    @abstractmethod
-    def clean_actions(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        """Return the actions that the head expects the chain to end in."""
+    def exploration_std(self, step: int, progress: float) -> float:
+        """Return the standard deviation of this step while exploring."""
 
     @torch.no_grad()
     def branch(self, context: Batch, step: int, x: Tensor, draws: Tensor, progress: float) -> tuple[Branches, Tensor]:
@@ -59,20 +54,22 @@ class BranchingSampler(Sampler):
         `x` `[B, H, W]` is the initial noise, and `draws` `[B, G, C, D]` the standard normal noise of the branches.
         """
         with self.head.on(context) as head:
-            for earlier in range(step):
-                x = self.solver_step(x, head(x, self.time(earlier, x)).float(), earlier)
-            mean, std = self.exploring_step(x, head(x, self.time(step, x)).float(), step, progress)
-            ends = mean[:, None].repeat(1, draws.shape[1], 1, 1)
-            x_next = self.counted(ends).add_(std[:, None] * draws)
-            if step + 1 < self.branching_steps.stop:
-                flat = ends.flatten(0, 1)
-                ends = self.clean_actions(flat, head(flat, self.time(step + 1, flat)).float(), step + 1).view_as(ends)
-        return Branches(torch.full((len(x),), step), x, x_next.clone()), ends
+
+            def solve(x: Tensor, steps: range) -> Tensor:
+                for each in steps:
+                    x = self.solver_step(x, head(x, self.time(each, x)).float(), each)
+                return x
+
+            x = solve(x, range(step))
+            branched = solve(x, range(step, step + 1))[:, None].repeat(1, draws.shape[1], 1, 1)
+            x_next = self.counted(branched).add_(self.exploration_std(step, progress) * draws).clone()
+            ends = solve(branched.flatten(0, 1), range(step + 1, self.steps)).view_as(branched)
+        return Branches(torch.full((len(x),), step), x, x_next), ends
 
     def score_branches(self, context: Batch, branches: Branches, progress: float) -> Tensor:
         """Return the log-probabilities `[B, G]` of `branches` under the present weights, with gradients.
 
-        Rows of one step should lie together, since each run of them is a few more small operations.
+        Rows of one step should lie together, since each run of them takes a few small operations.
         """
         device = self.policy.device
         x, x_next = upload(branches.x, device), upload(branches.x_next, device)
@@ -80,6 +77,7 @@ class BranchingSampler(Sampler):
         starts = x.split(counts)
         times = torch.cat([self.time(step, start) for step, start in zip(steps, starts, strict=True)])
         outputs = self.policy(context, x, times).float().split(counts)
-        runs = [self.exploring_step(*each, progress) for each in zip(starts, outputs, steps, strict=True)]
-        mean, std = (torch.cat(part) for part in zip(*runs, strict=True))
-        return normal_scores(x_next, self.counted(mean)[:, None], std[:, None]).log_probs.sum(dim=(2, 3))
+        mean = torch.cat([self.solver_step(*each) for each in zip(starts, outputs, steps, strict=True)])
+        stds = torch.tensor([self.exploration_std(step, progress) for step in branches.step.tolist()])
+        scores = normal_scores(x_next, self.counted(mean)[:, None], upload(stds, device).view(-1, 1, 1, 1))
+        return scores.log_probs.sum(dim=(2, 3))

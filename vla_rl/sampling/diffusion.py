@@ -42,14 +42,14 @@ class DiffusionTrace(Batch):
     floor: Tensor  # [B]: the least standard deviation of a step
 
 
-def estimates(
-    schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, follow_clip: bool = True
-) -> tuple[Tensor, Tensor]:
-    """Return the clean actions and the noise that the head's `output` at `x` implies, in step number `step`.
+def transition(
+    schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, eta: float, follow_clip: bool = True
+) -> tuple[Tensor, float]:
+    """Return the mean and standard deviation of DDIM's step number `step`, from the head's `output` at `x`.
 
     With `follow_clip`, the noise is estimated again from the clipped action, as DDPM's posterior does.
     """
-    here = schedule.alpha_bars[schedule.levels[step]]
+    here, there = schedule.alpha_bars[schedule.levels[step]], schedule.destinations[step]
     signal, spread = math.sqrt(here), math.sqrt(1 - here)
     if schedule.prediction == "epsilon":
         clean, noise = (x - spread * output) / signal, output
@@ -60,17 +60,13 @@ def estimates(
     if schedule.clip is not None:
         clean = clean.clamp(-schedule.clip, schedule.clip)
         noise = (x - signal * clean) / spread if follow_clip else noise
-    return clean, noise
-
-
-def transition(
-    schedule: NoiseSchedule, step: int, x: Tensor, output: Tensor, eta: float, follow_clip: bool = True
-) -> tuple[Tensor, float]:
-    """Return the mean and standard deviation of DDIM's step number `step`, from the head's `output` at `x`."""
-    here, there = schedule.alpha_bars[schedule.levels[step]], schedule.destinations[step]
-    clean, noise = estimates(schedule, step, x, output, follow_clip)
-    variance = eta**2 * (1 - there) / (1 - here) * (1 - here / there)
+    variance = _variance(schedule, step, eta)
     return math.sqrt(there) * clean + math.sqrt(max(1 - there - variance, 0.0)) * noise, math.sqrt(variance)
+
+
+def _variance(schedule: NoiseSchedule, step: int, eta: float) -> float:
+    here, there = schedule.alpha_bars[schedule.levels[step]], schedule.destinations[step]
+    return eta**2 * (1 - there) / (1 - here) * (1 - here / there)
 
 
 class DiffusionSampler(BranchingSampler):
@@ -81,19 +77,18 @@ class DiffusionSampler(BranchingSampler):
 
     def __init__(self, config: DiffusionSamplerConfig, policy: DiffusionPolicy) -> None:
         self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
-        self._steps = policy.denoising_steps
-        self._first_tuned = self._steps - (config.tuned_steps or self._steps)
-        self.branching_steps = range(self._first_tuned, self._steps)
+        self.steps = policy.denoising_steps
+        self._first_tuned = self.steps - (config.tuned_steps or self.steps)
 
     def act(self, context: Batch, rngs: Rngs) -> Tensor:
-        return self.denoise(context, draw_normal(self.policy, rngs, self._steps + 1))
+        return self.denoise(context, draw_normal(self.policy, rngs, self.steps + 1))
 
     @torch.no_grad()
     def denoise(self, context: Batch, draws: Tensor) -> Tensor:
         """Run the policy's own solver. `draws` `[B, K + 1, H, W]` holds the initial noise, and then each step's."""
         x, ancestral = draws[:, 0], self.policy.schedule.solver == "ddpm"
         with self.head.on(context) as head:
-            for step in range(self._steps):
+            for step in range(self.steps):
                 output = self._output(head, x, step)
                 mean, std = transition(self.policy.schedule, step, x, output, float(ancestral), follow_clip=ancestral)
                 x = mean + std * draws[:, step + 1]
@@ -104,17 +99,17 @@ class DiffusionSampler(BranchingSampler):
         """Denoise by DDIM, which is deterministic, even if the policy's own solver is DDPM."""
         x = noise
         with self.head.on(context) as head:
-            for step in range(self._steps):
+            for step in range(self.steps):
                 x = self.solver_step(x, self._output(head, x, step), step)
         return x
 
     @torch.no_grad()
     def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
-        draws = draw_normal(self.policy, rngs, self._steps + 1)
+        draws = draw_normal(self.policy, rngs, self.steps + 1)
         floor = self.config.levels(progress, len(rngs), draws.device)
         path, steps = [draws[:, 0]], []
         with self.head.on(context) as head:
-            for step in range(self._steps):
+            for step in range(self.steps):
                 mean, std = self._transition(head, path[-1], step, floor)
                 path.append(mean + std * draws[:, step + 1].clamp(-_NOISE_BOUND, _NOISE_BOUND))
                 steps.append((mean, std))
@@ -133,11 +128,8 @@ class DiffusionSampler(BranchingSampler):
         schedule = self.policy.schedule
         return transition(schedule, step, x, output, eta=0.0, follow_clip=schedule.solver == "ddpm")[0]
 
-    def exploring_step(self, x: Tensor, output: Tensor, step: int, progress: float) -> tuple[Tensor, Tensor]:
-        return self._floored(x, output, step, self.config.levels(progress, len(x), x.device))
-
-    def clean_actions(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        return estimates(self.policy.schedule, step, x, output)[0]
+    def exploration_std(self, step: int, progress: float) -> float:
+        return max(self.config.level(progress), math.sqrt(_variance(self.policy.schedule, step, self.config.eta)))
 
     def _scores(self, trace: DiffusionTrace, steps: list[tuple[Tensor, Tensor]]) -> Scores:
         means, stds = (torch.stack(part, dim=1) for part in zip(*steps, strict=True))
@@ -145,10 +137,7 @@ class DiffusionSampler(BranchingSampler):
         return Scores(scores.log_probs.clamp(min=_LOWEST_LOG_DENSITY), scores.entropy)
 
     def _transition(self, head: Head, x: Tensor, step: int, floor: Tensor) -> tuple[Tensor, Tensor]:
-        return self._floored(x, self._output(head, x, step), step, floor)
-
-    def _floored(self, x: Tensor, output: Tensor, step: int, floor: Tensor) -> tuple[Tensor, Tensor]:
-        mean, std = transition(self.policy.schedule, step, x, output, self.config.eta)
+        mean, std = transition(self.policy.schedule, step, x, self._output(head, x, step), self.config.eta)
         return mean, floor.clamp(min=std)[:, None, None]
 
     def _output(self, head: Head, x: Tensor, step: int) -> Tensor:

@@ -117,26 +117,25 @@ class FlowSDE(FlowSampler, BranchingSampler):
     def __init__(self, config: FlowSDEConfig, policy: FlowPolicy) -> None:
         super().__init__(policy, config.fast_path)
         self.config = config
-        self._steps = policy.denoising_steps
-        self.branching_steps = range(self._steps)
+        self.steps = policy.denoising_steps
 
     @torch.no_grad()
     def explore(self, context: Batch, rngs: Rngs, progress: float) -> Sample:
         device = self.policy.device
-        draws = draw_normal(self.policy, rngs, self._steps + 1)  # x_1, and then each step's z
+        draws = draw_normal(self.policy, rngs, self.steps + 1)  # x_1, and then each step's z
         noise = self.config.levels(progress, len(rngs), device)
         if self.config.stochastic == "all":
-            chosen = torch.arange(self._steps, device=device).expand(len(rngs), -1)
+            chosen = torch.arange(self.steps, device=device).expand(len(rngs), -1)
         else:
-            chosen = upload(torch.tensor([[int(rng.integers(self._steps))] for rng in rngs]), device)
+            chosen = upload(torch.tensor([[int(rng.integers(self.steps))] for rng in rngs]), device)
 
         path, means, stds = [draws[:, 0]], [], []
         with self.head.on(context) as head:
-            for step in range(self._steps):
+            for step in range(self.steps):
                 index = torch.full((len(rngs),), step, device=device)
-                velocity = head(path[-1], 1 - index / self._steps).float()
+                velocity = head(path[-1], 1 - index / self.steps).float()
                 level = torch.where((chosen == step).any(dim=1), noise, 0.0)  # the other steps follow the ODE
-                mean, std = transition(path[-1], velocity, index, level, self._steps)
+                mean, std = transition(path[-1], velocity, index, level, self.steps)
                 path.append(mean + std * draws[:, step + 1])
                 means.append(mean)
                 stds.append(std)
@@ -149,19 +148,15 @@ class FlowSDE(FlowSampler, BranchingSampler):
         return Sample(path[-1], trace, scores.log_probs)
 
     def score(self, context: Batch, trace: FlowSDETrace) -> Scores:
-        velocity = self.policy.velocities(context, trace.x, 1 - trace.index / self._steps)
-        mean, std = transition(trace.x, velocity, trace.index, trace.noise[:, None], self._steps)
+        velocity = self.policy.velocities(context, trace.x, 1 - trace.index / self.steps)
+        mean, std = transition(trace.x, velocity, trace.index, trace.noise[:, None], self.steps)
         return normal_scores(trace.x_next, self.counted(mean), std)
 
     def solver_step(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        return x - output / self._steps
+        return x - output / self.steps
 
-    def exploring_step(self, x: Tensor, output: Tensor, step: int, progress: float) -> tuple[Tensor, Tensor]:
-        index = torch.full((len(x),), step, device=x.device)
-        return transition(x, output, index, self.config.levels(progress, len(x), x.device), self._steps)
-
-    def clean_actions(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        return x - (1 - step / self._steps) * output
+    def exploration_std(self, step: int, progress: float) -> float:
+        return self.config.level(progress) * math.sqrt((1 - step / self.steps) / max(step, 1))  # σ_t·√δ
 
 
 @dataclass

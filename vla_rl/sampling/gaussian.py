@@ -24,10 +24,12 @@ class NoiseConfig(SamplerConfig):
     noise: float = bounded(0.1, gt=0)
     final_noise: float | None = bounded(None, gt=0)  # reached at `algo.anneal_iterations`; null: no annealing
 
+    def level(self, progress: float) -> float:
+        return self.noise + progress * ((self.final_noise or self.noise) - self.noise)
+
     def levels(self, progress: float, count: int, device: torch.device) -> Tensor:
         """Return the level at `progress` as `[count]`. Traces keep it, so annealing changes no past likelihood."""
-        final = self.final_noise or self.noise
-        return torch.full((count,), self.noise + progress * (final - self.noise), device=device)
+        return torch.full((count,), self.level(progress), device=device)
 
 
 def draw_normal(policy: Policy, rngs: Rngs, count: int) -> Tensor:

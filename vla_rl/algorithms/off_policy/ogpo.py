@@ -50,6 +50,7 @@ from vla_rl.rollout.play import OnFinish
 from vla_rl.sampling.base import Rngs, micro_batches
 from vla_rl.sampling.branches import Branches, BranchingSampler
 from vla_rl.sampling.deployment import SampledPolicy
+from vla_rl.sampling.gaussian import draw_normal
 
 CRITICS = "critics"
 """The folder within the policy's checkpoint that holds what choosing among its chunks needs."""
@@ -75,7 +76,10 @@ class OGPOConfig(OffPolicyConfig):
     encoder: Literal["frozen", "trained"] | None = "frozen"
     lookahead: bool = True
     critic_only_updates: int = 500
-    update_ratio: float = 0.3
+    update_ratio: float = 0.2
+    critic_subset: int = 1
+    value_head: Literal["hl_gauss", "scalar"] | None = "scalar"
+    gamma: float | None = 0.97
     batch_size: int = 256
     n_step: int = 2
     target_rate: float = 0.05
@@ -85,6 +89,7 @@ class OGPOConfig(OffPolicyConfig):
     best_of: int = bounded(8, ge=1, le=MAX_SAMPLES)  # chunks that are sampled while exploring
     groups_per_step: float = bounded(6.0, gt=0, le=1000)  # replayed states at which the policy learns, per step played
     group_size: int = bounded(8, ge=2, le=MAX_SAMPLES)
+    branching_steps: int = bounded(4, ge=1)  # the last so many denoising steps, at which groups branch in turn
     minibatch: int = bounded(128, ge=1, le=MAX_BATCH)  # groups per step of the policy
     micro_batch: int | None = bounded(None, ge=1, le=MAX_BATCH)  # groups per pass; null: as the memory allows
     clip: float = bounded(0.3, gt=0)
@@ -149,7 +154,8 @@ class OGPOAgent(OffPolicyAgent):
     ) -> np.ndarray:
         given, sampler = self.observe(observation, memories), self.open_base.sampler
         assert given.context is not None
-        best = self._best(given, sampler.act(given.context, self._repeated([each.rng for each in memories])))
+        samples = sampler.act(given.context, [each.rng for each in memories for _ in range(self._samples)])
+        best = self._best(given, samples.unflatten(0, (len(memories), -1)))
         return self.conversion(best[:, sampler.policy.lead :].cpu().numpy())
 
     @torch.no_grad()
@@ -161,10 +167,13 @@ class OGPOAgent(OffPolicyAgent):
         return AgentInput(from_features(policy.features(context)), context, kept=encoded)
 
     def explore(self, given: AgentInput, rngs: Rngs, noise_scales: Sequence[float], by_actor: Tensor) -> Tensor:
-        sampler = self.open_base.sampler
-        assert given.context is not None
-        best = self._best(given, sampler.explore(given.context, self._repeated(rngs), self.progress).actions)
-        return best[:, sampler.policy.executed].flatten(1)  # unclipped, since the environment checks it
+        """The samples branch at the last denoising step, so they cost no more passes of the head than one."""
+        sampler, policy = self.open_base.sampler, self.open_base.policy
+        assert given.context is not None and isinstance(sampler, BranchingSampler)
+        x, shape = draw_normal(policy, rngs, 1)[:, 0], (self._samples, self.chunk, self.conventions.action.size)
+        draws = upload(torch.from_numpy(np.stack([rng.standard_normal(shape, np.float32) for rng in rngs])), x.device)
+        _, samples = sampler.branch(given.context, sampler.steps - 1, x, draws, self.progress)
+        return self._best(given, samples)[:, policy.executed].flatten(1)  # unclipped, since the environment checks it
 
     def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         """Return the proxy's guess of the policy's chunk. It never acts."""
@@ -215,19 +224,18 @@ class OGPOAgent(OffPolicyAgent):
     def _statistics(self) -> tuple[Tensor, Tensor]:
         return self.network.get_buffer("choice_mean"), self.network.get_buffer("choice_scale")
 
-    def _repeated(self, rngs: Rngs) -> Rngs:
-        """Each row's generator, once for each of its samples. Untrained critics choose nothing."""
-        return [rng for rng in rngs for _ in range(self.best_of if self.network.trained else 1)]
+    @property
+    def _samples(self) -> int:
+        return self.best_of if self.network.trained else 1  # untrained critics choose nothing
 
     def _best(self, given: AgentInput, samples: Tensor) -> Tensor:
-        """Return the environment's actions `[B, H, D]` for the best of each row's `samples` `[B·G, H, W]`."""
+        """Return the environment's actions `[B, H, D]` for the best of each row's `samples` `[B, G, H, W]`."""
         assert given.context is not None
-        rows = len(given.encoded)
-        actions = self.to_env(samples.unflatten(0, (rows, -1)), given.context)
+        actions = self.to_env(samples, given.context)
         if actions.shape[1] == 1:
             return actions[:, 0]
         values = self.values(given.encoded.vector, self.as_choices(actions))
-        return actions[torch.arange(rows, device=values.device), values.argmax(dim=1)]
+        return actions[torch.arange(len(values), device=values.device), values.argmax(dim=1)]
 
 
 class ProxyLearner(ActorCritic):
@@ -352,7 +360,7 @@ class OGPO(OffPolicy):
 
     @torch.no_grad()
     def _sample(self, count: int, generator: torch.Generator) -> list[_Groups]:
-        """Return this rank's share of `count` groups, which branch at each trained denoising step in turn."""
+        """Return this rank's share of `count` groups, and the chunks that their chains end in."""
         sampler, policy, window = self.sampler, self.sampler.policy, self.window
         places = window.draw(count, generator)
         noise = torch.randn(count, policy.horizon, policy.width, generator=generator)
@@ -360,8 +368,9 @@ class OGPO(OffPolicy):
         draws = torch.randn(count, *shape, generator=generator)
         draws = torch.cat([draws, -draws], dim=1)  # opposite pairs cancel what is even in the noise
         own, parts = window.holds(places).nonzero()[:, 0], []
-        for turn, step in enumerate(sampler.branching_steps):
-            for rows in filter(len, own[own % len(sampler.branching_steps) == turn].split(self.micro_batch)):
+        steps = range(sampler.steps)[-self.config.branching_steps :]
+        for turn, step in enumerate(steps):
+            for rows in filter(len, own[own % len(steps) == turn].split(self.micro_batch)):
                 context = policy.condition(window.contexts(places[rows]).to(policy.device))
                 x, z = (upload(each[rows], policy.device) for each in (noise, draws))
                 branches, ends = sampler.branch(context, step, x, z, self.actor.progress)
