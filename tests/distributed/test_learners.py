@@ -63,6 +63,19 @@ def test_two_learners_make_the_run_that_one_makes(runs, parallel, name):
     assert_close_run(runs / parallel / name, runs / "alone" / name)
 
 
+def test_two_learners_make_the_ogpo_run_that_one_makes_and_one_resumes_it(tmp_path):
+    job = *ARGUMENTS, "algo=ogpo", "device=cpu", "algo.episodes=5", "algo.iterations=3", "algo.warmup_actions=0"
+    job += "algo.critic_only_updates=10", "algo.minibatch=3", "algo.micro_batch=2", "algo.groups_per_step=1"
+    job += "algo.hidden=16", "algo.batch_size=16", "eval.episodes=5", "eval.videos=0", "val.episodes=0"
+    vla_rl.train(*job, f"run.dir={tmp_path / 'alone'}")
+    jobs = [[*job, f"runtime.parallel={kind}", f"run.dir={tmp_path / kind}"] for kind in PARALLEL]
+    train_together(2, [*jobs, [*job, "algo.iterations=2", f"run.dir={tmp_path / 'shrunk'}"]])
+    vla_rl.train(f"run.dir={tmp_path / 'shrunk'}", "run.resume=true", "algo.iterations=3")
+    assert all(row["policy_steps"] > 1 and row["grad_norm"] > 0 for row in rows(tmp_path / "alone" / "metrics.jsonl"))
+    for kind in (*PARALLEL, "shrunk"):
+        assert_close_run(tmp_path / kind, tmp_path / "alone", tolerance=1e-3)
+
+
 def test_the_jobs_meet_what_they_are_named_for(runs):
     metrics = {name: rows(runs / "alone" / name / "metrics.jsonl") for name in JOBS}
     assert all(2 < row["episode_steps"] < 6 for row in metrics["ppo"]), "episodes must differ in length"

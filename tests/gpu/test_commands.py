@@ -30,6 +30,8 @@ PPO = f"{ON_POLICY} algo=ppo algo.critic_warmup=0 algo.critic_epochs=1"
 DPPO = PPO.replace("algo=ppo", "algo=dppo")
 OFF_POLICY = f"{TRAIN} algo.warmup_actions=0 algo.critic_only_updates=0 algo.hidden=32 algo.batch_size=16"
 OFF_POLICY += " algo.iterations=2 algo.update_ratio=0.1"
+OGPO = "algo=ogpo algo.critic_only_updates=4 algo.groups_per_step=1 algo.minibatch=8 algo.group_size=2 algo.best_of=2"
+ACTOR_ALONE = "algo=residual algo.base_episodes=0 algo.critic_skill=null"
 
 
 def jobs(marks=(), **arguments):
@@ -140,6 +142,8 @@ def test_contexts_give_the_same_update_from_either_tier_or_encoded_again(tmp_pat
         *jobs(
             residual="algo=residual", residual_trained_encoder="algo=residual algo.encoder=trained", dsrl="algo=dsrl"
         ),
+        *jobs(ogpo=OGPO, ogpo_diffusion=f"{OGPO} policy=mini_diffusion", best_of=f"{ACTOR_ALONE} algo.best_of=2"),
+        *jobs(lerobot, ogpo_pi0=f"{OGPO} policy=pi0_tiny policy.chunk=3 policy.denoising_steps=3"),
         *jobs(lerobot, dsrl_pi0="algo=dsrl policy=pi0_tiny policy.chunk=3 algo.update_ratio=0.3"),
     ],
 )

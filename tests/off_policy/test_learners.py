@@ -23,7 +23,7 @@ ROWS = 128
 
 
 def one_step(encoded, choice, reward):
-    return Transitions(encoded, choice, reward, torch.zeros(len(reward)), encoded)
+    return Transitions(encoded, choice, reward, torch.zeros(len(reward)), encoded, 0 * encoded.vector)
 
 
 def learn(learner, updates, make_batch):
@@ -40,7 +40,8 @@ def test_the_values_of_a_chain_are_powers_of_gamma(tmp_path, value_head, n):
 
     def batch(generator):
         choices = 2 * torch.rand((50, 3), generator=generator) - 1
-        return Transitions(states[times], choices, rewards[times], discounts[times], states[times + hops[times]])
+        now, later = states[times], states[times + hops[times]]
+        return Transitions(now, choices, rewards[times], discounts[times], later, 0 * now.vector)
 
     learn(learner, 450, batch)
     values = learner.critics(states.vector[:5], torch.zeros(5, 3)).detach()
@@ -129,7 +130,7 @@ def test_a_target_is_the_least_of_a_random_pair_of_the_slow_critics(tmp_path):
     learner.targets.weights[-1].zero_()
     learner.targets.biases[-1].copy_(torch.tensor([-0.5, 0.2, 0.4, 0.8])[:, None, None])
     encoded, generator = from_features(torch.zeros(1, 1)), torch.Generator().manual_seed(0)
-    batch = Transitions(encoded, torch.zeros(1, 3), torch.zeros(1), torch.tensor([0.5]), encoded)
+    batch = Transitions(encoded, torch.zeros(1, 3), torch.zeros(1), torch.tensor([0.5]), encoded, 0 * encoded.vector)
     found = [round(learner.target(batch, generator).item(), 3) for _ in range(600)]
     shares = {value: found.count(value) / 600 for value in found}
     assert shares == pytest.approx({0.0: 3 / 6, 0.1: 2 / 6, 0.2: 1 / 6}, abs=0.06)

@@ -8,7 +8,8 @@ from tests.toy_sims import LineConfig
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
 from vla_rl.algorithms.losses import HLGauss
 from vla_rl.algorithms.off_policy.agent import InputSpec, own_conventions, seeded
-from vla_rl.algorithms.off_policy.learner import Critics, random_shift
+from vla_rl.algorithms.off_policy.critics import Critics
+from vla_rl.algorithms.off_policy.learner import random_shift
 from vla_rl.algorithms.off_policy.sac import squashed
 from vla_rl.algorithms.ppo import Critic
 from vla_rl.contracts import ActionSpec, EnvSpec, Observation, Task

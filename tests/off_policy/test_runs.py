@@ -110,6 +110,30 @@ def test_an_interruption_loses_no_finished_episode_and_changes_nothing(finished,
     assert_same_run(tmp_path, whole.dir)
 
 
+def test_a_residuals_critics_choose_among_its_bases_chunks_in_training_and_afterwards(finished, tmp_path):
+    job = f"{QUICK} {LINE} {FLOW} {ACTOR_ALONE} algo.max_actions=500 algo.bound=0.001"  # too little to correct anything
+    chosen, plain = (
+        train(tmp_path / "chosen", f"{job} algo.best_of=16"),
+        train(tmp_path / "plain", f"{job} val.episodes=0"),
+    )
+    assert plain.after.success < 0.3 and chosen.after.success > 0.7
+    assert_evaluates_as_trained(chosen, tmp_path / "again", LINE, "eval.episodes=20", "device=cpu")
+    short = LINE, "eval.episodes=20", "eval.videos=0", "policy.best_of=16"
+    assert (
+        vla_rl.eval(*short, f"policy.path={plain.dir / 'policy'}", f"run.dir={tmp_path / 'later'}").eval.success > 0.6
+    )
+    for other, message in (("black box", "counting is a black box"), ("dsrl", "has none")):
+        with pytest.raises(InputError, match=message):
+            vla_rl.eval(*short, f"policy.path={finished(other).dir / 'policy'}", f"run.dir={tmp_path / other}")
+
+
+@pytest.mark.parametrize("algo", ["ppo", "grpo algo.sampling_rounds=1"])
+def test_an_on_policy_run_keeps_to_its_budget_too(tmp_path, algo):
+    job = f"{LINE} {FLOW} algo={algo} algo.episodes=16 val.episodes=0 eval.episodes=1 eval.videos=0"
+    assert 400 - 16 * 6 < train(tmp_path, f"{job} algo.max_actions=400").env_steps <= 400
+    assert 600 - 16 * 6 < train(tmp_path, "run.resume=true algo.max_actions=600").env_steps <= 600
+
+
 def test_raising_the_budget_equals_never_stopping(finished, tmp_path):
     train(tmp_path, f"{JOBS['dsrl']} algo.max_actions=400")
     train(tmp_path, "run.resume=true algo.max_actions=800")
@@ -195,10 +219,12 @@ def test_a_result_can_be_the_base_of_a_further_residual(finished, tmp_path):
         ("algo=ppo data.path={insertions}", "Run `sft` on them first"),
         ("algo=dsrl policy=mini_token", "mini_token .* has none to steer. Use algo=residual"),
         ("algo=residual algo.max_actions=100", "at least the 800 actions"),
+        ("algo=grpo algo.max_actions=2000", "at least the 2400 actions"),
+        ("algo=residual algo.encoder=trained algo.lookahead=true", "false with a trained encoder"),
         ("algo=residual algo.replay_steps=50", "at least 51"),
         ("algo=residual algo.critic_subset=5", "at most the 2 of algo.critics"),
         ("algo=residual algo.encoder=trained algo.replay_steps=1e8 algo.max_actions=1e8", "algo.replay_on_disk=true"),
-        ("algo=residual policy=off_policy", "the policy/ folder of a residual, dsrl or rlpd run"),
+        ("algo=residual policy=off_policy", "the policy/ folder of an off-policy run"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(throws, insertions, tmp_path, arguments, message):

@@ -71,3 +71,17 @@ def test_rlpd_and_a_classifier_learn_from_teleoperation_without_ros(tmp_path):
     (explored,) = recorded(trained.dir / "recorded")  # which is all that LeRobot sees there
     assert (explored.actor, explored.version) == ("policy", 0) and recorded(data)[0].actor == "person"
     assert [each.episode for each in read_demonstrations(DataConfig(str(trained.dir))).episodes] == [explored.episode]
+
+
+@pytest.mark.slow
+def test_ogpo_trains_on_the_arm_from_teleoperation_and_its_critics_choose_in_a_deployment(tmp_path):
+    robot = "robot=virtual", *REACH, "robot.scene.clock=simulated"
+    data = vla_rl.collect(*robot, f"data.path={tmp_path / 'shown'}", "data.episodes_per_task=1")
+    quick = "algo.iterations=2", "algo.episodes=1", "algo.warmup_actions=0", "algo.critic_only_updates=10"
+    quick += "algo.minibatch=8", "robot.max_steps=10", "eval.episodes=1", f"data.path={data}"
+    trained = vla_rl.train(*robot, "algo=ogpo", *quick, f"run.dir={tmp_path / 'run'}")
+    metrics = [json.loads(line) for line in (trained.dir / "metrics.jsonl").read_text().splitlines()]
+    assert all(row["grad_norm"] > 0 and row["window_steps"] > row["replay_steps"] for row in metrics)
+    chosen = f"policy.path={trained.dir / 'policy'}", "policy.best_of=4", "robot.max_steps=10", "eval.episodes=1"
+    deployed = vla_rl.deploy(*robot, *chosen, f"run.dir={tmp_path / 'deployed'}")
+    assert deployed.eval.episodes == 1 and "best of 4" in (deployed.dir / "report.html").read_text()

@@ -86,7 +86,6 @@ def forecasting(*arguments, learners=1):
     said, clock = [], SimpleNamespace(now=0.0)
     settings, spec = planned(*arguments)
     algorithm = SimpleNamespace(warming_up=lambda done: "algo.critic_warmup" if done <= 2 else None)
-    algorithm.iterations_left = lambda: None
     display, workload = SimpleNamespace(say=said.append), Workload.of(settings, spec)
     return forecast.Forecast(settings, spec, workload, algorithm, learners, display, lambda: clock.now), clock, said
 
