@@ -42,7 +42,7 @@ def test_the_manual_gives_every_key_with_its_default(command, argument):
             assert yaml.safe_load(DOCUMENTED[key]) == keys[key], key
 
 
-@pytest.mark.parametrize(("column", "algo"), list(enumerate(["residual", "dsrl", "rlpd"])))
+@pytest.mark.parametrize(("column", "algo"), list(enumerate(["residual", "dsrl", "rlpd", "ogpo"])))
 def test_the_off_policy_table_gives_every_key_with_its_default(column, algo):
     """A dash says that the algorithm lacks the key."""
     documented = {}

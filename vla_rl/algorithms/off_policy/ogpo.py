@@ -79,7 +79,6 @@ class OGPOConfig(OffPolicyConfig):
     update_ratio: float = 0.2
     critic_subset: int = 1
     value_head: Literal["hl_gauss", "scalar"] | None = "scalar"
-    gamma: float | None = 0.97
     batch_size: int = 256
     n_step: int = 2
     target_rate: float = 0.05
