@@ -103,7 +103,15 @@ def test_the_first_steps_give_one_forecast_without_their_warm_up():
 def test_iterations_refine_it_until_one_has_updated_the_policy():
     timed, _, said = forecasting()
     for number, update_s in enumerate([1, 1, 12, 99], start=1):
-        row = {"episodes": 8, "simulate_s": 5, "infer_s": 3, "update_s": update_s, "validate_s": 77, "wall_s": 999}
+        row = {
+            "env_steps": 100,
+            "episodes": 8,
+            "simulate_s": 5,
+            "infer_s": 3,
+            "update_s": update_s,
+            "validate_s": 77,
+            "wall_s": 999,
+        }
         timed.on_iteration(number, row)
     first, second = said  # an episode takes 1 s, and 130 are left to evaluate
     assert "another 0:03:31: 9 iterations of 9 s, and 0:02:10 of evaluation" in first and "algo.critic_warmup" in first
