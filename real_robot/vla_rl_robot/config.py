@@ -45,6 +45,9 @@ class FrankaConfig(FrankaSettings):
             state_frame=frame.name,
         )
 
+    def needs_pacing(self) -> str | None:
+        return "robot.anchor=chunk" if self.anchor == "chunk" else None
+
     def open(self) -> Robot:
         from vla_rl_robot.env import open_franka
 

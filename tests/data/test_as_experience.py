@@ -12,8 +12,9 @@ class Watcher:
     """As much of an agent as watches: it perceives the gripper's position."""
 
     history, chunk, conventions, kept = 1, 1, LIBERO, None
+    device, sees_time_left = torch.device("cpu"), False
 
-    def observe(self, observation, memories):
+    def observe(self, observation, memories, known):
         self.encoded = EncodedObservation(
             torch.tensor(observation.state["eef_pos"]), torch.zeros(1, 0), torch.zeros(1, 0)
         )

@@ -9,7 +9,7 @@ from tests.toy_heads import Bins, Constant, GaussianDiffusion
 from tests.toy_sims import LineConfig, LinesConfig
 from tests.toys import GaussianFlow, nowhere
 from vla_rl.algorithms import DSRLConfig, ResidualConfig
-from vla_rl.algorithms.off_policy.agent import AgentSpec, InputSpec, own_conventions
+from vla_rl.algorithms.off_policy.agent import AgentSpec, Circumstances, InputSpec, own_conventions
 from vla_rl.algorithms.off_policy.algorithm import Explorer
 from vla_rl.algorithms.off_policy.replay import Experience
 from vla_rl.algorithms.off_policy.residual_guard import bounds_for
@@ -17,7 +17,7 @@ from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionSpec, RunError
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
-from vla_rl.policy import PolicyConfig
+from vla_rl.policy import PolicyConfig, probe_observation
 from vla_rl.rollout.play import EpisodeState
 from vla_rl.runs.hashes import hash_policy
 from vla_rl.sampling import DiffusionSamplerConfig, FlowSDEConfig, GaussianConfig, TokensConfig
@@ -179,10 +179,27 @@ def test_only_a_residuals_base_runs_ahead_and_not_for_demonstrations(tmp_path):
     assert {actions[0][0] for actions in executed(sim, agent, 1).values()} == {-0.25}
 
 
+def test_a_residual_chooses_by_its_critics_only_where_its_actor_plays(tmp_path):
+    agent = start(ResidualConfig(best_of=16), LineConfig().spec(), tmp_path).agent
+    agent.network.trained.fill_(True)
+    agent.network.critics.forward = lambda features, shares: features[None, :, 1]  # the base's first coordinate
+    observation = probe_observation(LineConfig().spec(), 2)
+
+    def proposed(*known):
+        return agent.observe(observation, [Memory(np.random.default_rng(3)) for _ in range(2)], *known).encoded.base[
+            :, 0
+        ]
+
+    plain = float(agent.base.act(observation.take([0]), [Memory(np.random.default_rng(3))])[0, 0, 0])
+    assert proposed().tolist() == pytest.approx([plain] * 2)  # its guard has not enabled it
+    by_base, by_actor = proposed(Circumstances(by_actor=torch.tensor([False, True]))).tolist()
+    assert by_base == pytest.approx(plain) and by_actor > plain + 0.1
+
+
 def test_an_episode_that_starts_over_keeps_nothing_of_its_lost_attempt(tmp_path):
     sim, kept = LineConfig(slots=1, goal=0.5), []
     agent = start(ResidualConfig(**UNGUARDED, noise=0), sim.spec(), tmp_path, CountingConfig()).agent
-    explorer = Explorer(agent, lambda playing, episode: kept.append(episode), lambda: None)
+    explorer = Explorer(agent, sim.spec(), lambda playing, episode: kept.append(episode), lambda: None)
     with sim.open() as env:
         episode = evaluation_plan(env.spec, "val", 1)[0]
         for lost in (True, False):

@@ -124,6 +124,15 @@ def test_the_actions_after_an_episodes_end_do_not_tell_the_critics_that_it_ended
     assert episode.choices[0, :2].equal(episode.executed[0, 0]) and episode.choices[0, 2:].all()
 
 
+def test_the_critics_see_the_time_left_and_the_step_limit_ends_an_episode_for_good(tmp_path):
+    sim = LineConfig(goal=100)
+    with sim.open() as env:
+        run_iteration(algorithm := start(OGPOConfig(episodes=1), sim.spec(), tmp_path), env, 0)
+    episode = Experience.read(algorithm.buffers.online.path(0))
+    assert episode.seen.vector[:, -1].tolist() == pytest.approx([1, 2 / 3, 1 / 3, 0])
+    assert episode.terminated and not episode.success
+
+
 def window_of(folder, lengths, capacity, ranks=SINGLE_RANK):
     buffers = ReplayBuffers(OGPOConfig(replay_steps=100), folder, learns_from_people=True)
     for number, steps in enumerate(lengths):
@@ -190,6 +199,7 @@ def test_only_its_learning_rate_follows_a_policys_tuning_for_ppo():
     [
         (COUNTING, "counting with its sampler is neither. algo=residual takes any policy"),
         (f"{FLOW} sampler=flow_noise", "under sampler=flow_sde"),
+        (f"{FLOW} sampler.stochastic=one", "explores otherwise"),
         (f"{FLOW} algo.group_size=5", "even"),
         (f"{FLOW} algo.encoder=trained", "the policy's features"),
         (f"{FLOW} algo.window_gib=1e-8", "the contexts of two episodes"),

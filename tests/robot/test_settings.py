@@ -77,6 +77,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_before_the_robot_is_reached(
     [
         ("deploy", [], "Choose a robot: robot=franka_direct"),
         ("train", ["robot.gain=2"], "Choose a robot"),
+        ("train", ["robot=virtual", "algo=ogpo", "robot.anchor=chunk"], "explores without robot.anchor=chunk"),
         ("train", ["robot=virtual", "algo=ppo"], "algo=residual, ogpo, dsrl or rlpd"),
         ("train", ["robot=virtual", "sim.suite=stack"], "Unknown key 'sim'"),
         ("train", ["robot=virtual", "robot.action.mode=absolute"], "delta or velocity"),

@@ -138,6 +138,8 @@ class AlgorithmConfig(ABC):
     uses_collector: ClassVar[bool] = False  # whether it plays only through `Setup.collector`, as inference actors need
     corrects_staleness: ClassVar[bool] = False  # whether it can learn from episodes that earlier weights played
     runs_on_robots: ClassVar[bool] = True  # false if it needs more episodes than a robot can play
+    explores_in_chunks: ClassVar[bool] = False  # whether a robot waits for each chunk, and `Robot.pace` has no part
+    unused_sampler_keys: ClassVar[tuple[str, ...]] = ()
     learning_rate_key: ClassVar[str | None] = None  # the setting to lower when training does harm
 
     iterations: int = bounded(180, ge=1)

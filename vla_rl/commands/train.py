@@ -29,7 +29,7 @@ from vla_rl.training.settings import RLSettings, RobotTrainSettings, TrainSettin
 _MAY_CHANGE = (
     *("logger", "runtime", "data.path", "algo.iterations", "algo.patience", "algo.max_likelihood_gap"),
     *("algo.micro_batch", "algo.device_cache_gib", "algo.host_cache_gib", "algo.max_actions", "algo.replay_on_disk"),
-    "algo.learner_timeout_s",
+    *("algo.learner_timeout_s", "algo.window_gib"),
     "robot",  # its recording refuses other tasks, cameras or actions
 )
 

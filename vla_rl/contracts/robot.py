@@ -53,6 +53,10 @@ class RobotConfig(SimConfig):
     @abstractmethod
     def open(self) -> Robot: ...
 
+    def needs_pacing(self) -> str | None:
+        """Return a setting under which actions mean something else unless they pass through `Robot.pace`."""
+        return None
+
     def with_rewards(self) -> SimConfig:
         raise InputError(
             "A robot gives no reward of its own. Leave out reward=env, or name a model with reward._target_."

@@ -34,37 +34,48 @@ class BranchingSampler(Sampler):
 
     head: FastHead
     steps: int  # K, which are numbered from the noisiest
+    solver_draws = 1  # of noise, that the deployed solver takes: the initial one, and with K + 1 one for each step
 
     @abstractmethod
     def time(self, step: int, x: Tensor) -> Tensor:
         """Return the head's last input `[B]` in this step."""
 
     @abstractmethod
-    def solver_step(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        """Return the next x without noise, given the head's `output` at `x`. All are `[B, H, W]`."""
+    def solver_step(self, x: Tensor, output: Tensor, step: int) -> tuple[Tensor, float]:
+        """Return the mean and deviation of the deployed solver's next x, given the head's `output` at `x`."""
 
     @abstractmethod
     def exploration_std(self, step: int, progress: float) -> float:
         """Return the standard deviation of this step while exploring."""
 
     @torch.no_grad()
-    def branch(self, context: Batch, step: int, x: Tensor, draws: Tensor, progress: float) -> tuple[Branches, Tensor]:
+    def branch(
+        self, context: Batch, step: int, noise: Tensor, draws: Tensor, progress: float
+    ) -> tuple[Branches, Tensor]:
         """Return groups that branch at `step`, and the actions `[B, G, H, W]` that they end in.
 
-        `x` `[B, H, W]` is the initial noise, and `draws` `[B, G, C, D]` the standard normal noise of the branches.
+        `noise` `[B, solver_draws, H, W]` is the solver's, which a group shares, and `draws` `[B, G, C, D]` are the
+        branches' own. Both are standard normal.
         """
         with self.head.on(context) as head:
 
-            def solve(x: Tensor, steps: range) -> Tensor:
-                for each in steps:
-                    x = self.solver_step(x, head(x, self.time(each, x)).float(), each)
-                return x
+            def advance(x: Tensor, step: int) -> tuple[Tensor, Tensor]:
+                """Return the mean of the next x `[B, G, H, W]`, and that x."""
+                flat = x.flatten(0, 1)
+                mean, std = self.solver_step(flat, head(flat, self.time(step, flat)).float(), step)
+                mean = mean.view_as(x)
+                return mean, mean + std * noise[:, step + 1, None] if std else mean
 
-            x = solve(x, range(step))
-            branched = solve(x, range(step, step + 1))[:, None].repeat(1, draws.shape[1], 1, 1)
-            x_next = self.counted(branched).add_(self.exploration_std(step, progress) * draws).clone()
-            ends = solve(branched.flatten(0, 1), range(step + 1, self.steps)).view_as(branched)
-        return Branches(torch.full((len(x),), step), x, x_next), ends
+            x = noise[:, :1]
+            for earlier in range(step):
+                _, x = advance(x, earlier)
+            mean, ends = advance(x, step)
+            x_next = self.counted(mean) + self.exploration_std(step, progress) * draws
+            ends = ends.repeat(1, draws.shape[1], 1, 1)
+            self.counted(ends).copy_(x_next)
+            for later in range(step + 1, self.steps):
+                _, ends = advance(ends, later)
+        return Branches(torch.full((len(x),), step), x[:, 0], x_next), ends
 
     def score_branches(self, context: Batch, branches: Branches, progress: float) -> Tensor:
         """Return the log-probabilities `[B, G]` of `branches` under the present weights, with gradients.
@@ -77,7 +88,7 @@ class BranchingSampler(Sampler):
         starts = x.split(counts)
         times = torch.cat([self.time(step, start) for step, start in zip(steps, starts, strict=True)])
         outputs = self.policy(context, x, times).float().split(counts)
-        mean = torch.cat([self.solver_step(*each) for each in zip(starts, outputs, steps, strict=True)])
+        mean = torch.cat([self.solver_step(*each)[0] for each in zip(starts, outputs, steps, strict=True)])
         stds = torch.tensor([self.exploration_std(step, progress) for step in branches.step.tolist()])
         scores = normal_scores(x_next, self.counted(mean)[:, None], upload(stds, device).view(-1, 1, 1, 1))
         return scores.log_probs.sum(dim=(2, 3))

@@ -79,6 +79,8 @@ class DiffusionSampler(BranchingSampler):
         self.config, self.policy, self.head = config, policy, FastHead(policy, config.fast_path)
         self.steps = policy.denoising_steps
         self._first_tuned = self.steps - (config.tuned_steps or self.steps)
+        self._ancestral = policy.schedule.solver == "ddpm"
+        self.solver_draws = self.steps + 1 if self._ancestral else 1
 
     def act(self, context: Batch, rngs: Rngs) -> Tensor:
         return self.denoise(context, draw_normal(self.policy, rngs, self.steps + 1))
@@ -86,11 +88,10 @@ class DiffusionSampler(BranchingSampler):
     @torch.no_grad()
     def denoise(self, context: Batch, draws: Tensor) -> Tensor:
         """Run the policy's own solver. `draws` `[B, K + 1, H, W]` holds the initial noise, and then each step's."""
-        x, ancestral = draws[:, 0], self.policy.schedule.solver == "ddpm"
+        x = draws[:, 0]
         with self.head.on(context) as head:
             for step in range(self.steps):
-                output = self._output(head, x, step)
-                mean, std = transition(self.policy.schedule, step, x, output, float(ancestral), follow_clip=ancestral)
+                mean, std = self.solver_step(x, self._output(head, x, step), step)
                 x = mean + std * draws[:, step + 1]
         return x
 
@@ -100,7 +101,8 @@ class DiffusionSampler(BranchingSampler):
         x = noise
         with self.head.on(context) as head:
             for step in range(self.steps):
-                x = self.solver_step(x, self._output(head, x, step), step)
+                output = self._output(head, x, step)
+                x, _ = transition(self.policy.schedule, step, x, output, eta=0.0, follow_clip=self._ancestral)
         return x
 
     @torch.no_grad()
@@ -124,9 +126,8 @@ class DiffusionSampler(BranchingSampler):
     def time(self, step: int, x: Tensor) -> Tensor:
         return torch.full((len(x),), self.policy.schedule.levels[step], device=x.device)
 
-    def solver_step(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        schedule = self.policy.schedule
-        return transition(schedule, step, x, output, eta=0.0, follow_clip=schedule.solver == "ddpm")[0]
+    def solver_step(self, x: Tensor, output: Tensor, step: int) -> tuple[Tensor, float]:
+        return transition(self.policy.schedule, step, x, output, float(self._ancestral), follow_clip=self._ancestral)
 
     def exploration_std(self, step: int, progress: float) -> float:
         return max(self.config.level(progress), math.sqrt(_variance(self.policy.schedule, step, self.config.eta)))

@@ -152,8 +152,8 @@ class FlowSDE(FlowSampler, BranchingSampler):
         mean, std = transition(trace.x, velocity, trace.index, trace.noise[:, None], self.steps)
         return normal_scores(trace.x_next, self.counted(mean), std)
 
-    def solver_step(self, x: Tensor, output: Tensor, step: int) -> Tensor:
-        return x - output / self.steps
+    def solver_step(self, x: Tensor, output: Tensor, step: int) -> tuple[Tensor, float]:
+        return x - output / self.steps, 0.0
 
     def exploration_std(self, step: int, progress: float) -> float:
         return self.config.level(progress) * math.sqrt((1 - step / self.steps) / max(step, 1))  # σ_t·√δ

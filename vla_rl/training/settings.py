@@ -37,6 +37,7 @@ class RLSettings(ABC):
 
     def unused_keys(self) -> dict[str, str]:
         unused = {"data.video": "only `collect` writes videos"}
+        unused |= {f"sampler.{key}": "this algorithm explores otherwise" for key in self.algo.unused_sampler_keys}
         if not self.reward.sparse:
             unused |= {f"algo.{key}": "the reward is not success alone" for key in self.algo.unused_with_dense_reward()}
         return unused
@@ -109,6 +110,10 @@ class RobotTrainSettings(RLSettings, _OnRobot):
         if not self.algo.runs_on_robots:
             raise InputError(
                 "On-policy RL needs more episodes than a robot can play. Choose algo=residual, ogpo, dsrl or rlpd."
+            )
+        if self.algo.explores_in_chunks and (setting := self.robot.needs_pacing()):
+            raise InputError(
+                f"This algorithm explores without {setting}, so it would learn other actions. Leave it out."
             )
         if self.runtime.uses_ray:
             raise InputError("A robot is driven from the operator's terminal. Leave out runtime=ray.")

@@ -228,6 +228,18 @@ class AgentSpec:
 
 
 @dataclass(frozen=True)
+class Circumstances:
+    """What training knows of B episodes besides their observations. A deployed agent knows none of it."""
+
+    time_left: Tensor | None = None  # [B]: as a share of the step limit
+    by_actor: Tensor | None = None  # [B]: whether the actor plays it, and not the base
+    affine: Tensor | None = None  # [B, P]: a residual's
+
+
+DEPLOYED = Circumstances()
+
+
+@dataclass(frozen=True)
 class AgentInput:
     """An observation as an agent has prepared it for `choose` and `execute`."""
 
@@ -256,6 +268,7 @@ class OffPolicyAgent(Agent):
 
     algorithm: ClassVar[str]
     learns_from_people: ClassVar[bool] = True  # whether a person's action is a choice that it could have made
+    sees_time_left: ClassVar[bool] = False  # if its critics do, the step limit is a true ending
     chunk = 1
     best_of = 1  # the chunks that it samples, of which it executes the one that its critics value most
 
@@ -281,15 +294,17 @@ class OffPolicyAgent(Agent):
         return self.conversion(self.execute(given, self.choose(given.encoded, None)))
 
     @torch.no_grad()
-    def observe(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
-        """Call it once for each observation of an episode, in order. A residual explores with `affine` `[B, P]`."""
+    def observe(
+        self, observation: Observation, memories: Sequence[Memory], known: Circumstances = DEPLOYED
+    ) -> AgentInput:
+        """Call it once for each observation of an episode, in order."""
         inputs = self.agent_spec.inputs
         if not inputs.frozen:
             return AgentInput(inputs.read(observation, self.conventions, self.device), None)
         context = self.open_base.look(observation)
         return AgentInput(from_features(self.open_base.policy.features(context)), context)
 
-    def explore(self, given: AgentInput, rngs: Rngs, noise_scales: Sequence[float], by_actor: Tensor) -> Tensor:
+    def explore(self, given: AgentInput, rngs: Rngs, noise_scales: Sequence[float], by_actor: Tensor | None) -> Tensor:
         """Return the choice `[B, choices]` while exploring. Each row has its generator, and a factor on its noise."""
         pairs = zip(noise_scales, rngs, strict=True)
         noise = np.stack([scale * rng.standard_normal(self.choices, np.float32) for scale, rng in pairs])

@@ -14,8 +14,8 @@ from torch import Tensor
 from vla_rl.algorithms.base import Algorithm, Collected, Setup, StateDict
 from vla_rl.algorithms.off_policy.agent import (
     CONTACT_SCALES,
-    AgentInput,
     AgentSpec,
+    Circumstances,
     EncodedObservation,
     FrozenPolicy,
     InputSpec,
@@ -100,7 +100,9 @@ class OffPolicy(Algorithm):
                 self._demonstrations.store()
         updater.start()
         updater.on_stored(numbers.stop)
-        explorer = Explorer(self.actor, store, updater.on_episode_start, self.guard, self._setup.sparse_reward)
+        explorer = Explorer(
+            self.actor, env.spec, store, updater.on_episode_start, self.guard, self._setup.sparse_reward
+        )
         with ranks.shared_errors():
             fresh = play(env, [plan[number] for number in missing], explorer, seed, on_finish=on_finish)
         played = dict(pair for theirs in ranks.all_gather(list(zip(missing, fresh, strict=True))) for pair in theirs)
@@ -182,12 +184,13 @@ class Explorer(Player):
     def __init__(
         self,
         agent: OffPolicyAgent,
+        spec: EnvSpec,
         keep: Callable[[EpisodeState, Experience], None],
         on_start: Callable[[], None],
         guard: Guard | None = None,
         sparse_reward: bool = True,
     ) -> None:
-        self._guard, self._sparse_reward = guard, sparse_reward
+        self._spec, self._guard, self._sparse_reward = spec, guard, sparse_reward
         self._agent, self._keep, self._on_start, self.history = agent, keep, on_start, agent.history
         self.inference_s = 0.0
 
@@ -200,10 +203,10 @@ class Explorer(Player):
                 self._on_start()
                 rng = each.rng.spawn(1)[0]
                 each.kept[self] = _Notes(rng, self._guard.assign(rng.spawn(1)[0]) if self._guard else Assignment())
-        given, notes = self._observe(observation, playing), [each.kept[self] for each in playing]
-        by_actor = torch.tensor([each.assignment.role == Role.ACTOR for each in notes], device=agent.device)
+        known, notes = self._circumstances(playing, [each.steps for each in playing]), [e.kept[self] for e in playing]
+        given = agent.observe(observation, [Memory(each.rng, each.kept) for each in playing], known)
         rngs, scales = [each.rng for each in notes], [each.assignment.noise for each in notes]
-        self._choice = agent.explore(given, rngs, scales, by_actor)
+        self._choice = agent.explore(given, rngs, scales, known.by_actor)
         self._chunk = chunk = agent.execute(given, self._choice)
         self._record(given.encoded, playing)
         if given.kept is not None:
@@ -235,12 +238,15 @@ class Explorer(Player):
             return
         # The base is asked now, while its queue is this episode's: the critics' targets need its next action.
         over = [playing[row] for row in ended]
-        last = self._observe(step.observation.take(ended), over)
+        steps = [playing[row].steps + int(step.steps[row]) for row in ended]
+        memories = [Memory(each.rng, each.kept) for each in over]
+        last = self._agent.observe(step.observation.take(ended), memories, self._circumstances(over, steps))
         self._record(last.encoded, over)
-        for row, each in zip(ended, over, strict=True):
+        for row, each, actions in zip(ended, over, steps, strict=True):
             notes: _Notes = each.kept[self]
             choices, done, intervened, own, earned = (torch.stack(part) for part in zip(*notes.steps, strict=True))
-            facts = each.steps + int(step.steps[row]), bool(step.success[row]), bool(step.terminated[row])
+            out_of_time = self._agent.sees_time_left and actions >= self._step_limit(each)
+            facts = actions, bool(step.success[row]), bool(step.terminated[row]) or out_of_time
             episode = Experience(concatenate(notes.observations), choices, done, intervened, *facts)
             if not self._sparse_reward:
                 episode = replace(episode, rewards=earned)
@@ -254,10 +260,17 @@ class Explorer(Player):
                 episode = replace(episode, role=int(assigned.role), affine=affine)
             self._keep(each, episode)
 
-    def _observe(self, observation: Observation, playing: Sequence[EpisodeState]) -> AgentInput:
-        affine = torch.tensor([each.kept[self].assignment.affine for each in playing])
-        memories = [Memory(each.rng, each.kept) for each in playing]
-        return self._agent.observe(observation, memories, affine.to(self._agent.device))
+    def _circumstances(self, playing: Sequence[EpisodeState], steps: Sequence[int]) -> Circumstances:
+        assignments, limits = [each.kept[self].assignment for each in playing], map(self._step_limit, playing)
+        columns = (
+            [1 - done / limit for done, limit in zip(steps, limits, strict=True)],
+            [each.role == Role.ACTOR for each in assignments],
+            [each.affine for each in assignments],
+        )
+        return Circumstances(*(torch.tensor(column).to(self._agent.device) for column in columns))
+
+    def _step_limit(self, each: EpisodeState) -> int:
+        return self._spec.task_of(each.episode).max_steps
 
     def _record(self, encoded: EncodedObservation, playing: Sequence[EpisodeState]) -> None:
         encoded = encoded.to(_HOST)
@@ -283,7 +296,7 @@ def new_agent(
         )
         assert isinstance(agent, SampledPolicy)
         conventions = replace(agent.conventions, action=setup.spec.action)  # the base converts its own to these
-        inputs = InputSpec(True, agent.policy.feature_size)
+        inputs = InputSpec(True, agent.policy.feature_size + int(kind.sees_time_left))
     else:
         expected = "false with a trained encoder, whose features change as it learns. Or set algo.encoder=frozen"
         require(not config.lookahead, "algo.lookahead", True, expected)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vla_rl.algorithms.base import Setup
-from vla_rl.algorithms.off_policy.agent import OffPolicyAgent
+from vla_rl.algorithms.off_policy.agent import Circumstances, OffPolicyAgent
 from vla_rl.algorithms.off_policy.config import OffPolicyConfig
 from vla_rl.algorithms.off_policy.replay import Experience, ReplayBuffers
 from vla_rl.contracts import AXIS_ANGLE, EnvSpec, InputError, Step, action_for, derive_seed, require
@@ -85,7 +85,11 @@ def _misfits(theirs: EnvSpec, ours: EnvSpec, agent: OffPolicyAgent) -> list[str]
 
 
 def as_experience(
-    demonstration: Demonstration, agent: OffPolicyAgent, seed: int, reward_model: RewardModel | None = None
+    demonstration: Demonstration,
+    agent: OffPolicyAgent,
+    seed: int,
+    reward_model: RewardModel | None = None,
+    step_limit: int = 0,
 ) -> Experience:
     """Return `demonstration` as `agent` encodes it, with what a residual's base would have done in each step.
 
@@ -100,17 +104,18 @@ def as_experience(
     actors, clip = demonstration.actors, agent.conventions.action.clip
     guided = np.ones(len(demonstration), bool) if actors is None else actors != "policy"
     overruled = demonstration.actor == "policy" and demonstration.proposed is not None and guided.any()
-    looks, chunk = [], agent.chunk
+    looks, chunk, limit = [], agent.chunk, max(step_limit, len(demonstration))  # a person may have had longer
     has_final = demonstration.final_low_dim is not None
     for time, each in enumerate(demonstration.with_history(agent.history, include_final=True)):
         if overruled and 0 < time < len(guided) and guided[time - 1]:
             drop_plans(memory.kept)
         if time % chunk == 0 or time == len(demonstration):
-            given = agent.observe(each, [memory])
+            given = agent.observe(each, [memory], Circumstances(torch.tensor([1 - time / limit]).to(agent.device)))
             looks.append((given.encoded.to(_HOST), None if given.kept is None else given.kept.to(_HOST)))
     observations = [encoded for encoded, _ in looks]
     seen = concatenate([*observations, observations[-1]] if success and not has_final else observations)
     steps, terminated = len(seen) - 1, success or (has_final and bool(demonstration.terminated))
+    terminated |= agent.sees_time_left and has_final and 0 < step_limit <= len(demonstration)
     count = min(steps * chunk, len(demonstration))
     times = torch.arange(steps * chunk).view(steps, chunk)
     taken, times = times < count, times.clamp(max=count - 1)  # the last action fills its chunk
@@ -185,9 +190,10 @@ class DemoLoader:
 
     def _encoded(self) -> Iterator[Experience]:
         setup, room = self._setup, self._config.window_bytes() // 2
+        limits = {task.instruction: task.max_steps for task in setup.spec.tasks}
         for number, each in enumerate(self._waiting):
             seed = derive_seed("demonstration", setup.seed, number)
-            episode = as_experience(each, self._agent, seed, setup.reward_model)
+            episode = as_experience(each, self._agent, seed, setup.reward_model, limits[each.low_dim.instructions[0]])
             room -= 0 if episode.contexts is None else episode.contexts.nbytes
             yield episode if room >= 0 else replace(episode, contexts=None)
 

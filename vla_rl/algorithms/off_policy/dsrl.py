@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from vla_rl.algorithms.base import Algorithm, Setup
-from vla_rl.algorithms.off_policy.agent import AgentInput, AgentSpec, EncodedObservation, FrozenPolicy
+from vla_rl.algorithms.off_policy.agent import (
+    DEPLOYED,
+    AgentInput,
+    AgentSpec,
+    Circumstances,
+    EncodedObservation,
+    FrozenPolicy,
+)
 from vla_rl.algorithms.off_policy.algorithm import OffPolicy, load_base, new_agent
 from vla_rl.algorithms.off_policy.guard import Guard
 from vla_rl.algorithms.off_policy.sac import SACAgent, SACConfig, SoftActorCritic
@@ -24,6 +31,7 @@ class DSRLConfig(SACConfig):
     """`algo=dsrl`."""
 
     takes_demonstrations: ClassVar[bool] = False  # they do not say which noise would have led to them
+    explores_in_chunks: ClassVar[bool] = True
 
     max_actions: int | None = 200_000
     episodes: int = 32
@@ -69,7 +77,9 @@ class DSRLAgent(SACAgent):
         self.require_fit_to_act()
         return self.conversion(self.base.act(observation, memories))
 
-    def observe(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
+    def observe(
+        self, observation: Observation, memories: Sequence[Memory], known: Circumstances = DEPLOYED
+    ) -> AgentInput:
         given = super().observe(observation, memories)
         return AgentInput(given.encoded, self.open_base.look(observation)) if given.context is None else given
 

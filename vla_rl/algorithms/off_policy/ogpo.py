@@ -28,8 +28,10 @@ from vla_rl.algorithms.base import MAX_ACTIONS, Algorithm, Collected, Setup, Sta
 from vla_rl.algorithms.losses import clipped_policy_loss, kl_estimate
 from vla_rl.algorithms.memory import LARGEST_MICRO_BATCH, Machine, measure_footprint, plan_passes
 from vla_rl.algorithms.off_policy.agent import (
+    DEPLOYED,
     AgentInput,
     AgentSpec,
+    Circumstances,
     EncodedObservation,
     FrozenPolicy,
     OffPolicyAgent,
@@ -41,7 +43,7 @@ from vla_rl.algorithms.off_policy.learner import ActorCritic
 from vla_rl.algorithms.off_policy.replay import ReplayBuffers
 from vla_rl.algorithms.off_policy.window import ContextWindow
 from vla_rl.algorithms.optimizer import PolicyOptimizer, not_finite
-from vla_rl.contracts import Env, InputError, Observation, bounded, derive_seed, require
+from vla_rl.contracts import Env, InputError, Observation, RunError, bounded, derive_seed, require
 from vla_rl.contracts.errors import MAX_BATCH, MAX_GIB
 from vla_rl.policy import Batch, Memory, Overlaps, concatenate, probe_observation, upload
 from vla_rl.policy.memory import GIB
@@ -56,6 +58,7 @@ CRITICS = "critics"
 """The folder within the policy's checkpoint that holds what choosing among its chunks needs."""
 
 _HOST = torch.device("cpu")
+_DEPLOYED_TIME_LEFT = 0.5  # a server does not know the step limit, nor always when an episode began
 _HOST_RESERVE = 2 * GIB
 _DUAL_CLIP, _MAX_GRAD_NORM = 3.0, 1.0  # of the policy
 _CRITIC_BATCH = 1024  # groups
@@ -69,6 +72,8 @@ class OGPOConfig(OffPolicyConfig):
     """`algo=ogpo`. A step is a chunk."""
 
     runs_on_ranks: ClassVar[bool] = True
+    explores_in_chunks: ClassVar[bool] = True
+    unused_sampler_keys: ClassVar[tuple[str, ...]] = "stochastic", "tuned_steps"
     learning_rate_key: ClassVar[str | None] = "learning_rate"
 
     max_actions: int | None = 100_000
@@ -108,6 +113,9 @@ class OGPOConfig(OffPolicyConfig):
         unused = {"replay_on_disk": "replay holds no frames", "learner_timeout_s": "OGPO learns between episodes"}
         return super().unused_keys() | unused
 
+    def endless_discount(self) -> float | None:
+        return None
+
     def window_bytes(self) -> int:
         return int(self.window_gib * GIB)
 
@@ -135,6 +143,7 @@ class OGPOAgent(OffPolicyAgent):
     """The policy, with critics that choose among its chunks. A choice is a chunk, flattened."""
 
     algorithm = "ogpo"
+    sees_time_left = True  # otherwise a policy that hovers near its goal is valued as one that reaches it
     progress = 0.0  # of the annealing of the sampler's noise
 
     def __init__(self, agent_spec: AgentSpec, base: FrozenPolicy) -> None:
@@ -158,18 +167,25 @@ class OGPOAgent(OffPolicyAgent):
         return self.conversion(best[:, sampler.policy.lead :].cpu().numpy())
 
     @torch.no_grad()
-    def observe(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
+    def observe(
+        self, observation: Observation, memories: Sequence[Memory], known: Circumstances = DEPLOYED
+    ) -> AgentInput:
         policy = self.open_base.policy
         parts = [policy.encode(part) for _, part in micro_batches(self.open_base.sampler, observation)]
         encoded = parts[0] if len(parts) == 1 else concatenate(parts)
         context = policy.condition(encoded)
-        return AgentInput(from_features(policy.features(context)), context, kept=encoded)
+        features = policy.features(context)
+        time_left = torch.full_like(features[:, 0], _DEPLOYED_TIME_LEFT) if known.time_left is None else known.time_left
+        return AgentInput(from_features(torch.column_stack([features, time_left])), context, kept=encoded)
 
-    def explore(self, given: AgentInput, rngs: Rngs, noise_scales: Sequence[float], by_actor: Tensor) -> Tensor:
+    def explore(self, given: AgentInput, rngs: Rngs, noise_scales: Sequence[float], by_actor: Tensor | None) -> Tensor:
         """The samples branch at the last denoising step, so they cost no more passes of the head than one."""
         sampler, policy = self.open_base.sampler, self.open_base.policy
         assert given.context is not None and isinstance(sampler, BranchingSampler)
-        x, shape = draw_normal(policy, rngs, 1)[:, 0], (self._samples, self.chunk, self.conventions.action.size)
+        x, shape = (
+            draw_normal(policy, rngs, sampler.solver_draws),
+            (self._samples, self.chunk, self.conventions.action.size),
+        )
         draws = upload(torch.from_numpy(np.stack([rng.standard_normal(shape, np.float32) for rng in rngs])), x.device)
         _, samples = sampler.branch(given.context, sampler.steps - 1, x, draws, self.progress)
         return self._best(given, samples)[:, policy.executed].flatten(1)  # unclipped, since the environment checks it
@@ -344,7 +360,9 @@ class OGPO(OffPolicy):
         self.window.catch_up()
         due = math.ceil(config.groups_per_step * schedule.steps / config.minibatch) - self._policy_steps
         self._policy_steps, self.learner.samples = self._policy_steps + due, ()
-        if not due or not min(self._ranks.all_gather(len(self.window))):
+        if len(set(self._ranks.all_gather(len(self.window)))) > 1:
+            raise RunError(f"The learners read different episodes from {self._setup.replay}. Check its file system.")
+        if not due or not len(self.window):
             return super().update(numbers, iteration)
 
         generator = torch.Generator().manual_seed(derive_seed("groups", self._setup.seed, iteration))
@@ -362,7 +380,7 @@ class OGPO(OffPolicy):
         """Return this rank's share of `count` groups, and the chunks that their chains end in."""
         sampler, policy, window = self.sampler, self.sampler.policy, self.window
         places = window.draw(count, generator)
-        noise = torch.randn(count, policy.horizon, policy.width, generator=generator)
+        noise = torch.randn(count, sampler.solver_draws, policy.horizon, policy.width, generator=generator)
         shape = self.config.group_size // 2, policy.chunk, policy.conventions.action.size
         draws = torch.randn(count, *shape, generator=generator)
         draws = torch.cat([draws, -draws], dim=1)  # opposite pairs cancel what is even in the noise
@@ -448,25 +466,27 @@ class OGPO(OffPolicy):
     def _require_room(self, free_memory: float) -> str:
         """Refuse a window that is too small or too large. Returns a sentence on its size."""
         config, folder = self.config, self._setup.replay
-        least = 2 * chunks_per_episode(self._setup.spec, self.sampler.policy)
+        per_episode = chunks_per_episode(self._setup.spec, self.sampler.policy)
+        least = 2 * per_episode
         expected = f"at least {least * self._context_bytes / GIB:.2g}, for the contexts of two episodes"
         require(self._capacity >= least, "algo.window_gib", config.window_gib, expected)
         steps = min(self._capacity, config.replay_steps, config.max_actions or MAX_ACTIONS)
-        needed = steps * self._context_bytes
-        free = {"memory": self._ranks.size * (free_memory - _HOST_RESERVE)}
+        memory = steps * self._context_bytes
+        disk = memory + 2 * config.episodes * per_episode * self._context_bytes  # the last two checkpoints' may differ
+        rooms = {"memory": (memory, self._ranks.size * (free_memory - _HOST_RESERVE))}
         if not folder.exists():
-            free["disk"] = shutil.disk_usage(next(each for each in folder.absolute().parents if each.exists())).free
-        for what, room in free.items():
+            rooms["disk"] = disk, shutil.disk_usage(next(e for e in folder.absolute().parents if e.exists())).free
+        for what, (needed, room) in rooms.items():
             if needed > room:
                 raise InputError(
-                    f"The window of contexts would take {needed / GIB:.1f} GiB, and about {max(room, 0) / GIB:.1f} GiB "
-                    f"of {what} are left. Lower algo.window_gib."
+                    f"The window of contexts would take {needed / GIB:.1f} GiB of {what}, and about "
+                    f"{max(room, 0) / GIB:.1f} GiB are left. Lower algo.window_gib."
                 )
-        return f"The contexts of up to {steps:,} recent states take {needed / 2**20:,.0f} MiB more of each."
+        return f"The contexts of up to {steps:,} recent states take {memory / 2**20:,.0f} MiB more of each."
 
     @torch.no_grad()
     def _example_inputs(self, encoded: Batch) -> tuple[Batch, Branches, float]:
         policy = self.sampler.policy
-        x = torch.zeros(1, policy.horizon, policy.width, device=policy.device)
-        draws = self.sampler.counted(x)[:, None].expand(-1, self.config.group_size, -1, -1)
+        x = torch.zeros(1, self.sampler.solver_draws, policy.horizon, policy.width, device=policy.device)
+        draws = self.sampler.counted(x[:, :1]).expand(-1, self.config.group_size, -1, -1)
         return encoded, self.sampler.branch(policy.condition(encoded), 0, x, draws, 0.0)[0], 0.0

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 from vla_rl.algorithms.base import MAX_ACTIONS, Algorithm, Setup, StateDict
 from vla_rl.algorithms.off_policy.agent import (
+    DEPLOYED,
     ActorNetwork,
     AgentInput,
     AgentSpec,
+    Circumstances,
     EncodedObservation,
     FrozenPolicy,
     OffPolicyAgent,
@@ -253,14 +255,16 @@ class ResidualAgent(OffPolicyAgent):
         self._ask = self.base.act  # a method, so that an agent which stands in for the base is no submodule
 
     @torch.no_grad()
-    def observe(self, observation: Observation, memories: Sequence[Memory], affine: Tensor | None = None) -> AgentInput:
+    def observe(
+        self, observation: Observation, memories: Sequence[Memory], known: Circumstances = DEPLOYED
+    ) -> AgentInput:
         """Takes the next of the base's actions, which is asked for a chunk only when it has none left."""
         given = super().observe(observation, memories)
         queues = [each.kept.setdefault(self, _Queue()) for each in memories]
         if empty := [row for row, queue in enumerate(queues) if not queue]:
             theirs = [memories[row] for row in empty]
-            if self.best_of > 1 and self.network.trained:
-                chunks = self._best_chunks(given, observation, empty, theirs)
+            if self.best_of > 1:
+                chunks = self._best_chunks(given, observation, empty, theirs, known.by_actor)
             elif given.context is None:
                 chunks = self._ask(observation.take(empty), theirs)
             else:
@@ -268,7 +272,7 @@ class ResidualAgent(OffPolicyAgent):
             for row, chunk in zip(empty, chunks, strict=True):
                 queues[row].extend(chunk)
         base = self._normalised(np.stack([queue.popleft() for queue in queues]))
-        return replace(given, encoded=replace(given.encoded, base=base), queues=queues, affine=affine)
+        return replace(given, encoded=replace(given.encoded, base=base), queues=queues, affine=known.affine)
 
     def _normalised(self, actions: np.ndarray) -> Tensor:
         base = torch.from_numpy(self._from_env(actions.astype(np.float32))).to(self.device)
@@ -276,9 +280,18 @@ class ResidualAgent(OffPolicyAgent):
         return base.where(base.isinf(), base.clamp(*self.network.get_buffer("limits")))
 
     def _best_chunks(
-        self, given: AgentInput, observation: Observation, rows: list[int], memories: Sequence[Memory]
+        self,
+        given: AgentInput,
+        observation: Observation,
+        rows: list[int],
+        memories: Sequence[Memory],
+        by_actor: Tensor | None,
     ) -> np.ndarray:
-        """Return for each of `rows` the base's chunk whose first action, once corrected, the critics value most."""
+        """Return for each of `rows` the base's chunk whose first action, once corrected, the critics value most.
+
+        Where the actor does not play, it is the first sample, so that the guard measures and keeps the plain base. All
+        are drawn even then, so that a robot's first check of the speed holds for the whole run.
+        """
         network, base, index = self.network, self.open_base, torch.tensor(rows)
         context = base.look(observation.take(rows)) if given.context is None else given.context[index]
         samples, values = [base.act_on(context, memories) for _ in range(self.best_of)], []
@@ -286,7 +299,9 @@ class ResidualAgent(OffPolicyAgent):
             encoded = replace(given.encoded[index], base=self._normalised(chunks[:, 0]))
             share = as_share(network, self.choose(encoded, None), encoded.base)
             values.append(network.critics(network.encoder(encoded), share).mean(dim=0))
-        return np.stack(samples)[torch.stack(values).argmax(dim=0).cpu().numpy(), np.arange(len(rows))]
+        chooses = network.trained & (network.get_buffer("enabled") if by_actor is None else by_actor[index])
+        best = torch.stack(values).argmax(dim=0).where(chooses, 0)
+        return np.stack(samples)[best.cpu().numpy(), np.arange(len(rows))]
 
     def choose(self, encoded: EncodedObservation, noise: Tensor | None, by_actor: Tensor | None = None) -> Tensor:
         share, _ = shares(self.network, self.network.encoder(encoded), encoded.base)

@@ -51,7 +51,9 @@ class ContextWindow:
             if (room := room - episode.steps) < 0:
                 break
             kept[key] = episode
-        self._episodes = kept
+        fresh, self._episodes = kept.keys() - self._episodes.keys(), kept
+        for key in fresh:  # only now that the oldest have left. A file that stayed mapped would keep its disk space.
+            kept[key] = _Episode(kept[key].steps, [each.clone() for each in kept[key].columns])
         self._oldest = min((number for source, number in kept if source == _OWN), default=self._oldest)
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
@@ -94,5 +96,4 @@ class ContextWindow:
             return _Episode(0, ())
         if number % self._ranks.size != self._ranks.rank:
             return _Episode(len(features), ())
-        columns = features, *(stored[str(place)] for place in range(len(stored)))
-        return _Episode(len(features), [each.clone() for each in columns])  # a mapped file would keep its disk space
+        return _Episode(len(features), [features, *(stored[str(place)] for place in range(len(stored)))])
