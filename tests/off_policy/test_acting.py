@@ -17,7 +17,7 @@ from vla_rl.algorithms.off_policy.rlpd import RLPDAgent
 from vla_rl.contracts import ActionSpec, RunError
 from vla_rl.evaluation.evaluate import evaluate
 from vla_rl.evaluation.plans import evaluation_plan
-from vla_rl.policy import PolicyConfig, probe_observation
+from vla_rl.policy import Memory, PolicyConfig, probe_observation
 from vla_rl.rollout.play import EpisodeState
 from vla_rl.runs.hashes import hash_policy
 from vla_rl.sampling import DiffusionSamplerConfig, FlowSDEConfig, GaussianConfig, TokensConfig
@@ -186,9 +186,8 @@ def test_a_residual_chooses_by_its_critics_only_where_its_actor_plays(tmp_path):
     observation = probe_observation(LineConfig().spec(), 2)
 
     def proposed(*known):
-        return agent.observe(observation, [Memory(np.random.default_rng(3)) for _ in range(2)], *known).encoded.base[
-            :, 0
-        ]
+        memories = [Memory(np.random.default_rng(3)) for _ in range(2)]
+        return agent.observe(observation, memories, *known).encoded.base[:, 0]
 
     plain = float(agent.base.act(observation.take([0]), [Memory(np.random.default_rng(3))])[0, 0, 0])
     assert proposed().tolist() == pytest.approx([plain] * 2)  # its guard has not enabled it

@@ -85,6 +85,7 @@ class OGPOConfig(OffPolicyConfig):
     critic_subset: int = 1
     value_head: Literal["hl_gauss", "scalar"] | None = "scalar"
     batch_size: int = 256
+    gamma: float | None = 0.98
     n_step: int = 2
     target_rate: float = 0.05
     critic_learning_rate: float = 2e-3
