@@ -186,10 +186,10 @@ def test_a_residual_chooses_by_its_critics_only_where_its_actor_plays(tmp_path):
     observation = probe_observation(LineConfig().spec(), 2)
 
     def proposed(*known):
-        memories = [Memory(np.random.default_rng(3)) for _ in range(2)]
+        memories = [Memory(np.random.default_rng(4)) for _ in range(2)]
         return agent.observe(observation, memories, *known).encoded.base[:, 0]
 
-    plain = float(agent.base.act(observation.take([0]), [Memory(np.random.default_rng(3))])[0, 0, 0])
+    plain = float(agent.base.act(observation.take([0]), [Memory(np.random.default_rng(4))])[0, 0, 0])
     assert proposed().tolist() == pytest.approx([plain] * 2)  # its guard has not enabled it
     by_base, by_actor = proposed(Circumstances(by_actor=torch.tensor([False, True]))).tolist()
     assert by_base == pytest.approx(plain) and by_actor > plain + 0.1
