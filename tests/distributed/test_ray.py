@@ -14,6 +14,7 @@ from tests.distributed.two_nodes import two_nodes
 from tests.runs.toy_runs import assert_same_run, rows, train
 from tests.survival.faulty import NOTES, plant
 from tests.toy_sims import LineConfig, LinesConfig
+from tests.toys import ARGUMENTS
 from vla_rl.distributed import RayRuntime
 
 pytestmark = pytest.mark.ray
@@ -87,6 +88,15 @@ def test_ray_makes_the_local_run_even_as_a_worker_dies(cluster, local, notes, tm
     assert_same_run(tmp_path, local)
     assert restarts(tmp_path) == 1 and f"After: {summary.after}" in capsys.readouterr().out
     assert vla_rl.train("run.resume=true", f"run.dir={tmp_path}", "runtime=local").after == summary.after
+
+
+def test_two_learners_make_the_local_ogpo_run(cluster, tmp_path):
+    job = "algo=ogpo", "algo.episodes=6", "algo.iterations=2", "algo.warmup_actions=0", "algo.critic_only_updates=10"
+    job += "algo.minibatch=16", "algo.learning_rate=1e-3", "eval.episodes=4", "val.episodes=2"
+    runtimes = {"local": (), "ray": ("runtime=ray", f"runtime.address={cluster.address}", "runtime.learners=2")}
+    for name, runtime in runtimes.items():
+        vla_rl.train(*ARGUMENTS, *JOB, *job, *runtime, "eval.videos=0", f"run.dir={tmp_path / name}")
+    assert_close_run(tmp_path / "ray", tmp_path / "local", tolerance=1e-3)
 
 
 def test_a_lost_node_takes_an_inference_actor_and_a_simulator_but_no_episode(cluster, local, notes, tmp_path):
