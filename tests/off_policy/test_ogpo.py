@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import vla_rl
 from tests.off_policy.test_takeovers import RESCUED
-from tests.off_policy.toys import COUNTING, FLOW, LINE, numbered_episode, start
+from tests.off_policy.toys import COUNTING, FLOW, LINE, interrupt_after, numbered_episode, start
 from tests.runs.toy_runs import assert_same_run, rows
 from tests.toy_sims import LineConfig
 from tests.toys import Position
@@ -71,15 +71,7 @@ def test_the_critics_alone_improve_a_policy_by_choosing_among_its_chunks(tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize("episodes", [20, 85])
 def test_an_interruption_loses_no_finished_episode_and_changes_nothing(finished, tmp_path, monkeypatch, episodes):
-    store, stored = Replay.store, []
-
-    def store_until_interrupted(self, number, episode):
-        store(self, number, episode)
-        stored.append(number)
-        if len(stored) == episodes:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Replay, "store", store_until_interrupted)
+    stored = interrupt_after(episodes, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, JOB)
     train(tmp_path, "run.resume=true")

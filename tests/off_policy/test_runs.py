@@ -7,10 +7,9 @@ import yaml
 from safetensors.torch import load_file
 
 import vla_rl
-from tests.off_policy.toys import COUNTING, DARTS, FLOW, LINE, CountingConfig, DartsConfig, start
+from tests.off_policy.toys import COUNTING, DARTS, FLOW, LINE, CountingConfig, DartsConfig, interrupt_after, start
 from tests.runs.test_training import assert_same_run, rows
 from vla_rl.algorithms import ResidualConfig
-from vla_rl.algorithms.off_policy.replay import Replay
 from vla_rl.contracts import InputError
 from vla_rl.data.config import DataConfig
 from vla_rl.training.loop import run_iteration
@@ -94,15 +93,8 @@ def test_a_full_replay_keeps_no_more_on_disk_than_its_last_two_checkpoints_hold(
 
 @pytest.mark.parametrize(("job", "episodes"), [("residual", 20), ("black box", 85), ("gain", 85), ("dsrl", 70)])
 def test_an_interruption_loses_no_finished_episode_and_changes_nothing(finished, tmp_path, monkeypatch, job, episodes):
-    whole, store, stored = finished(job), Replay.store, []
-
-    def store_until_interrupted(self, number, episode):
-        store(self, number, episode)
-        stored.append(number)
-        if len(stored) == episodes:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Replay, "store", store_until_interrupted)
+    whole = finished(job)
+    stored = interrupt_after(episodes, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, JOBS[job])
     train(tmp_path, "run.resume=true algo.replay_on_disk=true")

@@ -10,7 +10,7 @@ from tests.toy_sims import ACTION
 from tests.toys import GaussianFlow, ToyConfig
 from vla_rl.algorithms.base import Setup
 from vla_rl.algorithms.off_policy.agent import EncodedObservation
-from vla_rl.algorithms.off_policy.replay import Experience
+from vla_rl.algorithms.off_policy.replay import Experience, Replay
 from vla_rl.contracts import Conventions, EnvSpec, Task, World, WorldConfig
 from vla_rl.policy import Agent, PolicyConfig
 from vla_rl.sampling import FlowSDEConfig
@@ -97,6 +97,20 @@ class CountingConfig(PolicyConfig):
 def start(config, spec, folder, policy=None, data=None, sampler=None, **others):
     setup = Setup(spec, policy or ToyConfig(), sampler or FlowSDEConfig(), data, 0, torch.device("cpu"), folder)
     return config.start(replace(setup, **others))
+
+
+def interrupt_after(episodes, monkeypatch):
+    """Press Ctrl-C once so many episodes are in replay. Returns the list that gets each one's number."""
+    store, stored = Replay.store, []
+
+    def store_until_interrupted(self, number, episode):
+        store(self, number, episode)
+        stored.append(number)
+        if len(stored) == episodes:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Replay, "store", store_until_interrupted)
+    return stored
 
 
 def numbered_episode(number, steps, success=False, terminated=False, intervened=()):

@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -159,6 +160,12 @@ def _label(
     return torch.tensor(rewards)
 
 
+def free_disk(folder: Path) -> tuple[Path, int]:
+    """Return the nearest parent of `folder` that exists, and the bytes that are free on its disk."""
+    nearest = next(path for path in folder.absolute().parents if path.exists())
+    return nearest, shutil.disk_usage(nearest).free
+
+
 class DemoLoader:
     """Reads and checks the demonstrations, and writes nothing until `store`. `notes` are sentences to print."""
 
@@ -225,8 +232,7 @@ class DemoLoader:
                 f"Replay would take {memory / GIB:.1f} GiB of this machine's {total / GIB:.1f}. Lower "
                 f"{smaller}{', or set algo.replay_on_disk=true' if memory > numbers else ''}."
             )
-        nearest = next(path for path in self._setup.replay.absolute().parents if path.exists())
-        free = shutil.disk_usage(nearest).free
+        nearest, free = free_disk(self._setup.replay)
         if disk > free and not self._setup.replay.exists():
             raise InputError(
                 f"Replay would take {disk / GIB:.1f} GiB, and the disk of {nearest} has {free / GIB:.1f} "

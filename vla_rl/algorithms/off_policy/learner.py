@@ -49,10 +49,8 @@ class ActorCritic(ABC):
         self.largest_return = 0.0  # dense rewards are divided by it, so that values lie within about ±1
         self.config, self.network, self.device, self.updates = config, network, network.trained.device, 0
         histogram = HLGauss(0.0, 1.0) if config.value_head == "hl_gauss" else None
-        inputs, lookahead = (
-            network.encoder.size + network.choices,
-            network.encoder.vector_size if config.lookahead else 0,
-        )
+        inputs = network.encoder.size + network.choices
+        lookahead = network.encoder.vector_size if config.lookahead else 0
         with seeded(derive_seed("critic", seed)):
             critics = Critics(config.critics, inputs, config.hidden, histogram, lookahead)
         self.critics = critics.to(self.device)

@@ -11,7 +11,6 @@ proxy network, which learns to predict the samples from the features. So they ne
 """
 
 import math
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -39,6 +38,7 @@ from vla_rl.algorithms.off_policy.agent import (
 )
 from vla_rl.algorithms.off_policy.algorithm import OffPolicy, load_base, new_agent
 from vla_rl.algorithms.off_policy.config import MAX_SAMPLES, OffPolicyConfig
+from vla_rl.algorithms.off_policy.demonstrations import free_disk
 from vla_rl.algorithms.off_policy.learner import ActorCritic
 from vla_rl.algorithms.off_policy.replay import ReplayBuffers
 from vla_rl.algorithms.off_policy.window import ContextWindow
@@ -183,10 +183,8 @@ class OGPOAgent(OffPolicyAgent):
         """The samples branch at the last denoising step, so they cost no more passes of the head than one."""
         sampler, policy = self.open_base.sampler, self.open_base.policy
         assert given.context is not None and isinstance(sampler, BranchingSampler)
-        x, shape = (
-            draw_normal(policy, rngs, sampler.solver_draws),
-            (self._samples, self.chunk, self.conventions.action.size),
-        )
+        x = draw_normal(policy, rngs, sampler.solver_draws)
+        shape = self._samples, self.chunk, self.conventions.action.size
         draws = upload(torch.from_numpy(np.stack([rng.standard_normal(shape, np.float32) for rng in rngs])), x.device)
         _, samples = sampler.branch(given.context, sampler.steps - 1, x, draws, self.progress)
         return self._best(given, samples)[:, policy.executed].flatten(1)  # unclipped, since the environment checks it
@@ -476,7 +474,7 @@ class OGPO(OffPolicy):
         disk = memory + 2 * config.episodes * per_episode * self._context_bytes  # the last two checkpoints' may differ
         rooms = {"memory": (memory, self._ranks.size * (free_memory - _HOST_RESERVE))}
         if not folder.exists():
-            rooms["disk"] = disk, shutil.disk_usage(next(e for e in folder.absolute().parents if e.exists())).free
+            rooms["disk"] = disk, free_disk(folder)[1]
         for what, (needed, room) in rooms.items():
             if needed > room:
                 raise InputError(
